@@ -1,0 +1,88 @@
+"""Settings and fixtures for all tests."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.imitation import Imitation
+from tests.support.openssh import OpenSSH
+from tests.support.relay import Relay
+from tests.support.service import Service
+
+settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("repeatable")
+
+
+def _fail_if_skipped(report):
+    """With SFTPOST_NO_SKIPS=1, a missing program cannot silently switch tests off."""
+    skipped = report.skipped and not hasattr(report, "wasxfail")
+    if skipped and os.environ.get("SFTPOST_NO_SKIPS") == "1":
+        report.outcome = "failed"
+        report.longrepr = f"SFTPOST_NO_SKIPS=1 allows no skips. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
+
+
+@pytest.fixture
+def running():
+    """`running(OpenSSH(...))` starts a server, relay or service, and ends it after the test."""
+    with ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def openssh(running):
+    return running(OpenSSH())
+
+
+@pytest.fixture
+def imitation(running):
+    return running(Imitation())
+
+
+@pytest.fixture
+def relay_to(running):
+    """`relay_to(server)` starts a relay in front of it."""
+    return lambda server: running(Relay(server.port))
+
+
+@pytest.fixture
+def start_service(running):
+    """`start_service(config, env=...)` runs the product. A failed test shows its log."""
+    services = []
+
+    def start(config, **options):
+        services.append(running(Service(config, **options)))
+        return services[-1]
+
+    yield start
+    for service in services:
+        print(service.logs[-20_000:])
+
+
+@pytest.fixture
+def serve(start_service):
+    """`serve(server, format="json")` runs the product with the one destination `partner`."""
+
+    def start(server, env=None, **overrides):
+        destination = {"id": "partner", **server.settings(**overrides)}
+        return start_service({"destinations": [destination]}, env=env)
+
+    return start
