@@ -75,7 +75,7 @@ class Account:
         }
         return {name: value for name, value in settings.items() if value is not None}
 
-    def write_user_database(self, folder, *, unprivileged=False):
+    def _write_user_database(self, folder, unprivileged):
         """Write `passwd` and `group` files that hold this account, and return their paths."""
         uid, gid = (NOBODY, NOBODY) if unprivileged and IS_ROOT else (os.getuid(), os.getgid())
         for path in (self.home, self.directory):
@@ -92,7 +92,7 @@ class Account:
     def private_user_environment(self, folder, *, unprivileged=False):
         """An environment in which a program sees this account in place of the machine's."""
         library = next(Path("/usr").glob("lib*/*/libnss_wrapper.so"), None)
-        passwd, group = self.write_user_database(folder, unprivileged=unprivileged)
+        passwd, group = self._write_user_database(folder, unprivileged)
         return {
             "PATH": f"{os.defpath}:/usr/sbin",
             "LD_PRELOAD": str(library or skip_for("libnss_wrapper.so", "libnss-wrapper")),

@@ -25,9 +25,7 @@ class ProFTPD(Account, Daemon):
 
     def prepare(self):
         self.create_account(self.folder)
-        self._passwd, self._group = self.write_user_database(self.folder)
-        self._passwd.chmod(0o600)
-        self._group.chmod(0o600)
+        self.environment = self.private_user_environment(self.folder)
         key = asyncssh.read_public_key(self.authorized_keys)
         self.authorized_keys = self.write("authorized", key.export_public_key("rfc4716").decode())
 
@@ -47,9 +45,10 @@ class ProFTPD(Account, Daemon):
             "ControlsEngine off",
             "WtmpLog off",
             "TransferLog none",
-            "AuthOrder mod_auth_file.c",
-            f"AuthUserFile {self._passwd}",
-            f"AuthGroupFile {self._group}",
+            "AuthOrder mod_auth_unix.c",
+            "PersistentPasswd off",
+            f"User {self.username}",
+            f"Group {self.username}",
             "RootLogin on",
             "UseFtpUsers off",
             "SFTPEngine on",
