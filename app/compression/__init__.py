@@ -1,0 +1,1 @@
+"""Stream compression, in both directions."""

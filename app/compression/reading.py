@@ -1,0 +1,102 @@
+"""Decompression in bounded steps, which reads every member and notices a cut-off stream."""
+
+import gzip
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO
+
+import cramjam
+import pyarrow as pa
+from isal import igzip, isal_zlib
+
+from ..errors import MalformedError, TooLargeError
+
+STEP_BYTES = 2**20
+
+_SNAPPY_IDENTIFIER = b"\xff\x06\x00\x00sNaPpY"
+_DAMAGE = (
+    EOFError,
+    gzip.BadGzipFile,
+    isal_zlib.error,
+    cramjam.DecompressionError,
+    pa.ArrowException,
+    OSError,
+)
+
+
+def decompress(name: str, source: IO[bytes], limit: int | None = None) -> Iterator[bytes]:
+    """Yields what `source` holds, and raises once that is more than `limit` bytes.
+
+    `name` is gzip, deflate, zstd, lz4, snappy (framed) or snappy-block.
+    """
+    total = 0
+    try:
+        for chunk in _READERS[name](source, limit):
+            total += len(chunk)
+            _check_size(total, limit)
+            yield chunk
+    except _DAMAGE as error:
+        kind = name.removesuffix("-block")
+        raise MalformedError(f"the {kind} data is cut off or damaged: {error}") from None
+
+
+def _check_size(size: int, limit: int | None) -> None:
+    if limit is not None and size > limit:
+        raise TooLargeError(f"the data decompresses to more than {limit} bytes")
+
+
+def _gzip(source: IO[bytes], _: int | None) -> Iterator[bytes]:
+    with igzip.IGzipFile(fileobj=source, mode="rb") as stream:
+        yield from iter(partial(stream.read, STEP_BYTES), b"")
+
+
+def _arrow(codec: str, source: IO[bytes], _: int | None) -> Iterator[bytes]:
+    # zstandard's and lz4's own readers accept a stream that is cut off.
+    stream = pa.CompressedInputStream(pa.PythonFile(source, mode="r"), codec)
+    yield from iter(partial(stream.read, STEP_BYTES), b"")
+
+
+def _deflate(source: IO[bytes], _: int | None) -> Iterator[bytes]:
+    stream = None
+    data = b""
+    while data := data or source.read(STEP_BYTES // 16):
+        stream = stream or isal_zlib.decompressobj()
+        yield stream.decompress(data, STEP_BYTES)
+        data = stream.unconsumed_tail
+        while not data and not stream.eof and (held := stream.decompress(b"", STEP_BYTES)):
+            yield held
+        if stream.eof:
+            data, stream = stream.unused_data, None
+    if stream:
+        raise EOFError("it ends before its checksum")
+
+
+def _snappy_block(source: IO[bytes], limit: int | None) -> Iterator[bytes]:
+    block = source.read()
+    if block.startswith(_SNAPPY_IDENTIFIER):
+        raise MalformedError("the data is framed snappy; send it as x-snappy-framed")
+    _check_size(cramjam.snappy.decompress_raw_len(block), limit)
+    whole = memoryview(cramjam.snappy.decompress_raw(block))
+    for start in range(0, len(whole), STEP_BYTES):
+        yield bytes(whole[start : start + STEP_BYTES])
+
+
+def _snappy_framed(source: IO[bytes], _: int | None) -> Iterator[bytes]:
+    if source.read(len(_SNAPPY_IDENTIFIER)) != _SNAPPY_IDENTIFIER:
+        raise EOFError("it does not start with the stream identifier")
+    while header := source.read(4):
+        length = int.from_bytes(header[1:], "little")
+        chunk = header + source.read(length)
+        if len(chunk) < 4 + length:
+            raise EOFError("it ends inside a chunk")
+        yield bytes(cramjam.snappy.decompress(_SNAPPY_IDENTIFIER + chunk))
+
+
+_READERS: dict[str, Callable[[IO[bytes], int | None], Iterator[bytes]]] = {
+    "gzip": _gzip,
+    "deflate": _deflate,
+    "zstd": partial(_arrow, "zstd"),
+    "lz4": partial(_arrow, "lz4"),
+    "snappy": _snappy_framed,
+    "snappy-block": _snappy_block,
+}

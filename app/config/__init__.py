@@ -1,0 +1,1 @@
+"""The configuration file. One definition of each setting drives parsing, checks and the schema."""

@@ -1,0 +1,85 @@
+"""Credentials: where a secret is kept, never the secret itself."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
+
+from ..errors import SftpostError
+from .values import DEFAULT_SECRETS_DIR, Loading
+
+_FORMS = "the name of an environment variable, {file: PATH} or {secret: NAME, version: N}"
+
+
+class CredentialError(SftpostError, ValueError):
+    """A credential cannot be read. The message repeats nothing that could be a pasted secret."""
+
+
+@dataclass(frozen=True)
+class SecretPlace:
+    place: str | Path = field(repr=False)
+    """An environment variable's name, or a file."""
+
+    def read_bytes(self) -> bytes:
+        """Reads the secret anew, so that rotation needs no restart."""
+        if isinstance(self.place, Path):
+            try:
+                value = self.place.read_bytes()
+            except (OSError, ValueError) as error:
+                reason = getattr(error, "strerror", "not a path")
+                raise CredentialError(f"its file cannot be read: {reason}") from None
+        elif self.place in os.environ:
+            value = os.fsencode(os.environ[self.place])
+        else:
+            raise CredentialError(
+                "names an environment variable that is not set; "
+                f"a credential is {_FORMS}, never the secret itself"
+            )
+        if not value.strip():
+            raise CredentialError("is empty")
+        return value
+
+    def read(self) -> str:
+        try:
+            text = self.read_bytes().decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise CredentialError("is not UTF-8 text") from None
+        return re.sub(r"\r?\n\Z", "", text) if isinstance(self.place, Path) else text
+
+
+def _locate(given: Any, info: ValidationInfo) -> SecretPlace:
+    folder = info.context.secrets_dir if isinstance(info.context, Loading) else DEFAULT_SECRETS_DIR
+    place: str | Path
+    match given:
+        case str() if given.isidentifier():
+            place = given
+        case {"file": str(path), **rest} if not rest:
+            place = Path(path)
+        case {"secret": str(name), **rest} if rest.keys() <= {"version"}:
+            place = folder / name / str(rest.get("version", ""))
+        case _:
+            raise ValueError(f"must be {_FORMS}, never the secret itself")
+    credential = SecretPlace(place)
+    credential.read_bytes()
+    return credential
+
+
+def _form(required: str, **properties: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": {required: {"type": "string"}} | properties,
+        "required": [required],
+        "additionalProperties": False,
+    }
+
+
+Credential = Annotated[
+    SecretPlace,
+    PlainValidator(_locate),
+    WithJsonSchema(
+        {"anyOf": [{"type": "string"}, _form("file"), _form("secret", version={"type": "integer"})]}
+    ),
+]

@@ -1,0 +1,88 @@
+"""The top level of the configuration file."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from .. import paths
+from .credentials import Credential
+from .destination import SftpDestination
+from .values import DEFAULT_SECRETS_DIR, GIB, KIB, MIB, Id, Settings, Size, Text, between
+
+
+class Token(Settings):
+    name: Text
+    """Names the caller in logs."""
+    token: Credential
+    """The bearer token."""
+    destinations: list[Id] | None = None
+    """The destinations that it may use. With neither list, it may use everything."""
+    sources: list[Id] | None = None
+    """The sources that it may see and run."""
+    prefix: str = ""
+    """Goes before every prefix that its batches use; ends in /."""
+
+    def reaches_destination(self, name: str) -> bool:
+        return self._unlimited or name in (self.destinations or ())
+
+    def reaches_source(self, name: str) -> bool:
+        return self._unlimited or name in (self.sources or ())
+
+    @property
+    def _unlimited(self) -> bool:
+        return self.destinations is None and self.sources is None
+
+    @field_validator("prefix")
+    @classmethod
+    def _whole_folders(cls, prefix: str) -> str:
+        if prefix and not prefix.endswith("/"):
+            raise ValueError("must end in /")
+        if fault := paths.prefix_fault(prefix, 0):
+            raise ValueError(fault)
+        return prefix
+
+
+class Config(Settings):
+    destinations: list[SftpDestination]
+    """Where records go."""
+    tokens: list[Token] = []
+    """Who may call. With none, the service listens on loopback only."""
+    auth: Literal["none"] | None = None
+    """`none` lets the service listen beyond loopback without tokens."""
+    secrets_dir: Path = DEFAULT_SECRETS_DIR
+    """Where {secret: NAME} credentials are."""
+    state_dir: Path = Path("state")
+    """Where sources keep their positions and history."""
+    max_body_bytes: Annotated[Size, between(KIB, GIB, size=True)] = 64 * MIB
+    """The largest request body, before and after decompression."""
+    shutdown_secs: Annotated[float, between(0, 3600)] = 25
+    """How long held batches have to land after SIGTERM."""
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        ids = [destination.id for destination in self.destinations]
+        faults = [] if ids else ["destinations: must list at least one destination"]
+        faults += _repeated("destinations", "id", ids)
+        faults += _repeated("tokens", "name", [token.name for token in self.tokens])
+        for index, token in enumerate(self.tokens):
+            faults += _unknown(f"tokens[{index}].destinations", token.destinations or [], ids)
+        if self.tokens and self.auth:
+            faults.append("auth: cannot be none when there are tokens")
+        if faults:
+            raise ValueError("\n".join(faults))
+        return self
+
+
+def _repeated(section: str, key: str, names: list[str]) -> list[str]:
+    return [
+        f"{section}[{index}].{key}: {name} is used twice"
+        for index, name in enumerate(names)
+        if name in names[:index]
+    ]
+
+
+def _unknown(place: str, names: list[str], known: list[str]) -> list[str]:
+    return [
+        f"{place}: {name} is not one of {', '.join(known)}" for name in names if name not in known
+    ]

@@ -1,0 +1,1 @@
+"""Bytes to batches: a file for each format, and no I/O."""

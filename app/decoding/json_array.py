@@ -1,0 +1,60 @@
+"""Splits a JSON array of any length into its elements, in bounded memory."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import cast
+
+import msgspec
+
+from ..records.lines import BLOCK_BYTES
+from .json_reader import JSON_FAULTS, refusal
+from .marks import separators
+
+_read_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_OPENING = re.compile(rb'\s*+\[\s*+\{\s*+("[^"]{0,64}"|)')
+_FAULT_OFFSET = re.compile(r"\(byte (\d+)\)")
+_WINDOW = BLOCK_BYTES // 2
+
+
+def elements(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Yields the elements' text, a block at a time.
+
+    The place to cut is a guess, which the parser then proves: the text before a comma parses as an
+    array only if that comma is between two elements.
+    """
+    held = bytearray()
+    window = _WINDOW
+    count = 0
+    for chunk in chunks:
+        held += chunk
+        while len(held) >= 2 * window:
+            cut = _likely_boundary(held, window)
+            found = _parse(bytes(held[:cut]) + b"]", count, guessed=True) if cut > 0 else None
+            if found:
+                yield found
+                count += len(found)
+                del held[:cut]
+                held[0:1] = b"["
+            window = _WINDOW if found else window * 3 // 2
+    yield _parse(bytes(held), count, guessed=False) or []
+
+
+def _likely_boundary(held: bytearray, start: int) -> int:
+    """A comma before an object that opens as the first one does; else any comma."""
+    opening = _OPENING.match(held)
+    first_key = re.escape(bytes(opening[1])) if opening else b""
+    comma = re.compile(rb",\s*+\{\s*+" + first_key).search(held, start, 2 * start)
+    return comma.start() if comma else held.find(b",", start, 2 * start)
+
+
+def _parse(text: bytes, before: int, *, guessed: bool) -> list[bytes] | None:
+    try:
+        return cast("list[bytes]", _read_array(text))  # a Raw serves wherever a buffer does
+    except JSON_FAULTS as error:
+        found = _FAULT_OFFSET.search(str(error))
+        offset = int(found[1]) if found else len(text)
+        located = isinstance(error, msgspec.DecodeError)
+        if guessed and located and offset >= len(text) - 1:
+            return None
+        record = before + sum(text[at] in b"[," for at in separators(text[:offset]))
+        raise refusal(error, record if located else None) from None

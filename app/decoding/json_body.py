@@ -1,0 +1,78 @@
+"""A JSON body: an array, an envelope, one object, or one object a line."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+
+import msgspec
+from msgspec import UNSET, Raw, UnsetType, field
+
+from ..errors import MalformedError
+from ..records.base import Records
+from ..records.lines import BLOCK_BYTES
+from . import json_array, ndjson
+from .blocks import as_utf8, refuse_utf16
+from .json_reader import JSON_FAULTS, JsonReader, refusal
+from .marks import Route, members, prefix_of
+from .options import Options
+
+_FIRST_CHARACTER = re.compile(rb"\s*+(.?)")
+
+
+class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
+    records: Raw
+    route: Route | UnsetType | None = field(name="__destination", default=UNSET)
+    dotted: str | UnsetType | None = field(name="__destination.prefix", default=UNSET)
+
+
+def decode(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
+    body = b"".join(as_utf8(chunks, options.parameters.get("charset")))
+    refuse_utf16(body)
+    body = body.removeprefix(codecs.BOM_UTF8)
+    first = _FIRST_CHARACTER.match(body)
+    if not first or not first[1]:
+        return {}
+    if first[1] == b"[":
+        return _decode_array(memoryview(body), options, options.prefix)
+    try:
+        envelope = _as_envelope(body)
+        only = None if envelope else msgspec.json.decode(body, type=Raw)
+    except JSON_FAULTS as error:
+        if "trailing characters" in str(error):
+            return ndjson.decode_utf8([body], options)
+        raise refusal(error, None if b'"records"' in body else 1) from None
+    if envelope:
+        prefix = prefix_of(envelope.route, envelope.dotted, options.prefix)
+        return _decode_array(memoryview(envelope.records), options, prefix)
+    reader = JsonReader(options, options.prefix)
+    reader.add_values([bytes(only or b"")])
+    return reader.groups()
+
+
+def _as_envelope(body: bytes) -> _Envelope | None:
+    try:
+        envelope = msgspec.json.decode(body, type=_Envelope)
+    except msgspec.ValidationError as error:
+        if "$.__destination" in str(error):
+            raise
+        return None
+    if memoryview(envelope.records)[:1] != b"[":
+        return None
+    # The parser keeps the last of a repeated key, which would drop records without a word.
+    room_for_another = len(body) - len(envelope.records) > 2 * len(b'"records":[]')
+    repeated = room_for_another and body.count(b'"records"') > 1
+    if repeated and [key for key, _ in members(body)].count("records") > 1:
+        raise MalformedError("the envelope has more than one `records` key")
+    return envelope
+
+
+def _decode_array(text: memoryview, options: Options, prefix: str) -> dict[str, Records]:
+    reader = JsonReader(options, prefix)
+    for values in json_array.elements(_in_blocks(text)):
+        reader.add_values(values)
+    return reader.groups()
+
+
+def _in_blocks(text: memoryview) -> Iterator[bytes]:
+    for start in range(0, len(text), BLOCK_BYTES):
+        yield bytes(text[start : start + BLOCK_BYTES])

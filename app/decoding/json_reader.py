@@ -1,0 +1,140 @@
+"""Checks JSON records and gathers them by prefix, passing their bytes through."""
+
+import io
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from ..errors import MalformedError, RefusedError, TooLargeError, UnfitError
+from ..records.base import MAX_PREFIXES, Records
+from ..records.json_records import JsonRecords
+from ..records.lines import Lines
+from ..records.raw_records import not_utf8
+from .marks import UNMARKED, Marks, cut_marks, cut_usual_marks, prefix_of
+from .options import Options
+
+JSON_FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+_read_marks = msgspec.json.Decoder(Marks).decode
+
+
+def refusal(error: Exception, record: int | None) -> RefusedError:
+    """Words one of `JSON_FAULTS` for the caller."""
+    refused: RefusedError
+    if isinstance(error, RecursionError):
+        refused = TooLargeError("the JSON nests too deeply; 200 levels are always accepted")
+    elif isinstance(error, UnicodeDecodeError):
+        refused = not_utf8(error)
+    elif not isinstance(error, msgspec.ValidationError):
+        refused = MalformedError(
+            f"malformed JSON: {str(error).removeprefix('JSON is malformed: ')}"
+        )
+    elif "__destination" in str(error):
+        reason = 'the prefix must be a string, as in {"__destination": {"prefix": "a/"}}'
+        refused = UnfitError(reason, field="__destination.prefix")
+    else:
+        refused = UnfitError(f"must be a JSON object, not {str(error).rpartition('got ')[2]}")
+    refused.record = record
+    return refused
+
+
+class JsonReader:
+    """Takes one batch's records, a block at a time."""
+
+    def __init__(self, options: Options, prefix: str) -> None:
+        self.count = 0
+        self._options = options
+        self._prefix = prefix
+        self._blocks: defaultdict[str, list[Lines]] = defaultdict(list)
+        self._sent: defaultdict[str, list[bytes]] = defaultdict(list)
+
+    def groups(self) -> dict[str, Records]:
+        return {p: JsonRecords(blocks, self._sent.get(p)) for p, blocks in self._blocks.items()}
+
+    def add_values(self, values: Sequence[bytes]) -> None:
+        """Takes JSON values, which may span lines."""
+        block = b"\n".join([*values, b""])
+        if block.count(b"\n") > len(values):
+            block = b"\n".join([*map(_on_one_line, values), b""])
+        self.add_lines(block, values)
+
+    def add_lines(self, block: bytes, sent: Sequence[bytes] | None = None) -> None:
+        """Takes lines that each end in a line feed. `sent` is each as it arrived, if different."""
+        # Line by line, as msgspec's decode_lines would let a record span lines or share one.
+        lines = io.BytesIO(block).readlines()
+        numbers: Sequence[int] = range(self.count + 1, self.count + 1 + len(lines))
+        try:
+            marks = list(map(_read_marks, lines))
+            if not block.isascii():
+                block.decode()
+            self.count += len(lines)
+        except JSON_FAULTS:
+            kept, numbers, marks = self._check_each(lines)
+            lines = [lines[index] for index in kept]
+            sent = sent and [sent[index] for index in kept]
+            block = b"".join(lines)
+        if not self._options.keep_originals:
+            sent = None
+        elif sent is None:
+            sent = block.split(b"\n")[:-1]
+        if b"\r" in block:  # white space in JSON, but a line end to many readers
+            block = block.replace(b"\r", b" ")
+        if marks.count(UNMARKED) == len(marks):
+            self._keep(self._prefix, Lines(block, numbers), sent)
+        else:
+            self._route(Lines(block, numbers), marks, sent)
+
+    def _check_each(self, lines: list[bytes]) -> tuple[list[int], Sequence[int], list[Marks]]:
+        kept, numbers, marks = [], array("I"), []
+        for index, line in enumerate(lines):
+            if line.isspace():
+                continue
+            self.count += 1
+            try:
+                marks.append(_checked_marks(line))
+            except JSON_FAULTS as error:
+                self._options.rejects.add(refusal(error, self.count))
+            else:
+                kept.append(index)
+                numbers.append(self.count)
+        return kept, numbers, marks
+
+    def _route(self, block: Lines, marks: list[Marks], sent: Sequence[bytes] | None) -> None:
+        if (cut := cut_usual_marks(block.data, marks)) is not None:
+            lines = io.BytesIO(cut).readlines()
+        else:
+            pairs = zip(block.split(), marks, strict=True)
+            lines = [line if mark == UNMARKED else cut_marks(line) + b"\n" for line, mark in pairs]
+        places: defaultdict[str, list[int]] = defaultdict(list)
+        for index, mark in enumerate(marks):
+            places[prefix_of(mark.route, mark.dotted, self._prefix)].append(index)
+        numbers = list(block.numbers)
+        for prefix, indexes in places.items():
+            data = b"".join([lines[index] for index in indexes])
+            group = Lines(data, array("I", [numbers[index] for index in indexes]))
+            self._keep(prefix, group, sent and [sent[index] for index in indexes])
+
+    def _keep(self, prefix: str, block: Lines, sent: Sequence[bytes] | None) -> None:
+        if not block.numbers:
+            return
+        self._blocks[prefix].append(block)
+        if len(self._blocks) > MAX_PREFIXES:
+            reason = f"the batch has more than {MAX_PREFIXES} prefixes; split it"
+            raise TooLargeError(reason, record=block.numbers[0])
+        if sent:
+            self._sent[prefix].append(b"\0".join(sent))
+
+
+def _checked_marks(line: bytes) -> Marks:
+    line.decode()
+    try:
+        return _read_marks(line)
+    except msgspec.ValidationError:
+        msgspec.json.decode(line, type=msgspec.Raw)  # bad syntax is the better thing to report
+        raise
+
+
+def _on_one_line(value: bytes) -> bytes:
+    return msgspec.json.format(value, indent=-1)

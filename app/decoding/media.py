@@ -1,0 +1,31 @@
+"""Which decoder reads which media type."""
+
+from collections.abc import Mapping
+from email.message import Message
+from functools import lru_cache
+
+from ..errors import UnsupportedError
+from . import json_body, ndjson, text
+from .options import Decoder
+
+DECODERS: dict[str, Decoder] = {
+    "application/x-ndjson": ndjson.decode,
+    "application/ndjson": ndjson.decode,
+    "application/jsonl": ndjson.decode,
+    "application/json": json_body.decode,
+    "application/x-www-form-urlencoded": json_body.decode,  # what curl sends by default
+    "text/plain": text.decode_lines,
+    "application/octet-stream": text.decode_bytes,
+}
+
+
+@lru_cache(maxsize=64)
+def decoder_for(content_type: str) -> tuple[Decoder, Mapping[str, str]]:
+    """The decoder for a Content-Type header, and the header's parameters."""
+    header = Message()
+    header["Content-Type"] = content_type or "application/json"
+    (media_type, _), *parameters = header.get_params() or [("", "")]
+    if media_type.lower() not in DECODERS:
+        known = ", ".join(name for name in DECODERS if "form" not in name)
+        raise UnsupportedError(f"Content-Type {media_type!r} is not one of {known}")
+    return DECODERS[media_type.lower()], {name: str(value) for name, value in parameters}

@@ -1,0 +1,22 @@
+"""What a decoder is told besides the bytes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from ..records.base import Records
+from ..records.rejects import Rejects
+
+
+@dataclass(slots=True)
+class Options:
+    prefix: str
+    """The prefix of records that carry none."""
+    rejects: Rejects = field(default_factory=Rejects)
+    parameters: Mapping[str, str] = field(default_factory=dict)
+    """The media type's parameters, such as `charset`."""
+    keep_originals: bool = False
+    """Whether the format will ask for each record's own slice of the bytes."""
+
+
+Decoder = Callable[[Iterable[bytes], Options], dict[str, Records]]
+"""Reads a body, given in chunks of any size, into records by prefix."""

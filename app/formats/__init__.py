@@ -1,0 +1,1 @@
+"""Batches to files: a file for each format, and no I/O."""

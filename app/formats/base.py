@@ -1,0 +1,74 @@
+"""What the writer pool needs from a format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from ..records.base import Records
+from ..records.rejects import Rejects
+
+
+class Piece(Protocol):
+    """Records that a format has accepted: encoding them cannot fail."""
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def size(self) -> int:
+        """The bytes held, which count against `bufferBytes`."""
+
+
+P = TypeVar("P", bound=Piece)
+P_contra = TypeVar("P_contra", bound=Piece, contravariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """A whole file's bytes."""
+
+    chunks: list[bytes]
+    records: int
+    unpacked_size: int = 0
+    """The size before stream compression."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.chunks))
+
+
+class Encoder(Protocol[P_contra]):
+    """Pieces in, whole files out, with records in order. Used by one thread at a time."""
+
+    @property
+    def room(self) -> int:
+        """How many more bytes of pieces are sure not to fill a file."""
+
+    def write(self, pieces: Sequence[P_contra]) -> list[Content]:
+        """Takes more records, and gives the files that they filled."""
+
+    def finish(self) -> list[Content]:
+        """Gives the rest."""
+
+
+class Format(ABC, Generic[P]):
+    extension: str
+    """The ending of file names, with that of any stream compression."""
+    tabular = False
+    """Whether files have columns, so that record types are kept apart."""
+    needs_originals = False
+
+    @abstractmethod
+    def prepare(self, records: Records, rejects: Rejects) -> list[P]:
+        """Checks and converts one prefix's records of one batch. Pure; raises every refusal."""
+
+    def join(self, layout: object, piece: P) -> object | None:
+        """An open file's layout once it holds `piece`, or None if the piece needs another file.
+
+        The layout of an empty file is None, and takes any piece. Runs on the event loop.
+        """
+        return ()
+
+    @abstractmethod
+    def encoder(self) -> Encoder[P]: ...

@@ -1,0 +1,41 @@
+"""Puts a destination's format, columns and wrappers together."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..config.output import OutputSettings
+from ..records.base import Records
+from ..records.rejects import Rejects
+from .base import Content, Format, Piece
+from .json import JsonArray, Ndjson
+from .text import Bytes, Text
+from .wrappers import wrappers_for
+
+_FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
+    "ndjson": Ndjson,
+    "json": JsonArray,
+    "text": Text,
+    "bytes": Bytes,
+}
+
+
+class Output:
+    def __init__(self, settings: OutputSettings) -> None:
+        self._wrappers = wrappers_for(settings)
+        limit = settings.max_object_bytes
+        for wrapper in reversed(self._wrappers):
+            limit = wrapper.inner_limit(limit)
+        self.format = _FORMATS[settings.format](settings, limit)
+        self.extension = self.format.extension + "".join(w.extension for w in self._wrappers)
+        if settings.extension is not None:
+            self.extension = settings.extension and "." + settings.extension.removeprefix(".")
+        self.is_light = not self.format.tabular and settings.columns is None
+        """Whether preparing costs little more than a pass over the bytes."""
+
+    def prepare(self, records: Records, rejects: Rejects) -> list[Piece]:
+        return [piece for piece in self.format.prepare(records, rejects) if piece.count]
+
+    def wrap(self, content: Content, name: str) -> Content:
+        for wrapper in self._wrappers:
+            content = wrapper.wrap(content, name)
+        return content

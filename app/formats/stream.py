@@ -1,0 +1,42 @@
+"""A file under construction: one compressed stream that is measured, never predicted."""
+
+from ..compression.writing import compressor, sure_to_fit
+from .base import Content
+
+
+class Stream:
+    def __init__(self, compression: str, level: int | None, limit: int) -> None:
+        self._compression = compression
+        self._compressor = compressor(compression, level)
+        self._limit = limit
+        self._chunks: list[bytes] = []
+        self._measured = 0
+        self._unmeasured = 0
+        self._taken = 0
+
+    @property
+    def room(self) -> int:
+        """How many more bytes are sure to fit."""
+        return sure_to_fit(self._compression, self._limit - self._measured) - self._unmeasured
+
+    def write(self, data: bytes) -> None:
+        self._keep(self._compressor.compress(data))
+        self._unmeasured += len(data)
+        self._taken += len(data)
+
+    def measure(self) -> bool:
+        """Learns the true size so far; says whether that made more room."""
+        if not self._unmeasured:
+            return False
+        before = self.room
+        self._keep(self._compressor.flush())
+        self._measured, self._unmeasured = sum(map(len, self._chunks)), 0
+        return self.room > before
+
+    def finish(self, records: int) -> Content:
+        self._keep(self._compressor.finish())
+        return Content(self._chunks, records, self._taken)
+
+    def _keep(self, chunk: bytes) -> None:
+        if chunk:
+            self._chunks.append(chunk)

@@ -1,0 +1,1 @@
+"""Records, and the views through which formats read them."""

@@ -1,0 +1,54 @@
+"""What formats may ask of records, whatever they were decoded from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from .lines import Lines
+from .rejects import Rejects
+
+MAX_PREFIXES = 1024
+RAW_FIELD = "_raw"
+SOURCE_BYTES_FIELD = "__source.bytes"
+
+Values = tuple[list[bytes], Sequence[int]]
+"""A byte string for each record of a block, and those records' numbers."""
+
+
+class Records(ABC):
+    """Records in order. A view hands each record that it cannot show to `rejects`."""
+
+    @property
+    @abstractmethod
+    def numbers(self) -> Sequence[int]:
+        """Each record's place in its batch, counted from 1."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The bytes held."""
+
+    @abstractmethod
+    def json_lines(self, rejects: Rejects) -> list[Lines]:
+        """Each record as a JSON object on one line."""
+
+    @abstractmethod
+    def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
+        """One field of each record: a string's own bytes, or any other value as JSON."""
+
+    def originals(self, rejects: Rejects) -> Iterator[Values]:
+        """Each record's own slice of what was sent."""
+        for block in self.json_lines(rejects):
+            yield block.values(), block.numbers
+
+
+@dataclass
+class Batch:
+    groups: dict[str, Records]
+    """The records by prefix."""
+    rejects: Rejects = field(default_factory=Rejects)
+    record_type: str = ""
+
+    @property
+    def size(self) -> int:
+        return sum(records.size for records in self.groups.values())

@@ -1,0 +1,20 @@
+"""The one place where a bad record either refuses its batch or is left out."""
+
+from ..errors import RefusedError
+
+
+class Rejects:
+    """Collects up to `limit` bad records. One more raises its error."""
+
+    def __init__(self, limit: int = 0) -> None:
+        self.limit = limit
+        self.errors: list[RefusedError] = []
+
+    def add(self, error: RefusedError) -> None:
+        if len(self.errors) < self.limit:
+            # A copy, as the original's traceback would keep the whole body alive.
+            self.errors.append(type(error)(error.reason, record=error.record, field=error.field))
+            return
+        if self.limit:
+            error.reason += f" (more than maxErrorCount, {self.limit}, records are bad)"
+        raise error
