@@ -1,6 +1,5 @@
 """Decompression in bounded steps, which reads every member and notices a cut-off stream."""
 
-import gzip
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO
@@ -14,9 +13,8 @@ from ..errors import MalformedError, TooLargeError
 STEP_BYTES = 2**20
 
 _SNAPPY_IDENTIFIER = b"\xff\x06\x00\x00sNaPpY"
-_DAMAGE = (
+_DAMAGE: tuple[type[Exception], ...] = (
     EOFError,
-    gzip.BadGzipFile,
     isal_zlib.error,
     cramjam.DecompressionError,
     pa.ArrowException,
@@ -46,7 +44,7 @@ def _check_size(size: int, limit: int | None) -> None:
 
 
 def _gzip(source: IO[bytes], _: int | None) -> Iterator[bytes]:
-    with igzip.IGzipFile(fileobj=source, mode="rb") as stream:
+    with igzip.open(source) as stream:  # type: ignore[no-untyped-call]
         yield from iter(partial(stream.read, STEP_BYTES), b"")
 
 

@@ -39,9 +39,10 @@ def compressor(name: str, level: int | None = None) -> Compressor:
         return _Plain()
     if name == "snappy":
         return _Snappy()
-    kind = {"gzip": _Gzip, "zip": _Gzip, "zstd": _Zstd, "lz4": _Lz4}[name]
-    made: Compressor = kind(DEFAULT_LEVELS[name] if level is None else level)
-    return made
+    level = DEFAULT_LEVELS[name] if level is None else level
+    if name == "zstd":
+        return _Zstd(level)
+    return _Lz4(level) if name == "lz4" else _Gzip(level)
 
 
 def sure_to_fit(name: str, room: int) -> int:

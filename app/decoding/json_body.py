@@ -56,7 +56,7 @@ def _as_envelope(body: bytes) -> _Envelope | None:
         if "$.__destination" in str(error):
             raise
         return None
-    if memoryview(envelope.records)[:1] != b"[":
+    if memoryview(envelope.records)[0] != ord("["):
         return None
     # The parser keeps the last of a repeated key, which would drop records without a word.
     room_for_another = len(body) - len(envelope.records) > 2 * len(b'"records":[]')

@@ -19,7 +19,7 @@ _USUAL_MARK = re.compile(
     rb'__destination(?:": *+\{ *+"prefix": *+%b *+\}|\.prefix": *+%b) *+,? *+(?=["}])'
     % (_STRING, _STRING)
 )
-_ESCAPED_LETTER = re.compile(rb"\\u00[2567]")
+_ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6|7[34])")
 _ABSENT = Raw()
 
 

@@ -70,7 +70,7 @@ class LineEncoder:
         self.room = capacity
 
     def write(self, pieces: Sequence[Lines]) -> list[Content]:
-        files = []
+        files: list[Content] = []
         for data, count in _joined(pieces):
             files += self._write(data, count)
         return files
