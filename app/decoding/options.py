@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from ..config.columns import Column
 from ..records.base import Records
 from ..records.rejects import Rejects
 
@@ -16,6 +17,10 @@ class Options:
     """The media type's parameters, such as `charset`."""
     keep_originals: bool = False
     """Whether the format will ask for each record's own slice of the bytes."""
+    columns: list[Column] | None = None
+    """The destination's declared columns, which name the cells of CSV that has no header."""
+    max_bytes: int | None = None
+    """The most that a body which is packed inside, as Arrow may be, can unpack to."""
 
 
 Decoder = Callable[[Iterable[bytes], Options], dict[str, Records]]
