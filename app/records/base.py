@@ -1,11 +1,12 @@
 """What formats may ask of records, whatever they were decoded from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .lines import Lines
 from .rejects import Rejects
+from .rows import Rows
 
 MAX_PREFIXES = 1024
 RAW_FIELD = "_raw"
@@ -35,6 +36,26 @@ class Records(ABC):
     @abstractmethod
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
         """One field of each record: a string's own bytes, or any other value as JSON."""
+
+    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+        """Each top-level field's exact text, in blocks of about `BLOCK_BYTES`.
+
+        Every column is a `pa.string()` of valid UTF-8, and names are unique and in order of first
+        appearance; a block may lack columns that another has. A string is its own text, null and
+        a missing field are null, and any other value is its JSON with the digits that were sent.
+        Fields named in `as_json` are JSON throughout, so their strings keep their quotes.
+        Raises `TooLargeError` past the limits in `rows`.
+        """
+        raise NotImplementedError
+
+    def typed_rows(self, rejects: Rejects) -> Rows:
+        """All the records as one table that changes no value; its columns may be chunked.
+
+        Names are unique. Records that came with types keep them, whatever Arrow type that is.
+        JSON gives null, bool, int64, float64, string, list and struct, and a field that has no
+        lossless type among these is text. Raises `TooLargeError` past the limits in `rows`.
+        """
+        raise NotImplementedError
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         """Each record's own slice of what was sent."""
