@@ -1,0 +1,101 @@
+# Prometheus alerts for the scrape jobs `sftpost` and `sftpost-sources`.
+# Each has a section of the same name in docs/runbook.md.
+groups:
+  - name: sftpost
+    rules:
+      - alert: SftpostNoReplicas
+        expr: absent(up{job="sftpost"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No sftpost replica is running, so no batch is taken.
+          runbook: docs/runbook.md#sftpostnoreplicas
+
+      - alert: SftpostReplicaDown
+        expr: up{job="sftpost"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Replica {{ $labels.instance }} does not answer."
+          runbook: docs/runbook.md#sftpostreplicadown
+
+      - alert: SftpostRestarting
+        expr: changes(process_start_time_seconds{job=~"sftpost(-sources)?"}[30m]) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps restarting."
+          runbook: docs/runbook.md#sftpostrestarting
+
+      - alert: SftpostDestinationDown
+        expr: min by (namespace, job, destination) (sftpost_destination_up{job=~"sftpost(-sources)?"}) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "At least one replica cannot write to {{ $labels.destination }}."
+          runbook: docs/runbook.md#sftpostdestinationdown
+
+      # 20 minutes outlast the longest pause between sign-ins.
+      - alert: SftpostDestinationRefuses
+        expr: |
+          sum by (namespace, job, destination, cause) (
+            increase(sftpost_failures_total{job=~"sftpost(-sources)?", cause=~"host_key|sign_in|permission|no_directory"}[20m])
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.destination }} fails with {{ $labels.cause }}, which retries will not cure."
+          runbook: docs/runbook.md#sftpostdestinationrefuses
+
+      - alert: SftpostBatchesFailing
+        expr: |
+          sum by (namespace, job, destination) (rate(sftpost_batches_total{job=~"sftpost(-sources)?", outcome=~"failed|no_room"}[5m]))
+          / sum by (namespace, job, destination) (rate(sftpost_batches_total{job=~"sftpost(-sources)?"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 5% of the batches for {{ $labels.destination }} get 429 or 503."
+          runbook: docs/runbook.md#sftpostbatchesfailing
+
+      - alert: SftpostDataRefused
+        expr: |
+          sum by (namespace, job, destination) (increase(sftpost_batches_total{job=~"sftpost(-sources)?", outcome="refused"}[15m])) > 0
+          or sum by (namespace, job, destination) (increase(sftpost_records_rejected_total{job=~"sftpost(-sources)?"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.destination }} refuses batches or records, which shippers then drop."
+          runbook: docs/runbook.md#sftpostdatarefused
+
+      - alert: SftpostStalls
+        expr: sum by (namespace, job, destination) (increase(sftpost_stalls_total{job=~"sftpost(-sources)?"}[15m])) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "The server of {{ $labels.destination }} keeps leaving calls unanswered."
+          runbook: docs/runbook.md#sftpoststalls
+
+      # Not the sources' pod, where a backlog fills the buffer by design.
+      - alert: SftpostBufferFull
+        expr: |
+          max by (namespace, job, destination) (
+            avg_over_time(sftpost_buffer_bytes{job="sftpost"}[5m]) / sftpost_buffer_limit_bytes{job="sftpost"}
+          ) > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A replica's buffer for {{ $labels.destination }} stays over 80% full."
+          runbook: docs/runbook.md#sftpostbufferfull
+
+      # Replicas see the same files, so their counts are not added. Two hours span two sweeps.
+      - alert: SftpostOrphans
+        expr: max by (namespace, destination) (sftpost_orphaned_temp_files{job=~"sftpost(-sources)?"}) > 0
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} temporary files are left on the server of {{ $labels.destination }}."
+          runbook: docs/runbook.md#sftpostorphans
+
+      - alert: SftpostPossibleDuplicates
+        expr: sum by (namespace, job, destination) (increase(sftpost_possible_duplicate_records_total{job=~"sftpost(-sources)?"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.destination }} may have received some records twice."
+          runbook: docs/runbook.md#sftpostpossibleduplicates

@@ -1,0 +1,93 @@
+{{/*
+One component's configuration file, as JSON. Takes (list $ COMPONENT).
+The scaled tier gets no sources. The sources' pod gets only the destinations that they feed.
+*/}}
+{{- define "sftpost.config" -}}
+{{- $config := deepCopy (first .).Values.config -}}
+{{- $_ := set $config "secretsDir" "/run/sftpost" -}}
+{{- if eq (last .) "api" -}}
+  {{- $_ := unset $config "sources" -}}
+  {{- range $config.tokens -}}
+    {{- /* Emptied, not removed: a token with no list at all may use everything. */ -}}
+    {{- if .sources }}{{ $_ := set . "sources" list }}{{ end -}}
+  {{- end -}}
+{{- else -}}
+  {{- $_ := set $config "stateDir" "/var/lib/sftpost/state" -}}
+  {{- $fed := list -}}
+  {{- range $config.sources -}}
+    {{- $fed = append $fed .destination -}}
+    {{- range (.controlFiles).tables }}{{ $fed = append $fed .destination }}{{ end -}}
+  {{- end -}}
+  {{- $kept := list -}}
+  {{- range $config.destinations -}}
+    {{- if has .id $fed }}{{ $kept = append $kept . }}{{ end -}}
+  {{- end -}}
+  {{- $_ := set $config "destinations" $kept -}}
+  {{- range $token := $config.tokens -}}
+    {{- if $token.destinations -}}
+      {{- $reached := list -}}
+      {{- range $token.destinations -}}
+        {{- if has . $fed }}{{ $reached = append $reached . }}{{ end -}}
+      {{- end -}}
+      {{- $_ := set $token "destinations" $reached -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- toPrettyJson $config -}}
+{{- end }}
+
+{{/* The Secrets that a configuration's {secret: ...} credentials name, as a JSON list. */}}
+{{- define "sftpost.secrets" -}}
+{{- $names := list -}}
+{{- range regexFindAll `\{"secret":"[^"]*"(,"version":[^,{}]+)?\}` (toJson .) -1 -}}
+  {{- $credential := fromJson . -}}
+  {{- $key := ternary (printf "/%v" $credential.version) "" (hasKey $credential "version") -}}
+  {{- if not (regexMatch `^[a-z0-9][a-z0-9.-]*/[\w.-]+$` (print $credential.secret $key)) -}}
+    {{- fail "config: a {secret: ...} credential must name a Secret and its key, as in {secret: partner-inbox/ssh-privatekey}" -}}
+  {{- end -}}
+  {{- $names = append $names (splitList "/" $credential.secret | first) -}}
+{{- end -}}
+{{- $names | uniq | sortAlpha | toJson -}}
+{{- end }}
+
+{{/* Stops an installation that would be open to everyone, or would publish a secret. */}}
+{{- define "sftpost.check" -}}
+{{- $config := .Values.config -}}
+{{- if not (or $config.tokens $config.auth) -}}
+  {{- fail "config.tokens: list at least one token, or set config.auth to none to let everyone who reaches the Service write to your partners" -}}
+{{- end -}}
+{{- if and $config.tokens $config.auth -}}
+  {{- fail "config.auth: cannot be none when there are tokens" -}}
+{{- end -}}
+{{- if not $config.destinations -}}
+  {{- fail "config.destinations: must list at least one destination" -}}
+{{- end -}}
+{{- range list "secretsDir" "stateDir" -}}
+  {{- if hasKey $config . }}{{ fail (printf "config.%s: is set by the chart; remove it" .) }}{{ end -}}
+{{- end -}}
+{{- range $section := list "tokens" "destinations" "sources" -}}
+  {{- range $index, $entry := get $config $section | default list -}}
+    {{- $place := printf "config.%s[%d]" $section $index -}}
+    {{- include "sftpost.checkCredentials" (list $ $place $entry) -}}
+    {{- range $group := list "jumpHost" "encrypt" "decrypt" "controlFiles" -}}
+      {{- with get $entry $group -}}
+        {{- include "sftpost.checkCredentials" (list $ (print $place "." $group) .) -}}
+      {{- end -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* Text where a credential belongs must name a variable of the pod. Takes (list $ PLACE SETTINGS). */}}
+{{- define "sftpost.checkCredentials" -}}
+{{- $values := (first .).Values -}}
+{{- $place := index . 1 -}}
+{{- $variables := list -}}
+{{- range $values.env }}{{ $variables = append $variables .name }}{{ end -}}
+{{- range $name, $given := pick (last .) "token" "password" "privateKey" "passphrase" "signWith" "apiKey" -}}
+  {{- $mayBeImported := and $values.envFrom (regexMatch `^[A-Z_][A-Z0-9_]*$` (toString $given)) -}}
+  {{- if and $given (not (or (kindIs "map" $given) (has $given $variables) $mayBeImported)) -}}
+    {{- fail (printf "%s.%s: must be {secret: NAME/KEY}, or a variable from env or (in capitals) from envFrom, never the secret itself" $place $name) -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}

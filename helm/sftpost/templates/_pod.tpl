@@ -1,0 +1,103 @@
+{{/* The pod template of a component. Takes (list $ COMPONENT). */}}
+{{- define "sftpost.pod" -}}
+{{- $root := first . -}}
+{{- $values := $root.Values -}}
+{{- $isApi := eq (last .) "api" -}}
+{{- $file := include "sftpost.config" . -}}
+{{- $config := fromJson $file -}}
+{{- $secrets := include "sftpost.secrets" $config | fromJsonArray -}}
+{{- $preStop := ternary (include "sftpost.preStopSecs" $root) "0" $isApi -}}
+{{- $resources := ternary $values.resources $values.sources.resources $isApi | default dict | deepCopy -}}
+{{- $memory := dict "memory" (($resources.limits).memory | default (include "sftpost.memory" $config)) -}}
+metadata:
+  labels:
+    {{- merge (include "sftpost.selector" . | fromYaml) $values.podLabels | toYaml | nindent 4 }}
+  annotations:
+    {{- merge (dict "checksum/config" (sha256sum $file)) $values.podAnnotations | toYaml | nindent 4 }}
+spec:
+  automountServiceAccountToken: false
+  # A Service named sftpost would set SFTPOST_PORT to a URL.
+  enableServiceLinks: false
+  terminationGracePeriodSeconds: {{ add $preStop (include "sftpost.seconds" (list $config.shutdownSecs 25)) 5 }}
+  securityContext:
+    {{- toYaml $values.podSecurityContext | nindent 4 }}
+  {{- range $name := list "imagePullSecrets" "serviceAccountName" "priorityClassName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
+  {{- with get $values $name }}
+  {{- dict $name . | toYaml | nindent 2 }}
+  {{- end }}
+  {{- end }}
+  {{- if and $isApi (not $values.topologySpreadConstraints) }}
+  topologySpreadConstraints:
+    - topologyKey: kubernetes.io/hostname
+      maxSkew: 1
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels:
+          {{- include "sftpost.selector" . | nindent 10 }}
+  {{- end }}
+  containers:
+    - name: sftpost
+      {{- with $values.image }}
+      image: "{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $root.Chart.AppVersion }}{{ end }}"
+      imagePullPolicy: {{ .pullPolicy }}
+      {{- end }}
+      args: [serve, --config, /etc/sftpost/config.json, --host, 0.0.0.0, --port, "8080"]
+      {{- range $name := list "env" "envFrom" "securityContext" }}
+      {{- with get $values $name }}
+      {{- dict $name . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      ports:
+        - {name: http, containerPort: 8080}
+      startupProbe:
+        httpGet: {path: /readyz, port: http}
+        periodSeconds: 2
+        failureThreshold: 60
+      readinessProbe:
+        httpGet: {path: /readyz, port: http}
+        periodSeconds: 5
+        timeoutSeconds: 5
+      # Patient, since a busy replica holds batches that a restart would fail.
+      livenessProbe:
+        httpGet: {path: /healthz, port: http}
+        periodSeconds: 10
+        timeoutSeconds: 10
+        failureThreshold: 6
+      {{- if ne $preStop "0" }}
+      lifecycle:
+        preStop:
+          exec:
+            command: [sleep, {{ quote $preStop }}]
+      {{- end }}
+      resources:
+        {{- merge $resources (dict "limits" $memory "requests" (deepCopy $memory)) | toYaml | nindent 8 }}
+      volumeMounts:
+        - {name: config, mountPath: /etc/sftpost, readOnly: true}
+        - {name: tmp, mountPath: /tmp}
+        {{- range $index, $name := $secrets }}
+        - {name: secret-{{ $index }}, mountPath: /run/sftpost/{{ $name }}, readOnly: true}
+        {{- end }}
+        {{- if not $isApi }}
+        - {name: state, mountPath: /var/lib/sftpost}
+        {{- end }}
+        {{- with $values.extraVolumeMounts }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+  volumes:
+    - name: config
+      configMap: {name: {{ include "sftpost.name" . }}}
+    - name: tmp
+      emptyDir: {}
+    {{- range $index, $name := $secrets }}
+    - name: secret-{{ $index }}
+      secret: {secretName: {{ quote $name }}, defaultMode: 288} # 0440
+    {{- end }}
+    {{- if not $isApi }}
+    - name: state
+      persistentVolumeClaim:
+        claimName: {{ $values.sources.persistence.existingClaim | default (include "sftpost.name" .) | quote }}
+    {{- end }}
+    {{- with $values.extraVolumes }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,50 @@
+{{/* What follows from the configuration. The defaults here repeat the service's own. */}}
+
+{{/* A size, as a number or as text such as "128 MiB", in bytes. */}}
+{{- define "sftpost.bytes" -}}
+{{- if kindIs "string" . -}}
+  {{- $unit := regexFind "[kmgt]i?" (lower .) -}}
+  {{- $factors := dict "" 1 "k" 1e3 "m" 1e6 "g" 1e9 "t" 1e12 "ki" 1024 "mi" 1048576 "gi" 1073741824 "ti" 1099511627776 -}}
+  {{- mulf (regexFind "[0-9.]+" .) (get $factors $unit) | int64 -}}
+{{- else -}}
+  {{- int64 . -}}
+{{- end -}}
+{{- end }}
+
+{{/* The first of a list of times that is set (0 counts), rounded up to whole seconds. */}}
+{{- define "sftpost.seconds" -}}
+{{- $found := list -}}
+{{- range . }}{{ if not (kindIs "invalid" .) }}{{ $found = append $found . }}{{ end }}{{ end -}}
+{{- first $found | ceil | int64 -}}
+{{- end }}
+
+{{/* The memory that a configuration needs, with a quarter more for the allocator's slack. */}}
+{{- define "sftpost.memory" -}}
+{{- $mib := 1048576 -}}
+{{- $bytes := mul $mib (add 270 (mul 200 (len (.sources | default list)))) -}}
+{{- range .destinations -}}
+  {{- $bytes = add $bytes (include "sftpost.bytes" (.bufferBytes | default "256 MiB")) -}}
+  {{- if has .format (list "parquet" "avro" "csv") -}}
+    {{- $bytes = add $bytes (mul 2 (include "sftpost.bytes" (.maxObjectBytes | default "64 MiB"))) -}}
+  {{- end -}}
+{{- end -}}
+{{- divf (mulf $bytes 1.25) $mib | ceil | int64 }}Mi
+{{- end }}
+
+{{/* How long a proxy must wait: for room, for company, for a stall, for retries, and 10 s more. */}}
+{{- define "sftpost.answerSecs" -}}
+{{- $longest := 0 -}}
+{{- range .Values.config.destinations -}}
+  {{- $hold := include "sftpost.seconds" (list .holdSecs .fileIntervalSecs 3) -}}
+  {{- $stall := include "sftpost.seconds" (list .stallAfterSecs 30) -}}
+  {{- $retry := include "sftpost.seconds" (list .retryForSecs 30) -}}
+  {{- $longest = max $longest (add $stall $hold $stall $retry) -}}
+{{- end -}}
+{{- add $longest 10 -}}
+{{- end }}
+
+{{/* Balancers outside the cluster hear of a stopping pod later than kube-proxy does. */}}
+{{- define "sftpost.preStopSecs" -}}
+{{- $outside := or .Values.ingress.enabled (eq .Values.service.type "LoadBalancer") -}}
+{{- include "sftpost.seconds" (list .Values.preStopSecs (ternary 15 5 $outside)) -}}
+{{- end }}
