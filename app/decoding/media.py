@@ -5,7 +5,7 @@ from email.message import Message
 from functools import lru_cache
 
 from ..errors import UnsupportedError
-from . import json_body, ndjson, text
+from . import arrow_body, csv_body, json_body, ndjson, text
 from .options import Decoder
 
 DECODERS: dict[str, Decoder] = {
@@ -16,6 +16,10 @@ DECODERS: dict[str, Decoder] = {
     "application/x-www-form-urlencoded": json_body.decode,  # what curl sends by default
     "text/plain": text.decode_lines,
     "application/octet-stream": text.decode_bytes,
+    "text/csv": csv_body.decode_csv,
+    "application/csv": csv_body.decode_csv,
+    "text/tab-separated-values": csv_body.decode_tsv,
+    "application/vnd.apache.arrow.stream": arrow_body.decode,
 }
 
 

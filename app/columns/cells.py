@@ -1,0 +1,137 @@
+"""Checks one column of a block against its declaration, and gives its values."""
+
+import binascii
+from contextlib import suppress
+from functools import lru_cache
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..config.columns import Column
+from ..records.arrow_records import RowFaults
+from ..records.arrow_text import one_line_json
+from ..records.kernels import literal, places, rewritten
+from . import numbers, times
+from .kind import Kind, MisfitError
+
+_TRUTH = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1"), "true"),
+    **dict.fromkeys(("false", "f", "no", "n", "0"), "false"),
+}
+_NO_TEXT = pa.scalar(None, pa.string())
+
+
+def _truth(text: str) -> str:
+    if (truth := _TRUTH.get(text.strip().lower())) is None:
+        raise ValueError
+    return truth
+
+
+def _base64(text: str) -> str:
+    data = binascii.a2b_base64(text, strict_mode=True)
+    return binascii.b2a_base64(data, newline=False).decode()
+
+
+def _from_base64(texts: pa.Array) -> pa.Array:
+    values = [None if text is None else binascii.a2b_base64(text) for text in texts.to_pylist()]
+    return pa.array(values, pa.binary())
+
+
+_KINDS = {
+    "string": Kind(pa.string(), "a string", None, str),
+    "int64": numbers.INT64,
+    "float64": numbers.FLOAT64,
+    "bool": Kind(pa.bool_(), "bool: true or false", "true|false", _truth),
+    "bytes": Kind(
+        pa.binary(),
+        "bytes, written in base64",
+        r"(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
+        _base64,
+        _from_base64,
+    ),
+    "json": Kind(pa.json_(), "valid JSON", None, one_line_json, pa.json_().wrap_array),
+}
+
+
+@lru_cache(maxsize=4096)
+def kind_of(column: Column) -> Kind:
+    if column.digits:
+        return numbers.decimal(*column.digits)
+    if column.type == "date":
+        return times.date(column.pattern)
+    if column.type == "timestamp":
+        return times.timestamp(column.pattern, column.timezone)
+    return _KINDS[column.type]
+
+
+def from_csv(column: Column, texts: pa.Array) -> pa.Array:
+    """CSV cells as other input spells them. Where every cell is quoted, `""` is the only null."""
+    if column.type == "string" and not column.required:
+        return texts
+    if (empty := pc.equal(texts, literal(""))).true_count:
+        texts = pc.if_else(empty, _NO_TEXT, texts)
+    if column.decimal_mark == ",":  # a point would be a thousands separator, and must not parse
+        texts = pc.replace_substring(pc.replace_substring(texts, ".", " _"), ",", ".")
+    return texts
+
+
+def check_required(column: Column, values: pa.Array, found: RowFaults) -> None:
+    if column.required and values.null_count:
+        for index in places(values.is_null()):
+            found.note(index, column.name, "is required, but is missing or empty")
+
+
+def check_length(column: Column, values: pa.Array, found: RowFaults) -> None:
+    if column.max_length is None:
+        return
+    if column.type == "bytes":
+        unit, lengths = "bytes", pc.binary_length(values)
+    else:
+        unit, lengths = "characters", pc.utf8_length(values.cast(pa.string()))
+    for index in places(pc.greater(lengths, pa.scalar(column.max_length, pa.int32()))):
+        reason = f"has {lengths[index]} {unit}; the column's maxLength is {column.max_length}"
+        found.note(index, column.name, reason)
+
+
+def parse(column: Column, texts: pa.Array, found: RowFaults) -> tuple[pa.Array, pa.Array]:
+    """The values and their plain text; both are null where a fault was noted."""
+    kind = kind_of(column)
+    if column.type == "string":
+        return texts, texts
+    if kind.plain:
+        odd = pc.invert(pc.match_substring_regex(texts, f"^(?:{kind.plain})$"))
+        plain = _respelled(column, texts, odd, found)
+        with suppress(pa.ArrowInvalid):  # well spelled but impossible, as 30 February is
+            return kind.values(plain), plain
+    plain = _respelled(column, texts, texts.is_valid(), found)
+    return kind.values(plain), plain
+
+
+def _respelled(column: Column, texts: pa.Array, chosen: pa.Array, found: RowFaults) -> pa.Array:
+    kind = kind_of(column)
+    reasons: dict[str, str] = {}
+
+    def respell(text: str) -> str | None:
+        try:
+            return kind.respell(text)
+        except MisfitError as error:
+            reasons[text] = f"{error}; expected {kind.expected}"
+        except ValueError:  # its message may hold the value
+            reasons[text] = f"expected {kind.expected}{_comma_hint(column, text)}"
+        return None
+
+    plain = rewritten(texts, chosen, respell)
+    if reasons:
+        bad = pc.and_(texts.is_valid(), plain.is_null())
+        for index, text in zip(places(bad), texts.filter(bad).to_pylist(), strict=True):
+            found.note(index, column.name, reasons[text])
+    return plain
+
+
+def _comma_hint(column: Column, text: str) -> str:
+    if column.type not in ("int64", "float64") and not column.digits:
+        return ""
+    if column.decimal_mark == ",":
+        return ", with no thousands separator (in CSV, its decimalMark is a comma)"
+    hint = ', with no thousands separator (for a decimal comma in CSV, set decimalMark: ",")'
+    return hint if "," in text else ""

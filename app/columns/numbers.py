@@ -1,0 +1,81 @@
+"""Integers, doubles and decimals from text, only where no digit is lost."""
+
+import math
+import re
+from decimal import Context, Decimal
+
+import pyarrow as pa
+
+from .kind import Kind, MisfitError
+
+_NUMBER = re.compile(r"([+-]?)(?=\.?[0-9])0*+([0-9]*+)(?:\.([0-9]*+))?([eE][+-]?[0-9]{1,9})?")
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}\.000")
+_LONGEST = 2000
+_WIDE = Context(prec=_LONGEST)
+
+
+def _as_json(text: str) -> str:
+    """The same digits as JSON spells them: no plus sign, no leading zero, no bare point."""
+    match = _NUMBER.fullmatch(text.strip()) if len(text) <= _LONGEST else None
+    if not match:
+        raise ValueError
+    sign, integer, fraction, exponent = match.groups()
+    return (
+        f"{sign.strip('+')}{integer or 0}{'.' if fraction else ''}{fraction or ''}{exponent or ''}"
+    )
+
+
+def _fixed(text: str, before: int, after: int) -> str:
+    """A number with at most that many digits before and after the point."""
+    value = Decimal(_as_json(text))
+    if value and value.adjusted() >= before:
+        raise MisfitError("is too large")
+    fixed = value.quantize(Decimal(1).scaleb(-after), context=_WIDE)
+    if fixed != value:
+        raise MisfitError("has too many decimal places" if after else "has a fraction")
+    return f"{fixed:f}"
+
+
+def _integer(text: str) -> str:
+    if _GROUPED.fullmatch(text.strip()):
+        raise MisfitError("may hold a thousands separator")
+    value = int(_fixed(text, 19, 0))
+    if not -(2**63) <= value < 2**63:
+        raise MisfitError("is too large")
+    return str(value)
+
+
+def _double(text: str) -> str:
+    plain = _as_json(text)
+    value, exact = float(plain), Decimal(plain)
+    if math.isinf(value) or (exact and not value):
+        raise MisfitError("is out of range")
+    if plain.lstrip("-").isdecimal() and exact not in (Decimal(value), Decimal(repr(value))):
+        raise MisfitError("is an integer that a double would round")
+    return plain
+
+
+INT64 = Kind(
+    pa.int64(),
+    "int64, a whole number such as -42",
+    r"0|-?(?:[1-9]\d{0,17}|[1-8]\d{18})",
+    _integer,
+)
+FLOAT64 = Kind(
+    pa.float64(),
+    "float64, a number such as -1234.5",
+    r"-?(?:0|[1-9]\d{0,14})(?:\.\d{1,30})?(?:[eE][+-]?\d\d?)?",
+    _double,
+)
+
+
+def decimal(precision: int, scale: int) -> Kind:
+    before = precision - scale
+    integer = rf"(?:0|[1-9]\d{{0,{before - 1}}})" if before else "0"
+    return Kind(
+        pa.decimal128(precision, scale),
+        f"decimal({precision},{scale}), with at most {before} digits before the point "
+        f"and {scale} after it",
+        "-?" + integer + (rf"(?:\.\d{{1,{scale}}})?" if scale else ""),
+        lambda text: _fixed(text, before, scale),
+    )

@@ -1,0 +1,79 @@
+"""Arrow IPC streams. Nothing is unpacked until it is known to fit, or used until it is valid."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import pyarrow as pa
+
+from ..errors import MalformedError, TooLargeError
+from ..records.arrow_records import ArrowRecords
+from ..records.base import Records
+from ..records.rows import check_cells
+from .arrow_frames import unpacked_size
+from .arrow_types import Growth, plain_schema
+from .options import Options
+from .routing import by_prefix
+from .table_limits import check_names, max_bytes
+
+_READING = pa.ipc.IpcReadOptions(use_threads=False)
+_JOINED_BATCHES = 256
+
+
+def decode(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
+    body = b"".join(chunks)
+    if not body:
+        return {}
+    size = unpacked_size(body)
+    _check_size(size, options)
+    try:
+        records = _read(pa.ipc.open_stream(pa.py_buffer(body), options=_READING), size, options)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise MalformedError(f"the Arrow stream is not valid: {_without_values(error)}") from None
+    return by_prefix(records, options.prefix, options.rejects)
+
+
+def _read(reader: pa.RecordBatchReader, size: int, options: Options) -> ArrowRecords:
+    schema = plain_schema(reader.schema)
+    batches = _checked(reader, size, options)
+    joined, count = [], 0
+    while some := list(islice(batches, _JOINED_BATCHES)):
+        count += sum(batch.num_rows for batch in some)
+        if schema.names:
+            plain = [_cast(batch, schema) for batch in some]
+            joined.append(pa.concat_batches(plain) if len(plain) > 1 else plain[0])
+    return ArrowRecords(pa.Table.from_batches(joined, schema), range(1, count + 1))
+
+
+def _checked(reader: pa.RecordBatchReader, size: int, options: Options) -> Iterator[pa.RecordBatch]:
+    growth, names = Growth(), reader.schema.names
+    for batch in reader:
+        batch.validate()
+        growth.cells += 0 if names else batch.num_rows
+        for name, column in zip(names, batch.columns, strict=True):
+            growth.add(name, column)
+        _check_size(size + growth.size, options)
+        check_cells(growth.cells, 2 * size)  # a cell of int8 or bool is not sparse
+        check_names(growth.names, options)
+        batch.validate(full=True)
+        yield batch
+
+
+def _cast(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    pairs = zip(batch.columns, schema.types, strict=True)
+    columns = [column if column.type == kind else column.cast(kind) for column, kind in pairs]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def _check_size(size: int, options: Options) -> None:
+    if size > max_bytes(options):
+        raise TooLargeError(
+            f"the Arrow stream unpacks to more than {max_bytes(options)} bytes; "
+            "send fewer records at a time"
+        )
+
+
+def _without_values(error: Exception) -> str:
+    """Arrow quotes the value when a decimal or a time is out of its type's range."""
+    message = str(error).partition("\n")[0]
+    quotes_value = any(word in message for word in ("Decimal value", "acceptable range", "whole"))
+    return "a value does not fit its type" if quotes_value else message

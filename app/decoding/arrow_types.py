@@ -1,0 +1,114 @@
+"""Which Arrow types are taken, and what their values come to once spelled out."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from ..errors import TooLargeError, UnfitError
+from ..records.rows import MAX_DEPTH, check_columns, count_leaves
+
+_VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
+_DICTIONARY_REUSE = 64
+"""A dictionary is checked again for each batch that uses it, so each use counts for a share."""
+
+
+def plain_schema(schema: pa.Schema) -> pa.Schema:
+    """The same types, without dictionaries, views, metadata or a promise of no nulls."""
+    check_columns(count_leaves(schema))
+    return pa.schema(_plain_fields(schema, None, 0))
+
+
+def _plain_fields(fields: Iterable[pa.Field], column: str | None, depth: int) -> list[pa.Field]:
+    plain = [pa.field(f.name, _plain(f.type, column or f.name, depth)) for f in fields]
+    for name, count in Counter(field.name for field in plain).items():
+        if count > 1:
+            raise UnfitError(f"the Arrow schema has two fields named {name!r}", field=column)
+    return plain
+
+
+def _plain(kind: pa.DataType, column: str, depth: int) -> pa.DataType:
+    if depth > MAX_DEPTH:
+        raise TooLargeError(f"nests more than {MAX_DEPTH} levels deep", field=column)
+    if types.is_struct(kind):
+        return pa.struct(_plain_fields(kind, column, depth + 1))
+    if types.is_map(kind):
+        return pa.map_(*(_plain(t, column, depth + 1) for t in (kind.key_type, kind.item_type)))
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        return pa.list_(_plain(kind.value_type, column, depth + 1))
+    if isinstance(kind, pa.BaseExtensionType):
+        if kind in (pa.uuid(), pa.json_()):
+            return kind
+        return pa.bool_() if kind == pa.bool8() else _plain(kind.storage_type, column, depth)
+    return _plain_leaf(kind, column)
+
+
+def _plain_leaf(kind: pa.DataType, column: str) -> pa.DataType:
+    value = kind.value_type if types.is_dictionary(kind) else kind
+    if types.is_nested(value) or types.is_interval(value) or hasattr(value, "storage_type"):
+        reason = f"Arrow type {kind} is not supported; cast it to a list, a struct or a plain type"
+        raise UnfitError(reason, field=column)
+    if types.is_timestamp(value) and value.tz:
+        try:
+            pc.local_timestamp(pa.array([0], value))
+        except pa.ArrowInvalid:
+            raise UnfitError(f"time zone {value.tz!r} is not known", field=column) from None
+    return _VIEWS.get(value, value)
+
+
+class Growth:
+    """Adds up what arrays would take in plain types, without building that.
+
+    Safe on arrays that have passed only Arrow's quick validation.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        """Bytes beyond those of the buffers themselves."""
+        self.cells = 0
+        self.names = 0
+        """The bytes of field names, counted once for each value."""
+
+    def add(self, name: str, values: pa.Array) -> None:
+        kind = values.type
+        self.cells += len(values)
+        self.names += len(values) * (len(name) + 4)
+        if isinstance(kind, pa.BaseExtensionType):
+            self.add("", values.storage)
+        elif types.is_struct(kind):
+            for index, field in enumerate(kind):
+                self.add(field.name, values.field(index))
+        elif types.is_nested(kind):
+            self.add("", values.values)
+        elif types.is_dictionary(kind):
+            self.size += _decoded_size(values)
+        elif kind in _VIEWS:
+            self.size += pc.sum(_view_lengths(values), min_count=0).as_py()
+
+
+def _decoded_size(values: pa.DictionaryArray) -> int:
+    dictionary = values.dictionary
+    if types.is_null(dictionary.type):
+        return 0
+    size = dictionary.get_total_buffer_size() // _DICTIONARY_REUSE
+    if dictionary.type in _VIEWS:
+        lengths = _view_lengths(dictionary)
+        size += pc.sum(lengths, min_count=0).as_py() // _DICTIONARY_REUSE
+    elif dictionary.type in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
+        lengths = pc.abs(pc.binary_length(dictionary))
+    else:
+        return int(size + len(values) * dictionary.type.bit_width // 8)
+    for start in range(0, len(values), 2**20):
+        size += pc.sum(lengths.take(values.indices.slice(start, 2**20)), min_count=0).as_py()
+    return int(size)
+
+
+def _view_lengths(views: pa.Array) -> pa.Array:
+    """Each view starts with its length. Many views may show the same bytes."""
+    if not len(views):
+        return pa.array([], pa.int64())
+    words = pa.Array.from_buffers(pa.uint32(), 4 * len(views), [None, views.buffers()[1]])
+    lengths = pc.list_element(pa.FixedSizeListArray.from_arrays(words, 4), 0).cast(pa.int64())
+    return pc.if_else(views.is_valid(), lengths, pa.scalar(0, pa.int64()))

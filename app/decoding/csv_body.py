@@ -1,0 +1,29 @@
+"""CSV and TSV request bodies."""
+
+from collections.abc import Iterable
+
+from ..records.arrow_records import concatenated
+from ..records.base import Records
+from .csv_dialect import from_parameters
+from .csv_reader import CsvReader
+from .options import Options
+from .routing import by_prefix
+from .table_limits import check_names
+
+
+def decode_csv(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
+    return _decode(chunks, options, ",")
+
+
+def decode_tsv(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
+    return _decode(chunks, options, "\t")
+
+
+def _decode(chunks: Iterable[bytes], options: Options, delimiter: str) -> dict[str, Records]:
+    dialect = from_parameters(options.parameters, delimiter)
+    reader = CsvReader(dialect, options.rejects, options.columns, options.keep_originals)
+    parts = []
+    for block in reader.blocks(chunks):
+        check_names(block.end.count * sum(len(name) + 4 for name in block.end.names), options)
+        parts.append(block.records)
+    return by_prefix(concatenated(parts), options.prefix, options.rejects) if parts else {}

@@ -1,0 +1,78 @@
+"""How a CSV body or file is written, and how to tell its sender what to change."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..errors import UnsupportedError
+
+DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
+_MAX_DELIMITER = 8
+_SWITCHES = {
+    "header": {"present": True, "absent": False, "true": True, "false": False},
+    "quoted": {"true": True, "false": False},
+    "emptyrows": {"skip": False, "keep": True},
+}
+_PARAMETERS = ("charset", "delimiter", "header", "quoted", "skipLines", "emptyRows")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str = ","
+    """See `check_delimiter`. A `sep=;` line above the header overrides it."""
+    header: bool = True
+    quoted: bool = True
+    skip_lines: int = 0
+    charset: str | None = None
+    keep_empty_rows: bool = False
+    """Whether a row with no value is a record of nulls, rather than a spreadsheet's spacing."""
+    from_source: bool = False
+    """Whether messages name a source's settings, rather than Content-Type parameters."""
+
+    def fix(self, name: str, value: str) -> str:
+        """Words a remedy, given as the HTTP parameter."""
+        if not self.from_source:
+            return f"add `; {name}={value}` to Content-Type"
+        if name == "delimiter":
+            value = '"{}"'.format(DELIMITERS.get(value, value).replace("\t", "\\t"))
+        value = {"absent": "false", "present": "true"}.get(value, value)
+        return f"set `{'encoding' if name == 'charset' else name}: {value}` on the source"
+
+
+def check_delimiter(given: str) -> str:
+    """The delimiter that `given` is or names. Raises ValueError if it cannot be one."""
+    delimiter = {**DELIMITERS, "\\t": "\t"}.get(given.lower(), given)
+    if not 0 < len(delimiter) <= _MAX_DELIMITER or set(delimiter) & set('"\r\n'):
+        raise ValueError(
+            f"must be {', '.join(DELIMITERS)}, or up to {_MAX_DELIMITER} characters "
+            "without a quote or line break"
+        )
+    return delimiter
+
+
+def from_parameters(parameters: Mapping[str, str], delimiter: str) -> Dialect:
+    """Reads a media type's parameters, whose names are in lower case."""
+    if unknown := parameters.keys() - {name.lower() for name in _PARAMETERS} - {""}:
+        known = ", ".join(_PARAMETERS)
+        raise UnsupportedError(f"Content-Type parameter {min(unknown)!r} is not one of {known}")
+    try:
+        delimiter = check_delimiter(parameters.get("delimiter", delimiter))
+    except ValueError as error:
+        raise UnsupportedError(f'delimiter {error}, as in `; delimiter=";"`') from None
+    skip = parameters.get("skiplines", "0")
+    if not (skip.isdecimal() and len(skip) < 10):
+        raise UnsupportedError("Content-Type parameter skipLines must be a number of lines")
+    return Dialect(
+        delimiter,
+        header=_switch(parameters, "header", "present"),
+        quoted=_switch(parameters, "quoted", "true"),
+        skip_lines=int(skip),
+        charset=parameters.get("charset"),
+        keep_empty_rows=_switch(parameters, "emptyrows", "skip"),
+    )
+
+
+def _switch(parameters: Mapping[str, str], name: str, default: str) -> bool:
+    choices = _SWITCHES[name]
+    if (choice := parameters.get(name, default).lower()) not in choices:
+        raise UnsupportedError(f"Content-Type parameter {name} must be {' or '.join(choices)}")
+    return choices[choice]

@@ -1,0 +1,107 @@
+"""Where CSV rows and cells begin and end.
+
+Arrow's parser is fast, but takes an unclosed quote or text after a closing one without a word.
+So `plain_length` first proves that a block is well formed, and any other block is read here.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import MalformedError
+from ..records.rows import MAX_COLUMNS, check_columns
+from .csv_dialect import Dialect
+
+LINE_END = re.compile(rb"\r\n?|\n")
+
+
+class Row(NamedTuple):
+    text: bytes
+    """Without its line end."""
+    line: int
+    """The line on which it starts."""
+    start: int
+    end: int
+    """Where the next row starts."""
+    well_quoted: bool
+
+
+def count_lines(data: bytes) -> int:
+    feeds = data.count(b"\n")
+    return feeds + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else feeds
+
+
+class Grammar:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._delimiter = delimiter = dialect.delimiter.encode()
+        gap = b"".join(b"\\x%02x" % byte for byte in delimiter)
+        bare = rb"[^%b\r\n]*+" % gap if len(delimiter) == 1 else rb"(?:(?!%b)[^\r\n])*+" % gap
+        pad = b"" if b" " in delimiter else b" *+"
+        cell = rb'%b"([^"]*+(?:""[^"]*+)*+)"%b|(?!%b")(%b)' % (pad, pad, pad, bare)
+        self._cell = re.compile(rb"(?:%b)%b" % (cell, gap))
+        cell = cell.replace(b'"([', b'"(?:[') if dialect.quoted else bare
+        cell = cell.replace(b'")(', b'")(?:')
+        self._row = re.compile(rb"(?:(?:%b)%b){0,%d}+(%b)?" % (cell, gap, MAX_COLUMNS, cell))
+        self._only_gaps = re.compile(rb"(?:%b)*+" % gap)
+        spaces = b" *" if pad else b""
+        plain = rb'(?:"(?:[^"]|"")*"|%b(?:[^" %b\r\n][^%b\r\n]*)?)' % (spaces, gap, gap)
+        self._plain_rows = (rb"\A(?:%b(?:%b%b)*(?:\r\n?|\n))*" % (plain, gap, plain)).decode()
+
+    def plain_length(self, data: bytes) -> int:
+        """The length of the whole rows at the start of `data` that Arrow's parser reads rightly."""
+        if len(self._delimiter) > 1 or data.startswith(b"\xef\xbb\xbf"):
+            return 0
+        if not self._dialect.quoted or b'"' not in data:
+            feed = data.rfind(b"\n")
+            return max(feed, data.rfind(b"\r", feed + 1)) + 1
+        rest = pc.replace_substring_regex(pa.array([data], pa.binary()), self._plain_rows, "")
+        return len(data) - int(pc.binary_length(rest)[0].as_py())
+
+    def rows(self, data: bytes, line: int, *, final: bool) -> Iterator[Row]:
+        """The whole rows of `data`, which starts on `line`. If `final`, it ends in a line end."""
+        start = 0
+        while start < len(data):
+            match = self._row.match(data, start)
+            assert match, "every part of the pattern is optional"
+            if data.startswith(self._delimiter, match.end()):
+                check_columns(MAX_COLUMNS + 1)
+            end = LINE_END.search(data, match.end())
+            if match[1] is None and final:
+                raise self._lost(line, "has a quote that is never closed")
+            if match[1] is None or not end:
+                return
+            text = data[start : end.start()]
+            breaks = count_lines(text)
+            well_quoted = end.start() == match.end()
+            if not well_quoted and (breaks or text.count(b'"') % 2):
+                raise self._lost(line, "has a quote that is not closed, or text after a quote")
+            yield Row(text, line, start, end.end(), well_quoted)
+            start, line = end.end(), line + breaks + 1
+
+    def cells(self, text: bytes) -> list[bytes | None]:
+        """A well-quoted row's cells. An empty one is None unless it is quoted."""
+        if not self._dialect.quoted or b'"' not in text:
+            return [cell or None for cell in text.split(self._delimiter)]
+        matches = self._cell.finditer(text + self._delimiter)
+        return [m[2] or None if m[1] is None else m[1].replace(b'""', b'"') for m in matches]
+
+    def has_no_value(self, text: bytes) -> bool:
+        return bool(self._only_gaps.fullmatch(text))
+
+    def quoting_remedy(self) -> str:
+        return (
+            'inside a quoted cell, a quote is written ""; if quotes are ordinary characters here, '
+            + self._dialect.fix("quoted", "false")
+        )
+
+    def _lost(self, line: int, fault: str) -> MalformedError:
+        """Nothing tells where such a row ends, so it cannot be left out alone."""
+        return MalformedError(f"the row on line {line} {fault}; {self.quoting_remedy()}")
+
+
+grammar_for = lru_cache(maxsize=64)(Grammar)

@@ -1,0 +1,188 @@
+"""Reads CSV of any size a block at a time, from its start or from where an earlier read ended."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+
+from ..config.columns import Column
+from ..errors import MalformedError, TooLargeError
+from ..records.arrow_records import ArrowRecords
+from ..records.lines import BLOCK_BYTES
+from ..records.rejects import Rejects
+from . import csv_header
+from .csv_cells import CellReader
+from .csv_dialect import Dialect
+from .csv_grammar import LINE_END, Row, count_lines, grammar_for
+from .text_window import TextWindow, is_utf8
+
+MAX_ROW_BYTES = 16 * 2**20
+
+_TOP_BYTES = 2**13
+_SEP_LINE = re.compile(rb'"?sep=([^"\r\n])"?[,;\t]*+(?:\r\n?|\n)', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Position:
+    """A place between two rows. It is plain data, which a source can store."""
+
+    offset: int
+    """The bytes before it, once converted to UTF-8."""
+    line: int
+    """The number of the next line."""
+    count: int
+    """The records before it, bad ones included."""
+    names: Sequence[str]
+    delimiter: str
+
+
+@dataclass(frozen=True)
+class Block:
+    records: ArrowRecords
+    """May be empty. Still has sftpost's own columns, which `routing.by_prefix` takes out."""
+    start: Position
+    end: Position
+    _data: bytes
+    _dialect: Dialect
+
+    def line_of(self, number: int) -> int:
+        """The line on which a record of this block, good or bad, starts."""
+        return self._rows[number - self.start.count - 1].line
+
+    def offset_of(self, number: int) -> int:
+        return self.start.offset + self._rows[number - self.start.count - 1].start
+
+    @cached_property
+    def _rows(self) -> list[Row]:
+        rows = grammar_for(self._dialect).rows(self._data, self.start.line, final=True)
+        cells = CellReader(self._dialect, self.start.names, keep_originals=False)
+        return list(cells.records_among(rows))
+
+
+@dataclass
+class CsvReader:
+    """Reads one body or file. Records are numbered from its start, and cells stay text."""
+
+    dialect: Dialect
+    rejects: Rejects
+    columns: Sequence[Column] | None = None
+    """Declared columns: the names of cells when there is no header."""
+    keep_originals: bool = False
+    resume: Position | None = None
+    """The `end` of the last block that an earlier reader gave."""
+    growing: bool = False
+    """Whether more may be appended, so that an unfinished last row waits."""
+
+    @property
+    def first_byte(self) -> int:
+        """Where in the file the chunks must start. Only UTF-8 can be entered midway."""
+        return self.resume.offset if self.resume and is_utf8(self.dialect.charset) else 0
+
+    def blocks(self, chunks: Iterable[bytes]) -> Iterator[Block]:
+        text = TextWindow(chunks, self.dialect.charset, self.first_byte, growing=self.growing)
+        try:
+            yield from self._blocks(text)
+        except UnicodeError:
+            remedy = self.dialect.fix("charset", "NAME")
+            reason = f"the text is not valid {self.dialect.charset}; to name its charset, {remedy}"
+            raise MalformedError(reason) from None
+
+    def _blocks(self, text: TextWindow) -> Iterator[Block]:
+        start = self.resume or self._read_top(text)
+        if start is None:
+            return
+        text.skip(start.offset - text.offset)
+        dialect = replace(self.dialect, delimiter=start.delimiter)
+        cells = CellReader(dialect, start.names, keep_originals=self.keep_originals)
+        # JSON repeats the names in each row, so long ones call for smaller blocks.
+        size = BLOCK_BYTES // max(1, sum(map(len, start.names)) // (32 * len(start.names)))
+        while block := self._next_block(text, size, dialect, cells, start):
+            yield block
+            start = block.end
+
+    def _next_block(
+        self, text: TextWindow, size: int, dialect: Dialect, cells: CellReader, start: Position
+    ) -> Block | None:
+        grammar, first = grammar_for(dialect), start.count + 1
+        for data, final in _windows(text, size, start.line):
+            length = grammar.plain_length(data)
+            if length and (records := cells.read_plain(data[:length], first)):
+                count = len(records.numbers)
+            elif every := list(grammar.rows(data, start.line, final=final)):
+                rows = list(cells.records_among(every))
+                records = cells.read_each(rows, first, self.rejects)
+                length, count = every[-1].end, len(rows)
+            else:
+                continue
+            text.skip(length)
+            line = start.line + count_lines(taken := data[:length])
+            end = replace(start, offset=text.offset, line=line, count=start.count + count)
+            return Block(records, start, end, taken, dialect)
+        return None
+
+    def _read_top(self, text: TextWindow) -> Position | None:
+        """Reads as far as the first record; None if there is not even a header yet."""
+        top, _ = text.peek(_TOP_BYTES)
+        csv_header.check_text(top, self.dialect)
+        text.skip(len(codecs.BOM_UTF8) if top.startswith(codecs.BOM_UTF8) else 0)
+        dialect, line = _skip_preamble(text, self.dialect)
+        declared = [column.name for column in self.columns or ()]
+        grammar = grammar_for(dialect)
+        rows: list[Row] = []
+        for data, final in _windows(text, _TOP_BYTES, line):
+            whole_lines = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+            csv_header.check_delimiter(whole_lines, dialect, declared)
+            filled = (r for r in grammar.rows(data, line, final=final) if r.text or not r.start)
+            if len(rows := list(islice(filled, 2))) == 2 or (rows and len(data) > BLOCK_BYTES):
+                break
+        if not rows:
+            return None
+        names = csv_header.column_names(rows, dialect, declared)
+        if dialect.header:
+            text.skip(rows[0].end)
+            line += count_lines(rows[0].text) + 1
+        return Position(text.offset, line, 0, names, dialect.delimiter)
+
+
+def _skip_preamble(text: TextWindow, dialect: Dialect) -> tuple[Dialect, int]:
+    """Passes `skipLines`, a `sep=` line and empty rows; gives the dialect and the next line."""
+    line = 1
+    while True:
+        start = 0
+        for data, _ in _windows(text, _TOP_BYTES, line):
+            while end := LINE_END.search(data, start):
+                if line > dialect.skip_lines:
+                    if sep := _SEP_LINE.match(data, start):
+                        dialect = replace(dialect, delimiter=sep[1].decode())
+                    elif not _is_spacing(data[start : end.start()], dialect):
+                        text.skip(start)
+                        return dialect, line
+                start, line = end.end(), line + 1
+            if start:
+                break
+        if not start:
+            return dialect, line
+        text.skip(start)
+
+
+def _is_spacing(line: bytes, dialect: Dialect) -> bool:
+    if dialect.keep_empty_rows and not dialect.header:
+        return False
+    return grammar_for(dialect).has_no_value(line.strip(b" "))
+
+
+def _windows(text: TextWindow, size: int, line: int) -> Iterator[tuple[bytes, bool]]:
+    """Ever longer views of what comes next, for as long as the caller finds no whole row."""
+    while True:
+        data, final = text.peek(size)
+        yield data, final
+        if final or len(data) < size - 1:
+            return
+        if size > MAX_ROW_BYTES:
+            raise TooLargeError(
+                f"the row on line {line} is longer than {MAX_ROW_BYTES >> 20} MiB, "
+                "or has a quote that is never closed"
+            )
+        size = min(4 * size, MAX_ROW_BYTES + 3)

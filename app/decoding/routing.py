@@ -1,0 +1,66 @@
+"""sftpost's own columns in a table: reading each row's prefix, and taking them out."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..config.columns import OWN_KEYS
+from ..errors import TooLargeError
+from ..records.arrow_records import ArrowRecords, RowFaults
+from ..records.arrow_text import is_text
+from ..records.base import MAX_PREFIXES, Records
+from ..records.kernels import literal, places, whole
+from ..records.rejects import Rejects
+
+_ROUTE, _DOTTED = "__destination", "__destination.prefix"
+
+
+def by_prefix(records: ArrowRecords, prefix: str, rejects: Rejects) -> dict[str, Records]:
+    """Groups the records, in order. `prefix` is that of rows which carry none."""
+    names = records.table.column_names
+    if not records.numbers:
+        return {}
+    bare = replace(records, table=records.table.drop_columns(list(OWN_KEYS.intersection(names))))
+    found = RowFaults(records.numbers)
+    if not (carried := _prefix_columns(records.table, found)):
+        bare = bare.take(found.report(rejects))
+        return {prefix: bare} if bare.numbers else {}
+    prefixes = pc.coalesce(*carried, literal(prefix))
+    if (good := found.report(rejects)) is not None:
+        bare, prefixes = bare.take(good), prefixes.take(good)
+    return _grouped(bare, prefixes)
+
+
+def _prefix_columns(table: pa.Table, found: RowFaults) -> list[pa.Array]:
+    """The columns that give prefixes, strongest first."""
+    given, unfit = [], []
+    if _ROUTE in table.column_names:
+        route = whole(table[_ROUTE])
+        if not pa.types.is_struct(route.type):
+            unfit.append(route)
+        elif route.type.get_field_index("prefix") >= 0:
+            given.append(pc.struct_field(route, "prefix"))
+    if _DOTTED in table.column_names:
+        given.append(whole(table[_DOTTED]))
+    for column in unfit + [column for column in given if not is_text(column.type)]:
+        for index in places(column.is_valid()):
+            found.note(index, _DOTTED, f"the prefix must be a string, in a column named {_DOTTED}")
+    return [column.cast(pa.string()) for column in given if is_text(column.type)]
+
+
+def _grouped(records: ArrowRecords, prefixes: pa.Array) -> dict[str, Records]:
+    coded = prefixes.dictionary_encode()
+    if len(coded.dictionary) > MAX_PREFIXES:
+        first = pc.index(coded.indices, pa.scalar(MAX_PREFIXES, pa.int32())).as_py()
+        reason = f"the batch has more than {MAX_PREFIXES} prefixes; split it"
+        raise TooLargeError(reason, record=records.numbers[first])
+    if len(coded.dictionary) > 1:
+        records = records.take(pc.sort_indices(coded.indices))  # a stable sort
+    counts = coded.indices.value_counts().field("counts").to_pylist()
+    groups: dict[str, Records] = {}
+    start = 0
+    for prefix, count in zip(coded.dictionary.to_pylist(), counts, strict=True):
+        groups[prefix] = records.slice(start, count)
+        start += count
+    return groups

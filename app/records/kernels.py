@@ -1,0 +1,74 @@
+"""Small steps on Arrow arrays that pyarrow.compute lacks."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+@lru_cache(maxsize=64)
+def literal(text: str) -> pa.Scalar:
+    """A string scalar. Left to infer the type, pyarrow takes longer than a small kernel does."""
+    return pa.scalar(text, pa.string())
+
+
+def joined(*parts: pa.Array | str) -> pa.Array:
+    """The parts end to end, row by row; null where any is null."""
+    texts = [literal(part) if isinstance(part, str) else part for part in parts]
+    return pc.binary_join_element_wise(*texts, literal(""))
+
+
+def whole(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def bytes_of(texts: pa.Array) -> bytes:
+    """Every value of a string array, end to end."""
+    _, offsets, data = texts.buffers()
+    if not len(texts) or data is None:
+        return b""
+    ends = memoryview(offsets)[4 * texts.offset : 4 * (texts.offset + len(texts) + 1)].cast("i")
+    return bytes(memoryview(data)[ends[0] : ends[-1]])
+
+
+def rewritten(texts: pa.Array, chosen: pa.Array, change: Callable[[str], str | None]) -> pa.Array:
+    """Changes the chosen values in Python, each distinct one once."""
+    if not chosen.true_count:
+        return texts
+    chosen = chosen.fill_null(False)
+    picked = texts.filter(chosen).dictionary_encode()
+    changed = pa.array([change(text) for text in picked.dictionary.to_pylist()], pa.string())
+    return pc.replace_with_mask(texts, chosen, changed.take(picked.indices))
+
+
+def places(chosen: pa.Array) -> list[int]:
+    """Where a boolean array is true."""
+    return pc.indices_nonzero(chosen).to_pylist() if chosen.true_count else []
+
+
+def numbers_at(numbers: Sequence[int], indexes: pa.Array) -> Sequence[int]:
+    """`numbers[index]` for each index, without a Python object for each."""
+    if not len(indexes):
+        return ()
+    if isinstance(numbers, range):
+        taken = pc.add(indexes.cast(pa.uint32()), pa.scalar(numbers.start, pa.uint32()))
+    else:
+        held = pa.py_buffer(numbers if isinstance(numbers, array) else array("I", numbers))
+        taken = pa.Array.from_buffers(pa.uint32(), len(numbers), [None, held]).take(indexes)
+    return array("I", taken.buffers()[1].to_pybytes()[: 4 * len(taken)])
+
+
+def chained(runs: Sequence[Sequence[int]]) -> Sequence[int]:
+    """Runs of rising record numbers, end to end."""
+    runs = [run for run in runs if run]
+    if not runs:
+        return ()
+    first, last = runs[0][0], runs[-1][-1]
+    if sum(map(len, runs)) == last - first + 1:
+        return range(first, last + 1)
+    numbers = array("I")
+    for run in runs:
+        numbers.extend(run)
+    return numbers
