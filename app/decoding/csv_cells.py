@@ -50,7 +50,9 @@ class CellReader:
             newlines_in_values=self._dialect.quoted,
             ignore_empty_lines=not self._keeps_blank_lines,
         )
-        reading = csv.ReadOptions(False, block_size=len(data) + 1, column_names=self._names)
+        reading = csv.ReadOptions(
+            use_threads=False, block_size=len(data) + 1, column_names=self._names
+        )
         try:
             table = csv.read_csv(pa.py_buffer(data), reading, parsing, _AS_TEXT)
         except pa.ArrowInvalid:
