@@ -33,7 +33,25 @@ The scaled tier gets no sources. The sources' pod gets only the destinations tha
     {{- end -}}
   {{- end -}}
 {{- end -}}
-{{- toPrettyJson $config -}}
+{{- range $config.destinations -}}
+  {{- if (.controlFile).lines }}{{ include "sftpost.numberLines" .controlFile }}{{ end -}}
+{{- end -}}
+{{- regexReplaceAll `"~line\d{4}~` (toPrettyJson $config) `"` -}}
+{{- end }}
+
+{{/*
+A control file's lines are an ordered map, but Helm sorts every map. So the values give a list,
+which this turns into a map whose keys start with their place. Printing takes the numbers off.
+*/}}
+{{- define "sftpost.numberLines" -}}
+{{- $numbered := dict -}}
+{{- range $index, $line := ternary .lines (list .lines) (kindIs "slice" .lines) -}}
+  {{- if ne (len $line) 1 -}}
+    {{- fail "controlFile.lines: Helm would sort these; give a list with one line in each item, as in [{first: a}, {second: b}]" -}}
+  {{- end -}}
+  {{- range $key, $value := $line }}{{ $_ := set $numbered (printf "~line%04d~%s" $index $key) $value }}{{ end -}}
+{{- end -}}
+{{- $_ := set . "lines" $numbered -}}
 {{- end }}
 
 {{/* The Secrets that a configuration's {secret: ...} credentials name, as a JSON list. */}}
