@@ -105,6 +105,8 @@ class RemoteError(TryLaterError):
         super().__init__(message)
         self.cause = cause
         self.permanent = permanent
+        self.path: str | None = None
+        """The file that could not land."""
         if permanent:
             self.retry_after = 30
 
@@ -112,3 +114,10 @@ class RemoteError(TryLaterError):
     def unanswered(self) -> bool:
         """Whether the server may have acted without our hearing of it."""
         return self.cause in (Cause.CONNECTION, Cause.STALL)
+
+    def copy(self) -> "RemoteError":
+        """The same failure without a traceback, which would keep a file's bytes alive."""
+        return RemoteError(str(self), self.cause, permanent=self.permanent)
+
+    def advising(self, remedy: str, *, permanent: bool = False) -> "RemoteError":
+        return RemoteError(f"{self}. {remedy}", self.cause, permanent=permanent or self.permanent)

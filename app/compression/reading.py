@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 import cramjam
 import pyarrow as pa
@@ -13,7 +13,7 @@ from ..errors import MalformedError, TooLargeError
 STEP_BYTES = 2**20
 
 _SNAPPY_IDENTIFIER = b"\xff\x06\x00\x00sNaPpY"
-_DAMAGE: tuple[type[Exception], ...] = (
+_DAMAGE: tuple[Any, ...] = (
     EOFError,
     isal_zlib.error,
     cramjam.DecompressionError,

@@ -44,6 +44,15 @@ class PoolSettings(OutputSettings):
             return self.file_interval_secs
         return DEFAULT_HOLD_SECS
 
+    @property
+    def merges_batches(self) -> bool:
+        return not self.file_per_batch
+
+    @property
+    def keeps_record_type(self) -> bool:
+        """Whether a file has one record type whatever its format, as something reports it."""
+        return False
+
     @field_validator("prefix")
     @classmethod
     def _usable_prefix(cls, prefix: str) -> str:
@@ -70,6 +79,10 @@ class SftpDestination(PoolSettings, SshSettings):
     """What the sweep does with temporary files that a crash left behind."""
     orphan_after_secs: Annotated[int, between(300, 30 * 86400)] = 7200
     """The age at which a temporary file counts as left behind."""
+
+    @property
+    def keeps_record_type(self) -> bool:
+        return self.control_file is not None
 
     @property
     def orphan_age(self) -> float:

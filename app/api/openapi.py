@@ -1,0 +1,77 @@
+"""The parts of the OpenAPI document that FastAPI cannot see in the routes."""
+
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from ..decoding.media import DECODERS
+from .headers import ENCODINGS, MAX_KEY_LENGTH
+from .models import Landed, Problem
+from .problems import PROBLEM_JSON
+
+_SCHEMAS = "#/components/schemas/"
+_MEANINGS = {
+    400: "The body is malformed or cut off.",
+    401: "The token is missing or unknown.",
+    403: "The token, or the web page, may not do this.",
+    404: "There is no such destination or source.",
+    408: "The body stopped arriving.",
+    409: "A file with that name exists.",
+    413: "The batch is past a limit.",
+    415: "The media type, charset or encoding is not supported.",
+    422: "The destination cannot take a record, the prefix or the name.",
+    429: "There is no room in the buffer. Retry.",
+    503: "The batch could not land, or the service is stopping. Retry.",
+}
+_HEADERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Prefer": ("`wait=N` shortens the hold to answer within N seconds.", {"examples": ["wait=0"]}),
+    "X-Destination-Prefix": ("The prefix of records that carry none, in UTF-8.", {}),
+    "X-Record-Type": ("Keeps kinds of record in separate Parquet, Avro and CSV files.", {}),
+    "X-File-Name": ("The file's exact name, on a destination with filePerBatch.", {}),
+    "Idempotency-Key": ("A repeat gets the first attempt's answer.", {"maxLength": MAX_KEY_LENGTH}),
+    "Content-Encoding": ("How the body is compressed.", {"enum": ["identity", *ENCODINGS]}),
+}
+_EXAMPLE = [{"id": 1, "event": "sign-up"}, {"id": 2, "event": "purchase"}]
+
+
+def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    content = {PROBLEM_JSON: {"schema": {"$ref": _SCHEMAS + "Problem"}}}
+    retry = {"headers": {"Retry-After": {"schema": {"type": "integer"}, "required": True}}}
+    return {
+        status: {"description": _MEANINGS[status], "content": content}
+        | (retry if status in (429, 503) else {})
+        for status in statuses
+    }
+
+
+def batches_operation() -> dict[str, Any]:
+    record = {"type": "object"}
+    json_body = {"anyOf": [{"type": "array", "items": record}, record]}
+    content: dict[str, Any] = {"application/json": {"schema": json_body, "example": _EXAMPLE}}
+    for media_type in DECODERS:
+        binary = {"format": "binary"} if "stream" in media_type else {}
+        if "form" not in media_type:
+            content.setdefault(media_type, {"schema": {"type": "string"} | binary})
+    parameters = [
+        {"name": name, "in": "header", "description": text, "schema": {"type": "string"} | more}
+        for name, (text, more) in _HEADERS.items()
+    ]
+    return {"parameters": parameters, "requestBody": {"content": content}}
+
+
+def complete(document: dict[str, Any]) -> None:
+    """Adds the shared schemas and the bearer scheme, and drops FastAPI's own kind of 422."""
+    _, shared = models_json_schema(
+        [(Problem, "serialization"), (Landed, "serialization")], ref_template=_SCHEMAS + "{model}"
+    )
+    components = document["components"]
+    components["schemas"] |= shared["$defs"]
+    components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    for unused in ("HTTPValidationError", "ValidationError"):
+        components["schemas"].pop(unused, None)
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            if path.startswith("/v1"):
+                operation["security"] = [{"token": []}, {}]
+            if "HTTPValidationError" in str(operation["responses"].get("422")):
+                del operation["responses"]["422"]

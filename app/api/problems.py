@@ -1,0 +1,101 @@
+"""The one map from errors to statuses, and the bodies of answers."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from starlette.types import Send
+
+from .. import errors
+from ..receipts import Outcome
+
+PROBLEM_JSON = "application/problem+json"
+
+_STATUSES: dict[type[Exception], int] = {
+    errors.MalformedError: 400,
+    errors.UnauthorizedError: 401,
+    errors.ForbiddenError: 403,
+    errors.NotFoundError: 404,
+    errors.TooSlowError: 408,
+    errors.NameTakenError: 409,
+    errors.TooLargeError: 413,
+    errors.UnsupportedError: 415,
+    errors.RefusedError: 422,
+    errors.NoRoomError: 429,
+}
+
+
+@dataclass(slots=True)
+class Answer:
+    status: int
+    body: dict[str, Any]
+    headers: list[tuple[bytes, bytes]] = field(default_factory=list)
+
+    async def send_to(self, send: Send) -> None:
+        content = _encode(self.body)
+        kind = b"application/json" if self.status < 400 else PROBLEM_JSON.encode()
+        headers = [(b"content-type", kind), (b"content-length", b"%d" % len(content))]
+        start = {"status": self.status, "headers": headers + self.headers}
+        await send({"type": "http.response.start", **start})
+        await send({"type": "http.response.body", "body": content})
+
+
+def status_of(error: Exception) -> int:
+    """Whatever is not known to be the caller's fault is a 503: shippers drop data on the rest."""
+    return next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 503)
+
+
+def cause_of(error: Exception) -> str:
+    """A short, fixed word for programs and logs."""
+    if isinstance(error, errors.RemoteError):
+        return error.cause
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", type(error).__name__.removesuffix("Error")).lower()
+
+
+def problem(status: int, detail: str, **members: object) -> Answer:
+    body = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status}
+    return Answer(status, body | {"detail": detail} | members)
+
+
+def answer_for_error(error: errors.SftpostError) -> Answer:
+    answer = problem(status_of(error), str(error), cause=cause_of(error), **_place(error))
+    if answer.status in (429, 503):
+        seconds = getattr(error, "retry_after", errors.TryLaterError.retry_after)
+        answer.headers.append((b"retry-after", b"%d" % seconds))
+    if answer.status == 401:
+        answer.headers.append((b"www-authenticate", b"Bearer"))
+    if answer.status == 408:
+        answer.headers.append((b"connection", b"close"))
+    return answer
+
+
+def answer_for(outcome: Outcome) -> Answer:
+    if outcome.error:
+        answer = answer_for_error(outcome.error)
+        lists = {"landed": outcome.files, "unconfirmed": outcome.unconfirmed}
+        answer.body |= {name: files for name, files in lists.items() if files}
+        return answer
+    body: dict[str, Any] = {"records": outcome.records, "files": outcome.files}
+    if outcome.rejected:
+        body["rejected"] = [
+            _place(error) | {"cause": cause_of(error), "detail": error.reason}
+            for error in outcome.rejected
+        ]
+    return Answer(200, body)
+
+
+def _place(error: Exception) -> dict[str, object]:
+    if not isinstance(error, errors.RefusedError):
+        return {}
+    place = {"record": error.record, "field": error.field}
+    return {name: value for name, value in place.items() if value is not None}
+
+
+def _encode(body: dict[str, Any]) -> bytes:
+    try:
+        return msgspec.json.encode(body)
+    except UnicodeEncodeError:  # a message quotes a name that is not valid Unicode
+        return json.dumps(msgspec.to_builtins(body)).encode()

@@ -1,0 +1,74 @@
+"""Runs the application under uvicorn, and drains it on a signal."""
+
+import gc
+import resource
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+import uvicorn
+
+from .. import logs
+from ..errors import SftpostError
+from ..runtime import Runtime
+from .app import create_app
+
+KEEP_ALIVE_SECS = 620
+"""Longer than common balancers keep an idle connection, so that they close it first."""
+_BACKLOG = 8192
+_WANTED_DESCRIPTORS = 65_536
+
+
+@contextmanager
+def listen(host: str, port: int) -> Iterator[socket.socket]:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise SftpostError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    with listener:
+        yield listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        config = uvicorn.Config(
+            create_app(runtime),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_SECS,
+            timeout_graceful_shutdown=1,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        _allow_many_connections()
+        await super().startup(sockets)
+        gc.freeze()  # what start-up made lives for ever, and need not be scanned again
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # Unlike uvicorn's, this does not raise the signal again, so the process exits with 0.
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # The port stays open meanwhile, so that /readyz can say why it takes no more batches.
+        logs.info("draining")
+        await self._runtime.shut_down()
+        await super().shutdown(sockets)
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_DESCRIPTORS if hard < 0 else min(hard, _WANTED_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

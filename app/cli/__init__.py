@@ -1,0 +1,42 @@
+"""The `sftpost` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import ConfigError, SftpostError
+
+COMMANDS = {
+    "serve": "Run the service.",
+    "demo": "Land a sample batch on an embedded SFTP server.",
+    "check": "Validate the configuration, and prove each destination and source.",
+    "keyscan": "Print a server's host keys, ready to paste.",
+    "send": "Post files of any size to a running service.",
+    "pull": "Make one pass over a source.",
+    "schema": "Print the columns found in a source's files.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 failed, 2 wrong call or configuration."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="sftpost", description="Delivers records over SFTP.")
+    parser.add_argument("--version", action="version", version=f"sftpost {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, text in COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=text)
+        if words[:1] == [name]:  # importing them all would slow the small commands down
+            module = importlib.import_module(f".{name}", __name__)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(words)
+    try:
+        return int(arguments.run(arguments))
+    except SftpostError as error:
+        for line in str(error).splitlines():
+            print(f"sftpost: {line}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 1

@@ -1,0 +1,170 @@
+"""The `bufferBytes` of one destination, and who waits for them.
+
+Invariants:
+- `used` is never above `limit`. It is what leases hold plus what files hold.
+- Files give their bytes back unaided, so waiting for those is safe.
+- Leases that wait while they hold bytes never hold so much that the oldest could not go on: the
+  youngest are refused first. So half-read bodies cannot block one another.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..config.values import MIB, show_size
+from ..errors import NoRoomError, SftpostError, TooLargeError
+
+WAITING_BYTES = 48 * MIB
+"""What waiting callers may hold that the budget has no room for, such as their sockets' reads."""
+
+
+@dataclass(eq=False, slots=True)
+class _Waiter:
+    lease: "Lease"
+    size: int
+    outside: int
+    granted: "asyncio.Future[None]"
+
+    @property
+    def need(self) -> int:
+        return self.size - self.lease.size
+
+
+class Budget:
+    def __init__(self, limit: int, patience: float, make_room: Callable[[], None]) -> None:
+        """`make_room` is called when somebody has to wait, and finishes the open files."""
+        self.limit = limit
+        self.used = 0
+        self._leased = 0
+        self._patience = patience
+        self._make_room = make_room
+        self._ages = itertools.count()
+        self._holders: list[_Waiter] = []
+        self._newcomers: dict[_Waiter, None] = {}
+        self._outside = 0
+        self._closed: SftpostError | None = None
+
+    @property
+    def is_short(self) -> bool:
+        return bool(self._holders or self._newcomers)
+
+    def lease(self) -> "Lease":
+        return Lease(self, next(self._ages))
+
+    def give_back(self, size: int) -> None:
+        """Frees bytes that a file held."""
+        self.used -= size
+        self._serve()
+
+    def close(self, error: SftpostError) -> None:
+        self._closed = error
+        for waiter in [*self._holders, *self._newcomers]:
+            self._answer(waiter, error)
+
+    def resize(self, lease: "Lease", size: int) -> bool:
+        """Changes a lease if that needs no waiting."""
+        need = size - lease.size
+        if need > 0 and (self.used + need > self.limit or (self.is_short and not lease.size)):
+            return False
+        self._move(lease, need)
+        if need < 0:
+            self._serve()
+        return True
+
+    def hand_over(self, lease: "Lease") -> None:
+        """The lease's bytes are now the files'."""
+        self._leased -= lease.size
+        lease.size = 0
+
+    async def wait_for(self, lease: "Lease", size: int, outside: int) -> None:
+        if size > self.limit:
+            limit = show_size(self.limit)
+            raise TooLargeError(f"the batch can never fit in bufferBytes, {limit}; split it")
+        if self._closed:
+            raise self._closed
+        self._make_room()
+        if self._outside and self._outside + outside > WAITING_BYTES:
+            raise self._no_room()
+        loop = asyncio.get_running_loop()
+        waiter = _Waiter(lease, size, outside, loop.create_future())
+        self._outside += outside
+        if lease.size:
+            self._holders = sorted([*self._holders, waiter], key=lambda held: held.lease.age)
+        else:
+            self._newcomers[waiter] = None
+        timer = loop.call_later(self._patience, lambda: self._give_up(waiter))
+        try:
+            self._serve()
+            await waiter.granted
+        finally:
+            timer.cancel()
+            self._give_up(waiter)
+
+    def _serve(self) -> None:
+        """Grants what fits, oldest first."""
+        if not self.is_short:
+            return
+        self._break_deadlock()
+        granted = []
+        for waiter in itertools.chain(self._holders, self._newcomers):
+            if self.used + waiter.need <= self.limit:
+                self._move(waiter.lease, waiter.need)
+                granted.append(waiter)
+            elif self._leased + waiter.need <= self.limit:
+                break  # landing will make its room, so nobody younger may take it
+        for waiter in granted:
+            self._answer(waiter, None)
+
+    def _break_deadlock(self) -> None:
+        stuck = sum(waiter.lease.size for waiter in self._holders)
+        while self._holders and stuck + self._holders[0].need > self.limit:
+            stuck -= self._holders[-1].lease.size
+            self._answer(self._holders[-1], self._no_room())
+
+    def _give_up(self, waiter: _Waiter) -> None:
+        if waiter in self._newcomers or waiter in self._holders:
+            self._answer(waiter, self._no_room())
+            self._serve()
+
+    def _answer(self, waiter: _Waiter, error: SftpostError | None) -> None:
+        self._outside -= waiter.outside
+        if waiter in self._newcomers:
+            del self._newcomers[waiter]
+        else:
+            self._holders.remove(waiter)
+        if waiter.granted.done():
+            return
+        if error:
+            waiter.granted.set_exception(error)
+        else:
+            waiter.granted.set_result(None)
+
+    def _move(self, lease: "Lease", change: int) -> None:
+        lease.size += change
+        self._leased += change
+        self.used += change
+
+    def _no_room(self) -> NoRoomError:
+        limit = show_size(self.limit)
+        return NoRoomError(f"no room in the destination's buffer (bufferBytes, {limit}); retry")
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """The bytes of a batch that is still being read or prepared."""
+
+    budget: Budget
+    age: int
+    size: int = 0
+
+    def try_resize(self, size: int) -> bool:
+        return self.budget.resize(self, size)
+
+    async def resize(self, size: int, outside: int = 0) -> None:
+        """`outside` is the memory that the caller holds beyond its lease while it waits."""
+        if not self.try_resize(size):
+            await self.budget.wait_for(self, size, outside)
+
+    def release(self) -> None:
+        self.try_resize(0)

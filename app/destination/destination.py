@@ -1,0 +1,157 @@
+"""A destination, as HTTP and sources see it."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from .. import logs, paths
+from ..config.destination import PoolSettings
+from ..errors import SftpostError, ShuttingDownError, TryLaterError
+from ..formats.output import Output
+from ..metrics import Reason
+from ..receipts import Outcome, Receipt
+from ..records.base import Batch
+from ..threads import WORKERS, Offload
+from .attempts import Attempts
+from .budget import Lease
+from .health import Health
+from .lander import Lander
+from .pool import Pool
+from .preparing import Prepared, Preparer, Wishes
+
+# Below these sizes, preparing takes less than a millisecond, and a thread would only add to it.
+_INLINE_BYTES_IF_LIGHT = 2**20
+_INLINE_BYTES = 2**13
+
+
+class Destination:
+    def __init__(
+        self, settings: PoolSettings, lander: Lander, health: Health, offload: Offload
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._output = Output(settings)
+        self._lander = lander
+        self._pool = Pool(settings, self._output, lander, health, offload)
+        self._unsettled = 0
+        self._background: asyncio.Task[None] | None = None
+        self._stopped = False
+        self.settings = settings
+        self.offload = offload
+        self.turn = asyncio.Semaphore(WORKERS)
+        """Batches queue here, not for the shared threads, to hold up no other destination."""
+        self.health = health
+        self.metrics = health.metrics
+        self.budget = self._pool.budget
+        self.attempts = Attempts(self._loop.time)
+        self.preparer = Preparer(
+            self._output, lander.name_growth, file_per_batch=settings.file_per_batch
+        )
+        self.needs_originals = self._output.format.needs_originals
+        self.max_error_count = settings.max_error_count
+        self.draining = False
+        self.held_requests = 0
+        self.metrics.held_requests.set_function(lambda: self.held_requests)
+        self.metrics.open_files.set_function(lambda: self.open_files)
+        self.metrics.buffer_bytes.set_function(lambda: self.budget.used)
+        self.metrics.buffer_limit.set(settings.buffer_bytes)
+
+    @property
+    def open_files(self) -> int:
+        return len(self._pool.files)
+
+    def start(self) -> None:
+        self._background = self._loop.create_task(self._lander.run())
+
+    def default_prefix(self) -> str:
+        return paths.fill_in_time(self.settings.prefix)
+
+    def hold_for(self, wait: float | None) -> float:
+        """The hold that leaves time to land within the `wait` that a caller prefers."""
+        if wait is None:
+            return self.settings.hold
+        return min(self.settings.hold, 0.75 * wait - 2 * self._pool.landing_secs)
+
+    async def submit(self, batch: Batch) -> Receipt:
+        receipt = Receipt()
+        wishes = Wishes(hold=self.settings.file_interval_secs)
+        await self.accept(lambda: batch, batch.size, self.budget.lease(), wishes, receipt)
+        return receipt
+
+    async def accept(
+        self,
+        decode: Callable[[], Batch],
+        size: int,
+        lease: Lease,
+        wishes: Wishes,
+        receipt: Receipt,
+        *,
+        light: bool = False,
+    ) -> None:
+        """Checks a batch whole, then hands it to the pool. Any failure settles the receipt.
+
+        `light` says that `decode` costs little more than a pass over the `size` bytes.
+        """
+        self._unsettled += 1
+        receipt.when_settled(partial(self._settled, receipt))
+
+        def prepare() -> Prepared:
+            return self.preparer.prepare(decode(), wishes)
+
+        inline = _INLINE_BYTES_IF_LIGHT if light and self._output.is_light else _INLINE_BYTES
+        try:
+            await lease.resize(size)
+            if size <= inline:
+                batch = prepare()
+            else:
+                async with self.turn:
+                    batch = await self.offload(prepare)
+            await lease.resize(batch.cost, outside=max(0, batch.cost - size))
+            self._add(batch, lease, wishes, receipt)
+        except SftpostError as error:
+            receipt.settle(Outcome(error.with_traceback(None)))
+        except Exception as error:  # noqa: BLE001 - callers await an answer
+            logs.bug("could not prepare a batch", error, destination=self.settings.id)
+            receipt.settle(Outcome(TryLaterError("sftpost failed; its log has the details")))
+        except asyncio.CancelledError:
+            receipt.settle(Outcome(ShuttingDownError("the batch was cancelled; retry")))
+            raise
+        finally:
+            lease.release()
+
+    def flush(self) -> None:
+        self._pool.files.finish_all(Reason.FLUSH)
+
+    async def drain(self) -> None:
+        """Lands everything now, and returns when no batch is left. More may still be added."""
+        self.draining = True
+        self._pool.files.finish_all(Reason.SHUTDOWN)
+        while self._unsettled or self.held_requests:  # noqa: ASYNC110 - only at shutdown
+            await asyncio.sleep(0.02)
+
+    async def stop(self) -> None:
+        self._stopped = True
+        await self._pool.stop()
+        if self._background:
+            self._background.cancel()
+            await asyncio.wait([self._background])
+
+    def _add(self, batch: Prepared, lease: Lease, wishes: Wishes, receipt: Receipt) -> None:
+        if self._stopped:
+            raise ShuttingDownError("sftpost is shutting down; retry")
+        if not batch.count:
+            receipt.settle(Outcome(rejected=batch.rejected))
+            return
+        for prefix in batch.pieces:
+            self._lander.raise_if_hopeless(prefix)
+        self.budget.hand_over(lease)
+        self._pool.add(batch, wishes, receipt)
+        if self.draining:
+            self._pool.files.finish_all(Reason.SHUTDOWN)
+
+    def _settled(self, receipt: Receipt, outcome: Outcome) -> None:
+        self._unsettled -= 1
+        if outcome.error or receipt.abandoned:
+            doubtful = [*outcome.files, *outcome.unconfirmed]
+            self.metrics.possible_duplicates.inc(sum(file.records for file in doubtful))
+        if outcome.rejected and not outcome.error:
+            self.metrics.records_rejected.inc(len(outcome.rejected))

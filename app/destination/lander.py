@@ -1,0 +1,40 @@
+"""What the writer pool needs from whatever puts files in place."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..formats.base import Content
+from .ledger import Fate
+
+
+@dataclass(eq=False)
+class Parcel:
+    """A finished file on its way."""
+
+    path: str
+    content: Content
+    named: bool = False
+    """Whether a caller chose the name, so that it may be taken."""
+    record_type: str = ""
+    fate: Fate = Fate.ABSENT
+    """Kept true by the lander at every moment, as a landing can be cancelled."""
+
+
+class Lander(Protocol):
+    """Knows nothing of batches."""
+
+    @property
+    def name_growth(self) -> int:
+        """How many bytes it appends to a file's name to name other files."""
+
+    def raise_if_hopeless(self, prefix: str) -> None:
+        """Raises if a file under `prefix` is known to fail right now."""
+
+    async def land(self, parcel: Parcel) -> None:
+        """Returns once the file is in place. Retries, and raises when it gives up."""
+
+    async def delete(self, path: str) -> bool:
+        """Tries to take a landed file back, and says whether it did."""
+
+    async def run(self) -> None:
+        """Background work, until it is cancelled."""

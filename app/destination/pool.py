@@ -1,0 +1,200 @@
+"""The writer pool: owns the tasks that encode open files and land them."""
+
+import asyncio
+import math
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any
+
+from .. import logs, paths
+from ..config.destination import PoolSettings
+from ..errors import RemoteError, SftpostError, ShuttingDownError, TooLargeError, TryLaterError
+from ..formats.base import Content, Piece
+from ..formats.output import Output
+from ..metrics import Reason
+from ..receipts import Receipt
+from ..records.lines import BLOCK_BYTES
+from ..threads import Offload
+from .budget import Budget
+from .health import Health
+from .lander import Lander, Parcel
+from .ledger import Account, Entry, Fate, Ledger, Share
+from .open_files import Key, OpenFile, OpenFiles, deadline
+from .preparing import PIECE_OVERHEAD, Prepared, Wishes
+
+
+class Pool:
+    def __init__(
+        self,
+        settings: PoolSettings,
+        output: Output,
+        lander: Lander,
+        health: Health,
+        offload: Offload,
+    ) -> None:
+        self.files = OpenFiles(output.format, self._encode_soon)
+        self.budget = Budget(
+            settings.buffer_bytes,
+            settings.stall_after_secs,
+            partial(self.files.finish_all, Reason.BUFFER),
+        )
+        self.landing_secs = 0.0
+        """How long landing has taken lately."""
+        self._settings = settings
+        self._output = output
+        self._lander = lander
+        self._health = health
+        self._offload = offload
+        self._loop = asyncio.get_running_loop()
+        self._ledger = Ledger(lambda entry: self._spawn(self._delete(entry)))
+        self._keeps_types_apart = output.format.tabular or settings.keeps_record_type
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._encoding: set[OpenFile] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
+        self._stopped = False
+
+    def add(self, batch: Prepared, wishes: Wishes, receipt: Receipt) -> None:
+        """Takes a batch whose cost the budget already holds."""
+        account = Account(receipt, batch.count, batch.rejected)
+        due = deadline(self._loop.time(), wishes.hold, self._settings.file_interval_secs)
+        record_type = batch.record_type if self._keeps_types_apart else ""
+        keys = [Key(prefix, record_type) for prefix in batch.pieces]
+        # Files that are open come first, so that opening others does not push them out.
+        for key in sorted(keys, key=lambda key: key not in self.files):
+            own = None
+            if not self._settings.merges_batches:
+                own = OpenFile(key, self._output.format.encoder(), wishes.file_name)
+            for piece in batch.pieces[key.prefix]:
+                file = own or self.files.file_for(key, piece)
+                file.add(account, piece, piece.size + PIECE_OVERHEAD, due)
+            if own:
+                self.files.finish(own, Reason.BATCH)
+                continue
+            self._wake_at(self.files.due(file))
+            if self._worth_encoding(file):
+                self._encode_soon(file)
+        if self.budget.is_short:
+            self.files.finish_all(Reason.BUFFER)
+
+    async def stop(self) -> None:
+        """Fails whatever has not landed."""
+        self._stopped = True
+        self.budget.close(_shutting_down())
+        self.files.finish_all(Reason.SHUTDOWN)
+        while self._tasks:
+            await asyncio.sleep(0)  # a task cancelled before it starts would not clean up
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._timer:
+            self._timer.cancel()
+
+    def _wake_at(self, time: float) -> None:
+        if time < self._timer_due:
+            if self._timer:
+                self._timer.cancel()
+            self._timer, self._timer_due = self._loop.call_at(time, self._finish_due), time
+
+    def _finish_due(self) -> None:
+        now = max(self._loop.time(), self._timer_due)
+        self._timer_due = math.inf
+        self._wake_at(self.files.finish_due(now))
+
+    def _worth_encoding(self, file: OpenFile) -> bool:
+        return file.unencoded_size > max(0, min(BLOCK_BYTES, file.encoder.room))
+
+    def _encode_soon(self, file: OpenFile) -> None:
+        if file not in self._encoding:
+            self._encoding.add(file)
+            self._spawn(self._encode(file))
+
+    async def _encode(self, file: OpenFile) -> None:
+        """The only task that touches this file's encoder."""
+        try:
+            finished = None
+            while not finished and (file.finished or self._worth_encoding(file)):
+                finished = file.finished
+                work = partial(self._make_parcels, file, file.take_unencoded(), last=bool(finished))
+                parcels = await self._offload(work)
+                for parcel in parcels:
+                    reason = finished if finished and parcel is parcels[-1] else Reason.SIZE
+                    self.files.started_landing(file.key)
+                    shares = file.cut(parcel.content.records)
+                    self._spawn(self._land(parcel, shares, file.key, reason))
+            assert not (finished and file.shares), "the encoder lost records"
+        except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - callers await an answer
+            if not file.finished:
+                self.files.finish(file, Reason.SIZE)
+            shares = file.cut(sum(share.count for share, _ in file.shares))
+            self._record(Entry("", 0, Fate.ABSENT), shares, self._explain(error))
+        finally:
+            self._encoding.discard(file)
+            if file.finished:
+                self._wake_at(self.files.ended_landing(file.key))
+
+    def _make_parcels(self, file: OpenFile, pieces: list[Piece], *, last: bool) -> list[Parcel]:
+        contents: list[Content] = file.encoder.write(pieces)
+        pieces.clear()
+        if last:
+            contents += file.encoder.finish()
+        if len(contents) > 1 and self._settings.file_per_batch:
+            raise TooLargeError("with filePerBatch, the batch must fit in one maxObjectBytes")
+        parcels = []
+        for content in contents:
+            path = file.key.prefix + (file.name or paths.random_id() + self._output.extension)
+            wrapped = self._output.wrap(content, path.rpartition("/")[2])
+            parcels.append(Parcel(path, wrapped, file.name is not None, file.key.record_type))
+        return parcels
+
+    async def _land(self, parcel: Parcel, shares: list[Share], key: Key, reason: Reason) -> None:
+        size, started, failure = parcel.content.size, self._loop.time(), None
+        try:
+            if self._stopped:
+                raise _shutting_down()
+            await self._lander.land(parcel)
+        except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - callers await an answer
+            failure = self._explain(error)
+            if isinstance(failure, RemoteError):
+                failure.path = parcel.path
+        else:
+            self.landing_secs += (self._loop.time() - started - self.landing_secs) / 4
+            self._health.landed()
+            metrics = self._health.metrics
+            metrics.files_landed[reason].inc()
+            metrics.records_landed.inc(parcel.content.records)
+            metrics.bytes_landed.inc(size)
+            metrics.file_bytes.observe(size)
+        parcel.content.chunks.clear()
+        self._record(Entry(parcel.path, size, parcel.fate), shares, failure)
+        self._wake_at(self.files.ended_landing(key))
+
+    async def _delete(self, entry: Entry) -> None:
+        gone = False
+        try:
+            gone = not self._stopped and await self._lander.delete(entry.path)
+        finally:
+            self._ledger.deleted(entry, gone=gone)
+
+    def _record(self, entry: Entry, shares: list[Share], failure: SftpostError | None) -> None:
+        self.budget.give_back(sum(share.cost for share in shares))
+        self._ledger.record(entry, shares, failure)
+
+    def _explain(self, error: BaseException) -> SftpostError:
+        if isinstance(error, asyncio.CancelledError):
+            return _shutting_down()
+        if isinstance(error, RemoteError):
+            return error.copy()
+        if isinstance(error, SftpostError):
+            return error.with_traceback(None)
+        logs.bug("could not write a file", error, destination=self._settings.id)
+        return TryLaterError("sftpost could not write the file; its log has the details")
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+def _shutting_down() -> ShuttingDownError:
+    return ShuttingDownError("sftpost is shutting down, and the batch had not landed; retry")

@@ -1,0 +1,86 @@
+"""Checks a whole batch and converts it for its format. Pure: every refusal is raised here."""
+
+import re
+from dataclasses import dataclass
+
+from .. import paths
+from ..errors import RefusedError, UnfitError
+from ..formats.base import Piece
+from ..formats.output import Output
+from ..records.base import Batch
+
+PIECE_OVERHEAD = 256
+"""What the bookkeeping of one piece costs the budget."""
+
+_RECORD_TYPE = re.compile(r"[A-Za-z0-9_.$-]{0,127}")
+
+
+@dataclass(frozen=True, slots=True)
+class Wishes:
+    """What a caller asks for, besides its records."""
+
+    hold: float
+    tenant_prefix: str = ""
+    file_name: str | None = None
+
+
+@dataclass(slots=True)
+class Prepared:
+    pieces: dict[str, list[Piece]]
+    """By whole prefix."""
+    record_type: str
+    rejected: list[RefusedError]
+    count: int
+    cost: int
+
+
+class Preparer:
+    def __init__(self, output: Output, name_growth: int, *, file_per_batch: bool) -> None:
+        self._output = output
+        self._name_growth = name_growth
+        self._file_per_batch = file_per_batch
+        self._usable: set[tuple[str, str]] = set()
+
+    def check_file_name(self, name: str) -> None:
+        if not self._file_per_batch:
+            raise UnfitError("X-File-Name needs a destination with filePerBatch: true")
+        fault = "is empty or holds a /" if not name or "/" in name else None
+        if fault := fault or paths.prefix_fault(name, self._name_growth):
+            raise UnfitError(f"X-File-Name {fault}")
+
+    def check_prefix(self, prefix: str, wishes: Wishes) -> None:
+        if wishes.file_name is None and (wishes.tenant_prefix, prefix) in self._usable:
+            return
+        name = wishes.file_name or "0" * paths.ID_LENGTH + self._output.extension
+        size = len(name.encode()) + self._name_growth
+        for whole in (prefix, wishes.tenant_prefix + prefix):
+            if fault := paths.prefix_fault(whole, size):
+                raise UnfitError(f"the prefix {fault}", field="__destination.prefix")
+        if wishes.file_name is None:
+            if len(self._usable) > 4096:
+                self._usable = set()
+            self._usable.add((wishes.tenant_prefix, prefix))
+
+    def prepare(self, batch: Batch, wishes: Wishes) -> Prepared:
+        if not _RECORD_TYPE.fullmatch(batch.record_type):
+            raise UnfitError("X-Record-Type may hold only letters, digits and _.$-, up to 127")
+        pieces = {}
+        for prefix, records in batch.groups.items():
+            try:
+                self.check_prefix(prefix, wishes)
+            except UnfitError as error:
+                for number in records.numbers:
+                    batch.rejects.add(UnfitError(error.reason, record=number, field=error.field))
+                continue
+            if made := self._output.prepare(records, batch.rejects):
+                pieces[wishes.tenant_prefix + prefix] = made
+        if self._file_per_batch and len(pieces) > 1:
+            raise UnfitError("with filePerBatch, all of a batch's records need the same prefix")
+        every = [piece for made in pieces.values() for piece in made]
+        return Prepared(
+            pieces,
+            batch.record_type,
+            sorted(batch.rejects.errors, key=lambda error: error.record or 0),
+            count=sum(piece.count for piece in every),
+            cost=sum(piece.size + PIECE_OVERHEAD for piece in every),
+        )

@@ -1,0 +1,119 @@
+"""Where a destination's files go on the server, and how its folders come to exist."""
+
+import posixpath
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from .. import paths
+from ..config.destination import SftpDestination
+from ..errors import Cause, RemoteError
+from ..remote.base import DeniedError, Kind, MissingError
+from ..remote.sftp import SftpSession
+
+T = TypeVar("T")
+
+PERMISSION_REMEDY = (
+    "Check that the user may create files and folders in directory and rename files there"
+)
+
+
+class Site:
+    """Paths are relative to `directory`, unless `tempDirectory` makes them absolute."""
+
+    def __init__(self, settings: SftpDestination) -> None:
+        self.settings = settings
+        self.has_renamed = False
+        home_relative = settings.directory == "~" or settings.directory.startswith("~/")
+        self._directory = settings.directory[2:] if home_relative else settings.directory
+
+    def remote(self, path: str) -> str:
+        return posixpath.join(self._directory, path)
+
+    def temporary(self, path: str) -> str:
+        folder, name = posixpath.split(path)
+        return posixpath.join(self.settings.temp_directory or folder, paths.temporary_name(name))
+
+    async def in_folder(
+        self, session: SftpSession, path: str, action: Callable[[], Awaitable[T]]
+    ) -> T:
+        """Does `action` on `path`. If that is refused, makes its folders and does it again."""
+        folder = "" if path.startswith("/") else posixpath.dirname(path)
+        try:
+            return await action()
+        except RemoteError as error:
+            if error.unanswered or not folder:
+                raise
+        refusals = await self._make_folders(session, folder)
+        try:
+            return await action()
+        except MissingError:
+            if not refusals:
+                raise
+        raise await self._why_no_folder(session, refusals)
+
+    async def exists(self, session: SftpSession, path: str) -> bool | None:
+        """None if the server will not say."""
+        folder, name = posixpath.split(self.remote(path))
+
+        async def by_stat() -> bool:
+            return bool(await session.stat(self.remote(path)))
+
+        async def by_listing() -> bool:
+            return name in [entry.name async for entry in session.list(folder)]
+
+        for look in (by_stat, by_listing):
+            try:
+                return await look()
+            except MissingError:
+                return False
+            except RemoteError as error:
+                if error.unanswered:
+                    raise
+        return None
+
+    async def try_remove(self, session: SftpSession, path: str) -> bool:
+        """Whether we removed the file. One that is missing may have been collected."""
+        try:
+            await session.remove(self.remote(path))
+        except RemoteError:
+            return False
+        return True
+
+    def with_remedy(self, error: RemoteError, path: str) -> RemoteError:
+        if isinstance(error, MissingError):
+            setting = "tempDirectory" if path.startswith("/") else "directory"
+            folder = posixpath.dirname(path) if path.startswith("/") else self._directory
+            return error.advising(f"Create {setting} on the server: {folder}")
+        if isinstance(error, DeniedError):
+            return error.advising(PERMISSION_REMEDY)
+        return error
+
+    async def _make_folders(self, session: SftpSession, folder: str) -> dict[str, RemoteError]:
+        """Gives the refusals since the last folder made. Most only mean that the folder exists."""
+        refusals: dict[str, RemoteError] = {}
+        path = ""
+        for part in folder.split("/"):
+            path = posixpath.join(path, part)
+            try:
+                await session.make_folder(self.remote(path))
+                refusals.clear()
+            except RemoteError as error:
+                if error.unanswered:
+                    raise
+                if isinstance(error, MissingError):
+                    return refusals
+                refusals[path] = error
+        return refusals
+
+    async def _why_no_folder(
+        self, session: SftpSession, refusals: dict[str, RemoteError]
+    ) -> RemoteError:
+        path, refusal = refusals.popitem()
+        try:
+            if (await session.stat(self.remote(path))).kind is Kind.FILE:
+                message = f"{self.remote(path)} is a file, where the prefix needs a folder"
+                return RemoteError(message, Cause.SERVER, permanent=True)
+        except RemoteError as error:
+            if error.unanswered:
+                raise
+        return refusal

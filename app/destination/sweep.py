@@ -1,0 +1,91 @@
+"""Finds the temporary files that a crash left behind."""
+
+import posixpath
+import time
+
+from .. import paths
+from ..errors import RemoteError
+from ..remote.base import DeniedError, Entry, Kind, UnableError
+from ..remote.sftp import SftpSession
+from .health import Health
+from .orphans import Orphans
+from .site import Site
+
+MAX_FOLDERS = 1_000
+MAX_ENTRIES = 200_000
+
+
+async def sweep(session: SftpSession, site: Site, orphans: Orphans, health: Health) -> None:
+    settings = site.settings
+    try:
+        found = await _temporary_files(session, site)
+    except (DeniedError, UnableError):
+        health.sweep = "off: the server forbids listing"
+        return
+    old = _older_than(found, time.time() - settings.orphan_age)
+    now = None
+    if old and settings.orphans == "remove":
+        # A server whose clock is behind ours makes another replica's live upload look old.
+        now = await _server_time(session, site, orphans, old[0])
+    if now is not None:
+        old = _older_than(found, now - settings.orphan_age)
+    for path in old:
+        orphans.track(path, certain=True, remove=now is not None)
+    orphans.forget_reported(set(old))
+    await orphans.remove_all(session)
+    health.sweep = "on"
+    health.metrics.last_sweep.set_to_current_time()
+
+
+def _older_than(found: dict[str, float], moment: float) -> list[str]:
+    return [path for path, modified in found.items() if modified < moment]
+
+
+async def _temporary_files(session: SftpSession, site: Site) -> dict[str, float]:
+    """Their times by path. Walks the newest folders first, and only so far."""
+    root = site.settings.temp_directory or ""
+    found: dict[str, float] = {}
+    stack = [root]
+    entries = 0
+    for _ in range(MAX_FOLDERS):
+        if not stack or entries > MAX_ENTRIES:
+            break
+        folder = stack.pop()
+        below: list[Entry] = []
+        try:
+            async for entry in session.list(site.remote(folder)):
+                entries += 1
+                if entry.kind is Kind.FOLDER and "/" not in entry.name:
+                    below.append(entry)
+                elif _is_ours(entry) and entry.modified:
+                    found[posixpath.join(folder, entry.name)] = entry.modified
+        except RemoteError as error:
+            if error.unanswered or folder == root:
+                raise
+        below.sort(key=lambda entry: (entry.modified or 0, entry.name))
+        stack += [posixpath.join(folder, entry.name) for entry in below]
+    return found
+
+
+def _is_ours(entry: Entry) -> bool:
+    return entry.kind is Kind.FILE and "/" not in entry.name and paths.is_temporary_name(entry.name)
+
+
+async def _server_time(
+    session: SftpSession, site: Site, orphans: Orphans, beside: str
+) -> float | None:
+    """The earlier of our clock and the server's, read off an empty temporary file."""
+    path = posixpath.join(posixpath.dirname(beside), paths.temporary_name("clock"))
+    handle = None
+    try:
+        handle = await session.create(site.remote(path))
+        await session.fill(handle, [], 1)
+        modified = (await session.stat(site.remote(path))).modified
+    except RemoteError as error:
+        if error.unanswered:
+            raise
+        return None
+    finally:
+        if handle:
+            await orphans.discard(session, path, certain=True)
+    return None if modified is None else min(modified, time.time())

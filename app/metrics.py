@@ -1,0 +1,122 @@
+"""The Prometheus series of destinations. Each exists at zero from the start."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Any, TypeVar
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+from prometheus_client.metrics import MetricWrapperBase
+
+from .errors import Cause
+
+M = TypeVar("M", bound=MetricWrapperBase)
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+OPERATIONS = (
+    "connect",
+    "mkdir",
+    "open",
+    "write",
+    "sync",
+    "close",
+    "rename",
+    "remove",
+    "stat",
+    "list",
+)
+OUTCOMES = ("landed", "replayed", "refused", "no_room", "failed")
+RETRY_REASONS = (Cause.CONNECTION, Cause.STALL, Cause.SERVER)
+
+_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_BYTES = tuple(4**power for power in range(5, 17))
+
+
+class Reason(StrEnum):
+    """Why a file was finished."""
+
+    SIZE = "size"
+    INTERVAL = "interval"
+    HOLD = "hold"
+    BUFFER = "buffer"
+    OPEN_FILES = "open_files"
+    BATCH = "batch"
+    FLUSH = "flush"
+    SHUTDOWN = "shutdown"
+
+
+class Metrics:
+    """One process's registry, which makes each family on first use."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self._families: dict[str, MetricWrapperBase] = {}
+
+    def series(
+        self, kind: type[M], name: str, text: str, labels: dict[str, str], **options: Any
+    ) -> M:
+        if name not in self._families:
+            self._families[name] = kind(
+                f"sftpost_{name}", text, list(labels), registry=self.registry, **options
+            )
+        family = self._families[name]
+        assert isinstance(family, kind)
+        return family.labels(**labels)
+
+
+class DestinationMetrics:
+    def __init__(self, metrics: Metrics, destination: str) -> None:
+        def one(kind: type[M], name: str, text: str, **options: Any) -> M:
+            return metrics.series(kind, name, text, {"destination": destination}, **options)
+
+        def each(
+            kind: type[M], name: str, text: str, label: str, values: Iterable[str], **options: Any
+        ) -> dict[str, M]:
+            labels = {value: {"destination": destination, label: value} for value in values}
+            return {v: metrics.series(kind, name, text, labels[v], **options) for v in labels}
+
+        self.up = one(Gauge, "destination_up", "1 while the server can be reached and signed in to")
+        self.stalled = one(Gauge, "stalled", "1 from a stall until the server answers again")
+        self.stalls = each(Counter, "stalls", "Calls that got no answer", "operation", OPERATIONS)
+        self.retries = each(Counter, "retries", "Attempts repeated", "reason", RETRY_REASONS)
+        self.failures = each(
+            Counter, "failures", "Failed attempts to connect or land", "cause", Cause
+        )
+        self.orphans = one(Gauge, "orphaned_temp_files", "Temporary files known to be left behind")
+        self.orphans_removed = one(Counter, "orphaned_temp_files_removed", "Orphans removed")
+        self.last_landing = one(Gauge, "last_landing_timestamp_seconds", "When a file last landed")
+        self.last_sweep = one(Gauge, "last_sweep_timestamp_seconds", "When a sweep last ended")
+        self.batches = each(Counter, "batches", "HTTP batches answered", "outcome", OUTCOMES)
+        self.records_rejected = one(Counter, "records_rejected", "Left out under maxErrorCount")
+        self.records_landed = one(Counter, "records_landed", "Records in files that landed")
+        self.bytes_landed = one(Counter, "bytes_landed", "Bytes of files that landed, as stored")
+        self.files_landed = each(Counter, "files_landed", "Files that landed", "reason", Reason)
+        self.possible_duplicates = one(
+            Counter,
+            "possible_duplicate_records",
+            "Records that landed though their caller was told of a failure or had hung up",
+        )
+        self.held_requests = one(Gauge, "held_requests", "Requests that await their answer")
+        self.open_files = one(Gauge, "open_files", "Files that are gathering records")
+        self.buffer_bytes = one(Gauge, "buffer_bytes", "Bytes held that have not landed")
+        self.buffer_limit = one(Gauge, "buffer_limit_bytes", "The bufferBytes setting")
+        self.hold_seconds = one(
+            Histogram, "hold_seconds", "From accepting a batch to its answer", buckets=_SECONDS
+        )
+        self.file_bytes = one(Histogram, "file_bytes", "Sizes of files that landed", buckets=_BYTES)
+        self.operation_seconds = each(
+            Histogram,
+            "sftp_operation_seconds",
+            "Time for the server to answer a call",
+            "operation",
+            OPERATIONS,
+            buckets=_SECONDS,
+        )

@@ -1,0 +1,90 @@
+"""How whoever hands in a batch learns what became of it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+
+from .errors import RefusedError, SftpostError
+from .records.base import Batch
+
+
+class FileShare(msgspec.Struct, frozen=True, gc=False):
+    """A file that holds records of a batch."""
+
+    path: str
+    records: int
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    error: SftpostError | None = None
+    """None if every record, but for those rejected, has landed."""
+    files: Sequence[FileShare] = ()
+    """The files that landed and stay, even if the batch failed."""
+    unconfirmed: Sequence[FileShare] = ()
+    """Files of a failed batch that may or may not be on the server."""
+    rejected: Sequence[RefusedError] = ()
+
+    @property
+    def records(self) -> int:
+        return sum(file.records for file in self.files)
+
+
+class Receipt:
+    """Settles exactly once. Nothing that its holder does can cancel the delivery."""
+
+    __slots__ = ("_listeners", "abandoned", "outcome")
+
+    def __init__(self) -> None:
+        self.outcome: Outcome | None = None
+        self.abandoned = False
+        """Whether every caller who waited for it has hung up."""
+        self._listeners: list[Callable[[Outcome], object]] = []
+
+    def settle(self, outcome: Outcome) -> None:
+        assert self.outcome is None
+        self.outcome = outcome
+        listeners, self._listeners = self._listeners, []
+        for listener in listeners:
+            listener(outcome)
+
+    def when_settled(self, listener: Callable[[Outcome], object]) -> None:
+        if self.outcome:
+            listener(self.outcome)
+        else:
+            self._listeners.append(listener)
+
+    def future(self) -> "asyncio.Future[Outcome]":
+        """The outcome, to await. Cancelling it harms nobody else."""
+        future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+
+        def tell(outcome: Outcome) -> None:
+            if not future.done():
+                future.set_result(outcome)
+
+        self.when_settled(tell)
+        return future
+
+
+class Sink(Protocol):
+    """A destination, as a source sees it."""
+
+    @property
+    def needs_originals(self) -> bool:
+        """Whether to decode with `Options.keep_originals`."""
+
+    @property
+    def max_error_count(self) -> int: ...
+
+    def default_prefix(self) -> str:
+        """The prefix, right now, of records that carry none."""
+
+    async def submit(self, batch: Batch) -> Receipt:
+        """Waits for room, not for the landing. Every failure is in the receipt."""
+
+    def flush(self) -> None:
+        """Lands what has been submitted without waiting for `fileIntervalSecs`."""

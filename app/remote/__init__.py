@@ -1,0 +1,1 @@
+"""Thin transports to partners' servers. Their libraries' errors stop here."""

@@ -1,0 +1,59 @@
+"""What all transports have in common."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from ..errors import Cause, RemoteError
+
+
+class Kind(Enum):
+    FILE = auto()
+    FOLDER = auto()
+    OTHER = auto()
+    """A link, a device, or something of which the server does not say."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    kind: Kind
+    size: int | None
+    modified: float | None
+
+
+class MissingError(RemoteError):
+    """The server answered that there is no such file or folder."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, Cause.NO_DIRECTORY, permanent=True)
+
+
+class DeniedError(RemoteError):
+    """The server answered that the account may not do that."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, Cause.PERMISSION, permanent=True)
+
+
+class UnableError(RemoteError):
+    """The server answered that it has no such operation."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, Cause.SERVER, permanent=True)
+
+
+class Observer(Protocol):
+    """Is told how calls to a server go."""
+
+    def answered(self, operation: str, seconds: float) -> None: ...
+
+    def stalled(self, operation: str) -> None: ...
+
+
+class NoObserver:
+    def answered(self, operation: str, seconds: float) -> None:
+        pass
+
+    def stalled(self, operation: str) -> None:
+        pass

@@ -1,0 +1,43 @@
+"""An SFTP server on loopback, with fresh keys, for the demo."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import asyncssh
+
+HOST = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class EmbeddedServer:
+    port: int
+    host_key: str
+    private_key: str
+
+
+@asynccontextmanager
+async def embedded_server(folder: Path) -> AsyncIterator[EmbeddedServer]:
+    """Serves `folder` as its root, to whoever holds the private key."""
+    host_key = asyncssh.generate_private_key("ssh-ed25519")
+    client_key = asyncssh.generate_private_key("ssh-ed25519")
+    server = await asyncssh.listen(
+        HOST,
+        0,
+        config=None,
+        gss_host=None,
+        server_host_keys=[host_key],
+        authorized_client_keys=asyncssh.import_authorized_keys(
+            client_key.export_public_key().decode()
+        ),
+        sftp_factory=lambda channel: asyncssh.SFTPServer(channel, chroot=bytes(folder)),
+    )
+    try:
+        yield EmbeddedServer(
+            server.get_port(),
+            host_key.export_public_key().decode(),
+            client_key.export_private_key().decode(),
+        )
+    finally:
+        server.close()
