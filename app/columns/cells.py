@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..config.columns import Column
+from ..records.arrays import literal, places, rewritten
 from ..records.arrow_records import RowFaults
 from ..records.arrow_text import one_line_json
-from ..records.kernels import literal, places, rewritten
 from . import numbers, times
 from .kind import Kind, MisfitError
 

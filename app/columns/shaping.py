@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from ..config.columns import Column, ColumnRules
 from ..config.sql_names import sql_name_fault
+from ..records.arrays import places, whole
 from ..records.arrow_records import ArrowRecords, RowFaults
-from ..records.kernels import places, whole
 from ..records.rejects import Rejects
 from ..records.rows import check_cells, check_columns
 from . import cells

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..records.kernels import joined
+from ..records.arrays import joined
 from .kind import Kind, MisfitError
 
 _INSTANT = pa.timestamp("us", "UTC")

@@ -7,10 +7,10 @@ import pyarrow.compute as pc
 
 from ..config.columns import OWN_KEYS
 from ..errors import TooLargeError
+from ..records.arrays import literal, places, whole
 from ..records.arrow_records import ArrowRecords, RowFaults
 from ..records.arrow_text import is_text
 from ..records.base import MAX_PREFIXES, Records
-from ..records.kernels import literal, places, whole
 from ..records.rejects import Rejects
 
 _ROUTE, _DOTTED = "__destination", "__destination.prefix"

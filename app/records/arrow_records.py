@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import UnfitError
+from .arrays import bytes_of, chained, joined, numbers_at, whole
 from .arrow_text import faults, has_marks, is_bytes, is_text, json_parts, objects, text_of
 from .base import Records, Values
 from .json_records import missing_field
-from .kernels import bytes_of, chained, joined, numbers_at, whole
 from .lines import BLOCK_BYTES, Lines
 from .rejects import Rejects
 from .rows import Rows

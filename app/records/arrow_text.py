@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from .kernels import bytes_of, joined, literal, places, rewritten
+from .arrays import bytes_of, joined, literal, places, rewritten
 
 _NOT_FINITE, _NOT_A_TIME, _NOT_JSON = "\x01", "\x02", "\x03"
 _REASONS = {
