@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from .columns import ColumnRules, CsvOptions
+from .columns import ColumnRules
 from .credentials import Credential
+from .csv import CsvOptions
 from .values import GIB, KIB, MIB, Settings, Size, Text, between
 
 FormatName = Literal["ndjson", "json", "parquet", "avro", "csv", "text", "bytes"]

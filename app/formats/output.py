@@ -3,17 +3,24 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..columns import conform
 from ..config.output import OutputSettings
 from ..records.base import Records
 from ..records.rejects import Rejects
+from .avro import Avro
 from .base import Content, Format, Piece
+from .csv import Csv
 from .json import JsonArray, Ndjson
+from .parquet import Parquet
 from .text import Bytes, Text
 from .wrappers import wrappers_for
 
 _FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
     "ndjson": Ndjson,
     "json": JsonArray,
+    "csv": Csv,
+    "parquet": Parquet,
+    "avro": Avro,
     "text": Text,
     "bytes": Bytes,
 }
@@ -21,6 +28,7 @@ _FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
 
 class Output:
     def __init__(self, settings: OutputSettings) -> None:
+        self._rules = settings
         self._wrappers = wrappers_for(settings)
         limit = settings.max_object_bytes
         for wrapper in reversed(self._wrappers):
@@ -29,10 +37,12 @@ class Output:
         self.extension = self.format.extension + "".join(w.extension for w in self._wrappers)
         if settings.extension is not None:
             self.extension = settings.extension and "." + settings.extension.removeprefix(".")
-        self.is_light = not self.format.tabular and settings.columns is None
+        checked = settings.columns is not None or settings.column_names != "any"
+        self.is_light = not self.format.tabular and not checked
         """Whether preparing costs little more than a pass over the bytes."""
 
     def prepare(self, records: Records, rejects: Rejects) -> list[Piece]:
+        records = conform(records, self._rules, rejects)
         return [piece for piece in self.format.prepare(records, rejects) if piece.count]
 
     def wrap(self, content: Content, name: str) -> Content:

@@ -37,6 +37,7 @@ class Records(ABC):
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
         """One field of each record: a string's own bytes, or any other value as JSON."""
 
+    @abstractmethod
     def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
         """Each top-level field's exact text, in blocks of about `BLOCK_BYTES`.
 
@@ -46,8 +47,8 @@ class Records(ABC):
         Fields named in `as_json` are JSON throughout, so their strings keep their quotes.
         Raises `TooLargeError` past the limits in `rows`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def typed_rows(self, rejects: Rejects) -> Rows:
         """All the records as one table that changes no value; its columns may be chunked.
 
@@ -55,7 +56,6 @@ class Records(ABC):
         JSON gives null, bool, int64, float64, string, list and struct, and a field that has no
         lossless type among these is text. Raises `TooLargeError` past the limits in `rows`.
         """
-        raise NotImplementedError
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         """Each record's own slice of what was sent."""

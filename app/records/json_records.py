@@ -1,7 +1,7 @@
 """Records held as the JSON text that was sent."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import chain
 from typing import Any
@@ -10,8 +10,12 @@ import msgspec
 
 from ..errors import UnfitError
 from .base import Records, Values
+from .json_cells import text_rows
+from .json_exact import exact_rows
+from .json_fast import fast_rows
 from .lines import Lines
 from .rejects import Rejects
+from .rows import Rows
 
 _string = msgspec.json.Decoder(str)
 
@@ -52,6 +56,12 @@ class JsonRecords(LineRecords):
                 yield _mixed_values(block, name, rejects)
             else:
                 yield [record.value.encode() for record in strings], block.numbers
+
+    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+        return text_rows(self.blocks, rejects, as_json)
+
+    def typed_rows(self, rejects: Rejects) -> Rows:
+        return fast_rows(self.blocks, self.numbers) or exact_rows(self.blocks, rejects)
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         if not self._sent:

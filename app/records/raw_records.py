@@ -1,14 +1,18 @@
 """Records that are just bytes: lines of text, or one whole body."""
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
+import pyarrow as pa
 
 from ..errors import MalformedError, UnfitError
 from .base import RAW_FIELD, Records, Values
-from .json_records import LineRecords, missing_field
+from .json_cells import split_lines
+from .json_records import JsonRecords, LineRecords, missing_field
 from .lines import Lines
 from .rejects import Rejects
+from .rows import Rows
 
 
 class TextRecords(LineRecords):
@@ -28,19 +32,40 @@ class TextRecords(LineRecords):
         for number in self.numbers:
             rejects.add(missing_field(name, number))
 
+    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+        if self._field in as_json:
+            yield from JsonRecords(self.json_lines(rejects)).text_rows(rejects, as_json)
+            return
+        for block in self.blocks:
+            valid = self._in_utf8(block, rejects)
+            yield Rows(pa.table({self._field: split_lines(valid.data)}), valid.numbers)
+
+    def typed_rows(self, rejects: Rejects) -> Rows:
+        chunks, numbers = [], array("I")
+        for rows in self.text_rows(rejects):
+            chunks += rows.table.column(0).chunks
+            numbers.extend(rows.numbers)
+        column = pa.chunked_array(chunks, pa.string())
+        return Rows(pa.table({self._field: column}), numbers, inferred=True)
+
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         for block in self.blocks:
             yield block.values(), block.numbers
 
     def _as_json(self, block: Lines, rejects: Rejects) -> Lines:
-        try:
-            lines = block.data.decode().split("\n")[:-1]
-        except UnicodeDecodeError:
-            return self._as_json(block.convert(self._require_utf8, rejects), rejects)
+        block = self._in_utf8(block, rejects)
+        lines = block.data.decode().split("\n")[:-1]
         opening = b"{%b:" % msgspec.json.encode(self._field)
         strings = msgspec.json.Encoder().encode_lines(lines)
         data = (opening + strings.replace(b"\n", b"}\n" + opening))[: -len(opening)]
         return Lines(data, block.numbers)
+
+    def _in_utf8(self, block: Lines, rejects: Rejects) -> Lines:
+        try:
+            block.data.decode()
+        except UnicodeDecodeError:
+            return block.convert(self._require_utf8, rejects)
+        return block
 
     def _require_utf8(self, line: bytes) -> bytes:
         try:
@@ -68,6 +93,12 @@ class BytesRecord(Records):
         raise _needs_bytes_format()
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
+        raise _needs_bytes_format()
+
+    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+        raise _needs_bytes_format()
+
+    def typed_rows(self, rejects: Rejects) -> Rows:
         raise _needs_bytes_format()
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:

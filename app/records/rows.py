@@ -20,6 +20,8 @@ class Rows:
     """A row for each record. With no columns its `num_rows` means nothing: use `count`."""
     numbers: Sequence[int]
     """Each record's place in its batch, counted from 1."""
+    inferred: bool = False
+    """Whether the types were found from JSON, so that integers may yet become doubles."""
 
     @property
     def count(self) -> int:
@@ -34,9 +36,13 @@ def check_columns(count: int) -> None:
         )
 
 
+def cell_limit(size: int) -> int:
+    return max(MAX_CELLS, size // 2)
+
+
 def check_cells(count: int, size: int) -> None:
     """Call before building a table of `count` cells, empty ones included, from `size` bytes."""
-    if count > (limit := max(MAX_CELLS, size // 2)):
+    if count > (limit := cell_limit(size)):
         raise TooLargeError(
             f"the batch is too sparse: its rows times its columns are more than {limit}; "
             "send fewer records at a time"

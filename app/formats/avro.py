@@ -1,0 +1,67 @@
+"""Avro object container files, compressed block by block inside the file."""
+
+import os
+import zlib
+from collections.abc import Iterable
+
+import cramjam
+import msgspec
+import pyarrow as pa
+
+from ..compression.writing import compressor
+from ..config.output import OutputSettings
+from ..records.base import Records
+from ..records.nested import Path
+from ..records.rejects import Rejects
+from .avro_schema import schema_of
+from .avro_values import encode, long
+from .base import Content
+from .stored_types import typed_blocks
+from .table_format import Block, TableFormat
+
+_CODECS = {"none": b"null", "gzip": b"deflate", "snappy": b"snappy", "zstd": b"zstandard"}
+_SUBSTITUTES = {pa.uint64(): pa.decimal128(20, 0), pa.time64("ns"): pa.time64("us")}
+_GZIP_HEADER, _GZIP_TRAILER = 10, 8
+_FILE_OVERHEAD, _COLUMN_OVERHEAD, _LEVEL_OVERHEAD = 256, 72, 104
+
+
+class Avro(TableFormat):
+    extension = ".avro"
+
+    def __init__(self, settings: OutputSettings, limit: int) -> None:
+        super().__init__(settings, limit, limit)
+        self._compression = settings.compression
+        self._level = settings.compression_level
+
+    def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
+        return typed_blocks(records, rejects, _SUBSTITUTES)
+
+    def overhead(self, leaves: Iterable[Path]) -> int:
+        steps = [step or "" for path in leaves for step in path]
+        names = 2 * len(msgspec.json.encode("".join(steps))) + _LEVEL_OVERHEAD * len(steps)
+        return _FILE_OVERHEAD + _COLUMN_OVERHEAD * sum(1 for _ in leaves) + names
+
+    def write(
+        self, chunks: Iterable[pa.StructArray], kind: pa.StructType, *, bare: bool
+    ) -> Content:
+        compression = "none" if bare else self._compression
+        sync = os.urandom(16)
+        schema = msgspec.json.encode(schema_of(kind))
+        metadata = (b"avro.schema", schema, b"avro.codec", _CODECS[compression])
+        parts = [b"".join([b"Obj\x01", long(2), *map(_sized, metadata), long(0), sync])]
+        for chunk in chunks:
+            data = _compressed(encode(chunk), compression, self._level)
+            parts += [long(len(chunk)) + long(len(data)), data, sync]
+        return Content(parts, 0, sum(map(len, parts)))
+
+
+def _sized(data: bytes) -> bytes:
+    return long(len(data)) + data
+
+
+def _compressed(data: bytes, compression: str, level: int | None) -> bytes:
+    if compression == "snappy":
+        return bytes(cramjam.snappy.compress_raw(data)) + zlib.crc32(data).to_bytes(4)
+    stream = compressor(compression, level)
+    packed = stream.compress(data) + stream.finish()
+    return packed[_GZIP_HEADER:-_GZIP_TRAILER] if compression == "gzip" else packed

@@ -1,0 +1,111 @@
+"""CSV, from each field's exact text."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..compression.writing import EXTENSIONS, sure_to_fit
+from ..config.output import OutputSettings
+from ..records.arrays import bytes_of, joined, literal, whole
+from ..records.base import Records
+from ..records.nested import Path
+from ..records.rejects import Rejects
+from ..records.rows import Rows
+from .base import Content
+from .stream import Stream
+from .table_format import Block, TableFormat, no_columns
+
+_FORMULA = r"(?s)^(?:=|[-+@\t\r].*(?:[|!=]|\pL\())"
+_FORMULA_SIGNS = (b"=", b"|", b"!", b"(")
+_ZERO = pa.scalar(0, pa.int32())
+_NULL_AS_EMPTY = pc.JoinOptions("replace", "")
+
+
+class Csv(TableFormat):
+    def __init__(self, settings: OutputSettings, limit: int) -> None:
+        super().__init__(settings, limit, sure_to_fit(settings.compression, limit))
+        self.extension = ".csv" + EXTENSIONS[settings.compression]
+        self._new_stream = partial(Stream, settings.compression, settings.compression_level, limit)
+        self._options = settings.csv
+        marks = '"\r\n' + settings.csv.delimiter
+        self._marks = [mark.encode() for mark in marks]
+        self._needs_quotes = "^$|[" + "".join(f"\\x{{{ord(mark):x}}}" for mark in marks) + "]"
+
+    def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
+        return [self._block(rows) for rows in records.text_rows(rejects) if rows.count], False
+
+    def overhead(self, leaves: Iterable[Path]) -> int:
+        names = [str(name) for (name,) in leaves]
+        header = 2 * len("".join(names).encode()) if self._options.header else 0
+        return 32 + header + len(names) * (3 + 2 * len(self._marks[-1]))
+
+    def write(
+        self, chunks: Iterable[pa.StructArray], kind: pa.StructType, *, bare: bool
+    ) -> Content:
+        stream = self._new_stream()
+        if self._options.header:
+            (names,) = self._cells([pa.array(kind.names, pa.string())])
+            header = self._options.delimiter.join(names.to_pylist()) + self._options.line_end
+            stream.write(header.encode())
+        for chunk in chunks:
+            stream.write(self._lines(chunk.flatten()))
+        return stream.finish(0)
+
+    def _block(self, rows: Rows) -> Block:
+        if not rows.table.num_columns:
+            return no_columns(rows.numbers)
+        cells = self._cells(list(map(whole, rows.table.columns)))
+        return pa.StructArray.from_arrays(cells, rows.table.column_names), rows.numbers
+
+    def _cells(self, columns: list[pa.Array]) -> list[pa.Array]:
+        """Escapes and quotes, in one go, all the columns that need it."""
+        chosen = self._unplain(columns)
+        if not chosen:
+            return columns
+        cells = pa.concat_arrays([columns[index] for index in chosen])
+        data = bytes_of(cells)
+        if self._may_hold_formula(data):
+            cells = _changed(cells, pc.match_substring_regex(cells, _FORMULA), "'", "")
+        if b'"' in data:
+            cells = pc.replace_substring(cells, '"', '""')
+        if self._options.quote == "all":
+            cells = joined('"', cells, '"')
+        else:
+            cells = _changed(cells, pc.match_substring_regex(cells, self._needs_quotes), '"', '"')
+        count = len(columns[0])
+        done = {index: cells.slice(at * count, count) for at, index in enumerate(chosen)}
+        return [done.get(index, column) for index, column in enumerate(columns)]
+
+    def _unplain(self, columns: list[pa.Array]) -> list[int]:
+        """The columns in which some cell may need quotes or an apostrophe."""
+        if self._options.quote == "all":
+            return list(range(len(columns)))
+        empty = pc.equal(pc.binary_length(pa.chunked_array(columns)), _ZERO)
+        empty, count = whole(empty), len(columns[0])
+        return [
+            index
+            for index, data in enumerate(map(bytes_of, columns))
+            if any(map(data.__contains__, self._marks))
+            or self._may_hold_formula(data)
+            or empty.slice(index * count, count).true_count
+        ]
+
+    def _may_hold_formula(self, data: bytes) -> bool:
+        return self._options.formulas == "escape" and any(map(data.__contains__, _FORMULA_SIGNS))
+
+    def _lines(self, columns: list[pa.Array]) -> bytes:
+        # Most readers skip an empty line, and would lose the record.
+        last = pc.coalesce(columns[-1], literal('""' if len(columns) == 1 else ""))
+        cells = [*columns[:-1], joined(last, self._options.line_end)]
+        delimiter = literal(self._options.delimiter)
+        return bytes_of(pc.binary_join_element_wise(*cells, delimiter, options=_NULL_AS_EMPTY))
+
+
+def _changed(cells: pa.Array, chosen: pa.Array, before: str, after: str) -> pa.Array:
+    if not chosen.true_count:
+        return cells
+    if chosen.false_count == 0:
+        return joined(before, cells, after)
+    return pc.if_else(chosen, joined(before, cells, after), cells)

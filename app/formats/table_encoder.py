@@ -1,0 +1,159 @@
+"""Holds rows until their file's columns are known, and cuts files by measuring them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from ..records.lines import BLOCK_BYTES
+from ..records.nested import conform, widest_type
+from .base import Content
+from .layout import Layout
+
+_FULL_ENOUGH, _AIM = 0.85, 0.94
+_SAMPLE_BYTES = 2 * BLOCK_BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class TablePiece:
+    chunks: list[pa.StructArray]
+    layout: Layout
+    size: int
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.chunks))
+
+
+class _Run(NamedTuple):
+    rows: pa.StructArray
+    size: float
+
+    def part(self, start: int, count: int) -> "_Run":
+        rows = self.rows.slice(start, count)
+        return _Run(rows, self.size * len(rows) / len(self.rows))
+
+
+class TableEncoder:
+    def __init__(
+        self,
+        encode: Callable[[list[pa.StructArray], bool], Content],
+        limit: int,
+        *,
+        keep_whole: bool,
+    ) -> None:
+        """`keep_whole` cuts nothing before it is certain that all the rows need several files."""
+        self._encode = encode
+        self._limit = limit
+        self._keep_whole = keep_whole
+        self._held: list[_Run] = []
+        self._size = 0.0
+        self._rows = 0
+        self._size_per_file = float(limit)
+        """How many held bytes the last measurement says will fill a file."""
+        self._measured = False
+
+    @property
+    def room(self) -> int:
+        return max(0, int(self._size_per_file - self._size))
+
+    def write(self, pieces: Sequence[TablePiece]) -> list[Content]:
+        for run in _in_blocks(pieces):
+            self._held.append(run)
+            self._size += run.size
+            self._rows += len(run.rows)
+        files = []
+        while not self._keep_whole and self._is_full() and (file := self._cut(last=False)):
+            files.append(file)
+        return files
+
+    def finish(self) -> list[Content]:
+        files = []
+        while self._held and (file := self._cut(last=True)):
+            files.append(file)
+        return files
+
+    def _is_full(self) -> bool:
+        if not self._measured and self._size >= max(self._size_per_file, 2 * _SAMPLE_BYTES):
+            self._measure(self._rows_in(_SAMPLE_BYTES))
+        return self._size >= self._size_per_file
+
+    def _cut(self, *, last: bool) -> Content | None:
+        """The next file; None if it would be far from full, and more rows may come."""
+        fits, too_many, best = 0, self._rows + 1, None
+        count = self._rows_in(self._size_per_file * _AIM)
+        if last and (not self._measured or self._size <= self._size_per_file):
+            count = self._rows
+        for attempt in range(self._rows):
+            file = self._measure(count)
+            if file.size > self._limit:
+                too_many = count
+            else:
+                fits, best = count, file
+            if too_many - fits == 1 or _FULL_ENOUGH <= file.size / self._limit <= 1:
+                break
+            # Rows of very uneven size defeat the rule of three; halving always ends.
+            guess = int(count * _AIM * self._limit / file.size)
+            if attempt >= 3:
+                guess = min((fits + too_many) // 2, 2 * count)
+            count = min(max(guess, fits + 1), too_many - 1)
+        if best and not last and fits == self._rows and best.size < _FULL_ENOUGH * self._limit:
+            return None
+        best = best or self._encode([run.rows for run in self._split(1)[0]], True)
+        self._held = self._split(best.records)[1]
+        self._rows -= best.records
+        self._size = sum(run.size for run in self._held)
+        return best
+
+    def _measure(self, count: int) -> Content:
+        runs, _ = self._split(count)
+        file = self._encode([run.rows for run in runs], False)
+        self._size_per_file = sum(run.size for run in runs) * self._limit / file.size
+        self._measured = True
+        return file
+
+    def _rows_in(self, size: float) -> int:
+        count = 0
+        for run in self._held:
+            if run.size > size:
+                return max(1, count + int(len(run.rows) * size / run.size))
+            count += len(run.rows)
+            size -= run.size
+        return count
+
+    def _split(self, count: int) -> tuple[list[_Run], list[_Run]]:
+        for index, run in enumerate(self._held):
+            if count < len(run.rows):
+                front = self._held[:index] + [run.part(0, count)] * bool(count)
+                return front, [run.part(count, len(run.rows)), *self._held[index + 1 :]]
+            count -= len(run.rows)
+        return self._held, []
+
+
+def _in_blocks(pieces: Sequence[TablePiece]) -> Iterator[_Run]:
+    """Joins small chunks and cuts large ones, so that each is worth a call and none takes long."""
+    small: list[_Run] = []
+    size = 0.0
+    for piece in pieces:
+        for chunk in filter(len, piece.chunks):
+            run = _Run(chunk, chunk.nbytes + len(chunk))
+            if small and size + run.size > 2 * BLOCK_BYTES:
+                yield _concatenated(small)
+                small, size = [], 0
+            if run.size > 2 * BLOCK_BYTES:
+                step = max(1, int(len(chunk) * BLOCK_BYTES / run.size))
+                yield from (run.part(start, step) for start in range(0, len(chunk), step))
+            else:
+                small.append(run)
+                size += run.size
+    if small:
+        yield _concatenated(small)
+
+
+def _concatenated(runs: list[_Run]) -> _Run:
+    if len(runs) == 1:
+        return runs[0]
+    kind = widest_type(run.rows.type for run in runs)
+    rows = pa.concat_arrays([conform(run.rows, kind) for run in runs])
+    return _Run(rows, rows.nbytes + len(rows))

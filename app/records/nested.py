@@ -1,0 +1,109 @@
+"""Nested Arrow arrays and their types: walking them, and finding one type for several."""
+
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Path = tuple[str | None, ...]
+"""The way to a nested field: a name for each object, and None for each list."""
+
+
+def running_total(values: pa.Array) -> pa.Array:
+    """0, and then the sum of the values so far, with nulls counted as 0."""
+    zero = pa.scalar(0, values.type)
+    sums = pc.cumulative_sum_checked(pc.coalesce(values, zero))
+    return pa.concat_arrays([pa.repeat(zero, 1), sums])
+
+
+def null_mask(array: pa.Array) -> pa.Array | None:
+    return array.is_null() if array.null_count else None
+
+
+def items_of(lists: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """The offsets and the items of any kind of list or map, without what a null or a slice hides."""
+    if pa.types.is_map(lists.type):
+        lists = lists.view(pa.list_(lists.type.field(0)))
+    return running_total(pc.list_value_length(lists).cast(pa.int32())), lists.flatten()
+
+
+def nodes(array: pa.Array, path: Path = ()) -> Iterator[tuple[Path, pa.Array, pa.DataType]]:
+    """An array and every array inside it, outermost first."""
+    kind = array.type
+    yield path, array, kind
+    if isinstance(kind, pa.StructType):
+        for index, name in enumerate(kind.names):
+            yield from nodes(array.field(index), (*path, name))
+    elif kind.num_fields:
+        yield from nodes(array.values, (*path, None))
+
+
+def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """The type that holds the values of both, if there is one; fields keep their order.
+
+    int64 beside float64 gives float64: the caller must see to it that this is exact.
+    """
+    if first == second or pa.types.is_null(second):
+        return first
+    if pa.types.is_null(first):
+        return second
+    if first.id != second.id:
+        numbers = (pa.int64(), pa.float64())
+        return pa.float64() if first in numbers and second in numbers else None
+    if pa.types.is_struct(first):
+        return _common_struct(first, second)
+    if pa.types.is_list(first):
+        item = common_type(first.value_type, second.value_type)
+        return None if item is None else pa.list_(item)
+    return None
+
+
+def widest_type(kinds: Iterable[pa.DataType]) -> pa.DataType:
+    """The common type of several that are known to have one."""
+    widest = pa.null()
+    for kind in kinds:
+        widest = common_type(widest, kind)
+        assert widest is not None
+    return widest
+
+
+def _common_struct(first: pa.StructType, second: pa.StructType) -> pa.StructType | None:
+    others = dict(zip(second.names, second, strict=True))
+    fields = []
+    for field in first:
+        other = others.pop(field.name, None)
+        if other is None:
+            fields.append(field.with_nullable(True))
+        elif field.equals(other):
+            fields.append(field)
+        elif (kind := common_type(field.type, other.type)) is not None:
+            fields.append(pa.field(field.name, kind, field.nullable or other.nullable))
+        else:
+            return None
+    return pa.struct(fields + [field.with_nullable(True) for field in others.values()])
+
+
+def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Gives an array a type from `common_type`; fields that it lacks are null."""
+    if array.type == kind:
+        return array
+    return array.cast(options=pc.CastOptions(kind, allow_float_truncate=True))
+
+
+def retyped(kind: pa.DataType, old: pa.DataType, new: pa.DataType) -> pa.DataType:
+    """A type with `new` wherever it has `old`."""
+    if isinstance(kind, pa.StructType):
+        return pa.struct([field.with_type(retyped(field.type, old, new)) for field in kind])
+    if isinstance(kind, pa.MapType):
+        return pa.map_(kind.key_type, retyped(kind.item_type, old, new))
+    if isinstance(kind, pa.ListType):
+        return pa.list_(retyped(kind.value_type, old, new))
+    return new if kind == old else kind
+
+
+def reaches(arrays: list[pa.Array], bound: int) -> bool:
+    """Whether any number in these arrays of one type is at least `bound` away from 0."""
+    if not arrays:
+        return False
+    ends = pc.min_max(pa.chunked_array(arrays)).as_py()
+    return any(abs(end or 0) >= bound for end in ends.values())
