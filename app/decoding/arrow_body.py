@@ -33,13 +33,13 @@ def decode(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
 
 
 def _read(reader: pa.RecordBatchReader, size: int, options: Options) -> ArrowRecords:
-    schema = plain_schema(reader.schema)
+    coded, schema = plain_schema(reader.schema, coded=True), plain_schema(reader.schema)
     batches = _checked(reader, size, options)
     joined, count = [], 0
     while some := list(islice(batches, _JOINED_BATCHES)):
         count += sum(batch.num_rows for batch in some)
         if schema.names:
-            plain = [_cast(batch, schema) for batch in some]
+            plain = [_cast(_cast(batch, coded), schema) for batch in some]
             joined.append(pa.concat_batches(plain) if len(plain) > 1 else plain[0])
     return ArrowRecords(pa.Table.from_batches(joined, schema), range(1, count + 1))
 
@@ -59,6 +59,8 @@ def _checked(reader: pa.RecordBatchReader, size: int, options: Options) -> Itera
 
 
 def _cast(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    if batch.schema.equals(schema, check_metadata=True):
+        return batch
     pairs = zip(batch.columns, schema.types, strict=True)
     columns = [column if column.type == kind else column.cast(kind) for column, kind in pairs]
     return pa.RecordBatch.from_arrays(columns, schema=schema)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,34 +16,41 @@ _DICTIONARY_REUSE = 64
 """A dictionary is checked again for each batch that uses it, so each use counts for a share."""
 
 
-def plain_schema(schema: pa.Schema) -> pa.Schema:
-    """The same types, without dictionaries, views, metadata or a promise of no nulls."""
+def plain_schema(schema: pa.Schema, *, coded: bool = False) -> pa.Schema:
+    """The same types, without dictionaries, views, metadata or a promise of no nulls.
+
+    `coded` keeps dictionaries: Arrow decodes one of views only by way of one of plain strings.
+    """
     check_columns(count_leaves(schema))
-    return pa.schema(_plain_fields(schema, None, 0))
+    return pa.schema(_plain_fields(schema, None, 0, coded))
 
 
-def _plain_fields(fields: Iterable[pa.Field], column: str | None, depth: int) -> list[pa.Field]:
-    plain = [pa.field(f.name, _plain(f.type, column or f.name, depth)) for f in fields]
+def _plain_fields(
+    fields: Iterable[pa.Field], column: str | None, depth: int, coded: bool
+) -> list[pa.Field]:
+    plain = [pa.field(f.name, _plain(f.type, column or f.name, depth, coded)) for f in fields]
     for name, count in Counter(field.name for field in plain).items():
         if count > 1:
             raise UnfitError(f"the Arrow schema has two fields named {name!r}", field=column)
     return plain
 
 
-def _plain(kind: pa.DataType, column: str, depth: int) -> pa.DataType:
+def _plain(kind: pa.DataType, column: str, depth: int, coded: bool) -> pa.DataType:
     if depth > MAX_DEPTH:
         raise TooLargeError(f"nests more than {MAX_DEPTH} levels deep", field=column)
+    inner = partial(_plain, column=column, depth=depth + 1, coded=coded)
     if types.is_struct(kind):
-        return pa.struct(_plain_fields(kind, column, depth + 1))
+        return pa.struct(_plain_fields(kind, column, depth + 1, coded))
     if types.is_map(kind):
-        return pa.map_(*(_plain(t, column, depth + 1) for t in (kind.key_type, kind.item_type)))
+        return pa.map_(inner(kind.key_type), inner(kind.item_type))
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        return pa.list_(_plain(kind.value_type, column, depth + 1))
+        return pa.list_(inner(kind.value_type))
     if isinstance(kind, pa.BaseExtensionType):
         if kind in (pa.uuid(), pa.json_()):
             return kind
-        return pa.bool_() if kind == pa.bool8() else _plain(kind.storage_type, column, depth)
-    return _plain_leaf(kind, column)
+        return pa.bool_() if kind == pa.bool8() else inner(kind.storage_type)
+    leaf = _plain_leaf(kind, column)
+    return pa.dictionary(kind.index_type, leaf) if coded and types.is_dictionary(kind) else leaf
 
 
 def _plain_leaf(kind: pa.DataType, column: str) -> pa.DataType:
@@ -95,7 +103,7 @@ def _decoded_size(values: pa.DictionaryArray) -> int:
     size = dictionary.get_total_buffer_size() // _DICTIONARY_REUSE
     if dictionary.type in _VIEWS:
         lengths = _view_lengths(dictionary)
-        size += pc.sum(lengths, min_count=0).as_py() // _DICTIONARY_REUSE
+        size += pc.sum(lengths, min_count=0).as_py()
     elif dictionary.type in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
         lengths = pc.abs(pc.binary_length(dictionary))
     else:
