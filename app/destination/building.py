@@ -1,14 +1,40 @@
 """Puts a destination together from its settings."""
 
-from ..config.destination import SftpDestination
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..config.http_destination import AnyDestination, HttpDestination
 from ..metrics import DestinationMetrics, Metrics
 from ..threads import offload
 from .destination import Destination
 from .health import Health
 from .sftp_lander import SftpLander, dialler
 
+T = TypeVar("T")
 
-def build_destination(settings: SftpDestination, metrics: Metrics) -> Destination:
+
+def build_destination(settings: AnyDestination, metrics: Metrics) -> Destination:
     health = Health(settings.id, DestinationMetrics(metrics, settings.id))
+    if isinstance(settings, HttpDestination):
+        from .http_lander import HttpLander  # httpx is slow to import
+
+        poster = HttpLander(settings, health, offload)
+        return Destination(settings.pool, poster, health, _InOrder())
     lander = SftpLander(settings, health, dialler(settings, health), offload)
     return Destination(settings, lander, health, offload)
+
+
+class _InOrder:
+    """Offloads work and gives results in the order asked, so no small batch overtakes a large."""
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+
+    async def __call__(self, work: Callable[[], T], /) -> T:
+        result = asyncio.ensure_future(offload(work))
+        try:
+            async with self._turn:
+                return await result
+        finally:
+            result.cancel()

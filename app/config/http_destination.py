@@ -1,0 +1,125 @@
+"""The settings of a destination that posts records to a URL."""
+
+import re
+import ssl
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, field_validator
+
+from .columns import ColumnRules
+from .control_file import SecretValue
+from .credentials import Credential, SecretPlace
+from .destination import PoolSettings, SftpDestination
+from .values import GIB, KIB, MIB, TIB, Id, Size, between
+from .web import check_header_value, check_url
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_OWN_HEADERS = {
+    "accept-encoding",
+    "connection",
+    "content-encoding",
+    "content-length",
+    "idempotency-key",
+    "transfer-encoding",
+    "x-destination-prefix",
+}
+
+
+def _sendable(secret: SecretPlace) -> SecretPlace:
+    check_header_value(secret.read().strip())
+    return secret
+
+
+def _header_value(given: Any, info: ValidationInfo) -> str | SecretValue:
+    if isinstance(given, dict):
+        secret = SecretValue.model_validate(given, context=info.context)
+        _sendable(secret.credential)
+        return secret
+    if isinstance(given, bool) or not isinstance(given, str | int):
+        raise ValueError("must be text in quotes, or {credential: ...}")
+    return check_header_value(str(given))
+
+
+HeaderValue = Annotated[
+    str | SecretValue, PlainValidator(_header_value, json_schema_input_type=str | int | SecretValue)
+]
+
+
+class _BodyPool(PoolSettings):
+    """A writer pool whose files are request bodies, each with the records of one batch."""
+
+    @property
+    def merges_batches(self) -> bool:
+        return False
+
+    @property
+    def keeps_record_type(self) -> bool:
+        return True
+
+
+class HttpDestination(ColumnRules):
+    type: Literal["http"]
+    id: Id
+    """The destination's name in URLs, logs and metrics."""
+    url: str = Field(repr=False)
+    """Where NDJSON is posted. Logs and answers name only its host."""
+    token: Annotated[Credential, AfterValidator(_sendable)] | None = None
+    """Sent as Authorization: Bearer."""
+    headers: dict[str, HeaderValue] = Field(default={}, repr=False)
+    """More request headers; a value is text or {credential: ...}."""
+    ca_file: Path | None = None
+    """The certificates to trust for https, in place of the system's."""
+    max_batch_bytes: Annotated[Size, between(KIB, GIB, size=True)] = MIB
+    """The largest request body, before compression. A record must fit in it."""
+    compression: Literal["none", "gzip", "zstd"] = "none"
+    """The Content-Encoding of each body."""
+    buffer_bytes: Annotated[Size, between(4 * MIB, 32 * TIB, size=True)] = 256 * MIB
+    """Memory for records that have not been acknowledged."""
+    stall_after_secs: Annotated[int, between(1, 3600)] = 30
+    """How long the receiver may be silent, and how long a wait for buffer room may take."""
+    retry_for_secs: Annotated[float, between(0, 3600)] = 30
+    """How long a body is posted again after its first failure."""
+
+    @property
+    def pool(self) -> PoolSettings:
+        """The same, as the writer pool sees it. The lander compresses, so the pool does not."""
+        shared = PoolSettings.model_fields.keys() & type(self).model_fields.keys()
+        return _BodyPool.model_construct(
+            **{name: getattr(self, name) for name in shared - {"compression"}},
+            compression="none",
+            extension="",
+            prefix="",
+            max_object_bytes=self.max_batch_bytes,
+        )
+
+    @field_validator("url")
+    @classmethod
+    def _can_be_posted_to(cls, url: str) -> str:
+        check_url(url)
+        return url
+
+    @field_validator("headers")
+    @classmethod
+    def _names_are_free(cls, headers: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        taken = _OWN_HEADERS | ({"authorization"} if info.data.get("token") else set())
+        for name in headers:
+            if not _HEADER_NAME.fullmatch(name):
+                raise ValueError("a header's name holds no space or colon; write `Name: value`")
+            if name.lower() in taken:
+                raise ValueError(f"{name} is given twice, or is set by sftpost itself")
+            taken.add(name.lower())
+        return headers
+
+    @field_validator("ca_file")
+    @classmethod
+    def _holds_certificates(cls, path: Path | None) -> Path | None:
+        try:
+            if path:
+                ssl.create_default_context(cafile=path)
+        except OSError:
+            raise ValueError("must be a readable file of PEM certificates") from None
+        return path
+
+
+AnyDestination = Annotated[SftpDestination | HttpDestination, Field(discriminator="type")]
