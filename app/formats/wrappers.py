@@ -4,6 +4,8 @@ from typing import Protocol
 
 from ..config.output import OutputSettings
 from .base import Content
+from .encryption import Encrypted
+from .zip import Zip
 
 
 class Wrapper(Protocol):
@@ -19,4 +21,9 @@ class Wrapper(Protocol):
 
 def wrappers_for(settings: OutputSettings) -> list[Wrapper]:
     """Innermost first."""
-    return []
+    wrappers: list[Wrapper] = []
+    if settings.compression == "zip":
+        wrappers.append(Zip(encrypted=settings.encrypt is not None))
+    if settings.encrypt:
+        wrappers.append(Encrypted(settings.encrypt, settings.max_object_bytes))
+    return wrappers

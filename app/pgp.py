@@ -1,0 +1,250 @@
+"""OpenPGP: encrypting files for a partner, and decrypting theirs.
+
+pysequoia holds the GIL while it works, about 30 ms for each megabyte, which would freeze the
+event loop. So all but small jobs run in a child process, which runs `serve_parent`.
+Keys and data reach it through a pipe, and no plain text is written to disk while encrypting.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import pysequoia
+from pysequoia.packet import Packet, PacketPile, SignatureType, Tag
+
+from .errors import SftpostError
+
+T = TypeVar("T")
+
+_INLINE_BYTES = 2**19
+_CHUNK_BYTES = 2**20
+_NEVER = datetime.max.replace(tzinfo=UTC)
+_KEY_TAGS = (Tag.PublicKey, Tag.PublicSubkey)
+
+
+class PgpError(SftpostError):
+    """A key or a message cannot be used. About a key, it reads well after the setting's name."""
+
+
+@dataclass(frozen=True)
+class PrivateKey:
+    """A secret key, armored or binary, and what unlocks it."""
+
+    data: bytes = field(repr=False)
+    passphrase: str | None = field(default=None, repr=False)
+
+
+def check_public_key(public_key: bytes) -> None:
+    """Raises unless files can be encrypted, now, to each of the keys in `public_key`."""
+    for certificate, expiry in _recipients(public_key):
+        if expiry <= datetime.now(UTC):
+            raise PgpError(
+                f"the key {certificate.fingerprint.upper()} expired on {expiry:%Y-%m-%d}; "
+                "ask the partner for a current one"
+            )
+
+
+def check_signing_key(key: PrivateKey) -> None:
+    _signer(key)
+
+
+def check_decryption_key(key: PrivateKey) -> None:
+    next(_decryptors(key))
+
+
+def encrypt(
+    chunks: Sequence[bytes], public_key: bytes, signer: PrivateKey | None, *, armor: bool
+) -> list[bytes]:
+    """Blocks until it is done, so call it in a thread."""
+    check_public_key(public_key)
+    if sum(map(len, chunks)) > _INLINE_BYTES:
+        return _in_child(("encrypt", public_key, signer, armor), chunks)
+    with _explained("could not encrypt"):
+        return [pysequoia.encrypt(b"".join(chunks), *_parties(public_key, signer), armor=armor)]
+
+
+def decrypt_file(source: Path, target: Path, key: PrivateKey) -> None:
+    """Leaves `target` only if all of `source` is intact. Signatures are not verified.
+
+    Blocks until it is done, so call it in a thread.
+    """
+    try:
+        _in_child(("decrypt", str(source), str(target), key), [])
+    except BaseException:
+        target.unlink(missing_ok=True)
+        raise
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise PgpError(f"{what}: {reason}") from None
+
+
+def _parties(public_key: bytes, signer: PrivateKey | None) -> tuple[list[Any], Any]:
+    return [certificate for certificate, _ in _recipients(public_key)], signer and _signer(signer)
+
+
+@lru_cache(maxsize=64)
+def _recipients(public_key: bytes) -> list[tuple[pysequoia.Cert, datetime]]:
+    with suppress(RuntimeError):
+        if certificates := pysequoia.Cert.split_bytes(public_key.removeprefix(BOM_UTF8)):
+            return [(certificate, _usable_until(certificate)) for certificate in certificates]
+    raise PgpError("is not an OpenPGP public key; `gpg --export --armor NAME` writes one")
+
+
+def _usable_until(certificate: pysequoia.Cert) -> datetime:
+    """pysequoia encrypts to expired and revoked keys without a word, so we look for ourselves."""
+    name = f"the key {certificate.fingerprint.upper()}"
+    try:
+        expiry = certificate.expiration or _NEVER
+    except RuntimeError as error:
+        fault = "is self-signed with SHA-1" if "SHA1" in str(error) else "is too weak or not valid"
+        raise PgpError(f"{name} {fault}; ask the partner to renew it") from None
+    if certificate.is_revoked:
+        raise PgpError(f"{name} is revoked; ask the partner for a current one")
+    try:
+        sample = pysequoia.encrypt(b"", [certificate], armor=False)
+    except RuntimeError:
+        raise PgpError(
+            f"{name} has no usable encryption subkey; ask the partner for a key that has"
+        ) from None
+    addressed = b"".join(p.body for p in PacketPile.from_bytes(sample) if p.tag == Tag.PKESK)
+    ends = [end for key_id, end in _subkey_ends(certificate).items() if key_id in addressed]
+    return min(expiry, max(ends, default=_NEVER))
+
+
+def _subkey_ends(certificate: pysequoia.Cert) -> dict[bytes, datetime]:
+    """When each subkey expires, by its newest binding."""
+    bindings = []
+    for packet in PacketPile.from_bytes(bytes(certificate)):
+        if packet.tag in _KEY_TAGS:
+            key = packet
+        elif packet.signature_type == SignatureType.SubkeyBinding:
+            life = packet.key_validity_period
+            end = key.key_created + life if life else _NEVER
+            bindings.append((packet.signature_created, bytes.fromhex(key.key_id), end))
+    return {key_id: end for _, key_id, end in sorted(bindings)}
+
+
+@lru_cache(maxsize=64)  # unlocking is slow by design
+def _signer(key: PrivateKey) -> pysequoia.PySigner:
+    return _unlock(_secret(key), key, pysequoia.Tsk.signer, "sign")
+
+
+def _decryptors(key: PrivateKey) -> Iterator[pysequoia.PyDecryptor]:
+    """pysequoia uses only a key's first subkey, so after that each is offered alone."""
+    secret = _secret(key)
+    yield _unlock(secret, key, pysequoia.Tsk.decryptor, "decrypt")
+    groups: list[list[Packet]] = [[]]
+    for packet in PacketPile.from_bytes(bytes(secret)):
+        if packet.tag in (Tag.SecretSubkey, Tag.PublicSubkey):
+            groups.append([])
+        groups[-1].append(packet)
+    primary, *subkeys = groups
+    for subkey in subkeys if len(subkeys) > 1 else ():
+        with suppress(PgpError):
+            alone = pysequoia.Tsk.from_packets(primary + subkey)
+            yield _unlock(alone, key, pysequoia.Tsk.decryptor, "decrypt")
+
+
+def _decrypt(source: str, target: str, key: PrivateKey) -> None:
+    with _explained("is damaged, is not OpenPGP, or uses bzip2 or a weak cipher"):
+        for decryptor in _decryptors(key):
+            try:
+                pysequoia.decrypt_file(source, target, decryptor)
+                return
+            except RuntimeError as error:
+                if "No key to decrypt" not in str(error):
+                    raise
+    raise PgpError("is not encrypted to this privateKey")
+
+
+def _secret(key: PrivateKey) -> pysequoia.Tsk:
+    with suppress(RuntimeError):
+        if secret := pysequoia.Cert.from_bytes(key.data.removeprefix(BOM_UTF8)).secrets:
+            return secret
+    raise PgpError(
+        "is not one OpenPGP private key; `gpg --export-secret-keys --armor NAME` writes one"
+    )
+
+
+def _unlock(
+    secret: pysequoia.Tsk, key: PrivateKey, use: Callable[[pysequoia.Tsk, str | None], T], verb: str
+) -> T:
+    for passphrase in (None, key.passphrase):
+        try:
+            return use(secret, passphrase)
+        except RuntimeError as error:
+            if passphrase is None and "is encrypted" not in str(error):
+                raise PgpError(f"has no key that can {verb}: expired, revoked or weak") from None
+    raise PgpError(
+        "is locked, and passphrase " + ("does not unlock it" if key.passphrase else "is not set")
+    )
+
+
+def _in_child(job: tuple[Any, ...], chunks: Iterable[bytes]) -> list[bytes]:
+    request = pickle.dumps(job)
+    with (
+        _explained("could not start a process for OpenPGP"),
+        subprocess.Popen(  # noqa: S603 - this very module
+            [sys.executable, "-P", "-c", f"import {__name__} as pgp; pgp.serve_parent()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "RUST_BACKTRACE": "0"},
+            start_new_session=True,  # Ctrl-C must not end a file that shutdown waits for
+        ) as child,
+    ):
+        assert child.stdout
+        assert child.stderr
+        parts = [len(request).to_bytes(4), request, *chunks]
+        feeder = threading.Thread(target=_feed, args=(child.stdin, parts))
+        feeder.start()
+        output = list(iter(partial(child.stdout.read, _CHUNK_BYTES), b""))
+        complaint = child.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+        feeder.join()
+    if child.returncode:
+        raise PgpError(complaint or f"the OpenPGP process ended with status {child.returncode}")
+    return output
+
+
+def _feed(pipe: IO[bytes], parts: list[bytes]) -> None:
+    with suppress(BrokenPipeError), pipe:  # the child's exit status tells
+        pipe.writelines(parts)
+
+
+def _read_exactly(count: int) -> bytes:
+    """Unbuffered, as the library reads the rest of the input."""
+    data = b""
+    while len(data) < count and (more := os.read(0, count - len(data))):
+        data += more
+    return data
+
+
+def serve_parent() -> None:
+    """The child's side of `_in_child`."""
+    job = pickle.loads(_read_exactly(int.from_bytes(_read_exactly(4))))  # noqa: S301 - our parent's
+    try:
+        match job:
+            case "encrypt", public_key, signer, armor:
+                with _explained("could not encrypt"):
+                    parties = _parties(public_key, signer)
+                    pysequoia.encrypt_file("/dev/stdin", "/dev/stdout", *parties, armor=armor)
+            case "decrypt", source, target, key:
+                _decrypt(source, target, key)
+    except PgpError as error:
+        sys.exit(str(error))
