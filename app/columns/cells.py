@@ -99,12 +99,25 @@ def parse(column: Column, texts: pa.Array, found: RowFaults) -> tuple[pa.Array, 
     if column.type == "string":
         return texts, texts
     if kind.plain:
-        odd = pc.invert(pc.match_substring_regex(texts, f"^(?:{kind.plain})$"))
-        plain = _respelled(column, texts, odd, found)
         with suppress(pa.ArrowInvalid):  # well spelled but impossible, as 30 February is
+            plain = _respelled(column, *_shortcut(kind, texts), found)
             return kind.values(plain), plain
     plain = _respelled(column, texts, texts.is_valid(), found)
     return kind.values(plain), plain
+
+
+def _shortcut(kind: Kind, texts: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """The texts with the usual spellings made plain, and which of them are still not."""
+    plain = f"^(?:{kind.plain})$"
+    if kind.always_respell:
+        odd = texts.is_valid()
+    else:
+        odd = pc.invert(pc.match_substring_regex(texts, plain))
+    if not kind.shortcut or not odd.true_count:
+        return texts, odd
+    respelled = kind.shortcut(texts)
+    done = pc.and_(odd, pc.match_substring_regex(respelled, plain)).fill_null(False)
+    return pc.if_else(done, respelled, texts), pc.and_not(odd, done)
 
 
 def _respelled(column: Column, texts: pa.Array, chosen: pa.Array, found: RowFaults) -> pa.Array:

@@ -5,6 +5,7 @@ import re
 from decimal import Context, Decimal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .kind import Kind, MisfitError
 
@@ -55,17 +56,27 @@ def _double(text: str) -> str:
     return plain
 
 
+def _unpadded(texts: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(pc.ascii_trim(texts, " "), r"^\+?0*(\d)", r"\1")
+
+
+def _unpadded_integers(texts: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(_unpadded(texts), r"(\d)\.00?$", r"\1")
+
+
 INT64 = Kind(
     pa.int64(),
     "int64, a whole number such as -42",
     r"0|-?(?:[1-9]\d{0,17}|[1-8]\d{18})",
     _integer,
+    shortcut=_unpadded_integers,
 )
 FLOAT64 = Kind(
     pa.float64(),
     "float64, a number such as -1234.5",
     r"-?(?:0|[1-9]\d{0,14})(?:\.\d{1,30})?(?:[eE][+-]?\d\d?)?",
     _double,
+    shortcut=_unpadded,
 )
 
 
@@ -78,4 +89,5 @@ def decimal(precision: int, scale: int) -> Kind:
         f"and {scale} after it",
         "-?" + integer + (rf"(?:\.\d{{1,{scale}}})?" if scale else ""),
         lambda text: _fixed(text, before, scale),
+        shortcut=_unpadded,
     )

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import TypeVar
 
@@ -74,9 +75,14 @@ class ShapedJson(LineRecords):
         if inferred.count < len(declared.numbers):
             kept, _ = _Numbers([inferred.numbers]).among(range(len(self.numbers)), self.numbers)
             declared = declared.take(pa.array(kept, pa.uint32()))
-        columns = {name: declared.table[name] for name in self._declared}
-        columns |= {n: inferred.table[n] for n in inferred.table.column_names if n in appended}
-        return Rows(pa.table(columns), inferred.numbers)
+        if not self._declared:
+            names_kept = [name for name in inferred.table.column_names if name in appended]
+            return replace(inferred, table=inferred.table.select(names_kept))
+        table = declared.table
+        for field in inferred.table.schema:
+            if field.name in appended:
+                table = table.append_column(field, inferred.table[field.name])
+        return Rows(table, inferred.numbers)
 
     def _only_declared(self, line: bytes) -> bytes:
         members = _read_members(line)

@@ -22,6 +22,7 @@ class Shaper:
         self._rejects = rejects
         self._size = size
         self._declared = {column.name: column for column in rules.columns or ()}
+        self._required = {name for name, column in self._declared.items() if column.required}
         self._spellings = {name.lower(): name for name in self._declared}
         self._appends = rules.columns is None or rules.extra_fields == "append"
         self._cells = 0
@@ -44,7 +45,9 @@ class Shaper:
             if plain is not None and column.type != "string":
                 texts[name] = pa.chunked_array([plain])
         columns.update({name: block.table[name] for name in kept})
-        shaped = replace(block, table=pa.table(columns), texts=texts)
+        fields = [pa.field(n, c.type, n not in self._required) for n, c in columns.items()]
+        table = pa.Table.from_arrays(list(columns.values()), schema=pa.schema(fields))
+        shaped = replace(block, table=table, texts=texts)
         return shaped.take(found.report(self._rejects))
 
     def _keeps(self, block: ArrowRecords, name: str, found: RowFaults) -> bool:

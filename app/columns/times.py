@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..records.arrays import joined
+from . import time_shortcuts
 from .kind import Kind, MisfitError
 
 _INSTANT = pa.timestamp("us", "UTC")
@@ -76,15 +77,23 @@ def _expected(name: str, example: str, pattern: str | None) -> str:
 
 
 def date(pattern: str | None) -> Kind:
-    expected = _expected("date", "2027-01-31", pattern)
-    return Kind(pa.date32(), expected, None if pattern else _DATE, partial(_date, pattern))
+    return Kind(
+        pa.date32(),
+        _expected("date", "2027-01-31", pattern),
+        _DATE,
+        partial(_date, pattern),
+        shortcut=time_shortcuts.for_dates(pattern),
+        always_respell=bool(pattern),
+    )
 
 
 def timestamp(pattern: str | None, zone: str | None) -> Kind:
     return Kind(
         _INSTANT,
         _expected("timestamp", "2027-01-31T09:30:00Z", pattern),
-        None if pattern else _TIME + _OFFSET + ("" if zone else "?"),
+        _TIME + _OFFSET + ("" if zone else "?"),
         partial(_timestamp, pattern, ZoneInfo(zone) if zone else None),
         _instants,
+        shortcut=time_shortcuts.for_timestamps(pattern, zone),
+        always_respell=bool(pattern),
     )

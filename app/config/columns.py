@@ -133,11 +133,3 @@ class ColumnRules(Settings):
         if choice == "drop" and info.data.get("columns", ()) is None:
             raise ValueError("drop needs columns, which name the fields to keep")
         return choice
-
-
-class CsvOptions(Settings):
-    delimiter: str = ","
-    header: bool = True
-    quote: Literal["needed", "all"] = "needed"
-    line_end: str = "\r\n"
-    formulas: Literal["escape", "keep"] = "escape"

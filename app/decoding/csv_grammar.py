@@ -48,6 +48,7 @@ class Grammar:
         cell = cell.replace(b'")(', b'")(?:')
         self._row = re.compile(rb"(?:(?:%b)%b){0,%d}+(%b)?" % (cell, gap, MAX_COLUMNS, cell))
         self._only_gaps = re.compile(rb"(?:%b)*+" % gap)
+        self._spacing = re.compile(rb"(?:(?:%b| )*+(?:\r\n?|\n))*+" % gap)
         spaces = b" *" if pad else b""
         plain = rb'(?:"(?:[^"]|"")*"|%b(?:[^" %b\r\n][^%b\r\n]*)?)' % (spaces, gap, gap)
         self._plain_rows = (rb"\A(?:%b(?:%b%b)*(?:\r\n?|\n))*" % (plain, gap, plain)).decode()
@@ -92,6 +93,11 @@ class Grammar:
 
     def has_no_value(self, text: bytes) -> bool:
         return bool(self._only_gaps.fullmatch(text))
+
+    def spacing_length(self, data: bytes) -> int:
+        """The length of the empty rows at the start of `data`."""
+        match = self._spacing.match(data)
+        return match.end() if match else 0
 
     def quoting_remedy(self) -> str:
         return (

@@ -21,7 +21,7 @@ from .text_window import TextWindow, is_utf8
 MAX_ROW_BYTES = 16 * 2**20
 
 _TOP_BYTES = 2**13
-_SEP_LINE = re.compile(rb'"?sep=([^"\r\n])"?[,;\t]*+(?:\r\n?|\n)', re.IGNORECASE)
+_SEP_LINE = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*+(?:\r\n?|\n)', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -150,27 +150,21 @@ def _skip_preamble(text: TextWindow, dialect: Dialect) -> tuple[Dialect, int]:
     """Passes `skipLines`, a `sep=` line and empty rows; gives the dialect and the next line."""
     line = 1
     while True:
-        start = 0
-        for data, _ in _windows(text, _TOP_BYTES, line):
-            while end := LINE_END.search(data, start):
-                if line > dialect.skip_lines:
-                    if sep := _SEP_LINE.match(data, start):
-                        dialect = replace(dialect, delimiter=sep[1].decode())
-                    elif not _is_spacing(data[start : end.start()], dialect):
-                        text.skip(start)
-                        return dialect, line
-                start, line = end.end(), line + 1
-            if start:
-                break
-        if not start:
+        views = (data for data, _ in _windows(text, _TOP_BYTES, line))
+        data = next(filter(LINE_END.search, views), b"")
+        if line <= dialect.skip_lines:
+            ends = islice(LINE_END.finditer(data), dialect.skip_lines - line + 1)
+            length = max((end.end() for end in ends), default=0)
+        elif sep := _SEP_LINE.match(data):
+            dialect, length = replace(dialect, delimiter=sep[1].decode()), sep.end()
+        elif dialect.keep_empty_rows and not dialect.header:
+            length = 0
+        else:
+            length = grammar_for(dialect).spacing_length(data)
+        if not length:
             return dialect, line
-        text.skip(start)
-
-
-def _is_spacing(line: bytes, dialect: Dialect) -> bool:
-    if dialect.keep_empty_rows and not dialect.header:
-        return False
-    return grammar_for(dialect).has_no_value(line.strip(b" "))
+        text.skip(length)
+        line += count_lines(data[:length])
 
 
 def _windows(text: TextWindow, size: int, line: int) -> Iterator[tuple[bytes, bool]]:

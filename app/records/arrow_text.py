@@ -22,7 +22,10 @@ _REASONS = {
     _NOT_A_TIME: "holds a time outside the years 1 to 9999, which ISO 8601 cannot write",
     _NOT_JSON: "has Arrow's JSON type, but is not valid JSON",
 }
-_UNESCAPED = bytes(set(range(32, 256)) - set(b'"\\'))
+_ESCAPED = b'\\"' + bytes(range(32))  # the backslash first
+_UNESCAPED = bytes(set(range(256)) - set(_ESCAPED))
+_SIFTED_BYTES = 2**23
+"""Sifting is the faster search, but holds the GIL from start to end."""
 _DAY = 86_400
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896
 _PLACES = {"s": 0, "ms": 3, "us": 6, "ns": 9}
@@ -107,8 +110,10 @@ def _marked(texts: pa.Array, good: pa.Array, mark: str) -> pa.Array:
 
 
 def _escaped(texts: pa.Array) -> pa.Array:
-    special = set(bytes_of(texts).translate(None, _UNESCAPED).decode())
-    for character in sorted(special, reverse=True):  # the backslash first
+    data = bytes_of(texts)
+    if len(data) <= _SIFTED_BYTES:
+        data = data.translate(None, _UNESCAPED)
+    for character in [chr(byte) for byte in _ESCAPED if byte in data] if data else ():
         escape = msgspec.json.encode(character)[1:-1].decode()
         texts = pc.replace_substring(texts, character, escape)
     return texts

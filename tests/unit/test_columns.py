@@ -29,6 +29,7 @@ from tests.support.bodies import (
 )
 
 ID_AND_CITY = [{"name": "id", "type": "int64", "required": True}, {"name": "city", "maxLength": 4}]
+LAYOUT = pa.schema([pa.field("id", pa.int64(), nullable=False), ("city", pa.string())])
 DAY_FIRST = {"type": "date", "pattern": "%d/%m/%Y"}
 PARIS = {"type": "timestamp", "timezone": "Europe/Paris"}
 COMMA = {"type": "decimal(6,2)", "decimalMark": ","}
@@ -155,13 +156,29 @@ TIMES = st.from_regex(
 )
 
 
-@settings(max_examples=200)
-@given(
-    st.tuples(st.sampled_from(["int64", "float64", "decimal(20,3)"]), st.lists(NUMBERS, max_size=3))
-    | st.tuples(st.sampled_from(["date", "timestamp"]), st.lists(TIMES, max_size=3))
+PADDED = st.from_regex(r" ?[+-]?0{0,2}[+-]?[0-9]{0,3}(\.0{0,3})? ?", fullmatch=True)
+PATTERNED = st.from_regex(
+    r"[0-3]?[0-3]/[01]?[0-3]/(1890|2027|2050)( [012]?[024]:[036]0)?", fullmatch=True
 )
-def test_the_fast_path_agrees_with_the_exact_one(case):
-    column, given_texts = Column(name="v", type=case[0]), pa.array(case[1], pa.string())
+CASES = [
+    *[({"type": name}, NUMBERS | PADDED) for name in ("int64", "float64", "decimal(20,3)")],
+    *[(column, TIMES) for column in ({"type": "date"}, {"type": "timestamp"}, PARIS)],
+    (DAY_FIRST, PATTERNED),
+    ({"type": "date", "pattern": "%Y-%d-%m"}, TIMES),
+    ({"type": "date", "pattern": "%Y%m%d"}, st.from_regex("2027[0-3]{2,4}", fullmatch=True)),
+    ({"type": "date", "pattern": "%d/%m/%Y %H:%M"}, PATTERNED),
+    ({"type": "timestamp", "pattern": "%d/%m/%Y %H:%M"}, PATTERNED),
+    ({**PARIS, "pattern": "%d/%m/%Y %H:%M"}, PATTERNED),
+    (PARIS, st.from_regex(r"(1890|2027|2050)-(03-28|07-01|10-31) 0[123]:30:00", fullmatch=True)),
+]
+
+
+@pytest.mark.parametrize(("declared", "spellings"), CASES)
+@settings(max_examples=60)
+@given(st.data())
+def test_the_fast_path_agrees_with_the_exact_one(declared, spellings, data):
+    column = Column(name="v", **declared)
+    given_texts = pa.array(data.draw(st.lists(spellings | st.none(), max_size=3)), pa.string())
 
     def parsed():
         rejects, found = Rejects(9), RowFaults(range(9))
@@ -178,7 +195,7 @@ def test_json_is_checked_and_left_as_it_is_but_shapes_a_table():
     body = '{"city": "Bern",  "id": "7"}\n{"id":1.0}\n'
     records = conformed(body, NDJSON, ID_AND_CITY)
     assert json_text(records) == body
-    assert table(records).equals(pa.table({"id": [7, 1], "city": ["Bern", None]}))
+    assert table(records).equals(pa.table({"id": [7, 1], "city": ["Bern", None]}, LAYOUT))
     assert texts(records) == [{"id": "7", "city": "Bern"}, {"id": "1", "city": None}]
 
 
@@ -226,7 +243,7 @@ every_input = pytest.mark.parametrize("body", BODIES, ids=["json", "csv", "arrow
 def test_extra_fields_are_refused_dropped_or_appended(body):
     with pytest.raises(UnfitError, match=r"record 1, field 'x'.*extraFields"):
         conformed(*body, ID_AND_CITY)
-    declared = pa.table({"id": [1, 2], "city": pa.nulls(2, pa.string())})
+    declared = pa.table({"id": [1, 2], "city": [None, None]}, LAYOUT)
     dropped = conformed(*body, ID_AND_CITY, extraFields="drop")
     assert table(dropped).equals(declared)
     assert "x" not in json_text(dropped)
