@@ -25,6 +25,8 @@ class SecretValue(Settings):
 
 def _value(given: Any, info: ValidationInfo) -> str | BaseModel:
     if isinstance(given, dict):
+        if any(key in _PLACEHOLDERS for key in given):
+            raise ValueError('needs quotes around a placeholder, as in "{name}"')
         return SecretValue.model_validate(given, context=info.context)
     if isinstance(given, bool) or not isinstance(given, str | int):
         raise ValueError("must be text in quotes, or {credential: ...}")

@@ -5,7 +5,7 @@ import binascii
 import re
 from typing import Annotated, Any
 
-from pydantic import Field, PlainValidator, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, field_validator
 
 from .credentials import Credential
 from .values import Port, Settings, Text
@@ -14,8 +14,16 @@ _PUBLIC_KEY = re.compile(r"(?:^|\s)((?:ssh|ecdsa|rsa)-[\w-]+)\s+([A-Za-z0-9+/]+=
 _FINGERPRINT = re.compile(r"(?:^|\s)(SHA256:[A-Za-z0-9+/]{43})=?(?:\s|$)")
 
 
+def check_host(host: str) -> str:
+    if not host or re.search(r"[\s/@]|^[^:]*:[^:]*$", host):
+        raise ValueError("must be a name or address alone, with no sftp://, user or port")
+    return host
+
+
 def _host_key(line: str) -> str:
     """Picks the key or fingerprint out of a line, without any host name or comment."""
+    if line.startswith("@"):
+        raise ValueError("cannot be a @revoked or @cert-authority line; give the server's own key")
     if fingerprint := _FINGERPRINT.search(line):
         return fingerprint[1]
     if key := _PUBLIC_KEY.search(line):
@@ -43,7 +51,7 @@ HostKeys = Annotated[
 
 
 class SshAccount(Settings):
-    host: Text
+    host: Annotated[Text, AfterValidator(check_host)]
     """The server's name or address."""
     port: Port = 22
     """The server's SSH port."""
@@ -59,13 +67,6 @@ class SshAccount(Settings):
     """The server's public key or SHA256 fingerprint, or a list of them. No other is trusted."""
     legacy_algorithms: bool = False
     """Also offers SHA-1 ssh-rsa, CBC ciphers and old key exchanges, for old servers."""
-
-    @field_validator("host")
-    @classmethod
-    def _bare_host(cls, host: str) -> str:
-        if re.search(r"[\s/@]|^[^:]*:[^:]*$", host):
-            raise ValueError("must be a name or address alone, with no sftp://, user or port")
-        return host
 
     @field_validator("private_key")
     @classmethod

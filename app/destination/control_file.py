@@ -13,8 +13,9 @@ from .lander import Parcel
 def control_parcel(settings: ControlFile, data: Parcel) -> Parcel:
     name = posixpath.basename(data.path)
     digest = hashlib.sha256()
-    for chunk in data.content.chunks:
-        digest.update(chunk)
+    if any("{sha256}" in value for value in settings.lines.values() if isinstance(value, str)):
+        for chunk in data.content.chunks:
+            digest.update(chunk)
     facts = {
         "name": name,
         "path": data.path,

@@ -15,6 +15,8 @@ T = TypeVar("T")
 PERMISSION_REMEDY = (
     "Check that the user may create files and folders in directory and rename files there"
 )
+_STAGING_REMEDY = "Check that the user may create and rename files in tempDirectory"
+_NO_FOLDERS_REMEDY = 'If the account may not make folders, set prefix: ""'
 
 
 class Site:
@@ -59,7 +61,7 @@ class Site:
             return bool(await session.stat(self.remote(path)))
 
         async def by_listing() -> bool:
-            return name in [entry.name async for entry in session.list(folder)]
+            return any([True async for entry in session.list(folder) if entry.name == name])
 
         for look in (by_stat, by_listing):
             try:
@@ -85,8 +87,20 @@ class Site:
             folder = posixpath.dirname(path) if path.startswith("/") else self._directory
             return error.advising(f"Create {setting} on the server: {folder}")
         if isinstance(error, DeniedError):
-            return error.advising(PERMISSION_REMEDY)
+            staged = self.settings.temp_directory and paths.is_temporary_name(
+                posixpath.basename(path)
+            )
+            return error.advising(_STAGING_REMEDY if staged else PERMISSION_REMEDY)
         return error
+
+    def with_folder_remedy(self, error: RemoteError, path: str) -> RemoteError:
+        """For a refusal to make the folder `path`."""
+        if _is_within(self.settings.temp_directory, path):
+            return error.advising("Create tempDirectory on the server")
+        control = self.settings.control_file
+        if control and _is_within(control.directory, path):
+            return error.advising("Create controlFile.directory on the server, or correct it")
+        return self.with_remedy(error, path).advising(_NO_FOLDERS_REMEDY)
 
     async def _make_folders(self, session: SftpSession, folder: str) -> dict[str, RemoteError]:
         """Gives the refusals since the last folder made. Most only mean that the folder exists."""
@@ -116,4 +130,8 @@ class Site:
         except RemoteError as error:
             if error.unanswered:
                 raise
-        return refusal
+        return self.with_folder_remedy(refusal, path)
+
+
+def _is_within(folder: str | None, ancestor: str) -> bool:
+    return folder is not None and f"{folder}/".startswith(f"{ancestor}/")

@@ -17,6 +17,7 @@ from .watchdog import Call, Watchdog
 T = TypeVar("T")
 
 _LARGEST_WRITE = 255 * 1024
+_ONE_FILE_REMEDY = "If the server allows one open file at a time, set parallelFiles: 1"
 _LOST = (asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection, asyncssh.SFTPBadMessage)
 _KINDS = {
     asyncssh.FILEXFER_TYPE_REGULAR: Kind.FILE,
@@ -61,6 +62,7 @@ class SftpSession:
         self._watchdog = Watchdog(stall_after, self._stalled)
         self._stall: str | None = None
         self._dropped = False
+        self._open_uploads = 0
 
     @property
     def closed(self) -> bool:
@@ -78,11 +80,23 @@ class SftpSession:
     async def make_folder(self, path: str) -> None:
         await self.call("mkdir", path, partial(self.client.mkdir, path))
 
+    async def remove_folder(self, path: str) -> None:
+        await self.call("remove", path, partial(self.client.rmdir, path))
+
     async def create(self, path: str, *, exclusive: bool = False) -> Handle:
+        """Opens a file for `fill`, which closes it."""
         # With no block size, each write is one request, sent at once.
         mode = "xb" if exclusive else "wb"
         opening = partial(self.client.open, path, mode, block_size=None)
-        return Handle(path, await self.call("open", path, opening))
+        others = self._open_uploads
+        self._open_uploads += 1
+        try:
+            return Handle(path, await self.call("open", path, opening))
+        except RemoteError as error:
+            self._open_uploads -= 1
+            if others and not error.unanswered and not isinstance(error, MissingError):
+                error.args = (f"{error}. {_ONE_FILE_REMEDY}",)
+            raise
 
     async def fill(self, handle: Handle, chunks: Iterable[bytes], window: int) -> None:
         """Writes, syncs and closes, with up to `window` bytes unanswered; checks every answer.
@@ -108,6 +122,7 @@ class SftpSession:
             if asyncio.current_task().cancelling():  # type: ignore[union-attr]
                 self.close()
             answers = await asyncio.gather(*sent, return_exceptions=True)
+            self._open_uploads -= 1
         for answer in answers:
             if isinstance(answer, BaseException):
                 raise answer

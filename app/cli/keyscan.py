@@ -1,0 +1,36 @@
+"""`sftpost keyscan`."""
+
+import argparse
+import asyncio
+import sys
+
+from ..config.ssh import check_host
+from ..errors import ConfigError
+from ..remote.keyscan import scan
+from . import options
+
+_PATIENCE_SECS = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("host", metavar="HOST", help="the server's name or address")
+    parser.add_argument("--port", type=options.port, default=22, help="its SSH port (default 22)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        check_host(arguments.host)
+    except ValueError as error:
+        raise ConfigError(f"HOST {error}") from None
+    found = asyncio.run(scan(arguments.host, arguments.port, _PATIENCE_SECS))
+    print("hostKey:")
+    for key in found.keys:
+        print(f"  # {key.fingerprint}\n  - {key.line}")
+    if found.needs_legacy:
+        print("legacyAlgorithms: true")
+    print(
+        "These keys came over the network. Compare a fingerprint with one that the partner gave "
+        "you, and keep only the keys that match.",
+        file=sys.stderr,
+    )
+    return 0
