@@ -11,8 +11,8 @@ import pyarrow as pa
 from ..compression.writing import compressor
 from ..config.output import OutputSettings
 from ..records.base import Records
-from ..records.nested import Path
 from ..records.rejects import Rejects
+from ..records.survey import Path
 from .avro_schema import schema_of
 from .avro_values import encode, long
 from .base import Content
@@ -36,10 +36,10 @@ class Avro(TableFormat):
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
         return typed_blocks(records, rejects, _SUBSTITUTES)
 
-    def overhead(self, leaves: Iterable[Path]) -> int:
+    def overhead(self, leaves: frozenset[Path]) -> int:
         steps = [step or "" for path in leaves for step in path]
         names = 2 * len(msgspec.json.encode("".join(steps))) + _LEVEL_OVERHEAD * len(steps)
-        return _FILE_OVERHEAD + _COLUMN_OVERHEAD * sum(1 for _ in leaves) + names
+        return _FILE_OVERHEAD + _COLUMN_OVERHEAD * len(leaves) + names
 
     def write(
         self, chunks: Iterable[pa.StructArray], kind: pa.StructType, *, bare: bool

@@ -81,7 +81,8 @@ def _integers(values: pa.Array, *, nullable: bool) -> Parts:
         values = values.view(pa.int32() if values.type.bit_width == 32 else pa.int64())
     if values.type != pa.int64():
         values = values.cast(pa.int64())
-    signs = pc.shift_right(values, _number(63, pa.int64()))
+    # Arrow ignores a shift by 63.
+    signs = pc.shift_right(pc.shift_right(values, _number(62, pa.int64())), _number(1, pa.int64()))
     zigzag = pc.bit_wise_xor(pc.add(values, values), signs)
     return _varints(zigzag.view(pa.uint64()), nullable=nullable)
 
@@ -95,7 +96,7 @@ def _varints(numbers: pa.Array, *, nullable: bool) -> Parts:
     kind = numbers.type
     largest = pc.max(numbers).as_py() or 0
     table = _first_digits(_PRESENT * nullable)
-    parts = []
+    parts: Parts = []
     while True:
         digits = numbers
         if largest >= _MORE:

@@ -10,13 +10,15 @@ from ..compression.writing import EXTENSIONS, sure_to_fit
 from ..config.output import OutputSettings
 from ..records.arrays import bytes_of, joined, literal, whole
 from ..records.base import Records
-from ..records.nested import Path
 from ..records.rejects import Rejects
 from ..records.rows import Rows
+from ..records.survey import Path
 from .base import Content
 from .stream import Stream
 from .table_format import Block, TableFormat, no_columns
 
+# CSV repeats itself less than JSON does, and needs a level more to stay near the usual size.
+_DEFAULT_LEVELS = {"gzip": 4, "zip": 4}
 _FORMULA = r"(?s)^(?:=|[-+@\t\r].*(?:[|!=]|\pL\())"
 _FORMULA_SIGNS = (b"=", b"|", b"!", b"(")
 _ZERO = pa.scalar(0, pa.int32())
@@ -27,7 +29,10 @@ class Csv(TableFormat):
     def __init__(self, settings: OutputSettings, limit: int) -> None:
         super().__init__(settings, limit, sure_to_fit(settings.compression, limit))
         self.extension = ".csv" + EXTENSIONS[settings.compression]
-        self._new_stream = partial(Stream, settings.compression, settings.compression_level, limit)
+        level = settings.compression_level
+        if level is None:
+            level = _DEFAULT_LEVELS.get(settings.compression)
+        self._new_stream = partial(Stream, settings.compression, level, limit)
         self._options = settings.csv
         marks = '"\r\n' + settings.csv.delimiter
         self._marks = [mark.encode() for mark in marks]
@@ -36,7 +41,7 @@ class Csv(TableFormat):
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
         return [self._block(rows) for rows in records.text_rows(rejects) if rows.count], False
 
-    def overhead(self, leaves: Iterable[Path]) -> int:
+    def overhead(self, leaves: frozenset[Path]) -> int:
         names = [str(name) for (name,) in leaves]
         header = 2 * len("".join(names).encode()) if self._options.header else 0
         return 32 + header + len(names) * (3 + 2 * len(self._marks[-1]))

@@ -7,13 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..records.json_exact import EXACT_INTEGERS
-from ..records.nested import Path, common_type, items_of, nodes, reaches, running_total
+from ..records.nested import common_type, items_of, reaches, running_total
 from ..records.rows import MAX_CELLS, MAX_COLUMNS
+from ..records.survey import Path, survey, values_at
 
 VALUE_OVERHEAD = 12
 """The most that any format adds to a value: a length or a wider number, and a mark for null."""
-
-_STRUCT, _INT64, _DOUBLE = pa.struct([]).id, pa.int64().id, pa.float64().id
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,29 +34,17 @@ class Layout:
     @classmethod
     def of(cls, chunks: list[pa.StructArray], size: int, *, inferred: bool) -> Self:
         """`chunks` are of one type, and hold `size` bytes."""
-        leaves, doubles = set(), set()
-        integers: dict[Path, list[pa.Array]] = {}
-        values = listed = 0
-        for chunk in chunks:
-            for path, array, kind in nodes(chunk):
-                values += len(array)
-                if (code := kind.id) == _INT64:
-                    integers.setdefault(path, []).append(array)
-                elif code == _DOUBLE:
-                    doubles.add(path)
-                elif code == _STRUCT and None in path:
-                    listed += len(array)
-                if path and not kind.num_fields:
-                    leaves.add(path)
+        found = survey(chunks[0].type)
+        listed = sum(map(found.count_listed, chunks))
         height = sum(map(len, chunks)) + listed
         return cls(
-            chunks[0].type,
-            frozenset(leaves),
-            _large(integers) if inferred else frozenset(integers),
-            frozenset(doubles),
+            found.kind,
+            found.leaves,
+            _large(chunks, found.integers) if inferred else found.integers,
+            found.doubles,
             height,
-            height * len(leaves),
-            size + VALUE_OVERHEAD * values,
+            height * len(found.leaves),
+            size + VALUE_OVERHEAD * sum(map(found.count_values, chunks)),
             listed,
         )
 
@@ -83,10 +70,11 @@ class Layout:
         )
 
 
-def _large(integers: dict[Path, list[pa.Array]]) -> frozenset[Path]:
-    if not reaches([array for arrays in integers.values() for array in arrays], EXACT_INTEGERS):
-        return frozenset()
-    return frozenset(path for path, arrays in integers.items() if reaches(arrays, EXACT_INTEGERS))
+def _large(chunks: list[pa.StructArray], paths: frozenset[Path]) -> frozenset[Path]:
+    def any_large(*chosen: Path) -> bool:
+        return reaches([values_at(c, path) for c in chunks for path in chosen], EXACT_INTEGERS)
+
+    return frozenset(filter(any_large, paths) if any_large(*paths) else ())
 
 
 def size_bounds(array: pa.Array) -> pa.Array:
@@ -95,7 +83,7 @@ def size_bounds(array: pa.Array) -> pa.Array:
         array = array.storage
     kind = array.type
     sizes = pa.repeat(pa.scalar(VALUE_OVERHEAD, pa.int64()), len(array))
-    if kind.id == _STRUCT:
+    if pa.types.is_struct(kind):
         for child in array.flatten():
             sizes = pc.add(sizes, size_bounds(child))
         return sizes

@@ -8,15 +8,16 @@ import pyarrow.parquet as pq
 from ..config.output import OutputSettings
 from ..records.base import Records
 from ..records.lines import BLOCK_BYTES
-from ..records.nested import Path
 from ..records.rejects import Rejects
+from ..records.survey import Path, survey, values_at
 from .base import Content
 from .stored_types import typed_blocks
 from .table_format import Block, TableFormat
 
 # The fastest levels whose files stay within 1.25x of the usual tool's default.
-_DEFAULT_LEVELS = {"gzip": 1, "zstd": 1}
+_DEFAULT_LEVELS = {"gzip": 3, "zstd": 1}
 _FILE_OVERHEAD, _COLUMN_OVERHEAD, _LEVEL_OVERHEAD = 1024, 160, 48
+_SAMPLE, _SAMPLE_CHUNKS, _MOSTLY = 4096, 4, 0.9
 
 
 class Parquet(TableFormat):
@@ -30,24 +31,38 @@ class Parquet(TableFormat):
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
         return typed_blocks(records, rejects, {})
 
-    def overhead(self, leaves: Iterable[Path]) -> int:
+    def overhead(self, leaves: frozenset[Path]) -> int:
         steps = [step or "" for path in leaves for step in path]
         names = 2 * len("".join(steps).encode()) + _LEVEL_OVERHEAD * len(steps)
-        return _FILE_OVERHEAD + _COLUMN_OVERHEAD * sum(1 for _ in leaves) + names
+        return _FILE_OVERHEAD + _COLUMN_OVERHEAD * len(leaves) + names
 
     def write(
         self, chunks: Iterable[pa.StructArray], kind: pa.StructType, *, bare: bool
     ) -> Content:
+        rows = pa.chunked_array(list(chunks), kind)
         sink = pa.BufferOutputStream()
         pq.write_table(
-            pa.Table.from_batches(map(pa.RecordBatch.from_struct_array, chunks)),
+            pa.Table.from_struct_array(rows),
             sink,
             compression="none" if bare else self._compression,
             compression_level=None if bare else self._level,
-            use_dictionary=not bare,
+            use_dictionary=not bare and _repetitive(rows),
             write_statistics=not bare,
             store_schema=not bare,
         )
         data = memoryview(sink.getvalue())
         parts = [bytes(data[at : at + BLOCK_BYTES]) for at in range(0, len(data), BLOCK_BYTES)]
         return Content(parts, 0, len(data))
+
+
+def _repetitive(rows: pa.ChunkedArray) -> list[str]:
+    """The columns that are worth a dictionary. For any other it costs both time and space."""
+    sample = rows[:_SAMPLE].chunks[:_SAMPLE_CHUNKS]
+    names = []
+    for path in survey(rows.type).leaves:
+        values = pa.concat_arrays([values_at(chunk, path)[:_SAMPLE] for chunk in sample])
+        if isinstance(values, pa.ExtensionArray):
+            values = values.storage
+        if len(values.unique()) - 1 <= _MOSTLY * (len(values) - values.null_count):
+            names.append(".".join("list.element" if step is None else step for step in path))
+    return names

@@ -1,6 +1,6 @@
 """Holds rows until their file's columns are known, and cuts files by measuring them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,9 +26,18 @@ class TablePiece:
         return sum(map(len, self.chunks))
 
 
+def held_size(rows: pa.StructArray) -> int:
+    """Never 0, though rows of nulls have no buffers."""
+    return int(rows.nbytes) + len(rows)
+
+
 class _Run(NamedTuple):
     rows: pa.StructArray
     size: float
+
+    @classmethod
+    def of(cls, rows: pa.StructArray) -> "_Run":
+        return cls(rows, held_size(rows))
 
     def part(self, start: int, count: int) -> "_Run":
         rows = self.rows.slice(start, count)
@@ -59,7 +68,8 @@ class TableEncoder:
         return max(0, int(self._size_per_file - self._size))
 
     def write(self, pieces: Sequence[TablePiece]) -> list[Content]:
-        for run in _in_blocks(pieces):
+        runs = (_Run.of(chunk) for piece in pieces for chunk in piece.chunks if len(chunk))
+        for run in _in_blocks(runs):
             self._held.append(run)
             self._size += run.size
             self._rows += len(run.rows)
@@ -108,7 +118,7 @@ class TableEncoder:
 
     def _measure(self, count: int) -> Content:
         runs, _ = self._split(count)
-        file = self._encode([run.rows for run in runs], False)
+        file = self._encode([run.rows for run in _in_blocks(runs)], False)
         self._size_per_file = sum(run.size for run in runs) * self._limit / file.size
         self._measured = True
         return file
@@ -131,22 +141,20 @@ class TableEncoder:
         return self._held, []
 
 
-def _in_blocks(pieces: Sequence[TablePiece]) -> Iterator[_Run]:
-    """Joins small chunks and cuts large ones, so that each is worth a call and none takes long."""
+def _in_blocks(runs: Iterable[_Run]) -> Iterator[_Run]:
+    """Joins small runs and cuts large ones, so that each is worth a call and none takes long."""
     small: list[_Run] = []
     size = 0.0
-    for piece in pieces:
-        for chunk in filter(len, piece.chunks):
-            run = _Run(chunk, chunk.nbytes + len(chunk))
-            if small and size + run.size > 2 * BLOCK_BYTES:
-                yield _concatenated(small)
-                small, size = [], 0
-            if run.size > 2 * BLOCK_BYTES:
-                step = max(1, int(len(chunk) * BLOCK_BYTES / run.size))
-                yield from (run.part(start, step) for start in range(0, len(chunk), step))
-            else:
-                small.append(run)
-                size += run.size
+    for run in runs:
+        if small and size + run.size > 2 * BLOCK_BYTES:
+            yield _concatenated(small)
+            small, size = [], 0
+        if run.size > 2 * BLOCK_BYTES:
+            step = max(1, int(len(run.rows) * BLOCK_BYTES / run.size))
+            yield from (run.part(start, step) for start in range(0, len(run.rows), step))
+        else:
+            small.append(run)
+            size += run.size
     if small:
         yield _concatenated(small)
 
@@ -156,4 +164,4 @@ def _concatenated(runs: list[_Run]) -> _Run:
         return runs[0]
     kind = widest_type(run.rows.type for run in runs)
     rows = pa.concat_arrays([conform(run.rows, kind) for run in runs])
-    return _Run(rows, rows.nbytes + len(rows))
+    return _Run(rows, sum(run.size for run in runs))

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,13 +13,14 @@ from ..config.output import OutputSettings
 from ..errors import UnfitError
 from ..records.arrays import places
 from ..records.base import Records
-from ..records.nested import Path, conform, retyped, widest_type
+from ..records.nested import conform, retyped, widest_type
 from ..records.rejects import Rejects
 from ..records.rows import Rows, check_cells, check_columns
+from ..records.survey import Path
 from .base import Content, Format
 from .layout import Layout, size_bounds
 from .line_format import record_too_large
-from .table_encoder import TableEncoder, TablePiece
+from .table_encoder import TableEncoder, TablePiece, held_size
 
 EMPTY_COLUMN = "_empty"
 """The one column, all null, of a file whose records have no fields: readers need at least one."""
@@ -36,6 +38,7 @@ class TableFormat(Format[TablePiece]):
         """`capacity` is what is sure to be within `limit` after any stream compression."""
         self._limit = limit
         self._capacity = capacity
+        self._overhead = lru_cache(maxsize=4)(self.overhead)
         self._keep_whole = isinstance(settings, PoolSettings) and settings.file_per_batch
 
     @abstractmethod
@@ -43,7 +46,7 @@ class TableFormat(Format[TablePiece]):
         """The values as they will be stored, and whether their types were inferred."""
 
     @abstractmethod
-    def overhead(self, leaves: Iterable[Path]) -> int:
+    def overhead(self, leaves: frozenset[Path]) -> int:
         """The most bytes of a bare file with these columns and one row of nulls."""
 
     @abstractmethod
@@ -57,9 +60,10 @@ class TableFormat(Format[TablePiece]):
         if not (blocks := [block for block in blocks if block[1]]):
             return []
         chunks = _in_same_columns([chunk for chunk, _ in blocks], records.size)
-        size = sum(chunk.nbytes + len(chunk) for chunk in chunks)
+        size = sum(map(held_size, chunks))
         layout = Layout.of(chunks, size, inferred=inferred)
-        room = self._capacity - self.overhead(layout.leaves)
+        check_columns(len(layout.leaves))
+        room = self._capacity - self._overhead(layout.leaves)
         if room < 0:
             raise UnfitError(
                 f"the names of the batch's {len(layout.leaves)} columns leave no room for a record "
@@ -81,7 +85,7 @@ class TableFormat(Format[TablePiece]):
         if both is None or layout.kind == piece.layout.kind:
             return both
         row = both.largest + both.listed * len(both.leaves)
-        return both if self.overhead(both.leaves) + row <= self._capacity else None
+        return both if self._overhead(both.leaves) + row <= self._capacity else None
 
     def encoder(self) -> TableEncoder:
         return TableEncoder(self._file, self._limit, keep_whole=self._keep_whole)
@@ -123,10 +127,10 @@ def no_columns(numbers: Sequence[int]) -> Block:
 
 
 def _in_same_columns(chunks: list[pa.StructArray], size: int) -> list[pa.StructArray]:
+    if all(chunk.type == chunks[0].type for chunk in chunks[1:]):
+        return chunks
     kind = widest_type(chunk.type for chunk in chunks)
-    check_columns(kind.num_fields)
-    if any(chunk.type != kind for chunk in chunks):
-        check_cells(sum(map(len, chunks)) * kind.num_fields, size)
+    check_cells(sum(map(len, chunks)) * kind.num_fields, size)
     return [conform(chunk, kind) for chunk in chunks]
 
 

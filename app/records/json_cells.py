@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -22,7 +23,7 @@ from .rows import Rows, check_cells, check_columns
 MAX_VALUES = 2_000_000
 """How many values one record may hold, as each of them may become a Python object."""
 
-_SAMPLE_BYTES = 8192
+_SAMPLE_BYTES = 4096
 _MISSING = Raw(b"n")  # starts as null does
 _MISSING_TEXT = literal("n")
 
@@ -95,9 +96,7 @@ def split_objects(lines: bytes, count: int, budget: Budget) -> Cells:
         names, values = _by_any_names(lines, count, budget)
     data = _write_lines(values)
     texts = split_lines(data)
-    members = len(texts) - pc.equal(texts, _MISSING_TEXT).true_count
-    # The parser keeps the last of a repeated key. Then quotation marks are left unaccounted for.
-    if lines.count(b'"') != data.count(b'"') + 2 * members:
+    if _may_repeat_keys(lines, names, data, texts):
         for line in lines.splitlines():
             _check_keys(line)
     return Cells(names, _with_nulls(texts))
@@ -137,13 +136,14 @@ def _with_nulls(texts: pa.Array) -> pa.Array:
 def _by_known_names(lines: bytes, count: int, budget: Budget) -> tuple[list[str], Iterable[Raw]]:
     """Twice as fast, but raises ValueError unless the first objects have all the names."""
     sample = lines[: lines.find(b"\n", _SAMPLE_BYTES) + 1]
-    if not 0 < 4 * len(sample) < len(lines):
+    if not 0 < 4 * len(sample) < len(lines) or len(sample) > 32 * _SAMPLE_BYTES:
         raise ValueError("too few objects to be worth it")
     names = _names(_read_objects(sample))
     Budget(budget.size, budget.cells).spend(count, len(names))
     objects = _decoder(tuple(names)).decode_lines(lines)
     budget.spend(count, len(names))
-    return names, chain.from_iterable(zip(*map(msgspec.structs.astuple, objects), strict=True))
+    columns = (map(attrgetter(f"field{index}"), objects) for index in range(len(names)))
+    return names, chain.from_iterable(columns)
 
 
 def _by_any_names(lines: bytes, count: int, budget: Budget) -> tuple[list[str], Iterable[Raw]]:
@@ -151,7 +151,7 @@ def _by_any_names(lines: bytes, count: int, budget: Budget) -> tuple[list[str], 
     names = _names(objects)
     budget.spend(count, len(names))
     columns = (map(dict.get, objects, repeat(name), repeat(_MISSING)) for name in names)
-    return names, chain.from_iterable(columns)  # type: ignore[arg-type]
+    return names, chain.from_iterable(columns)
 
 
 def _names(objects: list[dict[str, Raw]]) -> list[str]:
@@ -165,6 +165,16 @@ def _decoder(names: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(
         msgspec.defstruct("Record", fields, rename=rename, forbid_unknown_fields=True, gc=False)
     )
+
+
+def _may_repeat_keys(lines: bytes, names: list[str], data: bytes, texts: pa.Array) -> bool:
+    """The parser keeps the last of a repeated key, which leaves some text unaccounted for."""
+    missing = pc.equal(texts, _MISSING_TEXT).true_count
+    if names and not missing:
+        around = len("".join(names).encode()) + len(names) * len('"":') + len("{}")
+        if len(lines) == len(data) + len(texts) // len(names) * around:
+            return False
+    return bool(lines.count(b'"') != data.count(b'"') + 2 * (len(texts) - missing))
 
 
 def _check_keys(line: bytes) -> bytes:

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .arrays import literal
-from .nested import null_mask
 from .json_cells import (
     Budget,
     Cells,
@@ -20,6 +19,7 @@ from .json_cells import (
     unquoted,
 )
 from .lines import Lines
+from .nested import null_mask
 from .rejects import Rejects
 from .rows import MAX_DEPTH, Rows, check_columns
 

@@ -8,12 +8,14 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.json
 
-from .nested import common_type, nodes, reaches, retyped
 from .json_exact import EXACT_INTEGERS
 from .lines import BLOCK_BYTES, Lines
-from .rows import MAX_CELLS, MAX_COLUMNS, MAX_DEPTH, Rows, cell_limit, count_leaves
+from .nested import common_type, reaches, retyped
+from .rows import MAX_CELLS, MAX_COLUMNS, MAX_DEPTH, Rows, cell_limit
+from .survey import Survey, survey, values_at
 
 _DATE_VALUE = re.compile(rb'"\d{4}-\d\d-\d\d[^"\\]*+"(?!\s*+:)')
+_SAMPLE_BYTES = 8192
 _FEW_PARTS = 4
 _ONE_BLOCK = pyarrow.json.ReadOptions(use_threads=False, block_size=8 * BLOCK_BYTES)
 
@@ -35,41 +37,59 @@ def fast_rows(blocks: list[Lines], numbers: Sequence[int]) -> Rows | None:
 
 def _conformed(blocks: list[Lines]) -> list[pa.Array]:
     limit = cell_limit(sum(block.size for block in blocks))
-    chunks, kind, height, width = [], None, 0, 0
+    chunks, whole, height = [], None, 0
     for block in blocks:
-        _require(block.size < _ONE_BLOCK.block_size // 2)
-        for chunk in _read(block.data):
-            if kind is None or kind != chunk.type:
-                kind = chunk.type if kind is None else common_type(kind, chunk.type)
-                _require(kind is not None)
-                width = count_leaves(kind)
+        _require(0 < block.size < _ONE_BLOCK.block_size // 2)
+        for chunk, found in _read(block.data):
+            whole = _together(whole, found) if whole else found
             chunks.append(chunk)
-            height += _height(chunk)
-            _require(0 < width <= MAX_COLUMNS and height * width <= limit)
-    _require(bool(chunks))
+            height += len(chunk) + found.count_listed(chunk)
+            _require(0 < len(whole.leaves) <= MAX_COLUMNS and height * len(whole.leaves) <= limit)
+    if not whole or whole.depth > MAX_DEPTH or whole.has_empty_object:
+        raise _InexactError
     # A safe cast, which fails for an integer that is not sure to be a double.
-    chunks = [chunk if chunk.type == kind else chunk.cast(kind) for chunk in chunks]
-    _require(all(map(_suits_files, kind)))
+    chunks = [chunk if chunk.type == whole.kind else chunk.cast(whole.kind) for chunk in chunks]
+    # The parser rounds an integer that stands beside fractions.
+    doubles = [values_at(chunk, path) for chunk in chunks for path in whole.doubles]
+    _require(not reaches(doubles, EXACT_INTEGERS))
     return chunks
 
 
-def _read(lines: bytes) -> Iterator[pa.Array]:
-    """Arrow makes a cell for each object and key, so it is shown only so many at a time."""
-    objects = lines.count(b"{")
-    count = math.ceil(math.sqrt(objects * lines.count(b":") / MAX_CELLS))
+def _together(first: Survey, second: Survey) -> Survey:
+    if first.kind == second.kind:
+        return first
+    kind = common_type(first.kind, second.kind)
+    _require(kind is not None)
+    return survey(kind)
+
+
+def _read(lines: bytes) -> Iterator[tuple[pa.Array, Survey]]:
+    """Arrow may make a cell for each object and key, so it is shown only so many at a time."""
+    count = _parts_needed(lines, _SAMPLE_BYTES)
+    if count <= 1:
+        count = _parts_needed(lines, len(lines))
     if count <= 1:
         yield _infer(lines)
         return
     first, *others = _cut(lines, count)
-    _require(bool(others))
-    for chunk in _read(first):
-        yield chunk
-    if count > _FEW_PARTS and objects * count_leaves(chunk.type) <= MAX_CELLS:
+    if not others:  # the last record is a long one
+        start = lines.rfind(b"\n", 0, -1) + 1
+        _require(start > 0)
+        first, others = lines[:start], [lines[start:]]
+    for chunk, found in _read(first):
+        yield chunk, found
+    if count > _FEW_PARTS and lines.count(b"{") * len(found.leaves) <= MAX_CELLS:
         with suppress(pa.ArrowInvalid):
-            yield _parse(lines[len(first) :], chunk.type)
+            yield _parse(lines[len(first) :], found.kind), found
             return
     for part in others:
         yield from _read(part)
+
+
+def _parts_needed(lines: bytes, sample: int) -> int:
+    """As far as the first `sample` bytes show."""
+    cells = lines.count(b"{", 0, sample) * lines.count(b":", 0, sample)
+    return math.ceil(math.sqrt(cells / MAX_CELLS) * max(1, len(lines) / sample))
 
 
 def _cut(lines: bytes, count: int) -> Iterator[bytes]:
@@ -80,13 +100,15 @@ def _cut(lines: bytes, count: int) -> Iterator[bytes]:
         start = end
 
 
-def _infer(lines: bytes) -> pa.Array:
+def _infer(lines: bytes) -> tuple[pa.Array, Survey]:
     """Arrow takes strings for times if they all look so. A first line without any prevents it."""
     primer, dates = _DATE_VALUE.subn(b'""', lines[: lines.find(b"\n") + 1])
     chunk = _parse(primer + lines)[1:] if dates else _parse(lines)
-    if "timestamp[s]" in str(chunk.type):
-        return _parse(lines, retyped(chunk.type, pa.timestamp("s"), pa.string()))
-    return chunk
+    found = survey(chunk.type)
+    if found.has_timestamp:
+        found = survey(retyped(found.kind, pa.timestamp("s"), pa.string()))
+        chunk = _parse(lines, found.kind)
+    return chunk, found
 
 
 def _parse(lines: bytes, kind: pa.StructType | None = None) -> pa.Array:
@@ -97,26 +119,6 @@ def _parse(lines: bytes, kind: pa.StructType | None = None) -> pa.Array:
     _require(table.num_columns <= MAX_COLUMNS)
     (batch,) = table.to_batches()
     return batch.to_struct_array()
-
-
-def _height(chunk: pa.Array) -> int:
-    """The most objects in any one place. Also looks for doubles that may have been integers."""
-    height, doubles = 0, []
-    for _, array, kind in nodes(chunk):
-        if kind.id == pa.lib.Type_DOUBLE:
-            doubles.append(array)
-        elif kind.id == pa.lib.Type_STRUCT:
-            height = max(height, len(array))
-    _require(not reaches(doubles, EXACT_INTEGERS))
-    return height
-
-
-def _suits_files(field: pa.Field, depth: int = 1) -> bool:
-    kind = field.type
-    if not kind.num_fields:
-        return not pa.types.is_struct(kind)
-    inside = map(kind.field, range(kind.num_fields))
-    return depth <= MAX_DEPTH and all(_suits_files(child, depth + 1) for child in inside)
 
 
 def _require(condition: bool) -> None:

@@ -1,12 +1,9 @@
-"""Nested Arrow arrays and their types: walking them, and finding one type for several."""
+"""Nested Arrow arrays and their types: taking them apart, and finding one type for several."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
-
-Path = tuple[str | None, ...]
-"""The way to a nested field: a name for each object, and None for each list."""
 
 
 def running_total(values: pa.Array) -> pa.Array:
@@ -21,21 +18,10 @@ def null_mask(array: pa.Array) -> pa.Array | None:
 
 
 def items_of(lists: pa.Array) -> tuple[pa.Array, pa.Array]:
-    """The offsets and the items of any kind of list or map, without what a null or a slice hides."""
+    """The offsets and the items of a list or a map, without what a null or a slice hides."""
     if pa.types.is_map(lists.type):
         lists = lists.view(pa.list_(lists.type.field(0)))
     return running_total(pc.list_value_length(lists).cast(pa.int32())), lists.flatten()
-
-
-def nodes(array: pa.Array, path: Path = ()) -> Iterator[tuple[Path, pa.Array, pa.DataType]]:
-    """An array and every array inside it, outermost first."""
-    kind = array.type
-    yield path, array, kind
-    if isinstance(kind, pa.StructType):
-        for index, name in enumerate(kind.names):
-            yield from nodes(array.field(index), (*path, name))
-    elif kind.num_fields:
-        yield from nodes(array.values, (*path, None))
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
@@ -105,5 +91,5 @@ def reaches(arrays: list[pa.Array], bound: int) -> bool:
     """Whether any number in these arrays of one type is at least `bound` away from 0."""
     if not arrays:
         return False
-    ends = pc.min_max(pa.chunked_array(arrays)).as_py()
-    return any(abs(end or 0) >= bound for end in ends.values())
+    ends = pc.min_max(arrays[0] if len(arrays) == 1 else pa.chunked_array(arrays))
+    return bool(abs(ends[0].as_py() or 0) >= bound or abs(ends[1].as_py() or 0) >= bound)

@@ -1,0 +1,83 @@
+"""What a table's type says about it, worked out once for each type that recurs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+Path = tuple[str | None, ...]
+"""The way to a nested field: a name for each object, and None for each list."""
+
+_REMEMBERED, _LONGEST_REMEMBERED = 256, 2**14
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    kind: pa.StructType
+    leaves: frozenset[Path]
+    integers: frozenset[Path]
+    """The int64 leaves."""
+    doubles: frozenset[Path]
+    listed: list[Path]
+    """The objects that are items of lists."""
+    values: dict[Path, int]
+    """For the rows and for each list's items, how many values each is made of."""
+    depth: int
+    has_empty_object: bool
+    has_timestamp: bool
+
+    def count_listed(self, rows: pa.StructArray) -> int:
+        return sum(len(values_at(rows, path)) for path in self.listed)
+
+    def count_values(self, rows: pa.StructArray) -> int:
+        return sum(len(values_at(rows, path)) * each for path, each in self.values.items())
+
+
+_surveys: dict[str, Survey] = {}
+
+
+def survey(kind: pa.StructType) -> Survey:
+    text = str(kind)
+    known = _surveys.get(text)
+    if known and known.kind == kind:  # odd names can make two types read alike
+        return known
+    found = _survey(kind)
+    if len(text) <= _LONGEST_REMEMBERED:
+        if len(_surveys) >= _REMEMBERED:
+            _surveys.clear()
+        _surveys[text] = found
+    return found
+
+
+def values_at(rows: pa.Array, path: Path) -> pa.Array:
+    """Inside a list, this includes the items that a slice hides."""
+    for step in path:
+        rows = rows.values if step is None else rows.field(step)
+    return rows
+
+
+def _survey(kind: pa.StructType) -> Survey:
+    nodes = list(_nodes(kind, (), ()))
+    leaves = {path: node for path, node, _ in nodes if path and not node.num_fields}
+    return Survey(
+        kind,
+        frozenset(leaves),
+        frozenset(path for path, leaf in leaves.items() if pa.types.is_int64(leaf)),
+        frozenset(path for path, leaf in leaves.items() if pa.types.is_float64(leaf)),
+        [path for path, node, home in nodes if home and path == home and pa.types.is_struct(node)],
+        Counter(home for _, _, home in nodes),
+        max(map(len, leaves), default=1) - 1,
+        any(map(pa.types.is_struct, leaves.values())),
+        any(map(pa.types.is_timestamp, leaves.values())),
+    )
+
+
+def _nodes(kind: pa.DataType, path: Path, home: Path) -> Iterator[tuple[Path, pa.DataType, Path]]:
+    """Each type within `kind`, its path, and the path of the innermost list's items."""
+    yield path, kind, home
+    if pa.types.is_struct(kind):
+        for field in kind:
+            yield from _nodes(field.type, (*path, field.name), home)
+    elif kind.num_fields:
+        yield from _nodes(kind.field(0).type, (*path, None), (*path, None))
