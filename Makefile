@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint bench soak openapi pins
+
+run: .venv/.runtime ## land a sample batch on an embedded SFTP server
+	$(BIN)/sftpost demo $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev ## ARGS=--help lists the suites
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.guarantees.soak --faults 500 $(ARGS)
+
+openapi: .venv/.dev ## rewrite the generated files in openapi/
+	$(BIN)/python -m tests.support.generated
+
+PIN := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-header --no-annotate
+pins: ## rewrite the pinned requirements; needs uv
+	$(PIN) --output-file requirements.txt
+	$(PIN) --extra dev --constraint requirements.txt --output-file requirements-dev.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sftpost needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: requirements.txt pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --requirement requirements.txt
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	@touch $@
+
+.venv/.dev: requirements-dev.txt .venv/.runtime
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	@touch $@

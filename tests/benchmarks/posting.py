@@ -1,0 +1,44 @@
+"""One measurement of sftpost over HTTP."""
+
+import gzip
+from dataclasses import dataclass, field
+
+from tests.benchmarks import shapes
+from tests.benchmarks.rig import TOKEN, peak_mib
+
+PATH = "/v1/destinations/partner/batches"
+
+
+@dataclass(frozen=True)
+class Load:
+    shape: str = "events"
+    batch: int = 1000
+    input: str = "ndjson"
+    prefixes: int = 0
+    gzipped: bool = False
+    tokens: bool = False
+    connections: int = 64
+    settings: dict = field(default_factory=dict)
+
+    def bodies(self):
+        _, encode = shapes.INPUTS[self.input]
+        return list(map(encode, shapes.batches(self.shape, self.batch, self.prefixes)))
+
+
+def post(rig, load):
+    plain = load.bodies()
+    bodies = [gzip.compress(body, 1) for body in plain] if load.gzipped else plain
+    headers = {
+        "Content-Type": shapes.INPUTS[load.input][0],
+        "Content-Encoding": "gzip" if load.gzipped else "identity",
+        "Prefer": "wait=0",
+        "X-Destination-Prefix": "bench/",
+        "Authorization": f"Bearer {TOKEN}",
+    }
+    with rig.service(tokens=load.tokens, **load.settings) as service:
+        service.client.post(PATH, content=bodies[0], headers=headers).raise_for_status()
+        result = rig.wrk(service.url, "POST", PATH, bodies, headers, load.connections)
+        result.peak_mib = peak_mib(service.pid)
+        service.terminate()
+    result.input_bytes = result.batches * sum(map(len, plain)) // len(plain)
+    return rig.check_landed(result, result.batches * (1 if load.input == "binary" else load.batch))

@@ -1,0 +1,23 @@
+"""The generated files in openapi/. Running this module rewrites them."""
+
+import json
+
+from app.api.app import openapi_document
+from app.config.root import Config
+from tests.support.programs import CHECKOUT
+
+
+def generated_files():
+    documents = {
+        "openapi.json": openapi_document(),
+        "config.schema.json": Config.model_json_schema(),
+    }
+    return {
+        CHECKOUT / "openapi" / name: json.dumps(document, indent=2) + "\n"
+        for name, document in documents.items()
+    }
+
+
+if __name__ == "__main__":
+    for path, text in generated_files().items():
+        path.write_text(text)

@@ -1,0 +1,162 @@
+import json
+
+import pytest
+
+from app.config.load import load, parse
+from app.errors import ConfigError
+from tests.support.generated import generated_files
+
+HOST_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIDtm6nK0fyC7mHf0Zt0eXQ0mJ0cM1c3k9m0pVn8qk2Lr"
+DESTINATION = {
+    "id": "partner",
+    "type": "sftp",
+    "host": "sftp.example.com",
+    "username": "acme",
+    "password": "PARTNER_PASSWORD",
+    "hostKey": HOST_KEY,
+}
+
+
+@pytest.fixture(autouse=True)
+def _password(monkeypatch):
+    monkeypatch.setenv("PARTNER_PASSWORD", "hunter2")
+
+
+def destination(top=None, **settings):
+    given = {k: v for k, v in {**DESTINATION, **settings}.items() if v is not None}
+    return parse({"destinations": [given], **(top or {})}).destinations[0]
+
+
+def faults(top=None, **settings):
+    with pytest.raises(ConfigError) as refused:
+        destination(top, **settings)
+    return refused.value.faults
+
+
+def test_defaults():
+    settings = destination()
+    assert (settings.port, settings.directory, settings.prefix) == (22, "", "%Y/%m/%d/%H/")
+    assert (settings.format, settings.compression, settings.newlines) == (
+        "ndjson",
+        "gzip",
+        "escape",
+    )
+    assert (settings.max_object_bytes, settings.buffer_bytes) == (64 * 2**20, 256 * 2**20)
+    assert (settings.in_flight, settings.stall_after_secs, settings.file_interval_secs) == (
+        4,
+        30,
+        60,
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "hold"),
+    [({}, 3), ({"fileIntervalSecs": 60}, 60), ({"fileIntervalSecs": 60, "holdSecs": 0.5}, 0.5)],
+)
+def test_the_hold_follows_the_interval_only_when_that_is_set(settings, hold):
+    assert destination(**settings).hold == hold
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [(65536, 65536), ("128 MiB", 2**27), ("32 MB", 32_000_000), ("1.5gib", 3 * 2**29)],
+)
+def test_sizes(text, size):
+    assert destination(maxObjectBytes=text).max_object_bytes == size
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("inFlight", 65, "from 1 to 64"),
+        ("maxObjectBytes", "63 KiB", "from 64 KiB to 64 GiB"),
+        ("bufferBytes", "33 TiB", "from 4 MiB to 32 TiB"),
+        ("bufferBytes", "lots", "128 MiB"),
+        ("stallAfterSecs", 14, "from 15 to 120"),
+        ("fileIntervalSecs", 4, "from 5 to 3600"),
+        ("holdSecs", -1, "from 0 to 3600"),
+        ("format", "xml", "'ndjson'"),
+        ("prefix", "%S/", "%Y"),
+        ("prefix", "/in/", "starts with /"),
+        ("field", "message", "only to format text or bytes"),
+        ("newlines", "refuse", "only to format bytes"),
+        ("compressionLevel", 10, "from 1 to 9"),
+        ("hostKey", "AAAA", "keyscan"),
+        ("host", "sftp://sftp.example.com", "no sftp://"),
+        ("username", 1234, "quotes"),
+        ("maxObjectByte", 1, "did you mean maxObjectBytes?"),
+        ("hold_secs", 1, "did you mean holdSecs?"),
+        ("username", None, "is required"),
+    ],
+)
+def test_a_fault_names_its_place_and_what_is_allowed(name, value, words):
+    (fault,) = faults(**{name: value})
+    assert fault.startswith(f"destinations[0].{name}: ")
+    assert words in fault
+
+
+def test_all_faults_are_listed_at_once():
+    found = faults({"maxBodyByte": 1}, port=0, format="xml", password="UNSET_VARIABLE")
+    places = {fault.split(":")[0].removeprefix("destinations[0].") for fault in found}
+    assert places == {"maxBodyByte", "port", "format", "password"}
+
+
+@pytest.mark.parametrize("settings", [{"password": None}, {"privateKey": "PARTNER_PASSWORD"}])
+def test_exactly_one_of_password_and_key(settings):
+    assert faults(**settings) == (
+        "destinations[0].privateKey: set exactly one of password and privateKey",
+    )
+
+
+@pytest.mark.parametrize(
+    "pasted", ["hunter2", "p@ss word!", "-----BEGIN KEY-----\nhunter2", {"file": "hunter2"}, 22222]
+)
+def test_a_pasted_secret_is_never_repeated(pasted):
+    (fault,) = faults(password=pasted)
+    assert fault.startswith("destinations[0].password: ")
+    assert not any(secret in fault for secret in ("hunter2", "p@ss", "22222"))
+
+
+def test_a_credential_file_is_read_again_and_loses_one_line_end(tmp_path):
+    secret = tmp_path / "login" / "2"
+    secret.parent.mkdir()
+    secret.write_bytes(b"first \r\n")
+    top = {"secretsDir": str(tmp_path)}
+    password = destination(top, password={"secret": "login", "version": 2}).password
+    assert password.read() == "first "
+    secret.write_bytes(b"second\n\n")
+    assert password.read() == "second\n"
+
+
+def test_a_token_must_name_known_destinations():
+    token = {"name": "billing", "token": "PARTNER_PASSWORD", "destinations": ["partnr"]}
+    (fault,) = faults({"tokens": [token]})
+    assert fault.startswith("tokens[0].destinations: partnr")
+
+
+@pytest.mark.parametrize("name", ["config.json", "config.yaml"])
+def test_a_file_with_a_bom_and_crlf_loads(tmp_path, name):
+    text = json.dumps({"destinations": [DESTINATION]}, indent=2).replace("\n", "\r\n")
+    (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
+    assert load(tmp_path / name).destinations[0].id == "partner"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("auth: none\nauth: none\n", "line 2: auth is set twice"),
+        ("a:\n  prefix: %Y/\n", "put the value in quotes"),
+        ("password: [hunter2\n", "line 2"),
+        ("", "must be a map"),
+    ],
+)
+def test_broken_yaml_is_explained_without_quoting_it(tmp_path, text, words):
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=words) as refused:
+        load(tmp_path / "config.yaml")
+    assert "hunter2" not in str(refused.value)
+
+
+def test_the_generated_documents_are_current():
+    for path, text in generated_files().items():
+        assert path.read_text() == text, f"{path.name} is out of date: run make openapi"
