@@ -1,11 +1,15 @@
 """What is known of a destination's server, for the status page, the metrics and the log."""
 
+import posixpath
 import time
 from dataclasses import dataclass
 
 from .. import logs
 from ..errors import Cause, RemoteError
 from ..metrics import DestinationMetrics
+
+MAX_DOUBTED_FOLDERS = 4096
+_NEED_A_PERSON = (Cause.HOST_KEY, Cause.SIGN_IN, Cause.NO_DIRECTORY)
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,27 @@ class Health:
         self.last_landing: float | None = None
         self.sweep = "off"
         self.orphans = 0
+        self._doubted: dict[str, None] = {}
         metrics.up.set_function(lambda: self.up)
         metrics.orphans.set_function(lambda: self.orphans)
         metrics.last_landing.set_function(lambda: self.last_landing or 0)
+
+    @property
+    def needs_a_person(self) -> bool:
+        """Whether the next file is likely to fail at once, whatever its folder."""
+        return bool(not self.up and self.last_error and self.last_error.cause in _NEED_A_PERSON)
+
+    def doubts(self, path: str) -> bool:
+        """Whether the folder of a path or prefix refused a file, and has taken none since."""
+        return bool(self._doubted) and posixpath.dirname(path) in self._doubted
+
+    def doubt(self, path: str) -> None:
+        self._doubted[posixpath.dirname(path)] = None
+        if len(self._doubted) > MAX_DOUBTED_FOLDERS:
+            del self._doubted[next(iter(self._doubted))]
+
+    def trust(self, path: str) -> None:
+        self._doubted.pop(posixpath.dirname(path), None)
 
     def answered(self, operation: str, seconds: float) -> None:
         if operation != "list":  # most of a listing's steps are not calls to the server

@@ -33,8 +33,8 @@ class Lander(Protocol):
     async def land(self, parcel: Parcel) -> None:
         """Returns once the file is in place. Retries, and raises when it gives up."""
 
-    async def delete(self, path: str) -> bool:
-        """Tries to take a landed file back, and says whether it did."""
+    async def delete(self, path: str) -> bool | None:
+        """Tries to take a landed file back, and says whether it did; None if it cannot tell."""
 
     async def run(self) -> None:
         """Background work, until it is cancelled."""

@@ -6,6 +6,8 @@ Invariants:
 - Each upload has its own temporary name, so a late request from a dead connection harms nothing.
 """
 
+import asyncio
+import math
 from functools import partial
 
 from ..config.values import MIB
@@ -33,25 +35,40 @@ class Landing:
 
     async def attempt(self, session: SftpSession) -> None:
         parcel = self.parcel
-        fresh = parcel.fate is Fate.ABSENT
-        if fresh:
+        exclusive = parcel.named and not await self._is_ours(session)
+        if exclusive:
             await self._refuse_if_taken(session)
+        before, parcel.fate = parcel.fate, Fate.UNKNOWN
         try:
-            handle = await self._create(session, parcel.path, exclusive=parcel.named and fresh)
+            handle = await self._create(session, parcel.path, exclusive=exclusive)
         except RemoteError as error:
-            if error.unanswered:
-                parcel.fate = Fate.UNKNOWN
-            elif fresh:
-                await self._refuse_if_taken(session)
+            if not error.unanswered:
+                parcel.fate = before
+                if exclusive:
+                    await self._refuse_if_taken(session)
             raise
-        parcel.fate = Fate.UNKNOWN
         await self._fill(session, handle)
         parcel.fate = Fate.LANDED
 
     async def give_up(self, session: SftpSession | None) -> None:
-        """Cleans up, as far as `session` allows."""
-        if self.opened and session and await self._site.try_remove(session, self.parcel.path):
-            self.parcel.fate = Fate.ABSENT
+        """Cleans up, as far as `session` allows. With None, it does not wait."""
+        parcel = self.parcel
+        if self.opened and session and await self._site.try_remove(session, parcel.path):
+            parcel.fate = Fate.ABSENT
+        elif parcel.fate is Fate.UNKNOWN and not parcel.named:
+            # By a later connection, a caller's name could belong to an acknowledged file.
+            self._orphans.track(parcel.path, certain=self.opened, remove=True)
+
+    async def _is_ours(self, session: SftpSession) -> bool:
+        """Whether an earlier attempt made the file. An unanswered open leaves an empty one."""
+        if self.opened or self.parcel.fate is Fate.ABSENT:
+            return self.opened
+        try:
+            return (await session.stat(self._site.remote(self.parcel.path))).size == 0
+        except RemoteError as error:
+            if error.unanswered:
+                raise
+            return False
 
     async def _create(self, session: SftpSession, path: str, *, exclusive: bool = False) -> Handle:
         create = partial(session.create, self._site.remote(path), exclusive=exclusive)
@@ -87,41 +104,48 @@ class RenamedLanding(Landing):
 
     def __init__(self, parcel: Parcel, site: Site, orphans: Orphans) -> None:
         super().__init__(parcel, site, orphans)
-        self._written: str | None = None
-        """The temporary file, once it is whole."""
-        self._spoiled: str | None = None
+        self._clock = asyncio.get_running_loop().time
+        self._temporary: str | None = None
+        """Our temporary file, if the server may hold one."""
+        self._created = False
+        self._whole = False
+        self._sweepable_at = math.inf
+        self._answer_lost = False
+        """Whether a rename went unanswered."""
         self._refusals = 0
 
     async def attempt(self, session: SftpSession) -> None:
-        if self._written is None:
+        if not self._whole:
             await self._refuse_if_taken(session)
-            self._written = await self._upload(session)
-        if self.parcel.fate is Fate.UNKNOWN:
-            await self._rename_again(session, self._written)
+            await self._upload(session)
+        assert self._temporary
+        if await self._is_taken(session):
+            await self._check_that_it_is_ours(session, self._temporary)
         else:
-            await self._refuse_if_taken(session)
-            await self._rename(session, self._written)
+            await self._rename(session, self._temporary)
         self.parcel.fate = Fate.LANDED
 
     async def give_up(self, session: SftpSession | None) -> None:
-        if self._written:
-            certain = self.parcel.fate is Fate.ABSENT
-            await self._orphans.discard(session, self._written, certain=certain)
+        if self._temporary:
+            certain = self._created and self.parcel.fate is Fate.ABSENT
+            await self._orphans.discard(session, self._temporary, certain=certain)
+            self._temporary = None
 
-    async def _upload(self, session: SftpSession) -> str:
-        if self._spoiled:
-            await self._orphans.remove(session, self._spoiled)
-        path = self._site.temporary(self.parcel.path)
-        handle = None
+    async def _upload(self, session: SftpSession) -> None:
+        self._temporary = path = self._site.temporary(self.parcel.path)
+        self._created = False
         try:
             handle = await self._create(session, path)
+            self._created = True
+            # A sweep goes by the time of the last write, which is later than this.
+            self._sweepable_at = self._clock() + self._site.settings.orphan_age
             await self._fill(session, handle)
         except RemoteError as error:
-            if handle or error.unanswered:
-                self._spoiled = path
-                await self._orphans.discard(session, path, certain=handle is not None)
+            if self._created or error.unanswered:
+                await self.give_up(session)
+            self._temporary = None
             raise
-        return path
+        self._whole = True
 
     async def _rename(self, session: SftpSession, temporary: str) -> None:
         self.parcel.fate = Fate.UNKNOWN
@@ -129,38 +153,35 @@ class RenamedLanding(Landing):
             await self._send_rename(session, temporary)
         except RemoteError as error:
             if error.unanswered:
+                self._answer_lost = True
                 raise
-            if isinstance(error, MissingError):
-                raise await self._vanished(session, temporary, error) from None
-            self.parcel.fate = Fate.ABSENT
-            await self._refuse_if_taken(session)
-            raise self._refused(error) from None
+            await self._check_that_it_moved(session, temporary, error)
 
-    async def _rename_again(self, session: SftpSession, temporary: str) -> None:
-        """Finds out what became of a rename whose answer was lost."""
-        if await self._is_taken(session):
-            if await self._site.exists(session, temporary):
-                raise self._name_taken()
-            return
-        try:
-            await self._send_rename(session, temporary)
-        except RemoteError as error:
-            if error.unanswered:
-                raise
-            if not await self._was_renamed(session, temporary, error):
-                raise self._refused(error) from None
+    async def _check_that_it_is_ours(self, session: SftpSession, temporary: str) -> None:
+        """The caller's name is taken, perhaps by an earlier rename of ours."""
+        if self.parcel.fate is Fate.ABSENT or await self._site.exists(session, temporary):
+            raise self._name_taken()
 
-    async def _was_renamed(self, session: SftpSession, temporary: str, error: RemoteError) -> bool:
+    async def _check_that_it_moved(
+        self, session: SftpSession, temporary: str, error: RemoteError
+    ) -> None:
+        """A rename was refused. Raises, unless it or an earlier one took effect after all."""
+        site, parcel = self._site, self.parcel
         # In one folder, "not found" can only mean the temporary file.
-        if isinstance(error, MissingError) and not self._site.settings.temp_directory:
-            return True
-        if await self._site.exists(session, temporary) is False:
-            return True
-        # A server that renames by link and unlink can die between the two.
-        if not self.parcel.named and await self._site.exists(session, self.parcel.path):
-            await self._orphans.discard(session, temporary, certain=False)
-            return True
-        return False
+        missing = isinstance(error, MissingError) and not site.settings.temp_directory
+        if missing or await site.exists(session, temporary) is False:
+            explained = self._answer_lost and self._clock() < self._sweepable_at
+            if explained or await site.exists(session, parcel.path):
+                return
+            raise _vanished(error)
+        if not self._answer_lost:
+            parcel.fate = Fate.ABSENT
+        elif not parcel.named and await site.exists(session, parcel.path):
+            # A server that renames by link and unlink can die between the two.
+            await self.give_up(session)
+            return
+        await self._refuse_if_taken(session)
+        raise self._refused(error)
 
     async def _send_rename(self, session: SftpSession, temporary: str) -> None:
         site = self._site
@@ -171,23 +192,22 @@ class RenamedLanding(Landing):
             await rename()
         site.has_renamed = True
 
-    async def _vanished(self, session: SftpSession, path: str, error: RemoteError) -> RemoteError:
-        self.parcel.fate = Fate.ABSENT  # while we look: a retry must not take this for a landing
-        if self._site.settings.temp_directory and await self._site.exists(session, path):
-            return self._site.with_remedy(error, self.parcel.path)
-        self.parcel.fate = Fate.UNKNOWN
-        return RemoteError(
-            f"{error}: something took the temporary file before it was renamed. If the partner "
-            "collects hidden files too, set tempDirectory; if the server takes a file when it "
-            "is closed, set rename: false",
-            Cause.SERVER,
-            permanent=True,
-        )
-
     def _refused(self, error: RemoteError) -> RemoteError:
+        if isinstance(error, MissingError):
+            return self._site.with_remedy(error, self.parcel.path)
         if isinstance(error, DeniedError):
             return self._site.with_remedy(error, self.parcel.path).advising(NO_RENAME_REMEDY)
         # Servers that cannot rename often answer only "failure", as a passing fault does.
         self._refusals += 1
         never = self._refusals >= _RENAME_REFUSALS and not self._site.has_renamed
         return error.advising(NO_RENAME_REMEDY, permanent=never or isinstance(error, UnableError))
+
+
+def _vanished(error: RemoteError) -> RemoteError:
+    return RemoteError(
+        f"{error}: something took the temporary file before it was renamed. If the partner "
+        "collects hidden files too, set tempDirectory; if the server takes a file when it "
+        "is closed, set rename: false",
+        Cause.SERVER,
+        permanent=True,
+    )

@@ -75,8 +75,8 @@ class Ledger:
             account.files.append((entry, count))
         self._conclude_all(entry)
 
-    def deleted(self, entry: Entry, *, gone: bool) -> None:
-        entry.fate = Fate.ABSENT if gone else Fate.KEPT
+    def deleted(self, entry: Entry, *, gone: bool | None) -> None:
+        entry.fate = {True: Fate.ABSENT, False: Fate.KEPT, None: Fate.UNKNOWN}[gone]
         self._conclude_all(entry)
 
     def _conclude_all(self, entry: Entry) -> None:

@@ -14,7 +14,7 @@ class Orphans:
     def __init__(self, site: Site, health: Health) -> None:
         self._site = site
         self._health = health
-        self._to_remove: set[str] = set()
+        self._to_remove: dict[str, None] = {}
         self._known: set[str] = set()
         """Known to be on the server, rather than only suspected."""
 
@@ -32,7 +32,7 @@ class Orphans:
 
     def track(self, path: str, *, certain: bool, remove: bool) -> None:
         if remove and len(self._to_remove) < MAX_TRACKED:
-            self._to_remove.add(path)
+            self._to_remove[path] = None
         if certain and path not in self._known and len(self._known) < MAX_TRACKED:
             self._known.add(path)
             self._health.orphans = len(self._known)
@@ -44,23 +44,18 @@ class Orphans:
 
     def forget_reported(self, still_there: set[str]) -> None:
         """Stops counting files that a sweep only reported, and no longer finds."""
-        self._known &= still_there | self._to_remove
-        self._health.orphans = len(self._known)
-
-    async def remove(self, session: SftpSession, path: str) -> None:
-        if path not in self._to_remove:
-            return
-        try:
-            await session.remove(self._site.remote(path))
-            self._health.metrics.orphans_removed.inc()
-        except MissingError:
-            pass
-        except RemoteError:
-            return
-        self._to_remove.discard(path)
-        self._known.discard(path)
+        self._known &= still_there | self._to_remove.keys()
         self._health.orphans = len(self._known)
 
     async def remove_all(self, session: SftpSession) -> None:
         for path in list(self._to_remove):
-            await self.remove(session, path)
+            try:
+                await session.remove(self._site.remote(path))
+                self._health.metrics.orphans_removed.inc()
+            except MissingError:
+                pass
+            except RemoteError:
+                continue
+            del self._to_remove[path]
+            self._known.discard(path)
+            self._health.orphans = len(self._known)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Coroutine
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..errors import RemoteError, SftpostError, ShuttingDownError, TooLargeError
 from ..formats.base import Content, Piece
 from ..formats.output import Output
 from ..metrics import Reason
-from ..receipts import Receipt
+from ..receipts import Outcome, Receipt
 from ..records.lines import BLOCK_BYTES
 from ..threads import Offload
 from .budget import Budget
@@ -48,7 +49,7 @@ class Pool:
         self._loop = asyncio.get_running_loop()
         self._ledger = Ledger(lambda entry: self._spawn(self._delete(entry)))
         self._keeps_types_apart = output.format.tabular or settings.keeps_record_type
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], None] = {}
         self._encoding: set[OpenFile] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
@@ -56,7 +57,41 @@ class Pool:
 
     def add(self, batch: Prepared, wishes: Wishes, receipt: Receipt) -> None:
         """Takes a batch whose cost the budget already holds."""
-        account = Account(receipt, batch.count, batch.rejected)
+        doubted = [prefix for prefix in batch.pieces if self._health.doubts(prefix)]
+        if doubted or self._health.needs_a_person:
+            wishes = replace(wishes, hold=0)  # bad news should not wait for company
+        if 0 < len(doubted) < len(batch.pieces):
+            scouts, rest = batch.split(doubted)
+            verdict = Receipt()
+            verdict.when_settled(partial(self._add_after, rest, wishes, receipt))
+            self._add(scouts, wishes, Account(verdict, scouts.count))
+        else:
+            self._add(batch, wishes, Account(receipt, batch.count, batch.rejected))
+
+    async def stop(self) -> None:
+        """Fails whatever has not landed."""
+        self._stopped = True
+        self.budget.close(_shutting_down())
+        self.files.finish_all(Reason.SHUTDOWN)
+        while self._tasks:
+            await asyncio.sleep(0)  # a task cancelled before it starts would not clean up
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._timer:
+            self._timer.cancel()
+
+    def _add_after(self, rest: Prepared, wishes: Wishes, receipt: Receipt, first: Outcome) -> None:
+        """Records for a folder in doubt go first, so that retries pile up no copies of the rest."""
+        if first.error:
+            self.budget.give_back(rest.cost)
+            receipt.settle(first)
+        else:
+            account = Account(receipt, rest.count, rest.rejected)
+            account.files = [(Entry(f.path, f.bytes, Fate.KEPT), f.records) for f in first.files]
+            self._add(rest, wishes, account)
+
+    def _add(self, batch: Prepared, wishes: Wishes, account: Account) -> None:
         due = deadline(self._loop.time(), wishes.hold, self._settings.file_interval_secs)
         record_type = batch.record_type if self._keeps_types_apart else ""
         keys = [Key(prefix, record_type) for prefix in batch.pieces]
@@ -74,21 +109,10 @@ class Pool:
             self._wake_at(self.files.due(file))
             if self._worth_encoding(file):
                 self._encode_soon(file)
-        if self.budget.is_short:
+        if self._stopped:
+            self.files.finish_all(Reason.SHUTDOWN)
+        elif self.budget.is_short:
             self.files.finish_all(Reason.BUFFER)
-
-    async def stop(self) -> None:
-        """Fails whatever has not landed."""
-        self._stopped = True
-        self.budget.close(_shutting_down())
-        self.files.finish_all(Reason.SHUTDOWN)
-        while self._tasks:
-            await asyncio.sleep(0)  # a task cancelled before it starts would not clean up
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-        if self._timer:
-            self._timer.cancel()
 
     def _wake_at(self, time: float) -> None:
         if time < self._timer_due:
@@ -170,7 +194,7 @@ class Pool:
         self._wake_at(self.files.ended_landing(key))
 
     async def _delete(self, entry: Entry) -> None:
-        gone = False
+        gone = None
         try:
             gone = not self._stopped and await self._lander.delete(entry.path)
         finally:
@@ -192,8 +216,8 @@ class Pool:
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[task] = None
+        task.add_done_callback(self._tasks.pop)
 
 
 def _shutting_down() -> ShuttingDownError:

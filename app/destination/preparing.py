@@ -1,7 +1,7 @@
 """Checks a whole batch and converts it for its format. Pure: every refusal is raised here."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .. import paths
 from ..errors import RefusedError, UnfitError
@@ -30,8 +30,20 @@ class Prepared:
     """By whole prefix."""
     record_type: str
     rejected: list[RefusedError]
-    count: int
-    cost: int
+    count: int = field(init=False)
+    cost: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        every = [piece for made in self.pieces.values() for piece in made]
+        self.count = sum(piece.count for piece in every)
+        self.cost = sum(piece.size + PIECE_OVERHEAD for piece in every)
+
+    def split(self, prefixes: list[str]) -> tuple["Prepared", "Prepared"]:
+        """The records with those prefixes, and the rest."""
+        rest = dict(self.pieces)
+        first = {prefix: rest.pop(prefix) for prefix in prefixes}
+        kind = self.record_type
+        return Prepared(first, kind, []), Prepared(rest, kind, self.rejected)
 
 
 class Preparer:
@@ -76,11 +88,5 @@ class Preparer:
                 pieces[wishes.tenant_prefix + prefix] = made
         if self._file_per_batch and len(pieces) > 1:
             raise UnfitError("with filePerBatch, all of a batch's records need the same prefix")
-        every = [piece for made in pieces.values() for piece in made]
-        return Prepared(
-            pieces,
-            batch.record_type,
-            sorted(batch.rejects.errors, key=lambda error: error.record or 0),
-            count=sum(piece.count for piece in every),
-            cost=sum(piece.size + PIECE_OVERHEAD for piece in every),
-        )
+        rejected = sorted(batch.rejects.errors, key=lambda error: error.record or 0)
+        return Prepared(pieces, batch.record_type, rejected)

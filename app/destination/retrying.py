@@ -59,6 +59,7 @@ class Retrier:
 
     def _time_left(self, error: RemoteError, own_end: float, now: float) -> float:
         if not error.unanswered:
+            self._outage_ends = math.inf  # even a refusal shows that the server is there
             return own_end - now
         self._outage_ends = min(self._outage_ends, now + self._retry_for)
         if now < self._outage_ends - 0.001:

@@ -70,12 +70,14 @@ class SftpLander:
                 await self._land_with_control_file(parcel)
             except RemoteError as error:
                 if error.cause in (Cause.PERMISSION, Cause.SERVER) and self._link.current:
-                    self._remember_bad_folder(posixpath.dirname(parcel.path), error)
+                    self._remember_bad_folder(parcel.path, error)
                 raise
+        self._health.trust(parcel.path)
 
-    async def delete(self, path: str) -> bool:
-        session = self._link.current
-        return session is not None and await self._site.try_remove(session, path)
+    async def delete(self, path: str) -> bool | None:
+        if (session := self._link.current) is None:
+            return False
+        return await self._site.try_remove(session, path) or (None if session.closed else False)
 
     async def run(self) -> None:
         """Stays connected, so that `up` is true while idle, and tidies up on each connection."""
@@ -138,6 +140,9 @@ class SftpLander:
         except SftpostError:
             await landing.give_up(self._link.current)
             raise
+        except asyncio.CancelledError:
+            await landing.give_up(None)
+            raise
 
     async def _attempt(self, landing: Landing, time_left: float) -> None:
         if session := self._link.current:
@@ -156,10 +161,13 @@ class SftpLander:
                 return await self._link.session()
         except TimeoutError:
             last = self._health.last_error
-            message = last.message if last else "no connection within retryForSecs"
-            raise RemoteError(message, last.cause if last else Cause.CONNECTION) from None
+            if last and last.cause in (Cause.CONNECTION, Cause.STALL):
+                raise RemoteError(last.message, last.cause) from None
+            raise RemoteError("no connection within retryForSecs", Cause.CONNECTION) from None
 
-    def _remember_bad_folder(self, folder: str, error: RemoteError) -> None:
+    def _remember_bad_folder(self, path: str, error: RemoteError) -> None:
+        self._health.doubt(path)
+        folder = posixpath.dirname(path)
         if folder not in self._bad_folders:
             self._bad_folders[folder] = error.copy()
             asyncio.get_running_loop().call_later(BAD_FOLDER_SECS, self._bad_folders.pop, folder)

@@ -1,5 +1,6 @@
 """Finds the temporary files that a crash left behind."""
 
+import heapq
 import posixpath
 import time
 
@@ -42,28 +43,34 @@ def _older_than(found: dict[str, float], moment: float) -> list[str]:
 
 
 async def _temporary_files(session: SftpSession, site: Site) -> dict[str, float]:
-    """Their times by path. Walks the newest folders first, and only so far."""
+    """Their times by path. Walks the newest folders first, and only so far.
+
+    A folder's turn is the number of newer siblings that it and its parents have, so that one
+    tenant's long history cannot keep the sweep from another's latest folder.
+    """
     root = site.settings.temp_directory or ""
     found: dict[str, float] = {}
-    stack = [root]
+    queue = [(0, root)]
     entries = 0
     for _ in range(MAX_FOLDERS):
-        if not stack or entries > MAX_ENTRIES:
+        if not queue or entries >= MAX_ENTRIES:
             break
-        folder = stack.pop()
+        turn, folder = heapq.heappop(queue)
         below: list[Entry] = []
         try:
             async for entry in session.list(site.remote(folder)):
-                entries += 1
                 if entry.kind is Kind.FOLDER and "/" not in entry.name:
                     below.append(entry)
                 elif _is_ours(entry) and entry.modified:
                     found[posixpath.join(folder, entry.name)] = entry.modified
+                if (entries := entries + 1) >= MAX_ENTRIES:
+                    break
         except RemoteError as error:
             if error.unanswered or folder == root:
                 raise
-        below.sort(key=lambda entry: (entry.modified or 0, entry.name))
-        stack += [posixpath.join(folder, entry.name) for entry in below]
+        below.sort(key=lambda entry: (entry.modified or 0, entry.name), reverse=True)
+        for rank, entry in enumerate(below):
+            heapq.heappush(queue, (turn + rank, posixpath.join(folder, entry.name)))
     return found
 
 
