@@ -20,9 +20,11 @@ RUN mkdir -p /var/lib/sftpost \
     && chmod 770 /var/lib/sftpost
 WORKDIR /var/lib/sftpost
 
-# The SSH library asks for a user name, which a UID without a passwd entry does not have.
+# USER: the SSH library asks for a name, which a UID without a passwd entry does not have.
+# Arrow's own allocator would keep freed memory beside the C library's, within the same limit.
 ENV PATH="/opt/sftpost/bin:$PATH" \
     USER=sftpost \
+    ARROW_DEFAULT_MEMORY_POOL=system \
     SFTPOST_CONFIG=/etc/sftpost/config.yaml \
     SFTPOST_HOST=0.0.0.0 \
     SFTPOST_PORT=8080

@@ -25,7 +25,8 @@ _EARNEST_BYTES = 32 * KIB
 _BRISK_PAUSE_SECS = 0.5
 _BRISK_RATE = MIB
 
-_SOCKET_BYTES = 512 * KIB
+READ_BYTES = 256 * KIB
+_SOCKET_BYTES = 2 * READ_BYTES
 """The most that the HTTP server reads ahead for a request that is waiting for room."""
 _LIKELY_RATIO = 16
 

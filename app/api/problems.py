@@ -34,12 +34,15 @@ class Answer:
     body: dict[str, Any]
     headers: list[tuple[bytes, bytes]] = field(default_factory=list)
 
-    async def send_to(self, send: Send) -> None:
+    def encode(self) -> tuple[list[tuple[bytes, bytes]], bytes]:
         content = _encode(self.body)
         kind = b"application/json" if self.status < 400 else PROBLEM_JSON.encode()
         headers = [(b"content-type", kind), (b"content-length", b"%d" % len(content))]
-        start = {"status": self.status, "headers": headers + self.headers}
-        await send({"type": "http.response.start", **start})
+        return headers + self.headers, content
+
+    async def send_to(self, send: Send) -> None:
+        headers, content = self.encode()
+        await send({"type": "http.response.start", "status": self.status, "headers": headers})
         await send({"type": "http.response.body", "body": content})
 
 

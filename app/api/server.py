@@ -1,11 +1,14 @@
 """Runs the application under uvicorn, and drains it on a signal."""
 
+import asyncio
 import gc
 import resource
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import FrameType
+from typing import cast
 
 import uvicorn
 
@@ -13,10 +16,10 @@ from .. import logs
 from ..errors import SftpostError
 from ..runtime import Runtime
 from .app import create_app
+from .connection import KEEP_ALIVE_SECS, Connection, Http, Intake
 
-KEEP_ALIVE_SECS = 620
-"""Longer than common balancers keep an idle connection, so that they close it first."""
 _BACKLOG = 8192
+_TICKS_A_SECOND = 10
 _WANTED_DESCRIPTORS = 65_536
 
 
@@ -36,7 +39,7 @@ class Server(uvicorn.Server):
         self._runtime = runtime
         config = uvicorn.Config(
             create_app(runtime),
-            http="httptools",
+            http=cast("type[asyncio.Protocol]", partial(Connection, Intake())),
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -54,6 +57,13 @@ class Server(uvicorn.Server):
         _allow_many_connections()
         await super().startup(sockets)
         gc.freeze()  # what start-up made lives for ever, and need not be scanned again
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_A_SECOND == 0:
+            now = asyncio.get_running_loop().time()
+            for connection in list(self.server_state.connections):
+                cast("Http", connection).close_if_overdue(now)
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # Unlike uvicorn's, this does not raise the signal again, so the process exits with 0.

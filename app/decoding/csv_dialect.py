@@ -18,7 +18,7 @@ _PARAMETERS = ("charset", "delimiter", "header", "quoted", "skipLines", "emptyRo
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str = ","
-    """See `check_delimiter`. A `sep=;` line above the header overrides it."""
+    """See `check_delimiter`. A `sep=;` line overrides it. In `, ` the space is optional."""
     header: bool = True
     quoted: bool = True
     skip_lines: int = 0

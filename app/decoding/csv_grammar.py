@@ -38,24 +38,28 @@ def count_lines(data: bytes) -> int:
 class Grammar:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
-        self._delimiter = delimiter = dialect.delimiter.encode()
-        gap = b"".join(b"\\x%02x" % byte for byte in delimiter)
-        bare = rb"[^%b\r\n]*+" % gap if len(delimiter) == 1 else rb"(?:(?!%b)[^\r\n])*+" % gap
-        pad = b"" if b" " in delimiter else b" *+"
-        cell = rb'%b"([^"]*+(?:""[^"]*+)*+)"%b|(?!%b")(%b)' % (pad, pad, pad, bare)
-        self._cell = re.compile(rb"(?:%b)%b" % (cell, gap))
-        cell = cell.replace(b'"([', b'"(?:[') if dialect.quoted else bare
-        cell = cell.replace(b'")(', b'")(?:')
+        delimiter = dialect.delimiter.encode()
+        self._spaced = delimiter[1:] == b" " and delimiter[:1] != b" "
+        self._mark = delimiter[:1] if self._spaced else delimiter
+        self._is_one_byte = len(delimiter) == 1
+        mark = b"".join(b"\\x%02x" % byte for byte in self._mark)
+        gap = mark + b" ?+" if self._spaced else mark
+        pad = b"" if b" " in self._mark else b" *+"
+        inside = rb'[^"]*+(?:""[^"]*+)*+'
+        bare = rb"[^%b\r\n]*+" % mark if len(self._mark) == 1 else rb"(?:(?!%b)[^\r\n])*+" % mark
+        either = rb'%b"%%b"%b|(?!%b")%%b' % (pad, pad, pad)
+        cell = either % (inside, bare) if dialect.quoted else bare
         self._row = re.compile(rb"(?:(?:%b)%b){0,%d}+(%b)?" % (cell, gap, MAX_COLUMNS, cell))
+        self._cell = re.compile(rb"(?:%b)%b" % (either % (b"(%b)" % inside, b"(%b)" % bare), gap))
         self._only_gaps = re.compile(rb"(?:%b)*+" % gap)
         self._spacing = re.compile(rb"(?:(?:%b| )*+(?:\r\n?|\n))*+" % gap)
-        spaces = b" *" if pad else b""
-        plain = rb'(?:"(?:[^"]|"")*"|%b(?:[^" %b\r\n][^%b\r\n]*)?)' % (spaces, gap, gap)
-        self._plain_rows = (rb"\A(?:%b(?:%b%b)*(?:\r\n?|\n))*" % (plain, gap, plain)).decode()
+        # For RE2, and without the spaces around quotes that Arrow would keep.
+        plain = rb'(?:"(?:[^"]|"")*"|%b(?:[^" %b\r\n][^%b\r\n]*)?)' % (pad[:2], mark, mark)
+        self._plain_rows = (rb"\A(?:%b(?:%b%b)*(?:\r\n?|\n))*" % (plain, mark, plain)).decode()
 
     def plain_length(self, data: bytes) -> int:
         """The length of the whole rows at the start of `data` that Arrow's parser reads rightly."""
-        if len(self._delimiter) > 1 or data.startswith(b"\xef\xbb\xbf"):
+        if not self._is_one_byte or data.startswith(b"\xef\xbb\xbf"):
             return 0
         if not self._dialect.quoted or b'"' not in data:
             feed = data.rfind(b"\n")
@@ -69,7 +73,7 @@ class Grammar:
         while start < len(data):
             match = self._row.match(data, start)
             assert match, "every part of the pattern is optional"
-            if data.startswith(self._delimiter, match.end()):
+            if data.startswith(self._mark, match.end()):
                 check_columns(MAX_COLUMNS + 1)
             end = LINE_END.search(data, match.end())
             if match[1] is None and final:
@@ -87,8 +91,9 @@ class Grammar:
     def cells(self, text: bytes) -> list[bytes | None]:
         """A well-quoted row's cells. An empty one is None unless it is quoted."""
         if not self._dialect.quoted or b'"' not in text:
-            return [cell or None for cell in text.split(self._delimiter)]
-        matches = self._cell.finditer(text + self._delimiter)
+            text = text.replace(self._mark + b" ", self._mark) if self._spaced else text
+            return [cell or None for cell in text.split(self._mark)]
+        matches = self._cell.finditer(text + self._mark)
         return [m[2] or None if m[1] is None else m[1].replace(b'""', b'"') for m in matches]
 
     def has_no_value(self, text: bytes) -> bool:

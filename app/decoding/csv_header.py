@@ -3,15 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
 
 from ..errors import MalformedError, TooLargeError
 from ..records.rows import check_columns
 from .csv_dialect import DELIMITERS, Dialect
 from .csv_grammar import Row, grammar_for
 
-SAMPLE_ROWS = 5
+SAMPLE_ROWS = 30
 MAX_NAME_BYTES = 4096
 
+_SAMPLE_LINES = 6
 _SAMPLE_BYTES = 2**18
 _QUOTED = re.compile(rb'"[^"]*+"')
 _USUAL = {name: mark for name, mark in DELIMITERS.items() if name != "space"}
@@ -40,7 +43,7 @@ def check_delimiter(top: bytes, dialect: Dialect, declared: Sequence[str]) -> No
     top = top[:_SAMPLE_BYTES]
     opens_quoted = dialect.quoted and top.startswith(b'"')
     bare = _QUOTED.sub(b"x", top) if dialect.quoted else top
-    first, *others = [line for line in bare.splitlines() if line][: SAMPLE_ROWS + 1] or [b""]
+    first, *others = [line for line in bare.splitlines() if line][:_SAMPLE_LINES] or [b""]
     own = first.count(dialect.delimiter.encode())
     if not own and (len(declared) == 1 if not dialect.header else first in _encoded(declared)):
         return
@@ -77,11 +80,7 @@ def column_names(rows: Sequence[Row], dialect: Dialect, declared: Sequence[str])
         return list(declared) or [f"column{n}" for n in range(1, max(1, len(cells)) + 1)]
 
     names = _header_cells(first, dialect)
-    if len(names) == 1 and rows[1:] and len(grammar.cells(rows[1].text)) > 1:
-        raise MalformedError(
-            f"the header on line {first.line} has one cell, but line {rows[1].line} has more; "
-            + title_remedy(rows[1].line, dialect)
-        )
+    _check_title(rows, len(names), dialect)
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         places = [str(n) for n, name in enumerate(names, 1) if name == repeated[0]]
         raise MalformedError(
@@ -89,6 +88,30 @@ def column_names(rows: Sequence[Row], dialect: Dialect, declared: Sequence[str])
             f"rename one, or if that line is a record, {dialect.fix('header', 'absent')}"
         )
     return _as_declared(names, declared, first.line, dialect) if declared else names
+
+
+def spaced(header: Row, dialect: Dialect, declared: Sequence[str]) -> Dialect:
+    """Makes a space part of the delimiter, if one follows each in the header."""
+    mark = dialect.delimiter.encode()
+    bare = _QUOTED.sub(b"x", header.text) if dialect.quoted else header.text
+    typed_so = len(mark) == 1 and mark != b" " and 0 < bare.count(mark) == bare.count(mark + b" ")
+    if dialect.header and typed_so and not any(name.startswith(" ") for name in declared):
+        return replace(dialect, delimiter=dialect.delimiter + " ")
+    return dialect
+
+
+def _check_title(rows: Sequence[Row], width: int, dialect: Dialect) -> None:
+    """Refuses a header above a wider table, or maxErrorCount could leave out all the real rows."""
+    grammar = grammar_for(dialect)
+    below = [(len(grammar.cells(row.text)), row.line) for row in rows[1:] if row.well_quoted]
+    table = list(takewhile(lambda row: row[0] == below[-1][0], reversed(below)))
+    is_table = len(table) > 2 or (width == 1 and len(table) >= min(2, len(below)))
+    if table and is_table and table[0][0] > width:
+        count, line = table[-1]
+        raise MalformedError(
+            f"the rows from line {line} have {count} cells, but the header on line {rows[0].line} "
+            f"has {width}; {title_remedy(line, dialect)}"
+        )
 
 
 def title_remedy(header_line: int, dialect: Dialect) -> str:

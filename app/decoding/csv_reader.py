@@ -135,10 +135,12 @@ class CsvReader:
             whole_lines = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
             csv_header.check_delimiter(whole_lines, dialect, declared)
             filled = (r for r in grammar.rows(data, line, final=final) if r.text or not r.start)
-            if len(rows := list(islice(filled, 2))) == 2 or (rows and len(data) > BLOCK_BYTES):
+            rows = list(islice(filled, csv_header.SAMPLE_ROWS))
+            if len(rows) > 1 or (rows and len(data) > BLOCK_BYTES):
                 break
         if not rows:
             return None
+        dialect = csv_header.spaced(rows[0], dialect, declared)
         names = csv_header.column_names(rows, dialect, declared)
         if dialect.header:
             text.skip(rows[0].end)

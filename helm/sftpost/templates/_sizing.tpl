@@ -18,7 +18,7 @@
 {{- first $found | ceil | int64 -}}
 {{- end }}
 
-{{/* The memory that a configuration needs, with a quarter more for the allocator's slack. */}}
+{{/* The memory that a configuration needs, and half as much again for what allocators keep. */}}
 {{- define "sftpost.memory" -}}
 {{- $mib := 1048576 -}}
 {{- $bytes := mul $mib (add 270 (mul 200 (len (.sources | default list)))) -}}
@@ -28,7 +28,7 @@
     {{- $bytes = add $bytes (mul 2 (include "sftpost.bytes" (.maxObjectBytes | default "64 MiB"))) -}}
   {{- end -}}
 {{- end -}}
-{{- divf (mulf $bytes 1.25) $mib | ceil | int64 }}Mi
+{{- divf (mulf $bytes 1.5) $mib | ceil | int64 }}Mi
 {{- end }}
 
 {{/* How long a proxy must wait: for room, for company, for a stall, for retries, and 10 s more. */}}

@@ -1,0 +1,166 @@
+"""One HTTP connection: uvicorn's, with bounds on what it reads ahead and on how long it idles.
+
+Left to itself, uvicorn reads 256 KB from every ready socket before any request gets to run, keeps
+that after an early answer, and waits for ever for headers of any size.
+"""
+
+import asyncio
+import math
+from http import HTTPStatus
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from ..config.values import KIB, MIB, show_size
+from .body import PAUSE_SECS, READ_BYTES
+from .problems import problem
+
+KEEP_ALIVE_SECS = 620
+"""Longer than common balancers keep an idle connection, so that they close it first."""
+HEAD_BYTES = 64 * KIB
+DISCARD_SECS = 60
+"""How long a refused body may go on arriving. Closing sooner could lose the caller its answer."""
+
+_TURN_BYTES = 4 * MIB
+_CROWDED_READ_BYTES = 8 * KIB
+
+
+class Intake:
+    """The read buffer that all connections share, and what they took in this turn of the loop."""
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(bytearray(READ_BYTES))
+        self._taken = 0
+
+    @property
+    def is_crowded(self) -> bool:
+        return self._taken > _TURN_BYTES
+
+    def take(self, size: int) -> memoryview:
+        if not self._taken:
+            asyncio.get_running_loop().call_soon(self._next_turn)
+        self._taken += size
+        return self.buffer[:size]
+
+    def _next_turn(self) -> None:
+        self._taken = 0
+
+
+class Connection(asyncio.BufferedProtocol):
+    """Chooses the size of each read, which uvloop allows to no subclass of `asyncio.Protocol`."""
+
+    def __init__(self, intake: Intake, **options: Any) -> None:
+        self._intake = intake
+        self._http = Http(**options)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if self._intake.is_crowded:
+            return self._intake.buffer[:_CROWDED_READ_BYTES]
+        return self._intake.buffer if self._http.in_body else self._intake.buffer[:HEAD_BYTES]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._http.feed(self._intake.take(nbytes))
+        if self._intake.is_crowded:
+            self._http.give_way()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._http.connection_made(transport)  # type: ignore[arg-type]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._http.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
+
+
+class Http(HttpToolsProtocol):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.in_body = False
+        self._in_head = False
+        self._head_bytes = 0
+        self._expires = self.loop.time() + KEEP_ALIVE_SECS
+
+    def feed(self, data: bytes | memoryview) -> None:
+        self._unset_keepalive_if_required()
+        self._head_bytes += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(400, "the request is not valid HTTP")
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        if self._head_bytes >= HEAD_BYTES:
+            self._refuse(431, f"the headers are larger than {show_size(HEAD_BYTES)}")
+
+    def give_way(self) -> None:
+        """Reads no more until the request takes what it has, or else until the next turn."""
+        if not self.flow.read_paused and not self.transport.is_closing():
+            self.flow.pause_reading()
+            if not (self.cycle and self.cycle.body):
+                self.loop.call_soon(self._go_on)
+
+    def close_if_overdue(self, now: float) -> None:
+        if now < self._expires or (self.cycle and not self.cycle.response_complete):
+            return
+        if self._in_head:
+            self._refuse(408, f"the headers took longer than {PAUSE_SECS:g}s")
+        self.transport.close()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._in_head = True
+        self._expires = self.loop.time() + PAUSE_SECS
+
+    def on_headers_complete(self) -> None:
+        self._in_head, self.in_body, self._head_bytes = False, True, 0
+        self._expires = math.inf
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self.in_body = False
+        self._expires = self.loop.time() + KEEP_ALIVE_SECS
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if self.cycle.response_complete:  # else it is a later request's, sent without waiting
+            self.cycle.body = bytearray()
+        seconds = DISCARD_SECS if self.in_body else PAUSE_SECS if self._in_head else KEEP_ALIVE_SECS
+        self._expires = self.loop.time() + seconds
+        super().on_response_complete()
+
+    def _should_upgrade(self) -> bool:
+        return True  # so that uvicorn leaves the request to `_decline_upgrade`
+
+    def _decline_upgrade(self, rest: bytes | memoryview) -> None:
+        """The parser skips the body of a request that offers HTTP/2, as Java's client does."""
+        if self.scope["method"] == "CONNECT":
+            self._refuse(400, "this is not a proxy")
+            return
+        version = self.scope["http_version"].encode()
+        lines = [b"%b %b HTTP/%b" % (self.scope["method"].encode(), self.url, version)]
+        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.feed(b"\r\n".join([*lines, b"", rest]))
+
+    def _go_on(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+
+    def _refuse(self, status: int, detail: str) -> None:
+        if self.transport.is_closing():
+            return
+        if not (self.in_body and self.cycle and self.cycle.response_started):
+            headers, content = problem(status, detail).encode()
+            lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode()]
+            lines += [b"%b: %b" % header for header in [*headers, (b"connection", b"close")]]
+            self.transport.write(b"\r\n".join([*lines, b"", content]))
+        self.transport.close()

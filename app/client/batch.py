@@ -1,0 +1,115 @@
+"""A run of whole records cut from a file, which knows where in the file it came from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+from ..decoding.text_window import TextWindow
+from ..errors import TooLargeError
+
+MIB = 2**20
+LONGEST_RECORD = 64 * MIB
+"""The service's default `maxBodyBytes`. A larger batch size raises it."""
+
+BatchSize = Callable[[], int]
+"""Asked before each cut, as a 413 lowers it."""
+
+
+class Layout(ABC):
+    """Where one file's records begin and end. Checking them is left to the service."""
+
+    content_type: str
+    unit = "line"
+    """What a batch's span counts."""
+    head_lines = 0
+    """The lines that `body` puts before the data."""
+
+    @abstractmethod
+    def batches(self, size: BatchSize) -> Iterator["Batch"]: ...
+
+    @abstractmethod
+    def starts(self, data: bytes) -> list[int]:
+        """The offset of each record, counted as the service counts. Slow, and seldom needed."""
+
+    def body(self, data: bytes) -> list[bytes]:
+        return [data]
+
+    def count_lines(self, data: bytes) -> int:
+        return data.count(b"\n")
+
+
+@dataclass(eq=False)
+class Batch:
+    layout: Layout
+    data: bytes
+    line: int
+    """The line on which the data starts."""
+    span: range
+    """Its share of the file, in the layout's unit. A file's spans leave no gaps."""
+
+    @cached_property
+    def starts(self) -> list[int]:
+        return self.layout.starts(self.data)
+
+    @cached_property
+    def lines(self) -> list[int]:
+        """The line on which each record starts."""
+        gaps = (self.data[start:end] for start, end in pairwise([0, *self.starts]))
+        return list(accumulate(map(self.layout.count_lines, gaps), initial=self.line))[1:]
+
+    @property
+    def places(self) -> list[int] | range:
+        """Where in the span each record is."""
+        return self.lines if self.layout.unit == "line" else self.span
+
+    def split(self, count: int) -> tuple["Batch", "Batch"]:
+        """The first `count` records, and the rest."""
+        at, place = self.starts[count], self.places[count]
+        return (
+            Batch(self.layout, self.data[:at], self.line, range(self.span.start, place)),
+            Batch(self.layout, self.data[at:], self.lines[count], range(place, self.span.stop)),
+        )
+
+    def describe(self, record: int | None) -> str:
+        """Where a record is, given its number in this batch; without one, where the batch is."""
+        if record is None:
+            first, last = self.span.start, self.span.stop - 1
+            unit = self.layout.unit
+            return f"{unit} {first}" if first >= last else f"{unit}s {first}-{last}"
+        if not 0 < record <= len(self.lines):
+            return f"record {record}"
+        line = f"line {self.lines[record - 1]}"
+        return line if self.layout.unit == "line" else f"{line}, record {self.span[record - 1]}"
+
+
+def cut(
+    layout: Layout,
+    text: TextWindow,
+    size: BatchSize,
+    whole_length: Callable[[bytes, int, bool], int],
+) -> Iterator[Batch]:
+    """`whole_length(data, line, final)` measures the whole records that `data` starts with."""
+    first, line, window = 1, layout.head_lines + 1, 0
+    while True:
+        data, final = text.peek(window := window or size())
+        if not data:
+            return
+        if length := whole_length(data, line, final):
+            text.skip(length)
+            data = data[:length]
+            end = line + layout.count_lines(data)
+            yield Batch(layout, data, line, range(first, end))
+            first, line, window = end, end, 0
+        elif window >= LONGEST_RECORD:
+            raise too_long(f"the record on line {line}", window)
+        else:
+            window = min(4 * window, LONGEST_RECORD)
+
+
+def too_long(what: str, limit: int) -> TooLargeError:
+    return TooLargeError(
+        f"{what} is longer than {limit // MIB} MiB; check --format, or raise --batch-size "
+        "and the service's maxBodyBytes"
+    )

@@ -1,0 +1,178 @@
+"""A file to send: what its name says of it, and its bytes once unpacked and in UTF-8.
+
+The readers of compressed data, arrays and CSV are imported on use, as they are slow to load.
+"""
+
+import codecs
+import io
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+from ..decoding.blocks import as_utf8
+from ..errors import ConfigError, MalformedError
+from .batch import LONGEST_RECORD, MIB, Layout
+from .lines import Document, JsonLines, TextLines
+
+FORMATS = ("ndjson", "json", "csv", "tsv", "text", "bytes")
+PACKINGS = {".gz": "gzip", ".zst": "zstd", ".lz4": "lz4", ".sz": "snappy", ".zip": "zip"}
+
+_ENDINGS = {
+    ".ndjson": "ndjson",
+    ".jsonl": "ndjson",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".txt": "text",
+    ".log": "text",
+}
+_TWO_LINES = re.compile(rb"\s*+([^\n]*+)\n\s*+(\S)")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read every file; None leaves it to the file's name."""
+
+    format: str | None = None
+    packing: str | None = None
+    charset: str | None = None
+    csv: Mapping[str, str] = field(default_factory=dict)
+    """Parameters of the media type text/csv."""
+
+
+class Input:
+    def __init__(self, given: str, reading: Reading) -> None:
+        """Raises `ConfigError` if it cannot be sent. `-` is standard input."""
+        self._path = path = None if given == "-" else Path(given)
+        self._reading = reading
+        self.label = given if path else "standard input"
+        self.bytes_read = 0
+        self.size = _size_of(path) if path else None
+        packed = PACKINGS.get(path.suffix.lower()) if path else None
+        self.name = (path.stem if packed else path.name) if path else "stdin"
+        """Without its folder and the ending of its compression."""
+        format_ = reading.format or (
+            _ENDINGS.get(Path(self.name).suffix.lower()) if path else "json"
+        )
+        if format_ is None:
+            raise ConfigError(f"{given}: its name does not tell its format; use --format")
+        if reading.csv and format_ not in ("csv", "tsv"):
+            raise ConfigError(f"{self.label}: options for CSV need a .csv file or --format csv")
+        self._format = format_
+        # A record of bytes is the file as it is.
+        self._packing = reading.packing or (format_ != "bytes" and packed) or "none"
+        if self._packing == "zip" and self.size is None:
+            raise ConfigError(f"{self.label}: a zip archive cannot be read from a pipe")
+
+    @contextmanager
+    def open(self) -> Iterator[Layout]:
+        with io.FileIO(self._path or sys.stdin.fileno(), closefd=bool(self._path)) as file:
+            yield self._layout(self._unpacked(io.BufferedReader(_Counted(file, self))))
+
+    def _unpacked(self, file: IO[bytes]) -> Iterator[bytes]:
+        if self._packing == "none":
+            return iter(partial(file.read, MIB), b"")
+        if self._packing == "zip":
+            return _unzipped(file)
+        from ..compression.reading import decompress
+
+        return decompress(self._packing, file)
+
+    def _layout(self, chunks: Iterator[bytes]) -> Layout:
+        if self._format == "bytes":
+            return Document(chunks, "application/octet-stream")
+        text = _as_text(chunks, self._reading.charset)
+        if self._format in ("csv", "tsv"):
+            from .csv_rows import CsvRows
+
+            usual = "tab" if self._format == "tsv" else "comma"
+            return CsvRows(text, {"delimiter": usual, **self._reading.csv})
+        if self._format == "json":
+            return _json_layout(text)
+        return TextLines(text) if self._format == "text" else JsonLines(text)
+
+
+class _Counted(io.RawIOBase):
+    def __init__(self, file: io.FileIO, source: Input) -> None:
+        self._file = file
+        self._source = source
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._file.seekable()
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: memoryview) -> int | None:  # type: ignore[override]
+        count = self._file.readinto(buffer)
+        self._source.bytes_read += count or 0
+        return count
+
+
+def _size_of(path: Path) -> int | None:
+    """None for a pipe, which must be opened only once."""
+    try:
+        if path.is_fifo() or path.is_char_device():
+            return None
+        with path.open("rb") as file:
+            return file.seek(0, io.SEEK_END)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+
+
+def _unzipped(file: IO[bytes]) -> Iterator[bytes]:
+    import zipfile
+    import zlib
+
+    try:
+        with zipfile.ZipFile(file) as archive:
+            names = [n for n in archive.namelist() if not re.search("^__MACOSX/|/$", n)]
+            if len(names) != 1:
+                raise MalformedError(f"the archive holds {len(names)} files, not one; unpack it")
+            with archive.open(names[0]) as entry:
+                yield from iter(partial(entry.read, MIB), b"")
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise MalformedError(f"the zip archive cannot be read: {error}") from None
+
+
+def _as_text(chunks: Iterable[bytes], charset: str | None) -> Iterator[bytes]:
+    text = filter(None, as_utf8(chunks, charset))
+    first = next(text, b"")
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise MalformedError("the text is UTF-16; use --charset utf-16")
+    if first.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")):
+        raise MalformedError("the data is compressed; name its compression with --unpack")
+    return chain([first.removeprefix(codecs.BOM_UTF8)], text)
+
+
+def _json_layout(text: Iterator[bytes]) -> Layout:
+    """Tells an array from one object a line, and both from a single object or envelope."""
+    top = b""
+    enough = 1
+    for chunk in text:
+        top += chunk
+        if len(top) >= enough:
+            if top.lstrip().startswith(b"[") or _TWO_LINES.match(top):
+                break
+            if len(top) > LONGEST_RECORD:
+                break
+            enough = 2 * len(top)
+    chunks = chain([top], text)
+    if top.lstrip().startswith(b"["):
+        from .json_array import JsonArray
+
+        return JsonArray(chunks)
+    lines = _TWO_LINES.match(top)
+    if lines and lines[1].rstrip().endswith(b"}") and lines[2] not in b",]}":
+        return JsonLines(chunks)
+    return Document(chunks, "application/json")

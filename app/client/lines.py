@@ -1,0 +1,58 @@
+"""Files with a record a line, and files that cannot be cut."""
+
+import io
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from ..decoding.text_window import TextWindow
+from .batch import LONGEST_RECORD, Batch, BatchSize, Layout, cut, too_long
+
+
+class TextLines(Layout):
+    content_type = "text/plain"
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._text = TextWindow(chunks, None, 0, growing=False)
+
+    def batches(self, size: BatchSize) -> Iterator[Batch]:
+        return cut(self, self._text, size, _whole_lines)
+
+    def starts(self, data: bytes) -> list[int]:
+        lines = io.BytesIO(data).readlines()
+        offsets = accumulate(map(len, lines), initial=0)
+        return [at for line, at in zip(lines, offsets, strict=False) if self._is_record(line)]
+
+    def _is_record(self, line: bytes) -> bool:
+        return True
+
+
+class JsonLines(TextLines):
+    content_type = "application/x-ndjson"
+
+    def _is_record(self, line: bytes) -> bool:
+        return not line.isspace()
+
+
+def _whole_lines(data: bytes, _: int, final: bool) -> int:
+    return len(data) if final else data.rfind(b"\n") + 1
+
+
+class Document(Layout):
+    """One JSON object or envelope, or bytes."""
+
+    def __init__(self, chunks: Iterable[bytes], content_type: str) -> None:
+        self.content_type = content_type
+        self._chunks = chunks
+
+    def batches(self, size: BatchSize) -> Iterator[Batch]:
+        limit = max(size(), LONGEST_RECORD)
+        held = io.BytesIO()
+        for chunk in self._chunks:
+            held.write(chunk)
+            if held.tell() > limit:
+                raise too_long("the file cannot be cut between records, and", limit)
+        if data := held.getvalue():
+            yield Batch(self, data, 1, range(1, data.count(b"\n", 0, -1) + 2))
+
+    def starts(self, data: bytes) -> list[int]:
+        return []

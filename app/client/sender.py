@@ -1,0 +1,158 @@
+"""Reads files in the calling thread, and posts their batches from several others.
+
+Invariants:
+- At most `parallel` batches are on their way, so memory does not grow with a file.
+- A file's first batch goes alone, so a wrong option or header lands nothing of that file.
+- After a fault no batch is started; those on their way are seen through, to learn their fate.
+"""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from ..errors import SftpostError, TooLargeError
+from ..remote.replies import Reply
+from . import wording
+from .batch import LONGEST_RECORD, Batch, Layout
+from .display import Display
+from .service import Request, Service
+from .tally import Account, Tally
+
+
+@dataclass(frozen=True)
+class Plan:
+    batch_bytes: int
+    parallel: int
+    whole: bool = False
+    """Whether each file must be exactly one batch."""
+    file_name: str | None = None
+    """May hold `{name}`."""
+
+
+class Sender:
+    def __init__(self, service: Service, plan: Plan, tally: Tally, display: Display) -> None:
+        self._service = service
+        self._plan = plan
+        self._tally = tally
+        self._display = display
+        self._slots = threading.Semaphore(plan.parallel)
+        self._lock = threading.Lock()
+        self._size = max(plan.batch_bytes, LONGEST_RECORD) if plan.whole else plan.batch_bytes
+        self._too_large = float("inf")
+        """The smallest batch that got a 413."""
+        self._over = False
+
+    def run(self) -> None:
+        """Whatever happens is in the tally afterwards."""
+        try:
+            for account in self._tally.accounts:
+                if not self._tally.faults:
+                    self._send_file(account)
+            for _ in range(self._plan.parallel):
+                self._slots.acquire()
+        except KeyboardInterrupt:
+            self._fail("interrupted")
+        with self._lock:
+            self._over = True
+
+    def _send_file(self, account: Account) -> None:
+        try:
+            with account.source.open() as layout:
+                self._start_batches(account, self._batches(account, layout))
+        except SftpostError as error:
+            self._fail(f"{account.source.label}: {wording.with_options(str(error))}")
+        except OSError as error:
+            self._fail(f"{account.source.label}: {error.strerror}")
+
+    def _batches(self, account: Account, layout: Layout) -> Iterator[Batch]:
+        account.unit, end = layout.unit, 1
+        batches = layout.batches(lambda: self._size)
+        if self._plan.whole:
+            first = list(islice(batches, 2))
+            if len(first) > 1:
+                raise TooLargeError(
+                    f"one batch holds only {self._size} bytes of it; "
+                    "raise --batch-size and the service's maxBodyBytes"
+                )
+            batches = iter(first)
+        for batch in batches:
+            end = batch.span.stop
+            yield from account.wanted.select(batch)
+        account.end = end
+
+    def _start_batches(self, account: Account, batches: Iterator[Batch]) -> None:
+        first, counted = None, 0
+        for batch in batches:
+            if first:
+                first.join()
+            self._slots.acquire()
+            if self._tally.faults:
+                self._slots.release()
+                return
+            read, counted = account.source.bytes_read - counted, account.source.bytes_read
+            # Daemons, so that an interrupt need not wait for an answer.
+            thread = threading.Thread(target=self._work, args=(account, batch, read), daemon=True)
+            thread.start()
+            first = first or thread
+
+    def _work(self, account: Account, batch: Batch, bytes_read: int) -> None:
+        try:
+            self._deliver(account, batch)
+            if not self._tally.faults:
+                self._display.advance(bytes_read, self._tally.records)
+        except SftpostError as error:
+            self._fail(str(error))
+        except BaseException:
+            self._fail("sftpost failed")
+            raise
+        finally:
+            self._slots.release()
+
+    def _deliver(self, account: Account, batch: Batch) -> None:
+        if len(batch.data) >= self._too_large and self._deliver_halves(account, batch):
+            return
+        reply = self._post(account, batch)
+        if reply.acknowledges and reply.verdict.records is not None:
+            self._landed(account, batch, reply)
+            return
+        sent = account.open[batch.span]
+        if reply.status == 413 and not (self._plan.whole or sent.in_doubt or sent.repeated):
+            self._too_large = min(self._too_large, len(batch.data))
+            self._size = max(1024, min(self._size, len(batch.data) // 2))
+            if self._deliver_halves(account, batch):
+                return
+        raise SftpostError(wording.refusal(account.source.label, batch, reply))
+
+    def _deliver_halves(self, account: Account, batch: Batch) -> bool:
+        if len(batch.starts) < 2:
+            return False
+        with self._lock:
+            account.open.pop(batch.span, None)
+        for half in batch.split(len(batch.starts) // 2):
+            self._deliver(account, half)
+        return True
+
+    def _post(self, account: Account, batch: Batch) -> Reply:
+        headers = {"Content-Type": batch.layout.content_type}
+        if self._plan.file_name is not None:
+            headers["X-File-Name"] = self._plan.file_name.replace("{name}", account.source.name)
+        request = Request(headers, batch.layout.body(batch.data))
+        with self._lock:
+            if self._over:
+                raise SftpostError("interrupted")
+            account.open[batch.span] = request
+        return self._service.post(request, self._display.retrying)
+
+    def _landed(self, account: Account, batch: Batch, reply: Reply) -> None:
+        with self._lock:
+            if self._over:
+                return
+            self._tally.add(account, batch.span, reply.verdict)
+        for fault in reply.verdict.rejected:
+            self._display.warn(f"rejected {wording.rejection(account.source.label, batch, fault)}")
+
+    def _fail(self, message: str) -> None:
+        with self._lock:
+            if not self._over:
+                self._tally.faults[message] = None

@@ -1,0 +1,87 @@
+"""What the readers of whole files are told, and what they give: a block of records at a time."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from ..config.columns import Column
+from ..config.reading import FileSettings
+from ..records.arrow_records import ArrowRecords
+from ..records.base import Records
+from ..records.rejects import Rejects
+from .csv_reader import Position
+from .options import Options
+from .routing import by_prefix
+
+START = Position(offset=0, line=1, count=0, names=(), delimiter="")
+MAX_WHOLE_BYTES = 32 * 2**20
+"""The most that is held in one piece: a blob, or a JSON value that is not an array."""
+
+
+class Spot(NamedTuple):
+    """Where a record stands in its file, as far as the format can tell."""
+
+    record: int | None = None
+    line: int | None = None
+    offset: int | None = None
+    text: bytes | None = None
+
+
+@dataclass
+class Part:
+    groups: dict[str, Records]
+    """The records by prefix."""
+    end: Position
+    locate: Callable[[int], Spot]
+    """Finds a record of this part, good or bad, by its number."""
+
+
+@dataclass
+class Reading:
+    settings: FileSettings
+    prefix: Callable[[], str] = str
+    """Gives the prefix, right now, of records that carry none."""
+    columns: Sequence[Column] | None = None
+    keep_originals: bool = False
+    growing: bool = False
+    """Whether more may be appended, so that an unfinished last record waits."""
+    resume: Position | None = None
+    """The end of the last part that an earlier reading gave."""
+    spool: Path | None = None
+    """The folder for what has to be on disk to be read."""
+    rejects: Rejects = field(default_factory=lambda: Rejects(sys.maxsize))
+    """Whoever takes a part empties this, and decides how many are too many."""
+
+    @property
+    def start(self) -> Position:
+        return self.resume or START
+
+    @property
+    def first_byte(self) -> int:
+        """Where in the unpacked file the chunks must start."""
+        return self.start.offset if self.settings.appendable and not self.settings.encoding else 0
+
+    def options(self) -> Options:
+        return Options(self.prefix(), self.rejects, keep_originals=self.keep_originals)
+
+    def table_parts(self, tables: Iterable[pa.Table]) -> Iterator[Part]:
+        """For formats that are resumed by counting records."""
+        count = 0
+        for whole in tables:
+            table = whole.slice(max(0, self.start.count - count))
+            count += whole.num_rows
+            if table.num_rows:
+                records = ArrowRecords(table, range(1, table.num_rows + 1))
+                groups = by_prefix(records, self.prefix(), self.rejects)
+                yield counted_part(groups, count - table.num_rows, count)
+
+
+def counted_part(groups: dict[str, Records], before: int, after: int) -> Part:
+    return Part(groups, Position(0, 1, after, (), ""), lambda number: Spot(before + number))
+
+
+FileReader = Callable[[Iterable[bytes], Reading], Iterator[Part]]

@@ -1,0 +1,122 @@
+"""The Dockerfile, as far as it can be run without a container engine."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.chart import skip_without
+from tests.deploy.tier import BEARER, TOKEN
+from tests.support.files import landed_records
+from tests.support.programs import CHECKOUT, LOOPBACK, require
+from tests.support.service import Service
+
+DOCKERFILE = CHECKOUT / "Dockerfile"
+NAMELESS_UID = 1000680000
+
+# The first unshare may remount; the second gives up that right, and the name of root.
+_CONFINED = f"""
+for mount in / $(findmnt --noheadings --output TARGET --target .); do
+    mount -o remount,bind,ro "$mount"
+done
+test ! -w .
+exec unshare --map-user={NAMELESS_UID} --map-group=0 "$@"
+"""
+
+
+def stages(root):
+    """Each stage's (instruction, arguments) pairs, with the image's own folders under `root`."""
+    text = re.sub(r"(?m)^#.*\n|\\\n", "", DOCKERFILE.read_text())
+    text = re.sub(r"/(opt|etc|var/lib)/sftpost|/src\b", lambda path: f"{root}{path[0]}", text)
+    return [
+        [tuple(line.split(maxsplit=1)) for line in stage.splitlines()[1:] if line]
+        for stage in text.split("FROM ")[1:]
+    ]
+
+
+def build(steps, context):
+    """Runs a stage with this Python as `python`, and nothing of this checkout on its path."""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "VIRTUAL"))}
+    python = context.parent / "bin/python"
+    python.parent.mkdir()
+    python.symlink_to(Path(sys.executable).resolve())
+    environment["PATH"] = f"{python.parent}:{os.defpath}"
+    for instruction, arguments in steps:
+        if instruction == "WORKDIR":
+            folder = Path(arguments)
+            folder.mkdir(parents=True)
+        elif instruction == "COPY":
+            *names, target = arguments.split()
+            subprocess.run(["cp", "-r", *names, folder / target], cwd=context, check=True)
+        else:
+            assert instruction == "RUN"
+            subprocess.run(["sh", "-c", arguments], cwd=folder, env=environment, check=True)
+
+
+def copy_context(context):
+    """Copies only what .dockerignore lets through."""
+    context.mkdir()
+    names = re.findall(r"(?m)^!(.+)", (CHECKOUT / ".dockerignore").read_text())
+    subprocess.run(["cp", "-r", *names, context], cwd=CHECKOUT, check=True)
+    return context
+
+
+class Container(Service):
+    """The last stage's command and environment, under a nameless UID on a read-only root."""
+
+    def __init__(self, config, steps):
+        super().__init__(config)
+        self.image = dict(steps)
+        variables = shlex.split(self.image["ENV"].replace("$PATH", os.defpath))
+        self.environment = dict(variable.split("=", 1) for variable in variables)
+        self.environment |= {"SFTPOST_HOST": LOOPBACK, "SFTPOST_PORT": str(self.port)}
+        self.environment["TOKEN"] = TOKEN
+
+    def command(self):
+        config = Path(self.environment["SFTPOST_CONFIG"])
+        config.parent.mkdir(parents=True)
+        config.write_text(json.dumps(self.config))
+        start = json.loads(self.image["ENTRYPOINT"]) + json.loads(self.image["CMD"])
+        return [require("unshare", "util-linux"), "-rm", "sh", "-ec", _CONFINED, "sh", *start]
+
+    def is_healthy(self):
+        check = json.loads(self.image["HEALTHCHECK"].partition("CMD")[2])
+        return not subprocess.call(check, env=self.environment, stderr=subprocess.DEVNULL)
+
+
+def test_hadolint_finds_nothing():
+    hadolint = shutil.which("hadolint", path=Path(sys.executable).parent)
+    subprocess.run([hadolint or skip_without("hadolint"), DOCKERFILE], check=True)
+
+
+def test_every_requirement_is_pinned():
+    lines = re.findall(r"(?m)^\w.*", (CHECKOUT / "requirements.txt").read_text())
+    assert lines
+    assert [line for line in lines if "==" not in line] == []
+
+
+@pytest.mark.timeout(600)
+def test_the_install_steps_give_a_service_that_runs_confined(tmp_path, openssh, running):
+    builder, final = stages(tmp_path)
+    build(builder, copy_context(tmp_path / "context"))
+    shutil.rmtree(tmp_path / "src")  # the last stage has no sources
+    config = {
+        "tokens": [{"name": "tests", "token": "TOKEN"}],
+        "destinations": [{"id": "partner", **openssh.settings()}],
+    }
+    container = running(Container(config, final))
+
+    assert re.fullmatch(r"[1-9]\d*:0", container.image["USER"])
+    assert container.is_healthy()
+    assert container.post([{"n": 1}], headers=BEARER).status_code == 200, container.logs
+    assert container.client.get("/docs").status_code == 200
+    assert landed_records(openssh.directory) == [{"n": 1}]
+    assert container.terminate() == 0
+    assert not container.is_healthy()
+    shutil.rmtree(tmp_path / "opt")  # large, and pytest keeps its folders

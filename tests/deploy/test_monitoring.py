@@ -1,0 +1,160 @@
+"""A real Prometheus scrapes three replicas and a source through a round of faults."""
+
+import json
+import math
+import os
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from string import Template
+
+import httpx
+import pytest
+import yaml
+
+from app.paths import temporary_name
+from tests.deploy.chart import CHART
+from tests.deploy.manual import example, page
+from tests.deploy.rules import RULE_FILES, RULES
+from tests.deploy.tier import BEARER, start_replica
+from tests.support.daemon import Daemon
+from tests.support.programs import LOOPBACK, require, wait_until
+from tests.support.service import ndjson
+
+DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
+ALL = {"namespace": ".*", "job": "sftpost.*", "destination": ".*", "source": ".*"}
+ORPHAN = temporary_name("left-by-a-crash.ndjson.gz")
+
+
+class Prometheus(Daemon):
+    """The manual's configuration, with `jobs` naming the services to scrape."""
+
+    def __init__(self, jobs):
+        self._program = require("prometheus", "prometheus")
+        super().__init__()
+        self._jobs = jobs
+
+    def command(self):
+        config = yaml.safe_load(example("monitoring.md", "yaml"))
+        config |= {"global": {"scrape_interval": "1s"}, "rule_files": list(map(str, RULE_FILES))}
+        for job in config["scrape_configs"]:
+            targets = [f"{LOOPBACK}:{service.port}" for service in self._jobs[job["job_name"]]]
+            job["static_configs"] = [{"targets": targets, "labels": {"namespace": "tests"}}]
+        file = self.write("prometheus.yml", json.dumps(config))
+        options = [f"--web.listen-address={LOOPBACK}:{self.port}", "--storage.tsdb.path=data"]
+        return [self._program, f"--config.file={file}", *options]
+
+    def is_ready(self):
+        return super().is_ready() and self._get("/-/ready").is_success
+
+    def query(self, expression):
+        """The series that have a number, as (labels, value), with Grafana's variables filled in."""
+        filled = Template(expression).substitute(ALL, __rate_interval="5m", __range="1h")
+        answer = self._get("/api/v1/query", query=filled).json()
+        assert answer["status"] == "success", (expression, answer)
+        series = [(one["metric"], float(one["value"][1])) for one in answer["data"]["result"]]
+        return [(labels, value) for labels, value in series if not math.isnan(value)]
+
+    def _get(self, path, **params):
+        url = f"http://{LOOPBACK}:{self.port}{path}"
+        return httpx.get(url, params=params, trust_env=False, verify=False)
+
+
+@pytest.fixture
+def start_reader(openssh, start_service):
+    def start():
+        (openssh.home / "outbox").mkdir()
+        source = openssh.settings(directory=None, paths=[str(openssh.home / "outbox")])
+        source |= {"id": "outbox", "format": "ndjson", "minimumAgeSecs": 0, "destination": "copy"}
+        destination = {"id": "copy", **openssh.settings(fileIntervalSecs=5, orphans="ignore")}
+        return start_replica(start_service, destination, sources=[source])
+
+    return start
+
+
+def test_promtool_accepts_the_metrics_and_the_manual_lists_them_all(start_reader):
+    text = start_reader().client.get("/metrics").text
+    promtool = require("promtool", "prometheus")
+    subprocess.run([promtool, "check", "metrics"], input=text, text=True, check=True)
+    rows = re.findall(r"(?m)^\| `(sftpost_\w+)` \| (\w+) \| (.*)", page("monitoring.md"))
+    assert {row[:2] for row in rows} == set(re.findall(r"# TYPE (sftpost_\w+) (\w+)", text))
+    for name, _, meaning in rows:
+        values = re.findall(rf'(?m)^{name}(?:_count)?{{.*\b(?:cause|outcome|reason)="(\w+)"', text)
+        assert [value for value in values if f"`{value}`" not in meaning] == [], name
+
+
+def test_panels_have_their_own_ids_and_do_not_overlap():
+    panels = DASHBOARD["panels"]
+    cells = [
+        (place["x"] + x, place["y"] + y)
+        for place in (panel["gridPos"] for panel in panels)
+        for x in range(place["w"])
+        for y in range(place["h"])
+    ]
+    assert len(cells) == len(set(cells))
+    assert max(x for x, _ in cells) == 23
+    assert len({panel["id"] for panel in panels}) == len(panels)
+
+
+def inject_faults(replicas, link):
+    """Good and bad batches on each replica, then a caller that hangs up, a stall and a cut."""
+    for replica in replicas:
+        assert replica.post(b'{"n": 1}\nnot JSON\n', headers=BEARER).status_code == 200
+        assert replica.post(b"<n/>", content_type="text/xml", headers=BEARER).status_code == 415
+        assert replica.post([{"n": 2}], "misplaced", headers=BEARER).status_code == 503
+    impatient, patient, _ = replicas
+    link.freeze(new_connections=False)
+    with ThreadPoolExecutor() as threads:
+        held = threads.submit(patient.post, [{"n": 3}], headers=BEARER)
+        with pytest.raises(httpx.ReadTimeout):
+            impatient.post([{"n": 4}], headers=BEARER, timeout=3)
+        assert held.result().status_code == 200
+    link.cut()
+
+
+def test_the_dashboard_and_the_alerts_see_real_faults(
+    openssh, relay_to, start_service, start_reader, running
+):
+    (openssh.directory / ORPHAN).touch()
+    os.utime(openssh.directory / ORPHAN, (1e9, 1e9))
+    link = relay_to(openssh)
+    troubled = {"port": link.port, "stallAfterSecs": 15, "maxErrorCount": 1, "orphans": "report"}
+    destinations = [
+        {"id": "partner", **openssh.settings(**troubled)},
+        {"id": "misplaced", **openssh.settings(directory=str(openssh.home / "missing"))},
+        {"id": "impostor", **openssh.settings(hostKey=openssh.client_key.public)},
+    ]
+    replicas = [start_replica(start_service, *destinations) for _ in range(3)]
+    prometheus = running(Prometheus({"sftpost": replicas, "sftpost-sources": [start_reader()]}))
+    wait_until(lambda: len(prometheus.query("up == 1")) == 4, 60, what="the first scrapes")
+
+    (openssh.home / "outbox/good.ndjson").write_bytes(ndjson([{"n": 0}]))
+    (openssh.home / "outbox/bad.ndjson").write_text("not JSON\n")
+    inject_faults(replicas, link)
+
+    alerts = "DestinationDown DestinationRefuses BatchesFailing DataRefused Stalls Orphans"
+    alerts += " PossibleDuplicates SourceFileFailed"
+    waiting = {RULES[f"Sftpost{name}"]["expr"] for name in alerts.split()}
+    waiting |= {target["expr"] for p in DASHBOARD["panels"] for target in p.get("targets", [])}
+
+    def all_have_data():
+        waiting.difference_update([query for query in waiting if prometheus.query(query)])
+        return not waiting
+
+    wait_until(all_have_data, what=waiting)
+
+    def shown(title):
+        panel = next(panel for panel in DASHBOARD["panels"] if panel["title"] == title)
+        return prometheus.query(panel["targets"][0]["expr"])
+
+    assert [value for _, value in prometheus.query("sum(sftpost_orphaned_temp_files)")] == [3]
+    assert shown("Orphans") == [({}, 1)]
+    assert shown("Replicas up") == [({}, 4)]
+    causes = {(labels["destination"], labels["cause"]) for labels, _ in shown("Failures by cause")}
+    assert {("partner", "stall"), ("misplaced", "no_directory"), ("impostor", "host_key")} <= causes
+    for variable in DASHBOARD["templating"]["list"][1:]:
+        series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+        assert any(label in labels for labels, _ in prometheus.query(series))
+    for rule in RULES.values():  # those that did not fire at least name series that exist
+        for selector in re.findall(r"\w+\{.*?\}", rule["expr"]):
+            assert prometheus.query(selector), selector

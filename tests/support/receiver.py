@@ -1,0 +1,81 @@
+"""A web server on loopback that notes each POST and answers from a script."""
+
+import json
+import threading
+import time
+from dataclasses import dataclass, field
+from email.message import Message
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.programs import LOOPBACK
+
+
+@dataclass
+class Post:
+    path: str
+    headers: Message
+    body: bytes
+    time: float
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in self.body.splitlines()]
+
+
+@dataclass
+class Say:
+    """An answer. With no status, the connection is closed instead."""
+
+    status: int | None = 200
+    headers: dict = field(default_factory=dict)
+    body: bytes = b""
+
+
+class Receiver:
+    """Gives the answers of `script` in turn, and then `usual(post)`."""
+
+    def __init__(self, *script, usual=lambda post: Say(), tls=None):
+        self.script = list(script)
+        self.usual = usual
+        self.posts = []
+        self._server = ThreadingHTTPServer((LOOPBACK, 0), _Handler)
+        self._server.receiver = self
+        self._server.handle_error = lambda *_: None  # callers hang up
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.port = self._server.server_port
+        self.url = f"{'https' if tls else 'http'}://{LOOPBACK}:{self.port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def header(self, name):
+        return [post.headers[name] for post in self.posts]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        receiver = self.server.receiver
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        post = Post(self.path, self.headers, body, time.monotonic())
+        receiver.posts.append(post)
+        say = receiver.script.pop(0) if receiver.script else receiver.usual(post)
+        if say.status is None:
+            self.close_connection = True
+            return
+        self.send_response(say.status)
+        for name, value in {"Content-Length": len(say.body), **say.headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(say.body)
+
+    def log_message(self, *_):
+        pass

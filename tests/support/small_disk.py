@@ -1,0 +1,70 @@
+"""An OpenSSH server whose disk can run full."""
+
+import os
+import resource
+import subprocess
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.openssh import OpenSSH
+from tests.support.programs import IS_ROOT, child_process, wait_until
+
+_ROOMY = 2**32
+_MOUNT = f'mount -t tmpfs -o size={_ROOMY} disk "$0" && touch "$0/../mounted" && exec sleep 1d'
+
+
+class SmallDiskOpenSSH(OpenSSH):
+    """Its inbox is a tmpfs in a private mount namespace, which outlives restarts of the server.
+
+    Where that is not allowed, a limit on the size of files makes its writes fail instead.
+    """
+
+    def prepare(self):
+        super().prepare()
+        self._keeper = None
+        self._mounts = ExitStack()
+        if IS_ROOT and subprocess.run(["unshare", "-m", "true"], check=False).returncode == 0:
+            command = ["unshare", "-m", "sh", "-c", _MOUNT, self.directory]
+            self._keeper = self._mounts.enter_context(child_process(command))
+            wait_until((self.home / "mounted").exists, what="the tmpfs")
+            self.directory = Path(f"/proc/{self._keeper.pid}/root{self.directory}")
+
+    def __exit__(self, *exception):
+        self._mounts.close()
+        super().__exit__(*exception)
+
+    def command(self):
+        start = self._inside() if self._keeper else ["sh", "-c", 'trap "" XFSZ; exec "$@"', "sh"]
+        return [*start, *super().command()]
+
+    def fill_disk(self):
+        if self._keeper:
+            wait_until(lambda: self._resize(self._used()), what="a full disk")
+        else:
+            self._limit_files(64)
+
+    def free_disk(self):
+        if self._keeper:
+            assert self._resize(_ROOMY)
+        else:
+            self._limit_files(resource.RLIM_INFINITY)
+
+    def _inside(self):
+        return ["nsenter", "--mount", "--target", str(self._keeper.pid)]
+
+    def _used(self):
+        disk = os.statvfs(self.directory)
+        return max(1, disk.f_blocks - disk.f_bfree) * disk.f_frsize
+
+    def _resize(self, size):
+        """Fails if a write came first."""
+        command = [*self._inside(), "mount", "-o", f"remount,size={size}", self.remote_directory]
+        return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+    def _limit_files(self, size):
+        listener = psutil.Process(self.pid)
+        for process in [listener, *listener.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.rlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
