@@ -22,6 +22,8 @@ def load_config(path: Path) -> Config:
     config = load(path)
     faults = []
     for index, settings in enumerate(config.destinations):
+        if settings.type != "sftp":
+            continue
         found = ssh.key_faults(settings)
         try:
             Output(settings)

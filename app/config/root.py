@@ -7,7 +7,7 @@ from pydantic import field_validator, model_validator
 
 from .. import paths
 from .credentials import Credential
-from .destination import SftpDestination
+from .http_destination import AnyDestination
 from .values import DEFAULT_SECRETS_DIR, GIB, KIB, MIB, Id, Settings, Size, Text, between
 
 
@@ -44,7 +44,7 @@ class Token(Settings):
 
 
 class Config(Settings):
-    destinations: list[SftpDestination]
+    destinations: list[AnyDestination]
     """Where records go."""
     tokens: list[Token] = []
     """Who may call. With none, the service listens on loopback only."""

@@ -100,7 +100,9 @@ class _Pool:
         try:
             return await asyncio.wrap_future(dialling)
         except asyncio.CancelledError:
-            dialling.add_done_callback(lambda d: d.cancelled() or d.exception() or d.result().close())
+            dialling.add_done_callback(
+                lambda d: d.cancelled() or d.exception() or d.result().close()
+            )
             raise
 
 

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from contextvars import ContextVar
 
 from tests.guarantees.simulation.disk import DIRECTORY, is_hidden
-from tests.guarantees.simulation.world import SECRETS, API_KEY, PASSWORD
+from tests.guarantees.simulation.world import API_KEY, PASSWORD, SECRETS
 
 _LONGEST_WAIT = 900
 
