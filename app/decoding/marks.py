@@ -15,12 +15,14 @@ OWN_KEYS = frozenset({"__destination", "__destination.prefix", "__source", "__so
 _STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _TOKEN = re.compile(_STRING + rb"|[][{},]")
 _KEY = re.compile(_STRING)
-_USUAL_MARK = re.compile(
-    rb'__destination(?:": *+\{ *+"prefix": *+%b *+\}|\.prefix": *+%b) *+,? *+(?=["}])'
-    % (_STRING, _STRING)
-)
+_FLAT_VALUE = rb'(?:%b|\{[^"{}]*+(?:%b[^"{}]*+)*+\}|null)' % (_STRING, _STRING)
+_PLAIN_MEMBER = {
+    name: re.compile(rb'%b(?:\.%b)?": *+%b *+,? *+(?=["}])' % (name, part, _FLAT_VALUE))
+    for name, part in [(b"__destination", b"prefix"), (b"__source", b"bytes")]
+}
 _ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6|7[34])")
 _ABSENT = Raw()
+_CLOSE = ord("}")
 
 
 class Route(msgspec.Struct, gc=False):
@@ -46,23 +48,29 @@ def prefix_of(route: Route | UnsetType | None, dotted: str | UnsetType | None, o
 
 
 def cut_usual_marks(block: bytes, marks: list[Marks]) -> bytes | None:
-    """Cuts the marks out of a block of lines in one pass, if they are all plainly spelled.
-
-    With no key spelled in escapes, a record that has a prefix holds the text `__destination`. If
-    the block holds that text no more often than that, each is a top-level key.
-    """
-    marked = len(marks) - marks.count(UNMARKED)
+    """Cuts the marks out of a block of lines all at once, if they are all plainly spelled."""
     if b"\\" in block and _ESCAPED_LETTER.search(block):
         return None
-    if any(mark.source or mark.source_bytes for mark in marks):
-        return None
-    parts = _USUAL_MARK.split(block)
-    if len(parts) != marked + 1:
+    routed = len([1 for mark in marks if mark.route is not UNSET or mark.dotted is not UNSET])
+    sourced = len([1 for mark in marks if mark.source or mark.source_bytes])
+    cut = _cut_members(block, b"__destination", routed)
+    return cut and _cut_members(cut, b"__source", sourced)
+
+
+def _cut_members(block: bytes, name: bytes, count: int) -> bytes | None:
+    """`count` records have a top-level key of that name.
+
+    If cutting that many members leaves the name nowhere, they were those and no others.
+    """
+    if not count:
+        return block
+    parts = _PLAIN_MEMBER[name].split(block)
+    if len(parts) != count + 1:
         return None
     # Each part ends in the key's opening quote; before a last member, a comma must go too.
-    kept = [a[:-1].rstrip(b", \t") if b.startswith(b"}") else a[:-1] for a, b in pairwise(parts)]
+    kept = [a[:-1].rstrip(b", \t") if b[0] == _CLOSE else a[:-1] for a, b in pairwise(parts)]
     cut = b"".join([*kept, parts[-1]])
-    return None if b"__destination" in cut else cut
+    return None if name in cut else cut
 
 
 def cut_marks(record: bytes) -> bytes:

@@ -98,6 +98,9 @@ def marked_records(draw):
     )
     if prefix is not None or draw(st.booleans()):
         members.insert(draw(st.integers(0, len(members))), mark)
+    if draw(st.booleans()):
+        source = draw(st.sampled_from(["__source", "__source.bytes"])), draw(values)
+        members.insert(draw(st.integers(0, len(members))), source)
     return dict(members), plain, "default/" if prefix is None else prefix
 
 
