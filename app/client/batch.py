@@ -22,7 +22,7 @@ class Layout(ABC):
 
     content_type: str
     unit = "line"
-    """What a batch's span counts."""
+    """What the user knows a line as."""
     head_lines = 0
     """The lines that `body` puts before the data."""
 
@@ -47,7 +47,7 @@ class Batch:
     line: int
     """The line on which the data starts."""
     span: range
-    """Its share of the file, in the layout's unit. A file's spans leave no gaps."""
+    """Its share of the file's lines. A file's spans leave no gaps."""
 
     @cached_property
     def starts(self) -> list[int]:
@@ -59,29 +59,22 @@ class Batch:
         gaps = (self.data[start:end] for start, end in pairwise([0, *self.starts]))
         return list(accumulate(map(self.layout.count_lines, gaps), initial=self.line))[1:]
 
-    @property
-    def places(self) -> list[int] | range:
-        """Where in the span each record is."""
-        return self.lines if self.layout.unit == "line" else self.span
-
     def split(self, count: int) -> tuple["Batch", "Batch"]:
         """The first `count` records, and the rest."""
-        at, place = self.starts[count], self.places[count]
+        at, line = self.starts[count], self.lines[count]
         return (
-            Batch(self.layout, self.data[:at], self.line, range(self.span.start, place)),
-            Batch(self.layout, self.data[at:], self.lines[count], range(place, self.span.stop)),
+            Batch(self.layout, self.data[:at], self.line, range(self.span.start, line)),
+            Batch(self.layout, self.data[at:], line, range(line, self.span.stop)),
         )
 
     def describe(self, record: int | None) -> str:
         """Where a record is, given its number in this batch; without one, where the batch is."""
+        unit, first, last = self.layout.unit, self.span.start, self.span.stop - 1
         if record is None:
-            first, last = self.span.start, self.span.stop - 1
-            unit = self.layout.unit
             return f"{unit} {first}" if first >= last else f"{unit}s {first}-{last}"
-        if not 0 < record <= len(self.lines):
-            return f"record {record}"
-        line = f"line {self.lines[record - 1]}"
-        return line if self.layout.unit == "line" else f"{line}, record {self.span[record - 1]}"
+        if 0 < record <= len(self.lines):
+            return f"{unit} {self.lines[record - 1]}"
+        return f"record {record}"
 
 
 def cut(
@@ -103,7 +96,7 @@ def cut(
             yield Batch(layout, data, line, range(first, end))
             first, line, window = end, end, 0
         elif window >= LONGEST_RECORD:
-            raise too_long(f"the record on line {line}", window)
+            raise too_long(f"{layout.unit} {line}", window)
         else:
             window = min(4 * window, LONGEST_RECORD)
 

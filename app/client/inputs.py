@@ -1,6 +1,6 @@
 """A file to send: what its name says of it, and its bytes once unpacked and in UTF-8.
 
-The readers of compressed data, arrays and CSV are imported on use, as they are slow to load.
+The readers of compressed data and CSV are imported on use, as they are slow to load.
 """
 
 import codecs
@@ -17,7 +17,8 @@ from typing import IO
 
 from ..decoding.blocks import as_utf8
 from ..errors import ConfigError, MalformedError
-from .batch import LONGEST_RECORD, MIB, Layout
+from .batch import MIB, Layout
+from .json_text import json_layout
 from .lines import Document, JsonLines, TextLines
 
 FORMATS = ("ndjson", "json", "csv", "tsv", "text", "bytes")
@@ -33,7 +34,6 @@ _ENDINGS = {
     ".txt": "text",
     ".log": "text",
 }
-_TWO_LINES = re.compile(rb"\s*+([^\n]*+)\n\s*+(\S)")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,6 @@ class Input:
         self._path = path = None if given == "-" else Path(given)
         self._reading = reading
         self.label = given if path else "standard input"
-        self.bytes_read = 0
         self.size = _size_of(path) if path else None
         packed = PACKINGS.get(path.suffix.lower()) if path else None
         self.name = (path.stem if packed else path.name) if path else "stdin"
@@ -72,9 +71,13 @@ class Input:
             raise ConfigError(f"{self.label}: a zip archive cannot be read from a pipe")
 
     @contextmanager
-    def open(self) -> Iterator[Layout]:
-        with io.FileIO(self._path or sys.stdin.fileno(), closefd=bool(self._path)) as file:
-            yield self._layout(self._unpacked(io.BufferedReader(_Counted(file, self))))
+    def open(self) -> Iterator[tuple[Layout, IO[bytes]]]:
+        """Also gives the file itself, whose position shows how far the reading is."""
+        with (
+            io.FileIO(self._path or sys.stdin.fileno(), closefd=bool(self._path)) as file,
+            open(file.fileno(), "rb", closefd=False) as view,  # a decompressor may close this
+        ):
+            yield self._layout(self._unpacked(view)), file
 
     def _unpacked(self, file: IO[bytes]) -> Iterator[bytes]:
         if self._packing == "none":
@@ -95,28 +98,8 @@ class Input:
             usual = "tab" if self._format == "tsv" else "comma"
             return CsvRows(text, {"delimiter": usual, **self._reading.csv})
         if self._format == "json":
-            return _json_layout(text)
+            return json_layout(text)
         return TextLines(text) if self._format == "text" else JsonLines(text)
-
-
-class _Counted(io.RawIOBase):
-    def __init__(self, file: io.FileIO, source: Input) -> None:
-        self._file = file
-        self._source = source
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return self._file.seekable()
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._file.seek(offset, whence)
-
-    def readinto(self, buffer: memoryview) -> int | None:  # type: ignore[override]
-        count = self._file.readinto(buffer)
-        self._source.bytes_read += count or 0
-        return count
 
 
 def _size_of(path: Path) -> int | None:
@@ -153,26 +136,3 @@ def _as_text(chunks: Iterable[bytes], charset: str | None) -> Iterator[bytes]:
     if first.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")):
         raise MalformedError("the data is compressed; name its compression with --unpack")
     return chain([first.removeprefix(codecs.BOM_UTF8)], text)
-
-
-def _json_layout(text: Iterator[bytes]) -> Layout:
-    """Tells an array from one object a line, and both from a single object or envelope."""
-    top = b""
-    enough = 1
-    for chunk in text:
-        top += chunk
-        if len(top) >= enough:
-            if top.lstrip().startswith(b"[") or _TWO_LINES.match(top):
-                break
-            if len(top) > LONGEST_RECORD:
-                break
-            enough = 2 * len(top)
-    chunks = chain([top], text)
-    if top.lstrip().startswith(b"["):
-        from .json_array import JsonArray
-
-        return JsonArray(chunks)
-    lines = _TWO_LINES.match(top)
-    if lines and lines[1].rstrip().endswith(b"}") and lines[2] not in b",]}":
-        return JsonLines(chunks)
-    return Document(chunks, "application/json")

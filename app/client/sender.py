@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import IO
 
 from ..errors import SftpostError, TooLargeError
 from ..remote.replies import Reply
@@ -58,8 +59,8 @@ class Sender:
 
     def _send_file(self, account: Account) -> None:
         try:
-            with account.source.open() as layout:
-                self._start_batches(account, self._batches(account, layout))
+            with account.source.open() as (layout, file):
+                self._start_batches(account, self._batches(account, layout), file)
         except SftpostError as error:
             self._fail(f"{account.source.label}: {wording.with_options(str(error))}")
         except OSError as error:
@@ -81,7 +82,7 @@ class Sender:
             yield from account.wanted.select(batch)
         account.end = end
 
-    def _start_batches(self, account: Account, batches: Iterator[Batch]) -> None:
+    def _start_batches(self, account: Account, batches: Iterator[Batch], file: IO[bytes]) -> None:
         first, counted = None, 0
         for batch in batches:
             if first:
@@ -90,7 +91,8 @@ class Sender:
             if self._tally.faults:
                 self._slots.release()
                 return
-            read, counted = account.source.bytes_read - counted, account.source.bytes_read
+            read = len(batch.data) if account.source.size is None else file.tell() - counted
+            counted += read
             # Daemons, so that an interrupt need not wait for an answer.
             thread = threading.Thread(target=self._work, args=(account, batch, read), daemon=True)
             thread.start()

@@ -59,9 +59,9 @@ class Spans:
             if span.start <= batch.span.start and batch.span.stop <= span.stop:
                 yield batch
             elif span.start < batch.span.stop and batch.span.start < span.stop:
-                first, stop = (bisect_left(batch.places, at) for at in (span.start, span.stop))
+                first, stop = (bisect_left(batch.lines, at) for at in (span.start, span.stop))
                 if first < stop:
-                    part = batch.split(stop)[0] if stop < len(batch.places) else batch
+                    part = batch.split(stop)[0] if stop < len(batch.lines) else batch
                     yield part.split(first)[1] if first else part
 
 

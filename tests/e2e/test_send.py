@@ -127,10 +127,11 @@ def test_csv_options_hold_for_every_batch(send, charset, delimiter):
         ("a.csv", as_csv(RECORDS, ";"), "use --delimiter semicolon"),
         ("a.csv", as_csv(RECORDS).encode("cp1252"), "use --charset windows-1252"),
         ("a.txt", "one\ntwo\n".encode("utf-16"), "use --charset utf-16"),
+        ("a.json", '[{"n": 1},\n{"n": }]', "a.json: record 2: malformed JSON"),
         ("a.ndjson", gzip.compress(b"{}"), "--unpack"),
         ("a.ndjson.gz", gzip.compress(b"{}\n" * 99)[:-9], "cut off"),
     ],
-    ids=["delimiter", "charset", "utf-16", "packed", "cut off"],
+    ids=["delimiter", "charset", "utf-16", "array", "packed", "cut off"],
 )
 def test_a_misread_file_lands_nothing_and_names_the_remedy(send, name, content, remedy):
     result = send("plain", send.write(name, content), *SMALL)
@@ -146,7 +147,7 @@ def test_a_misread_file_lands_nothing_and_names_the_remedy(send, name, content, 
     [
         ("a.ndjson", lambda records: ndjson(records).replace(b"\n", b"\n\n"), "line 4001"),
         ("a.csv", as_csv, "line 4002"),
-        ("a.json", lambda records: json.dumps(records, indent=1), "line 8002, record 2001"),
+        ("a.json", lambda records: json.dumps(records, indent=1), "record 2001"),
     ],
 )
 def test_a_refused_record_is_located_and_the_rest_can_follow(send, name, spell, place):
