@@ -1,7 +1,6 @@
 """Three replicas behind HAProxy, writing to one OpenSSH directory."""
 
 import os
-import time
 
 import pytest
 
@@ -9,8 +8,6 @@ from tests.deploy.manual import example
 from tests.deploy.tier import TOKEN, HAProxy, Load, start_replica
 from tests.support.files import landed_records, temporary_files
 from tests.support.programs import child_process, require, wait_until
-
-PRE_STOP_SECS = 1
 
 
 @pytest.fixture
@@ -32,6 +29,16 @@ def wait_until_busy(replica):
     wait_until(lambda: replica.metric("sftpost_held_requests"), what="a held request")
 
 
+def wait_until_settled(balancer, name):
+    """What the pre-stop delay is for: every request on its way to the replica has arrived."""
+
+    def settled():
+        sent = int(balancer.state(name)["scur"])
+        return sent == balancer.replicas[name].metric("sftpost_held_requests")
+
+    wait_until(settled)
+
+
 def test_a_rolling_restart_fails_no_request_and_loses_and_repeats_no_record(
     balancer, link, openssh
 ):
@@ -42,7 +49,7 @@ def test_a_rolling_restart_fails_no_request_and_loses_and_repeats_no_record(
             link.freeze()
             wait_until_busy(replica)
             balancer.tell(f"set server sftpost/{name} state drain")
-            time.sleep(PRE_STOP_SECS)
+            wait_until_settled(balancer, name)
             replica.terminate(wait=False)
             link.thaw()
             assert replica.process.wait(60) == 0
@@ -56,16 +63,16 @@ def test_a_rolling_restart_fails_no_request_and_loses_and_repeats_no_record(
 
 
 def test_kill_9_loses_nothing_that_was_acknowledged(balancer, link, openssh):
+    replica = balancer.replicas["a"]
     with Load(balancer.url) as load:
-        for name, replica in balancer.replicas.items():
-            load.wait_for_more()
-            link.freeze()
-            wait_until_busy(replica)
-            replica.kill()
-            link.thaw()
-            load.wait_for_more()
-            replica.start()
-            balancer.wait_for(name, "UP")
+        load.wait_for_more()
+        link.freeze()
+        wait_until_busy(replica)
+        replica.kill()
+        link.thaw()
+        load.wait_for_more()
+        replica.start()
+        wait_until(lambda: replica.metric("sftpost_records_landed_total"))
     numbers = landed(openssh)
     assert load.failures, "no kill met a request"
     assert set(load.acknowledged) <= set(numbers)

@@ -51,12 +51,12 @@ class HAProxy(Daemon):
             with admin.makefile() as answer:
                 return answer.read()
 
-    def wait_for(self, name, status):
-        def reached():
-            rows = csv.DictReader(self.tell("show stat").splitlines())
-            return any((row["svname"], row["status"]) == (name, status) for row in rows)
+    def state(self, name):
+        rows = csv.DictReader(self.tell("show stat").splitlines())
+        return next(row for row in rows if row["svname"] == name)
 
-        wait_until(reached, what=f"replica {name} to be {status}")
+    def wait_for(self, name, status):
+        wait_until(lambda: self.state(name)["status"] == status, what=f"{name} to be {status}")
 
 
 class Load:
