@@ -1,103 +1,123 @@
 """One signed-in FTP connection. Everything here blocks, and `call` raises only `RemoteError`."""
 
-import calendar
 import ftplib
 import posixpath
 import socket
 import ssl
+import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 from ..errors import Cause, RemoteError
 from .base import DeniedError, Entry, Kind, MissingError, UnableError
-from .ftp_dial import FAULTS, from_wire, to_wire
+from .ftp_dial import FAULTS, from_wire, lost, to_wire
+from .ftp_facts import Facts, children_in, entry_of, facts_in, lines_of, time_in
 
 T = TypeVar("T")
 
-_KINDS = {"file": Kind.FILE, "dir": Kind.FOLDER, "cdir": Kind.FOLDER}
+_REFUSALS = (ftplib.error_perm, ftplib.error_temp)
 _UNKNOWN_COMMAND = ("500", "502", "504")
+_ABOUT_THE_SESSION = ("42", "43", "52", "53")
 _STEP_BYTES = 2**20
+_OVERLAP_BYTES = 2**12
+_PASSIVE_PORTS = "Check the server, and that its passive ports can be reached"
+
+
+@dataclass(eq=False)
+class Transfer:
+    """A download, which may go on over another connection."""
+
+    at: int
+    end: int
+    last: bytes = b""
+    """The bytes before `at`. If it is opened again, they show that it is still the same file."""
 
 
 class FtpConnection:
     def __init__(self, ftp: ftplib.FTP) -> None:
         self.closed = False
+        self.transfer: Transfer | None = None
+        """The download that is open between two calls."""
         self._ftp = ftp
         self._data: socket.socket | None = None
+        self._calling = threading.Lock()
         self._home = "/"
         self._has_facts = False
+        self._takes_options = True
 
     def greet(self, _: str) -> None:
         self._home = from_wire(self._ftp.pwd()) or "/"
         with suppress(ftplib.error_perm):
             self._has_facts = "MLST" in self._ftp.sendcmd("FEAT").upper()
         for option in ("UTF8 ON", "MLST type;size;modify;unique;"):
-            with suppress(ftplib.error_perm, ftplib.error_temp):
+            with suppress(*_REFUSALS):
                 self._ftp.sendcmd(f"OPTS {option}")
 
-    def call(self, doing: str, path: str, action: Callable[["FtpConnection", str], T]) -> T:
+    def call(
+        self,
+        doing: str,
+        path: str,
+        action: Callable[["FtpConnection", str], T],
+        transfer: Transfer | None = None,
+    ) -> T:
+        """Breaks off an open download, unless it is `transfer`."""
         doing = f"{doing} {path or '.'}"
-        if "\r" in path or "\n" in path:
-            raise UnableError(f"{doing}: FTP cannot name a file that has a line break")
         try:
-            return action(self, path)
-        except _AbsentError:
-            raise MissingError(f"{doing}: file not found") from None
-        except (ftplib.error_perm, ftplib.error_temp) as error:
-            answer = f"{doing}: the server answered {from_wire(str(error))[:200]!r}"
-            if str(error).startswith(_UNKNOWN_COMMAND):
-                raise UnableError(answer) from None
-            if str(error).startswith(("55", "45")):
-                raise DeniedError(answer) from None
-            self.close()
-            raise RemoteError(answer, Cause.CONNECTION) from None
-        except TimeoutError:
-            self.close()
-            remedy = "Check the server, and that its passive ports can be reached"
-            raise RemoteError(f"{doing}: no answer in time. {remedy}", Cause.STALL) from None
-        except (*FAULTS, ValueError, AttributeError):  # the last two: closed from another thread
-            self.close()
-            raise RemoteError(f"{doing}: the connection was lost", Cause.CONNECTION) from None
-
-    def interrupt(self) -> None:
-        """Makes a call in another thread fail now."""
-        self.closed = True
-        for held in (self._data, self._ftp.sock):
-            with suppress(OSError):
-                if held:
-                    socket.socket.shutdown(held, socket.SHUT_RDWR)
+            with self._calling:
+                if self.closed:
+                    raise lost(doing)
+                if self.transfer not in (None, transfer):
+                    self._finish()
+                return action(self, path)
+        except _PathError as error:
+            raise error.kind(f"{doing}: {error}") from None
+        except (*FAULTS, ValueError) as error:
+            failure = _explain(error, doing)
+            self.closed |= failure.unanswered
+            raise failure from None
+        finally:
+            if self.closed:
+                self.close()
 
     def close(self) -> None:
+        """Makes a call in another thread fail now. That thread then frees the sockets."""
         self.closed = True
-        if self._data:
-            self._data.close()
-        self._ftp.close()
+        for held in filter(None, (self._data, self._ftp.sock)):
+            with suppress(OSError):
+                socket.socket.shutdown(held, socket.SHUT_RDWR)
+        if self._calling.acquire(blocking=False):
+            if self._data:
+                self._data.close()
+            self._ftp.close()
+            self._calling.release()
 
     def entries(self, folder: str) -> list[Entry]:
         # Listed by name, a missing or unreadable folder would look empty.
         self._or_absent(folder, lambda: self._send("CWD", folder))
         if self._has_facts:
-            listed = [_facts(line) for line in self._lines("MLSD")]
-            entries = [_entry(*one) for one in listed if one[1].get("type") not in ("cdir", "pdir")]
+            entries = children_in(self._lines("MLSD"))
         else:
-            names = map(posixpath.basename, self._lines("NLST"))
+            names = map(posixpath.basename, self._names())
             entries = [Entry(name, Kind.OTHER, None, None) for name in names]
         return [entry for entry in entries if entry.name not in ("", ".", "..")]
 
     def stat(self, path: str) -> Entry:
         name = posixpath.basename(path)
         if self._has_facts:
-            entry = _entry(name, self._or_absent(path, lambda: self._facts_of(path)))
+            entry = entry_of(name, self._or_absent(path, lambda: self._facts_of(path)))
             if entry.kind is not Kind.OTHER:
                 return entry
         try:
-            size = int(self._send("SIZE", path).split()[1])
-        except ftplib.error_perm:
+            size = int(self._send("SIZE", path)[4:].partition(" ")[0])
+        except ftplib.error_perm as error:
+            if str(error).startswith(_UNKNOWN_COMMAND):
+                raise
             self._or_absent(path, lambda: self._send("CWD", path))
             return Entry(name, Kind.FOLDER, None, None)
         try:
-            return Entry(name, Kind.FILE, size, _time(self._send("MDTM", path)[4:]))
+            return Entry(name, Kind.FILE, size, time_in(self._send("MDTM", path)[4:]))
         except ftplib.error_perm:
             return Entry(name, Kind.FILE, size, None)
 
@@ -123,20 +143,49 @@ class FtpConnection:
     def make_folder(self, path: str) -> None:
         self._send("MKD", path)
 
-    def open(self, path: str, start: int) -> None:
-        command = f"RETR {self._wire_path(path)}"
-        self._data = self._or_absent(path, lambda: self._ftp.transfercmd(command, start or None))
+    def read(self, path: str, transfer: Transfer) -> bytes:
+        """The next bytes. If the file ends early, `transfer.end` is moved there."""
+        if not self.transfer:
+            self._or_absent(path, lambda: self._open(path, transfer))
+        wanted = min(_STEP_BYTES, transfer.end - transfer.at)
+        data = self._receive(wanted)
+        transfer.at += len(data)
+        transfer.last = data[-_OVERLAP_BYTES:]
+        if len(data) < wanted:
+            transfer.end = transfer.at
+        if self._data and transfer.at == transfer.end:
+            self._finish()
+        return data
 
-    def receive(self, size: int) -> bytes:
-        """Up to `size` bytes of the open transfer; fewer only at its end."""
-        assert self._data
+    def _open(self, path: str, transfer: Transfer) -> None:
+        command, start = f"RETR {self._wire_path(path)}", transfer.at - len(transfer.last)
+        try:
+            self._data = self._ftp.transfercmd(command, start or None)
+        except _REFUSALS as error:
+            if not start:
+                raise
+            if not str(error).startswith(_UNKNOWN_COMMAND):
+                self.closed = True  # the server might apply the offset to the next download
+                if (self.stat(path).size or 0) > start:
+                    raise
+            else:  # it has no REST
+                self._data = self._ftp.transfercmd(command)
+                while start and (passed := len(self._receive(min(start, _STEP_BYTES)))):
+                    start -= passed
+        self.transfer = transfer
+        if self._receive(len(transfer.last)) != transfer.last:
+            self.closed = True
+            raise _PathError("the file changed meanwhile", _passing)
+
+    def _receive(self, size: int) -> bytes:
+        """Up to `size` bytes of the data connection; fewer only at its end."""
         parts = []
-        while size and (part := self._data.recv(min(size, _STEP_BYTES))):
+        while size and self._data and (part := self._data.recv(min(size, _STEP_BYTES))):
             parts.append(part)
             size -= len(part)
         return b"".join(parts)
 
-    def finish(self) -> str:
+    def _finish(self) -> str:
         """Ends the transfer, whether or not all of it was taken, and gives the server's word."""
         assert self._data
         whole = not self._data.recv(1)
@@ -144,32 +193,42 @@ class FtpConnection:
             with suppress(OSError):
                 self._data.unwrap()
         self._data.close()
-        self._data = None
+        self._data = self.transfer = None
         if whole:
             return self._ftp.voidresp()
         # Servers answer a dropped transfer once or twice, so NOOP marks where their answers end.
-        with suppress(ftplib.error_perm, ftplib.error_temp):
+        with suppress(*_REFUSALS):
             self._ftp.getresp()
         self._ftp.putcmd("NOOP")
         while not self._ftp.getmultiline().startswith(("200", "50")):
             pass
         return ""
 
+    def _names(self) -> list[str]:
+        """Some servers hide dot files unless given -a; others take that for a name."""
+        if self._takes_options:
+            with suppress(*_REFUSALS):
+                if "." in (names := self._lines("NLST -a")):
+                    return names
+        names = self._lines("NLST")
+        self._takes_options = False
+        return names
+
     def _lines(self, command: str) -> list[str]:
         try:
             self._data = self._ftp.transfercmd(command)
-        except (ftplib.error_perm, ftplib.error_temp) as error:
+        except _REFUSALS as error:
             if "no files" in str(error).lower():  # how some servers list an empty folder
                 return []
             raise
-        text = self.receive(2**40).decode(errors="surrogateescape")
-        if "failed" in (answer := self.finish()):  # how vsftpd lists an unreadable folder
-            raise ftplib.error_perm(f"550 {answer[4:]}")
-        return [line.removesuffix("\r") for line in text.split("\n") if line]
+        listing = self._receive(2**40)
+        if "failed" in (answer := self._finish()):  # how vsftpd lists an unreadable folder
+            raise _PathError(f"the server answered {answer[:200]!r}", DeniedError)
+        return lines_of(listing)
 
-    def _facts_of(self, path: str) -> dict[str, str]:
+    def _facts_of(self, path: str) -> Facts:
         lines = self._send("MLST", path).split("\n")
-        return _facts(lines[1].lstrip())[1] if len(lines) > 2 else {}
+        return facts_in(lines[1].lstrip())[1] if len(lines) > 2 else {}
 
     def _or_absent(self, path: str, request: Callable[[], T]) -> T:
         """FTP has one answer for missing and forbidden; the folder above tells them apart."""
@@ -179,35 +238,41 @@ class FtpConnection:
             folder, name = posixpath.split(posixpath.normpath(posixpath.join(self._home, path)))
             unclear = name and str(error).startswith("550")
             if unclear and name not in {entry.name for entry in self.entries(folder)}:
-                raise _AbsentError from None
+                raise _PathError("file not found", MissingError) from None
             raise
 
     def _send(self, command: str, path: str) -> str:
         return self._ftp.sendcmd(f"{command} {self._wire_path(path)}")
 
     def _wire_path(self, path: str) -> str:
+        if "\r" in path or "\n" in path:
+            raise _PathError("FTP cannot name a file that has a line break", UnableError)
         return to_wire(posixpath.join(self._home, path) if path else self._home)
 
 
-class _AbsentError(Exception):
-    pass
+class _PathError(Exception):
+    """Becomes a `kind` once `call` has said what was being done."""
+
+    def __init__(self, reason: str, kind: Callable[[str], RemoteError]) -> None:
+        super().__init__(reason)
+        self.kind = kind
 
 
-def _facts(line: str) -> tuple[str, dict[str, str]]:
-    facts, _, name = line.partition(" ")
-    pairs = (fact.partition("=") for fact in facts.lower().split(";"))
-    return posixpath.basename(name), {key: value for key, _, value in pairs}
+def _passing(message: str) -> RemoteError:
+    return RemoteError(message, Cause.SERVER)
 
 
-def _entry(name: str, facts: dict[str, str]) -> Entry:
-    size = int(facts["size"]) if facts.get("size", "").isdecimal() else None
-    kind = _KINDS.get(facts.get("type", ""), Kind.OTHER)
-    return Entry(name, kind, size, _time(facts.get("modify", "")))
-
-
-def _time(text: str) -> float | None:
-    """YYYYMMDDHHMMSS in UTC."""
-    try:
-        return calendar.timegm((int(text[:4]), *(int(text[n : n + 2]) for n in range(4, 14, 2))))
-    except ValueError:
-        return None
+def _explain(error: Exception, doing: str) -> RemoteError:
+    if isinstance(error, TimeoutError):
+        return RemoteError(f"{doing}: no answer in time. {_PASSIVE_PORTS}", Cause.STALL)
+    if isinstance(error, ConnectionRefusedError):
+        return RemoteError(f"{doing}: no data connection. {_PASSIVE_PORTS}", Cause.CONNECTION)
+    if not isinstance(error, ftplib.Error):
+        return lost(doing)
+    reply = str(error)
+    answer = f"{doing}: the server answered {from_wire(reply)[:200]!r}"
+    if not isinstance(error, _REFUSALS) or reply.startswith(_ABOUT_THE_SESSION):
+        return RemoteError(answer, Cause.CONNECTION)
+    if reply.startswith(_UNKNOWN_COMMAND):
+        return UnableError(answer)
+    return DeniedError(answer) if reply.startswith("5") else _passing(answer)

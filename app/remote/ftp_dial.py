@@ -30,6 +30,7 @@ class _Ftps(ftplib.FTP_TLS):
     ) -> tuple[socket.socket, int | None]:
         data, size = ftplib.FTP.ntransfercmd(self, cmd, rest)  # noqa: S321
         assert isinstance(self.sock, ssl.SSLSocket)
+        data.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         session = self.sock.session
         return self.context.wrap_socket(data, server_hostname=self.host, session=session), size
 
@@ -43,8 +44,16 @@ def from_wire(text: str) -> str:
     return text.encode("latin-1").decode(errors="surrogateescape")
 
 
+def lost(doing: str) -> RemoteError:
+    return RemoteError(f"{doing}: the connection was lost", Cause.CONNECTION)
+
+
 def tls_context(settings: FtpsSource) -> ssl.SSLContext:
-    context = ssl.create_default_context(cafile=settings.ca_file)
+    try:
+        context = ssl.create_default_context(cafile=settings.ca_file)
+    except OSError as error:
+        fault = "holds no certificate in PEM" if isinstance(error, ssl.SSLError) else error.strerror
+        raise RemoteError(f"caFile: {fault}", Cause.HOST_KEY, permanent=True) from None
     if not settings.verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context

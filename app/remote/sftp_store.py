@@ -44,10 +44,13 @@ class SftpStore:
         opening = partial(session.client.open, path, "rb", block_size=None)
         file = await session.call("read", path, opening)
 
+        async def ask(offset: int, size: int) -> bytes:
+            return await file.read(size, offset)
+
         async def block(offset: int, size: int) -> bytes:
             data = b""
             while len(data) < size:  # some servers answer with less than was asked for
-                request = partial(file.read, size - len(data), offset + len(data))
+                request = partial(ask, offset + len(data), size - len(data))
                 if not (more := await session.call("read", path, request)):
                     break
                 data += more

@@ -12,6 +12,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import psutil
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -107,6 +108,11 @@ class Vsftpd(FtpServer):
         """The verbs that clients have sent."""
         marked = (line.partition("FTP command: ")[2] for line in self.logs.split("\n"))
         return [line.split('"')[3].partition(" ")[0] for line in marked if line]
+
+    def is_ready(self):
+        """Asked without connecting, which would count against `max_per_ip` for a while."""
+        held = psutil.Process(self.pid).net_connections("tcp")
+        return any(socket.status == psutil.CONN_LISTEN for socket in held)
 
     def command(self):
         on = [

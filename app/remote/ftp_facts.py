@@ -1,0 +1,45 @@
+"""What FTP servers say about files (RFC 3659)."""
+
+import calendar
+import posixpath
+
+from .base import Entry, Kind
+
+Facts = dict[str, str]
+
+_KINDS = {"file": Kind.FILE, "dir": Kind.FOLDER, "cdir": Kind.FOLDER}
+
+
+def lines_of(listing: bytes) -> list[str]:
+    """Where lines end in CRLF, as they should, a lone line feed is part of a name."""
+    text = listing.decode(errors="surrogateescape")
+    return list(filter(None, text.split("\r\n" if text.endswith("\r\n") else "\n")))
+
+
+def facts_in(line: str) -> tuple[str, Facts]:
+    """The name and the facts in a line of MLSD or MLST."""
+    facts, _, name = line.partition(" ")
+    pairs = (fact.partition("=") for fact in facts.split(";"))
+    return posixpath.basename(name), {key.lower(): value for key, _, value in pairs}
+
+
+def children_in(lines: list[str]) -> list[Entry]:
+    listed = map(facts_in, lines)
+    return [entry_of(*one) for one in listed if _type(one[1]) not in ("cdir", "pdir")]
+
+
+def entry_of(name: str, facts: Facts) -> Entry:
+    size = int(facts["size"]) if facts.get("size", "").isdecimal() else None
+    return Entry(name, _KINDS.get(_type(facts), Kind.OTHER), size, time_in(facts.get("modify", "")))
+
+
+def time_in(text: str) -> float | None:
+    """YYYYMMDDHHMMSS in UTC. A fraction is dropped, as a server may give it only sometimes."""
+    try:
+        return calendar.timegm((int(text[:4]), *(int(text[n : n + 2]) for n in range(4, 14, 2))))
+    except ValueError:
+        return None
+
+
+def _type(facts: Facts) -> str:
+    return facts.get("type", "").lower()
