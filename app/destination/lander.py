@@ -16,6 +16,8 @@ class Parcel:
     named: bool = False
     """Whether a caller chose the name, so that it may be taken."""
     record_type: str = ""
+    control_path: str | None = None
+    """Of the control file that will follow it."""
     fate: Fate = Fate.ABSENT
     """Kept true by the lander at every moment, as a landing can be cancelled."""
 

@@ -12,14 +12,14 @@ from functools import partial
 
 from ..config.values import MIB
 from ..errors import Cause, NameTakenError, RemoteError
-from ..remote.base import DeniedError, MissingError, UnableError
+from ..remote.base import DeniedError, ExistsError, MissingError, UnableError
 from ..remote.sftp import Handle, SftpSession
 from .lander import Parcel
 from .ledger import Fate
 from .orphans import Orphans
 from .site import Site
 
-NO_RENAME_REMEDY = "If the server cannot rename, set rename: false"
+_PERHAPS_TAKEN = "A file of that name may exist, but the account may not look"
 _RENAME_REFUSALS = 3
 
 
@@ -37,15 +37,15 @@ class Landing:
         parcel = self.parcel
         exclusive = parcel.named and not await self._is_ours(session)
         if exclusive:
-            await self._refuse_if_taken(session)
+            await self._check_names(session)
         before, parcel.fate = parcel.fate, Fate.UNKNOWN
         try:
             handle = await self._create(session, parcel.path, exclusive=exclusive)
         except RemoteError as error:
             if not error.unanswered:
                 parcel.fate = before
-                if exclusive:
-                    await self._refuse_if_taken(session)
+                if exclusive and await self._may_be_taken(session, error):
+                    raise error.advising(_PERHAPS_TAKEN) from None
             raise
         await self._fill(session, handle)
         parcel.fate = Fate.LANDED
@@ -88,15 +88,28 @@ class Landing:
                 raise error.advising("Check the server's free space and quota") from None
             raise self._site.with_remedy(error, self.parcel.path) from None
 
+    async def _check_names(self, session: SftpSession) -> None:
+        """An old control file would vouch for the new data file, so its name must be free too."""
+        await self._refuse_if_taken(session)
+        control = self.parcel.control_path
+        if self.parcel.named and control and await self._site.exists(session, control):
+            raise _name_taken(control)
+
     async def _is_taken(self, session: SftpSession) -> bool:
         return self.parcel.named and bool(await self._site.exists(session, self.parcel.path))
 
     async def _refuse_if_taken(self, session: SftpSession) -> None:
         if await self._is_taken(session):
-            raise self._name_taken()
+            raise _name_taken(self.parcel.path)
 
-    def _name_taken(self) -> NameTakenError:
-        return NameTakenError(f"the file {self.parcel.path} exists, and is never replaced")
+    async def _may_be_taken(self, session: SftpSession, refusal: RemoteError) -> bool:
+        """Raises if the name is taken. True if that could be the reason, but we may not look."""
+        if not self.parcel.named:
+            return False
+        taken = await self._site.exists(session, self.parcel.path)
+        if taken or isinstance(refusal, ExistsError):
+            raise _name_taken(self.parcel.path)
+        return taken is None and not refusal.permanent
 
 
 class RenamedLanding(Landing):
@@ -113,10 +126,11 @@ class RenamedLanding(Landing):
         self._answer_lost = False
         """Whether a rename went unanswered."""
         self._refusals = 0
+        self._took_another_name = False
 
     async def attempt(self, session: SftpSession) -> None:
         if not self._whole:
-            await self._refuse_if_taken(session)
+            await self._check_names(session)
             await self._upload(session)
         assert self._temporary
         if await self._is_taken(session):
@@ -160,7 +174,7 @@ class RenamedLanding(Landing):
     async def _check_that_it_is_ours(self, session: SftpSession, temporary: str) -> None:
         """The caller's name is taken, perhaps by an earlier rename of ours."""
         if self.parcel.fate is Fate.ABSENT or await self._site.exists(session, temporary):
-            raise self._name_taken()
+            raise _name_taken(self.parcel.path)
 
     async def _check_that_it_moved(
         self, session: SftpSession, temporary: str, error: RemoteError
@@ -180,8 +194,33 @@ class RenamedLanding(Landing):
             # A server that renames by link and unlink can die between the two.
             await self.give_up(session)
             return
-        await self._refuse_if_taken(session)
+        if self._answer_lost:
+            await self._refuse_if_taken(session)
+        elif await self._may_be_taken(session, error):
+            return await self._try_another_name(session, temporary, error)
         raise self._refused(error)
+
+    async def _try_another_name(
+        self, session: SftpSession, temporary: str, refusal: RemoteError
+    ) -> None:
+        """A name is taken if the server refuses it both before and after it takes another."""
+        site = self._site
+        if self._took_another_name:
+            raise _name_taken(self.parcel.path)
+        if site.settings.temp_directory and not site.has_renamed:
+            raise self._refused(refusal.advising(_PERHAPS_TAKEN))  # or no file can leave it
+        other = site.temporary(self.parcel.path)
+        try:
+            await session.rename(site.remote(temporary), site.remote(other))
+        except RemoteError as error:
+            if not error.unanswered:
+                raise self._refused(refusal) from None
+            await self._orphans.discard(None, other, certain=False)
+            await self.give_up(None)
+            self._whole = False
+            raise
+        self._temporary, self._took_another_name = other, True
+        await self._rename(session, other)
 
     async def _send_rename(self, session: SftpSession, temporary: str) -> None:
         site = self._site
@@ -196,11 +235,18 @@ class RenamedLanding(Landing):
         if isinstance(error, MissingError):
             return self._site.with_remedy(error, self.parcel.path)
         if isinstance(error, DeniedError):
-            return self._site.with_remedy(error, self.parcel.path).advising(NO_RENAME_REMEDY)
+            return self._site.with_remedy(error, self.parcel.path).advising(
+                self._site.rename_remedy
+            )
         # Servers that cannot rename often answer only "failure", as a passing fault does.
         self._refusals += 1
         never = self._refusals >= _RENAME_REFUSALS and not self._site.has_renamed
-        return error.advising(NO_RENAME_REMEDY, permanent=never or isinstance(error, UnableError))
+        remedy = self._site.rename_remedy
+        return error.advising(remedy, permanent=never or isinstance(error, UnableError))
+
+
+def _name_taken(path: str) -> NameTakenError:
+    return NameTakenError(f"the file {path} exists, and is never replaced")
 
 
 def _vanished(error: RemoteError) -> RemoteError:

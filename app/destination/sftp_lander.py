@@ -115,7 +115,8 @@ class SftpLander:
                     await sweep(session, self._site, self._orphans, self._health)
                 except RemoteError as error:
                     self._health.sweep = f"failed: {error}"
-                    self._sweep_at = loop.time() + SWEEP_EVERY_SECS / 60
+                    if error.cause is not Cause.STALL:  # a stall holds up the landings too
+                        self._sweep_at = loop.time() + SWEEP_EVERY_SECS / 60
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(SWEEP_EVERY_SECS, self._sweep_at - loop.time())):
                     await session.wait_closed()
@@ -125,6 +126,7 @@ class SftpLander:
             await self._land_one(parcel)
             return
         control = await self._offload(partial(control_parcel, self._settings.control_file, parcel))
+        parcel.control_path = control.path
         await self._land_one(parcel)
         try:
             await self._land_one(control)

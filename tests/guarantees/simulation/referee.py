@@ -50,6 +50,10 @@ class Referee:
         assert all(receipt.outcome for receipt in receipts), "a batch never settled"
         assert self.world.destination.budget.used == 0, "the buffer did not return to zero"
 
+    def check_that_it_has_recovered(self):
+        if not self.server.connections[-1].is_closed():
+            assert self.world.metric("destination_up") == 1, "connected, but reported as down"
+
     def check_that_nothing_is_left(self):
         assert self.server.forbidden or not self.server.hidden(), "a temporary file outlived sweeps"
 

@@ -32,6 +32,7 @@ async def play(schedule):
         await asyncio.sleep(_UNTIL_ALL_HAS_SETTLED)
         if schedule.shutdown_at is None:
             referee.check_that_all_has_settled()
+            referee.check_that_it_has_recovered()
             server.faults = []
             server.disconnect()
             await asyncio.sleep(_UNTIL_ALL_IS_SWEPT)

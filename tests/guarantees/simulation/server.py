@@ -63,6 +63,8 @@ class Server(Disk):
         self.dial_refusal = lambda: None
         self.dials = []
         self.calls = []  # (time, operation, path)
+        self.round_trips = 0  # requests sent when no other was awaiting its answer
+        self.most_unanswered_bytes = 0
         self.connections = []
         self.stalls = Counter()  # of frozen calls on which the client gave up, by operation
 
@@ -109,6 +111,7 @@ class _Request:
     path: str
     act: object
     spoil: object
+    size: int
     seconds: float
     answer: asyncio.Future
 
@@ -141,9 +144,12 @@ class _Connection:
         if not self.serving:
             raise asyncssh.SFTPNoConnection("Connection not open")
         seconds = self._server.latency + size / self._server.bytes_per_second
-        request = _Request(operation, path, act, spoil, seconds, self._loop.create_future())
+        request = _Request(operation, path, act, spoil, size, seconds, self._loop.create_future())
         self._queue.append(request)
+        unanswered = sum(each.size for each in self._queue)
+        self._server.most_unanswered_bytes = max(self._server.most_unanswered_bytes, unanswered)
         if len(self._queue) == 1:
+            self._server.round_trips += 1
             self._loop.call_later(seconds, self._receive)
         return await request.answer
 

@@ -1,0 +1,114 @@
+"""The guarantees in the real process over real SSH, and faults that similar tools have shipped."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.files import all_files, landed_records, temporary_files, visible_files
+from tests.support.openssh import OpenSSH
+from tests.support.programs import wait_until
+
+ONE = [{"n": 1}]
+
+
+def noise(count, size):
+    dice = random.Random(0)
+    return [{"n": n, "noise": dice.randbytes(size // 2).hex()} for n in range(count)]
+
+
+def under(prefix):
+    return {"headers": {"X-Destination-Prefix": prefix}}
+
+
+def test_an_upload_held_midway_shows_no_file_and_no_answer_and_then_both(imitation, serve):
+    service, records = serve(imitation, compression="none"), noise(1000, 1000)
+    holds = [imitation.hold("write", skip=2), *map(imitation.hold, ("fsync", "close", "rename"))]
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(service.post, records)
+        for hold in holds:
+            hold.wait()
+            assert service.metric("sftpost_held_requests") == 1
+            (temporary,) = temporary_files(imitation.directory)
+            assert temporary.stat().st_size > 0
+            assert not visible_files(imitation.directory)
+            assert not answer.done()
+            hold.release()
+        (file,) = answer.result().json()["files"]
+    assert all_files(imitation.directory) == [imitation.directory / file["path"]]
+    assert landed_records(imitation.directory) == records
+
+
+def test_a_link_of_500_kb_a_second_lands_eight_large_files_at_once(openssh, relay_to, serve):
+    relay = relay_to(openssh)
+    service = serve(openssh, port=relay.port, compression="none", stallAfterSecs=15)
+    relay.slow(500_000)
+    # Together they keep the link busy for longer than stallAfterSecs.
+    records = [r | {"__destination.prefix": f"{r['n'] % 8}-"} for r in noise(880, 10_000)]
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(service.post, records)
+        wait_until(lambda: len(temporary_files(openssh.directory)) == 8, 60)
+        assert len(answer.result().json()["files"]) == 8
+    assert sorted(record["n"] for record in landed_records(openssh.directory)) == list(range(880))
+    assert service.metric("sftpost_stalls_total") == service.metric("sftpost_retries_total") == 0
+    assert relay.connections == 1
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_rename_whose_answer_is_lost_lands_the_file_once(imitation, serve, when):
+    service = serve(imitation, prefix="")
+    imitation.drop("rename", when=when)
+    assert service.post(ONE).status_code == 200
+    assert (landed_records(imitation.directory), len(imitation.calls_to("open"))) == (ONE, 1)
+    assert service.metric("sftpost_retries_total", reason="connection") == 1
+
+
+def test_a_server_that_dies_midway_leaves_no_caller_hanging(imitation, serve):
+    service = serve(imitation, retryForSecs=1)
+    write = imitation.hold("write")
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(service.post, ONE)
+        write.wait()
+        imitation.stop()
+        assert (answer.result().status_code, answer.result().json()["cause"]) == (503, "connection")
+    assert service.metric("sftpost_destination_up") == 0
+    assert service.metric("sftpost_orphaned_temp_files") == 1
+    write.release()
+    imitation.start()
+    assert service.post(ONE).status_code == 200
+    wait_until(lambda: service.metric("sftpost_orphaned_temp_files_removed_total") == 1)
+    assert (landed_records(imitation.directory), temporary_files(imitation.directory)) == (ONE, [])
+
+
+def test_it_recovers_after_an_idle_disconnect(openssh, relay_to, serve):
+    relay = relay_to(openssh)
+    service = serve(openssh, port=relay.port, retryForSecs=0)
+    for _ in range(3):
+        assert service.post(ONE).status_code == 200
+        relay.cut()
+    assert landed_records(openssh.directory) == ONE * 3
+    assert service.metric("sftpost_failures_total") == 0
+
+
+def test_one_permission_error_blocks_no_other_upload(running, serve):
+    server = running(OpenSSH.variant("unprivileged"))
+    (server.directory / "locked").mkdir(mode=0o555)
+    service = serve(server)
+    assert service.post(ONE, **under("locked/")).json()["cause"] == "permission"
+    assert service.post(ONE, **under("open/")).status_code == 200
+    assert service.metric("sftpost_failures_total", cause="permission") == 1
+    assert landed_records(server.directory) == ONE
+
+
+def test_a_pinned_rsa_key_works_with_a_server_that_offers_only_sha2(running, serve):
+    server = running(OpenSSH.variant("rsa-sha2"))
+    assert server.host_key.public.startswith("ssh-rsa ")
+    assert serve(server).post(ONE).status_code == 200
+    assert landed_records(server.directory) == ONE
+
+
+def test_a_failed_close_is_never_acknowledged(imitation, serve):
+    service = serve(imitation, retryForSecs=0)
+    imitation.fail("close", when="after")
+    assert service.post(ONE).status_code == 503
+    assert (all_files(imitation.directory), imitation.calls_to("rename")) == ([], [])

@@ -1,0 +1,95 @@
+"""The promises hold in simulated schedules, and the simulation notices when they do not."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+
+from app.destination.landing import RenamedLanding
+from app.errors import RemoteError
+from app.remote.sftp import SftpSession
+from tests.guarantees.simulation.every_step import LAYOUTS, schedules
+from tests.guarantees.simulation.run import play
+from tests.guarantees.simulation.schedule import random_schedule
+
+QUICK_SHARE = range(400)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_promises_hold_with_each_fault_at_each_step(layout):
+    struck = set()
+    for schedule in schedules(layout):
+        print(schedule)
+        replies = play(schedule).replies
+        (fault,) = schedule.faults
+        assert fault.fired
+        assert replies[-1].status in (200, 409), "one fault kept the batch out for good"
+        struck.add(fault.operation)
+    assert struck >= {"connect", "mkdir", "open", "write", "sync", "close"}
+    assert "rename" in struck or layout == "direct"
+
+
+@pytest.mark.parametrize("start", range(4))
+def test_the_promises_hold_in_random_schedules(start):
+    statuses = set()
+    for seed in QUICK_SHARE[start::4]:
+        print("seed", seed)
+        statuses.update(reply.status for reply in play(random_schedule(seed)).replies)
+    assert statuses >= {200, 503, None}
+
+
+def test_a_seed_always_plays_the_same_way():
+    def calls(seed):
+        return [call[:2] for call in play(random_schedule(seed)).server.calls]
+
+    for seed in range(20):
+        assert calls(seed) == calls(seed)
+
+
+def find_a_broken_promise(words):
+    for seed in QUICK_SHARE:
+        try:
+            play(random_schedule(seed))
+        except AssertionError as error:
+            if words in str(error):
+                return True
+    return False
+
+
+def test_it_notices_an_answer_before_the_rename(monkeypatch):
+    rename, unfinished = RenamedLanding._rename, []
+
+    async def later(*args):
+        with suppress(Exception):
+            await rename(*args)
+
+    async def do_not_wait(*args):
+        unfinished.append(asyncio.create_task(later(*args)))
+
+    monkeypatch.setattr(RenamedLanding, "_rename", do_not_wait)
+    assert find_a_broken_promise("acknowledged, but not under its final name")
+
+
+def test_it_notices_a_second_upload_after_a_lost_answer(monkeypatch):
+    rename = RenamedLanding._rename
+
+    async def start_afresh(landing, *args):
+        try:
+            await rename(landing, *args)
+        except RemoteError as error:
+            landing._whole = not error.unanswered
+            raise
+
+    monkeypatch.setattr(RenamedLanding, "_rename", start_afresh)
+    assert find_a_broken_promise("a file landed twice")
+
+
+def test_it_notices_an_ignored_failure_to_close(monkeypatch):
+    call = SftpSession.call
+
+    async def shrug(session, operation, *args):
+        with suppress(RemoteError if operation == "close" else ()):
+            return await call(session, operation, *args)
+
+    monkeypatch.setattr(SftpSession, "call", shrug)
+    assert find_a_broken_promise("acknowledged before the file was closed")
