@@ -4,7 +4,7 @@ import asyncio
 import math
 import posixpath
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -63,9 +63,7 @@ class SftpLander:
         self._link.raise_if_locked_out()
 
     async def land(self, parcel: Parcel) -> None:
-        # Two batches with one name take turns, so that the second finds the first's file.
-        turn = self._names_in_use.setdefault(parcel.path, asyncio.Lock()) if parcel.named else None
-        async with turn or nullcontext():
+        async with self._turn_at_name(parcel):
             try:
                 await self._land_with_control_file(parcel)
             except RemoteError as error:
@@ -127,12 +125,19 @@ class SftpLander:
             return
         control = await self._offload(partial(control_parcel, self._settings.control_file, parcel))
         parcel.control_path = control.path
-        await self._land_one(parcel)
-        try:
-            await self._land_one(control)
-        finally:
-            if control.fate is not Fate.ABSENT:
-                parcel.fate = Fate.KEPT  # the partner may already be loading it
+        async with self._turn_at_name(control):
+            await self._land_one(parcel)
+            try:
+                await self._land_one(control)
+            finally:
+                if control.fate is not Fate.ABSENT:
+                    parcel.fate = Fate.KEPT  # the partner may already be loading it
+
+    def _turn_at_name(self, parcel: Parcel) -> AbstractAsyncContextManager[None]:
+        """Two files with one name take turns, so that the second finds the first."""
+        if not parcel.named:
+            return nullcontext()
+        return self._names_in_use.setdefault(parcel.path, asyncio.Lock())
 
     async def _land_one(self, parcel: Parcel) -> None:
         kind = RenamedLanding if self._settings.rename else Landing

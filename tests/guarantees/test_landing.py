@@ -176,3 +176,12 @@ async def test_a_data_file_does_not_appear_beside_an_old_control_file_of_its_nam
         reply = await world.post(ONE, x_file_name="pay.csv")
         assert (reply.status, world.server.appeared) == (409, [])
         assert "pay.csv.ctl" in reply.body["detail"]
+
+
+@on_virtual_time
+async def test_two_files_that_would_share_a_control_file_do_not_both_land():
+    async with World(controlFile=CONTROL | {"directory": "control"}, filePerBatch=True) as world:
+        world.server.rename_overwrites = True
+        requests = [world.post([under(prefix)], x_file_name="pay.csv") for prefix in ("a/", "b/")]
+        assert sorted(reply.status for reply in await asyncio.gather(*requests)) == [200, 409]
+        assert (len(world.server.appeared), world.server.replaced) == (2, [])

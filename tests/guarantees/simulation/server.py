@@ -93,6 +93,9 @@ class Server(Disk):
     async def dial(self, stall_after, observer):
         self.dials.append(now())
         fault = self.fault_for("connect", "")
+        if fault and fault.kind == "slow":
+            await asyncio.sleep(fault.seconds)
+            fault = None
         await asyncio.sleep(stall_after if fault and fault.kind == "freeze" else 5 * self.latency)
         if not self.reachable or (fault and fault.when == "before"):
             raise RemoteError("no connection", Cause.CONNECTION)
