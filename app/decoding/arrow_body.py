@@ -8,6 +8,7 @@ import pyarrow as pa
 from ..errors import MalformedError, TooLargeError
 from ..records.arrow_records import ArrowRecords
 from ..records.base import Records
+from ..records.nested import conform
 from ..records.rows import check_cells
 from .arrow_frames import unpacked_size
 from .arrow_types import Growth, plain_schema
@@ -62,7 +63,7 @@ def _cast(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     if batch.schema.equals(schema, check_metadata=True):
         return batch
     pairs = zip(batch.columns, schema.types, strict=True)
-    columns = [column if column.type == kind else column.cast(kind) for column, kind in pairs]
+    columns = [conform(column, kind, safe=True) for column, kind in pairs]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 

@@ -7,6 +7,7 @@ from pyarrow import types
 
 from ..errors import UnfitError
 from ..records.base import Records
+from ..records.nested import conform
 from ..records.rejects import Rejects
 from .table_format import Block, blocks_of
 
@@ -72,23 +73,22 @@ def _cast(block: Block, kind: pa.StructType, rejects: Rejects) -> Iterator[Block
     """Halves a block that cannot be cast until the records at fault are found."""
     rows, numbers = block
     try:
-        yield (rows if rows.type == kind else rows.cast(kind)), numbers
+        yield conform(rows, kind, safe=True), numbers
         return
     except pa.ArrowInvalid:
         half = len(rows) // 2
     if not half:
         rejects.add(_misfit(rows, kind, numbers[0]))
         return
-    # A copy, as a cast also looks at the list items that a slice hides.
     for part in (slice(half), slice(half, None)):
-        yield from _cast((pa.concat_arrays([rows[part]]), numbers[part]), kind, rejects)
+        yield from _cast((rows[part], numbers[part]), kind, rejects)
 
 
 def _misfit(row: pa.StructArray, kind: pa.StructType, number: int) -> UnfitError:
     for field, value in zip(kind, row.flatten(), strict=True):
         try:
-            value.cast(field.type)
+            conform(value, field.type, safe=True)
         except pa.ArrowInvalid:
             reason = f"would change as {field.type}, the file format's nearest type to {value.type}"
             return UnfitError(reason, record=number, field=field.name)
-    return UnfitError("holds a null in a field that is not nullable", record=number)
+    raise AssertionError("a row that cannot be cast has a field that cannot")

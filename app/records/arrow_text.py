@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from .arrays import bytes_of, joined, literal, places, rewritten
+from .nested import items_of, null_mask, running_total
 
 _NOT_FINITE, _NOT_A_TIME, _NOT_JSON = "\x01", "\x02", "\x03"
 _REASONS = {
@@ -195,8 +196,7 @@ def _structs(values: pa.Array) -> pa.Array:
 
 
 def _enclosed(lists: pa.Array, items: pa.Array, brackets: str) -> pa.Array:
-    ends = pc.cumulative_sum(pc.list_value_length(lists).fill_null(0)).cast(pa.int32())
-    offsets = pa.concat_arrays([pa.array([0], pa.int32()), ends])
+    offsets = running_total(pc.list_value_length(lists).cast(pa.int32()))
     regrouped = pa.ListArray.from_arrays(offsets, items, mask=lists.is_null())
     return joined(brackets[0], pc.binary_join(regrouped, literal(",")), brackets[1])
 
@@ -207,11 +207,15 @@ def _lists(values: pa.Array) -> pa.Array:
 
 def _maps(values: pa.Array) -> pa.Array:
     """An object if the keys are strings; else a list of keys and values."""
-    kind = values.type
-    pairs = values.cast(pa.list_(pa.struct([("key", kind.key_type), ("value", kind.item_type)])))
-    if not is_text(kind.key_type):
+    offsets, entries = items_of(values)
+    pairs = pa.ListArray.from_arrays(
+        offsets,
+        pa.StructArray.from_arrays(entries.flatten(), ["key", "value"]),
+        mask=null_mask(values),
+    )
+    if not is_text(values.type.key_type):
         return _lists(pairs)
-    keys, items = pc.list_flatten(pairs).flatten()
+    keys, items = entries.flatten()
     return _enclosed(pairs, joined(*json_parts(keys), ":", *json_parts(items)), "{}")
 
 

@@ -10,7 +10,7 @@ import pyarrow.json
 
 from .json_exact import EXACT_INTEGERS
 from .lines import BLOCK_BYTES, Lines
-from .nested import common_type, reaches, retyped
+from .nested import common_type, conform, reaches, retyped
 from .rows import MAX_CELLS, MAX_COLUMNS, MAX_DEPTH, Rows, cell_limit
 from .survey import Survey, survey, values_at
 
@@ -48,7 +48,7 @@ def _conformed(blocks: list[Lines]) -> list[pa.Array]:
     if not whole or whole.depth > MAX_DEPTH or whole.has_empty_object:
         raise _InexactError
     # A safe cast, which fails for an integer that is not sure to be a double.
-    chunks = [chunk if chunk.type == whole.kind else chunk.cast(whole.kind) for chunk in chunks]
+    chunks = [conform(chunk, whole.kind, safe=True) for chunk in chunks]
     # The parser rounds an integer that stands beside fractions.
     doubles = [values_at(chunk, path) for chunk in chunks for path in whole.doubles]
     _require(not reaches(doubles, EXACT_INTEGERS))

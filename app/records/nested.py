@@ -20,8 +20,14 @@ def null_mask(array: pa.Array) -> pa.Array | None:
 def items_of(lists: pa.Array) -> tuple[pa.Array, pa.Array]:
     """The offsets and the items of a list or a map, without what a null or a slice hides."""
     if pa.types.is_map(lists.type):
-        lists = lists.view(pa.list_(lists.type.field(0)))
+        lists = _relabelled(lists, pa.list_(lists.type.field(0)))
     return running_total(pc.list_value_length(lists).cast(pa.int32())), lists.flatten()
+
+
+def _relabelled(lists: pa.Array, kind: pa.DataType) -> pa.Array:
+    """A map as a list, or a list as a map. Arrow's `view` has the same fault as its cast."""
+    own = lists.buffers()[:2]
+    return pa.Array.from_buffers(kind, len(lists), own, -1, lists.offset, [lists.values])
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
@@ -69,11 +75,28 @@ def _common_struct(first: pa.StructType, second: pa.StructType) -> pa.StructType
     return pa.struct(fields + [field.with_nullable(True) for field in others.values()])
 
 
-def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Gives an array a type from `common_type`; fields that it lacks are null."""
+def conform(array: pa.Array, kind: pa.DataType, *, safe: bool = False) -> pa.Array:
+    """Gives an array another type of the same shape; fields that it lacks are null.
+
+    `safe` raises `ArrowInvalid` where a number might change. Arrow's own cast is for leaves only:
+    it gives a null column inside a list the wrong length.
+    """
     if array.type == kind:
         return array
-    return array.cast(options=pc.CastOptions(kind, allow_float_truncate=True))
+    if pa.types.is_null(array.type):
+        return pa.nulls(len(array), kind)
+    if isinstance(array, pa.ExtensionArray) and kind.num_fields:
+        return conform(array.storage, kind, safe=safe)
+    if not kind.num_fields:
+        return array.cast(options=pc.CastOptions(kind, allow_float_truncate=not safe))
+    if pa.types.is_struct(kind):
+        own = dict(zip(array.type.names, array.flatten(), strict=True))
+        absent = pa.nulls(len(array))
+        children = [conform(own.get(f.name, absent), f.type, safe=safe) for f in kind]
+        return pa.StructArray.from_arrays(children, type=kind, mask=null_mask(array))
+    offsets, items = items_of(array)
+    items = conform(items, kind.field(0).type, safe=safe)
+    return _relabelled(pa.ListArray.from_arrays(offsets, items, mask=null_mask(array)), kind)
 
 
 def retyped(kind: pa.DataType, old: pa.DataType, new: pa.DataType) -> pa.DataType:

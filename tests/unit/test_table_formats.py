@@ -183,6 +183,8 @@ ARROW_VALUES = [
     (pa.struct([pa.field("a", pa.date64(), False)]), {"a": date(2027, 1, 3)}),
     (pa.map_(pa.string(), pa.list_(pa.int16())), {"k": [1], "l": None}),
     (pa.null(), None),
+    (pa.map_(pa.string(), pa.null()), dict.fromkeys("abcde")),
+    (pa.struct({"a": pa.large_string(), "b": pa.list_(pa.null())}), {"a": "", "b": [None] * 5}),
 ]
 
 

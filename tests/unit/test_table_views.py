@@ -16,7 +16,7 @@ from app.records.json_fast import fast_rows
 from app.records.json_records import JsonRecords
 from app.records.lines import Lines
 from app.records.rejects import Rejects
-from tests.support.tables import read_avro, records_of, without_nulls, write_files
+from tests.support.tables import READERS, records_of, without_nulls, write_file, write_files
 
 NAMES = st.sampled_from(["a", "b", "c", "", 'q"', "é", "2027-01-03"])
 INTEGERS = st.integers(-9, 9) | st.sampled_from([2**53, 2**53 + 1, 2**60, -(2**63), 2**63, 10**25])
@@ -61,6 +61,8 @@ def says_the_same(found, sent):
     """A value is unchanged, or is the JSON of what was sent."""
     if isinstance(found, str) and not isinstance(sent, str):
         return found == json.dumps(sent)
+    if found is None:
+        return sent is None
     if isinstance(sent, dict):
         names = {*found, *sent}
         return all(says_the_same(found.get(name), sent.get(name)) for name in names)
@@ -105,15 +107,29 @@ def test_text_rows_hold_strings_as_they_are_and_other_values_as_sent(records, si
     ]
 
 
+def renamed(value):
+    """With names that Avro and DuckDB take as they are."""
+    if isinstance(value, dict):
+        return {"k" + key.encode().hex(): renamed(item) for key, item in value.items()}
+    return list(map(renamed, value)) if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("kind", ["avro", "parquet"])
 @settings(max_examples=150)
 @given(RECORDS, st.integers(1, 4))
-def test_any_records_in_any_batches_are_read_back_unchanged(records, size):
-    text_of = json.dumps(records).replace('"": ', '"d": ').replace('"2027-01-03": ', '"e": ')
-    renamed = json.loads(text_of.replace('"q\\"": ', '"f": ').replace('"\\u00e9": ', '"g": '))
-    sent = [{"n": number, **record} for number, record in enumerate(renamed)]
+def test_any_records_in_any_batches_are_read_back_unchanged(kind, records, size):
+    sent = [{"n": number, **record} for number, record in enumerate(renamed(records))]
     batches = [sent[start : start + size] for start in range(0, len(sent), size)]
-    found = [row for file in write_files("avro", *batches) for row in read_avro(file)]
+    found = [row for file in write_files(kind, *batches) for row in READERS[kind](file)]
     assert says_the_same(sorted(found, key=lambda row: row["n"]), sent)
+
+
+@pytest.mark.parametrize("kind", ["avro", "parquet"])
+@pytest.mark.parametrize("items", [[None] * 3, [{"x": None}] * 3, [[None] * 3, [None]]], ids=str)
+def test_lists_of_nulls_keep_their_length_when_the_file_gains_a_column(kind, items):
+    batches = [{"a": items}], [{"b": 1}], [{"a": items, "c": {"d": items}}]
+    found = READERS[kind](write_file(kind, *batches))
+    assert without_nulls(found) == without_nulls([record for (record,) in batches])
 
 
 @pytest.mark.parametrize(
