@@ -58,7 +58,7 @@ class OpenFile:
     layout: object = None
     shares: deque[tuple[Share, Deadline]] = field(default_factory=deque)
     cost: int = 0
-    unencoded: list[Piece] = field(default_factory=list)
+    unencoded: deque[Piece] = field(default_factory=deque)
     unencoded_size: int = 0
     due: Deadline = NEVER
     eager: bool = False
@@ -72,8 +72,12 @@ class OpenFile:
         self.due = min(self.due, due)
         self.eager |= due.eager
 
-    def take_unencoded(self) -> list[Piece]:
-        pieces, self.unencoded, self.unencoded_size = self.unencoded, [], 0
+    def take_unencoded(self, enough: float) -> list[Piece]:
+        pieces: list[Piece] = []
+        rest = self.unencoded_size - enough
+        while self.unencoded and self.unencoded_size > rest:
+            pieces.append(self.unencoded.popleft())
+            self.unencoded_size -= pieces[-1].size
         return pieces
 
     def cut(self, count: int) -> list[Share]:

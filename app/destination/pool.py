@@ -23,6 +23,9 @@ from .ledger import Account, Entry, Fate, Ledger, Share
 from .open_files import Key, OpenFile, OpenFiles, deadline
 from .preparing import PIECE_OVERHEAD, Prepared, Wishes
 
+_STEP_BYTES = 8 * BLOCK_BYTES
+"""A backlog encoded in one go would be held twice, and keep a thread from other destinations."""
+
 
 class Pool:
     def __init__(
@@ -135,11 +138,13 @@ class Pool:
 
     async def _encode(self, file: OpenFile) -> None:
         """The only task that touches this file's encoder."""
+        step = math.inf if self._settings.file_per_batch else _STEP_BYTES
         try:
             finished = None
             while not finished and (file.finished or self._worth_encoding(file)):
-                finished = file.finished
-                work = partial(self._make_parcels, file, file.take_unencoded(), last=bool(finished))
+                pieces = file.take_unencoded(step)
+                finished = None if file.unencoded else file.finished
+                work = partial(self._make_parcels, file, pieces, last=bool(finished))
                 parcels = await self._offload(work)
                 for parcel in parcels:
                     reason = finished if finished and parcel is parcels[-1] else Reason.SIZE
