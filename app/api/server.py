@@ -17,6 +17,7 @@ from ..errors import SftpostError
 from ..runtime import Runtime
 from .app import create_app
 from .connection import KEEP_ALIVE_SECS, Connection, Http, Intake
+from .memory import share_one_heap
 
 _BACKLOG = 8192
 _TICKS_A_SECOND = 10
@@ -36,6 +37,7 @@ def listen(host: str, port: int) -> Iterator[socket.socket]:
 
 class Server(uvicorn.Server):
     def __init__(self, runtime: Runtime) -> None:
+        share_one_heap()
         self._runtime = runtime
         config = uvicorn.Config(
             create_app(runtime),

@@ -8,6 +8,7 @@ Invariants:
 """
 
 import asyncio
+import bisect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,13 +23,11 @@ WAITING_BYTES = 48 * MIB
 @dataclass(eq=False, slots=True)
 class _Waiter:
     lease: "Lease"
-    size: int
+    held: int
+    need: int
     outside: int
     granted: "asyncio.Future[None]"
-
-    @property
-    def need(self) -> int:
-        return self.size - self.lease.size
+    queued: bool = True
 
 
 class Budget:
@@ -42,6 +41,7 @@ class Budget:
         self._ages = itertools.count()
         self._holders: list[_Waiter] = []
         self._newcomers: dict[_Waiter, None] = {}
+        self._stuck = 0
         self._outside = 0
         self._closed: SftpostError | None = None
 
@@ -87,10 +87,11 @@ class Budget:
         if self._outside and self._outside + outside > WAITING_BYTES:
             raise self._no_room()
         loop = asyncio.get_running_loop()
-        waiter = _Waiter(lease, size, outside, loop.create_future())
+        waiter = _Waiter(lease, lease.size, size - lease.size, outside, loop.create_future())
+        self._stuck += waiter.held
         self._outside += outside
-        if lease.size:
-            self._holders = sorted([*self._holders, waiter], key=lambda held: held.lease.age)
+        if waiter.held:
+            bisect.insort(self._holders, waiter, key=lambda holder: holder.lease.age)
         else:
             self._newcomers[waiter] = None
         timer = loop.call_later(self._patience, lambda: self._give_up(waiter))
@@ -117,22 +118,22 @@ class Budget:
             self._answer(waiter, None)
 
     def _break_deadlock(self) -> None:
-        stuck = sum(waiter.lease.size for waiter in self._holders)
-        while self._holders and stuck + self._holders[0].need > self.limit:
-            stuck -= self._holders[-1].lease.size
+        while self._holders and self._stuck + self._holders[0].need > self.limit:
             self._answer(self._holders[-1], self._no_room())
 
     def _give_up(self, waiter: _Waiter) -> None:
-        if waiter in self._newcomers or waiter in self._holders:
+        if waiter.queued:
             self._answer(waiter, self._no_room())
             self._serve()
 
     def _answer(self, waiter: _Waiter, error: SftpostError | None) -> None:
+        waiter.queued = False
+        self._stuck -= waiter.held
         self._outside -= waiter.outside
-        if waiter in self._newcomers:
-            del self._newcomers[waiter]
-        else:
+        if waiter.held:
             self._holders.remove(waiter)
+        else:
+            del self._newcomers[waiter]
         if waiter.granted.done():
             return
         if error:
