@@ -12,7 +12,7 @@ import signal
 import sys
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -162,10 +162,19 @@ class Soak:
         """Checks that nothing is left over once the callers have stopped, and gives the usage."""
         for gauge in ("buffer_bytes", "held_requests", "open_files", "orphaned_temp_files"):
             wait_until(lambda name=gauge: not self.service.counts()[name], what=f"no {gauge}")
-        wait_until(lambda: not temporary_files(self.server.directory), what="no temporary file")
+        # A dropped connection's open can reach the server after the clean-up, and make an empty
+        # file that nobody knows of. Only a sweep finds that.
+        wait_until(lambda: not any(self.temporary_sizes()), what="no temporary file with content")
         counts = self.service.counts()
         assert (counts["destination_up"], counts["stalled"]) == (1, 0)
         return self.service.usage()
+
+    def temporary_sizes(self):
+        sizes = []
+        for path in temporary_files(self.server.directory):
+            with suppress(FileNotFoundError):
+                sizes.append(path.stat().st_size)
+        return sizes
 
     def _recover(self):
         mended = time.monotonic()
@@ -215,6 +224,9 @@ def soak(faults, seed=1, tell=lambda _: None):
                         run.suffer(faults[at : min(at + 25, end)])
                         tell(f"{min(at + 25, end)} faults: {run.service.usage()}")
                 usage.append(run.at_rest())
+            late = len(run.temporary_sizes())
+            run.kill()
+            assert not run.temporary_sizes(), "a temporary file outlived the sweep"
             summary = run.traffic.compare()
             assert '"level": "error"' not in run.service.logs
         except AssertionError:
@@ -232,6 +244,7 @@ def soak(faults, seed=1, tell=lambda _: None):
         "faults with their metrics checked": totals["checked"],
         **summary,
         **{name: int(totals[name]) for name in counters},
+        "empty files left for the last sweep": late,
         "at rest, halfway": halfway,
         "at rest, at the end": end,
     }
