@@ -1,6 +1,7 @@
 """Asks an SSH server for its host keys, without signing in."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import asyncssh
@@ -28,7 +29,29 @@ async def scan(host: str, port: int, patience: float) -> Scan:
         raise RemoteError(message, Cause.CONNECTION) from None
     except (asyncssh.Error, OSError, UnicodeError) as error:
         raise no_connection(error, host, port) from None
-    raise RemoteError("the server has no algorithm in common with sftpost", Cause.SERVER)
+    raise RemoteError(
+        "the server showed no key: it has no algorithm in common with sftpost, or turns this "
+        "machine away",
+        Cause.SERVER,
+    )
+
+
+async def shown_key(
+    address: tuple[str, int],
+    types: Sequence[str],
+    *,
+    legacy: bool,
+    tunnel: asyncssh.SSHClientConnection | None = None,
+) -> HostKey | None:
+    """The server's key of the first of those types that it has, if it will show one."""
+    client = Client(accepts=lambda _: False)
+    try:
+        await client.connect(address, "keyscan", types, legacy=legacy, tunnel=tunnel)
+    except (asyncssh.Error, OSError) as error:
+        no_match = isinstance(error, asyncssh.KeyExchangeFailed) or client.was_turned_away(error)
+        if client.refused_key is None and not no_match:
+            raise
+    return client.refused_key
 
 
 async def _keys(host: str, port: int, patience: float, *, legacy: bool) -> list[HostKey]:
@@ -36,16 +59,10 @@ async def _keys(host: str, port: int, patience: float, *, legacy: bool) -> list[
     keys: list[HostKey] = []
     types = [name for name in KEY_TYPES if host_key_algorithms([name], legacy=legacy)]
     while types:
-        client = Client(accepts=lambda _: False)
-        try:
-            async with asyncio.timeout(patience):
-                await client.connect((host, port), "keyscan", types, legacy=legacy)
-        except asyncssh.KeyExchangeFailed:
+        async with asyncio.timeout(patience):
+            key = await shown_key((host, port), types, legacy=legacy)
+        if key is None:
             break
-        except asyncssh.HostKeyNotVerifiable:
-            if client.refused_key is None:
-                raise
-        assert client.refused_key, "a connection ends at its host key"
-        keys.append(client.refused_key)
-        types.remove(client.refused_key.type)
+        keys.append(key)
+        types.remove(key.type)
     return keys

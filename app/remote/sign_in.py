@@ -31,6 +31,17 @@ class Client(asyncssh.SSHClient):
         self.password_expired = False
         self.wanted_more = False
         """Whether the server asked for something besides the password."""
+        self._connection: asyncssh.SSHClientConnection | None = None
+        self._saw_key = False
+
+    def was_turned_away(self, error: Exception) -> bool:
+        """Whether an SSH server hung up before it showed a key.
+
+        Dropbear and others do so, without a word, when we have no algorithm in common.
+        """
+        greeted = self._connection and self._connection.get_extra_info("server_version")
+        hung_up = isinstance(error, asyncssh.ConnectionLost | ConnectionError)
+        return bool(greeted) and hung_up and not self._saw_key
 
     async def connect(
         self,
@@ -52,10 +63,13 @@ class Client(asyncssh.SSHClient):
             **connection_options(key_types, legacy=legacy),
         )
 
+    def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
+        self._connection = conn
+
     def validate_host_public_key(
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
     ) -> bool:
-        shown = HostKey.of(key)
+        shown, self._saw_key = HostKey.of(key), True
         self.refused_key = None if self._accepts(shown) else shown
         return self.refused_key is None
 

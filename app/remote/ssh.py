@@ -8,11 +8,13 @@ import asyncssh
 from ..config.credentials import CredentialError
 from ..config.ssh import SshAccount, SshSettings
 from ..errors import Cause, RemoteError
+from .algorithms import KEY_TYPES
 from .base import Observer
 from .host_keys import HostKey, pins_for
+from .keyscan import shown_key
 from .sftp import SftpSession
 from .sign_in import Client, read_secrets
-from .ssh_failures import LEGACY_REMEDY, explain, reach_remedy, wrong_host_key
+from .ssh_failures import LEGACY_REMEDY, explain, no_connection, reach_remedy, wrong_host_key
 
 
 async def dial(
@@ -96,10 +98,35 @@ async def _connect(
                 (account.host, account.port), account.username, types, legacy=legacy, tunnel=tunnel
             )
         except (asyncssh.Error, OSError, UnicodeError) as error:
+            if client.was_turned_away(error):
+                raise await _why_turned_away(error, account, refused, tunnel) from None
             if client.refused_key is None:
                 raise explain(error, account, client, refused) from None
             refused.append(client.refused_key)
     raise wrong_host_key(refused)
+
+
+async def _why_turned_away(
+    error: Exception,
+    account: SshAccount,
+    refused: list[HostKey],
+    tunnel: asyncssh.SSHClientConnection | None,
+) -> RemoteError:
+    """Asks once more, for any key by any algorithm, and without signing in."""
+    lost = no_connection(error, account.host, account.port)
+    pins = pins_for(account.host_key)
+    wanted = pins.types_left(refused, legacy=True)
+    others = [name for name in KEY_TYPES if name not in (*wanted, *(k.type for k in refused))]
+    try:
+        address = (account.host, account.port)
+        key = await shown_key(address, wanted + others, legacy=True, tunnel=tunnel)
+    except (asyncssh.Error, OSError):
+        return lost
+    if key is None:
+        return wrong_host_key(refused) if refused else lost
+    if not pins.accepts(key) and (key.type not in wanted or wanted == [key.type]):
+        return wrong_host_key([*refused, key])
+    return lost if account.legacy_algorithms else lost.advising(LEGACY_REMEDY)
 
 
 async def _connect_to_bastion(account: SshAccount) -> asyncssh.SSHClientConnection:
