@@ -197,7 +197,8 @@ class RenamedLanding(Landing):
         if self._answer_lost:
             await self._refuse_if_taken(session)
         elif await self._may_be_taken(session, error):
-            return await self._try_another_name(session, temporary, error)
+            await self._try_another_name(session, temporary, error)
+            return
         raise self._refused(error)
 
     async def _try_another_name(

@@ -12,7 +12,6 @@ from ..remote.base import MissingError, NoObserver
 from ..remote.sftp import Handle, SftpSession
 from .control_file import control_parcel
 from .lander import Parcel
-from .landing import NO_RENAME_REMEDY
 from .sftp_lander import CONNECT_SECS
 from .site import Site
 
@@ -132,7 +131,7 @@ class _Rehearsal:
         except RemoteError as error:
             if error.unanswered:
                 raise
-            raise self._site.with_remedy(error, old).advising(NO_RENAME_REMEDY) from None
+            raise self._site.with_remedy(error, old).advising(self._site.rename_remedy) from None
         self._made[self._made.index(old)] = new
 
     async def _make_folder_in(self, folder: str, wanted: str) -> None:

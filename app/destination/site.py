@@ -28,6 +28,15 @@ class Site:
         home_relative = settings.directory == "~" or settings.directory.startswith("~/")
         self._directory = settings.directory[2:] if home_relative else settings.directory
 
+    @property
+    def rename_remedy(self) -> str:
+        if self.settings.temp_directory:
+            return (
+                "Check that tempDirectory is on the same disk as directory. If the server cannot "
+                "rename, remove tempDirectory and set rename: false"
+            )
+        return "If the server cannot rename, set rename: false"
+
     def remote(self, path: str) -> str:
         return posixpath.join(self._directory, path)
 

@@ -36,6 +36,13 @@ class DeniedError(RemoteError):
         super().__init__(message, Cause.PERMISSION, permanent=True)
 
 
+class ExistsError(RemoteError):
+    """The server answered that there is such a file or folder already."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, Cause.SERVER)
+
+
 class UnableError(RemoteError):
     """The server answered that it has no such operation."""
 

@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 import asyncssh
 
 from ..errors import Cause, RemoteError
-from .base import DeniedError, Entry, Kind, MissingError, Observer, UnableError
+from .base import DeniedError, Entry, ExistsError, Kind, MissingError, Observer, UnableError
 from .watchdog import Call, Watchdog
 
 T = TypeVar("T")
@@ -19,6 +19,8 @@ T = TypeVar("T")
 _LARGEST_WRITE = 255 * 1024
 _ONE_FILE_REMEDY = "If the server allows one open file at a time, set parallelFiles: 1"
 _LOST = (asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection, asyncssh.SFTPBadMessage)
+_BAD_NAME = "Bad message"  # OpenSSH's words for EINVAL and ENAMETOOLONG
+_EXISTS = "File already exists"  # version 3 has no such status, so servers say it in words
 _KINDS = {
     asyncssh.FILEXFER_TYPE_REGULAR: Kind.FILE,
     asyncssh.FILEXFER_TYPE_DIRECTORY: Kind.FOLDER,
@@ -153,7 +155,7 @@ class SftpSession:
         try:
             answer = await request()
         except (asyncssh.Error, OSError) as error:
-            if isinstance(error, asyncssh.SFTPError) and not isinstance(error, _LOST):
+            if isinstance(error, asyncssh.SFTPError) and _is_an_answer(error):
                 raise _refusal(error, _doing(operation, path)) from None
             self.close()
             raise self._lost(operation, path) from None
@@ -199,6 +201,11 @@ def _doing(operation: str, path: str) -> str:
     return f"{_DOING.get(operation, 'writing')} {path or '.'}"
 
 
+def _is_an_answer(error: asyncssh.SFTPError) -> bool:
+    # asyncssh raises SFTPBadMessage for a garbled stream, but also for that status.
+    return not isinstance(error, _LOST) or error.reason == _BAD_NAME
+
+
 def _refusal(error: asyncssh.SFTPError, doing: str) -> RemoteError:
     if isinstance(error, asyncssh.SFTPNoSuchFile | asyncssh.SFTPNoSuchPath):
         return MissingError(f"{doing}: file not found")
@@ -206,6 +213,11 @@ def _refusal(error: asyncssh.SFTPError, doing: str) -> RemoteError:
         return DeniedError(f"{doing}: permission denied")
     if isinstance(error, asyncssh.SFTPOpUnsupported):
         return UnableError(f"{doing}: the server does not support that")
+    if isinstance(error, asyncssh.SFTPFileAlreadyExists) or error.reason == _EXISTS:
+        return ExistsError(f"{doing}: it exists")
+    if error.reason == _BAD_NAME:
+        fault = "which often means that a name is too long for it, or holds a forbidden character"
+        return RemoteError(f"{doing}: the server answered {_BAD_NAME!r}, {fault}", Cause.SERVER)
     return RemoteError(f"{doing}: the server answered {error.reason[:200]!r}", Cause.SERVER)
 
 
