@@ -50,6 +50,14 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return node
 
+    def construct_plain_int(self, node: yaml.ScalarNode) -> int | str:
+        """YAML would read the code 0123 as 83, and the time 12:30 as 750."""
+        number = self.construct_yaml_int(node)
+        return number if str(number) == node.value.replace("_", "") else str(node.value)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_plain_int)
+
 
 def _read(path: Path) -> Any:
     # No message quotes the file, which may hold a pasted secret.
