@@ -1,4 +1,4 @@
-"""The Prometheus series of destinations. Each exists at zero from the start."""
+"""The Prometheus series of destinations and sources. Each exists at zero from the start."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -120,3 +120,18 @@ class DestinationMetrics:
             OPERATIONS,
             buckets=_SECONDS,
         )
+
+
+class SourceMetrics:
+    def __init__(self, metrics: Metrics, source: str) -> None:
+        def one(kind: type[M], name: str, text: str, **labels: str) -> M:
+            return metrics.series(kind, f"source_{name}", text, {"source": source, **labels})
+
+        self.up = one(Gauge, "up", "1 while the server can be reached and listed")
+        self.last_poll = one(Gauge, "last_poll_timestamp_seconds", "When it was last listed")
+        self.pending_bytes = one(Gauge, "pending_bytes", "Bytes found and not yet delivered")
+        self.records = one(Counter, "records", "Records that the destination acknowledged")
+        self.files = {
+            outcome: one(Counter, "files", "Files that were read or failed", outcome=outcome)
+            for outcome in ("read", "failed")
+        }

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from .. import __version__
 from ..runtime import Runtime
-from . import routes
+from . import routes, sources
 from .front import Front
 from .openapi import complete
 from .problems import PROBLEM_JSON, problem
@@ -43,6 +43,7 @@ def _api() -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     api.include_router(routes.router)
+    api.include_router(sources.router)
     complete(api.openapi())
     return api
 

@@ -9,6 +9,7 @@ from ..config.root import Config
 from ..destination.probe import probe as probe_destination
 from ..errors import SftpostError
 from ..runtime import load_config
+from ..sources.site import probe as probe_source
 from . import options
 
 _AT_ONCE = 4  # OpenSSH starts dropping connections when ten are signing in
@@ -28,7 +29,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _probes(config: Config) -> dict[str, Probe]:
-    return {f"destination {s.id}": partial(probe_destination, s) for s in config.destinations}
+    probes: dict[str, Probe] = {}
+    probes |= {f"destination {s.id}": partial(probe_destination, s) for s in config.destinations}
+    probes |= {f"source {s.id}": partial(probe_source, s) for s in config.sources}
+    return probes
 
 
 async def _report(probes: dict[str, Probe]) -> bool:

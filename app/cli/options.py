@@ -3,6 +3,13 @@
 import argparse
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import ConfigError
+
+if TYPE_CHECKING:
+    from ..config.root import Config
+    from ..config.source import AnySource
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +22,19 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         required=not default,
         help="the YAML or JSON configuration (or SFTPOST_CONFIG)",
     )
+
+
+def add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="the source's id")
+    add_config(parser)
+
+
+def source_in(config: "Config", arguments: argparse.Namespace) -> "AnySource":
+    sources = {source.id: source for source in config.sources}
+    if arguments.source not in sources:
+        known = ", ".join(sources) or "none"
+        raise ConfigError(f"there is no source {arguments.source!r}; there are: {known}")
+    return sources[arguments.source]
 
 
 def port(text: str) -> int:

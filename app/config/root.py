@@ -8,6 +8,7 @@ from pydantic import field_validator, model_validator
 from .. import paths
 from .credentials import Credential
 from .http_destination import AnyDestination
+from .source import AnySource
 from .values import DEFAULT_SECRETS_DIR, GIB, KIB, MIB, Id, Settings, Size, Text, between
 
 
@@ -46,6 +47,8 @@ class Token(Settings):
 class Config(Settings):
     destinations: list[AnyDestination]
     """Where records go."""
+    sources: list[AnySource] = []
+    """Servers whose files are read and fed to destinations."""
     tokens: list[Token] = []
     """Who may call. With none, the service listens on loopback only."""
     auth: Literal["none"] | None = None
@@ -65,7 +68,12 @@ class Config(Settings):
         faults = [] if ids else ["destinations: must list at least one destination"]
         faults += _repeated("destinations", "id", ids)
         faults += _repeated("tokens", "name", [token.name for token in self.tokens])
+        sources = [source.id for source in self.sources]
+        faults += _repeated("sources", "id", sources)
+        for index, source in enumerate(self.sources):
+            faults += _unknown(f"sources[{index}].destination", source.destinations, ids)
         for index, token in enumerate(self.tokens):
+            faults += _unknown(f"tokens[{index}].sources", token.sources or [], sources)
             faults += _unknown(f"tokens[{index}].destinations", token.destinations or [], ids)
         if self.tokens and self.auth:
             faults.append("auth: cannot be none when there are tokens")

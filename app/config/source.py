@@ -11,7 +11,7 @@ from .credentials import Credential
 from .reading import APPENDABLE_FORMATS, FileSettings
 from .sql_names import sql_name_fault
 from .ssh import SshSettings
-from .values import Id, Port, Settings, Text, between
+from .values import MIB, TIB, Id, Port, Settings, Size, Text, between
 
 
 class MoveTo(Settings):
@@ -86,6 +86,8 @@ class SourceSettings(FileSettings):
     """Whether a run succeeds, with a warning, when a path is missing or matches no file."""
     parallel_files: Annotated[int, between(1, 64)] = 10
     """How many files are fetched at once. Records are still delivered in order."""
+    read_ahead_bytes: Annotated[Size, between(MIB, TIB, size=True)] = 64 * MIB
+    """Memory for records that await acknowledgement. Half of it is the most in one output file."""
     connect_timeout_secs: Annotated[float, between(0.1, 600)] = 30
     """How long connecting and signing in may take."""
     stall_after_secs: Annotated[float, between(0.1, 600)] = 30
@@ -98,6 +100,12 @@ class SourceSettings(FileSettings):
         tables = self.control_files.tables.values() if self.control_files else ()
         names = [self.destination, *(table.destination for table in tables)]
         return list(dict.fromkeys(filter(None, names)))
+
+    @property
+    def removes(self) -> bool:
+        """Whether files that were read are ever deleted or moved."""
+        expires = self.control_files and self.control_files.delete_after_days is not None
+        return self.after_read != "keep" or bool(expires)
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

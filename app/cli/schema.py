@@ -1,0 +1,33 @@
+"""`sftpost schema`."""
+
+import argparse
+import asyncio
+import sys
+
+import yaml
+
+from ..client.display import Display
+from ..runtime import load_config
+from ..sources.detecting import sample
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_source(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    found = asyncio.run(sample(options.source_in(load_config(arguments.config), arguments)))
+    for fault in found.faults:
+        Display().warn(f"left out {fault}")
+    extent = "all" if found.is_everything else "the first"
+    print(f"# From {extent} {found.records:,} records, in {found.files:,} file(s).")
+    print("columns:")
+    for name, kind in found.columns.items():
+        column = {"name": name, "type": kind}
+        plain = name.isprintable()
+        line = yaml.safe_dump(
+            column, default_flow_style=True, allow_unicode=plain, width=sys.maxsize
+        )
+        print(f"  - {line.strip()}")
+    return 0

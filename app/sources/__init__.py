@@ -1,0 +1,1 @@
+"""Sources: files on a server, fed to destinations."""

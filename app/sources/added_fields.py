@@ -1,0 +1,84 @@
+"""`addFields`: a file's path or time, or a record's offset, copied into each record."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import repeat
+
+import msgspec
+import pyarrow as pa
+
+from ..config.columns import Column, ColumnRules
+from ..decoding.parts import Spot
+from ..errors import UnfitError
+from ..records.arrow_records import ArrowRecords
+from ..records.base import Records
+from ..records.json_records import JsonRecords
+from ..records.lines import Lines
+from ..records.rejects import Rejects
+from .discovery import File
+from .history import legible
+
+_TYPES = {"path": "string", "modTime": "timestamp", "offset": "int64"}
+_TAKEN = "is in the record already; give addFields another name"
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def with_added_columns(rules: ColumnRules, fields: Mapping[str, str]) -> ColumnRules:
+    """Declared columns need not list the added fields."""
+    if not rules.columns:
+        return rules
+    declared = {column.name for column in rules.columns}
+    added = [Column(name=n, type=_TYPES[fact]) for n, fact in fields.items() if n not in declared]
+    return rules.model_copy(update={"columns": rules.columns + added})
+
+
+class AddedFields:
+    def __init__(self, fields: Mapping[str, str], file: File) -> None:
+        time = None
+        if file.modified is not None:
+            time = datetime.fromtimestamp(file.modified, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        self._fields = fields
+        self._facts = {"path": legible(file.name), "modTime": time}
+        self._keys = {name: msgspec.json.encode(name) for name in fields}
+
+    def add(self, records: Records, locate: Callable[[int], Spot], rejects: Rejects) -> Records:
+        if isinstance(records, ArrowRecords):
+            return self._to_table(records, locate)
+        blocks = [self._without_clashes(block, rejects) for block in records.json_lines(rejects)]
+        return JsonRecords([self._to_lines(block, locate) for block in blocks if block.count])
+
+    def _to_table(self, records: ArrowRecords, locate: Callable[[int], Spot]) -> ArrowRecords:
+        columns = dict(zip(records.table.column_names, records.table.columns, strict=True))
+        for name, fact in self._fields.items():
+            if name in columns:
+                raise UnfitError(_TAKEN, field=name)
+            if fact == "offset":
+                columns[name] = pa.array([locate(n).offset for n in records.numbers], pa.int64())
+            else:
+                value = pa.scalar(self._facts[fact], pa.string())
+                columns[name] = pa.repeat(value, len(records.numbers))
+        return replace(records, table=pa.table(columns))
+
+    def _to_lines(self, block: Lines, locate: Callable[[int], Spot]) -> Lines:
+        encode = msgspec.json.encode
+        members = [
+            [b"%b:%b" % (self._keys[name], encode(locate(n).offset)) for n in block.numbers]
+            if fact == "offset"
+            else repeat(b"%b:%b" % (self._keys[name], encode(self._facts[fact])))
+            for name, fact in self._fields.items()
+        ]
+        lines = []
+        for line, *added in zip(block.values(), *members, strict=False):
+            start = line.rstrip()[:-1].rstrip()
+            lines.append(b"%b%b%b}" % (start, b"," * (start[-1:] != b"{"), b",".join(added)))
+        return Lines.of(lines, block.numbers)
+
+    def _without_clashes(self, block: Lines, rejects: Rejects) -> Lines:
+        def check(line: bytes) -> bytes:
+            if taken := self._keys.keys() & _members(line).keys():
+                raise UnfitError(_TAKEN, field=min(taken))
+            return line
+
+        suspects = (b"\\u", b"\\/", *self._keys.values())
+        return block.convert(check, rejects) if any(s in block.data for s in suspects) else block

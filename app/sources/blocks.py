@@ -1,0 +1,99 @@
+"""A file's bytes in, checked records out, a block at a time. Runs in a source's own thread."""
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+
+from ..columns import conform
+from ..config.columns import ColumnRules
+from ..decoding.csv_reader import Position
+from ..decoding.parts import FileReader, Reading, Spot
+from ..decoding.streams import without_first
+from ..errors import RefusedError
+from ..records.arrow_records import ArrowRecords
+from ..records.base import Records
+from .added_fields import AddedFields, with_added_columns
+from .discovery import File
+from .history import RejectedRow, legible
+from .unpacking import packing_of, unpack
+
+_KEPT_TEXT_BYTES = 2000
+_READERS = {
+    "ndjson": "file_lines.read",
+    "text": "file_lines.read",
+    "json": "file_json.read",
+    "csv": "file_csv.read",
+    "tsv": "file_csv.read",
+    "delimited": "file_csv.read",
+    "blob": "file_bytes.read_blob",
+    "chunks": "file_bytes.read_chunks",
+    "parquet": "file_parquet.read",
+    "avro": "file_avro.read",
+}
+
+
+@dataclass
+class Block:
+    groups: dict[str, Records]
+    end: Position
+    rejected: list[RejectedRow]
+    locate: Callable[[int], Spot]
+    weight: int
+    """About the most bytes that its records can come to in a destination."""
+
+
+def first_byte(file: File, reading: Reading) -> int:
+    """Where in the file, as it is on the server, the chunks must start."""
+    return reading.first_byte if packing_of(file.name, reading.settings).is_plain else 0
+
+
+def read_blocks(
+    chunks: Iterable[bytes], file: File, reading: Reading, rules: ColumnRules
+) -> Generator[Block, None, None]:
+    if not file.size:
+        return
+    settings, rejects = reading.settings, reading.rejects
+    fields = {} if reading.keep_originals else settings.add_fields
+    added = AddedFields(fields, file) if fields else None
+    rules = with_added_columns(rules, fields)
+    chunks = unpack(chunks, packing_of(file.name, settings), settings, reading.spool)
+    chunks = without_first(reading.first_byte - first_byte(file, reading), chunks)
+    for part in _reader(reading)(chunks, reading):
+        groups = {}
+        for prefix, records in part.groups.items():
+            whole = added.add(records, part.locate, rejects) if added else records
+            if (fit := conform(whole, rules, rejects)).size or fit.numbers:
+                groups[prefix] = fit
+        errors, rejects.errors = rejects.errors, []
+        rejected = rows_of(errors, file, part.locate)
+        yield Block(groups, part.end, rejected, part.locate, sum(map(_weight, groups.values())))
+
+
+def rows_of(
+    errors: Sequence[RefusedError], file: File, locate: Callable[[int], Spot]
+) -> list[RejectedRow]:
+    rows = []
+    for error in sorted(errors, key=lambda error: error.record or 0):
+        spot = Spot() if error.record is None else locate(error.record)
+        text = spot.text and spot.text[:_KEPT_TEXT_BYTES].decode(errors="backslashreplace")
+        field = error.field and legible(error.field)
+        cause = legible(error.reason)
+        rows.append(
+            RejectedRow(legible(file.name), cause, spot.line, spot.record, field, text or None)
+        )
+    return rows
+
+
+def _reader(reading: Reading) -> FileReader:
+    # Loaded when needed, as the libraries of Parquet and Avro would slow every start.
+    settings = reading.settings
+    module, name = _READERS["text" if settings.escaped else settings.format].split(".")
+    reader: FileReader = getattr(import_module(f"..decoding.{module}", __package__), name)
+    return reader
+
+
+def _weight(records: Records) -> int:
+    if not isinstance(records, ArrowRecords):
+        return records.size
+    names = sum(len(name) + 2 for name in records.table.column_names)
+    return records.size + names * len(records.numbers)

@@ -1,0 +1,225 @@
+"""Turns receipts into saved positions.
+
+Invariants:
+- A mark is saved only when every batch before it in its file was acknowledged.
+- After a batch fails, no later mark of that file is saved until reading has gone back.
+- Records are not kept for a retry. They are read again from the last saved mark.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from msgspec.structs import replace
+
+from ..errors import RefusedError, SftpostError
+from ..receipts import Outcome, Receipt, Sink
+from .discovery import File
+from .history import FileReport, RejectedRow, legible
+from .marks import Mark, Marks
+from .runs import Run
+
+_STEP_BYTES = 2**12
+"""About what it costs to await a batch, however small."""
+
+
+class SetbackError(SftpostError):
+    """A destination could not take records that it may take later."""
+
+    def __init__(self, error: SftpostError) -> None:
+        super().__init__(str(error))
+        self.error = error
+
+
+@dataclass(eq=False)
+class Flight:
+    """One reading of one file, until the fate of all its batches is known."""
+
+    file: File
+    run: Run
+    report: FileReport
+    lane: "_Lane"
+    growing: bool
+    saved: Mark
+    """The start, and then the last acknowledged step."""
+
+    def failed_at(self, mark: Mark) -> Mark:
+        """A growing file goes on from there when it changes. Any other starts again."""
+        if self.growing:
+            return replace(mark, state="failed")
+        return Mark(mark.size, mark.modified, "failed")
+
+    @property
+    def doomed(self) -> bool:
+        return self.lane.failure is not None
+
+
+@dataclass(slots=True)
+class Step:
+    flight: Flight
+    mark: Mark | None
+    receipt: Receipt | None = None
+    rejected: Sequence[RejectedRow] = ()
+    left: int = 0
+    """The bytes of the file that come after it."""
+    last: bool = False
+
+
+@dataclass
+class _Lane:
+    """The readings of one path, in order."""
+
+    steps: deque[Step] = field(default_factory=deque)
+    flights: int = 0
+    head: Mark | None = None
+    failure: SftpostError | None = None
+
+
+class Checkpoints:
+    def __init__(self, marks: Marks, sinks: Sequence[Sink], limit: int) -> None:
+        """`limit` is the most bytes that may await their acknowledgement."""
+        self.pending: dict[str, int] = {}
+        """For each file, the bytes that have not been delivered."""
+        self._when_idle: list[Callable[[], object]] = []
+        self._marks = marks
+        self._sinks = sinks
+        self._limit = limit
+        self._lanes: dict[str, _Lane] = {}
+        self._awaited = self._unflushed = 0
+        self._setback: SftpostError | None = None
+        self._moved = asyncio.Event()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._lanes)
+
+    def once_idle(self, call: Callable[[], object]) -> None:
+        if self._lanes:
+            self._when_idle.append(call)
+        else:
+            call()
+
+    def expect(self, files: Iterable[File]) -> None:
+        """Call after each listing, with the files that have something to be read."""
+        self.pending = {path: self.pending.get(path, 0) for path in self._lanes}
+        for file in files:
+            mark = self._marks.get(file.path)
+            done = mark.position.offset if mark and mark.position else 0
+            self.pending[file.path] = file.size - done if done <= file.size else file.size
+
+    def head(self, path: str) -> Mark | None:
+        """How far the file has been read, acknowledged or not."""
+        lane = self._lanes.get(path)
+        return lane.head if lane and lane.head and not lane.failure else self._marks.get(path)
+
+    def is_flying(self, path: str) -> bool:
+        return path in self._lanes
+
+    def begin(self, file: File, run: Run, start: Mark, *, growing: bool) -> Flight:
+        lane = self._lanes.setdefault(file.path, _Lane())
+        lane.flights += 1
+        run.hold()
+        report = FileReport(legible(file.name), size=file.size)
+        return Flight(file, run, report, lane, growing, start)
+
+    def add(self, step: Step, weight: int = 0) -> None:
+        """A flight's steps come in order, and it must have a `last` one."""
+        lane = step.flight.lane
+        lane.steps.append(step)
+        lane.head = step.mark or lane.head
+        if step.receipt:
+            self._awaited += weight + _STEP_BYTES
+            self._unflushed += weight + _STEP_BYTES
+            step.receipt.when_settled(partial(self._settled, step.flight, weight + _STEP_BYTES))
+        else:
+            self._advance(step.flight.file.path)
+
+    async def make_room(self) -> None:
+        """Half of the limit lands while the other half is read. Raises `SetbackError`."""
+        self._unflushed = min(self._unflushed, self._awaited)
+        if 2 * self._unflushed >= self._limit:
+            self._flush()
+        await self._until(lambda: self._awaited < self._limit or self._setback is not None)
+        self.raise_if_set_back()
+
+    def raise_if_set_back(self) -> None:
+        if self._setback:
+            raise SetbackError(self._setback)
+
+    async def settle(self) -> None:
+        """Lands all that was read. Raises `SetbackError`, once, if some of it failed."""
+        if self._awaited:
+            self._flush()
+        await self._until(lambda: not self._lanes)
+        setback, self._setback = self._setback, None
+        if setback:
+            raise SetbackError(setback)
+
+    def _flush(self) -> None:
+        self._unflushed = 0
+        for sink in self._sinks:
+            sink.flush()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._moved.clear()
+            await self._moved.wait()
+
+    def _settled(self, flight: Flight, weight: int, outcome: Outcome) -> None:
+        self._awaited -= weight
+        if outcome.error and not isinstance(outcome.error, RefusedError):
+            self._setback = self._setback or outcome.error
+        if flight.file.path in self._lanes:
+            self._advance(flight.file.path)
+        self._moved.set()
+
+    def _advance(self, path: str) -> None:
+        lane = self._lanes[path]
+        while lane.steps and (not (receipt := lane.steps[0].receipt) or receipt.outcome):
+            step = lane.steps.popleft()
+            outcome = receipt.outcome if receipt else None
+            if outcome and outcome.error and not lane.failure:
+                lane.failure = outcome.error
+                if isinstance(outcome.error, RefusedError):
+                    self._refused(step, outcome.error)
+            if not lane.failure:
+                self._acknowledged(step, outcome.records if outcome else 0)
+            if step.last:
+                self._end(step.flight)
+        if not lane.flights:
+            del self._lanes[path]
+            while self._when_idle and not self._lanes:
+                self._when_idle.pop(0)()
+
+    def _acknowledged(self, step: Step, records: int) -> None:
+        flight, report = step.flight, step.flight.report
+        report.records += records
+        report.rejected += len(step.rejected)
+        flight.run.delivered(records)
+        flight.run.rejected(step.rejected)
+        if step.mark:
+            flight.saved = step.mark
+            self._marks.save(flight.file.path, step.mark)
+            self.pending[flight.file.path] = step.left
+            if step.mark.state in ("read", "failed"):
+                report.state = step.mark.state
+
+    def _refused(self, step: Step, error: RefusedError) -> None:
+        file, report = step.flight.file, step.flight.report
+        report.state = "failed"
+        report.error = report.error or legible(f"the destination refused its records: {error}")
+        self._marks.save(file.path, step.flight.failed_at(step.flight.saved))
+        self.pending[file.path] = 0
+
+    def _end(self, flight: Flight) -> None:
+        report = flight.report
+        flight.lane.flights -= 1
+        if report.state != "failed":
+            report.error = report.line = None
+        uneventful = report.state == "interrupted" or (flight.growing and report.state == "read")
+        if report.records or report.rejected or not uneventful:
+            flight.run.file(report)
+        polled = flight.run.summary.trigger == "poll"  # any other run tries again by itself
+        flight.run.release(cut_short=polled and report.state == "interrupted")

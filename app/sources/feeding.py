@@ -1,0 +1,208 @@
+"""Reads files in order and hands their records to a destination, ahead of its receipts."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from .. import logs
+from ..config.columns import Column, ColumnRules
+from ..config.source import SourceSettings
+from ..decoding.parts import Reading
+from ..errors import RefusedError, RemoteError, SftpostError
+from ..receipts import Receipt, Sink
+from ..records.base import Batch
+from ..records.rejects import Rejects
+from .blocks import Block, rows_of
+from .checkpoints import Checkpoints, Flight, SetbackError, Step
+from .discovery import File, concerns_server
+from .fetching import ChangedError, ahead
+from .history import FileReport, RejectedRow, legible
+from .marks import Mark
+from .reader import Opened, Reader
+from .runs import Run, Troubles
+
+_RECENT_SECS = 60
+_STRIKES = 3
+"""A file that breaks the connection this often at the same place is set aside for a while."""
+
+
+@dataclass(frozen=True)
+class Outlet:
+    sink: Sink
+    check: Callable[[Batch], object]
+    """Refuses or rejects what the sink would, and delivers nothing."""
+    settings: str
+    """Changes when the destination's settings do."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a file's records go, and what they must look like."""
+
+    outlet: Outlet
+    rules: ColumnRules
+    max_errors: int
+    record_type: str = ""
+
+    def batch(self, block: Block, errors_left: int) -> Batch:
+        allowed = max(self.outlet.sink.max_error_count, errors_left)
+        return Batch(block.groups, Rejects(allowed), self.record_type)
+
+
+class TooManyErrorsError(RefusedError):
+    def __init__(self, rows: list[RejectedRow], limit: int) -> None:
+        """The last of the rows is the one too many."""
+        more = f" (more than maxErrorCount, {limit}, records are bad)" if limit else ""
+        super().__init__(describe(rows[-1]) + more)
+        self.rows = rows
+
+
+def describe(row: RejectedRow) -> str:
+    place = f"line {row.line}" if row.line else f"record {row.record}" if row.record else ""
+    places = filter(None, [place, row.field and f"field {row.field!r}"])
+    return ": ".join(filter(None, [", ".join(places), row.cause]))
+
+
+def check_allowance(rows: list[RejectedRow], before: int, limit: int) -> None:
+    if rows and before + len(rows) > limit:
+        raise TooManyErrorsError(rows[: max(0, limit - before) + 1], limit)
+
+
+class Feeder:
+    def __init__(
+        self, settings: SourceSettings, reader: Reader, checkpoints: Checkpoints, troubles: Troubles
+    ) -> None:
+        self._settings = settings
+        self._reader = reader
+        self._checkpoints = checkpoints
+        self._troubles = troubles
+        self._strikes: Counter[tuple[str, int]] = Counter()
+
+    async def open(self, route: Route, file: File) -> Opened:
+        sink, columns = route.outlet.sink, self._in_file(route.rules)
+        reading = Reading(self._settings, sink.default_prefix, columns, sink.needs_originals)
+        return await self._reader.open(file, self._checkpoints.head(file.path), reading)
+
+    async def feed(
+        self, files: Iterable[File], route: Route, run: Run, reports: list[FileReport] | None = None
+    ) -> None:
+        """Raises if the source's server or the destination fails, but not if one file does.
+
+        What it adds to `reports` is final once the checkpoints have settled.
+        """
+        fetches = ahead(files, partial(self.open, route), self._settings.parallel_files)
+        async with aclosing(fetches):
+            async for file, opening in fetches:
+                opened = None
+                try:
+                    opened = await opening
+                    # A batch that failed meanwhile has moved the place to go on from.
+                    if opened.known is self._checkpoints.head(file.path):
+                        growing = opened.reading.growing
+                        flight = self._checkpoints.begin(file, run, opened.start, growing=growing)
+                        if reports is not None:
+                            reports.append(flight.report)
+                        await self._deliver(opened, flight, route)
+                        self._troubles.cured(file.path)
+                except ChangedError:
+                    continue
+                except RemoteError as error:
+                    self._set_aside(file, opened.fetched if opened else 0, error, run)
+        self._strikes.clear()
+
+    async def skip(self, file: File) -> Mark:
+        """The mark of a file whose present content is not wanted."""
+        mark = Mark(*file.version, "skipped")
+        if not self._reader.grows(file):
+            return mark
+        # Only decoding finds the header, and where the last whole record ends.
+        try:
+            reading = Reading(self._settings, columns=self._in_file(self._settings))
+            opened = await self._reader.open(file, None, reading)
+            async with aclosing(self._reader.blocks(opened, ColumnRules())) as blocks:
+                async for block in blocks:
+                    mark = replace(opened.start, state="skipped", position=block.end)
+        except (ChangedError, RefusedError):
+            pass
+        except RemoteError as error:
+            if concerns_server(error):
+                raise
+        return mark
+
+    def _in_file(self, rules: ColumnRules) -> list[Column] | None:
+        return [c for c in rules.columns or () if c.name not in self._settings.add_fields] or None
+
+    def _set_aside(self, file: File, reached: int, error: RemoteError, run: Run) -> None:
+        if concerns_server(error):
+            self._strikes[file.path, reached] += 1
+            if self._strikes[file.path, reached] < _STRIKES or not error.unanswered:
+                raise error
+        if self._troubles.is_news(file.path, str(error)):
+            run.unusable(file.name, str(error))
+
+    async def _deliver(self, opened: Opened, flight: Flight, route: Route) -> None:
+        file, mark, checkpoints = flight.file, opened.start, self._checkpoints
+        last = Step(flight, None, last=True)
+        try:
+            async with aclosing(self._reader.blocks(opened, route.rules)) as blocks:
+                async for block in blocks:
+                    await checkpoints.make_room()
+                    if flight.doomed:
+                        return
+                    mark = await self._submit(
+                        flight, block, mark, route, file.size - opened.fetched
+                    )
+            last.mark = _finished(mark, opened)
+        except (ChangedError, RemoteError, SetbackError):
+            raise
+        except SftpostError as error:
+            last.mark, flight.report.error = flight.failed_at(mark), legible(str(error))
+            if isinstance(error, TooManyErrorsError):
+                last.rejected, flight.report.line = error.rows, error.rows[-1].line
+        except Exception as error:  # noqa: BLE001 - one file must not stop the others
+            logs.bug("could not read a file", error, source=self._settings.id, path=file.path)
+            last.mark = flight.failed_at(mark)
+            flight.report.error = "sftpost failed; its log has the details"
+        finally:
+            checkpoints.add(last)
+
+    async def _submit(
+        self, flight: Flight, block: Block, mark: Mark, route: Route, left: int
+    ) -> Mark:
+        check_allowance(block.rejected, mark.rejected, route.max_errors)
+        rejected, receipt = block.rejected, None
+        if block.groups:
+            flight.run.begin()
+            batch = route.batch(block, route.max_errors - mark.rejected - len(rejected))
+            receipt = await route.outlet.sink.submit(batch)
+            _raise_if_refused(receipt, flight.file, block)
+            rejected = rejected + rows_of(batch.rejects.errors, flight.file, block.locate)
+        mark = replace(mark, position=block.end, rejected=mark.rejected + len(rejected))
+        self._checkpoints.add(Step(flight, mark, receipt, rejected, left), block.weight)
+        return mark
+
+
+def _raise_if_refused(receipt: Receipt, file: File, block: Block) -> None:
+    """Most refusals come at once, while the block can still tell the line."""
+    if receipt.outcome and isinstance(error := receipt.outcome.error, RefusedError):
+        raise refusal(error, file, block)
+
+
+def refusal(error: RefusedError, file: File, block: Block) -> TooManyErrorsError:
+    [row] = rows_of([error], file, block.locate)
+    row.cause = f"the destination refused it: {row.cause}"
+    return TooManyErrorsError([row], 0)
+
+
+def _finished(mark: Mark, opened: Opened) -> Mark:
+    now, file = time.time(), opened.download.file
+    if not opened.reading.growing:
+        return replace(mark, state="read", time=now, position=None, rejected=0)
+    recent = now - (file.modified or now) < _RECENT_SECS
+    confirmed = opened.known and opened.known.covers(file)
+    return replace(mark, state="read", time=now, unsure=recent and not confirmed)

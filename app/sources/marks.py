@@ -1,0 +1,94 @@
+"""What is known of each file: in memory, and written through to the database."""
+
+from collections.abc import ItemsView
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from ..decoding.csv_reader import Position
+from .database import Database
+from .discovery import File, Listing, Version
+
+State = Literal["partial", "read", "failed", "skipped"]
+
+
+class Mark(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """Everything before `position`, or all of a file that is `read`, was acknowledged."""
+
+    size: int
+    modified: float | None
+    state: State
+    time: float = 0
+    """When it was read, by our clock."""
+    position: Position | None = None
+    rejected: int = 0
+    """How many bad records lie before `position`."""
+    fingerprint: bytes | None = None
+    """Tells the file from another of the same size and time."""
+    unsure: bool = False
+    """Whether it was read so soon that a replacement could have had the same time."""
+
+    @property
+    def version(self) -> Version:
+        return self.size, self.modified
+
+    def covers(self, file: File) -> bool:
+        """Whether there is nothing to do until the file changes."""
+        return self.state != "partial" and self.size == file.size and self.modified == file.modified
+
+
+_ANY = "surrogatepass"
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Mark).decode
+
+
+class Marks:
+    def __init__(self, database: Database, source: str, settings: str) -> None:
+        """`settings` changes with any setting that could cure a failed file."""
+        self._database = database
+        self._source = source
+        self._settings = settings
+        rows = database.read("SELECT path, mark FROM marks WHERE source = ?", source)
+        self._marks = {path.decode(errors=_ANY): _decode(mark) for path, mark in rows}
+        earlier = database.read("SELECT settings FROM sources WHERE source = ?", source)
+        self.is_new = not earlier
+        """Whether the source has never been listed."""
+        if earlier and earlier[0][0] != settings:
+            self._forgive()
+
+    def get(self, path: str) -> Mark | None:
+        return self._marks.get(path)
+
+    def items(self) -> ItemsView[str, Mark]:
+        return self._marks.items()
+
+    def save(self, path: str, mark: Mark) -> None:
+        self._marks[path] = mark
+        row = self._source, path.encode(errors=_ANY), _encode(mark)
+        self._database.write("REPLACE INTO marks VALUES (?, ?, ?)", *row)
+
+    def forget(self, path: str) -> None:
+        self._marks.pop(path, None)
+        key = self._source, path.encode(errors=_ANY)
+        self._database.write("DELETE FROM marks WHERE source = ? AND path = ?", *key)
+
+    def forget_vanished(self, listing: Listing) -> None:
+        for path in self._marks.keys() - listing.files.keys():
+            if listing.lacks(path):
+                self.forget(path)
+
+    def forget_all(self) -> None:
+        self._marks.clear()
+        self._database.write("DELETE FROM marks WHERE source = ?", self._source)
+        self.note_start()
+
+    def note_start(self) -> None:
+        self.is_new = False
+        self._database.write("REPLACE INTO sources VALUES (?, ?)", self._source, self._settings)
+
+    def _forgive(self) -> None:
+        for path, mark in list(self.items()):
+            if mark.state == "failed":
+                self.save(path, replace(mark, state="partial"))
+        self.note_start()

@@ -1,0 +1,150 @@
+"""Joins a download, which lives in the event loop, to the decoders, which block."""
+
+import asyncio
+import queue
+from collections.abc import AsyncGenerator, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..config.columns import ColumnRules
+from ..config.source import SourceSettings
+from ..decoding.parts import Reading
+from ..errors import Cause, RemoteError
+from ..remote.store import Store
+from .blocks import Block, first_byte, read_blocks
+from .discovery import File
+from .fetching import WHOLE_BYTES, ChangedError, Download
+from .marks import Mark
+from .unpacking import packing_of
+
+_INLINE_BYTES = 2**15
+"""Decoding this little takes less time than handing it to a thread."""
+_INLINE_FORMATS = ("ndjson", "json", "text", "blob")
+
+
+@dataclass
+class Opened:
+    download: Download
+    reading: Reading
+    known: Mark | None
+    """What was known of the file when it was opened."""
+    start: Mark
+    """Where this reading starts."""
+    data: bytes | None = None
+    """All that is to be read, if that is little."""
+    fetched: int = 0
+    """How far into the file the decoder has been fed."""
+
+
+class Reader:
+    def __init__(self, settings: SourceSettings, store: Store, spool: Path | None) -> None:
+        self._settings = settings
+        self._store = store
+        self._spool = spool
+        # One file is decoded at a time, so one thread also keeps each generator's steps in order.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="source")
+
+    def grows(self, file: File) -> bool:
+        """A compressed file cannot be followed, so even `tail` waits until it stands still."""
+        return self._settings.mode == "tail" and packing_of(file.name, self._settings).is_plain
+
+    async def open(self, file: File, known: Mark | None, reading: Reading) -> Opened:
+        growing = self.grows(file)
+        download = Download(self._store, file, growing=growing)
+        resumed = known if known and _may_resume(known, file, growing=growing) else None
+        if (growing or self._settings.removes) and (resumed or file.size > WHOLE_BYTES):
+            await download.identify()
+        if resumed and resumed.fingerprint:
+            same = await download.sample(resumed.size) == resumed.fingerprint
+            resumed = resumed if same else None
+        position, rejected = (resumed.position, resumed.rejected) if resumed else (None, 0)
+        reading = replace(reading, growing=growing, resume=position, spool=self._spool)
+        first = first_byte(file, reading)
+        data = await download.whole(first) if file.size - first <= WHOLE_BYTES else None
+        start = Mark(*file.version, "partial", 0, position, rejected, download.fingerprint)
+        return Opened(download, reading, known, start, data, first)
+
+    async def blocks(self, opened: Opened, rules: ColumnRules) -> AsyncGenerator[Block, None]:
+        """Each block is decoded while the one before it is being delivered."""
+        file, data = opened.download.file, opened.data
+        opened.data = None
+        pipe = _Pipe(opened) if data is None else None
+        blocks = read_blocks(pipe or [data or b""], file, opened.reading, rules)
+        if data is not None:
+            opened.fetched = file.size
+            if len(data) <= _INLINE_BYTES and self._is_light(file, rules):
+                for block in blocks:
+                    yield block
+                return
+        coming = self._thread.submit(_next, blocks, file)
+        try:
+            while found := await asyncio.wrap_future(coming):
+                coming = self._thread.submit(_next, blocks, file)
+                yield found
+        except Exception:
+            if pipe and pipe.failure:  # a library may have dressed it up as damage
+                raise pipe.failure from None
+            raise
+        finally:
+            self._thread.submit(blocks.close)
+            if pipe:
+                await pipe.close()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _is_light(self, file: File, rules: ColumnRules) -> bool:
+        plain = packing_of(file.name, self._settings).is_plain
+        return plain and not rules.columns and self._settings.format in _INLINE_FORMATS
+
+
+def _may_resume(mark: Mark, file: File, *, growing: bool) -> bool:
+    if growing:
+        return bool(mark.position and mark.fingerprint and file.size >= mark.size)
+    return bool(mark.position and mark.state == "partial" and mark.version == file.version)
+
+
+def _next(blocks: Generator[Block, None, None], file: File) -> Block | None:
+    try:
+        return next(blocks, None)
+    except OSError as error:
+        reason = f"could not use the disk in stateDir for {file.path}: {error.strerror}"
+        raise RemoteError(reason, Cause.SERVER) from None
+
+
+class _Pipe:
+    """Downloads in a task, one run of chunks ahead of the thread that iterates."""
+
+    def __init__(self, opened: Opened) -> None:
+        self.failure: Exception | None = None
+        self._opened = opened
+        self._loop = asyncio.get_running_loop()
+        self._runs: queue.SimpleQueue[list[bytes] | Exception | None] = queue.SimpleQueue()
+        self._taken = asyncio.Semaphore(0)
+        self._task = self._loop.create_task(self._fill())
+
+    def __iter__(self) -> Iterator[bytes]:
+        while (run := self._runs.get()) is not None:
+            if isinstance(run, Exception):
+                self.failure = run
+                raise run
+            self._loop.call_soon_threadsafe(self._taken.release)
+            self._opened.fetched += sum(map(len, run))
+            yield from run
+
+    async def close(self) -> None:
+        self._runs.put(ChangedError())  # wakes a thread that nobody listens to any more
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _fill(self) -> None:
+        try:
+            async with aclosing(self._opened.download.stream(self._opened.fetched)) as runs:
+                async for run in runs:
+                    self._runs.put(run)
+                    await self._taken.acquire()
+            self._runs.put(None)
+        except Exception as error:  # noqa: BLE001 - raised again in the thread
+            self._runs.put(error)

@@ -1,0 +1,115 @@
+"""A run while it goes on: tells the history, the metrics and the log the same story."""
+
+import time
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from .. import logs
+from ..metrics import SourceMetrics
+from .history import FileReport, History, LoadReport, RejectedRow, Summary, Trigger, legible
+
+_FIRST_RETRY_SECS = 1.0
+_LONGEST_RETRY_SECS = 60.0
+
+
+class Run:
+    """Enters the history once it has something to tell, so an idle poll leaves no trace."""
+
+    def __init__(self, source: str, history: History, metrics: SourceMetrics, by: Trigger) -> None:
+        self.summary = Summary(0, by)
+        self._source = source
+        self._history = history
+        self._metrics = metrics
+        self._holders = 1
+        self._cut_short = False
+        self._talks = by != "pull"  # which prints its own report
+
+    def begin(self) -> int:
+        if not self.summary.id:
+            self._history.save(self.summary)
+        return self.summary.id
+
+    def hold(self) -> None:
+        """The run goes on until `release` is called for this, and by whoever made the run."""
+        self._holders += 1
+
+    def release(self, *, cut_short: bool = False) -> None:
+        self._holders -= 1
+        self._cut_short |= cut_short
+        summary = self.summary
+        if self._holders or not summary.id:
+            return
+        failed = summary.error or summary.files_failed or summary.loads_failed
+        summary.state = "failed" if failed else "interrupted" if self._cut_short else "succeeded"
+        summary.finished = datetime.now(UTC)
+        self._history.save(summary)
+        if self._talks:
+            facts = {"files": summary.files_read, "records": summary.records}
+            logs.info(f"run {summary.state}", source=self._source, run=summary.id, **facts)
+
+    def delivered(self, records: int) -> None:
+        self.summary.records += records
+        self._metrics.records.inc(records)
+
+    def rejected(self, rows: Iterable[RejectedRow]) -> None:
+        for row in rows:
+            self.summary.records_rejected += 1
+            self._history.add(self.begin(), row)
+
+    def file(self, report: FileReport) -> None:
+        self._history.add(self.begin(), report)
+        if report.state == "read":
+            self.summary.files_read += 1
+            self._metrics.files["read"].inc()
+        elif report.state == "failed":
+            self.summary.files_failed += 1
+            # The cause may quote the file, so it stands only in the history.
+            self._failed("a file failed; its run has the cause", report.path, line=report.line)
+
+    def load(self, report: LoadReport, replacing: int | None = None) -> int:
+        entry = self._history.add(self.begin(), report, replacing)
+        if report.state == "failed":
+            self.summary.loads_failed += 1
+            self._failed("a load failed; its run has the cause", report.control_file)
+        return entry
+
+    def unusable(self, path: str, cause: str) -> None:
+        """The server would not list, give or remove something."""
+        self.summary.files_failed += 1
+        self._history.add(self.begin(), FileReport(legible(path), "failed", error=legible(cause)))
+        self._failed("a file or folder cannot be used", path, detail=cause)
+
+    def _failed(self, message: str, path: str, **facts: object) -> None:
+        self._metrics.files["failed"].inc()
+        if self._talks:
+            logs.warning(message, source=self._source, path=path, run=self.summary.id, **facts)
+
+
+class Troubles:
+    """Files that the server refused. A cure such as chmod changes no time, so they are retried."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[str, float, float]] = {}
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._known
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def is_news(self, path: str, cause: str) -> bool:
+        """Notes the trouble, and says whether it has yet to be reported."""
+        earlier, pause, _ = self._known.get(path, ("", 0.0, 0.0))
+        pause = min(2 * pause or _FIRST_RETRY_SECS, _LONGEST_RETRY_SECS)
+        self._known[path] = cause, pause, time.monotonic() + pause
+        return cause != earlier
+
+    def rests(self, path: str) -> bool:
+        return path in self._known and time.monotonic() < self._known[path][2]
+
+    def cured(self, path: str) -> None:
+        self._known.pop(path, None)
+
+    def keep_only(self, paths: Iterable[str]) -> None:
+        if self._known:
+            self._known = {path: self._known[path] for path in paths if path in self._known}

@@ -1,0 +1,66 @@
+"""A source's server: connecting to it, listing it, and proving that both work."""
+
+from contextlib import closing
+
+from ..config.source import AnySource, MoveTo, SourceSettings
+from ..decoding.file_csv import dialect_of
+from ..errors import SftpostError
+from ..remote import ssh
+from ..remote.sftp_store import SftpStore
+from ..remote.store import Store
+from .discovery import Listing, discover
+from .loads import is_control_file
+from .unpacking import decryption_faults
+
+
+def store_for(settings: AnySource) -> Store:
+    if settings.type == "sftp":
+        return SftpStore(settings)
+    from ..remote.ftp_store import FtpStore
+
+    return FtpStore(settings)
+
+
+async def list_files(store: Store, settings: SourceSettings) -> Listing:
+    """With `controlFiles`, the files that end in `.ctl` are those of the control folder."""
+    skipped = [settings.after_read.move_to] if isinstance(settings.after_read, MoveTo) else []
+    chosen = settings.path_regex.search if settings.path_regex else bool
+    if not (loads := settings.control_files):
+        return await discover(store, settings.paths, skipped, chosen)
+    # Control files come first: what they name was there before them, and so is listed.
+    controls = await discover(store, [f"{loads.directory}/*"], skipped, is_control_file)
+    listing = await discover(
+        store,
+        settings.paths,
+        [*skipped, loads.directory],
+        lambda path: not is_control_file(path) and chosen(path),
+    )
+    listing.files |= controls.files
+    listing.unreadable |= controls.unreadable
+    listing.empty += [text for text in controls.empty if text.endswith("does not exist")]
+    return listing
+
+
+def faults_of(settings: AnySource) -> list[str]:
+    """What is wrong with settings that the configuration's own rules cannot judge."""
+    faults = decryption_faults(settings)
+    if settings.type == "sftp":
+        faults += ssh.key_faults(settings)
+    if settings.format in ("csv", "tsv", "delimited"):
+        try:
+            dialect_of(settings)
+        except ValueError as error:
+            faults.append(f"delimiter: {error}")
+    return faults
+
+
+async def probe(settings: AnySource) -> str:
+    with closing(store_for(settings)) as store:
+        listing = await list_files(store, settings)
+    missing = [text for text in listing.empty if text.endswith("does not exist")]
+    if listing.unreadable:
+        raise SftpostError(f"{min(listing.unreadable.values())}. Have the account's rights checked")
+    if missing and not settings.allow_empty:
+        raise SftpostError(f"{missing[0]}. Correct the path, or set allowEmpty: true")
+    count = len(listing.files)
+    return "; ".join([f"signed in and listed {count:,} file{'s' * (count != 1)}", *listing.empty])

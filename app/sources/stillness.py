@@ -1,0 +1,32 @@
+"""How long each file has stood still, by our own clock."""
+
+import time
+from collections.abc import Iterable
+
+from .discovery import File, Version
+
+
+class Stillness:
+    def __init__(self, minimum_age: float, *, trust_times: bool) -> None:
+        """`trust_times` lets a file's age, when it is first seen, count as time that it stood."""
+        self._minimum_age = minimum_age
+        self._trust_times = trust_times
+        self._seen: dict[str, tuple[Version, float]] = {}
+        self._listed = 0.0
+
+    def observe(self, files: Iterable[File]) -> None:
+        """Call after each listing. Forgets all other files."""
+        self._listed = time.monotonic()
+        self._seen = {file.path: (file.version, self._since(file)) for file in files}
+
+    def wait_for(self, file: File) -> float:
+        """The seconds from the last listing until one that could find the file ready."""
+        return max(0.0, self._seen[file.path][1] + self._minimum_age - self._listed)
+
+    def _since(self, file: File) -> float:
+        if known := self._seen.get(file.path):
+            return known[1] if known[0] == file.version else self._listed
+        if self._trust_times and file.modified is not None:
+            # Servers round times down to a second.
+            return self._listed - max(0.0, time.time() - file.modified - 1)
+        return self._listed

@@ -1,0 +1,148 @@
+"""Deletes or moves files that were delivered, and no others.
+
+A server cannot be told to remove a file only if it is unchanged. So the file is first renamed to
+a name that nobody else writes to, and examined there. If it turns out to be a newer one, or the
+process dies, the next listing finds it under that name and treats it like any other file.
+"""
+
+import asyncio
+import posixpath
+import secrets
+import time
+from contextlib import suppress
+from itertools import accumulate, count
+
+from ..config.source import MoveTo, SourceSettings
+from ..errors import RemoteError
+from ..remote.base import MissingError
+from ..remote.store import Store
+from .checkpoints import Checkpoints
+from .discovery import CLAIM, File, concerns_server, each
+from .fetching import ChangedError, Download
+from .marks import Mark, Marks
+from .runs import Run, Troubles
+
+_DAY_SECS = 86400
+
+
+class Tidier:
+    def __init__(
+        self, settings: SourceSettings, store: Store, marks: Marks, checkpoints: Checkpoints
+    ) -> None:
+        self.troubles = Troubles()
+        self._settings = settings
+        self._store = store
+        self._marks = marks
+        self._checkpoints = checkpoints
+        self._moving = asyncio.Lock()
+
+    async def tidy(self, run: Run) -> None:
+        if not self._settings.removes:
+            return
+        loads = self._settings.control_files
+        days = loads.delete_after_days if loads and self._settings.after_read == "keep" else 0
+        latest = time.time() - (days or 0) * _DAY_SECS
+        due = [
+            (File(path, *mark.version), mark)
+            for path, mark in self._marks.items()
+            if mark.state == "read" and mark.time <= latest
+            if not self._checkpoints.is_flying(path)
+        ]
+        self.troubles.keep_only(file.path for file, _ in due)
+
+        async def attempt(job: tuple[File, Mark]) -> None:
+            file, mark = job
+            try:
+                if not self.troubles.rests(file.path):
+                    await self._dispose(file, mark)
+            except RemoteError as error:
+                if concerns_server(error):
+                    raise
+                cause = f"it was delivered, but stays: {error}"
+                if self.troubles.is_news(file.path, cause):
+                    run.unusable(file.name, cause)
+
+        await each(attempt, due, min(len(due), self._settings.parallel_files))
+
+    async def _dispose(self, file: File, mark: Mark) -> None:
+        try:
+            # Renaming a file that is being uploaded would upset the uploader.
+            if not await Download(self._store, file).is_unchanged():
+                return
+            claimed = file if file.path != file.name else await self._claim(file, mark)
+            if await self._is_as_read(claimed, mark):
+                await self._remove(claimed, file)
+            self._marks.forget(claimed.path)
+        except (MissingError, ChangedError):
+            self._marks.forget(file.path)
+
+    async def _claim(self, file: File, mark: Mark) -> File:
+        folder, name = posixpath.split(file.path)
+        claimed = file._replace(
+            path=posixpath.join(folder, f"{CLAIM}{secrets.token_hex(4)}-{name}")
+        )
+        self._marks.save(claimed.path, mark)
+        try:
+            await self._store.rename(file.path, claimed.path)
+        except RemoteError as error:
+            if error.unanswered:
+                raise
+            self._marks.forget(claimed.path)
+            return file  # the account may delete but not rename, or the name is too long
+        self._marks.forget(file.path)
+        return claimed
+
+    async def _is_as_read(self, file: File, mark: Mark) -> bool:
+        download = Download(self._store, file)
+        if mark.fingerprint and await download.sample(mark.size) != mark.fingerprint:
+            return False
+        return await download.is_unchanged()
+
+    async def _remove(self, claimed: File, file: File) -> None:
+        try:
+            if isinstance(move := self._settings.after_read, MoveTo):
+                await self._move(claimed, move.move_to)
+            else:
+                await self._store.remove(claimed.path)
+        except RemoteError as error:
+            if claimed != file and not error.unanswered:
+                await self._give_back(claimed, file)
+            error.args = (str(error).replace(claimed.path, file.path),)
+            raise
+
+    async def _give_back(self, claimed: File, file: File) -> None:
+        if (mark := self._marks.get(claimed.path)) and not await self._exists(file.path):
+            self._marks.save(file.path, mark)
+            await self._store.rename(claimed.path, file.path)
+            self._marks.forget(claimed.path)
+
+    async def _move(self, file: File, folder: str) -> None:
+        """Never replaces a file: a second `a.csv.gz` becomes `a-2.csv.gz`."""
+        stem, dot, ending = posixpath.basename(file.name).partition(".")
+        async with self._moving:
+            for number in count(1):
+                mark = "" if number == 1 else f"-{number if number < 10 else secrets.token_hex(4)}"
+                target = posixpath.join(folder, stem + mark + dot + ending)
+                if not await self._exists(target):
+                    break
+            try:
+                await self._store.rename(file.path, target)
+            except RemoteError as error:
+                if error.unanswered or await self._exists(folder):
+                    raise
+                await self._make(folder)
+                await self._store.rename(file.path, target)
+
+    async def _make(self, folder: str) -> None:
+        *above, _ = filter(None, accumulate(folder.rstrip("/").split("/"), "{}/{}".format))
+        for path in above:
+            with suppress(RemoteError):
+                await self._store.make_folder(path)
+        await self._store.make_folder(folder)
+
+    async def _exists(self, path: str) -> bool:
+        try:
+            await self._store.stat(path)
+        except MissingError:
+            return False
+        return True

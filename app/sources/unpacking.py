@@ -1,0 +1,112 @@
+"""Takes off a file's encryption and compression, as its ending or the settings say."""
+
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from lzma import LZMAError
+from pathlib import Path
+from typing import NamedTuple
+
+from ..compression.reading import STEP_BYTES, decompress
+from ..config.reading import Decryption, FileSettings
+from ..decoding.streams import as_file, spooled
+from ..errors import MalformedError, UnsupportedError
+
+_COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "lz4": "lz4", "sz": "snappy", "zip": "zip"}
+_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, ValueError)
+
+
+class Packing(NamedTuple):
+    encrypted: bool
+    compression: str
+    inner_name: str
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.encrypted and self.compression == "none"
+
+
+def packing_of(name: str, settings: FileSettings) -> Packing:
+    stem, _, ending = name.rpartition(".")
+    encrypted = ending.lower() in (("pgp", "gpg", "asc") if settings.decrypt else ("pgp", "gpg"))
+    if settings.format in ("blob", "chunks") and not settings.decrypt:
+        encrypted = False  # its bytes may be what is wanted
+    name = stem if encrypted else name
+    stem, _, ending = name.rpartition(".")
+    by_ending = _COMPRESSIONS.get(ending.lower()) if stem else None
+    compression = (by_ending or "none") if settings.compression == "auto" else settings.compression
+    return Packing(encrypted, compression, stem if by_ending else name)
+
+
+def unpack(
+    chunks: Iterable[bytes], packing: Packing, settings: FileSettings, spool: Path | None
+) -> Iterable[bytes]:
+    if packing.encrypted:
+        if not settings.decrypt:
+            raise UnsupportedError("the file is encrypted; set decrypt on the source")
+        chunks = _decrypted(chunks, settings.decrypt, spool)
+    if packing.compression == "zip":
+        return _unzipped(chunks, spool)
+    if packing.compression != "none":
+        return decompress(packing.compression, as_file(chunks))
+    return chunks
+
+
+def decryption_faults(settings: FileSettings) -> list[str]:
+    if not settings.decrypt:
+        return []
+    from .. import pgp
+
+    try:
+        pgp.check_decryption_key(pgp.PrivateKey(*_key(settings.decrypt)))
+    except pgp.PgpError as error:
+        return [f"decrypt.privateKey: {error}"]
+    return []
+
+
+def _key(settings: Decryption) -> tuple[bytes, str | None]:
+    passphrase = settings.passphrase.read() if settings.passphrase else None
+    return settings.private_key.read_bytes(), passphrase
+
+
+def _decrypted(chunks: Iterable[bytes], key: Decryption, spool: Path | None) -> Iterator[bytes]:
+    from .. import pgp  # slow to load
+
+    with tempfile.TemporaryDirectory(dir=spool) as folder:
+        sealed, plain = Path(folder, "sealed"), Path(folder, "plain")
+        with sealed.open("wb") as file:
+            file.writelines(chunks)
+        try:
+            pgp.decrypt_file(sealed, plain, pgp.PrivateKey(*_key(key)))
+        except pgp.PgpError as error:
+            raise MalformedError(f"the file cannot be decrypted: {error}") from None
+        opened = plain.open("rb")
+    with opened:
+        yield from iter(partial(opened.read, STEP_BYTES), b"")
+
+
+def _unzipped(chunks: Iterable[bytes], spool: Path | None) -> Iterator[bytes]:
+    with spooled(chunks, spool) as file:
+        try:
+            with zipfile.ZipFile(file) as archive, archive.open(_only_entry(archive)) as entry:
+                yield from iter(partial(entry.read, STEP_BYTES), b"")
+        except _ZIP_DAMAGE:
+            raise MalformedError("the zip archive is cut off or damaged") from None
+        except (NotImplementedError, RuntimeError):
+            reason = "the zip archive has a password, or a compression method that is not supported"
+            raise UnsupportedError(reason) from None
+
+
+def _only_entry(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
+    entries = [
+        entry
+        for entry in archive.infolist()
+        if not entry.is_dir()
+        and not entry.filename.startswith("__MACOSX/")
+        and not entry.filename.endswith(".DS_Store")
+    ]
+    if len(entries) != 1:
+        raise UnsupportedError(f"the zip archive holds {len(entries)} files; it must hold one")
+    return entries[0]
