@@ -37,7 +37,8 @@ class Layout(ABC):
         return [data]
 
     def count_lines(self, data: bytes) -> int:
-        return data.count(b"\n")
+        """The last one counts even without its line feed."""
+        return data.count(b"\n", 0, -1) + bool(data)
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from ..decoding.blocks import as_utf8
 from ..errors import ConfigError, MalformedError
 from .batch import MIB, Layout
 from .json_text import json_layout
-from .lines import Document, JsonLines, TextLines
+from .lines import Document, TextLines
 
 FORMATS = ("ndjson", "json", "csv", "tsv", "text", "bytes")
 PACKINGS = {".gz": "gzip", ".zst": "zstd", ".lz4": "lz4", ".sz": "snappy", ".zip": "zip"}
@@ -97,9 +97,9 @@ class Input:
 
             usual = "tab" if self._format == "tsv" else "comma"
             return CsvRows(text, {"delimiter": usual, **self._reading.csv})
-        if self._format == "json":
-            return json_layout(text)
-        return TextLines(text) if self._format == "text" else JsonLines(text)
+        if self._format == "text":
+            return TextLines(text)
+        return json_layout(text, named_lines=self._format == "ndjson")
 
 
 def _size_of(path: Path) -> int | None:

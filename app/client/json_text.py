@@ -4,10 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+import msgspec
+
 from ..errors import RefusedError
 from .batch import LONGEST_RECORD, MIB, Layout, too_long
 from .lines import Document, JsonLines
 
+_ARRAY_OF_OBJECTS = re.compile(rb"\s*+\[\s*+\{")
 # A line that closes an object, and then one that does not go on with an outer value.
 _OBJECT_A_LINE = re.compile(rb"\s*+[^\n]*\}[ \t\r]*+\n\s*+[^,\]}]")
 
@@ -18,14 +21,17 @@ class JsonArray(JsonLines):
     unit = "record"
 
 
-def json_layout(text: Iterator[bytes]) -> Layout:
+def json_layout(text: Iterator[bytes], *, named_lines: bool) -> Layout:
+    """Even a file that is named as NDJSON may be an array of objects."""
     top = b""
     while len(top) < MIB and (chunk := next(text, None)) is not None:
         top += chunk
     chunks = chain([top], text)
-    if top.lstrip().startswith(b"["):
+    if _ARRAY_OF_OBJECTS.match(top) if named_lines else top.lstrip().startswith(b"["):
         return JsonArray(_as_lines(chunks))
-    return JsonLines(chunks) if _OBJECT_A_LINE.match(top) else Document(chunks, "application/json")
+    if named_lines or _OBJECT_A_LINE.match(top):
+        return JsonLines(chunks)
+    return Document(chunks, "application/json")
 
 
 def _as_lines(array: Iterable[bytes]) -> Iterator[bytes]:
@@ -44,8 +50,10 @@ def _as_lines(array: Iterable[bytes]) -> Iterator[bytes]:
     try:
         for values in elements(bounded()):
             held, count = 0, count + len(values)
-            # Valid JSON holds no NUL, and its line breaks are only white space.
-            yield b"\0".join([*values, b""]).translate(bytes.maketrans(b"\0\r\n", b"\n  "))
+            lines = b"\n".join([*values, b""])
+            if lines.count(b"\n") > len(values):
+                lines = b"\n".join([*(msgspec.json.format(v, indent=-1) for v in values), b""])
+            yield lines
     except RefusedError as error:
         # The parser counts bytes from its last cut, which means nothing to the user.
         raise type(error)(re.sub(r" \(byte \d+\)", "", str(error))) from None

@@ -52,7 +52,7 @@ class Document(Layout):
             if held.tell() > limit:
                 raise too_long("the file cannot be cut between records, and", limit)
         if data := held.getvalue():
-            yield Batch(self, data, 1, range(1, data.count(b"\n", 0, -1) + 2))
+            yield Batch(self, data, 1, range(1, self.count_lines(data) + 1))
 
     def starts(self, data: bytes) -> list[int]:
         return []

@@ -39,7 +39,10 @@ def rejection(label: str, batch: Batch, fault: Rejection) -> str:
     place = [] if fault.record is None else [f"record {fault.record}"]
     detail = fault.detail.removeprefix(", ".join(filter(None, [*place, field])) + ": ")
     detail = with_options(re.sub(r"(?<=\bline )\d{1,12}\b", in_file, detail))
-    return f"{', '.join(filter(None, [label, batch.describe(fault.record), field]))}: {detail}"
+    where = batch.describe(fault.record)
+    if detail.startswith(f"{where} "):
+        return f"{label}, {detail}"
+    return f"{', '.join(filter(None, [label, where, field]))}: {detail}"
 
 
 def refusal(label: str, batch: Batch, reply: Reply) -> str:

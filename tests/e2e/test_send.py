@@ -96,7 +96,7 @@ def test_files_of_every_kind_land_once(send):
         archive.writestr("g.csv", as_csv(RECORDS))
     files = [
         send.write("a.ndjson", b"\xef\xbb\xbf" + ndjson(RECORDS).replace(b"\n", b"\r\n\n")),
-        send.write("b.json", json.dumps(RECORDS, indent=2)),
+        send.write("b.jsonl", json.dumps(RECORDS, indent=2)),
         send.write("c.json", ndjson(RECORDS).rstrip()),
         send.write("d.CSV.gz", gzip.compress(as_csv(RECORDS).encode("utf-8-sig"))),
         send.write("e.tsv", as_csv(RECORDS, "\t")),
@@ -128,10 +128,11 @@ def test_csv_options_hold_for_every_batch(send, charset, delimiter):
         ("a.csv", as_csv(RECORDS).encode("cp1252"), "use --charset windows-1252"),
         ("a.txt", "one\ntwo\n".encode("utf-16"), "use --charset utf-16"),
         ("a.json", '[{"n": 1},\n{"n": }]', "a.json: record 2: malformed JSON"),
+        ("a.ndjson", '{"n": 1}\r{"n": 2}\r', "a.ndjson, line 1: malformed JSON"),
         ("a.ndjson", gzip.compress(b"{}"), "--unpack"),
         ("a.ndjson.gz", gzip.compress(b"{}\n" * 99)[:-9], "cut off"),
     ],
-    ids=["delimiter", "charset", "utf-16", "array", "packed", "cut off"],
+    ids=["delimiter", "charset", "utf-16", "array", "CR", "packed", "cut off"],
 )
 def test_a_misread_file_lands_nothing_and_names_the_remedy(send, name, content, remedy):
     result = send("plain", send.write(name, content), *SMALL)
