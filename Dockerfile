@@ -20,11 +20,10 @@ RUN mkdir -p /var/lib/sftpost \
     && chmod 770 /var/lib/sftpost
 WORKDIR /var/lib/sftpost
 
-# USER: the SSH library asks for a name, which a UID without a passwd entry does not have.
-# Arrow's own allocator would keep freed memory beside the C library's, within the same limit.
+# The SSH library asks for USER and HOME, which a UID without a passwd entry does not have.
 ENV PATH="/opt/sftpost/bin:$PATH" \
     USER=sftpost \
-    ARROW_DEFAULT_MEMORY_POOL=system \
+    HOME=/var/lib/sftpost \
     SFTPOST_CONFIG=/etc/sftpost/config.yaml \
     SFTPOST_HOST=0.0.0.0 \
     SFTPOST_PORT=8080

@@ -26,7 +26,7 @@ for mount in / $(findmnt --noheadings --output TARGET --target .); do
     mount -o remount,bind,ro "$mount"
 done
 test ! -w .
-exec unshare --map-user={NAMELESS_UID} --map-group=0 "$@"
+exec unshare --map-user={NAMELESS_UID} --map-group=0 env PATH="$IMAGE_PATH" "$@"
 """
 
 
@@ -47,6 +47,7 @@ def build(steps, context):
     python.parent.mkdir()
     python.symlink_to(Path(sys.executable).resolve())
     environment["PATH"] = f"{python.parent}:{os.defpath}"
+    environment["PIP_COMPILE"] = "no"  # byte code would take most of the test's time
     for instruction, arguments in steps:
         if instruction == "WORKDIR":
             folder = Path(arguments)
@@ -73,10 +74,12 @@ class Container(Service):
     def __init__(self, config, steps):
         super().__init__(config)
         self.image = dict(steps)
-        variables = shlex.split(self.image["ENV"].replace("$PATH", os.defpath))
+        variables = shlex.split(self.image["ENV"].replace(":$PATH", ""))
         self.environment = dict(variable.split("=", 1) for variable in variables)
         self.environment |= {"SFTPOST_HOST": LOOPBACK, "SFTPOST_PORT": str(self.port)}
-        self.environment["TOKEN"] = TOKEN
+        # The image has no compiler. If asyncssh finds one, its import needs a temporary file.
+        own = self.environment["PATH"]
+        self.environment |= {"IMAGE_PATH": own, "PATH": f"{own}:{os.defpath}", "TOKEN": TOKEN}
 
     def command(self):
         config = Path(self.environment["SFTPOST_CONFIG"])
