@@ -15,6 +15,7 @@ SourceFormat = Literal[
 CELL_FORMATS = ("csv", "tsv", "delimited")
 APPENDABLE_FORMATS = ("ndjson", *CELL_FORMATS, "text", "chunks")
 
+_READ_AS_UTF8 = ("utf-8", "utf-8-sig", "ascii")
 _ONLY_WITH = {
     "field": ("text", "blob", "chunks"),
     "chunk_bytes": ("chunks",),
@@ -91,7 +92,7 @@ class FileSettings(ColumnRules):
             "a".encode(name or "utf-8")
         except (LookupError, ValueError):
             raise ValueError("is not a known character set; try windows-1252 or utf-16") from None
-        return None if codecs.lookup(name or "utf-8").name in ("utf-8", "utf-8-sig") else name
+        return None if codecs.lookup(name or "utf-8").name in _READ_AS_UTF8 else name
 
     @field_validator("framing")
     @classmethod

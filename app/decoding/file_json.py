@@ -1,13 +1,12 @@
 """JSON files: an array of any length, one object a line, or one object or envelope."""
 
-import codecs
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 
 import msgspec
 
-from ..errors import MalformedError, TooLargeError
+from ..errors import TooLargeError
 from ..records.lines import BLOCK_BYTES
 from . import file_lines, json_array, json_body
 from .blocks import as_utf8
@@ -21,13 +20,11 @@ def read(chunks: Iterable[bytes], reading: Reading) -> Iterator[Part]:
     top = b""
     while len(top) < BLOCK_BYTES and (chunk := next(rest, None)) is not None:
         top += chunk
-    if top.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise MalformedError("the text is UTF-16; set `encoding: utf-16` on the source")
-    top = top.removeprefix(codecs.BOM_UTF8)
+    top = top[file_lines.checked_bom(top) :]
     text = chain([top], rest)
     if top.lstrip().startswith(b"["):
         yield from _array(text, reading)
-    elif _is_one_a_line(top):
+    elif _is_one_a_line(top[: BLOCK_BYTES // 2]):  # the same choice, however the chunks were cut
         yield from _lines(text, reading)
     elif not reading.start.count:
         body = whole(text, "JSON that is not an array or one object a line may be at most {}")

@@ -2,6 +2,7 @@
 
 import ftplib
 import posixpath
+import re
 import socket
 import ssl
 import threading
@@ -20,6 +21,8 @@ T = TypeVar("T")
 _REFUSALS = (ftplib.error_perm, ftplib.error_temp)
 _UNKNOWN_COMMAND = ("500", "502", "504")
 _ABOUT_THE_SESSION = ("42", "43", "52", "53")
+_SAYS_MISSING = re.compile(r"(no such file or directory|find the \w+ specified)\W*$", re.IGNORECASE)
+_NO_GLOB = re.compile(r"[\w.][\w. ()=+,-]*")
 _STEP_BYTES = 2**20
 _OVERLAP_BYTES = 2**12
 _PASSIVE_PORTS = "Check the server, and that its passive ports can be reached"
@@ -45,7 +48,7 @@ class FtpConnection:
         self._calling = threading.Lock()
         self._home = "/"
         self._has_facts = False
-        self._takes_options = True
+        self._takes_options: bool | None = None
 
     def greet(self, _: str) -> None:
         self._home = from_wire(self._ftp.pwd()) or "/"
@@ -206,9 +209,10 @@ class FtpConnection:
 
     def _names(self) -> list[str]:
         """Some servers hide dot files unless given -a; others take that for a name."""
-        if self._takes_options:
+        if self._takes_options is not False:
             with suppress(*_REFUSALS):
                 if "." in (names := self._lines("NLST -a")):
+                    self._takes_options = True
                     return names
         names = self._lines("NLST")
         self._takes_options = False
@@ -231,15 +235,22 @@ class FtpConnection:
         return facts_in(lines[1].lstrip())[1] if len(lines) > 2 else {}
 
     def _or_absent(self, path: str, request: Callable[[], T]) -> T:
-        """FTP has one answer for missing and forbidden; the folder above tells them apart."""
+        """FTP has one code for missing and forbidden; its words or the folder tell them apart."""
         try:
             return request()
         except ftplib.error_perm as error:
             folder, name = posixpath.split(posixpath.normpath(posixpath.join(self._home, path)))
-            unclear = name and str(error).startswith("550")
-            if unclear and name not in {entry.name for entry in self.entries(folder)}:
+            if not name or not str(error).startswith("550"):
+                raise
+            if _SAYS_MISSING.search(str(error)) or not self._holds(folder, name):
                 raise _PathError("file not found", MissingError) from None
             raise
+
+    def _holds(self, folder: str, name: str) -> bool:
+        if self._takes_options and _NO_GLOB.fullmatch(name):  # spares us a large listing
+            self._or_absent(folder, lambda: self._send("CWD", folder))
+            return bool(self._lines(f"NLST -a {to_wire(name)}"))
+        return any(entry.name == name for entry in self.entries(folder))
 
     def _send(self, command: str, path: str) -> str:
         return self._ftp.sendcmd(f"{command} {self._wire_path(path)}")

@@ -8,7 +8,7 @@ import pytest
 
 from app.errors import Cause, RemoteError
 from app.remote import ftp_pool
-from app.remote.base import Entry, Kind, UnableError
+from app.remote.base import Entry, Kind, MissingError, UnableError
 from app.remote.ftp_facts import children_in, lines_of
 from tests.reading.stores import download, rest_of
 from tests.support.ftp_servers import FTP_SERVERS, Pyftpdlib, Vsftpd, write_certificate
@@ -109,6 +109,15 @@ async def test_mlsd_needs_no_request_for_each_file(open_store, running):
         (str(n), Kind.FILE, n) for n in range(300)
     }
     assert server.commands[-3:] == ["CWD", "PASV", "MLSD"]
+
+
+async def test_asking_for_a_free_name_does_not_list_its_folder(open_store, running):
+    for server in (running(Vsftpd()), running(Pyftpdlib())):
+        store = open_store(server)
+        await store.entries("inbox")
+        with pytest.raises(MissingError):
+            await store.stat("inbox/free.csv")
+        assert server.commands.count("MLSD") + server.logs.count('"NLST -a"') == 1
 
 
 async def test_the_address_in_a_pasv_answer_is_ignored(open_store, running):

@@ -163,6 +163,7 @@ async def test_many_files_at_once(store, local, remote):
 
 
 async def test_what_is_missing_is_reported_as_missing(store, remote):
+    assert await store.entries(remote) == []
     calls = [store.entries, store.stat, store.remove, lambda path: download(store, path)]
     calls += [lambda path: download(store, path, 3), lambda path: store.rename(path, f"{path}2")]
     for path in (f"{remote}/none", f"{remote}/no/such/thing"):
@@ -176,9 +177,9 @@ async def test_an_unreadable_folder_is_neither_empty_nor_missing(store, local, r
     (local / "shut").mkdir()
     (local / "shut/a").touch()
     (local / "shut").chmod(mode)
+    assert [entry.name for entry in await store.entries(remote)] == ["shut"]
     with pytest.raises(DeniedError, match="shut"):
         await store.entries(f"{remote}/shut")
-    assert [entry.name for entry in await store.entries(remote)] == ["shut"]
 
 
 async def test_a_forbidden_file_is_not_missing(store, local, remote):
