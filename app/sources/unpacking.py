@@ -15,7 +15,7 @@ from ..decoding.streams import as_file, spooled
 from ..errors import MalformedError, UnsupportedError
 
 _COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "lz4": "lz4", "sz": "snappy", "zip": "zip"}
-_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, ValueError)
+_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, ValueError, OSError)
 
 
 class Packing(NamedTuple):
