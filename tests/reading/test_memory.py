@@ -1,0 +1,100 @@
+"""Memory does not grow with a file's size."""
+
+import gzip
+import io
+import random
+import tracemalloc
+import zipfile
+from itertools import chain, repeat
+
+import fastavro
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from app.sources.blocks import read_blocks
+from app.sources.discovery import File
+from tests.reading.files import reading_for
+
+MIB = 2**20
+VALUE = b"x" * 2000
+ROWS, ROWS_IN_CHUNK = 40_000, 100
+MOST_BYTES = 24 * MIB
+"""Under a third of each file."""
+
+
+def measure(chunks, kind, name="file", **options):
+    """How many records there are, and the most that Python and Arrow held for them."""
+    reading, count, arrow = reading_for(kind, **options), 0, 0
+    before = pa.total_allocated_bytes()
+    tracemalloc.start()
+    try:
+        for block in read_blocks(chunks, File(name, 1, 0), reading, reading.settings):
+            count += sum(len(records.numbers) for records in block.groups.values())
+            arrow = max(arrow, pa.total_allocated_bytes() - before)
+        return count, arrow + tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def rows(row):
+    return repeat(row * ROWS_IN_CHUNK, ROWS // ROWS_IN_CHUNK)
+
+
+def in_chunks(data):
+    return (data[at : at + 2**18] for at in range(0, len(data), 2**18))
+
+
+@pytest.mark.parametrize(
+    ("kind", "top", "row", "end", "options"),
+    [
+        ("ndjson", b"", b'{"a":"%b"}\n', b"", {}),
+        ("json", b"", b'{"a":"%b"}\n', b"", {}),
+        ("json", b"[{}", b',{"a":"%b"}', b"]", {}),
+        ("csv", b"a,b\n", b'1,"%b\n"\n', b"", {}),
+        ("text", b"", b"%b\n", b"", {"encoding": "latin-1"}),
+        ("text", b"", b"%b|", b"", {"delimiter": "|"}),
+        ("blob", b"", b"%b\\n\n", b"", {"framing": "escapedLines"}),
+        ("chunks", b"", b"%b", b"", {"chunkBytes": len(VALUE)}),
+    ],
+)
+def test_text_streams(kind, top, row, end, options):
+    count, held = measure(chain([top], rows(row % VALUE), [end]), kind, **options)
+    assert count == ROWS + bool(end)
+    assert held < MOST_BYTES
+
+
+@pytest.mark.parametrize("ending", ["gz", "zip"])
+def test_a_small_archive_of_much_text_streams(ending):
+    data = io.BytesIO()
+    if ending == "gz":
+        with gzip.open(data, "wb", 1) as file:
+            file.writelines(rows(VALUE + b"\n"))
+    else:
+        with (
+            zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as zipped,
+            zipped.open("a", "w") as file,
+        ):
+            file.writelines(rows(VALUE + b"\n"))
+    count, held = measure([data.getvalue()], "text", f"file.{ending}")
+    assert count == ROWS
+    assert held < MOST_BYTES
+
+
+@pytest.mark.parametrize("different", [1, ROWS])
+def test_parquet_of_one_large_row_group_streams(different):
+    values = [random.Random(n).randbytes(len(VALUE)) for n in range(different)]
+    data = io.BytesIO()
+    pq.write_table(pa.table({"a": values * (ROWS // different)}), data, compression="none")
+    count, held = measure(in_chunks(data.getvalue()), "parquet")
+    assert count == ROWS
+    assert held < MOST_BYTES
+
+
+def test_avro_streams():
+    schema = {"type": "record", "name": "Row", "fields": [{"name": "a", "type": "bytes"}]}
+    data = io.BytesIO()
+    fastavro.writer(data, schema, repeat({"a": VALUE}, ROWS))
+    count, held = measure(in_chunks(data.getvalue()), "avro")
+    assert count == ROWS
+    assert held < MOST_BYTES
