@@ -33,6 +33,7 @@ class Client(asyncssh.SSHClient):
         """Whether the server asked for something besides the password."""
         self._connection: asyncssh.SSHClientConnection | None = None
         self._saw_key = False
+        self._asked_for_prompts = False
 
     def was_turned_away(self, error: Exception) -> bool:
         """Whether an SSH server hung up before it showed a key.
@@ -84,7 +85,9 @@ class Client(asyncssh.SSHClient):
         return NotImplemented  # type: ignore[no-any-return]
 
     def kbdint_auth_requested(self) -> str | None:
-        return None if self._password is None or self.wanted_more else ""
+        # Only once: a server may offer prompts, have none, and go on offering them.
+        asked, self._asked_for_prompts = self._asked_for_prompts, True
+        return None if asked or self._password is None else ""
 
     def kbdint_challenge_received(
         self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
