@@ -84,9 +84,7 @@ class Landing:
             window = self._site.settings.in_flight * MIB
             await session.fill(handle, self.parcel.content.chunks, window)
         except RemoteError as error:
-            if error.cause is Cause.SERVER:
-                raise error.advising("Check the server's free space and quota") from None
-            raise self._site.with_remedy(error, self.parcel.path) from None
+            raise self._site.with_write_remedy(error, self.parcel.path) from None
 
     async def _check_names(self, session: SftpSession) -> None:
         """An old control file would vouch for the new data file, so its name must be free too."""

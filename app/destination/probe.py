@@ -106,6 +106,7 @@ class _Rehearsal:
                 handle = await create()
         except RemoteError as error:
             if folder and isinstance(error, MissingError):
+                await self._site.raise_if_a_file(self._session, folder.removesuffix("/"))
                 raise _NoFolderError from None
             raise self._site.with_remedy(error, path) from None
         self._made.append(path)
@@ -118,7 +119,7 @@ class _Rehearsal:
             await self._session.fill(handle, [_TEXT], len(_TEXT))
         except RemoteError as error:
             if not (gone and isinstance(error, MissingError)):
-                raise self._site.with_remedy(error, path) from None
+                raise self._site.with_write_remedy(error, path) from None
 
     async def _rename(self, old: str, new: str) -> None:
         try:

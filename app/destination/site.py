@@ -102,6 +102,11 @@ class Site:
             return error.advising(_STAGING_REMEDY if staged else PERMISSION_REMEDY)
         return error
 
+    def with_write_remedy(self, error: RemoteError, path: str) -> RemoteError:
+        if error.cause is Cause.SERVER:
+            return error.advising("Check the server's free space and quota")
+        return self.with_remedy(error, path)
+
     def with_folder_remedy(self, error: RemoteError, path: str) -> RemoteError:
         """For a refusal to make the folder `path`."""
         if _is_within(self.settings.temp_directory, path):
@@ -110,6 +115,17 @@ class Site:
         if control and _is_within(control.directory, path):
             return error.advising("Create controlFile.directory on the server, or correct it")
         return self.with_remedy(error, path).advising(_NO_FOLDERS_REMEDY)
+
+    async def raise_if_a_file(self, session: SftpSession, folder: str) -> None:
+        try:
+            kind = (await session.stat(self.remote(folder))).kind
+        except RemoteError as error:
+            if error.unanswered:
+                raise
+            return
+        if kind is Kind.FILE:
+            message = f"{self.remote(folder)} is a file, where the prefix needs a folder"
+            raise RemoteError(message, Cause.SERVER, permanent=True)
 
     async def _make_folders(self, session: SftpSession, folder: str) -> dict[str, RemoteError]:
         """Gives the refusals since the last folder made. Most only mean that the folder exists."""
@@ -132,13 +148,7 @@ class Site:
         self, session: SftpSession, refusals: dict[str, RemoteError]
     ) -> RemoteError:
         path, refusal = refusals.popitem()
-        try:
-            if (await session.stat(self.remote(path))).kind is Kind.FILE:
-                message = f"{self.remote(path)} is a file, where the prefix needs a folder"
-                return RemoteError(message, Cause.SERVER, permanent=True)
-        except RemoteError as error:
-            if error.unanswered:
-                raise
+        await self.raise_if_a_file(session, path)
         return self.with_folder_remedy(refusal, path)
 
 
