@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping
 
 import xxhash
-from starlette.types import Receive
+from starlette.types import Receive, Scope
 
 from ..config.root import Token
 from ..decoding import json_body, ndjson, text
@@ -31,6 +31,7 @@ async def post_batch(
     destination: Destination,
     token: Token | None,
     headers: Mapping[bytes, bytes],
+    scope: Scope,
     receive: Receive,
     max_body_bytes: int,
 ) -> Outcome:
@@ -40,7 +41,9 @@ async def post_batch(
     try:
         _admit(destination)
         request = BatchHeaders.read(headers)
-        attempt, is_new = await _hand_in(destination, token, request, receive, max_body_bytes)
+        attempt, is_new = await _hand_in(
+            destination, token, request, scope, receive, max_body_bytes
+        )
         outcome = await _hold(destination, attempt, receive)
     except SftpostError as error:
         outcome = Outcome(error.with_traceback(None))
@@ -61,6 +64,7 @@ async def _hand_in(
     destination: Destination,
     token: Token | None,
     request: BatchHeaders,
+    scope: Scope,
     receive: Receive,
     limit: int,
 ) -> tuple[Attempt, bool]:
@@ -73,7 +77,7 @@ async def _hand_in(
         destination.preparer.check_prefix(request.prefix, wishes)
     lease = destination.budget.lease()
     try:
-        body = await read_body(receive, request.length, limit, lease)
+        body = await read_body(scope, receive, request.length, limit, lease)
         if request.codec and body.size:
             body = await unpack(body, request.codec, limit, lease, destination)
         caller = token and token.name

@@ -8,13 +8,16 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import xxhash
-from starlette.types import Message, Receive
+from starlette.types import Message, Receive, Scope
 
 from ..compression.reading import decompress
 from ..config.values import KIB, MIB, show_size
 from ..destination.budget import Lease
 from ..destination.destination import Destination
 from ..errors import TooLargeError, TooSlowError
+
+ARRIVED = "sftpost.arrived"
+"""Set in a request's scope once its whole body is in memory, which spares it a timer."""
 
 PAUSE_SECS = 15.0
 SLOWEST_RATE = 4 * KIB
@@ -70,8 +73,22 @@ class _Pace:
         self.left = min(self.most, self.left - waited + received / self.rate)
 
 
-async def read_body(receive: Receive, declared: int | None, limit: int, lease: Lease) -> Body:
+async def read_body(
+    scope: Scope, receive: Receive, declared: int | None, limit: int, lease: Lease
+) -> Body:
     _check_size(declared or 0, limit, lease)
+    if not scope.get(ARRIVED):
+        return await _read_as_it_comes(receive, declared, limit, lease)
+    body = Body()
+    body.add((await _receive(receive))["body"])
+    _check_size(body.size, limit, lease)
+    await lease.resize(body.size, outside=body.size)
+    return body
+
+
+async def _read_as_it_comes(
+    receive: Receive, declared: int | None, limit: int, lease: Lease
+) -> Body:
     clock = asyncio.get_running_loop().time
     body = Body()
     alive, brisk = _Pace(PAUSE_SECS, SLOWEST_RATE), _Pace(_BRISK_PAUSE_SECS, _BRISK_RATE)
@@ -135,9 +152,13 @@ def _unpack(data: bytes, codec: str, limit: int, keep: int) -> Body:
 async def _receive_within(receive: Receive, seconds: float) -> Message | None:
     try:
         async with asyncio.timeout(seconds):
-            message = await receive()
+            return await _receive(receive)
     except TimeoutError:
         return None
+
+
+async def _receive(receive: Receive) -> Message:
+    message = await receive()
     if message["type"] == "http.disconnect":
         raise HungUpError
     return message

@@ -13,7 +13,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ..config.values import KIB, MIB, show_size
-from .body import PAUSE_SECS, READ_BYTES
+from .body import ARRIVED, PAUSE_SECS, READ_BYTES
 from .problems import problem
 
 KEEP_ALIVE_SECS = 620
@@ -77,6 +77,29 @@ class Connection(asyncio.BufferedProtocol):
         self._http.resume_writing()
 
 
+class _OneWrite:
+    """Holds an answer's head back for its body: a write costs a tenth of a small request."""
+
+    __slots__ = ("_held", "_transport")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._held = b""
+
+    def write(self, data: bytes) -> None:
+        if not self._held and data.startswith(b"HTTP/1.1 200"):
+            self._held = data
+        else:
+            self._transport.write(self._held + data)
+            self._held = b""
+
+    def is_closing(self) -> bool:
+        return self._transport.is_closing()
+
+    def close(self) -> None:
+        self._transport.close()
+
+
 class Http(HttpToolsProtocol):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -86,7 +109,6 @@ class Http(HttpToolsProtocol):
         self._expires = self.loop.time() + KEEP_ALIVE_SECS
 
     def feed(self, data: bytes | memoryview) -> None:
-        self._unset_keepalive_if_required()
         self._head_bytes += len(data)
         try:
             self.parser.feed_data(data)
@@ -120,6 +142,8 @@ class Http(HttpToolsProtocol):
         self._in_head, self.in_body, self._head_bytes = False, True, 0
         self._expires = math.inf
         super().on_headers_complete()
+        if self.scope["method"] == "POST" and self.cycle and self.cycle.scope is self.scope:
+            self.cycle.transport = _OneWrite(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -128,14 +152,18 @@ class Http(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self.in_body = False
         self._expires = self.loop.time() + KEEP_ALIVE_SECS
+        self.scope[ARRIVED] = True  # type: ignore[literal-required]
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        """As uvicorn's, without a timer for each answer: `close_if_overdue` does that job."""
         if self.cycle.response_complete:  # else it is a later request's, sent without waiting
             self.cycle.body = bytearray()
         seconds = DISCARD_SECS if self.in_body else PAUSE_SECS if self._in_head else KEEP_ALIVE_SECS
         self._expires = self.loop.time() + seconds
-        super().on_response_complete()
+        self._go_on()
+        if self.pipeline and not self.transport.is_closing():
+            self._start_asgi_task(*self.pipeline.pop())
 
     def _should_upgrade(self) -> bool:
         return True  # so that uvicorn leaves the request to `_decline_upgrade`

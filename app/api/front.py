@@ -106,7 +106,7 @@ class Front:
         destination = find_destination(self._destinations, batches[1], exchange.token)
         exchange.destination = batches[1]
         limit = self._max_body_bytes
-        outcome = await post_batch(destination, exchange.token, headers, receive, limit)
+        outcome = await post_batch(destination, exchange.token, headers, scope, receive, limit)
         if outcome.error:
             exchange.log(outcome.error)
         answer = answer_for(outcome)

@@ -16,7 +16,7 @@ from .. import logs
 from ..errors import SftpostError
 from ..runtime import Runtime
 from .app import create_app
-from .connection import KEEP_ALIVE_SECS, Connection, Http, Intake
+from .connection import Connection, Http, Intake
 from .memory import share_one_heap
 
 _BACKLOG = 8192
@@ -50,7 +50,6 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_SECS,
             timeout_graceful_shutdown=1,
         )
         super().__init__(config)

@@ -28,7 +28,10 @@ def decoder_for(content_type: str) -> tuple[Decoder, Mapping[str, str]]:
     """The decoder for a Content-Type header, and the header's parameters."""
     header = Message()
     header["Content-Type"] = content_type or "application/json"
-    (media_type, _), *parameters = header.get_params() or [("", "")]
+    try:
+        (media_type, _), *parameters = header.get_params() or [("", "")]
+    except (TypeError, ValueError):  # how the parser takes broken RFC 2231 continuations
+        raise UnsupportedError("the parameters of Content-Type are malformed") from None
     if media_type.lower() not in DECODERS:
         known = ", ".join(name for name in DECODERS if "form" not in name)
         raise UnsupportedError(f"Content-Type {media_type!r} is not one of {known}")

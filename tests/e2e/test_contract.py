@@ -1,0 +1,57 @@
+"""Schemathesis makes requests from the OpenAPI document, and checks the answers against it."""
+
+import json
+import subprocess
+import sys
+
+CHECKS = [
+    "status_code_conformance",
+    "content_type_conformance",
+    "response_headers_conformance",
+    "response_schema_conformance",
+    "unsupported_method",
+    "not_a_server_error",
+]
+# Most requests name what exists, so that they get past the 404.
+SETTINGS = """
+[dictionaries.ids]
+values = ["lines", "table", "named"]
+
+[parameters]
+"path.id" = { dictionary = "ids", probability = 0.9 }
+"""
+
+
+def test_no_request_gets_a_server_error_or_an_undocumented_answer(openssh, start_service, tmp_path):
+    kinds = {"lines": {}, "table": {"format": "parquet"}, "named": {"filePerBatch": True}}
+    config = {
+        "tokens": [{"name": "tester", "token": "TOKEN"}],
+        "destinations": [
+            {"id": name, **openssh.settings(holdSecs=0, **more)} for name, more in kinds.items()
+        ],
+    }
+    service = start_service(config, env={"TOKEN": "s3cret"})
+    (tmp_path / "schemathesis.toml").write_text(SETTINGS)
+    options = {
+        "checks": ",".join(CHECKS),
+        "header": "Authorization: Bearer s3cret",
+        "phases": "examples,coverage,fuzzing",
+        "max-examples": 200,
+        "seed": 1,
+        "suppress-health-check": "all",
+        "request-timeout": 120,
+    }
+
+    run = subprocess.run(
+        [sys.executable, "-m", "schemathesis.cli", "run", f"{service.url}/openapi.json"]
+        + [f"--{name}={value}" for name, value in options.items()],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert service.metric("sftpost_batches_total", outcome="landed") > 0
+    assert service.metric("sftpost_batches_total", outcome="refused") > 0
+    assert '"level": "error"' not in service.logs

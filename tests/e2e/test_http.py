@@ -1,0 +1,148 @@
+"""The HTTP connection itself, spoken to over a plain socket."""
+
+import http.client
+import json
+import socket
+
+import pytest
+
+from tests.support.crowd import MIB, head
+from tests.support.files import landed_records
+from tests.support.imitation import Imitation
+from tests.support.programs import LOOPBACK, wait_until
+from tests.support.service import Service
+
+RECORD = b'{"id":1}\n'
+HEALTH = b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n"
+
+
+@pytest.fixture(scope="module")
+def service():
+    with Imitation() as server:
+        destination = {"id": "partner", **server.settings(holdSecs=0)}
+        with Service({"destinations": [destination], "maxBodyBytes": MIB}) as service:
+            yield service
+            assert '"level": "error"' not in service.logs
+
+
+@pytest.fixture
+def wire(service):
+    with (
+        socket.create_connection((LOOPBACK, service.port), timeout=60) as connection,
+        connection.makefile("rb") as answers,
+    ):
+        yield Wire(connection, answers)
+
+
+class Wire:
+    def __init__(self, connection, answers):
+        self.send = connection.sendall
+        self.answers = answers
+
+    def head(self):
+        return int(self.answers.readline().split()[1]), http.client.parse_headers(self.answers)
+
+    def answer(self):
+        status, headers = self.head()
+        return status, json.loads(self.answers.read(int(headers["content-length"])))
+
+    def status(self):
+        return self.answer()[0]
+
+
+def test_a_caller_that_asks_first_is_told_to_continue(wire):
+    wire.send(head(len(RECORD), Expect="100-continue"))
+    assert wire.head()[0] == 100
+    wire.send(RECORD)
+    assert wire.status() == 200
+
+
+def test_a_declared_size_past_the_limit_is_refused_before_the_body_is_sent(wire):
+    wire.send(head(MIB + 1, Expect="100-continue"))
+    status, problem = wire.answer()
+    assert status == 413
+    assert "maxBodyBytes" in problem["detail"]
+
+
+@pytest.mark.parametrize("framing", ["declared", "chunked"])
+def test_a_caller_that_sends_all_before_it_reads_gets_its_refusal(wire, framing):
+    body = RECORD * (2 * MIB)
+    if framing == "declared":
+        wire.send(head(len(body)) + body)
+    else:
+        wire.send(head(None) + b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body))
+    assert wire.status() == 413
+    wire.send(HEALTH)
+    assert wire.status() == 200
+
+
+def test_an_offer_of_http2_is_declined_and_the_body_is_read(wire):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2_Settings": "AAE"}
+    for _ in range(2):
+        wire.send(head(len(RECORD), **offer) + RECORD)
+        status, answer = wire.answer()
+        assert (status, answer["records"]) == (200, 1)
+
+
+def test_requests_sent_without_waiting_are_answered_in_order(wire):
+    wire.send(b"".join(head(len(RECORD) * n) + RECORD * n for n in (3, 1, 2)))
+    assert [wire.answer()[1]["records"] for _ in range(3)] == [3, 1, 2]
+
+
+def test_an_answer_without_a_body_arrives(wire):
+    wire.send(HEALTH.replace(b"GET /healthz", b"HEAD /openapi.json"))
+    assert wire.head()[0] == 200
+
+
+def test_a_caller_that_wants_the_connection_closed_gets_its_answer_first(wire):
+    wire.send(head(len(RECORD), Connection="close") + RECORD)
+    assert wire.status() == 200
+    assert wire.answers.read() == b""
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        pytest.param(b"\x16\x03\x01\x02\x00", 400, id="TLS"),
+        pytest.param(head("ten"), 400, id="a length that is no number"),
+        pytest.param(head(None) + b"zz\r\n", 400, id="a broken chunk"),
+        pytest.param(head(0, X_Long="x" * 2**16)[: 2**16], 431, id="long headers"),
+    ],
+)
+def test_what_is_not_http_gets_a_problem_and_is_closed(wire, sent, status):
+    wire.send(sent)
+    assert wire.answer()[1]["status"] == status
+    assert wire.answers.read() == b""
+
+
+@pytest.mark.parametrize(
+    "content_type",
+    ["text/plain; a*=1; a*0=2", "text/plain; charset*=x'y'%ff", "text/plain; charset=", ";", "é"],
+)
+def test_an_odd_content_type_is_not_blamed_on_the_service(service, content_type):
+    assert service.post(b"line", content_type=content_type).status_code in (200, 415)
+
+
+def test_a_body_that_is_cut_short_lands_nothing_and_frees_its_room(service):
+    landed = service.metric("sftpost_records_landed_total")
+    with socket.create_connection((LOOPBACK, service.port)) as connection:
+        connection.sendall(head(MIB) + RECORD * 10_000)
+        wait_until(lambda: service.metric("sftpost_buffer_bytes"))
+    wait_until(lambda: not service.metric("sftpost_held_requests"))
+
+    assert service.metric("sftpost_buffer_bytes") == 0
+    assert service.metric("sftpost_records_landed_total") == landed
+
+
+@pytest.mark.parametrize("records", [1, 50_000])
+def test_a_resend_after_a_hang_up_joins_the_first_attempt(openssh, serve, records):
+    service = serve(openssh, holdSecs=600)
+    body = RECORD * records
+    with socket.create_connection((LOOPBACK, service.port)) as connection:
+        connection.sendall(head(len(body)) + body)
+        wait_until(lambda: service.metric("sftpost_open_files"))
+    wait_until(lambda: not service.metric("sftpost_held_requests"))
+    service.post([{"id": 2}]).raise_for_status()
+
+    assert service.post(body).json()["records"] == records
+    assert len(landed_records(openssh.directory)) == records + 1
