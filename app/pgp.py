@@ -175,7 +175,8 @@ def _decrypt(source: str, target: str, key: PrivateKey) -> None:
 
 def _secret(key: PrivateKey) -> pysequoia.Tsk:
     with suppress(RuntimeError):
-        if secret := pysequoia.Cert.from_bytes(key.data.removeprefix(BOM_UTF8)).secrets:
+        secret = pysequoia.Tsk.from_bytes(key.data.removeprefix(BOM_UTF8))
+        if bytes(secret) != bytes(secret.extract_certificate()):
             return secret
     raise PgpError(
         "is not one OpenPGP private key; `gpg --export-secret-keys --armor NAME` writes one"

@@ -4,6 +4,7 @@ import pytest
 
 from app.cli import main
 from tests.interop.gateway import Gateway, failure, write_config
+from tests.interop.gnupg import GnuPG
 
 
 class Result(NamedTuple):
@@ -53,3 +54,9 @@ def fails(gateway, check):
         return answer
 
     return expect
+
+
+@pytest.fixture(scope="module")
+def gpg():
+    with GnuPG() as started:
+        yield started
