@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from ..errors import TooLargeError, UnfitError
+from ..records.remembered import remembered
 from ..records.rows import MAX_DEPTH, check_columns, count_leaves
 
 _VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
@@ -21,8 +22,13 @@ def plain_schema(schema: pa.Schema, *, coded: bool = False) -> pa.Schema:
 
     `coded` keeps dictionaries: Arrow decodes one of views only by way of one of plain strings.
     """
-    check_columns(count_leaves(schema))
-    return pa.schema(_plain_fields(schema, None, 0, coded))
+    return _plain_schemas(pa.struct(schema))[coded]
+
+
+@remembered
+def _plain_schemas(fields: pa.StructType) -> list[pa.Schema]:
+    check_columns(count_leaves(fields))
+    return [pa.schema(_plain_fields(fields, None, 0, coded)) for coded in (False, True)]
 
 
 def _plain_fields(

@@ -77,7 +77,7 @@ class Preparer:
         if not _RECORD_TYPE.fullmatch(batch.record_type):
             raise UnfitError("X-Record-Type may hold only letters, digits and _.$-, up to 127")
         pieces = {}
-        for prefix, records in batch.groups.items():
+        for prefix, records in self._output.shaped(batch.groups).items():
             try:
                 self.check_prefix(prefix, wishes)
             except UnfitError as error:

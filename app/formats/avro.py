@@ -16,11 +16,11 @@ from ..records.survey import Path
 from .avro_schema import schema_of
 from .avro_values import encode, long
 from .base import Content
-from .stored_types import typed_blocks
+from .stored_types import StoredTypes
 from .table_format import Block, TableFormat
 
 _CODECS = {"none": b"null", "gzip": b"deflate", "snappy": b"snappy", "zstd": b"zstandard"}
-_SUBSTITUTES = {pa.uint64(): pa.decimal128(20, 0), pa.time64("ns"): pa.time64("us")}
+_TYPES = StoredTypes({pa.uint64(): pa.decimal128(20, 0), pa.time64("ns"): pa.time64("us")})
 _GZIP_HEADER, _GZIP_TRAILER = 10, 8
 _FILE_OVERHEAD, _COLUMN_OVERHEAD, _LEVEL_OVERHEAD = 256, 72, 104
 
@@ -34,7 +34,7 @@ class Avro(TableFormat):
         self._level = settings.compression_level
 
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
-        return typed_blocks(records, rejects, _SUBSTITUTES)
+        return _TYPES.blocks(records, rejects)
 
     def overhead(self, leaves: frozenset[Path]) -> int:
         steps = [step or "" for path in leaves for step in path]

@@ -60,7 +60,7 @@ class Format(ABC, Generic[P]):
     needs_originals = False
 
     @abstractmethod
-    def prepare(self, records: Records, rejects: Rejects) -> list[P]:
+    def prepare(self, records: Records, rejects: Rejects) -> Sequence[P]:
         """Checks and converts one prefix's records of one batch. Pure; raises every refusal."""
 
     def join(self, layout: object, piece: P) -> object | None:

@@ -11,11 +11,10 @@ from ..config.output import OutputSettings
 from ..records.arrays import bytes_of, joined, literal, whole
 from ..records.base import Records
 from ..records.rejects import Rejects
-from ..records.rows import Rows
 from ..records.survey import Path
 from .base import Content
 from .stream import Stream
-from .table_format import Block, TableFormat, no_columns
+from .table_format import Block, TableFormat, blocks_of
 
 # CSV repeats itself less than JSON does, and needs a level more to stay near the usual size.
 _DEFAULT_LEVELS = {"gzip": 4, "zip": 4}
@@ -39,7 +38,7 @@ class Csv(TableFormat):
         self._needs_quotes = "^$|[" + "".join(f"\\x{{{ord(mark):x}}}" for mark in marks) + "]"
 
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
-        return [self._block(rows) for rows in records.text_rows(rejects) if rows.count], False
+        return [block for rows in records.text_rows(rejects) for block in blocks_of(rows)], False
 
     def overhead(self, leaves: frozenset[Path]) -> int:
         names = [str(name) for (name,) in leaves]
@@ -55,14 +54,8 @@ class Csv(TableFormat):
             header = self._options.delimiter.join(names.to_pylist()) + self._options.line_end
             stream.write(header.encode())
         for chunk in chunks:
-            stream.write(self._lines(chunk.flatten()))
+            stream.write(self._lines(self._cells(chunk.flatten())))
         return stream.finish(0)
-
-    def _block(self, rows: Rows) -> Block:
-        if not rows.table.num_columns:
-            return no_columns(rows.numbers)
-        cells = self._cells(list(map(whole, rows.table.columns)))
-        return pa.StructArray.from_arrays(cells, rows.table.column_names), rows.numbers
 
     def _cells(self, columns: list[pa.Array]) -> list[pa.Array]:
         """Escapes and quotes, in one go, all the columns that need it."""

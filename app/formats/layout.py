@@ -13,6 +13,8 @@ from ..records.survey import Path, survey, values_at
 
 VALUE_OVERHEAD = 12
 """The most that any format adds to a value: a length or a wider number, and a mark for null."""
+_QUOTING = 2
+"""CSV doubles each quote."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +46,14 @@ class Layout:
             found.doubles,
             height,
             height * len(found.leaves),
-            size + VALUE_OVERHEAD * sum(map(found.count_values, chunks)),
+            _QUOTING * size + VALUE_OVERHEAD * sum(map(found.count_values, chunks)),
             listed,
         )
+
+    def holding(self, height: int, largest: int, listed: int) -> "Layout":
+        """The same columns, for other rows."""
+        columns = self.kind, self.leaves, self.integers, self.doubles
+        return Layout(*columns, height, height * len(self.leaves), largest, listed)
 
     def joined(self, other: "Layout") -> "Layout | None":
         """None if a value would change, or the rows would be too wide or mostly empty."""
@@ -92,5 +99,6 @@ def size_bounds(array: pa.Array) -> pa.Array:
         ends = running_total(size_bounds(items)).take(offsets)
         return pc.add(sizes, pc.subtract(ends[1:], ends[:-1]))
     if kind in (pa.string(), pa.binary()):
-        return pc.add(sizes, pc.coalesce(pc.binary_length(array), pa.scalar(0, pa.int32())))
+        lengths = pc.coalesce(pc.binary_length(array), pa.scalar(0, pa.int32()))
+        return pc.add(sizes, pc.multiply(lengths, pa.scalar(_QUOTING, pa.int64())))
     return pc.add(sizes, pa.scalar(0 if kind == pa.null() else kind.bit_width // 8, pa.int64()))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..columns import conform
+from ..columns import conform, conform_together
 from ..config.output import OutputSettings
 from ..records.base import Records
 from ..records.rejects import Rejects
@@ -12,6 +12,8 @@ from .base import Content, Format, Piece
 from .csv import Csv
 from .json import JsonArray, Ndjson
 from .parquet import Parquet
+from .postponing import Postponer
+from .table_format import TableFormat
 from .text import Bytes, Text
 from .wrappers import wrappers_for
 
@@ -40,8 +42,20 @@ class Output:
         checked = settings.columns is not None or settings.column_names != "any"
         self.is_light = not self.format.tabular and not checked
         """Whether preparing costs little more than a pass over the bytes."""
+        self._postponer = None
+        if isinstance(self.format, TableFormat):
+            self._postponer = Postponer(settings, self.format, self._prepare_now)
+
+    def shaped(self, groups: dict[str, Records]) -> dict[str, Records]:
+        """A batch's groups, after the part of `prepare` that is cheaper for all of them at once."""
+        return conform_together(groups, self._rules)
 
     def prepare(self, records: Records, rejects: Rejects) -> list[Piece]:
+        if self._postponer:
+            return [*self._postponer.prepare(records, rejects)]
+        return self._prepare_now(records, rejects)
+
+    def _prepare_now(self, records: Records, rejects: Rejects) -> list[Any]:
         records = conform(records, self._rules, rejects)
         return [piece for piece in self.format.prepare(records, rejects) if piece.count]
 

@@ -11,11 +11,12 @@ from ..records.lines import BLOCK_BYTES
 from ..records.rejects import Rejects
 from ..records.survey import Path, survey, values_at
 from .base import Content
-from .stored_types import typed_blocks
+from .stored_types import StoredTypes
 from .table_format import Block, TableFormat
 
 # The fastest levels whose files stay within 1.25x of the usual tool's default.
 _DEFAULT_LEVELS = {"gzip": 3, "zstd": 1}
+_TYPES = StoredTypes({})
 _FILE_OVERHEAD, _COLUMN_OVERHEAD, _LEVEL_OVERHEAD = 1024, 160, 48
 _SAMPLE, _SAMPLE_CHUNKS, _MOSTLY = 4096, 4, 0.9
 
@@ -29,7 +30,7 @@ class Parquet(TableFormat):
         self._level = settings.compression_level or _DEFAULT_LEVELS.get(settings.compression)
 
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
-        return typed_blocks(records, rejects, {})
+        return _TYPES.blocks(records, rejects)
 
     def overhead(self, leaves: frozenset[Path]) -> int:
         steps = [step or "" for path in leaves for step in path]

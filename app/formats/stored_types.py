@@ -9,6 +9,7 @@ from ..errors import UnfitError
 from ..records.base import Records
 from ..records.nested import conform
 from ..records.rejects import Rejects
+from ..records.remembered import remembered
 from .table_format import Block, blocks_of
 
 Substitutes = Mapping[pa.DataType, pa.DataType]
@@ -37,13 +38,21 @@ _AS_THEY_ARE = (
 )
 
 
-def typed_blocks(records: Records, rejects: Rejects, own: Substitutes) -> tuple[list[Block], bool]:
-    """The records' typed rows, and whether the types were inferred. `own` is the format's wish."""
-    rows = records.typed_rows(rejects)
-    if rows.inferred:
-        return list(blocks_of(rows)), True
-    kind = pa.struct([f.with_type(_stored(f.type, f.name, own)) for f in rows.table.schema])
-    return [part for block in blocks_of(rows) for part in _cast(block, kind, rejects)], False
+class StoredTypes:
+    def __init__(self, own: Substitutes) -> None:
+        """`own` holds the substitutes that only this format needs."""
+        self._stored = remembered(
+            lambda kind: pa.struct([f.with_type(_stored(f.type, f.name, own)) for f in kind])
+        )
+
+    def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
+        """The records' typed rows, and whether the types were inferred."""
+        rows = records.typed_rows(rejects)
+        blocks = list(blocks_of(rows))
+        if rows.inferred or not blocks:
+            return blocks, rows.inferred
+        kind = self._stored(blocks[0][0].type)
+        return [part for block in blocks for part in _cast(block, kind, rejects)], False
 
 
 def _stored(kind: pa.DataType, name: str, own: Substitutes) -> pa.DataType:

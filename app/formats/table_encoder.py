@@ -1,7 +1,6 @@
 """Holds rows until their file's columns are known, and cuts files by measuring them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -9,21 +8,10 @@ import pyarrow as pa
 from ..records.lines import BLOCK_BYTES
 from ..records.nested import conform, widest_type
 from .base import Content
-from .layout import Layout
+from .table_pieces import AnyPiece, as_tables
 
 _FULL_ENOUGH, _AIM = 0.85, 0.94
 _SAMPLE_BYTES = 2 * BLOCK_BYTES
-
-
-@dataclass(frozen=True, slots=True)
-class TablePiece:
-    chunks: list[pa.StructArray]
-    layout: Layout
-    size: int
-
-    @property
-    def count(self) -> int:
-        return sum(map(len, self.chunks))
 
 
 def held_size(rows: pa.StructArray) -> int:
@@ -67,8 +55,9 @@ class TableEncoder:
     def room(self) -> int:
         return max(0, int(self._size_per_file - self._size))
 
-    def write(self, pieces: Sequence[TablePiece]) -> list[Content]:
-        runs = (_Run.of(chunk) for piece in pieces for chunk in piece.chunks if len(chunk))
+    def write(self, pieces: Sequence[AnyPiece]) -> list[Content]:
+        chunks = (chunk for piece in as_tables(pieces) for chunk in piece.chunks)
+        runs = (_Run.of(chunk) for chunk in chunks if len(chunk))
         for run in _in_blocks(runs):
             self._held.append(run)
             self._size += run.size

@@ -20,7 +20,8 @@ from ..records.survey import Path
 from .base import Content, Format
 from .layout import Layout, size_bounds
 from .line_format import record_too_large
-from .table_encoder import TableEncoder, TablePiece, held_size
+from .table_encoder import TableEncoder, held_size
+from .table_pieces import AnyPiece, TablePiece
 
 EMPTY_COLUMN = "_empty"
 """The one column, all null, of a file whose records have no fields: readers need at least one."""
@@ -31,7 +32,7 @@ Block = tuple[pa.StructArray, Sequence[int]]
 """Rows, and their records' numbers."""
 
 
-class TableFormat(Format[TablePiece]):
+class TableFormat(Format[AnyPiece]):
     tabular = True
 
     def __init__(self, settings: OutputSettings, limit: int, capacity: int) -> None:
@@ -63,7 +64,7 @@ class TableFormat(Format[TablePiece]):
         size = sum(map(held_size, chunks))
         layout = Layout.of(chunks, size, inferred=inferred)
         check_columns(len(layout.leaves))
-        room = self._capacity - self._overhead(layout.leaves)
+        room = self.room_for_row(layout)
         if room < 0:
             raise UnfitError(
                 f"the names of the batch's {len(layout.leaves)} columns leave no room for a record "
@@ -78,14 +79,17 @@ class TableFormat(Format[TablePiece]):
             ]
         return [TablePiece(chunks, layout, size + _HELD_PER_COLUMN * len(layout.leaves))]
 
-    def join(self, layout: object, piece: TablePiece) -> Layout | None:
+    def room_for_row(self, layout: Layout) -> int:
+        return self._capacity - self._overhead(layout.leaves)
+
+    def join(self, layout: object, piece: AnyPiece) -> Layout | None:
         if not isinstance(layout, Layout):
             return piece.layout
         both = layout.joined(piece.layout)
         if both is None or layout.kind == piece.layout.kind:
             return both
         row = both.largest + both.listed * len(both.leaves)
-        return both if self._overhead(both.leaves) + row <= self._capacity else None
+        return both if row <= self.room_for_row(both) else None
 
     def encoder(self) -> TableEncoder:
         return TableEncoder(self._file, self._limit, keep_whole=self._keep_whole)

@@ -15,6 +15,7 @@ from .base import Records, Values
 from .json_records import missing_field
 from .lines import BLOCK_BYTES, Lines
 from .rejects import Rejects
+from .remembered import remembered
 from .rows import Rows
 
 _BLOCK_ROWS = 2**16
@@ -54,6 +55,8 @@ class ArrowRecords(Records):
     """Each row's own slice of what was sent."""
     texts: Mapping[str, pa.ChunkedArray] = field(default_factory=dict)
     """For columns that were parsed from text, that text, so that `1.10` stays `1.10`."""
+    fits: object = None
+    """The column rules that these records are known to meet."""
 
     @property
     def numbers(self) -> Sequence[int]:
@@ -102,7 +105,11 @@ class ArrowRecords(Records):
         return Rows(self.table, self.numbers)
 
     def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+        is_text_already = not as_json and _all_text(pa.struct(self.table.schema))
         for block in self.blocks():
+            if is_text_already:
+                yield block.typed_rows(rejects)
+                continue
             found = RowFaults(block.numbers)
             names = block.table.column_names
             columns = [block.text(name, found, as_json=name in as_json) for name in names]
@@ -184,6 +191,11 @@ def concatenated(parts: Sequence[ArrowRecords]) -> ArrowRecords:
 
 def _chunks(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
     return pa.chunked_array([c for column in columns for c in column.chunks], columns[0].type)
+
+
+@remembered
+def _all_text(fields: pa.StructType) -> bool:
+    return all(field.type == pa.string() and field.nullable for field in fields)
 
 
 def _name_bytes(fields: pa.Schema | Sequence[pa.Field]) -> int:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from .remembered import remembered
+
 Path = tuple[str | None, ...]
 """The way to a nested field: a name for each object, and None for each list."""
-
-_REMEMBERED, _LONGEST_REMEMBERED = 256, 2**14
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,22 +34,6 @@ class Survey:
         return sum(len(values_at(rows, path)) * each for path, each in self.values.items())
 
 
-_surveys: dict[str, Survey] = {}
-
-
-def survey(kind: pa.StructType) -> Survey:
-    text = str(kind)
-    known = _surveys.get(text)
-    if known and known.kind == kind:  # odd names can make two types read alike
-        return known
-    found = _survey(kind)
-    if len(text) <= _LONGEST_REMEMBERED:
-        if len(_surveys) >= _REMEMBERED:
-            _surveys.clear()
-        _surveys[text] = found
-    return found
-
-
 def values_at(rows: pa.Array, path: Path) -> pa.Array:
     """Inside a list, this includes the items that a slice hides."""
     for step in path:
@@ -57,7 +41,8 @@ def values_at(rows: pa.Array, path: Path) -> pa.Array:
     return rows
 
 
-def _survey(kind: pa.StructType) -> Survey:
+@remembered
+def survey(kind: pa.StructType) -> Survey:
     nodes = list(_nodes(kind, (), ()))
     leaves = {path: node for path, node, _ in nodes if path and not node.num_fields}
     return Survey(

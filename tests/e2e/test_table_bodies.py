@@ -122,3 +122,15 @@ def test_max_error_count_covers_every_kind_of_bad_row(deliver):
     assert read(path) == [{"id": 1}, {"id": 5}]
     assert [entry["record"] for entry in answer.json()["rejected"]] == [2, 3, 4]
     assert post("avro", body + "y,a/\n", "text/csv")[0].status_code == 422
+
+
+def test_declared_columns_shape_the_rows_of_every_prefix(deliver):
+    post = deliver(["parquet"], columns=COLUMNS[:2], maxErrorCount=1)
+    body = "id,price,__destination.prefix\n1,0.5,a/\n2,,b/\n03,7,a/\n"
+    for last, rejected in [("", []), ("x,1,b/\n", [4])]:
+        answer, paths = post("parquet", body + last, "text/csv")
+        assert [entry["record"] for entry in answer.json().get("rejected", [])] == rejected
+        assert {path.parent.name: read(path) for path in paths} == {
+            "a": [{"id": 1, "price": Decimal("0.50")}, {"id": 3, "price": Decimal("7.00")}],
+            "b": [{"id": 2, "price": None}],
+        }
