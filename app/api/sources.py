@@ -157,15 +157,16 @@ def _run(source: Source, summary: Summary, skip: int = 0) -> Run:
 
 
 def _status(source: Source) -> SourceStatus:
+    engine = source.engine
     last_run = next(iter(source.history.runs(1)), None)
     return SourceStatus(
         id=source.settings.id,
         mode=source.settings.mode,
-        up=source.up,
-        last_poll=datetime.fromtimestamp(source.last_poll, UTC) if source.last_poll else None,
+        up=engine.up,
+        last_poll=datetime.fromtimestamp(engine.last_poll, UTC) if engine.last_poll else None,
         last_error=source.last_error and LastError.model_validate(asdict(source.last_error)),
-        warnings=source.warnings,
+        warnings=engine.warnings,
         pending_bytes=source.pending_bytes,
-        failed_files=source.failed_files,
+        failed_files=engine.failed_files,
         last_run=last_run and RunSummary.model_validate(asdict(last_run)),
     )

@@ -44,7 +44,7 @@ async def _pull(config: Config, *, again: bool) -> int:
     async with Runtime(config, polling=False) as runtime:
         [source] = runtime.sources.values()
         if again:
-            source.marks.forget_all()
+            source.engine.marks.forget_all()
         run = source.new_run("pull")
         work = asyncio.create_task(source.run_once(run))
         for stop in (signal.SIGINT, signal.SIGTERM):
@@ -52,7 +52,7 @@ async def _pull(config: Config, *, again: bool) -> int:
         await _show_progress(work, source, run.summary)
         await runtime.shut_down()
         _explain(run.summary, source.history.details(run.summary, _MOST_LINES))
-        earlier = source.failed_files - run.summary.files_failed - run.summary.loads_failed
+        earlier = source.engine.failed_files - run.summary.files_failed - run.summary.loads_failed
     if earlier > 0:
         Display().warn(
             f"{_count(earlier, 'file')} failed in earlier runs, and did not change since"

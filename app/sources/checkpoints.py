@@ -82,6 +82,8 @@ class Checkpoints:
         """`limit` is the most bytes that may await their acknowledgement."""
         self.pending: dict[str, int] = {}
         """For each file, the bytes that have not been delivered."""
+        self.acknowledged = 0
+        """How many batches were, ever."""
         self._when_idle: list[Callable[[], object]] = []
         self._marks = marks
         self._sinks = sinks
@@ -169,7 +171,9 @@ class Checkpoints:
 
     def _settled(self, flight: Flight, weight: int, outcome: Outcome) -> None:
         self._awaited -= weight
-        if outcome.error and not isinstance(outcome.error, RefusedError):
+        if not outcome.error:
+            self.acknowledged += 1
+        elif not isinstance(outcome.error, RefusedError):
             self._setback = self._setback or outcome.error
         if flight.file.path in self._lanes:
             self._advance(flight.file.path)
@@ -217,7 +221,7 @@ class Checkpoints:
         report = flight.report
         flight.lane.flights -= 1
         if report.state != "failed":
-            report.error = report.line = None
+            report.error = None
         uneventful = report.state == "interrupted" or (flight.growing and report.state == "read")
         if report.records or report.rejected or not uneventful:
             flight.run.file(report)

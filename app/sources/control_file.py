@@ -54,3 +54,7 @@ class ControlFile:
         name = _KNOWN.get(given.lower())
         if name and self.fields.setdefault(name, value) != value:
             raise MalformedError(f"the control file gives {name} twice")
+
+
+def is_control_file(path: str) -> bool:
+    return path.lower().endswith(".ctl")

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import shutil
 import sqlite3
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ class Database:
         self.folder = folder
         self.spool = folder / "spool"
         """For files that have to be on disk to be read."""
+        self.before_commit: list[Callable[[], None]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._fault: str | None = None
         try:
@@ -63,7 +65,10 @@ class Database:
             raise SftpostError(f"{folder / FILE_NAME} cannot be used: {error}") from None
 
     def read(self, statement: str, *values: object) -> list[Any]:
-        return self._sql.execute(statement, values).fetchall()
+        try:
+            return self._sql.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise TryLaterError(f"{self.folder / FILE_NAME} cannot be read: {error}") from None
 
     def write(self, statement: str, *values: object) -> int:
         """Gives the id of an inserted row. A failure is kept for `commit` to raise."""
@@ -99,9 +104,12 @@ class Database:
             self._sql.executescript(_SCHEMA)
 
     def _commit(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+        if not self._timer:
+            return
+        for save in self.before_commit:
+            save()
+        self._timer.cancel()
+        self._timer = None
         try:
             self._sql.commit()
         except sqlite3.Error as error:

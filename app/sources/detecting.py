@@ -15,8 +15,8 @@ from ..records.arrow_records import ArrowRecords
 from ..records.arrow_text import is_bytes
 from ..records.base import Records
 from ..records.rejects import Rejects
+from .control_file import is_control_file
 from .discovery import File, concerns_server
-from .loads import is_control_file
 from .reader import Reader
 from .site import list_files, store_for
 
@@ -84,7 +84,7 @@ async def sample(settings: AnySource) -> Sample:
             if not (settings.control_files and is_control_file(file.path)):
                 await _read(file, reader, Reading(settings), found)
     if not found.columns:
-        raise SftpostError("\n".join(["no columns were found", *found.faults, *listing.empty]))
+        raise SftpostError("\n".join(["no columns were found", *found.faults, *listing.warnings]))
     return found
 
 

@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -54,8 +53,15 @@ class Listing:
     """By path, in the order in which they are to be read."""
     unreadable: dict[str, str] = field(default_factory=dict)
     """The paths that could not be listed or examined, and why."""
-    empty: list[str] = field(default_factory=list)
-    """Says which globs matched nothing."""
+    missing: list[str] = field(default_factory=list)
+    """The paths that do not exist."""
+    unmatched: list[str] = field(default_factory=list)
+    """The other globs that matched nothing."""
+
+    @property
+    def warnings(self) -> list[str]:
+        missing = [f"{path} does not exist" for path in self.missing]
+        return missing + [f"{pattern} matches no file" for pattern in self.unmatched]
 
     def lacks(self, path: str) -> bool:
         """Whether the file is known to be gone."""
@@ -97,8 +103,7 @@ async def discover(
     await store.connect()
     walk = _Walk(store, wanted)
     for folder in skipped_folders:
-        with suppress(MissingError):
-            walk.skipped.add(await walk.identity(folder))
+        walk.skipped.add(await walk.identity(folder))
     for pattern in patterns:
         await walk.add(pattern)
     return walk.listing
@@ -142,9 +147,9 @@ class _Walk:
         except RemoteError as error:
             self._note(root, error)
         if missing:
-            self.listing.empty.append(f"{root} does not exist")
+            self.listing.missing.append(root)
         elif not found and root not in self.listing.unreadable:
-            self.listing.empty.append(f"{pattern} matches no file")
+            self.listing.unmatched.append(pattern)
         for file in sorted(found):
             self.listing.files.setdefault(file.path, file)
 
@@ -158,18 +163,19 @@ class _Walk:
             if (identity, folder.places) in seen or (folder.depth and identity in self.skipped):
                 continue
             seen.add((identity, folder.places))
+            kept = [] if identity in self.skipped else found
             folder = folder._replace(path=self._homes.setdefault(identity, folder.path))
             try:
                 if folder.depth > _MAX_DEPTH:
                     raise UnableError(f"{folder.path} is more than {_MAX_DEPTH} folders deep")
-                below, unclear = await self._list(folder, glob, found)
+                below, unclear = await self._list(folder, glob, kept)
             except RemoteError as error:
                 if not folder.depth:
                     raise
                 self._note(folder.path, error)
             else:
                 folders += sorted(below)
-                links += sorted(await self._examine(unclear, glob, found))
+                links += sorted(await self._examine(unclear, glob, kept))
 
     async def _list(
         self, folder: _Folder, glob: Glob, found: list[File]

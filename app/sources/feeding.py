@@ -28,7 +28,9 @@ from .runs import Run, Troubles
 
 _RECENT_SECS = 60
 _STRIKES = 3
-"""A file that breaks the connection this often at the same place is set aside for a while."""
+
+_Attempt = tuple[File, int]
+"""A file as it was listed, and how far reading it came."""
 
 
 @dataclass(frozen=True)
@@ -77,16 +79,16 @@ class Feeder:
     def __init__(
         self, settings: SourceSettings, reader: Reader, checkpoints: Checkpoints, troubles: Troubles
     ) -> None:
-        self._settings = settings
-        self._reader = reader
-        self._checkpoints = checkpoints
-        self._troubles = troubles
-        self._strikes: Counter[tuple[str, int]] = Counter()
+        self.settings = settings
+        self.reader = reader
+        self.checkpoints = checkpoints
+        self.troubles = troubles
+        self._strikes: Counter[_Attempt] = Counter()
 
     async def open(self, route: Route, file: File) -> Opened:
         sink, columns = route.outlet.sink, self._in_file(route.rules)
-        reading = Reading(self._settings, sink.default_prefix, columns, sink.needs_originals)
-        return await self._reader.open(file, self._checkpoints.head(file.path), reading)
+        reading = Reading(self.settings, sink.default_prefix, columns, sink.needs_originals)
+        return await self.reader.open(file, self.checkpoints.head(file.path), reading)
 
     async def feed(
         self, files: Iterable[File], route: Route, run: Run, reports: list[FileReport] | None = None
@@ -95,36 +97,35 @@ class Feeder:
 
         What it adds to `reports` is final once the checkpoints have settled.
         """
-        fetches = ahead(files, partial(self.open, route), self._settings.parallel_files)
+        strikes, self._strikes = self._strikes, Counter()
+        fetches = ahead(files, partial(self.open, route), self.settings.parallel_files)
         async with aclosing(fetches):
             async for file, opening in fetches:
                 opened = None
                 try:
                     opened = await opening
                     # A batch that failed meanwhile has moved the place to go on from.
-                    if opened.known is self._checkpoints.head(file.path):
+                    if opened.known is self.checkpoints.head(file.path):
                         growing = opened.reading.growing
-                        flight = self._checkpoints.begin(file, run, opened.start, growing=growing)
+                        flight = self.checkpoints.begin(file, run, opened.start, growing=growing)
                         if reports is not None:
                             reports.append(flight.report)
                         await self._deliver(opened, flight, route)
-                        self._troubles.cured(file.path)
-                except ChangedError:
-                    continue
-                except RemoteError as error:
-                    self._set_aside(file, opened.fetched if opened else 0, error, run)
-        self._strikes.clear()
+                        self.troubles.cured(file.path)
+                except (ChangedError, RemoteError) as error:
+                    attempt = file, opened.fetched if opened else 0
+                    self._set_aside(attempt, error, strikes[attempt] + 1, run)
 
     async def skip(self, file: File) -> Mark:
         """The mark of a file whose present content is not wanted."""
         mark = Mark(*file.version, "skipped")
-        if not self._reader.grows(file):
+        if not self.reader.grows(file):
             return mark
         # Only decoding finds the header, and where the last whole record ends.
         try:
-            reading = Reading(self._settings, columns=self._in_file(self._settings))
-            opened = await self._reader.open(file, None, reading)
-            async with aclosing(self._reader.blocks(opened, ColumnRules())) as blocks:
+            reading = Reading(self.settings, columns=self._in_file(self.settings))
+            opened = await self.reader.open(file, None, reading)
+            async with aclosing(self.reader.blocks(opened, ColumnRules())) as blocks:
                 async for block in blocks:
                     mark = replace(opened.start, state="skipped", position=block.end)
         except (ChangedError, RefusedError):
@@ -135,21 +136,26 @@ class Feeder:
         return mark
 
     def _in_file(self, rules: ColumnRules) -> list[Column] | None:
-        return [c for c in rules.columns or () if c.name not in self._settings.add_fields] or None
+        return [c for c in rules.columns or () if c.name not in self.settings.add_fields] or None
 
-    def _set_aside(self, file: File, reached: int, error: RemoteError, run: Run) -> None:
-        if concerns_server(error):
-            self._strikes[file.path, reached] += 1
-            if self._strikes[file.path, reached] < _STRIKES or not error.unanswered:
-                raise error
-        if self._troubles.is_news(file.path, str(error)):
-            run.unusable(file.name, str(error))
+    def _set_aside(self, attempt: _Attempt, error: SftpostError, strikes: int, run: Run) -> None:
+        """A lost connection or a change is blamed on the file only if it keeps happening."""
+        file, cause = attempt[0], str(error)
+        self._strikes[attempt] = strikes
+        if not isinstance(error, RemoteError):
+            if strikes < _STRIKES:
+                return
+            cause = f"the server lists {file.path}, but does not give that file when asked for it"
+        elif concerns_server(error) and (strikes < _STRIKES or not error.unanswered):
+            raise error
+        if self.troubles.is_news(file.path, cause):
+            run.unusable(file.name, cause)
 
     async def _deliver(self, opened: Opened, flight: Flight, route: Route) -> None:
-        file, mark, checkpoints = flight.file, opened.start, self._checkpoints
+        file, mark, checkpoints = flight.file, opened.start, self.checkpoints
         last = Step(flight, None, last=True)
         try:
-            async with aclosing(self._reader.blocks(opened, route.rules)) as blocks:
+            async with aclosing(self.reader.blocks(opened, route.rules)) as blocks:
                 async for block in blocks:
                     await checkpoints.make_room()
                     if flight.doomed:
@@ -163,9 +169,9 @@ class Feeder:
         except SftpostError as error:
             last.mark, flight.report.error = flight.failed_at(mark), legible(str(error))
             if isinstance(error, TooManyErrorsError):
-                last.rejected, flight.report.line = error.rows, error.rows[-1].line
+                last.rejected = error.rows
         except Exception as error:  # noqa: BLE001 - one file must not stop the others
-            logs.bug("could not read a file", error, source=self._settings.id, path=file.path)
+            logs.bug("could not read a file", error, source=self.settings.id, path=file.path)
             last.mark = flight.failed_at(mark)
             flight.report.error = "sftpost failed; its log has the details"
         finally:
@@ -183,7 +189,7 @@ class Feeder:
             _raise_if_refused(receipt, flight.file, block)
             rejected = rejected + rows_of(batch.rejects.errors, flight.file, block.locate)
         mark = replace(mark, position=block.end, rejected=mark.rejected + len(rejected))
-        self._checkpoints.add(Step(flight, mark, receipt, rejected, left), block.weight)
+        self.checkpoints.add(Step(flight, mark, receipt, rejected, left), block.weight)
         return mark
 
 

@@ -41,7 +41,6 @@ class FileReport:
     records: int = 0
     rejected: int = 0
     error: str | None = None
-    line: int | None = None
 
 
 @dataclass
@@ -89,6 +88,7 @@ class History:
         self._database = database
         self._source = source
         self._live: dict[int, Summary] = {}
+        database.before_commit.append(self._save_live)
         crashed = "SELECT body FROM runs WHERE source = ? AND shelf = 'running'"
         for (body,) in database.read(crashed, source):
             summary = msgspec.json.decode(body, type=Summary)
@@ -103,8 +103,8 @@ class History:
         shelf: str = summary.state
         if shelf != "running":
             del self._live[summary.id]
-        if shelf != "running" and self._entries(summary.id, "load", 1):
-            shelf = "loads"
+            if any(load.state in ("loaded", "failed") for load in self._loads(summary.id, -1)):
+                shelf = "loads"
         body = msgspec.json.encode(summary)
         write("UPDATE runs SET shelf = ?, body = ? WHERE id = ?", shelf, body, summary.id)
         if shelf not in ("running", "loads"):
@@ -139,7 +139,7 @@ class History:
         )
         files += self._entries(run, "file", limit - len(files), max(0, skip - failures))
         decode = msgspec.json.decode
-        loads = [decode(body, type=LoadReport) for body in self._entries(run, "load", limit, skip)]
+        loads = self._loads(run, limit, skip)
         for load in loads:
             if load.state == "running" != summary.state:  # the process died
                 load.state = "interrupted"
@@ -148,6 +148,15 @@ class History:
             loads,
             [decode(body, type=RejectedRow) for body in self._entries(run, "row", limit, skip)],
         )
+
+    def _save_live(self) -> None:
+        for run, summary in self._live.items():
+            body = msgspec.json.encode(summary)
+            self._database.write("UPDATE runs SET body = ? WHERE id = ?", body, run)
+
+    def _loads(self, run: int, limit: int, skip: int = 0) -> list[LoadReport]:
+        bodies = self._entries(run, "load", limit, skip)
+        return [msgspec.json.decode(body, type=LoadReport) for body in bodies]
 
     def _entries(self, run: int, kind: str, limit: int, skip: int = 0) -> list[bytes]:
         rows = self._database.read(

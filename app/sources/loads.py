@@ -1,82 +1,24 @@
 """Loads: a control file names data files, which are checked whole and then fed like any others."""
 
-import posixpath
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
-from ..config.source import ControlFiles, SourceSettings
 from ..errors import MalformedError, RefusedError, RemoteError, TooLargeError
 from ..remote.base import MissingError
 from ..remote.store import Store
 from ..threads import offload
 from .blocks import Block, rows_of
-from .checkpoints import Checkpoints
 from .control_file import MAX_BYTES, ControlFile
 from .discovery import File, Listing, concerns_server, is_within
 from .feeding import Feeder, Outlet, Route, TooManyErrorsError, check_allowance, refusal
 from .fetching import ChangedError, Download, ahead
 from .history import FileReport, LoadReport, RejectedRow, legible
 from .marks import Mark, Marks
-from .patterns import Glob, components, split
-from .reader import Reader
-from .runs import Run, Troubles
-from .unpacking import packing_of
-
-
-class Uploads:
-    """The data files that a listing found. A control file can name nothing else."""
-
-    def __init__(self, settings: SourceSettings, listing: Listing) -> None:
-        self.roots = [split(pattern)[0] for pattern in settings.paths]
-        self._settings = settings
-        self._files = [file for file in listing.files.values() if not is_control_file(file.path)]
-
-    def named(self, name: str) -> list[File]:
-        """`name` is absolute, or starts where one of `paths` does."""
-        parts = components(name)
-        if ".." in parts or (name[0] == "/" and not any(is_within(name, r) for r in self.roots)):
-            raise MalformedError("reaches outside the source's paths")
-        plain = "/" * (name[0] == "/") + "/".join(parts)
-        glob = Glob(parts)
-        files = self._by_name.get(plain) or [
-            file
-            for spelling, files in self._by_name.items()
-            if (spelling[0] == "/") == (name[0] == "/") and glob.matches(spelling)
-            for file in files
-        ]
-        if not (files := files or self._by_short_name.get(plain, [])):
-            raise MalformedError("matches no file")
-        if files is self._by_short_name.get(plain) and len(files) > 1:
-            raise MalformedError(
-                f"could mean any of {len(files)} files; give its folder and ending"
-            )
-        return sorted(set(files))
-
-    @cached_property
-    def _by_name(self) -> dict[str, list[File]]:
-        index: dict[str, list[File]] = {}
-        for file in self._files:
-            inner = [file.name[len(r) :].lstrip("/") for r in self.roots if is_within(file.name, r)]
-            for spelling in {file.name, *(name or posixpath.basename(file.name) for name in inner)}:
-                index.setdefault(spelling, []).append(file)
-        return index
-
-    @cached_property
-    def _by_short_name(self) -> dict[str, list[File]]:
-        """Senders also leave out a file's folder, or its `.gz`."""
-        index: dict[str, list[File]] = {}
-        for file in self._files:
-            name = posixpath.basename(file.name)
-            for spelling in {name, packing_of(name, self._settings).inner_name}:
-                index.setdefault(spelling, []).append(file)
-        return index
-
-
-def is_control_file(path: str) -> bool:
-    return path.lower().endswith(".ctl")
+from .runs import Run
+from .uploads import Uploads
 
 
 @dataclass
@@ -89,31 +31,31 @@ class _Load:
     deliveries: list[FileReport] = field(default_factory=list)
 
 
-@dataclass
 class Loader:
-    settings: SourceSettings
-    loads: ControlFiles
-    outlets: Mapping[str, Outlet]
-    store: Store
-    marks: Marks
-    checkpoints: Checkpoints
-    troubles: Troubles
-    reader: Reader
-    feeder: Feeder
+    def __init__(
+        self, feeder: Feeder, outlets: Mapping[str, Outlet], store: Store, marks: Marks
+    ) -> None:
+        self._feeder = feeder
+        self._outlets = outlets
+        self._store = store
+        self._marks = marks
+        self._settings = feeder.settings
+        self._checkpoints = feeder.checkpoints
+        self._troubles = feeder.troubles
 
     async def load(self, controls: Sequence[File], listing: Listing, run: Run) -> None:
         """Returns when each load has landed or failed, or has to be tried again."""
-        uploads, started = Uploads(self.settings, listing), []
+        uploads, started = Uploads(self._settings, listing), []
         try:
             for control in controls:
-                load = _Load(Download(self.store, control), LoadReport(legible(control.name)))
+                load = _Load(Download(self._store, control), LoadReport(legible(control.name)))
                 started.append(load)
                 await self._start(load, uploads, run)
-            await self.checkpoints.settle()
+            await self._checkpoints.settle()
         finally:
             for load in started:
                 if load.entry:
-                    self.checkpoints.once_idle(partial(self._conclude, load, run))
+                    self._checkpoints.once_idle(partial(self._conclude, load, run))
 
     async def _start(self, load: _Load, uploads: Uploads, run: Run) -> None:
         report, control = load.report, load.control.file
@@ -126,25 +68,27 @@ class Loader:
             report.state, report.error = "failed", legible(str(error))
             report.rejected = len(error.rows) if isinstance(error, TooManyErrorsError) else 0
             run.load(report)
-            self.marks.save(control.path, Mark(*control.version, "failed"))
+            self._marks.save(control.path, Mark(*control.version, "failed"))
         except RemoteError as error:
             if concerns_server(error):
                 raise
             report.state, report.error = "failed", legible(str(error))
-            if self.troubles.is_news(control.path, report.error):
+            if self._troubles.is_news(control.path, report.error):
                 run.load(report)
             return
         else:
             run.hold()
             load.files, load.entry = files, run.load(report)
-            await self.feeder.feed(files, route, run, load.deliveries)
-        self.troubles.cured(control.path)
+            await self._feeder.feed(files, route, run, load.deliveries)
+        self._troubles.cured(control.path)
 
     async def _plan(self, load: _Load, uploads: Uploads) -> tuple[Route, list[File]]:
+        loads = self._settings.control_files
+        assert loads
         if load.control.file.size > MAX_BYTES:
             raise TooLargeError(f"a control file may hold at most {MAX_BYTES} bytes")
         control, report = (
-            ControlFile(await load.control.whole(0), self.loads.api_key.read()),
+            ControlFile(await load.control.whole(0), loads.api_key.read()),
             load.report,
         )
         report.table = control.shown("targetTableName")
@@ -154,14 +98,14 @@ class Loader:
             control.shown("userName"),
         )
         control.check()
-        names = {name.lower(): name for name in self.loads.tables}
+        names = {name.lower(): name for name in loads.tables}
         if not (name := names.get(control.fields["targetTableName"].lower())):
-            known = ", ".join(self.loads.tables)
+            known = ", ".join(loads.tables)
             raise MalformedError(
                 f"targetTableName {report.table} is not one of the tables: {known}"
             )
-        table = self.loads.tables[name]
-        outlet = self.outlets[table.destination or str(self.settings.destination)]
+        table = loads.tables[name]
+        outlet = self._outlets[table.destination or str(self._settings.destination)]
         route = Route(outlet, table, control.max_errors(table.max_error_count), name)
         try:
             files = [f for f in uploads.named(control.fields["uploadFilename"]) if self._is_new(f)]
@@ -172,14 +116,17 @@ class Loader:
         return route, files
 
     def _is_new(self, file: File) -> bool:
-        mark = self.checkpoints.head(file.path)
+        mark = self._checkpoints.head(file.path)
         return not (mark and mark.covers(file) and mark.state == "read")
 
     async def _check_links(self, files: Sequence[File], roots: Sequence[str]) -> None:
         for file in files:
             root = next(root for root in roots if is_within(file.path, root) or root is roots[-1])
             try:
-                real, top = await self.store.real_path(file.path), await self.store.real_path(root)
+                real, top = (
+                    await self._store.real_path(file.path),
+                    await self._store.real_path(root),
+                )
             except MissingError:
                 raise ChangedError from None
             if not is_within(real, top):
@@ -188,11 +135,13 @@ class Loader:
     async def _validate(self, files: Sequence[File], route: Route, run: Run) -> None:
         """Reads every row and delivers none. The limit on bad rows is for all the files."""
         bad: list[RejectedRow] = []
-        fetches = ahead(files, partial(self.feeder.open, route), self.settings.parallel_files)
+        fetches = ahead(files, partial(self._feeder.open, route), self._settings.parallel_files)
         async with aclosing(fetches):
             async for file, opening in fetches:
                 try:
-                    async with aclosing(self.reader.blocks(await opening, route.rules)) as blocks:
+                    async with aclosing(
+                        self._feeder.reader.blocks(await opening, route.rules)
+                    ) as blocks:
                         async for block in blocks:
                             rows = block.rejected + await offload(
                                 partial(_unfit, file, block, route)
@@ -212,11 +161,11 @@ class Loader:
         report.rejected = sum(file.rejected for file in load.deliveries)
         if failed := [file for file in load.deliveries if file.state == "failed"]:
             report.state, report.error = "failed", f"{failed[0].path}: {failed[0].error}"
-            self.marks.save(control.path, Mark(*control.version, "failed"))
+            self._marks.save(control.path, Mark(*control.version, "failed"))
         elif not any(map(self._is_new, load.files)):
             report.state = "loaded"
             mark = Mark(*control.version, "read", time.time(), fingerprint=load.control.fingerprint)
-            self.marks.save(control.path, mark)
+            self._marks.save(control.path, mark)
         else:
             report.state = "interrupted"
         run.load(report, load.entry)

@@ -83,6 +83,10 @@ class Marks:
         self._database.write("DELETE FROM marks WHERE source = ?", self._source)
         self.note_start()
 
+    def commit(self) -> None:
+        """Raises if the state cannot be saved."""
+        self._database.commit()
+
     def note_start(self) -> None:
         self.is_new = False
         self._database.write("REPLACE INTO sources VALUES (?, ?)", self._source, self._settings)

@@ -1,5 +1,6 @@
 """A run while it goes on: tells the history, the metrics and the log the same story."""
 
+import re
 import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -8,6 +9,8 @@ from .. import logs
 from ..metrics import SourceMetrics
 from .history import FileReport, History, LoadReport, RejectedRow, Summary, Trigger, legible
 
+_FIELD = re.compile(r"""field ('([^'\\]|\\.)*'|"([^"\\]|\\.)*")""")
+"""A field's name comes from the file, so it stays out of the log."""
 _FIRST_RETRY_SECS = 1.0
 _LONGEST_RETRY_SECS = 60.0
 
@@ -63,26 +66,28 @@ class Run:
             self._metrics.files["read"].inc()
         elif report.state == "failed":
             self.summary.files_failed += 1
-            # The cause may quote the file, so it stands only in the history.
-            self._failed("a file failed; its run has the cause", report.path, line=report.line)
+            self._failed("a file failed", report.path, report.error)
 
     def load(self, report: LoadReport, replacing: int | None = None) -> int:
         entry = self._history.add(self.begin(), report, replacing)
         if report.state == "failed":
             self.summary.loads_failed += 1
-            self._failed("a load failed; its run has the cause", report.control_file)
+            self._failed("a load failed", report.control_file, report.error)
         return entry
 
     def unusable(self, path: str, cause: str) -> None:
         """The server would not list, give or remove something."""
         self.summary.files_failed += 1
         self._history.add(self.begin(), FileReport(legible(path), "failed", error=legible(cause)))
-        self._failed("a file or folder cannot be used", path, detail=cause)
+        self._failed("a file or folder cannot be used", path, cause)
 
-    def _failed(self, message: str, path: str, **facts: object) -> None:
+    def _failed(self, message: str, path: str, cause: str | None) -> None:
         self._metrics.files["failed"].inc()
         if self._talks:
-            logs.warning(message, source=self._source, path=path, run=self.summary.id, **facts)
+            detail = _FIELD.sub("a field", cause or "")
+            logs.warning(
+                message, source=self._source, path=path, run=self.summary.id, detail=detail
+            )
 
 
 class Troubles:

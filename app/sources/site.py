@@ -8,8 +8,9 @@ from ..errors import SftpostError
 from ..remote import ssh
 from ..remote.sftp_store import SftpStore
 from ..remote.store import Store
+from .control_file import is_control_file
 from .discovery import Listing, discover
-from .loads import is_control_file
+from .patterns import split
 from .unpacking import decryption_faults
 
 
@@ -29,15 +30,17 @@ async def list_files(store: Store, settings: SourceSettings) -> Listing:
         return await discover(store, settings.paths, skipped, chosen)
     # Control files come first: what they name was there before them, and so is listed.
     controls = await discover(store, [f"{loads.directory}/*"], skipped, is_control_file)
+    if split(loads.directory)[0] not in (split(pattern)[0] for pattern in settings.paths):
+        skipped.append(loads.directory)
     listing = await discover(
         store,
         settings.paths,
-        [*skipped, loads.directory],
+        skipped,
         lambda path: not is_control_file(path) and chosen(path),
     )
     listing.files |= controls.files
     listing.unreadable |= controls.unreadable
-    listing.empty += [text for text in controls.empty if text.endswith("does not exist")]
+    listing.missing += controls.missing
     return listing
 
 
@@ -57,10 +60,11 @@ def faults_of(settings: AnySource) -> list[str]:
 async def probe(settings: AnySource) -> str:
     with closing(store_for(settings)) as store:
         listing = await list_files(store, settings)
-    missing = [text for text in listing.empty if text.endswith("does not exist")]
     if listing.unreadable:
         raise SftpostError(f"{min(listing.unreadable.values())}. Have the account's rights checked")
-    if missing and not settings.allow_empty:
-        raise SftpostError(f"{missing[0]}. Correct the path, or set allowEmpty: true")
+    if listing.missing and not settings.allow_empty:
+        raise SftpostError(f"{listing.warnings[0]}. Correct the path, or set allowEmpty: true")
     count = len(listing.files)
-    return "; ".join([f"signed in and listed {count:,} file{'s' * (count != 1)}", *listing.empty])
+    return "; ".join(
+        [f"signed in and listed {count:,} file{'s' * (count != 1)}", *listing.warnings]
+    )

@@ -67,12 +67,12 @@ class Tidier:
     async def _dispose(self, file: File, mark: Mark) -> None:
         try:
             # Renaming a file that is being uploaded would upset the uploader.
-            if not await Download(self._store, file).is_unchanged():
-                return
-            claimed = file if file.path != file.name else await self._claim(file, mark)
-            if await self._is_as_read(claimed, mark):
-                await self._remove(claimed, file)
-            self._marks.forget(claimed.path)
+            if await self._is_as_read(file, mark):
+                claimed = file if file.path != file.name else await self._claim(file, mark)
+                if claimed == file or await self._is_as_read(claimed, mark):
+                    await self._remove(claimed, file)
+                file = claimed
+            self._marks.forget(file.path)
         except (MissingError, ChangedError):
             self._marks.forget(file.path)
 
@@ -82,13 +82,17 @@ class Tidier:
             path=posixpath.join(folder, f"{CLAIM}{secrets.token_hex(4)}-{name}")
         )
         self._marks.save(claimed.path, mark)
+        self._marks.commit()
         try:
             await self._store.rename(file.path, claimed.path)
         except RemoteError as error:
             if error.unanswered:
                 raise
             self._marks.forget(claimed.path)
-            return file  # the account may delete but not rename, or the name is too long
+            # The account may delete but not rename, or the name is too long.
+            if not await Download(self._store, file).is_unchanged():
+                raise ChangedError from None
+            return file
         self._marks.forget(file.path)
         return claimed
 

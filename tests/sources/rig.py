@@ -29,7 +29,7 @@ async def until(condition, timeout=60):
 async def polls(source, count=3):
     """Waits until the source has listed its server that many more times."""
     for _ in range(count):
-        await until(lambda before=source.last_poll: source.last_poll != before)
+        await until(lambda before=source.engine.last_poll: source.engine.last_poll != before)
 
 
 class Rig:

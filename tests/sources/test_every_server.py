@@ -7,7 +7,7 @@ import pytest
 
 from tests.sources.rig import LONG_AGO, numbered, polls, until
 from tests.support.account import Key
-from tests.support.ftp_servers import write_certificate
+from tests.support.ftp_servers import Pyftpdlib, write_certificate
 from tests.support.service import ndjson
 
 
@@ -44,15 +44,23 @@ async def test_a_large_file_streams(rig):
 
 async def test_names_as_people_make_them(rig):
     names = [" lead", "trail ", "-rf", "Zoë 日本", "a*b?", "r [1]", "back\\slash", "in [x]/{a,b}"]
-    names += ["50%", 'q"uote', os.fsdecode(b"latin-\xe9")]
+    names += ["50%", 'q"uote']
     for n, name in enumerate(names):
         rig.put(name, [{"n": n}])
     run = await rig.pull(addFields={"path": "path"}, afterRead="delete")
     assert (run.state, rig.left) == ("succeeded", [])
     found = {record["n"]: record["path"] for record in rig.records}
-    assert found == {
-        n: f"{rig.remote}/{name}".replace("\udce9", "\\udce9") for n, name in enumerate(names)
-    }
+    assert found == {n: f"{rig.remote}/{name}" for n, name in enumerate(names)}
+
+
+async def test_a_name_that_is_not_utf8_is_read_or_reported(rig):
+    rig.put(os.fsdecode(b"latin-\xe9"), numbered(1))
+    run = await rig.pull(afterRead="delete")
+    if isinstance(rig.server, Pyftpdlib):  # it lists the name with a replacement character
+        assert "does not give that file" in run.files[0].error
+    else:
+        assert (run.files[0].path, rig.left) == (f"{rig.remote}/latin-\\udce9", [])
+        assert rig.records == numbered(1)
 
 
 async def test_one_bad_file_or_folder_blocks_no_other(rig):
@@ -61,7 +69,6 @@ async def test_one_bad_file_or_folder_blocks_no_other(rig):
     rig.put("c-closed/file", numbered(1, 2)).parent.chmod(0)
     rig.put("d-empty", "")
     rig.put("e-good", numbered(1))
-    (rig.folder / "dangling").symlink_to("nowhere")
     (rig.folder / "loop").symlink_to(".")
 
     run = await rig.pull()

@@ -1,0 +1,137 @@
+"""The steps of a pass over a source: look, deliver, tidy."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+
+from ..config.reading import FileSettings
+from ..config.source import AnySource
+from .checkpoints import Checkpoints
+from .control_file import is_control_file
+from .database import Database
+from .discovery import File, Listing
+from .feeding import Feeder, Outlet, Route
+from .history import legible
+from .loads import Loader
+from .marks import Marks
+from .reader import Reader
+from .runs import Run, Troubles
+from .site import list_files, store_for
+from .stillness import Stillness
+from .tidying import Tidier
+
+_CONTROL_AGE_SECS = 2.0
+"""A control file is tiny, but half of one could ask for something else."""
+_DOUBT_SECS = 1.5
+"""After this, a change to a file shows in its time, which servers round to a second."""
+
+
+class Engine:
+    def __init__(
+        self, settings: AnySource, outlets: Mapping[str, Outlet], database: Database
+    ) -> None:
+        self.settings = settings
+        self.marks = Marks(database, settings.id, _digest(settings, outlets))
+        sinks = [outlet.sink for outlet in outlets.values()]
+        self.checkpoints = Checkpoints(self.marks, sinks, settings.read_ahead_bytes)
+        self.up = False
+        self.last_poll: float | None = None
+        self.warnings: list[str] = []
+        self._outlets = outlets
+        self._store = store_for(settings)
+        self._troubles = Troubles()
+        self._unreadable: dict[str, str] = {}
+        self._reader = Reader(settings, self._store, database.spool)
+        self._feeder = Feeder(settings, self._reader, self.checkpoints, self._troubles)
+        self._tidier = Tidier(settings, self._store, self.marks, self.checkpoints)
+        self._loader = Loader(self._feeder, outlets, self._store, self.marks)
+
+    @property
+    def failed_files(self) -> int:
+        """Those that are on the server now and could not be delivered."""
+        failed = sum(mark.state == "failed" for _, mark in self.marks.items())
+        return failed + len(self._troubles) + len(self._unreadable)
+
+    def stillness(self, *, trust_times: bool) -> Stillness:
+        age = self.settings.minimum_age_secs
+        age = min(age, _CONTROL_AGE_SECS) if self.settings.control_files else age
+        return Stillness(age, trust_times=trust_times)
+
+    def forget_troubles(self) -> None:
+        """What the server refused is tried, and reported, anew."""
+        self._troubles.keep_only(())
+        self._tidier.troubles.keep_only(())
+        self._unreadable = {}
+
+    async def survey(self) -> Listing:
+        self.marks.commit()
+        listing = await list_files(self._store, self.settings)
+        self.up, self.last_poll = True, time.time()
+        self.warnings = [legible(warning) for warning in listing.warnings]
+        self.marks.forget_vanished(listing)
+        if self.marks.is_new:
+            if self.settings.start_from == "now":
+                for file in self._candidates(listing):
+                    if not self.marks.get(file.path):
+                        self.marks.save(file.path, await self._feeder.skip(file))
+            self.marks.note_start()
+        return listing
+
+    async def look(self, stillness: Stillness, run: Run) -> tuple[Listing, list[File]]:
+        """Lists the server, and gives the files that have something to be read."""
+        listing = await self.survey()
+        for path, cause in listing.unreadable.items():
+            if self._unreadable.get(path) != cause:
+                run.unusable(path, cause)
+        self._unreadable = listing.unreadable
+        self._troubles.keep_only(listing.files)
+        due = [file for file in self._candidates(listing) if self._is_due(file)]
+        stillness.observe(due)
+        self.checkpoints.expect(due)
+        return listing, [file for file in due if not self._troubles.rests(file.path)]
+
+    def wait_for(self, file: File, stillness: Stillness) -> float:
+        known = self.marks.get(file.path)
+        if (known and known.version == file.version) or self._reader.grows(file):
+            return 0.0
+        return stillness.wait_for(file)
+
+    async def deliver(self, files: list[File], listing: Listing, run: Run) -> None:
+        if files and self.settings.control_files:
+            await self._loader.load(files, listing, run)
+        elif files:
+            outlet = self._outlets[str(self.settings.destination)]
+            route = Route(outlet, self.settings, self.settings.max_error_count)
+            await self._feeder.feed(files, route, run)
+
+    def is_dealt_with(self, file: File) -> bool:
+        """Whether it was delivered or reported."""
+        mark = self.marks.get(file.path)
+        return bool(mark and mark.covers(file)) or file.path in self._troubles
+
+    async def tidy(self, due: list[File], run: Run) -> None:
+        # A load that is not finished would miss its files.
+        if not self.settings.control_files or all(map(self.is_dealt_with, due)):
+            await self._tidier.tidy(run)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._store.close()
+
+    def _candidates(self, listing: Listing) -> list[File]:
+        if self.settings.control_files:
+            return [file for file in listing.files.values() if is_control_file(file.path)]
+        return list(listing.files.values())
+
+    def _is_due(self, file: File) -> bool:
+        mark = self.checkpoints.head(file.path)
+        if not mark or not mark.covers(file):
+            return True
+        return mark.unsure and time.time() > mark.time + _DOUBT_SECS
+
+
+def _digest(settings: AnySource, outlets: Mapping[str, Outlet]) -> str:
+    """Changes with any setting that could cure a failed file."""
+    parts = [getattr(settings, name) for name in (*FileSettings.model_fields, "control_files")]
+    parts += [outlet.settings for outlet in outlets.values()]
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
