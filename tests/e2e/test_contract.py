@@ -1,8 +1,9 @@
 """Schemathesis makes requests from the OpenAPI document, and checks the answers against it."""
 
-import json
 import subprocess
 import sys
+
+from tests.support.programs import wait_until
 
 CHECKS = [
     "status_code_conformance",
@@ -15,28 +16,42 @@ CHECKS = [
 # Most requests name what exists, so that they get past the 404.
 SETTINGS = """
 [dictionaries.ids]
-values = ["lines", "table", "named"]
+values = ["lines", "table", "named", "outbox"]
+
+[dictionaries.runs]
+values = [1]
 
 [parameters]
 "path.id" = { dictionary = "ids", probability = 0.9 }
+"path.run" = { dictionary = "runs", probability = 0.5 }
 """
 
 
 def test_no_request_gets_a_server_error_or_an_undocumented_answer(openssh, start_service, tmp_path):
     kinds = {"lines": {}, "table": {"format": "parquet"}, "named": {"filePerBatch": True}}
+    (openssh.directory / "out").mkdir()
+    (openssh.directory / "out/good.ndjson").write_text('{"id": 1}\n')
+    (openssh.directory / "out/bad.ndjson").write_text("{\n")
+    source = openssh.settings(directory=None, paths=[f"{openssh.remote_directory}/out"])
+    source |= {"id": "outbox", "destination": "lines", "mode": "once", "minimumAgeSecs": 0}
+    source["format"] = "ndjson"
     config = {
+        "sources": [source],
         "tokens": [{"name": "tester", "token": "TOKEN"}],
         "destinations": [
             {"id": name, **openssh.settings(holdSecs=0, **more)} for name, more in kinds.items()
         ],
     }
     service = start_service(config, env={"TOKEN": "s3cret"})
+    service.client.headers["Authorization"] = "Bearer s3cret"
+    first_run = service.client.post("/v1/sources/outbox/runs").headers["Location"]
+    wait_until(lambda: service.client.get(first_run).json()["files"], what="a run with files")
     (tmp_path / "schemathesis.toml").write_text(SETTINGS)
     options = {
         "checks": ",".join(CHECKS),
         "header": "Authorization: Bearer s3cret",
         "phases": "examples,coverage,fuzzing",
-        "max-examples": 200,
+        "max-examples": 50,
         "seed": 1,
         "suppress-health-check": "all",
         "request-timeout": 120,

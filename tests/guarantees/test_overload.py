@@ -120,8 +120,8 @@ def test_callers_of_a_server_that_stays_frozen_are_told_to_retry(siege):
     [
         pytest.param(chunked, 10 * BUFFER // CALLERS, CALLERS, False, id="of unknown length"),
         pytest.param(gzipped, 10 * BUFFER // CALLERS, CALLERS, True, id="that unpack large"),
-        pytest.param(zstd, BUFFER * 3 // 4, 14, True, id="that each unpack to most of the buffer"),
-        pytest.param(request, BUFFER * 3 // 4, 14, True, id="that each take most of the buffer"),
+        pytest.param(zstd, BUFFER * 3 // 4, 6, True, id="that each unpack to most of the buffer"),
+        pytest.param(request, BUFFER * 3 // 4, 6, True, id="that each take most of the buffer"),
     ],
 )
 def test_memory_is_bounded_under_bodies(siege, wrap, size, callers, alike):

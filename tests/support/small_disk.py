@@ -25,7 +25,7 @@ class SmallDiskOpenSSH(OpenSSH):
         super().prepare()
         self._keeper = None
         self._mounts = ExitStack()
-        if IS_ROOT and subprocess.run(["unshare", "-m", "true"], check=False).returncode == 0:
+        if IS_ROOT and self._can_mount():
             command = ["unshare", "-m", "sh", "-c", _MOUNT, self.directory]
             self._keeper = self._mounts.enter_context(child_process(command))
             wait_until((self.home / "mounted").exists, what="the tmpfs")
@@ -50,6 +50,11 @@ class SmallDiskOpenSSH(OpenSSH):
             assert self._resize(_ROOMY)
         else:
             self._limit_files(resource.RLIM_INFINITY)
+
+    def _can_mount(self):
+        trial = 'unshare -m nsenter --mount=/proc/self/ns/mnt mount -t tmpfs disk "$0"'
+        run = subprocess.run(["sh", "-c", trial, self.directory], capture_output=True, check=False)
+        return run.returncode == 0
 
     def _inside(self):
         return ["nsenter", "--mount", "--target", str(self._keeper.pid)]
