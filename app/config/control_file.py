@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from .. import paths
-from .credentials import Credential
+from .credentials import Credential, CredentialError
 from .values import Settings
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -22,12 +22,20 @@ _PLACEHOLDERS = ("name", "path", "records", "bytes", "sha256", "recordType")
 class SecretValue(Settings):
     credential: Credential
 
+    def read(self) -> str:
+        secret = self.credential.read()
+        if not secret.isprintable():
+            raise CredentialError("must be one line of text")
+        return secret
+
 
 def _value(given: Any, info: ValidationInfo) -> str | BaseModel:
     if isinstance(given, dict):
         if any(key in _PLACEHOLDERS for key in given):
             raise ValueError('needs quotes around a placeholder, as in "{name}"')
-        return SecretValue.model_validate(given, context=info.context)
+        secret = SecretValue.model_validate(given, context=info.context)
+        secret.read()
+        return secret
     if isinstance(given, bool) or not isinstance(given, str | int):
         raise ValueError("must be text in quotes, or {credential: ...}")
     text = str(given)

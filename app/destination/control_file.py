@@ -5,13 +5,16 @@ import posixpath
 
 from ..config.control_file import PLACEHOLDER, ControlFile, SecretValue
 from ..config.credentials import CredentialError
-from ..errors import Cause, RemoteError
+from ..errors import Cause, RemoteError, UnfitError
 from ..formats.base import Content
 from .lander import Parcel
 
 
 def control_parcel(settings: ControlFile, data: Parcel) -> Parcel:
     name = posixpath.basename(data.path)
+    path = data.path if settings.directory is None else settings.directory + name
+    if data.named and path == data.path and name.lower().endswith(settings.extension.lower()):
+        raise UnfitError(f"X-File-Name ends in {settings.extension}, as only a control file may")
     digest = hashlib.sha256()
     if any("{sha256}" in value for value in settings.lines.values() if isinstance(value, str)):
         for chunk in data.content.chunks:
@@ -31,16 +34,12 @@ def control_parcel(settings: ControlFile, data: Parcel) -> Parcel:
         return _read_secret(key, value)
 
     text = "".join(f"{key}={fill_in(key, value)}\n" for key, value in settings.lines.items())
-    path = data.path if settings.directory is None else settings.directory + name
     return Parcel(path + settings.extension, Content([text.encode()], 0), named=data.named)
 
 
 def _read_secret(key: str, value: SecretValue) -> str:
     try:
-        secret = value.credential.read()
-        if not secret.isprintable():
-            raise CredentialError("must be one line of text")
+        return value.read()
     except CredentialError as error:
         message = f"controlFile.lines.{key}: {error}"
         raise RemoteError(message, Cause.SERVER, permanent=True) from None
-    return secret

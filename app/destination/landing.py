@@ -105,7 +105,8 @@ class Landing:
         if not self.parcel.named:
             return False
         taken = await self._site.exists(session, self.parcel.path)
-        if taken or isinstance(refusal, ExistsError):
+        # After an unanswered open, the file that exists may be our own empty one.
+        if taken or (isinstance(refusal, ExistsError) and self.parcel.fate is Fate.ABSENT):
             raise _name_taken(self.parcel.path)
         return taken is None and not refusal.permanent
 

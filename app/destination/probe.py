@@ -6,12 +6,9 @@ from contextlib import closing, suppress
 from ..config.destination import SftpDestination
 from ..config.http_destination import AnyDestination, HttpDestination
 from ..errors import RemoteError
-from ..formats.base import Content
 from ..remote import ssh
 from ..remote.base import MissingError, NoObserver
 from ..remote.sftp import Handle, SftpSession
-from .control_file import control_parcel
-from .lander import Parcel
 from .sftp_lander import CONNECT_SECS
 from .site import Site
 
@@ -26,8 +23,6 @@ async def probe(settings: AnyDestination) -> str:
         endpoint = Endpoint(settings.url, settings.ca_file, settings.stall_after_secs)
         await endpoint.connect()
         return f"connected to {endpoint.name}; posted nothing, so path and token are not proven"
-    if settings.control_file:
-        control_parcel(settings.control_file, Parcel("", Content([], 0)))
     stall = settings.stall_after_secs
     with closing(await ssh.dial(settings, min(CONNECT_SECS, stall), stall, NoObserver())) as link:
         return await _Rehearsal(settings, link).run()

@@ -20,7 +20,7 @@ _LARGEST_WRITE = 255 * 1024
 _ONE_FILE_REMEDY = "If the server allows one open file at a time, set parallelFiles: 1"
 _LOST = (asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection, asyncssh.SFTPBadMessage)
 _BAD_NAME = "Bad message"  # OpenSSH's words for EINVAL and ENAMETOOLONG
-_EXISTS = "File already exists"  # version 3 has no such status, so servers say it in words
+_EXISTS = ("File already exists", "File exists")  # version 3 has no status for it
 _KINDS = {
     asyncssh.FILEXFER_TYPE_REGULAR: Kind.FILE,
     asyncssh.FILEXFER_TYPE_DIRECTORY: Kind.FOLDER,
@@ -62,7 +62,7 @@ class SftpSession:
         self._observer = observer
         self._stall_after = stall_after
         self._watchdog = Watchdog(stall_after, self._stalled)
-        self._stall: str | None = None
+        self._has_stalled = False
         self._dropped = False
         self._open_uploads = 0
 
@@ -165,17 +165,21 @@ class SftpSession:
         return answer
 
     def _stalled(self, call: Call) -> None:
-        self._stall = (
-            f"{_doing(call.operation, call.path)}: no answer within {self._stall_after:g}s. "
-            "The server stopped answering; check it and the network, or raise stallAfterSecs"
-        )
+        self._has_stalled = True
         self._observer.stalled(call.operation)
         self.close()
 
     def _lost(self, operation: str, path: str) -> RemoteError:
-        if self._stall:
-            return RemoteError(self._stall, Cause.STALL)
-        return RemoteError(f"{_doing(operation, path)}: the connection was lost", Cause.CONNECTION)
+        doing = _doing(operation, path)
+        if not self._has_stalled:
+            return RemoteError(f"{doing}: the connection was lost", Cause.CONNECTION)
+        if operation in ("mkdir", "rename"):
+            doing = f"writing {path} ({_DOING[operation]})"
+        return RemoteError(
+            f"{doing}: no answer within {self._stall_after:g}s. "
+            "The server stopped answering; check it and the network, or raise stallAfterSecs",
+            Cause.STALL,
+        )
 
 
 async def _sync_if_offered(file: asyncssh.SFTPClientFile) -> None:
@@ -213,7 +217,7 @@ def _refusal(error: asyncssh.SFTPError, doing: str) -> RemoteError:
         return DeniedError(f"{doing}: permission denied")
     if isinstance(error, asyncssh.SFTPOpUnsupported):
         return UnableError(f"{doing}: the server does not support that")
-    if isinstance(error, asyncssh.SFTPFileAlreadyExists) or error.reason == _EXISTS:
+    if isinstance(error, asyncssh.SFTPFileAlreadyExists) or error.reason in _EXISTS:
         return ExistsError(f"{doing}: it exists")
     if error.reason == _BAD_NAME:
         fault = "which often means that a name is too long for it, or holds a forbidden character"

@@ -1,5 +1,6 @@
 """Each failure gives its cause and remedy, in the 503 and in `sftpost check`."""
 
+import re
 from unittest.mock import ANY
 
 import asyncssh
@@ -62,16 +63,13 @@ def test_a_host_that_says_nothing(imitation, relay_to, fails, monkeypatch):
     fails(settings, "connection", "no connection within 0.2s", f"on port {relay.port}")
 
 
-def test_a_server_that_stops_answering(running, gateway):
-    doings = {"mkdir": "making the folder", "write": "writing", "rename": "renaming"}
-    for operation, doing in doings.items():
-        server = running(Imitation())
-        server.hold(operation, times=None)
-        service = gateway(server.settings(retryForSecs=0), stall_after_secs=2)
-        answer = service.post(RECORDS)
-        assert failure(answer).startswith(f"{doing} /inbox/"), answer.text
-        assert "no answer within 2s" in answer.text
-        assert "stallAfterSecs" in answer.text
+@pytest.mark.parametrize("operation", ["mkdir", "write", "rename"])
+def test_a_server_that_stops_answering(imitation, gateway, operation):
+    held = imitation.hold(operation, times=None)
+    service = gateway(imitation.settings(retryForSecs=0), stall_after_secs=1)
+    while not held.calls:  # on a busy machine, an earlier step can take that second
+        detail = failure(service.post(RECORDS))
+    assert re.match("writing /inbox/.*: no answer within 1s.*raise stallAfterSecs", detail)
 
 
 def test_an_account_without_sftp(running, fails):
