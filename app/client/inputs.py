@@ -5,7 +5,6 @@ The readers of compressed data and CSV are imported on use, as they are slow to 
 
 import codecs
 import io
-import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -83,7 +82,9 @@ class Input:
         if self._packing == "none":
             return iter(partial(file.read, MIB), b"")
         if self._packing == "zip":
-            return _unzipped(file)
+            from ..compression.unzip import unzip
+
+            return unzip(file)
         from ..compression.reading import decompress
 
         return decompress(self._packing, file)
@@ -111,21 +112,6 @@ def _size_of(path: Path) -> int | None:
             return file.seek(0, io.SEEK_END)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
-
-
-def _unzipped(file: IO[bytes]) -> Iterator[bytes]:
-    import zipfile
-    import zlib
-
-    try:
-        with zipfile.ZipFile(file) as archive:
-            names = [n for n in archive.namelist() if not re.search("^__MACOSX/|/$", n)]
-            if len(names) != 1:
-                raise MalformedError(f"the archive holds {len(names)} files, not one; unpack it")
-            with archive.open(names[0]) as entry:
-                yield from iter(partial(entry.read, MIB), b"")
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        raise MalformedError(f"the zip archive cannot be read: {error}") from None
 
 
 def _as_text(chunks: Iterable[bytes], charset: str | None) -> Iterator[bytes]:
