@@ -182,7 +182,10 @@ class RenamedLanding(Landing):
         site, parcel = self._site, self.parcel
         # In one folder, "not found" can only mean the temporary file.
         missing = isinstance(error, MissingError) and not site.settings.temp_directory
-        if missing or await site.exists(session, temporary) is False:
+        still_there = False if missing else await site.exists(session, temporary)
+        if still_there is None and self._answer_lost and site.settings.temp_directory:
+            raise _unconfirmed(site.remote(parcel.path))
+        if still_there is False:
             explained = self._answer_lost and self._clock() < self._sweepable_at
             if explained or await site.exists(session, parcel.path):
                 return
@@ -247,6 +250,15 @@ class RenamedLanding(Landing):
 
 def _name_taken(path: str) -> NameTakenError:
     return NameTakenError(f"the file {path} exists, and is never replaced")
+
+
+def _unconfirmed(path: str) -> RemoteError:
+    return RemoteError(
+        f"renaming {path}: the answer was lost, and the account may not look whether the file "
+        "has left tempDirectory. It may have landed",
+        Cause.SERVER,
+        permanent=True,
+    )
 
 
 def _vanished(error: RemoteError) -> RemoteError:

@@ -84,6 +84,19 @@ async def test_a_file_whose_rename_is_never_answered_is_listed_as_unconfirmed():
         assert world.metric("possible_duplicate_records_total") == 1
 
 
+@pytest.mark.parametrize("prefix", ["", "a/"])
+@on_virtual_time
+async def test_a_lost_rename_out_of_a_folder_that_we_may_not_look_into_is_unconfirmed(prefix):
+    async with World(tempDirectory="staging", prefix=prefix) as world:
+        world.server.forbidden = UPLOAD_ONLY
+        await world.post(ONE)
+        world.server.inject("rename", "cut", "after")
+        reply = await world.post(ONE)
+        assert (reply.status, reply.paths("unconfirmed")) == (503, list(world.server.files)[1:])
+        assert "It may have landed" in reply.body["detail"]
+        assert world.metric("destination_up") == 1
+
+
 @on_virtual_time
 async def test_a_temporary_file_that_vanishes_before_its_rename_is_not_acknowledged():
     async with World() as world:
