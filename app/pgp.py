@@ -10,6 +10,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -30,6 +31,11 @@ _INLINE_BYTES = 2**19
 _CHUNK_BYTES = 2**20
 _NEVER = datetime.max.replace(tzinfo=UTC)
 _KEY_TAGS = (Tag.PublicKey, Tag.PublicSubkey)
+_SIGNER_SECS = 3600
+_ASK_FOR_ANOTHER = (
+    "ask the partner for a current Curve25519 key, or RSA of 2048 bits or more (ElGamal and "
+    "Brainpool are not supported)"
+)
 
 
 class PgpError(SftpostError):
@@ -113,15 +119,13 @@ def _usable_until(certificate: pysequoia.Cert) -> datetime:
         expiry = certificate.expiration or _NEVER
     except RuntimeError as error:
         fault = "is self-signed with SHA-1" if "SHA1" in str(error) else "is too weak or not valid"
-        raise PgpError(f"{name} {fault}; ask the partner to renew it") from None
+        raise PgpError(f"{name} {fault}; {_ASK_FOR_ANOTHER}") from None
     if certificate.is_revoked:
         raise PgpError(f"{name} is revoked; ask the partner for a current one")
     try:
         sample = pysequoia.encrypt(b"", [certificate], armor=False)
     except RuntimeError:
-        raise PgpError(
-            f"{name} has no usable encryption subkey; ask the partner for a key that has"
-        ) from None
+        raise PgpError(f"{name} has no usable encryption subkey; {_ASK_FOR_ANOTHER}") from None
     addressed = b"".join(p.body for p in PacketPile.from_bytes(sample) if p.tag == Tag.PKESK)
     ends = [end for key_id, end in _subkey_ends(certificate).items() if key_id in addressed]
     return min(expiry, max(ends, default=_NEVER))
@@ -140,8 +144,13 @@ def _subkey_ends(certificate: pysequoia.Cert) -> dict[bytes, datetime]:
     return {key_id: end for _, key_id, end in sorted(bindings)}
 
 
-@lru_cache(maxsize=64)  # unlocking is slow by design
 def _signer(key: PrivateKey) -> pysequoia.PySigner:
+    """Unlocking is slow by design, but only it notices that the key has expired."""
+    return _signer_during(key, time.monotonic() // _SIGNER_SECS)
+
+
+@lru_cache(maxsize=64)
+def _signer_during(key: PrivateKey, _period: float) -> pysequoia.PySigner:
     return _unlock(_secret(key), key, pysequoia.Tsk.signer, "sign")
 
 

@@ -94,4 +94,6 @@ class SftpDestination(PoolSettings, SshSettings):
     def _needs_rename(cls, folder: str | None, info: ValidationInfo) -> str | None:
         if folder is not None and info.data.get("rename") is False:
             raise ValueError("cannot be used with rename: false")
+        if folder and folder.partition("/")[0] == "~":
+            raise ValueError("cannot start with ~; give it absolute, or relative to directory")
         return folder

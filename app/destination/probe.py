@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 
 from ..config.destination import SftpDestination
 from ..config.http_destination import AnyDestination, HttpDestination
-from ..errors import RemoteError
+from ..errors import Cause, RemoteError
 from ..remote import ssh
 from ..remote.base import MissingError, NoObserver
 from ..remote.sftp import Handle, SftpSession
@@ -55,7 +55,20 @@ class _Rehearsal:
         await self._land_in("")
         if await self._site.exists(self._session, ".") is False:
             raise self._site.with_remedy(MissingError("examining directory: file not found"), "")
+        if await self._is_on_two_disks():
+            raise RemoteError(
+                "no file can be renamed into directory, which is on another disk than "
+                "tempDirectory. Choose a tempDirectory on the same disk",
+                Cause.SERVER,
+            )
         return ["all in tempDirectory, so the move into directory is not proven"]
+
+    async def _is_on_two_disks(self) -> bool:
+        folders = map(self._site.remote, (".", self._settings.temp_directory or "."))
+        try:
+            return len({await self._session.disk_of(path) for path in folders}) > 1
+        except RemoteError:
+            return False
 
     async def _go_direct(self) -> list[str]:
         """Works in the deepest of the prefix's folders that exists, as it may make no others."""

@@ -140,6 +140,10 @@ class SftpSession:
         attributes = await self.call("stat", path, partial(self.client.stat, path))
         return _entry(path.rpartition("/")[2], attributes)
 
+    async def disk_of(self, path: str) -> int:
+        """The id of its file system. Few servers but OpenSSH tell."""
+        return (await self.call("stat", path, partial(self.client.statvfs, path))).fsid
+
     async def list(self, folder: str) -> AsyncIterator[Entry]:
         """The folder's entries. Links are not followed."""
         names = aiter(self.client.scandir(folder or "."))

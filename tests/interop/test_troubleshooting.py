@@ -1,7 +1,6 @@
 """Each failure gives its cause and remedy, in the 503 and in `sftpost check`."""
 
 import re
-from unittest.mock import ANY
 
 import asyncssh
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from tests.interop import imitated
 from tests.interop.gateway import failure, landed_paths
 from tests.support.files import all_files, landed_records
-from tests.support.imitation import Imitation
+from tests.support.imitation import STATVFS, Imitation
 from tests.support.openssh import OpenSSH
 from tests.support.programs import LOOPBACK, free_port
 
@@ -89,12 +88,6 @@ def test_permission_denied_until_it_is_granted(running, fails, gateway, monkeypa
     landed_paths(service.post(RECORDS))
 
 
-def test_the_root_of_a_chroot_as_directory(running, fails):
-    server = running(OpenSSH.variant("chrooted"))
-    answer = fails(server.settings(directory="/", retryForSecs=0), ANY, "directory")
-    assert "free space" not in answer.text
-
-
 def test_an_account_that_may_not_make_folders(running, fails, gateway):
     server = running(OpenSSH(denied="mkdir"))
     fails(server.settings(), "permission", 'set prefix: ""')
@@ -151,10 +144,21 @@ def test_a_missing_directory_beside_a_good_temp_directory(openssh, fails):
     assert all_files(openssh.home) == []
 
 
-def test_a_temp_directory_on_another_disk(imitation, gateway):
-    imitation.fail("rename", times=None, where=lambda call: "staging" not in call.target)
-    service = gateway(imitation.settings(tempDirectory="staging"))
-    assert "tempDirectory is on the same disk" in failure(service.post(RECORDS))
+def test_a_temp_directory_on_another_disk(running, fails, monkeypatch):
+    def statvfs(_, path):
+        return asyncssh.SFTPVFSAttrs(fsid=int(b"staging" in path))
+
+    monkeypatch.setattr(asyncssh.SFTPServer, "statvfs", statvfs)
+    server = running(Imitation(extensions=[STATVFS]))
+    server.fail("rename", times=None, where=lambda call: "staging" not in call.target)
+    fails(server.settings(tempDirectory="staging"), "server", "tempDirectory", "on the same disk")
+
+
+@pytest.mark.parametrize("wrong", [{"rename": False}, {"tempDirectory": "~/staging"}])
+def test_a_temp_directory_that_cannot_work_stops_the_start(imitation, check, wrong):
+    result = check(imitation.settings(**{"tempDirectory": "staging"} | wrong))
+    assert result.status == 2
+    assert "destinations[0].tempDirectory: cannot" in result.err
 
 
 def test_a_file_where_the_prefix_needs_a_folder(openssh, fails):

@@ -9,10 +9,11 @@ import zipfile
 
 import pytest
 
+from app import pgp
 from tests.interop.gateway import failure, landed_paths
 from tests.interop.gnupg import LONG_AGO
 from tests.support.files import all_files
-from tests.support.programs import require
+from tests.support.programs import require, wait_until
 from tests.support.service import ndjson
 
 BODY = ndjson([{"n": 1, "payee": "Zoë"}])
@@ -160,6 +161,7 @@ def subkey_revoked(gpg):
         (lambda gpg: gpg.new_key(subkey=None), "no usable encryption subkey"),
         (lambda gpg: gpg.new_key("rsa1024", "rsa1024"), "too weak"),
         (lambda gpg: gpg.new_key("rsa2048", "cv25519", "--cert-digest-algo", "SHA1"), "SHA-1"),
+        (lambda gpg: gpg.new_key("ed25519", "elg2048"), "ElGamal"),
     ],
 )
 def test_an_unusable_public_key_stops_the_start(imitation, check, gpg, make, words):
@@ -186,6 +188,14 @@ def test_an_unusable_signing_key_stops_the_start(imitation, check, gpg, key, mon
         assert "encrypt.signWith" in result.err
         assert words in result.err
         assert "not-the-phrase" not in result.err
+
+
+def test_a_signing_key_that_expires_while_in_use_is_noticed(gpg, monkeypatch):
+    monkeypatch.setattr(pgp, "_SIGNER_SECS", 0.1)
+    gpg.run("--quick-set-expire", key := gpg.new_key("ed25519", None, *LONG_AGO), "seconds=2")
+    signer = pgp.PrivateKey(gpg.secret(key)["file"].read_bytes())
+    with pytest.raises(pgp.PgpError, match="expired"):
+        wait_until(lambda: pgp.check_signing_key(signer))
 
 
 def test_a_key_file_is_read_anew_and_a_bad_one_lets_nothing_out(imitation, gateway, gpg, key):

@@ -15,6 +15,7 @@ from tests.support.programs import LOOPBACK, free_port
 FSYNC = "fsync@openssh.com"
 LIMITS = "limits@openssh.com"
 POSIX_RENAME = "posix-rename@openssh.com"
+STATVFS = "statvfs@openssh.com"
 
 
 class Imitation(Account, Hooks):

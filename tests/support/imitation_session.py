@@ -31,7 +31,7 @@ class _Protocol(SFTPServerHandler):
     def __init__(self, server, files, reader, writer):
         super().__init__(files, reader, writer, sftp_version=3)
         announced = [name.encode() for name in server.extensions]
-        self._extensions = [(name, b"1") for name in announced]
+        self._extensions = [(name, b"2" if b"statvfs" in name else b"1") for name in announced]
 
         async def limits(_handler, _packet):
             longest = max(server.max_read, server.max_write)
