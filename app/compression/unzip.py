@@ -10,7 +10,7 @@ from typing import IO
 from ..errors import MalformedError, UnsupportedError
 
 _STEP_BYTES = 2**20
-_DAMAGE = (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, ValueError)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, ValueError, OSError)
 
 
 def unzip(file: IO[bytes]) -> Iterator[bytes]:

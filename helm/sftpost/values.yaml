@@ -68,7 +68,7 @@ sources:
   persistence:
     existingClaim: ""
     storageClassName: "" # by default the cluster's
-    size: 1Gi
+    size: 10Gi # Parquet, zip and encrypted files are copied here while they are read
 
 # These two need the Prometheus Operator's resource types.
 serviceMonitor:

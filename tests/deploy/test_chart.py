@@ -259,6 +259,6 @@ def test_the_rendered_sources_pod_reads_its_source(start_pod, openssh):
     (openssh.home / "outbox/orders.ndjson").write_bytes(ndjson([{"n": 1}]))
     service = start_pod(SOURCES)
     assert service.post([{"n": 2}], headers=bearer("billing")).status_code == 403
-    wait_until(lambda: service.metric("sftpost_source_pending_bytes") == 0)
-    service.terminate()
+    wait_until(lambda: service.metric("sftpost_open_files") or landed_records(openssh.directory))
+    assert service.terminate() == 0
     assert landed_records(openssh.directory) == [{"n": 1}]
