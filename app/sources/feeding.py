@@ -66,6 +66,7 @@ class TooManyErrorsError(RefusedError):
 
 def describe(row: RejectedRow) -> str:
     place = f"line {row.line}" if row.line else f"record {row.record}" if row.record else ""
+    place = "" if row.cause.startswith(f"{place} ") else place
     places = filter(None, [place, row.field and f"field {row.field!r}"])
     return ": ".join(filter(None, [", ".join(places), row.cause]))
 
