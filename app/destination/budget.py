@@ -13,11 +13,13 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..config.values import MIB, show_size
+from ..config.values import KIB, MIB, show_size
 from ..errors import NoRoomError, SftpostError, TooLargeError
 
 WAITING_BYTES = 48 * MIB
 """What waiting callers may hold that the budget has no room for, such as their sockets' reads."""
+_SMALL_BYTES = 64 * KIB
+_KEPT_FOR_SMALL = 8 * MIB
 
 
 @dataclass(eq=False, slots=True)
@@ -84,7 +86,8 @@ class Budget:
         if self._closed:
             raise self._closed
         self._make_room()
-        if self._outside and self._outside + outside > WAITING_BYTES:
+        room = WAITING_BYTES - (_KEPT_FOR_SMALL if outside > _SMALL_BYTES else 0)
+        if self._outside and self._outside + outside > room:
             raise self._no_room()
         loop = asyncio.get_running_loop()
         waiter = _Waiter(lease, lease.size, size - lease.size, outside, loop.create_future())
@@ -94,12 +97,14 @@ class Budget:
             bisect.insort(self._holders, waiter, key=lambda holder: holder.lease.age)
         else:
             self._newcomers[waiter] = None
-        timer = loop.call_later(self._patience, lambda: self._give_up(waiter))
+        started = loop.time()
+        timer = loop.call_later(self._patience - lease.waited, lambda: self._give_up(waiter))
         try:
             self._serve()
             await waiter.granted
         finally:
             timer.cancel()
+            lease.waited += loop.time() - started
             self._give_up(waiter)
 
     def _serve(self) -> None:
@@ -158,6 +163,8 @@ class Lease:
     budget: Budget
     age: int
     size: int = 0
+    waited: float = 0.0
+    """Seconds, over all its waits for room."""
 
     def try_resize(self, size: int) -> bool:
         return self.budget.resize(self, size)

@@ -47,6 +47,24 @@ async def test_patience_ends_in_a_refusal():
     assert not budget.is_short
 
 
+async def test_a_batch_has_one_patience_for_all_its_waits(monkeypatch):
+    loop = asyncio.get_running_loop()
+    clock, skipped = loop.time, []
+    monkeypatch.setattr(loop, "time", lambda: clock() + sum(skipped))
+    budget = filled(patience=600)
+    lease = budget.lease()
+    first = await asking(lease, 1)
+    skipped.append(400)
+    budget.give_back(1)
+    await first
+
+    second = await asking(lease, 2)
+    skipped.append(400)
+
+    with pytest.raises(NoRoomError):
+        await asyncio.wait_for(second, 60)
+
+
 async def test_what_can_never_fit_does_not_wait():
     with pytest.raises(TooLargeError, match="never fit"):
         await filled().lease().resize(101)
@@ -87,6 +105,18 @@ async def test_what_waiting_callers_hold_outside_the_buffer_is_bounded():
         await budget.lease().resize(1, outside=1)
     budget.give_back(1)
     await first
+
+
+async def test_large_bodies_leave_small_ones_a_place_to_wait():
+    budget = filled()
+    large = [await asking(budget.lease(), 1, 2**19) for _ in range(100)]
+    small = await asking(budget.lease(), 1, 1000)
+
+    budget.give_back(100)
+
+    await small
+    outcomes = await asyncio.gather(*large, return_exceptions=True)
+    assert (outcomes[0], type(outcomes[-1])) == (None, NoRoomError)
 
 
 @pytest.mark.parametrize("seed", range(40))
