@@ -161,7 +161,7 @@ def subkey_revoked(gpg):
         (lambda gpg: gpg.new_key(subkey=None), "no usable encryption subkey"),
         (lambda gpg: gpg.new_key("rsa1024", "rsa1024"), "too weak"),
         (lambda gpg: gpg.new_key("rsa2048", "cv25519", "--cert-digest-algo", "SHA1"), "SHA-1"),
-        (lambda gpg: gpg.new_key("ed25519", "elg2048"), "ElGamal"),
+        (lambda gpg: gpg.new_key("ed25519", "elg1024"), "ElGamal"),
     ],
 )
 def test_an_unusable_public_key_stops_the_start(imitation, check, gpg, make, words):
