@@ -53,7 +53,8 @@ class Input:
         self._reading = reading
         self.label = given if path else "standard input"
         self.size = _size_of(path) if path else None
-        packed = PACKINGS.get(path.suffix.lower()) if path else None
+        # A record of bytes is the file as it is.
+        packed = PACKINGS.get(path.suffix.lower()) if path and reading.format != "bytes" else None
         self.name = (path.stem if packed else path.name) if path else "stdin"
         """Without its folder and the ending of its compression."""
         format_ = reading.format or (
@@ -64,8 +65,7 @@ class Input:
         if reading.csv and format_ not in ("csv", "tsv"):
             raise ConfigError(f"{self.label}: options for CSV need a .csv file or --format csv")
         self._format = format_
-        # A record of bytes is the file as it is.
-        self._packing = reading.packing or (format_ != "bytes" and packed) or "none"
+        self._packing = reading.packing or packed or "none"
         if self._packing == "zip" and self.size is None:
             raise ConfigError(f"{self.label}: a zip archive cannot be read from a pipe")
 
