@@ -4,10 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-import msgspec
-
-from ..errors import RefusedError
-from .batch import LONGEST_RECORD, MIB, Layout, too_long
+from .batch import LONGEST_RECORD, MIB, Layout
 from .lines import Document, JsonLines
 
 _ARRAY_OF_OBJECTS = re.compile(rb"\s*+\[\s*+\{")
@@ -36,24 +33,8 @@ def json_layout(text: Iterator[bytes], *, named_lines: bool) -> Layout:
 
 def _as_lines(array: Iterable[bytes]) -> Iterator[bytes]:
     from ..decoding.json_array import elements  # slow to load
+    from ..decoding.json_reader import one_a_line
 
-    held = count = 0
-
-    def bounded() -> Iterator[bytes]:
-        nonlocal held
-        for chunk in array:
-            # The parser looks for a cut only each time that its text has grown by half.
-            if (held := held + len(chunk)) > 3 * LONGEST_RECORD:
-                raise too_long(f"record {count + 1}", LONGEST_RECORD)
-            yield chunk
-
-    try:
-        for values in elements(bounded()):
-            held, count = 0, count + len(values)
-            lines = b"\n".join([*values, b""])
-            if lines.count(b"\n") > len(values):
-                lines = b"\n".join([*(msgspec.json.format(v, indent=-1) for v in values), b""])
-            yield lines
-    except RefusedError as error:
-        # The parser counts bytes from its last cut, which means nothing to the user.
-        raise type(error)(re.sub(r" \(byte \d+\)", "", str(error))) from None
+    # The parser looks for a cut only each time that its text has grown by half.
+    for values in elements(array, 3 * LONGEST_RECORD):
+        yield one_a_line(values)

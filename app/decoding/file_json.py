@@ -6,7 +6,6 @@ from itertools import chain
 
 import msgspec
 
-from ..errors import TooLargeError
 from ..records.lines import BLOCK_BYTES
 from . import file_lines, json_array, json_body
 from .blocks import as_utf8
@@ -46,19 +45,10 @@ def _lines(text: Iterable[bytes], reading: Reading) -> Iterator[Part]:
 
 
 def _array(text: Iterable[bytes], reading: Reading) -> Iterator[Part]:
-    held = count = 0
-
-    def bounded() -> Iterator[bytes]:
-        nonlocal held
-        for chunk in text:
-            if (held := held + len(chunk)) > MAX_WHOLE_BYTES:
-                limit = MAX_WHOLE_BYTES >> 20
-                raise TooLargeError(f"record {count + 1} is longer than {limit} MiB")
-            yield chunk
-
-    for values in json_array.elements(bounded()):
+    count = 0
+    for values in json_array.elements(text, MAX_WHOLE_BYTES):
         wanted = values[max(0, reading.start.count - count) :]
-        held, count = 0, count + len(values)
+        count += len(values)
         if wanted:
             reader = JsonReader(reading.options(), reading.prefix())
             reader.add_values(wanted)

@@ -6,18 +6,19 @@ from typing import cast
 
 import msgspec
 
+from ..errors import TooLargeError
 from ..records.lines import BLOCK_BYTES
 from .json_reader import JSON_FAULTS, refusal
 from .marks import separators
 
 _read_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _OPENING = re.compile(rb'\s*+\[\s*+\{\s*+("[^"]{0,64}"|)')
-_FAULT_OFFSET = re.compile(r"\(byte (\d+)\)")
+_FAULT_OFFSET = re.compile(r" \(byte (\d+)\)")
 _WINDOW = BLOCK_BYTES // 2
 
 
-def elements(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
-    """Yields the elements' text, a block at a time.
+def elements(chunks: Iterable[bytes], most_held: int | None = None) -> Iterator[list[bytes]]:
+    """Yields the elements' text, a block at a time. It gives up at `most_held` bytes uncut.
 
     The place to cut is a guess, which the parser then proves: the text before a comma parses as an
     array only if that comma is between two elements.
@@ -27,6 +28,10 @@ def elements(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
     count = 0
     for chunk in chunks:
         held += chunk
+        if most_held and len(held) > most_held:
+            raise TooLargeError(
+                f"is too long: no end within {most_held >> 20} MiB", record=count + 1
+            )
         while len(held) >= 2 * window:
             cut = _likely_boundary(held, window)
             found = _parse(bytes(held[:cut]) + b"]", count, guessed=True) if cut > 0 else None
@@ -57,4 +62,6 @@ def _parse(text: bytes, before: int, *, guessed: bool) -> list[bytes] | None:
         if guessed and located and offset >= len(text) - 1:
             return None
         record = before + sum(text[at] in b"[," for at in separators(text[:offset]))
+        if found and before:  # the offset counts from the last cut
+            error.args = (str(error).replace(found[0], ""),)
         raise refusal(error, record if located else None) from None

@@ -55,10 +55,7 @@ class JsonReader:
 
     def add_values(self, values: Sequence[bytes]) -> None:
         """Takes JSON values, which may span lines."""
-        block = b"\n".join([*values, b""])
-        if block.count(b"\n") > len(values):
-            block = b"\n".join([*map(_on_one_line, values), b""])
-        self.add_lines(block, values)
+        self.add_lines(one_a_line(values), values)
 
     def add_lines(self, block: bytes, sent: Sequence[bytes] | None = None) -> None:
         """Takes lines that each end in a line feed. `sent` is each as it arrived, if different."""
@@ -136,5 +133,8 @@ def _checked_marks(line: bytes) -> Marks:
         raise
 
 
-def _on_one_line(value: bytes) -> bytes:
-    return msgspec.json.format(value, indent=-1)
+def one_a_line(values: Sequence[bytes]) -> bytes:
+    block = b"\n".join([*values, b""])
+    if block.count(b"\n") == len(values):
+        return block
+    return b"\n".join([*(msgspec.json.format(value, indent=-1) for value in values), b""])

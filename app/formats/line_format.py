@@ -55,7 +55,7 @@ class LineFormat(Format[Lines]):
 
 
 def record_too_large(size: int) -> UnfitError:
-    return UnfitError(f"its {size} bytes do not fit in a file of maxObjectBytes")
+    return UnfitError(f"its {size} bytes do not fit in maxObjectBytes (for http, maxBatchBytes)")
 
 
 class LineEncoder:

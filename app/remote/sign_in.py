@@ -53,7 +53,9 @@ class Client(asyncssh.SSHClient):
         legacy: bool,
         tunnel: asyncssh.SSHClientConnection | None = None,
     ) -> asyncssh.SSHClientConnection:
-        os.environ.setdefault("USER", "sftpost")  # asyncssh needs one, even for a nameless UID
+        # asyncssh needs these, even for a nameless UID.
+        os.environ.setdefault("USER", "sftpost")
+        os.environ.setdefault("HOME", "/nonexistent")
         return await asyncssh.connect(
             *address,
             tunnel=tunnel,

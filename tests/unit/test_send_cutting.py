@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.client.csv_rows import CsvRows
-from app.client.json_array import JsonArray
+from app.client.json_text import json_layout
 from app.client.lines import JsonLines, TextLines
 from app.client.spans import Spans
 from app.decoding.media import decoder_for
@@ -60,8 +60,8 @@ def test_text_counts_blank_lines(lines, size):
 @given(st.lists(texts), st.sampled_from([None, 1]), sizes)
 def test_json_array(values, indent, size):
     records = [{"v": value} for value in values]
-    lines = [3 + 3 * index if indent else 2 for index in range(len(values))]
-    check(JsonArray(in_chunks("\n" + json.dumps(records, indent=indent))), size, records, lines)
+    text = iter(in_chunks("\n" + json.dumps(records, indent=indent)))
+    check(json_layout(text, named_lines=False), size, records, list(range(1, len(records) + 1)))
 
 
 @given(st.lists(st.none() | texts), st.sampled_from(["", "sep=,\r\n", "\r\n,\r\n"]), sizes)
@@ -87,14 +87,14 @@ def test_a_quote_inside_a_bare_cell_opens_nothing(size):
 
 
 @pytest.mark.parametrize("bad", [0, 5, 150_000])
-def test_a_fault_in_an_array_names_its_line(bad):
+def test_a_fault_in_an_array_names_its_record(bad):
     rows = [b'{"n": %d, "a": [1, 2]}' % n for n in range(150_010)]
     rows[bad] = b'{"n": oops}'
     data = b"[\n" + b",\n".join(rows) + b"]"
     chunks = [data[start : start + 2**20] for start in range(0, len(data), 2**20)]
 
-    with pytest.raises(MalformedError, match=f"^line {bad + 2}, record {bad + 1}: malformed"):
-        list(JsonArray(chunks).batches(lambda: 100_000))
+    with pytest.raises(MalformedError, match=f"^record {bad + 1}: malformed"):
+        list(json_layout(iter(chunks), named_lines=False).batches(lambda: 100_000))
 
 
 def test_an_endless_line_is_given_up():

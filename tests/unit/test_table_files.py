@@ -63,7 +63,7 @@ def test_full_files_are_given_before_the_end(kind):
 @pytest.mark.parametrize("big", ["x" * LIMIT, ["x" * 100] * 700], ids=["string", "list"])
 def test_a_record_too_large_for_a_file_is_refused_alone(kind, big):
     sent = [{"n": "1"}, {"n": "2", "big": big}, {"n": "3"}]
-    with pytest.raises(UnfitError, match=r"record 2: .* do not fit in a file of maxObjectBytes"):
+    with pytest.raises(UnfitError, match=r"record 2: .* do not fit in maxObjectBytes"):
         write_file(kind, sent, maxObjectBytes=LIMIT)
     file = write_file(kind, sent, maxObjectBytes=LIMIT, rejects=Rejects(1))
     assert [row["n"] for row in READERS[kind](file)] == ["1", "3"]
