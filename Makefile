@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench soak openapi pins
+.PHONY: run test lint bench simulate soak openapi pins
 
 run: .venv/.runtime ## land a sample batch on an embedded SFTP server
 	$(BIN)/sftpost demo $(ARGS)
@@ -17,6 +17,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev ## ARGS=--help lists the suites
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+simulate: .venv/.dev
+	$(BIN)/python -m tests.guarantees.simulation $(ARGS)
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.guarantees.soak --faults 500 $(ARGS)
