@@ -81,7 +81,7 @@ class Grammar:
             if match[1] is None or not end:
                 return
             text = data[start : end.start()]
-            breaks = count_lines(text)
+            breaks = count_lines(text) if b'"' in text else 0
             well_quoted = end.start() == match.end()
             if not well_quoted and (breaks or text.count(b'"') % 2):
                 raise self._lost(line, "has a quote that is not closed, or text after a quote")

@@ -103,6 +103,8 @@ def spaced(header: Row, dialect: Dialect, declared: Sequence[str]) -> Dialect:
 def _check_title(rows: Sequence[Row], width: int, dialect: Dialect) -> None:
     """Refuses a header above a wider table, or maxErrorCount could leave out all the real rows."""
     grammar = grammar_for(dialect)
+    if rows[-1].well_quoted and len(grammar.cells(rows[-1].text)) <= width:
+        return
     below = [(len(grammar.cells(row.text)), row.line) for row in rows[1:] if row.well_quoted]
     table = list(takewhile(lambda row: row[0] == below[-1][0], reversed(below)))
     is_table = len(table) > 2 or (width == 1 and len(table) >= min(2, len(below)))

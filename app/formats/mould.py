@@ -4,8 +4,10 @@ A mould may turn away records that would fit. It never takes one that would be r
 would need a wider type than its own.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from typing import Annotated, Any
 
 import msgspec
@@ -20,10 +22,11 @@ from .layout import Layout
 
 _INT64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 _WITHIN_DOUBLES = Meta(gt=-EXACT_INTEGERS, lt=EXACT_INTEGERS)
+_EMPTY_OBJECT = msgspec.defstruct("Empty", [], forbid_unknown_fields=True)
 _INFERRED: dict[pa.DataType, Any] = {
     pa.null(): None,
     pa.bool_(): bool,
-    pa.string(): str,
+    pa.string(): str | _EMPTY_OBJECT,
     pa.int64(): Annotated[int, _WITHIN_DOUBLES],
     pa.float64(): Annotated[float, _WITHIN_DOUBLES],
 }
@@ -45,15 +48,15 @@ class Mould:
                 check(records)
         except (ValueError, RecursionError):
             return False
-        # A repeated key loses its quotes on the way, and an empty object has no type.
-        again = _write_lines(records)
+        # A repeated key loses its quotes on the way.
         quotes = lines.count(b'"') + (lines.count(b"\\u0022") if b"\\" in lines else 0)
-        return quotes == again.count(b'"') and b"{}" not in again
+        return quotes == _write_lines(records).count(b'"')
 
 
 def inferred(layout: Layout) -> Mould:
     """Like the others, raises ValueError for a name that JSON must escape."""
-    return Mould(_type_of(layout.kind, (), layout.integers))
+    checks = [partial(_check_objects, way) for way in _ways_to_objects(layout.kind, ()) if way]
+    return Mould(_type_of(layout.kind, (), layout.integers), checks)
 
 
 def untyped(names: Iterable[str]) -> Mould:
@@ -82,6 +85,25 @@ def _check_texts(column: Column, field: str, records: list[Any]) -> None:
             raise ValueError
         elif column.type != "json":
             respell(_read_string(text) if text.startswith(b'"') else text.decode())
+
+
+def _ways_to_objects(kind: pa.DataType, way: Path) -> Iterator[Path]:
+    """A way has an attribute for each object, and None for each list."""
+    if pa.types.is_list(kind):
+        yield from _ways_to_objects(kind.value_type, (*way, None))
+    elif pa.types.is_struct(kind):
+        yield way
+        for index, field in enumerate(kind):
+            yield from _ways_to_objects(field.type, (*way, f"field{index}"))
+
+
+def _check_objects(way: Path, values: list[Any]) -> None:
+    """An object that is always empty would be text."""
+    for step in way:
+        inner = map(attrgetter(step), values) if step else chain.from_iterable(values)
+        values = [value for value in inner if value is not None and value is not UNSET]
+    if values and values.count(type(values[0])()) == len(values):
+        raise ValueError
 
 
 def _type_of(kind: pa.DataType, path: Path, large: frozenset[Path]) -> Any:

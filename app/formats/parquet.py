@@ -18,7 +18,7 @@ from .table_format import Block, TableFormat
 _DEFAULT_LEVELS = {"gzip": 3, "zstd": 1}
 _TYPES = StoredTypes({})
 _FILE_OVERHEAD, _COLUMN_OVERHEAD, _LEVEL_OVERHEAD = 1024, 160, 48
-_SAMPLE, _SAMPLE_CHUNKS, _MOSTLY = 4096, 4, 0.9
+_GLANCE, _SAMPLE, _SAMPLE_CHUNKS, _MOSTLY = 512, 4096, 4, 0.9
 
 
 class Parquet(TableFormat):
@@ -59,11 +59,16 @@ class Parquet(TableFormat):
 def _repetitive(rows: pa.ChunkedArray) -> list[str]:
     """The columns that are worth a dictionary. For any other it costs both time and space."""
     sample = rows[:_SAMPLE].chunks[:_SAMPLE_CHUNKS]
-    names = []
-    for path in survey(rows.type).leaves:
-        values = pa.concat_arrays([values_at(chunk, path)[:_SAMPLE] for chunk in sample])
-        if isinstance(values, pa.ExtensionArray):
-            values = values.storage
-        if len(values.unique()) - 1 <= _MOSTLY * (len(values) - values.null_count):
-            names.append(".".join("list.element" if step is None else step for step in path))
-    return names
+    return [
+        ".".join("list.element" if step is None else step for step in path)
+        for path in survey(rows.type).leaves
+        if _repeats(values_at(sample[0], path)[:_GLANCE])
+        or _repeats(pa.concat_arrays([values_at(chunk, path)[:_SAMPLE] for chunk in sample]))
+    ]
+
+
+def _repeats(values: pa.Array) -> bool:
+    if isinstance(values, pa.ExtensionArray):
+        values = values.storage
+    count = len(values) - values.null_count
+    return bool(count and len(values.unique()) - bool(values.null_count) <= _MOSTLY * count)

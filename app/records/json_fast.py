@@ -16,7 +16,6 @@ from .survey import Survey, survey, values_at
 
 _DATE_VALUE = re.compile(rb'"\d{4}-\d\d-\d\d[^"\\]*+"(?!\s*+:)')
 _SAMPLE_BYTES = 8192
-_FEW_PARTS = 4
 _ONE_BLOCK = pyarrow.json.ReadOptions(use_threads=False, block_size=8 * BLOCK_BYTES)
 
 
@@ -78,7 +77,7 @@ def _read(lines: bytes) -> Iterator[tuple[pa.Array, Survey]]:
         first, others = lines[:start], [lines[start:]]
     for chunk, found in _read(first):
         yield chunk, found
-    if count > _FEW_PARTS and lines.count(b"{") * len(found.leaves) <= MAX_CELLS:
+    if lines.count(b"{") * len(found.leaves) <= MAX_CELLS:
         with suppress(pa.ArrowInvalid):
             yield _parse(lines[len(first) :], found.kind), found
             return

@@ -50,7 +50,15 @@ def waits(kind, first, second, **options):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-@pytest.mark.parametrize("body", [USUAL, b'{"s": "\\"", "i": null}\n{"f": 2, "l": [null]}'])
+@pytest.mark.parametrize(
+    "body",
+    [
+        USUAL,
+        b"{}",
+        b'{"s": "\\"", "i": null}\n{"f": 2, "l": [null]}',
+        b'{"s":{},"o":{}}\n{"o":{"b":null}}',
+    ],
+)
 def test_a_batch_like_an_earlier_one_waits(kind, body):
     assert waits(kind, USUAL, body)
 
@@ -62,10 +70,9 @@ def test_a_batch_like_an_earlier_one_waits(kind, body):
         b'{"i":1,"i":2}',
         b'{"s":"\\u0022\\u0022","i":1,"i":2}',
         b'{"i":1,"new":2}',
-        b"{}",
         b'{"s":"%b"}' % (b"x," * 16_000),
     ],
-    ids=["repeated key", "and hidden quotes", "new field", "no field", "near maxObjectBytes"],
+    ids=["repeated key", "and hidden quotes", "new field", "near maxObjectBytes"],
 )
 def test_a_batch_that_needs_a_closer_look_does_not_wait(kind, body):
     assert not waits(kind, USUAL, body, maxObjectBytes="64 KiB")
@@ -83,6 +90,7 @@ def test_a_batch_that_needs_a_closer_look_does_not_wait(kind, body):
         '"o":{}',
         '"o":{"b":true,"b":false}',
         '"l":[1]',
+        '"l":[{},null]',
     ],
 )
 def test_a_batch_that_needs_another_type_does_not_wait(fields):
