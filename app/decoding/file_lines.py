@@ -1,6 +1,7 @@
 """Files with a record a line, or between delimiters: `ndjson`, `text` and escaped lines."""
 
 import codecs
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from .parts import Part, Reading, Spot
 from .text_window import TextWindow
 
 _PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"(\xb5/\xfd", b'\x04"M\x18', b"\xff\x06\x00\x00sNaPpY")
+_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*[]{]")
 _SPELLED = {**DELIMITERS, "\\t": "\t", "\\n": "\n", "\\r\\n": "\n", "\r\n": "\n"}
 
 
@@ -67,7 +69,7 @@ def read(chunks: Iterable[bytes], reading: Reading) -> Iterator[Part]:
             top, _ = text.peek(BLOCK_BYTES)
             text.skip(checked_bom(top))
             if not settings.delimiter:
-                _refuse_lone_returns(top.rstrip(), settings.format)
+                _require_lines(top.rstrip(), settings.format)
         while data := _whole_records(text, mark, line):
             if line <= skipped:
                 *passed, rest = data.split(mark, skipped - line + 1)
@@ -97,8 +99,10 @@ def checked_bom(top: bytes) -> int:
     return len(codecs.BOM_UTF8) if top.startswith(codecs.BOM_UTF8) else 0
 
 
-def _refuse_lone_returns(top: bytes, kind: str) -> None:
-    """Lines that end in CR alone would be taken for a single line."""
+def _require_lines(top: bytes, kind: str) -> None:
+    """Refuses files that would be split in the wrong places."""
+    if kind == "ndjson" and _ARRAY.match(top):
+        raise MalformedError("the file is a JSON array; set `format: json` on the source")
     if b"\n" not in top and (b"\r" if kind == "text" else b"}\r{") in top:
         remedy = 'set `delimiter: "\\r"` on the source' if kind == "text" else "save it with LF"
         raise MalformedError(f"the lines end in a carriage return alone; {remedy}")

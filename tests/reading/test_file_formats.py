@@ -99,6 +99,12 @@ def test_another_delimiter_is_read_when_named_and_else_reported():
         read("csv", data)
 
 
+def test_an_array_given_as_ndjson_names_the_right_format():
+    for array in (SAMPLES["json array"][1], f"[\n{json.dumps(PEOPLE[0])}\n]", "[]"):
+        with pytest.raises(MalformedError, match="format: json"):
+            read("ndjson", array.encode("utf-8-sig"), maxErrorCount=9)
+
+
 def test_lines_that_end_in_a_lone_carriage_return_are_not_one_record():
     for kind in ("text", "ndjson"):
         with pytest.raises(MalformedError, match="carriage return"):
@@ -145,11 +151,13 @@ def test_a_bad_record_is_located_and_the_others_are_kept(kind, data, spot):
     assert len(records_in([part])) == 2
 
 
-@pytest.mark.parametrize("kind", ["blob", "text", "ndjson", "csv", "json"])
-@pytest.mark.parametrize("opening", [b'{"a":"', b'[{"a":"'])
+@pytest.mark.parametrize(
+    ("kind", "opening"),
+    [("blob", b""), ("text", b""), ("csv", b""), ("ndjson", b"{"), ("json", b"{"), ("json", b'["')],
+)
 def test_a_record_past_the_limit_is_refused(kind, opening):
     with pytest.raises(TooLargeError, match="MiB"):
-        read(kind, (b"" if kind == "csv" else opening) + b"x" * (MAX_WHOLE_BYTES + 1))
+        read(kind, opening + b"x" * (MAX_WHOLE_BYTES + 1))
 
 
 @pytest.mark.parametrize("kind", ["json", "parquet", "avro"])
