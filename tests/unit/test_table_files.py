@@ -96,8 +96,14 @@ def test_columns_whose_names_alone_fill_a_file_are_refused(kind):
 def test_many_small_batches_make_a_parquet_file_as_small_as_one_batch_does():
     source = random.Random(1)
     sent = [{"n": n, "level": source.choice("abc"), "x": source.random()} for n in range(100_000)]
-    whole, gathered = write_file("parquet", sent), write_file("parquet", *in_batches(sent, 10))
-    assert len(gathered) <= 1.1 * len(whole)
+    output = output_for("parquet")
+    encoder = output.format.encoder()
+    pieces = [p for few in in_batches(sent, 10) for p in output.prepare(records_of(few), Rejects())]
+    assert not any(encoder.write(some) for some in in_batches(pieces, 20))
+    (gathered,) = encoder.finish()
+    whole = write_file("parquet", sent)
+    assert gathered.records == len(sent)
+    assert gathered.size <= 1.1 * len(whole)
 
 
 @all_formats

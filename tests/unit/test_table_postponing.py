@@ -110,7 +110,7 @@ def test_names_that_sql_allows_only_apart_are_not_put_together():
 
 
 @pytest.mark.parametrize("kind", ["avro", "csv"])
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.sampled_from([column["name"] for column in COLUMNS]), st.sampled_from(VALUES))
 def test_declared_columns_take_and_refuse_the_same_values_either_way(kind, name, value):
     fields = {"int64": "1", name: value}

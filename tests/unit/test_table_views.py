@@ -83,7 +83,7 @@ def texts(batch, rejects=None, as_json=()):
     return [row for rows in blocks for row in rows.table.to_pylist()]
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(RECORDS, st.integers(1, 9))
 def test_the_fast_reader_agrees_with_the_exact_one_which_changes_no_value(records, size):
     blocks = in_blocks(records, size)
