@@ -99,9 +99,12 @@ async def discover(
     patterns: Sequence[str],
     skipped_folders: Iterable[str] = (),
     wanted: Callable[[str], object] = bool,
+    *,
+    claims: bool = False,
 ) -> Listing:
+    """`claims` says that the source removes files, and so may have left some under a `CLAIM`."""
     await store.connect()
-    walk = _Walk(store, wanted)
+    walk = _Walk(store, wanted, claims=claims)
     for folder in skipped_folders:
         walk.skipped.add(await walk.identity(folder))
     for pattern in patterns:
@@ -116,11 +119,12 @@ class _Folder(NamedTuple):
 
 
 class _Walk:
-    def __init__(self, store: Store, wanted: Callable[[str], object]) -> None:
+    def __init__(self, store: Store, wanted: Callable[[str], object], *, claims: bool) -> None:
         self.listing = Listing()
         self.skipped: set[str] = set()
         self._store = store
         self._wanted = wanted
+        self._claims = claims
         self._homes: dict[str, str] = {}
         """The first path by which each folder was reached, which is the one its files get."""
 
@@ -140,10 +144,12 @@ class _Walk:
             top = await self._store.stat(root) if glob.accepts(glob.start) else None
             if top and top.kind is Kind.FILE:
                 self._take(root, top, found)
+                await self._add_claimed(root, found)
             else:
                 await self._walk(root, glob, found)
         except MissingError:
-            missing = True
+            await self._add_claimed(root, found)
+            missing = not found
         except RemoteError as error:
             self._note(root, error)
         if missing:
@@ -152,6 +158,18 @@ class _Walk:
             self.listing.unmatched.append(pattern)
         for file in sorted(found):
             self.listing.files.setdefault(file.path, file)
+
+    async def _add_claimed(self, path: str, found: list[File]) -> None:
+        """A path that names one file must also find that file under a claim."""
+        folder, name = posixpath.split(path)
+        glob = Glob([name])
+        try:
+            if self._claims:
+                _, unclear = await self._list(_Folder(folder, glob.start, 0), glob, found)
+                await self._examine(unclear, glob, found)
+        except RemoteError as error:
+            if concerns_server(error):
+                raise
 
     async def _walk(self, root: str, glob: Glob, found: list[File]) -> None:
         # Links come last, so that a folder goes by its own name if it has one here.

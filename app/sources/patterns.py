@@ -3,7 +3,8 @@
 import fnmatch
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import takewhile
 
 _ANY_DEPTH = "**"
@@ -18,7 +19,8 @@ class Glob:
 
     def __init__(self, parts: Sequence[str]) -> None:
         self._tests = [None if part == _ANY_DEPTH else _test(part) for part in parts] + [None]
-        self.start = self._with_skips([0])
+        self._with_skips = cache(self._add_skips)
+        self.start = self._with_skips((0,))
 
     def after(self, places: Places, name: str) -> Places:
         """Empty if neither this name nor anything below it can match."""
@@ -29,7 +31,7 @@ class Glob:
                 reached.append(place)
             elif test(name):
                 reached.append(place + 1)
-        return self._with_skips(reached)
+        return self._with_skips(tuple(reached))
 
     def accepts(self, places: Places) -> bool:
         return len(self._tests) - 1 in places
@@ -40,7 +42,8 @@ class Glob:
             places = self.after(places, name)
         return self.accepts(places)
 
-    def _with_skips(self, places: Iterable[int]) -> Places:
+    def _add_skips(self, places: tuple[int, ...]) -> Places:
+        """`**` may also stand for no folder at all."""
         every = set(places)
         for place, test in enumerate(self._tests[:-1]):
             if test is None and place in every:

@@ -2,8 +2,10 @@
 
 import asyncio
 
+from .discovery import Listing
 from .engine import Engine
 from .history import legible
+from .patterns import split
 from .runs import Run
 
 _ROUNDS = 10
@@ -28,7 +30,7 @@ class SingleRun:
             await engine.checkpoints.settle()
             listing, due = await engine.look(self._stillness, run)
             if first := self._left is None:
-                self._judge_emptiness()
+                self._judge_emptiness(listing)
             due = [file for file in due if self._left is None or file.path in self._left]
             self._left = {file.path for file in due}
             waits = {file.path: engine.wait_for(file, self._stillness) for file in due}
@@ -51,9 +53,12 @@ class SingleRun:
                 f"{legible(path)} keeps changing, so it waits for the next run"
             )
 
-    def _judge_emptiness(self) -> None:
+    def _judge_emptiness(self, listing: Listing) -> None:
         settings, warnings = self._engine.settings, self._engine.warnings
-        if settings.allow_empty or settings.control_files:
+        # Having nothing to load is normal, and a sender makes the control folder when it needs it.
+        loads = settings.control_files
+        idle = loads and set(listing.missing) <= {split(loads.directory)[0]}
+        if settings.allow_empty or idle:
             self._run.summary.warnings += warnings
         elif warnings:
             self._run.summary.error = (

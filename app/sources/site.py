@@ -27,7 +27,7 @@ async def list_files(store: Store, settings: SourceSettings) -> Listing:
     skipped = [settings.after_read.move_to] if isinstance(settings.after_read, MoveTo) else []
     chosen = settings.path_regex.search if settings.path_regex else bool
     if not (loads := settings.control_files):
-        return await discover(store, settings.paths, skipped, chosen)
+        return await discover(store, settings.paths, skipped, chosen, claims=settings.removes)
     # Control files come first: what they name was there before them, and so is listed.
     controls = await discover(store, [f"{loads.directory}/*"], skipped, is_control_file)
     if split(loads.directory)[0] not in (split(pattern)[0] for pattern in settings.paths):

@@ -109,10 +109,11 @@ class Tidier:
             else:
                 await self._store.remove(claimed.path)
         except RemoteError as error:
-            if claimed != file and not error.unanswered:
+            if error.unanswered or not await self._exists(claimed.path):
+                raise
+            if claimed != file:
                 await self._give_back(claimed, file)
-            error.args = (str(error).replace(claimed.path, file.path),)
-            raise
+            raise RemoteError(str(error).replace(claimed.path, file.path), error.cause) from None
 
     async def _give_back(self, claimed: File, file: File) -> None:
         if (mark := self._marks.get(claimed.path)) and not await self._exists(file.path):

@@ -20,6 +20,9 @@ KILLS = int(os.environ.get("CRASH_KILLS", "3"))
 class Partner:
     """Changes the files of one folder, and knows which lines must arrive."""
 
+    left_alone = 0.2
+    """The share of changes that add a file which is never touched again."""
+
     def __init__(self, rig, name, chance):
         self.rig, self.name, self.chance = rig, name, chance
         self.written = set()
@@ -33,6 +36,8 @@ class Partner:
 
     def act(self):
         name = f"{self.name}/file {self.chance.randrange(6)}"
+        if self.chance.random() < self.left_alone:
+            name = f"{self.name}/once {next(self._serials)}"
         actions = [self._append] * 5 + [self._replace, self._truncate, self._remove]
         action = self.chance.choice(actions) if (self.rig.folder / name).exists() else self._add
         with suppress(FileNotFoundError):
@@ -94,6 +99,8 @@ class Uploader(Partner):
 
 class Logger(Partner):
     """Stops in the middle of lines."""
+
+    left_alone = 0.02
 
     def _write(self, file, data):
         cut = self.chance.randrange(len(data))

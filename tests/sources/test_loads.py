@@ -102,6 +102,11 @@ async def test_data_waits_for_its_control_file_and_is_loaded_once(rig):
     assert ((await rig.pull(**loading(rig))).loads, ids(rig)) == ([], [1, 2])
 
 
+async def test_having_nothing_to_load_is_no_failure_but_a_missing_path_is(rig):
+    assert (await rig.pull(**loading(rig))).state == "succeeded"
+    assert "does not exist" in (await rig.pull(**loading(rig), paths=["/no/such/folder"])).error
+
+
 def test_each_bad_control_file_fails_alone_with_its_cause(rig):
     for name in ("in/a.csv", "in/b.csv", "secret.csv"):
         rig.put(name, GOOD)

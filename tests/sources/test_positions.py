@@ -124,10 +124,11 @@ async def test_a_file_replaced_by_its_like_before_the_receipt_is_read_again(rig,
     assert (rig.records, "a" in rig.left) == (numbered(2), False)
 
 
-async def test_a_file_replaced_just_as_it_is_removed_is_read_again(watched):
+@pytest.mark.parametrize("pattern", ["a.*", "a.ndjson"])
+async def test_a_file_replaced_just_as_it_is_removed_is_read_again(watched, pattern):
     watched.put("a.ndjson", numbered(1))
     watched.server.on("rename", lambda _: watched.put("a.ndjson", numbered(1, 1)))
-    settings = {"paths": [f"{watched.remote}/a.*"], "afterRead": "delete"}
+    settings = {"paths": [f"{watched.remote}/{pattern}"], "afterRead": "delete"}
     await watched.pull(**settings)
     run = await watched.pull(**settings)
     assert (watched.records, watched.left) == (numbered(2), [])
@@ -158,6 +159,14 @@ async def test_a_file_that_cannot_be_removed_is_reported_and_not_read_again(watc
     assert f"removing {watched.remote}/a: permission denied" in run.errors["a"]
     await watched.pull(afterRead="delete")
     assert (watched.records, watched.left) == (numbered(1), [])
+
+
+async def test_a_file_that_cannot_be_moved_is_reported_and_not_read_again(rig):
+    rig.put("a", numbered(1))
+    for _ in range(2):
+        run = await rig.pull(afterRead={"moveTo": "/no/such/folder"})
+        assert "it was delivered, but stays" in run.errors["a"]
+    assert (rig.records, rig.left) == (numbered(1), ["a"])
 
 
 @pytest.mark.parametrize("mode", ["watch", "tail"])
