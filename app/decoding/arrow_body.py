@@ -8,10 +8,9 @@ import pyarrow as pa
 from ..errors import MalformedError, TooLargeError
 from ..records.arrow_records import ArrowRecords
 from ..records.base import Records
-from ..records.nested import conform
 from ..records.rows import check_cells
 from .arrow_frames import unpacked_size
-from .arrow_types import Growth, plain_schema
+from .arrow_types import Growth, in_schema, plain_schema
 from .options import Options
 from .routing import by_prefix
 from .table_limits import check_names, max_bytes
@@ -40,7 +39,7 @@ def _read(reader: pa.RecordBatchReader, size: int, options: Options) -> ArrowRec
     while some := list(islice(batches, _JOINED_BATCHES)):
         count += sum(batch.num_rows for batch in some)
         if schema.names:
-            plain = [_cast(_cast(batch, coded), schema) for batch in some]
+            plain = [in_schema(in_schema(batch, coded), schema) for batch in some]
             joined.append(pa.concat_batches(plain) if len(plain) > 1 else plain[0])
     return ArrowRecords(pa.Table.from_batches(joined, schema), range(1, count + 1))
 
@@ -57,14 +56,6 @@ def _checked(reader: pa.RecordBatchReader, size: int, options: Options) -> Itera
         check_names(growth.names, options)
         batch.validate(full=True)
         yield batch
-
-
-def _cast(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    if batch.schema.equals(schema, check_metadata=True):
-        return batch
-    pairs = zip(batch.columns, schema.types, strict=True)
-    columns = [conform(column, kind, safe=True) for column, kind in pairs]
-    return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 def _check_size(size: int, options: Options) -> None:

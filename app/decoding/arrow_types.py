@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from ..errors import TooLargeError, UnfitError
+from ..records.nested import conform
 from ..records.remembered import remembered
 from ..records.rows import MAX_DEPTH, check_columns, count_leaves
 
@@ -126,3 +127,11 @@ def _view_lengths(views: pa.Array) -> pa.Array:
     words = pa.Array.from_buffers(pa.uint32(), 4 * len(views), [None, views.buffers()[1]])
     lengths = pc.list_element(pa.FixedSizeListArray.from_arrays(words, 4), 0).cast(pa.int64())
     return pc.if_else(views.is_valid(), lengths, pa.scalar(0, pa.int64()))
+
+
+def in_schema(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    if batch.schema.equals(schema, check_metadata=True):
+        return batch
+    pairs = zip(batch.columns, schema.types, strict=True)
+    columns = [conform(column, kind, safe=True) for column, kind in pairs]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from ..errors import MalformedError
 from ..records.lines import BLOCK_BYTES
-from .arrow_types import plain_schema
+from .arrow_types import in_schema, plain_schema
 from .parts import Part, Reading
 from .streams import spooled
 
@@ -35,7 +35,7 @@ def _tables(file: IO[bytes]) -> Iterator[pa.Table]:
             rows = max(1, min(_MOST_ROWS, 2 * BLOCK_BYTES // max(1, row_bytes)))
             for batch in parquet.iter_batches(rows, [group], use_threads=False):
                 batch.validate(full=True)
-                yield pa.table(batch).cast(schema)
+                yield pa.table(in_schema(batch, schema))
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         reason = str(error).partition("\n")[0]
         raise MalformedError(f"the file is not valid Parquet: {reason}") from None

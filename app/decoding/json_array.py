@@ -8,12 +8,11 @@ import msgspec
 
 from ..errors import TooLargeError
 from ..records.lines import BLOCK_BYTES
-from .json_reader import JSON_FAULTS, refusal
+from .json_reader import FAULT_OFFSET, JSON_FAULTS, fault_offset, refusal
 from .marks import separators
 
 _read_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _OPENING = re.compile(rb'\s*+\[\s*+\{\s*+("[^"]{0,64}"|)')
-_FAULT_OFFSET = re.compile(r" \(byte (\d+)\)")
 _WINDOW = BLOCK_BYTES // 2
 
 
@@ -56,12 +55,12 @@ def _parse(text: bytes, before: int, *, guessed: bool) -> list[bytes] | None:
     try:
         return cast("list[bytes]", _read_array(text))  # a Raw serves wherever a buffer does
     except JSON_FAULTS as error:
-        found = _FAULT_OFFSET.search(str(error))
-        offset = int(found[1]) if found else len(text)
+        offset = fault_offset(error, text)
         located = isinstance(error, msgspec.DecodeError)
         if guessed and located and offset >= len(text) - 1:
             return None
         record = before + sum(text[at] in b"[," for at in separators(text[:offset]))
-        if found and before:  # the offset counts from the last cut
-            error.args = (str(error).replace(found[0], ""),)
-        raise refusal(error, record if located else None) from None
+        refused = refusal(error, record if located else None, text)
+        if before:  # the offset counts from the last cut
+            refused.reason = FAULT_OFFSET.sub("", refused.reason)
+        raise refused from None

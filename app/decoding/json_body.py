@@ -40,7 +40,7 @@ def decode(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
     except JSON_FAULTS as error:
         if "trailing characters" in str(error):
             return ndjson.decode_utf8([body], options)
-        raise refusal(error, None if b'"records"' in body else 1) from None
+        raise refusal(error, None if b'"records"' in body else 1, body) from None
     if envelope:
         prefix = prefix_of(envelope.route, envelope.dotted, options.prefix)
         return _decode_array(memoryview(envelope.records), options, prefix)

@@ -1,6 +1,7 @@
 """Checks JSON records and gathers them by prefix, passing their bytes through."""
 
 import io
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,20 +18,26 @@ from .options import Options
 
 JSON_FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
+FAULT_OFFSET = re.compile(r" \(byte (\d+)\)")
+
+_HABITS = [
+    ((b"NaN", b"Infinity"), "JSON has no NaN or Infinity; send null or a string"),
+    ((b"//", b"/*", b"#"), "JSON has no comments"),
+    ((b"'",), "strings need double quotes"),
+]
 _read_marks = msgspec.json.Decoder(Marks).decode
 
 
-def refusal(error: Exception, record: int | None) -> RefusedError:
-    """Words one of `JSON_FAULTS` for the caller."""
+def refusal(error: Exception, record: int | None, text: bytes = b"") -> RefusedError:
+    """Words one of `JSON_FAULTS` for the caller. `text` is what was being parsed."""
     refused: RefusedError
     if isinstance(error, RecursionError):
         refused = TooLargeError("the JSON nests too deeply; 200 levels are always accepted")
     elif isinstance(error, UnicodeDecodeError):
         refused = not_utf8(error)
     elif not isinstance(error, msgspec.ValidationError):
-        refused = MalformedError(
-            f"malformed JSON: {str(error).removeprefix('JSON is malformed: ')}"
-        )
+        fault = str(error).removeprefix("JSON is malformed: ")
+        refused = MalformedError(f"malformed JSON: {fault}{_likely_cause(error, text)}")
     elif "__destination" in str(error):
         reason = 'the prefix must be a string, as in {"__destination": {"prefix": "a/"}}'
         refused = UnfitError(reason, field="__destination.prefix")
@@ -38,6 +45,20 @@ def refusal(error: Exception, record: int | None) -> RefusedError:
         refused = UnfitError(f"must be a JSON object, not {str(error).rpartition('got ')[2]}")
     refused.record = record
     return refused
+
+
+def fault_offset(error: Exception, text: bytes) -> int:
+    found = FAULT_OFFSET.search(str(error))
+    return int(found[1]) if found else len(text)
+
+
+def _likely_cause(error: Exception, text: bytes) -> str:
+    at = fault_offset(error, text)
+    if at == len(text) and text.endswith(b"\n") and text.count(b"\n") == 1:
+        return "; a line must hold a whole record, so send other JSON as application/json"
+    if text[:at].rstrip(b"{").endswith(b"\r"):
+        return "; lines must end in LF or CRLF, not in CR alone"
+    return next((f"; {cause}" for start, cause in _HABITS if text.startswith(start, at)), "")
 
 
 class JsonReader:
@@ -92,7 +113,7 @@ class JsonReader:
             try:
                 marks.append(_checked_marks(line))
             except JSON_FAULTS as error:
-                self._options.rejects.add(refusal(error, self.count))
+                self._options.rejects.add(refusal(error, self.count, line))
             else:
                 kept.append(index)
                 numbers.append(self.count)
