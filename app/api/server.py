@@ -17,7 +17,7 @@ from ..errors import SftpostError
 from ..runtime import Runtime
 from .app import create_app
 from .connection import Connection, Http, Intake
-from .memory import share_one_heap
+from .memory import Heap
 
 _BACKLOG = 8192
 _TICKS_A_SECOND = 10
@@ -37,7 +37,7 @@ def listen(host: str, port: int) -> Iterator[socket.socket]:
 
 class Server(uvicorn.Server):
     def __init__(self, runtime: Runtime) -> None:
-        share_one_heap()
+        self._heap = Heap([destination.budget for destination in runtime.destinations.values()])
         self._runtime = runtime
         config = uvicorn.Config(
             create_app(runtime),
@@ -60,6 +60,7 @@ class Server(uvicorn.Server):
         gc.freeze()  # what start-up made lives for ever, and need not be scanned again
 
     async def on_tick(self, counter: int) -> bool:
+        self._heap.trim_if_crowded()
         if counter % _TICKS_A_SECOND == 0:
             now = asyncio.get_running_loop().time()
             for connection in list(self.server_state.connections):
