@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections.abc import Mapping
 
+from .. import __version__
 from ..config.reading import FileSettings
 from ..config.source import AnySource
 from .checkpoints import Checkpoints
@@ -131,7 +132,8 @@ class Engine:
 
 
 def _digest(settings: AnySource, outlets: Mapping[str, Outlet]) -> str:
-    """Changes with any setting that could cure a failed file."""
+    """Changes with any setting, key or release that could cure a failed file."""
     parts = [getattr(settings, name) for name in (*FileSettings.model_fields, "control_files")]
-    parts += [outlet.settings for outlet in outlets.values()]
+    parts += [settings.decrypt.private_key.read_bytes()] if settings.decrypt else []
+    parts += [__version__, *(outlet.settings for outlet in outlets.values())]
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()

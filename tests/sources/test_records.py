@@ -11,7 +11,7 @@ import pytest
 
 from app.config.load import parse
 from app.errors import ConfigError
-from app.runtime import Runtime
+from app.runtime import Runtime, load_config
 from app.sources.patterns import split
 from tests.sources.rig import Rig, numbered
 from tests.support.files import read_bytes, visible_files
@@ -172,6 +172,16 @@ async def test_a_path_filter_and_links_choose_each_file_once(rig):
 def test_globs(pattern, root, matched, passed):
     found, glob = split(pattern)
     assert (found, [path for path in matched + passed if glob.matches(path)]) == (root, matched)
+
+
+def test_keys_and_the_delimiter_are_checked_at_the_start(rig, tmp_path):
+    (tmp_path / "key").write_text("not a key")
+    key = {"file": str(tmp_path / "key")}
+    path = rig.config_file(format="csv", delimiter='"', privateKey=key, decrypt={"privateKey": key})
+    with pytest.raises(ConfigError) as caught:
+        load_config(path)
+    places = {fault.partition(":")[0].removeprefix("sources[0].") for fault in caught.value.faults}
+    assert places == {"decrypt.privateKey", "privateKey", "delimiter"}
 
 
 @pytest.mark.parametrize(
