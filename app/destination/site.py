@@ -1,6 +1,7 @@
 """Where a destination's files go on the server, and how its folders come to exist."""
 
 import posixpath
+import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -17,6 +18,8 @@ PERMISSION_REMEDY = (
 )
 _STAGING_REMEDY = "Check that the user may create and rename files in tempDirectory"
 _NO_FOLDERS_REMEDY = 'If the account may not make folders, set prefix: ""'
+_ANOTHER_ROOT = re.compile(r"~|[A-Za-z]:")
+"""At the start of a path, ProFTPD reads `~name` as that user's home, and Windows `C:` as a disk."""
 
 
 class Site:
@@ -38,6 +41,8 @@ class Site:
         return "If the server cannot rename, set rename: false"
 
     def remote(self, path: str) -> str:
+        if not self._directory and _ANOTHER_ROOT.match(path):
+            return f"./{path}"
         return posixpath.join(self._directory, path)
 
     def temporary(self, path: str) -> str:

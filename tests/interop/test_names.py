@@ -12,6 +12,7 @@ from tests.interop.imitated import DropBox
 from tests.support.files import all_files, read_records, visible_files
 from tests.support.imitation import Imitation
 from tests.support.openssh import OpenSSH
+from tests.support.other_servers import ProFTPD
 from tests.support.service import ndjson
 
 ONE, TWO = [{"n": 1}], [{"n": 2}]
@@ -41,6 +42,16 @@ def test_a_name_is_taken_as_it_is_and_follows_the_prefix(imitation, gateway):
     for name in ("Löhne 100% *.CSV", "no-ending", "x" * 227):
         assert landed_paths(service.post(ONE, name=name, prefix="out/")) == [f"out/{name}"]
         assert (imitation.directory / "out" / name).read_bytes() == b'{"n": 1}\n'
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_prefix_cannot_name_a_home_folder(running, gateway, layout):
+    server = running(ProFTPD())
+    service = gateway(server.settings(directory=None, **NAMED, **LAYOUTS[layout]))
+    for prefix in ("~/", f"~{server.username}/inbox/", "C:/"):
+        (path,) = landed_paths(service.post(ONE, name=NAME, prefix=prefix))
+        assert read_records(server.home / path) == ONE
+    assert all_files(server.directory) == []
 
 
 def test_a_bad_name_is_refused_and_nothing_is_written(imitation, gateway):
