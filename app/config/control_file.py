@@ -13,7 +13,7 @@ from pydantic import (
 
 from .. import paths
 from .credentials import Credential, CredentialError
-from .values import Settings
+from .values import Settings, made_of
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _PLACEHOLDERS = ("name", "path", "records", "bytes", "sha256", "recordType")
@@ -46,6 +46,7 @@ def _value(given: Any, info: ValidationInfo) -> str | BaseModel:
     return text
 
 
+Key = Annotated[str, Field(pattern=r"^[^=\x00-\x1f]+$"), made_of("one line of text without =")]
 Value = Annotated[
     str | SecretValue, PlainValidator(_value, json_schema_input_type=str | int | SecretValue)
 ]
@@ -54,9 +55,13 @@ Value = Annotated[
 class ControlFile(Settings):
     directory: str | None = None
     """Its folder, under the destination's directory. By default, the data file's folder."""
-    extension: Annotated[str, Field(pattern=r"^\.[A-Za-z0-9._-]{1,31}$")] = ".ctl"
+    extension: Annotated[
+        str,
+        Field(pattern=r"^\.[A-Za-z0-9._-]{1,31}$"),
+        made_of("a dot, then up to 31 letters, digits and _.-, as in .ctl"),
+    ] = ".ctl"
     """Appended to the data file's name."""
-    lines: dict[Annotated[str, Field(pattern=r"^[^=\x00-\x1f]+$")], Value] = {}
+    lines: dict[Key, Value] = {}
     """Written in order as key=value. With none, the file is an empty marker."""
 
     @field_validator("directory")

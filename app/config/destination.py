@@ -12,6 +12,8 @@ from .ssh import SshSettings
 from .values import MIB, TIB, Id, Size, Text, between
 
 DEFAULT_HOLD_SECS = 3.0
+_LONGEST_NAME = paths.ID_LENGTH + 33 + 32
+"""With the longest `extension`, and a control file's after it."""
 
 
 class PoolSettings(OutputSettings):
@@ -58,7 +60,7 @@ class PoolSettings(OutputSettings):
     def _usable_prefix(cls, prefix: str) -> str:
         if re.search(r"%(?![YmdHM])", prefix):
             raise ValueError("may hold no % but %Y, %m, %d, %H and %M")
-        if fault := paths.prefix_fault(re.sub("%.", "00", prefix), paths.ID_LENGTH):
+        if fault := paths.prefix_fault(paths.fill_in_time(prefix), _LONGEST_NAME):
             raise ValueError(fault)
         return prefix
 

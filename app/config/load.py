@@ -1,6 +1,8 @@
 """Reads a configuration file, and turns everything wrong with it into one list."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,11 @@ _WORDING = {
     "model_attributes_type": "must be a map of settings",
     "string_type": "must be text; put it in quotes",
     "union_tag_not_found": "needs a type",
+    "union_tag_invalid": "type must be one of {expected_tags}",
+    "too_short": "needs at least {min_length} entry",
 }
+_MISREAD_VALUE = re.compile("cannot start|alias|anchor|tag|escape|indicator")
+"""PyYAML's complaints about a value's first character or backslash, which quote the value."""
 
 
 def load(path: Path) -> Config:
@@ -51,9 +57,9 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_plain_int(self, node: yaml.ScalarNode) -> int | str:
-        """YAML would read the code 0123 as 83, and the time 12:30 as 750."""
+        """YAML would read the code 0123 as 83, 2027_01 as 202701, and the time 12:30 as 750."""
         number = self.construct_yaml_int(node)
-        return number if str(number) == node.value.replace("_", "") else str(node.value)
+        return number if str(number) == node.value else str(node.value)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_plain_int)
@@ -64,7 +70,7 @@ def _read(path: Path) -> Any:
     try:
         content = path.read_bytes()
         if path.suffix.lower() == ".json":
-            return json.loads(content)
+            return json.loads(content, object_pairs_hook=lambda pairs: _each_once(pairs, path))
         return yaml.load(content, _Loader)  # noqa: S506 - a SafeLoader
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
@@ -72,18 +78,35 @@ def _read(path: Path) -> Any:
         raise ConfigError(f"{path}, line {error.lineno}: {error.msg}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "; put the value in quotes" if "cannot start" in str(error.problem) else ""
-        raise ConfigError(f"{path}, line {line}: {error.problem}{hint}") from None
+        raise ConfigError(f"{path}, line {line}: {_yaml_fault(str(error.problem))}") from None
     except (yaml.YAMLError, ValueError):
         raise ConfigError(f"{path}: is not YAML or JSON in UTF-8") from None
+
+
+def _each_once(pairs: list[tuple[str, Any]], path: Path) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ConfigError(*(f"{path}: {key} is set twice" for key in repeated))
+    return dict(pairs)
+
+
+def _yaml_fault(problem: str) -> str:
+    if "'\\t' that cannot start" in problem:
+        return "has a tab; indent with spaces"
+    if _MISREAD_VALUE.search(problem) and not problem.endswith("is set twice"):
+        return (
+            "a backslash, or a sign such as *, ! or % at the start of a value, means something "
+            "in YAML; put the value in quotes ('...'), or correct the alias"
+        )
+    return problem
 
 
 def _describe(fault: ErrorDetails, document: Any, loading: Loading) -> str:
     if fault["type"] == "extra_forbidden":
         message = f"unknown setting; {loading.hints.get(str(fault['loc'][-1]), 'remove it')}"
+    elif fault["type"] in _WORDING:
+        message = _WORDING[fault["type"]].format_map(fault.get("ctx", {}))
     else:
-        plain = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
-        message = _WORDING.get(fault["type"], plain)
+        message = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
     place = _place(fault["loc"], document)
     return f"{place}: {message}" if place else message
 

@@ -7,10 +7,13 @@ from pydantic import Field, ValidationInfo, field_validator
 from .columns import ColumnRules
 from .credentials import Credential
 from .csv import CsvOptions
-from .values import GIB, KIB, MIB, Settings, Size, Text, between
+from .values import GIB, KIB, MIB, Settings, Size, Text, between, made_of
 
 FormatName = Literal["ndjson", "json", "parquet", "avro", "csv", "text", "bytes"]
 CompressionName = Literal["none", "gzip", "snappy", "lz4", "zstd", "zip"]
+Extension = Annotated[
+    str, Field(pattern=r"^[A-Za-z0-9._-]{0,32}$"), made_of("up to 32 letters, digits and _.-")
+]
 
 _LEVELS = {"gzip": (1, 9), "zip": (1, 9), "lz4": (0, 12), "zstd": (1, 19)}
 _NOT_INSIDE = {"parquet": {"zip"}, "avro": {"zip", "lz4"}}
@@ -47,7 +50,7 @@ class OutputSettings(ColumnRules):
     """Trades speed for size: gzip and zip 1 to 9, lz4 0 to 12, zstd 1 to 19."""
     encrypt: Encryption | None = None
     """Encrypts each file with OpenPGP, after compression."""
-    extension: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{0,32}$")] | None = None
+    extension: Extension | None = None
     """Replaces the usual ending of file names."""
     max_object_bytes: Annotated[Size, between(64 * KIB, 64 * GIB, size=True)] = 64 * MIB
     """The largest file, as stored."""

@@ -34,6 +34,14 @@ class Token(Settings):
     def _unlimited(self) -> bool:
         return self.destinations is None and self.sources is None
 
+    @field_validator("destinations", "sources")
+    @classmethod
+    def _not_left_blank(cls, names: list[str] | None) -> list[str]:
+        """Taking the last entry off a YAML list must not give the token everything."""
+        if names is None:
+            raise ValueError("is blank; list names, write [] for none, or remove the setting")
+        return names
+
     @field_validator("prefix")
     @classmethod
     def _whole_folders(cls, prefix: str) -> str:
@@ -68,6 +76,7 @@ class Config(Settings):
         faults = [] if ids else ["destinations: must list at least one destination"]
         faults += _repeated("destinations", "id", ids)
         faults += _repeated("tokens", "name", [token.name for token in self.tokens])
+        faults += _shared_secrets(self.tokens)
         sources = [source.id for source in self.sources]
         faults += _repeated("sources", "id", sources)
         for index, source in enumerate(self.sources):
@@ -87,6 +96,16 @@ def _repeated(section: str, key: str, names: list[str]) -> list[str]:
         f"{section}[{index}].{key}: {name} is used twice"
         for index, name in enumerate(names)
         if name in names[:index]
+    ]
+
+
+def _shared_secrets(tokens: list[Token]) -> list[str]:
+    """The second caller would pass for the first, and write under its prefix."""
+    secrets = [token.token.read_bytes().strip() for token in tokens]
+    return [
+        f"tokens[{index}].token: holds the same secret as tokens[{first}]; each needs its own"
+        for index, first in enumerate(map(secrets.index, secrets))
+        if first != index
     ]
 
 

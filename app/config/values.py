@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     WithJsonSchema,
+    WrapValidator,
     model_validator,
 )
 from pydantic.alias_generators import to_camel
@@ -77,21 +79,40 @@ def _parse_size(given: object) -> int:
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
+def made_of(characters: str) -> WrapValidator:
+    """Says in words what the `pattern` before it allows."""
+
+    def check(given: object, read: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return read(given)
+        except ValidationError:
+            if isinstance(given, str):
+                raise ValueError(f"must be {characters}") from None
+            raise
+
+    return WrapValidator(check)
+
+
 Size = Annotated[int, BeforeValidator(_parse_size), WithJsonSchema({"type": ["integer", "string"]})]
-Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$")]
+Id = Annotated[
+    str,
+    Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$"),
+    made_of("up to 128 letters, digits and _.-, starting with a letter or digit"),
+]
 Text = Annotated[str, Field(min_length=1)]
 
 
-def between(low: float, high: float, *, size: bool = False) -> AfterValidator:
+def between(low: float, high: float, *, size: bool = False) -> WrapValidator:
     """A range whose error names both ends."""
     ends = [show_size(int(end)) if size else f"{end}" for end in (low, high)]
 
-    def check(value: float) -> float:
-        if not low <= value <= high:
+    def check(given: object, read: ValidatorFunctionWrapHandler) -> object:
+        value = read(given)
+        if isinstance(given, bool) or not low <= value <= high:  # pydantic reads `yes` as 1
             raise ValueError(f"must be from {ends[0]} to {ends[1]}")
         return value
 
-    return AfterValidator(check)
+    return WrapValidator(check)
 
 
 Port = Annotated[int, between(1, 65535)]

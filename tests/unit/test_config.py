@@ -75,6 +75,12 @@ def test_sizes(text, size):
         ("stallAfterSecs", 14, "from 15 to 120"),
         ("fileIntervalSecs", 4, "from 5 to 3600"),
         ("holdSecs", -1, "from 0 to 3600"),
+        ("maxErrorCount", True, "from 0 to 1000000"),
+        ("id", "partner inbox", "letters, digits"),
+        ("id", 7, "quotes"),
+        ("extension", "a/b", "letters, digits"),
+        ("columns", [], "at least 1 entry"),
+        ("prefix", "x" * 190, "too long"),
         ("format", "xml", "'ndjson'"),
         ("prefix", "%S/", "%Y"),
         ("prefix", "/in/", "starts with /"),
@@ -134,6 +140,37 @@ def test_a_token_must_name_known_destinations():
     assert fault.startswith("tokens[0].destinations: partnr")
 
 
+def test_a_list_left_blank_does_not_give_a_token_everything():
+    token = {"name": "billing", "token": "PARTNER_PASSWORD", "destinations": None}
+    (fault,) = faults({"tokens": [token]})
+    assert fault.startswith("tokens[0].destinations: is blank")
+
+
+def test_two_tokens_cannot_share_a_secret():
+    tokens = [{"name": name, "token": "PARTNER_PASSWORD", "prefix": f"{name}/"} for name in "ab"]
+    assert faults({"tokens": tokens}) == (
+        "tokens[1].token: holds the same secret as tokens[0]; each needs its own",
+    )
+
+
+def test_an_unknown_type_is_told_the_known_ones():
+    assert faults(type="SFTP") == ("destinations[0]: type must be one of 'sftp', 'http'",)
+
+
+def test_a_json_file_cannot_set_a_name_twice(tmp_path):
+    (tmp_path / "config.json").write_text('{"tokens": [{"name": "a"}], "tokens": []}')
+    with pytest.raises(ConfigError, match="tokens is set twice"):
+        load(tmp_path / "config.json")
+
+
+@pytest.mark.parametrize("code", ["0123", "12:30", "20270103_001"])
+def test_a_code_that_yaml_takes_for_a_number_keeps_its_spelling(tmp_path, code):
+    settings = {**DESTINATION, "controlFile": {"lines": {"run": "CODE"}}}
+    text = json.dumps({"destinations": [settings]}).replace('"CODE"', code)
+    (tmp_path / "config.yaml").write_text(text)
+    assert load(tmp_path / "config.yaml").destinations[0].control_file.lines == {"run": code}
+
+
 @pytest.mark.parametrize("name", ["config.json", "config.yaml"])
 def test_a_file_with_a_bom_and_crlf_loads(tmp_path, name):
     text = json.dumps({"destinations": [DESTINATION]}, indent=2).replace("\n", "\r\n")
@@ -147,6 +184,10 @@ def test_a_file_with_a_bom_and_crlf_loads(tmp_path, name):
         ("auth: none\nauth: none\n", "line 2: auth is set twice"),
         ("a:\n  prefix: %Y/\n", "put the value in quotes"),
         ("password: [hunter2\n", "line 2"),
+        ("password: *hunter2\n", "line 1: .* put the value in quotes"),
+        ("password: !hunter2\n", "line 1: .* put the value in quotes"),
+        ("password: !hunter2!x\n", "line 1: .* put the value in quotes"),
+        ("a:\n\tport: 22\n", "line 2: has a tab"),
         ("", "must be a map"),
     ],
 )
