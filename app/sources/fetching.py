@@ -133,13 +133,20 @@ async def ahead(
 ) -> AsyncGenerator[tuple[File, "asyncio.Task[T]"], None]:
     """Each file in turn, with a task that fetches it. Those of the next files are running."""
     started: deque[tuple[File, asyncio.Task[T]]] = deque()
-    held = 0
+    # One at a time means that nothing is fetched while a large file streams.
+    most = at_once if at_once == 1 else 4 * at_once
+    held, turns = 0, asyncio.Semaphore(at_once)
+
+    async def in_turn(file: File) -> T:
+        async with turns:
+            return await fetch(file)
+
     try:
         for file in files:
-            while started and (len(started) >= at_once or held + _cost(file) > AHEAD_BYTES):
+            while started and (len(started) >= most or held + _cost(file) > AHEAD_BYTES):
                 yield started[0]
                 held -= _cost(started.popleft()[0])
-            started.append((file, asyncio.create_task(fetch(file))))
+            started.append((file, asyncio.create_task(in_turn(file))))
             held += _cost(file)
         while started:
             yield started[0]
