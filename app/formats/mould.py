@@ -38,7 +38,7 @@ _write_lines = msgspec.json.Encoder().encode_lines
 class Mould:
     def __init__(self, record: type, checks: Sequence[Callable[[list[Any]], None]] = ()) -> None:
         """Each of `checks` raises ValueError for records that do not fit."""
-        self._read = msgspec.json.Decoder(record).decode_lines
+        self._read: Callable[[bytes], list[Any]] = msgspec.json.Decoder(record).decode_lines
         self._checks = checks
 
     def takes(self, lines: bytes) -> bool:
