@@ -96,7 +96,7 @@ class Service:
         if self.compression != "none":
             from ..compression.writing import compressor  # slow to load
 
-            stream = compressor(self.compression, 1)
+            stream = compressor(self.compression)
             request.body = [*map(stream.compress, request.body), stream.finish()]
             request.headers["Content-Encoding"] = self.compression
         request.headers |= {

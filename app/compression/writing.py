@@ -17,9 +17,6 @@ EXTENSIONS = {
     "zip": ".zip",
 }
 
-# The fastest levels whose files stay within 1.25x of the usual tool's default.
-DEFAULT_LEVELS = {"gzip": 3, "zip": 3, "zstd": 1, "lz4": 0}
-
 _GZIP_FRAMING = 31
 _STREAM_OVERHEAD = 256
 
@@ -34,15 +31,15 @@ class Compressor(Protocol):
 
 
 def compressor(name: str, level: int | None = None) -> Compressor:
-    """For `zip` this is gzip, whose deflate data the zip wrapper takes over."""
+    """For `zip` this is gzip, whose deflate data the zip wrapper takes over. No level: fastest."""
     if name == "none":
         return _Plain()
     if name == "snappy":
         return _Snappy()
-    level = DEFAULT_LEVELS[name] if level is None else level
-    if name == "zstd":
-        return _Zstd(level)
-    return _Lz4(level) if name == "lz4" else _Gzip(level)
+    if name == "lz4":
+        return _Lz4(level or 0)
+    level = 1 if level is None else level
+    return _Zstd(level) if name == "zstd" else _Gzip(level)
 
 
 def sure_to_fit(name: str, room: int) -> int:

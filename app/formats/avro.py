@@ -8,7 +8,7 @@ import cramjam
 import msgspec
 import pyarrow as pa
 
-from ..compression.writing import compressor
+from ..compression.levels import compressors
 from ..config.output import OutputSettings
 from ..records.base import Records
 from ..records.rejects import Rejects
@@ -31,7 +31,7 @@ class Avro(TableFormat):
     def __init__(self, settings: OutputSettings, limit: int) -> None:
         super().__init__(settings, limit, limit)
         self._compression = settings.compression
-        self._level = settings.compression_level
+        self._new_compressor = compressors(settings.compression, settings.compression_level)
 
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
         return _TYPES.blocks(records, rejects)
@@ -50,18 +50,17 @@ class Avro(TableFormat):
         metadata = (b"avro.schema", schema, b"avro.codec", _CODECS[compression])
         parts = [b"".join([b"Obj\x01", long(2), *map(_sized, metadata), long(0), sync])]
         for chunk in chunks:
-            data = _compressed(encode(chunk), compression, self._level)
+            data = encode(chunk) if bare else self._compressed(encode(chunk))
             parts += [long(len(chunk)) + long(len(data)), data, sync]
         return Content(parts, 0, sum(map(len, parts)))
+
+    def _compressed(self, data: bytes) -> bytes:
+        if self._compression == "snappy":
+            return bytes(cramjam.snappy.compress_raw(data)) + zlib.crc32(data).to_bytes(4)
+        stream = self._new_compressor()
+        packed = stream.compress(data) + stream.finish()
+        return packed[_GZIP_HEADER:-_GZIP_TRAILER] if self._compression == "gzip" else packed
 
 
 def _sized(data: bytes) -> bytes:
     return long(len(data)) + data
-
-
-def _compressed(data: bytes, compression: str, level: int | None) -> bytes:
-    if compression == "snappy":
-        return bytes(cramjam.snappy.compress_raw(data)) + zlib.crc32(data).to_bytes(4)
-    stream = compressor(compression, level)
-    packed = stream.compress(data) + stream.finish()
-    return packed[_GZIP_HEADER:-_GZIP_TRAILER] if compression == "gzip" else packed

@@ -1,7 +1,6 @@
 """CSV, from each field's exact text."""
 
 from collections.abc import Iterable
-from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,11 +12,9 @@ from ..records.base import Records
 from ..records.rejects import Rejects
 from ..records.survey import Path
 from .base import Content
-from .stream import Stream
+from .stream import streams
 from .table_format import Block, TableFormat, blocks_of
 
-# CSV repeats itself less than JSON does, and needs a level more to stay near the usual size.
-_DEFAULT_LEVELS = {"gzip": 4, "zip": 4}
 _FORMULA = r"(?s)^(?:=|[-+@\t\r].*(?:[|!=]|\pL\())"
 _FORMULA_SIGNS = (b"=", b"|", b"!", b"(")
 _ZERO = pa.scalar(0, pa.int32())
@@ -28,10 +25,7 @@ class Csv(TableFormat):
     def __init__(self, settings: OutputSettings, limit: int) -> None:
         super().__init__(settings, limit, sure_to_fit(settings.compression, limit))
         self.extension = ".csv" + EXTENSIONS[settings.compression]
-        level = settings.compression_level
-        if level is None:
-            level = _DEFAULT_LEVELS.get(settings.compression)
-        self._new_stream = partial(Stream, settings.compression, level, limit)
+        self._new_stream = streams(settings, limit)
         self._options = settings.csv
         marks = '"\r\n' + settings.csv.delimiter
         self._marks = [mark.encode() for mark in marks]

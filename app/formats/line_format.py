@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from ..compression.writing import EXTENSIONS, sure_to_fit
 from ..config.output import OutputSettings
@@ -12,7 +11,7 @@ from ..records.base import Records
 from ..records.lines import BLOCK_BYTES, Lines
 from ..records.rejects import Rejects
 from .base import Content, Format
-from .stream import Stream
+from .stream import Stream, streams
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class LineFormat(Format[Lines]):
 
     def __init__(self, settings: OutputSettings, limit: int) -> None:
         self.extension = self.own_extension + EXTENSIONS[settings.compression]
-        self._new_stream = partial(Stream, settings.compression, settings.compression_level, limit)
+        self._new_stream = streams(settings, limit)
         around = len(self.frame.opening) + len(self.frame.closing)
         self._longest = sure_to_fit(settings.compression, limit) - around
 

@@ -1,13 +1,22 @@
 """A file under construction: one compressed stream that is measured, never predicted."""
 
-from ..compression.writing import compressor, sure_to_fit
+from collections.abc import Callable
+
+from ..compression.levels import compressors
+from ..compression.writing import Compressor, sure_to_fit
+from ..config.output import OutputSettings
 from .base import Content
 
 
+def streams(settings: OutputSettings, limit: int) -> "Callable[[], Stream]":
+    new_compressor = compressors(settings.compression, settings.compression_level)
+    return lambda: Stream(settings.compression, new_compressor(), limit)
+
+
 class Stream:
-    def __init__(self, compression: str, level: int | None, limit: int) -> None:
+    def __init__(self, compression: str, compressor: Compressor, limit: int) -> None:
         self._compression = compression
-        self._compressor = compressor(compression, level)
+        self._compressor = compressor
         self._limit = limit
         self._chunks: list[bytes] = []
         self._measured = 0

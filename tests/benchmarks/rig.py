@@ -97,7 +97,7 @@ def start_rig(seconds):
 def count_records(files):
     kinds = files[0].suffixes
     if ".parquet" in kinds:
-        return duckdb.read_parquet(list(map(str, files))).count("*").fetchone()[0]
+        return duckdb.read_parquet(list(map(str, files))).count("*").fetchall()[0][0]
     if ".avro" in kinds:
         return sum(map(_count_avro, files))
     other_lines = 2 if ".json" in kinds else 1 if ".csv" in kinds else 0

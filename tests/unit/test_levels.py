@@ -1,0 +1,34 @@
+import gzip
+import json
+import random
+
+import pytest
+
+from app.compression.levels import compressors
+from tests.benchmarks.shapes import SHAPES
+
+
+def packed(new_compressor, data):
+    stream = new_compressor()
+    return stream.compress(data) + stream.finish()
+
+
+def records(shape, count):
+    rng = random.Random(1)
+    lines = (json.dumps(SHAPES[shape](rng, n), ensure_ascii=False) for n in range(count))
+    return "\n".join(lines).encode()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_default_files_stay_near_the_size_that_gzip_makes(shape):
+    data, new_compressor = records(shape, 4000), compressors("gzip", None)
+    for _ in ("before a sample", "after it"):
+        file = packed(new_compressor, data)
+        assert gzip.decompress(file) == data
+        assert len(file) <= 1.25 * len(gzip.compress(data, 6))
+
+
+def test_the_fastest_level_is_taken_where_it_costs_little():
+    data, new_compressor = records("narrow", 4000), compressors("gzip", None)
+    first, second = packed(new_compressor, data), packed(new_compressor, data)
+    assert first != second == packed(compressors("gzip", 1), data)
