@@ -64,6 +64,9 @@ class ControlFile(Settings):
     lines: dict[Key, Value] = {}
     """Written in order as key=value. With none, the file is an empty marker."""
 
+    def uses(self, placeholder: str) -> bool:
+        return any(isinstance(v, str) and f"{{{placeholder}}}" in v for v in self.lines.values())
+
     @field_validator("directory")
     @classmethod
     def _under_directory(cls, folder: str | None) -> str | None:

@@ -63,6 +63,14 @@ class OutputSettings(ColumnRules):
             raise ValueError(f"applies only to format {' or '.join(formats)}")
         return value
 
+    @field_validator("csv")
+    @classmethod
+    def _columns_can_be_told(cls, options: CsvOptions, info: ValidationInfo) -> CsvOptions:
+        """Inferred columns differ from file to file, and only a header would say how."""
+        if not options.header and not info.data.get("columns", True):
+            raise ValueError("header: false needs columns, which fix each cell's place")
+        return options
+
     @field_validator("compression")
     @classmethod
     def _fits_inside(cls, name: str, info: ValidationInfo) -> str:

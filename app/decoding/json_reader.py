@@ -24,7 +24,10 @@ _HABITS = [
     ((b"NaN", b"Infinity"), "JSON has no NaN or Infinity; send null or a string"),
     ((b"//", b"/*", b"#"), "JSON has no comments"),
     ((b"'",), "strings need double quotes"),
+    ((b"\x1f\x8b", b"\x28\xb5\x2f\xfd"), "the body is compressed; send Content-Encoding"),
 ]
+_LONE_SURROGATE = re.compile(rb"(?i)\\ud[89ab]..(?=[^\\]|\\[^u])")
+_NEAR_BYTES = 16
 _read_marks = msgspec.json.Decoder(Marks).decode
 
 
@@ -35,6 +38,7 @@ def refusal(error: Exception, record: int | None, text: bytes = b"") -> RefusedE
         refused = TooLargeError("the JSON nests too deeply; 200 levels are always accepted")
     elif isinstance(error, UnicodeDecodeError):
         refused = not_utf8(error)
+        refused.reason += _habit(text, 0)
     elif not isinstance(error, msgspec.ValidationError):
         fault = str(error).removeprefix("JSON is malformed: ")
         refused = MalformedError(f"malformed JSON: {fault}{_likely_cause(error, text)}")
@@ -54,10 +58,16 @@ def fault_offset(error: Exception, text: bytes) -> int:
 
 def _likely_cause(error: Exception, text: bytes) -> str:
     at = fault_offset(error, text)
+    if _LONE_SURROGATE.search(text, max(0, at - _NEAR_BYTES), at + _NEAR_BYTES):
+        return "; a \\u escape is half of a surrogate pair, as when an emoji is cut"
     if at == len(text) and text.endswith(b"\n") and text.count(b"\n") == 1:
         return "; a line must hold a whole record, so send other JSON as application/json"
     if text[:at].rstrip(b"{").endswith(b"\r"):
         return "; lines must end in LF or CRLF, not in CR alone"
+    return _habit(text, at)
+
+
+def _habit(text: bytes, at: int) -> str:
     return next((f"; {cause}" for start, cause in _HABITS if text.startswith(start, at)), "")
 
 

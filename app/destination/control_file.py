@@ -15,8 +15,10 @@ def control_parcel(settings: ControlFile, data: Parcel) -> Parcel:
     path = data.path if settings.directory is None else settings.directory + name
     if data.named and path == data.path and name.lower().endswith(settings.extension.lower()):
         raise UnfitError(f"X-File-Name ends in {settings.extension}, as only a control file may")
+    if settings.uses("recordType") and not data.record_type:
+        raise UnfitError("the control file needs a record type; send X-Record-Type")
     digest = hashlib.sha256()
-    if any("{sha256}" in value for value in settings.lines.values() if isinstance(value, str)):
+    if settings.uses("sha256"):
         for chunk in data.content.chunks:
             digest.update(chunk)
     facts = {

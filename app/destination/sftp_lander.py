@@ -67,7 +67,9 @@ class SftpLander:
             try:
                 await self._land_with_control_file(parcel)
             except RemoteError as error:
-                if error.cause in (Cause.PERMISSION, Cause.SERVER) and self._link.current:
+                # A caller's own name may be what was refused, which says nothing of its folder.
+                refused = error.cause in (Cause.PERMISSION, Cause.SERVER) and not parcel.named
+                if refused and self._link.current:
                     self._remember_bad_folder(parcel.path, error)
                 raise
         self._health.trust(parcel.path)

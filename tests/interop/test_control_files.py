@@ -44,6 +44,13 @@ def test_the_lines_are_filled_in_and_keep_their_order(imitation, gateway, gpg, m
     ]
 
 
+def test_a_record_type_that_the_lines_need_must_be_sent(imitation, gateway):
+    settings = imitation.settings(controlFile={"lines": {"table": "{recordType}"}}, **NAMED)
+    answer = gateway(settings).post(RECORDS)
+    assert (answer.status_code, all_files(imitation.directory)) == (422, [])
+    assert "X-Record-Type" in answer.json()["detail"]
+
+
 def test_numbers_in_yaml_are_written_as_they_were_typed(imitation, running, tmp_path):
     file = tmp_path / "config.yaml"
     text = write_config(tmp_path, imitation.settings(controlFile="HERE")).read_text()

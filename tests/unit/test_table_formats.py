@@ -289,7 +289,7 @@ def test_a_null_in_a_csv_of_one_column_is_not_an_empty_line():
     [
         ({"delimiter": ";"}, 'a;b;c\r\n"x;";1,5;\r\n'),
         ({"delimiter": "tab", "lineEnd": "lf"}, "a\tb\tc\nx;\t1,5\t\n"),
-        ({"delimiter": "§", "lineEnd": "\n", "header": False}, "x;§1,5§\n"),
+        ({"delimiter": "§", "lineEnd": "\n"}, "a§b§c\nx;§1,5§\n"),
         ({"delimiter": "]"}, "a]b]c\r\nx;]1,5]\r\n"),
         ({"quote": "all"}, '"a","b","c"\r\n"x;","1,5",\r\n'),
     ],
@@ -298,8 +298,14 @@ def test_csv_options(options, expected):
     assert plain_csv([{"a": "x;", "b": "1,5", "c": None}], **options).decode() == expected
 
 
+def test_csv_without_a_header_is_in_the_declared_order():
+    settings = {"columns": [{"name": n, "type": "string"} for n in "ba"], "csv": {"header": False}}
+    assert write_file("csv", [{"a": "1", "b": "2"}], compression="none", **settings) == b"2,1\r\n"
+
+
 @pytest.mark.parametrize(
-    "options", [{"delimiter": d} for d in ("", ";;", '"', "\n", "x")] + [{"lineEnd": ";"}]
+    "options",
+    [{"delimiter": d} for d in ("", ";;", '"', "\n", "x")] + [{"lineEnd": ";"}, {"header": False}],
 )
 def test_csv_options_that_would_garble_files_are_refused(options):
     with pytest.raises(ValidationError, match=next(iter(options))):
