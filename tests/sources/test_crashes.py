@@ -126,13 +126,15 @@ def test_no_line_is_lost_or_torn(server, openssh, running, relay_to, start_servi
     )
     relays = {rig: relay_to(rig.server) for rig in (ssh, ftp)} | {"sink": relay_to(openssh)}
     plans = {
-        Logger(ssh, "ssh-tail", chance): {"mode": "tail"},
-        Logger(ftp, "ftp-tail", chance): {"mode": "tail"},
+        Logger(ssh, "ssh-tail", chance): {"mode": "tail", "destination": "patient"},
+        Logger(ftp, "ftp-tail", chance): {"mode": "tail", "destination": "patient"},
+        Logger(ssh, "set-back", chance): {"mode": "tail"},
         Uploader(ssh, "ssh-delete", chance): {"afterRead": "delete"},
         Uploader(ftp, "ftp-move", chance): {"afterRead": {"moveTo": f"{ftp.remote}/done"}},
         Uploader(ssh, "to-sftp", chance): {"afterRead": "delete", "destination": "sftp"},
     }
     config = ssh.config() | {"sources": []}
+    config["destinations"].append(ssh.destination | {"id": "patient", "retryForSecs": 600})
     config["destinations"].append(
         openssh.settings(id="sftp", port=relays["sink"].port, fileIntervalSecs=5)
     )
@@ -171,7 +173,9 @@ def test_no_line_is_lost_or_torn(server, openssh, running, relay_to, start_servi
     arrived = landed.union(lines)
     assert sorted(line[:24] for line in owed - arrived) == []
     assert arrived <= set().union(*(partner.written for partner in plans))
-    for life in (life for p in plans if isinstance(p, Logger) for life in p.lives):
+    # A batch may overtake one that was given up, and the partner may then destroy the latter.
+    ordered = [partner for partner, plan in plans.items() if plan.get("destination") == "patient"]
+    for life in (life for partner in ordered for life in partner.lives):
         seen = [line in arrived for line in life]
         assert seen == sorted(seen, reverse=True), "a tailed file has a gap"
     assert '"level": "error"' not in service.logs
