@@ -1,21 +1,18 @@
 """Takes off a file's encryption and compression, as its ending or the settings say."""
 
 import tempfile
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
-from lzma import LZMAError
 from pathlib import Path
 from typing import NamedTuple
 
 from ..compression.reading import STEP_BYTES, decompress
+from ..compression.unzip import unzip
 from ..config.reading import Decryption, FileSettings
 from ..decoding.streams import as_file, spooled
 from ..errors import MalformedError, UnsupportedError
 
 _COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "lz4": "lz4", "sz": "snappy", "zip": "zip"}
-_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, ValueError, OSError)
 
 
 class Packing(NamedTuple):
@@ -89,24 +86,4 @@ def _decrypted(chunks: Iterable[bytes], key: Decryption, spool: Path | None) -> 
 
 def _unzipped(chunks: Iterable[bytes], spool: Path | None) -> Iterator[bytes]:
     with spooled(chunks, spool) as file:
-        try:
-            with zipfile.ZipFile(file) as archive, archive.open(_only_entry(archive)) as entry:
-                yield from iter(partial(entry.read, STEP_BYTES), b"")
-        except _ZIP_DAMAGE:
-            raise MalformedError("the zip archive is cut off or damaged") from None
-        except (NotImplementedError, RuntimeError):
-            reason = "the zip archive has a password, or a compression method that is not supported"
-            raise UnsupportedError(reason) from None
-
-
-def _only_entry(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
-    entries = [
-        entry
-        for entry in archive.infolist()
-        if not entry.is_dir()
-        and not entry.filename.startswith("__MACOSX/")
-        and not entry.filename.endswith(".DS_Store")
-    ]
-    if len(entries) != 1:
-        raise UnsupportedError(f"the zip archive holds {len(entries)} files; it must hold one")
-    return entries[0]
+        yield from unzip(file)
