@@ -13,7 +13,7 @@ from ..records.base import MAX_PREFIXES, Records
 from ..records.json_records import JsonRecords
 from ..records.lines import Lines
 from ..records.raw_records import not_utf8
-from .marks import UNMARKED, Marks, cut_marks, cut_usual_marks, prefix_of
+from .marks import UNMARKED, Marks, cut_marks, cut_usual_marks, peel_marks, prefix_of, read_marks
 from .options import Options
 
 JSON_FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -28,7 +28,6 @@ _HABITS = [
 ]
 _LONE_SURROGATE = re.compile(rb"(?i)\\ud[89ab]..(?=[^\\]|\\[^u])")
 _NEAR_BYTES = 16
-_read_marks = msgspec.json.Decoder(Marks).decode
 
 
 def refusal(error: Exception, record: int | None, text: bytes = b"") -> RefusedError:
@@ -94,11 +93,13 @@ class JsonReader:
         lines = io.BytesIO(block).readlines()
         numbers: Sequence[int] = range(self.count + 1, self.count + 1 + len(lines))
         try:
-            marks = list(map(_read_marks, lines))
             if not block.isascii():
                 block.decode()
+            peeled = None if b"\r" in block else peel_marks(lines, self._prefix)
+            marks = [] if peeled else list(map(read_marks, lines))
             self.count += len(lines)
         except JSON_FAULTS:
+            peeled = None
             kept, numbers, marks = self._check_each(lines)
             lines = [lines[index] for index in kept]
             sent = sent and [sent[index] for index in kept]
@@ -109,10 +110,10 @@ class JsonReader:
             sent = block.split(b"\n")[:-1]
         if b"\r" in block:  # white space in JSON, but a line end to many readers
             block = block.replace(b"\r", b" ")
-        if marks.count(UNMARKED) == len(marks):
-            self._keep(self._prefix, Lines(block, numbers), sent)
+        if peeled or marks.count(UNMARKED) < len(marks):
+            self._route(*(peeled or self._cut(block, marks)), numbers, sent)
         else:
-            self._route(Lines(block, numbers), marks, sent)
+            self._keep(self._prefix, Lines(block, numbers), sent)
 
     def _check_each(self, lines: list[bytes]) -> tuple[list[int], Sequence[int], list[Marks]]:
         kept, numbers, marks = [], array("I"), []
@@ -129,16 +130,26 @@ class JsonReader:
                 numbers.append(self.count)
         return kept, numbers, marks
 
-    def _route(self, block: Lines, marks: list[Marks], sent: Sequence[bytes] | None) -> None:
-        if (cut := cut_usual_marks(block.data, marks)) is not None:
-            lines = io.BytesIO(cut).readlines()
-        else:
-            pairs = zip(block.split(), marks, strict=True)
+    def _cut(self, block: bytes, marks: list[Marks]) -> tuple[list[bytes], list[str]]:
+        """Each line without its marks, and each line's prefix."""
+        cut = cut_usual_marks(block, marks)
+        lines = io.BytesIO(cut or block).readlines()
+        if not cut:
+            pairs = zip(lines, marks, strict=True)
             lines = [line if mark == UNMARKED else cut_marks(line) + b"\n" for line, mark in pairs]
+        return lines, [prefix_of(mark.route, mark.dotted, self._prefix) for mark in marks]
+
+    def _route(
+        self,
+        lines: list[bytes],
+        prefixes: list[str],
+        numbers: Sequence[int],
+        sent: Sequence[bytes] | None,
+    ) -> None:
         places: defaultdict[str, list[int]] = defaultdict(list)
-        for index, mark in enumerate(marks):
-            places[prefix_of(mark.route, mark.dotted, self._prefix)].append(index)
-        numbers = list(block.numbers)
+        for index, prefix in enumerate(prefixes):
+            places[prefix].append(index)
+        numbers = list(numbers)
         for prefix, indexes in places.items():
             data = b"".join([lines[index] for index in indexes])
             group = Lines(data, array("I", [numbers[index] for index in indexes]))
@@ -158,7 +169,7 @@ class JsonReader:
 def _checked_marks(line: bytes) -> Marks:
     line.decode()
     try:
-        return _read_marks(line)
+        return read_marks(line)
     except msgspec.ValidationError:
         msgspec.json.decode(line, type=msgspec.Raw)  # bad syntax is the better thing to report
         raise

@@ -5,7 +5,8 @@ They are cut out of the text, not decoded away, so every other byte of the recor
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, repeat
+from operator import contains
 
 import msgspec
 from msgspec import UNSET, Raw, UnsetType, field
@@ -20,9 +21,10 @@ _PLAIN_MEMBER = {
     name: re.compile(rb'%b(?:\.%b)?": *+%b *+,? *+(?=["}])' % (name, part, _FLAT_VALUE))
     for name, part in [(b"__destination", b"prefix"), (b"__source", b"bytes")]
 }
+_LAST_JOINT = re.compile(rb', ?"__destination')
 _ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6|7[34])")
 _ABSENT = Raw()
-_CLOSE = ord("}")
+_CLOSE, _QUOTE = b'}"'
 
 
 class Route(msgspec.Struct, gc=False):
@@ -38,13 +40,44 @@ class Marks(msgspec.Struct, gc=False):
     source_bytes: Raw = field(name="__source.bytes", default=_ABSENT)
 
 
+class _OnlyMarks(Marks, forbid_unknown_fields=True):
+    pass
+
+
 UNMARKED = Marks()
+
+read_marks = msgspec.json.Decoder(Marks).decode
+_read_only_marks = msgspec.json.Decoder(_OnlyMarks).decode
 
 
 def prefix_of(route: Route | UnsetType | None, dotted: str | UnsetType | None, other: str) -> str:
     if route and route.prefix is not None:
         return route.prefix
     return dotted if isinstance(dotted, str) else other
+
+
+def peel_marks(lines: list[bytes], other: str) -> tuple[list[bytes], list[str]] | None:
+    """Checked lines without their marks, and their prefixes, if each line ends in its marks.
+
+    That is where a sender adds them. A line is valid if both of its parts are, and the marks'
+    part repeats, so it is seldom parsed.
+    """
+    if not lines or not (joint := _LAST_JOINT.search(lines[0])):
+        return None
+    heads, _, tails = zip(*map(bytes.rpartition, lines, repeat(joint[0])), strict=True)
+    bare = [head + b"}\n" for head in heads]
+    prefixes = {}
+    try:
+        for tail in set(tails):
+            marks = _read_only_marks(b'{"__destination' + tail)
+            prefixes[tail] = prefix_of(marks.route, marks.dotted, other)
+        unmarked = list(map(read_marks, bare)).count(UNMARKED)
+    except (ValueError, RecursionError):
+        return None
+    # A comma may only follow a member.
+    if unmarked < len(bare) or not all(map(contains, heads, repeat(_QUOTE))):
+        return None
+    return bare, list(map(prefixes.__getitem__, tails))
 
 
 def cut_usual_marks(block: bytes, marks: list[Marks]) -> bytes | None:

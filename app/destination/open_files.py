@@ -10,6 +10,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..config.values import MIB
@@ -19,8 +20,9 @@ from .ledger import Account, Share
 
 MAX_OPEN = 64
 
-# A batch with no hold waits for the file ahead of it to land, and shares the next one with those
-# that arrive meanwhile. It stops waiting when that takes long, or when there is enough to send.
+# A batch with no hold waits for the file ahead of it to land, or for a free turn, and shares its
+# file with those that arrive meanwhile. It stops waiting when that takes long, or when there is
+# enough to send.
 GROUP_COMMIT_SECS = 1.0
 GROUP_COMMIT_BYTES = 4 * MIB
 
@@ -94,7 +96,11 @@ class OpenFile:
 
 
 class OpenFiles:
-    def __init__(self, kind: Format[Any], on_finish: Callable[[OpenFile], None]) -> None:
+    def __init__(
+        self, kind: Format[Any], turns: int, on_finish: Callable[[OpenFile], None]
+    ) -> None:
+        """With files of `turns` keys landing, another would only queue, so it gathers on."""
+        self._turns = turns
         self._format = kind
         self._on_finish = on_finish
         self._by_use: dict[OpenFile, None] = {}
@@ -138,12 +144,14 @@ class OpenFiles:
 
     def finish_due(self, now: float) -> float:
         """Finishes what is due, and gives the time at which the next will be."""
-        for file in [file for file in self._by_use if self.due(file) <= now]:
-            self.finish(file, file.due.reason)
-        return min(map(self.due, self._by_use), default=math.inf)
+        for file in sorted(self._by_use, key=attrgetter("due.time")):
+            if self.due(file) <= now:
+                self.finish(file, file.due.reason)
+        return self._next_due()
 
     def due(self, file: OpenFile) -> float:
-        if file.eager and (file.key not in self._landing or file.cost >= GROUP_COMMIT_BYTES):
+        has_turn = len(self._landing) < self._turns and file.key not in self._landing
+        if file.eager and (has_turn or file.cost >= GROUP_COMMIT_BYTES):
             return 0.0
         return file.due.time
 
@@ -151,8 +159,11 @@ class OpenFiles:
         self._landing[key] += 1
 
     def ended_landing(self, key: Key) -> float:
-        """Gives the time at which a file of that key is now due."""
+        """Gives the time at which the next file is now due."""
         self._landing[key] -= 1
         if not self._landing[key]:
             del self._landing[key]
-        return min(map(self.due, self._by_key.get(key, ())), default=math.inf)
+        return self._next_due()
+
+    def _next_due(self) -> float:
+        return min(map(self.due, self._by_use), default=math.inf)

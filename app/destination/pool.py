@@ -36,7 +36,7 @@ class Pool:
         health: Health,
         offload: Offload,
     ) -> None:
-        self.files = OpenFiles(output.format, self._encode_soon)
+        self.files = OpenFiles(output.format, 2 * settings.parallel_files, self._encode_soon)
         self.budget = Budget(
             settings.buffer_bytes,
             settings.stall_after_secs,

@@ -9,6 +9,7 @@ import asyncssh
 from ..config.credentials import CredentialError
 from ..config.ssh import SshAccount
 from .algorithms import connection_options
+from .direct import Direct
 from .host_keys import HostKey
 
 _KEEPALIVE_SECS = 30
@@ -58,7 +59,7 @@ class Client(asyncssh.SSHClient):
         os.environ.setdefault("HOME", "/nonexistent")
         return await asyncssh.connect(
             *address,
-            tunnel=tunnel,
+            tunnel=tunnel or Direct(),
             username=username,
             client_factory=lambda: self,
             client_keys=_key_pairs(self.key, legacy=legacy) if self.key else None,
