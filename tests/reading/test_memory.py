@@ -14,7 +14,7 @@ import pytest
 
 from app.sources.blocks import read_blocks
 from app.sources.discovery import File
-from tests.reading.files import reading_for
+from tests.reading.files import parts_of, reading_for, records_in
 
 MIB = 2**20
 VALUE = b"x" * 2000
@@ -89,6 +89,31 @@ def test_parquet_of_one_large_row_group_streams(different):
     count, held = measure(in_chunks(data.getvalue()), "parquet")
     assert count == ROWS
     assert held < MOST_BYTES
+
+
+@pytest.mark.parametrize("shape", ["plain", "category", "list", "struct"])
+@pytest.mark.parametrize("short", [0, 100])
+def test_parquet_that_repeats_a_long_value_streams(shape, short):
+    codes = pa.array([None] + [0] * short + [1] * 400, pa.int32())
+    column = pa.DictionaryArray.from_arrays(codes, ["", "x" * 2**18])
+    if shape == "list":
+        column = pa.ListArray.from_arrays(list(range(len(codes) + 1)), column)
+    elif shape == "struct":
+        column = pa.StructArray.from_arrays([column], ["b"])
+    data = io.BytesIO()
+    pq.write_table(pa.table({"a": column}), data, store_schema=shape == "category")
+    count, held = measure([data.getvalue()], "parquet")
+    assert count == len(codes)
+    assert held < MOST_BYTES
+
+
+def test_one_long_value_in_parquet_does_not_make_every_block_small():
+    values = ["short"] * 10_000 + ["x" * 2**19]
+    data = io.BytesIO()
+    pq.write_table(pa.table({"a": values}), data)
+    parts = parts_of(data.getvalue(), reading_for("parquet"))
+    assert [record["a"] for record in records_in(parts)] == values
+    assert len(parts) == 1
 
 
 def test_avro_streams():
