@@ -70,7 +70,7 @@ def read(chunks: Iterable[bytes], reading: Reading) -> Iterator[Part]:
             text.skip(checked_bom(top))
             if not settings.delimiter:
                 _require_lines(top.rstrip(), settings.format)
-        while data := _whole_records(text, mark, line):
+        while data := _whole_records(text, mark, line, escaped=settings.escaped):
             if line <= skipped:
                 *passed, rest = data.split(mark, skipped - line + 1)
                 data = data[: len(data) - len(rest)] if passed else data
@@ -108,7 +108,7 @@ def _require_lines(top: bytes, kind: str) -> None:
         raise MalformedError(f"the lines end in a carriage return alone; {remedy}")
 
 
-def _whole_records(text: TextWindow, mark: bytes, line: int) -> bytes:
+def _whole_records(text: TextWindow, mark: bytes, line: int, *, escaped: bool) -> bytes:
     """About a block of whole records; nothing at the end."""
     size = BLOCK_BYTES
     while True:
@@ -121,7 +121,8 @@ def _whole_records(text: TextWindow, mark: bytes, line: int) -> bytes:
         if whole or len(data) < size - 1:
             return whole
         if size > MAX_ROW_BYTES:
-            raise TooLargeError(f"line {line} is longer than {MAX_ROW_BYTES >> 20} MiB")
+            why = ", and escapedLines cannot read back so large a record" if escaped else ""
+            raise TooLargeError(f"line {line} is longer than {MAX_ROW_BYTES >> 20} MiB{why}")
         size = min(4 * size, MAX_ROW_BYTES + 3)
 
 

@@ -11,12 +11,13 @@ import subprocess
 import zipfile
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pysequoia
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from app.errors import MalformedError, UnsupportedError
+from app.errors import MalformedError, TooLargeError, UnsupportedError
 from app.records.raw_records import BytesRecord
 from app.records.rejects import Rejects
 from tests.reading.files import originals_in, parts_of, read, reading_for, written
@@ -183,3 +184,15 @@ def test_compression_without_its_ending_is_read_when_named_and_else_reported(kin
     assert read(kind, data, compression="gzip") == RECORDS[kind]
     with pytest.raises(MalformedError, match="compress"):
         read(kind, data)
+
+
+@pytest.mark.parametrize("encoding", ["PLAIN", "DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
+def test_parquet_without_dictionaries_is_read(encoding):
+    data = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(FLAT), data, use_dictionary=False, column_encoding=encoding)
+    assert read("parquet", data.getvalue()) == FLAT
+
+
+def test_an_escaped_record_past_the_limit_is_refused_as_such():
+    with pytest.raises(TooLargeError, match=r"line 2 .* escapedLines cannot read back"):
+        read("blob", b"a\n" + b"x" * 17 * 2**20 + b"\n", **ESCAPED)
