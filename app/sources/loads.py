@@ -135,6 +135,7 @@ class Loader:
     async def _validate(self, files: Sequence[File], route: Route, run: Run) -> None:
         """Reads every row and delivers none. The limit on bad rows is for all the files."""
         bad: list[RejectedRow] = []
+        good = 0
         fetches = ahead(files, partial(self._feeder.open, route), self._settings.parallel_files)
         async with aclosing(fetches):
             async for file, opening in fetches:
@@ -148,12 +149,19 @@ class Loader:
                             )
                             check_allowance(rows, len(bad), route.max_errors)
                             bad += rows
+                            good += sum(len(records.numbers) for records in block.groups.values())
+                            good -= len(rows) - len(block.rejected)
                 except RefusedError as error:
                     error.reason = f"{file.name}: {error.reason}"
                     if isinstance(error, TooManyErrorsError):
                         error.rows = bad + error.rows
                         run.rejected(error.rows)
                     raise
+        if bad and not good:  # a wrong header or table, and the files must not count as loaded
+            run.rejected(bad)
+            refused = TooManyErrorsError(bad, 0)
+            refused.reason = f"every row is bad; {bad[-1].file}: {refused.reason}"
+            raise refused
 
     def _conclude(self, load: _Load, run: Run) -> None:
         report, control = load.report, load.control.file

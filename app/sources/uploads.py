@@ -30,6 +30,8 @@ class Uploads:
             file
             for spelling, files in self._by_name.items()
             if (spelling[0] == "/") == (name[0] == "/") and glob.matches(spelling)
+            # `sales*` must not take all that is in a folder `sales_old`.
+            if "**" in parts or spelling.count("/") == plain.count("/")
             for file in files
         ]
         if not (files := files or self._by_short_name.get(plain, [])):

@@ -241,3 +241,25 @@ async def test_only_loaded_files_expire_and_their_history_stays(rig):
 def test_tables_are_checked_at_the_start(rig, tables, complaint):
     with pytest.raises(ConfigError, match=complaint):
         parse(rig.config(**loading(rig, tables=tables)))
+
+
+@pytest.mark.parametrize(
+    ("name", "loaded"), [("sales*", [1]), ("*/x.csv", [2]), ("**/*.csv", [1, 2])]
+)
+async def test_a_glob_names_files_and_not_folders(rig, name, loaded):
+    rig.put("sales_1.csv", GOOD)
+    rig.put("sales_old/x.csv", "id,city\n2,Linz\n")
+    control(rig, "a", name)
+    await rig.pull(**loading(rig))
+    assert ids(rig) == loaded
+
+
+@pytest.mark.parametrize("data", ["city\nGraz\nLinz\n", "id,city,more\n1,Graz,x\n2,Linz,y\n"])
+async def test_a_load_without_a_good_row_fails_and_keeps_its_file(rig, data):
+    rig.put("a.csv", data)
+    control(rig, "a", "a.csv")
+    run = await rig.pull(**loading(rig), afterRead="delete")
+    [load] = run.loads
+    assert (run.state, load.rejected, [row.line for row in run.rejected]) == ("failed", 2, [2, 3])
+    assert load.error.startswith("every row is bad")
+    assert rig.left == ["a.csv", "ctlfile/a.ctl"]
