@@ -111,6 +111,8 @@ class SourceSettings(FileSettings):
     def _parts_agree(self) -> Self:
         tail, loads = self.mode == "tail", self.control_files
         routed = loads and all(table.destination for table in loads.tables.values())
+        places = [*self.paths, *([loads.directory] if loads else [])]
+        places += [self.after_read.move_to] if isinstance(self.after_read, MoveTo) else []
         faults = [
             (not self.destination and not routed, "destination is required"),
             (
@@ -124,6 +126,10 @@ class SourceSettings(FileSettings):
                 "with controlFiles, columns and maxErrorCount belong to each table",
             ),
             (self.format == "delimited" and not self.delimiter, "format delimited needs delimiter"),
+            (
+                any(path.partition("/")[0] == "~" for path in places),
+                "a path starts with ~; leave that out, as relative paths start from the home",
+            ),
             (
                 any("://" in path for path in self.paths),
                 "paths holds a URL; give host, username and the credential as settings",

@@ -65,7 +65,9 @@ class Listing:
 
     def lacks(self, path: str) -> bool:
         """Whether the file is known to be gone."""
-        return path not in self.files and not any(is_within(path, p) for p in self.unreadable)
+        # A folder that is missing may only be unmounted, or renamed for a moment.
+        hidden = [*self.unreadable, *(folder for folder in self.missing if folder != path)]
+        return path not in self.files and not any(is_within(path, p) for p in hidden)
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -143,6 +145,8 @@ class _Walk:
         try:
             top = await self._store.stat(root) if glob.accepts(glob.start) else None
             if top and top.kind is Kind.FILE:
+                if self._claims and await self.identity(posixpath.dirname(root)) in self.skipped:
+                    raise UnableError(f"{root} is in the moveTo folder already; choose another")
                 self._take(root, top, found)
                 await self._add_claimed(root, found)
             else:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from .. import __version__
 from ..config.reading import FileSettings
 from ..config.source import AnySource
+from ..errors import ConfigError
 from .checkpoints import Checkpoints
 from .control_file import is_control_file
 from .database import Database
@@ -31,8 +32,11 @@ class Engine:
     def __init__(
         self, settings: AnySource, outlets: Mapping[str, Outlet], database: Database
     ) -> None:
+        _refuse_cutting(settings, outlets)
         self.settings = settings
         self.marks = Marks(database, settings.id, _digest(settings, outlets))
+        if settings.mode != "tail":
+            self.marks.reopen_tails()
         sinks = [outlet.sink for outlet in outlets.values()]
         self.checkpoints = Checkpoints(self.marks, sinks, settings.read_ahead_bytes)
         self.up = False
@@ -129,6 +133,17 @@ class Engine:
         if not mark or not mark.covers(file):
             return True
         return mark.unsure and time.time() > mark.time + _DOUBT_SECS
+
+
+def _refuse_cutting(settings: AnySource, outlets: Mapping[str, Outlet]) -> None:
+    """Whoever sets filePerBatch expects a file for a file, and only a blob is one batch."""
+    is_one_batch = settings.format == "blob" and not settings.escaped
+    for name, outlet in outlets.items():
+        if outlet.sink.settings.file_per_batch and not is_one_batch:
+            raise ConfigError(
+                f"source {settings.id}: destination {name} has filePerBatch, which would cut each "
+                "file into many of about 1 MiB; use a destination without it"
+            )
 
 
 def _digest(settings: AnySource, outlets: Mapping[str, Outlet]) -> str:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from .. import logs
 from ..config.columns import Column, ColumnRules
+from ..config.destination import PoolSettings
 from ..config.source import SourceSettings
 from ..decoding.parts import Reading
 from ..errors import RefusedError, RemoteError, SftpostError
@@ -33,9 +35,13 @@ _Attempt = tuple[File, int]
 """A file as it was listed, and how far reading it came."""
 
 
+class _Destination(Sink, Protocol):
+    settings: PoolSettings
+
+
 @dataclass(frozen=True)
 class Outlet:
-    sink: Sink
+    sink: _Destination
     check: Callable[[Batch], object]
     """Refuses or rejects what the sink would, and delivers nothing."""
     settings: str

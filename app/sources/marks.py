@@ -83,6 +83,12 @@ class Marks:
         self._database.write("DELETE FROM marks WHERE source = ?", self._source)
         self.note_start()
 
+    def reopen_tails(self) -> None:
+        """What `tail` has read may end in a line that it was still waiting for."""
+        for path, mark in list(self.items()):
+            if mark.state == "read" and mark.position:
+                self.save(path, Mark(*mark.version, "partial", 0, mark.position, mark.rejected))
+
     def commit(self) -> None:
         """Raises if the state cannot be saved."""
         self._database.commit()
