@@ -74,7 +74,7 @@ async def _hand_in(
     if request.file_name is not None:
         destination.preparer.check_file_name(request.file_name)
     if request.prefix is not None:
-        destination.preparer.check_prefix(request.prefix, wishes)
+        destination.preparer.check_prefix(request.prefix, wishes, "X-Destination-Prefix")
     lease = destination.budget.lease()
     try:
         body = await read_body(scope, receive, request.length, limit, lease)

@@ -1,7 +1,6 @@
 """The one map from errors to statuses, and the bodies of answers."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
@@ -14,17 +13,20 @@ from ..receipts import Outcome
 
 PROBLEM_JSON = "application/problem+json"
 
-_STATUSES: dict[type[Exception], int] = {
-    errors.MalformedError: 400,
-    errors.UnauthorizedError: 401,
-    errors.ForbiddenError: 403,
-    errors.NotFoundError: 404,
-    errors.TooSlowError: 408,
-    errors.NameTakenError: 409,
-    errors.TooLargeError: 413,
-    errors.UnsupportedError: 415,
-    errors.RefusedError: 422,
-    errors.NoRoomError: 429,
+_KINDS: dict[type, tuple[int, str]] = {
+    errors.MalformedError: (400, "malformed"),
+    errors.UnauthorizedError: (401, "unauthorized"),
+    errors.ForbiddenError: (403, "forbidden"),
+    errors.NotFoundError: (404, "not_found"),
+    errors.TooSlowError: (408, "too_slow"),
+    errors.NameTakenError: (409, "name_taken"),
+    errors.TooLargeError: (413, "too_large"),
+    errors.UnsupportedError: (415, "unsupported"),
+    errors.RefusedError: (422, "unfit"),
+    errors.NoRoomError: (429, "no_room"),
+    errors.ShuttingDownError: (503, "shutting_down"),
+    # Whatever is not known to be the caller's fault is a 503: shippers drop data on the rest.
+    Exception: (503, "try_later"),
 }
 
 
@@ -47,15 +49,16 @@ class Answer:
 
 
 def status_of(error: Exception) -> int:
-    """Whatever is not known to be the caller's fault is a 503: shippers drop data on the rest."""
-    return next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 503)
+    return _kind_of(error)[0]
 
 
 def cause_of(error: Exception) -> str:
     """A short, fixed word for programs and logs."""
-    if isinstance(error, errors.RemoteError):
-        return error.cause
-    return re.sub(r"(?<!^)(?=[A-Z])", "_", type(error).__name__.removesuffix("Error")).lower()
+    return error.cause if isinstance(error, errors.RemoteError) else _kind_of(error)[1]
+
+
+def _kind_of(error: Exception) -> tuple[int, str]:
+    return next(_KINDS[kind] for kind in type(error).__mro__ if kind in _KINDS)
 
 
 def problem(status: int, detail: str, **members: object) -> Answer:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from .values import Settings
 
@@ -17,7 +17,7 @@ class CsvOptions(Settings):
     """Whether each file starts with the names of its columns."""
     quote: Literal["needed", "all"] = "needed"
     """Which cells get quotation marks. Null never does."""
-    line_end: str = "\r\n"
+    line_end: str = Field(default="crlf", validate_default=True)
     """What ends each row: `crlf` or `lf`."""
     formulas: Literal["escape", "keep"] = "escape"
     """Whether text that a spreadsheet would run gets a leading apostrophe."""

@@ -81,6 +81,7 @@ class Config(Settings):
         faults += _repeated("sources", "id", sources)
         for index, source in enumerate(self.sources):
             faults += _unknown(f"sources[{index}].destination", source.destinations, ids)
+            faults += _cut_up(f"sources[{index}].destination", source, self.destinations)
         for index, token in enumerate(self.tokens):
             faults += _unknown(f"tokens[{index}].sources", token.sources or [], sources)
             faults += _unknown(f"tokens[{index}].destinations", token.destinations or [], ids)
@@ -106,6 +107,18 @@ def _shared_secrets(tokens: list[Token]) -> list[str]:
         f"tokens[{index}].token: holds the same secret as tokens[{first}]; each needs its own"
         for index, first in enumerate(map(secrets.index, secrets))
         if first != index
+    ]
+
+
+def _cut_up(place: str, source: AnySource, destinations: list[AnyDestination]) -> list[str]:
+    """Whoever sets filePerBatch expects a file for a file, and only a blob is one batch."""
+    if source.format == "blob" and not source.escaped:
+        return []
+    return [
+        f"{place}: {other.id} has filePerBatch, which would cut each file into many of about "
+        "1 MiB; use a destination without it"
+        for other in destinations
+        if other.id in source.destinations and other.type == "sftp" and other.file_per_batch
     ]
 
 

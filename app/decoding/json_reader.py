@@ -60,9 +60,11 @@ def _likely_cause(error: Exception, text: bytes) -> str:
     if _LONE_SURROGATE.search(text, max(0, at - _NEAR_BYTES), at + _NEAR_BYTES):
         return "; a \\u escape is half of a surrogate pair, as when an emoji is cut"
     if at == len(text) and text.endswith(b"\n") and text.count(b"\n") == 1:
-        return "; a line must hold a whole record, so send other JSON as application/json"
+        return "; NDJSON holds a whole record on each line, unlike an application/json array"
     if text[:at].rstrip(b"{").endswith(b"\r"):
         return "; lines must end in LF or CRLF, not in CR alone"
+    if text[:at].endswith(b"}{"):
+        return "; records need a line each (curl keeps lines with --data-binary, not with -d)"
     return _habit(text, at)
 
 

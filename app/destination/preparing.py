@@ -60,14 +60,14 @@ class Preparer:
         if fault := fault or paths.prefix_fault(name, self._name_growth):
             raise UnfitError(f"X-File-Name {fault}")
 
-    def check_prefix(self, prefix: str, wishes: Wishes) -> None:
+    def check_prefix(self, prefix: str, wishes: Wishes, field: str) -> None:
         if wishes.file_name is None and (wishes.tenant_prefix, prefix) in self._usable:
             return
         name = wishes.file_name or "0" * paths.ID_LENGTH + self._output.extension
         size = len(name.encode()) + self._name_growth
         for whole in (prefix, wishes.tenant_prefix + prefix):
             if fault := paths.prefix_fault(whole, size):
-                raise UnfitError(f"the prefix {fault}", field="__destination.prefix")
+                raise UnfitError(f"the prefix {fault}", field=field)
         if wishes.file_name is None:
             if len(self._usable) > 4096:
                 self._usable = set()
@@ -79,7 +79,7 @@ class Preparer:
         pieces = {}
         for prefix, records in self._output.shaped(batch.groups).items():
             try:
-                self.check_prefix(prefix, wishes)
+                self.check_prefix(prefix, wishes, "__destination.prefix")
             except UnfitError as error:
                 for number in records.numbers:
                     batch.rejects.add(UnfitError(error.reason, record=number, field=error.field))

@@ -13,15 +13,17 @@ class Direct:
     """Given as asyncssh's `tunnel`, which may be anything that can create a connection."""
 
     async def create_connection(
-        self, factory: Callable[[], Any], host: str, port: int
-    ) -> tuple[asyncio.Transport, Any]:
+        self, session_factory: Callable[[], Any], remote_host: str, remote_port: int
+    ) -> tuple[Any, Any]:
         def protocol() -> Any:
-            connection = factory()
+            connection = session_factory()
             made = connection.connection_made
             connection.connection_made = lambda transport: made(_Gathering(transport))
             return connection
 
-        return await asyncio.get_running_loop().create_connection(protocol, host, port)
+        return await asyncio.get_running_loop().create_connection(
+            protocol, remote_host, remote_port
+        )
 
 
 class _Gathering:

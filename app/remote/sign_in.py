@@ -59,7 +59,7 @@ class Client(asyncssh.SSHClient):
         os.environ.setdefault("HOME", "/nonexistent")
         return await asyncssh.connect(
             *address,
-            tunnel=tunnel or Direct(),
+            tunnel=tunnel or Direct(),  # type: ignore[arg-type] # it is never closed
             username=username,
             client_factory=lambda: self,
             client_keys=_key_pairs(self.key, legacy=legacy) if self.key else None,

@@ -1,13 +1,13 @@
 """The steps of a pass over a source: look, deliver, tidy."""
 
 import hashlib
+import math
 import time
 from collections.abc import Mapping
 
 from .. import __version__
 from ..config.reading import FileSettings
 from ..config.source import AnySource
-from ..errors import ConfigError
 from .checkpoints import Checkpoints
 from .control_file import is_control_file
 from .database import Database
@@ -24,6 +24,8 @@ from .tidying import Tidier
 
 _CONTROL_AGE_SECS = 2.0
 """A control file is tiny, but half of one could ask for something else."""
+_CLOCK_DOUBT_SECS = 86400
+"""A server's time zone or clock must not get a paused upload removed."""
 _DOUBT_SECS = 1.5
 """After this, a change to a file shows in its time, which servers round to a second."""
 
@@ -32,7 +34,6 @@ class Engine:
     def __init__(
         self, settings: AnySource, outlets: Mapping[str, Outlet], database: Database
     ) -> None:
-        _refuse_cutting(settings, outlets)
         self.settings = settings
         self.marks = Marks(database, settings.id, _digest(settings, outlets))
         if settings.mode != "tail":
@@ -57,10 +58,11 @@ class Engine:
         failed = sum(mark.state == "failed" for _, mark in self.marks.items())
         return failed + len(self._troubles) + len(self._unreadable)
 
-    def stillness(self, *, trust_times: bool) -> Stillness:
+    def stillness(self, *, polled: bool) -> Stillness:
         age = self.settings.minimum_age_secs
         age = min(age, _CONTROL_AGE_SECS) if self.settings.control_files else age
-        return Stillness(age, trust_times=trust_times)
+        doubt = _CLOCK_DOUBT_SECS if self.settings.removes else 0
+        return Stillness(age, math.inf if polled else doubt)
 
     def forget_troubles(self) -> None:
         """What the server refused is tried, and reported, anew."""
@@ -133,17 +135,6 @@ class Engine:
         if not mark or not mark.covers(file):
             return True
         return mark.unsure and time.time() > mark.time + _DOUBT_SECS
-
-
-def _refuse_cutting(settings: AnySource, outlets: Mapping[str, Outlet]) -> None:
-    """Whoever sets filePerBatch expects a file for a file, and only a blob is one batch."""
-    is_one_batch = settings.format == "blob" and not settings.escaped
-    for name, outlet in outlets.items():
-        if outlet.sink.settings.file_per_batch and not is_one_batch:
-            raise ConfigError(
-                f"source {settings.id}: destination {name} has filePerBatch, which would cut each "
-                "file into many of about 1 MiB; use a destination without it"
-            )
 
 
 def _digest(settings: AnySource, outlets: Mapping[str, Outlet]) -> str:

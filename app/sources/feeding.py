@@ -15,7 +15,7 @@ from ..config.columns import Column, ColumnRules
 from ..config.destination import PoolSettings
 from ..config.source import SourceSettings
 from ..decoding.parts import Reading
-from ..errors import RefusedError, RemoteError, SftpostError
+from ..errors import MalformedError, RefusedError, RemoteError, SftpostError
 from ..receipts import Receipt, Sink
 from ..records.base import Batch
 from ..records.rejects import Rejects
@@ -161,15 +161,19 @@ class Feeder:
     async def _deliver(self, opened: Opened, flight: Flight, route: Route) -> None:
         file, mark, checkpoints = flight.file, opened.start, self.checkpoints
         last = Step(flight, None, last=True)
+        any_good = mark.position is not None
         try:
             async with aclosing(self.reader.blocks(opened, route.rules)) as blocks:
                 async for block in blocks:
                     await checkpoints.make_room()
                     if flight.doomed:
                         return
+                    any_good = any_good or bool(block.groups)
                     mark = await self._submit(
                         flight, block, mark, route, file.size - opened.fetched
                     )
+            if mark.rejected and not any_good and not opened.reading.growing:
+                raise MalformedError("every record is bad; check format and columns")
             last.mark = _finished(mark, opened)
         except (ChangedError, RemoteError, SetbackError):
             raise

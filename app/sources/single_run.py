@@ -17,7 +17,7 @@ class SingleRun:
     def __init__(self, engine: Engine, run: Run) -> None:
         self._engine = engine
         self._run = run
-        self._stillness = engine.stillness(trust_times=True)
+        self._stillness = engine.stillness(polled=False)
         self._left: set[str] | None = None
         """Of the files that were due when it began."""
         self._rounds = 0

@@ -71,7 +71,7 @@ class Source:
 
     async def serve(self) -> None:
         """Runs until it is cancelled."""
-        stillness = self.engine.stillness(trust_times=False)
+        stillness = self.engine.stillness(polled=True)
         while True:
             self._wake.clear()
             run, self._requested = self._requested, None

@@ -7,10 +7,10 @@ from .discovery import File, Version
 
 
 class Stillness:
-    def __init__(self, minimum_age: float, *, trust_times: bool) -> None:
-        """`trust_times` lets a file's age, when it is first seen, count as time that it stood."""
+    def __init__(self, minimum_age: float, doubt: float) -> None:
+        """A file's age when it is first seen, less `doubt`, counts as time that it stood."""
         self._minimum_age = minimum_age
-        self._trust_times = trust_times
+        self._doubt = doubt
         self._seen: dict[str, tuple[Version, float]] = {}
         self._listed = 0.0
 
@@ -26,7 +26,7 @@ class Stillness:
     def _since(self, file: File) -> float:
         if known := self._seen.get(file.path):
             return known[1] if known[0] == file.version else self._listed
-        if self._trust_times and file.modified is not None:
+        if file.modified is not None:
             # Servers round times down to a second.
-            return self._listed - max(0.0, time.time() - file.modified - 1)
+            return self._listed - max(0.0, time.time() - file.modified - 1 - self._doubt)
         return self._listed

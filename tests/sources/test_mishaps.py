@@ -1,5 +1,8 @@
 """Settings and accidents that must not lose, repeat or cut records."""
 
+import asyncio
+import time
+
 import pytest
 
 from app.config.load import parse
@@ -45,6 +48,23 @@ def test_file_per_batch_takes_only_whole_files(rig, openssh):
     rig.put("a.json", numbered(200_000))
     refused = rig.command("pull", "in")
     assert refused.returncode
-    assert "destination out has filePerBatch" in refused.stderr
+    assert "destination: out has filePerBatch" in refused.stderr
     assert rig.command("pull", "in", format="blob").returncode == 0
     assert len(visible_files(openssh.directory)) == 1
+
+
+async def test_a_file_with_no_good_record_is_not_deleted(rig):
+    rig.put("a.json", "not\njson\n")
+    run = await rig.pull(afterRead="delete", maxErrorCount=5)
+    assert "every record is bad" in run.errors["a.json"]
+    assert rig.left == ["a.json"]
+
+
+async def test_a_slow_server_clock_does_not_get_a_paused_upload_deleted(rig):
+    path = rig.put("a.log", "one\ntw", modified=time.time() - 3600)
+    pulling = asyncio.create_task(rig.pull(format="text", afterRead="delete", minimumAgeSecs=3))
+    await asyncio.wait([pulling], timeout=1)
+    with path.open("a") as file:
+        file.write("o\n")
+    await pulling
+    assert ([record["_raw"] for record in rig.records], rig.left) == (["one", "two"], [])
