@@ -8,8 +8,9 @@ from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
-# Few on purpose: each thread's working memory comes on top of `bufferBytes`.
-WORKERS = max(2, min(4, os.cpu_count() or 1))
+# One more than the cores, as one is often waiting for the GIL. Few on purpose: each thread's
+# working memory comes on top of `bufferBytes`.
+WORKERS = min(4, 1 + (os.cpu_count() or 1))
 
 _pool = ThreadPoolExecutor(WORKERS, thread_name_prefix="work")
 

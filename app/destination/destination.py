@@ -22,6 +22,8 @@ from .preparing import Prepared, Preparer, Wishes
 # Below these sizes, preparing takes less than a millisecond, and a thread would only add to it.
 _INLINE_BYTES_IF_LIGHT = 2**20
 _INLINE_BYTES = 2**13
+_LARGE_BYTES = 2**23
+"""Larger batches are prepared one at a time, as each takes memory outside the buffer."""
 
 
 class Destination:
@@ -37,8 +39,9 @@ class Destination:
         self._stopped = False
         self.settings = settings
         self.offload = offload
-        self.turn = asyncio.Semaphore(WORKERS)
+        self.turn = asyncio.Semaphore(2 * WORKERS)
         """Batches queue here, not for the shared threads, to hold up no other destination."""
+        self._large_turn = asyncio.Lock()
         self.health = health
         self.metrics = health.metrics
         self.budget = self._pool.budget
@@ -103,7 +106,7 @@ class Destination:
             if size <= inline:
                 batch = prepare()
             else:
-                async with self.turn:
+                async with self._large_turn if size > _LARGE_BYTES else self.turn:
                     batch = await self.offload(prepare)
             await lease.resize(batch.cost, outside=max(0, batch.cost - size))
             self._add(batch, lease, wishes, receipt)

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, repeat
-from operator import attrgetter
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Raw
+from msgspec.structs import astuple
 
 from ..errors import TooLargeError, UnfitError
 from .arrays import bytes_of, joined, literal
@@ -95,7 +95,7 @@ def split_objects(lines: bytes, count: int, budget: Budget) -> Cells:
     except ValueError:
         names, values = _by_any_names(lines, count, budget)
     data = _write_lines(values)
-    texts = split_lines(data)
+    texts = _by_column(split_lines(data), count, len(names))
     if _may_repeat_keys(lines, names, data, texts):
         for line in lines.splitlines():
             _check_keys(line)
@@ -128,6 +128,17 @@ def unquoted(texts: pa.Array) -> pa.Array:
     return pc.replace_with_mask(plain, escaped, pa.array(strings, pa.string()))
 
 
+def _by_column(cells: pa.Array, rows: int, columns: int) -> pa.Array:
+    """Turns row after row into column after column, which Arrow does without the GIL."""
+    if min(rows, columns) < 2:
+        return cells
+    places = pa.arange(0, len(cells) * columns, columns)
+    wraps = pc.divide(places, pa.scalar(len(cells), pa.int64()))
+    return cells.take(
+        pc.subtract(places, pc.multiply(wraps, pa.scalar(len(cells) - 1, pa.int64())))
+    )
+
+
 def _with_nulls(texts: pa.Array) -> pa.Array:
     valid = pc.invert(pc.starts_with(texts, "n"))
     return pa.Array.from_buffers(texts.type, len(texts), [valid.buffers()[1], *texts.buffers()[1:]])
@@ -142,16 +153,15 @@ def _by_known_names(lines: bytes, count: int, budget: Budget) -> tuple[list[str]
     Budget(budget.size, budget.cells).spend(count, len(names))
     objects = _decoder(tuple(names)).decode_lines(lines)
     budget.spend(count, len(names))
-    columns = (map(attrgetter(f"field{index}"), objects) for index in range(len(names)))
-    return names, chain.from_iterable(columns)
+    return names, chain.from_iterable(map(astuple, objects))
 
 
 def _by_any_names(lines: bytes, count: int, budget: Budget) -> tuple[list[str], Iterable[Raw]]:
     objects = _read_objects(lines)
     names = _names(objects)
     budget.spend(count, len(names))
-    columns = (map(dict.get, objects, repeat(name), repeat(_MISSING)) for name in names)
-    return names, chain.from_iterable(columns)
+    rows = (map(row.get, names, repeat(_MISSING)) for row in objects)
+    return names, chain.from_iterable(rows)
 
 
 def _names(objects: list[dict[str, Raw]]) -> list[str]:

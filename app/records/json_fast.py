@@ -77,7 +77,8 @@ def _read(lines: bytes) -> Iterator[tuple[pa.Array, Survey]]:
         first, others = lines[:start], [lines[start:]]
     for chunk, found in _read(first):
         yield chunk, found
-    if lines.count(b"{") * len(found.leaves) <= MAX_CELLS:
+    most_objects = MAX_CELLS // max(1, len(found.leaves))
+    if len(lines) // len(b"{},") <= most_objects or lines.count(b"{") <= most_objects:
         with suppress(pa.ArrowInvalid):
             yield _parse(lines[len(first) :], found.kind), found
             return
