@@ -1,10 +1,12 @@
 """One measurement of sftpost over HTTP."""
 
 import gzip
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 from tests.benchmarks import shapes
-from tests.benchmarks.rig import TOKEN, peak_mib
+from tests.benchmarks.rig import TOKEN, Result, peak_mib
 
 PATH = "/v1/destinations/partner/batches"
 
@@ -42,3 +44,13 @@ def post(rig, load):
         service.terminate()
     result.input_bytes = result.batches * sum(map(len, plain)) // len(plain)
     return rig.check_landed(result, result.batches * (1 if load.input == "binary" else load.batch))
+
+
+def size_with_default_hold(rig, load):
+    """Bytes a record for the records that a peer gets. `wait=0` would make much smaller files."""
+    bodies = load.bodies()
+    with rig.service(**load.settings) as service, ThreadPoolExecutor(len(bodies)) as callers:
+        post = partial(service.client.post, PATH, headers={"Content-Type": "application/x-ndjson"})
+        for answer in callers.map(lambda body: post(content=body), bodies):
+            answer.raise_for_status()
+    return rig.check_landed(Result(0, 0), len(bodies) * load.batch).bytes_per_record

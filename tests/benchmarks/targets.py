@@ -3,11 +3,12 @@
 import statistics
 
 from tests.benchmarks import commands, peers, shapes
-from tests.benchmarks.posting import Load, post
+from tests.benchmarks.posting import Load, post, size_with_default_hold
 from tests.support.relay import Relay
 
 HEADER = ("work", "peer", "sftpost", "peer's", "ratio", "target", "note")
 PLAIN = {"compression": "none"}
+FASTEST = {"compressionLevel": 1}
 ROUND_TRIP_SECS = 0.05
 
 
@@ -24,6 +25,7 @@ def gateway(rig):
     cases = [
         ("gzip, 1,000 records", Load(), True, 4),
         ("gzip, 3.5 MB batches", Load(batch=11_000), True, 2),
+        ("gzip level 1, 3.5 MB batches", Load(batch=11_000, settings=FASTEST), True, 2),
         ("gzip, 10 records", Load(batch=10), False, 2),
         ("uncompressed, 1,000 records", Load(settings=PLAIN), False, 1),
     ]
@@ -39,7 +41,9 @@ def tables(rig):
     cases = [("parquet", "DuckDB", 2), ("csv", "DuckDB", 3), ("avro", "fastavro", 8)]
     for shape in shapes.SHAPES:
         for name, peer, target in cases:
-            ours = post(rig, Load(shape, settings={"format": name}))
+            load = Load(shape, settings={"format": name})
+            ours = post(rig, load)
+            ours.bytes_per_record = size_with_default_hold(rig, load)
             yield row(
                 f"{name}, {shape}", peer, ours, peers.convert_and_put(rig, shape, name), target
             )
