@@ -115,7 +115,9 @@ def _parse(lines: bytes, kind: pa.StructType | None = None) -> pa.Array:
     options = None
     if kind is not None:
         options = pyarrow.json.ParseOptions(pa.schema(kind), unexpected_field_behavior="error")
-    table = pyarrow.json.read_json(pa.BufferReader(lines), _ONE_BLOCK, options)
+    # read_json would start a thread for each call.
+    with pyarrow.json.open_json(pa.BufferReader(lines), _ONE_BLOCK, options) as reader:
+        table = reader.read_all()
     _require(table.num_columns <= MAX_COLUMNS)
     (batch,) = table.to_batches()
     return batch.to_struct_array()
