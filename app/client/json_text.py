@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from .batch import LONGEST_RECORD, MIB, Layout
+from ..decoding.blocks import first_block
+from .batch import LONGEST_RECORD, Layout
 from .lines import Document, JsonLines
 
 _ARRAY_OF_OBJECTS = re.compile(rb"\s*+\[\s*+\{")
@@ -20,9 +21,7 @@ class JsonArray(JsonLines):
 
 def json_layout(text: Iterator[bytes], *, named_lines: bool) -> Layout:
     """Even a file that is named as NDJSON may be an array of objects."""
-    top = b""
-    while len(top) < MIB and (chunk := next(text, None)) is not None:
-        top += chunk
+    top = first_block(text)
     chunks = chain([top], text)
     if _ARRAY_OF_OBJECTS.match(top) if named_lines else top.lstrip().startswith(b"["):
         return JsonArray(_as_lines(chunks))

@@ -33,6 +33,15 @@ def _converted(chunks: Iterable[bytes], charset: str) -> Iterator[bytes]:
         raise MalformedError(f"the text is not valid {charset}; check the charset") from None
 
 
+def first_block(chunks: Iterator[bytes]) -> bytes:
+    """Takes enough of the chunks to tell what kind of text they are."""
+    taken, size = [], 0
+    while size < BLOCK_BYTES and (chunk := next(chunks, None)) is not None:
+        taken.append(chunk)
+        size += len(chunk)
+    return b"".join(taken)
+
+
 def refuse_utf16(start: bytes) -> None:
     if start.startswith(_WIDE_BOMS):
         raise MalformedError("the text is UTF-16; send UTF-8, or name the charset as utf-16")
@@ -50,13 +59,13 @@ def line_blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    held: list[bytes] = []
+    held: list[memoryview] = []
     size = 0
     for chunk in chunks:
-        start = 0
+        view, start = memoryview(chunk), 0
         while end := chunk.find(b"\n", start + max(0, BLOCK_BYTES - size)) + 1:
-            yield b"".join([*held, chunk[start:end]])
+            yield b"".join([*held, view[start:end]])
             held, size, start = [], 0, end
-        held.append(chunk[start:])
+        held.append(view[start:])
         size += len(chunk) - start
     yield b"".join(held)

@@ -8,7 +8,7 @@ import msgspec
 
 from ..records.lines import BLOCK_BYTES
 from . import file_lines, json_array, json_body
-from .blocks import as_utf8
+from .blocks import as_utf8, first_block
 from .file_bytes import whole
 from .json_reader import JSON_FAULTS, JsonReader
 from .parts import MAX_WHOLE_BYTES, Part, Reading, counted_part
@@ -16,9 +16,7 @@ from .parts import MAX_WHOLE_BYTES, Part, Reading, counted_part
 
 def read(chunks: Iterable[bytes], reading: Reading) -> Iterator[Part]:
     rest = iter(as_utf8(chunks, reading.settings.encoding))
-    top = b""
-    while len(top) < BLOCK_BYTES and (chunk := next(rest, None)) is not None:
-        top += chunk
+    top = first_block(rest)
     top = top[file_lines.checked_bom(top) :]
     text = chain([top], rest)
     if top.lstrip().startswith(b"["):

@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import msgspec
 from msgspec import UNSET, Raw, UnsetType, field
@@ -11,12 +12,12 @@ from ..errors import MalformedError
 from ..records.base import Records
 from ..records.lines import BLOCK_BYTES
 from . import json_array, ndjson
-from .blocks import as_utf8, refuse_utf16
+from .blocks import as_utf8, first_block, refuse_utf16
 from .json_reader import JSON_FAULTS, JsonReader, refusal
 from .marks import Route, members, prefix_of
 from .options import Options
 
-_FIRST_CHARACTER = re.compile(rb"\s*+(.?)")
+_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*+\[")
 
 
 class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
@@ -26,14 +27,21 @@ class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def decode(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
-    body = b"".join(as_utf8(chunks, options.parameters.get("charset")))
-    refuse_utf16(body)
-    body = body.removeprefix(codecs.BOM_UTF8)
-    first = _FIRST_CHARACTER.match(body)
-    if not first or not first[1]:
-        return {}
-    if first[1] == b"[":
-        return _decode_array(memoryview(body), options, options.prefix)
+    rest = iter(as_utf8(chunks, options.parameters.get("charset")))
+    top = first_block(rest)
+    refuse_utf16(top)
+    text = chain([top.removeprefix(codecs.BOM_UTF8)], rest)
+    if not _ARRAY.match(top):
+        body = b"".join(text)
+        if not body or body.isspace():
+            return {}
+        if not _ARRAY.match(body):
+            return _decode_object(body, options)
+        text = chain([body])
+    return _decode_array(text, options, options.prefix)
+
+
+def _decode_object(body: bytes, options: Options) -> dict[str, Records]:
     try:
         envelope = _as_envelope(body)
         only = None if envelope else msgspec.json.decode(body, type=Raw)
@@ -43,7 +51,7 @@ def decode(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
         raise refusal(error, None if b'"records"' in body else 1, body) from None
     if envelope:
         prefix = prefix_of(envelope.route, envelope.dotted, options.prefix)
-        return _decode_array(memoryview(envelope.records), options, prefix)
+        return _decode_array([memoryview(envelope.records)], options, prefix)
     reader = JsonReader(options, options.prefix)
     reader.add_values([bytes(only or b"")])
     return reader.groups()
@@ -66,13 +74,16 @@ def _as_envelope(body: bytes) -> _Envelope | None:
     return envelope
 
 
-def _decode_array(text: memoryview, options: Options, prefix: str) -> dict[str, Records]:
+def _decode_array(
+    text: Iterable[bytes | memoryview], options: Options, prefix: str
+) -> dict[str, Records]:
     reader = JsonReader(options, prefix)
     for values in json_array.elements(_in_blocks(text)):
         reader.add_values(values)
     return reader.groups()
 
 
-def _in_blocks(text: memoryview) -> Iterator[bytes]:
-    for start in range(0, len(text), BLOCK_BYTES):
-        yield bytes(text[start : start + BLOCK_BYTES])
+def _in_blocks(text: Iterable[bytes | memoryview]) -> Iterator[bytes]:
+    for chunk in text:
+        for start in range(0, len(chunk), BLOCK_BYTES):
+            yield bytes(chunk[start : start + BLOCK_BYTES])

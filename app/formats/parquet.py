@@ -18,7 +18,7 @@ from .table_format import Block, TableFormat
 _DEFAULT_LEVELS = {"gzip": 3, "zstd": 1}
 _TYPES = StoredTypes({})
 _FILE_OVERHEAD, _COLUMN_OVERHEAD, _LEVEL_OVERHEAD = 1024, 160, 48
-_GLANCE, _SAMPLE, _SAMPLE_CHUNKS, _MOSTLY = 512, 4096, 4, 0.9
+_FEW_ROWS, _GLANCE, _SAMPLE, _SAMPLE_CHUNKS, _MOSTLY = 64, 512, 4096, 4, 0.9
 
 
 class Parquet(TableFormat):
@@ -58,12 +58,15 @@ class Parquet(TableFormat):
 
 def _repetitive(rows: pa.ChunkedArray) -> list[str]:
     """The columns that are worth a dictionary. For any other it costs both time and space."""
+    if len(rows) < _FEW_ROWS:
+        return []
     sample = rows[:_SAMPLE].chunks[:_SAMPLE_CHUNKS]
+    has_more = len(rows) > min(_GLANCE, len(sample[0]))
     return [
         ".".join("list.element" if step is None else step for step in path)
         for path in survey(rows.type).leaves
         if _repeats(values_at(sample[0], path)[:_GLANCE])
-        or _repeats(pa.concat_arrays([values_at(chunk, path)[:_SAMPLE] for chunk in sample]))
+        or (has_more and _repeats(pa.concat_arrays([values_at(c, path)[:_SAMPLE] for c in sample])))
     ]
 
 

@@ -68,7 +68,7 @@ def features(rig):
     cases = {
         "1 prefix in records": {"prefixes": 1},
         "64 prefixes": {"prefixes": 64},
-        "1,000 prefixes": {"prefixes": 1000, "connections": 2},
+        "1,000 prefixes": {"prefixes": 1000, "connections": 1},
         "tokens": {"tokens": True},
         "a gzip body": {"gzipped": True},
         "declared columns": {"settings": {"columns": EVENT_COLUMNS}},

@@ -37,9 +37,10 @@ def post(rig, load):
         "X-Destination-Prefix": "bench/",
         "Authorization": f"Bearer {TOKEN}",
     }
+    seconds = 15 if load.prefixes >= 1000 else None  # each batch makes that many files
     with rig.service(tokens=load.tokens, **load.settings) as service:
         service.client.post(PATH, content=bodies[0], headers=headers).raise_for_status()
-        result = rig.wrk(service.url, "POST", PATH, bodies, headers, load.connections)
+        result = rig.wrk(service.url, "POST", PATH, bodies, headers, load.connections, seconds)
         result.peak_mib = peak_mib(service.pid)
         service.terminate()
     result.input_bytes = result.batches * sum(map(len, plain)) // len(plain)

@@ -59,7 +59,7 @@ def responsiveness(rig):
     """/healthz while two callers post batches of 64 MB."""
     yield "input", "format", "calls", "99th percentile"
     cases = [("ndjson", kind) for kind in ("ndjson", "csv", "parquet", "avro")]
-    for name, kind in [*cases, ("json", "ndjson"), ("csv", "ndjson")]:
+    for name, kind in [*cases, *((name, "ndjson") for name in ("json", "envelope", "csv"))]:
         content_type, encode = shapes.INPUTS[name]
         body = encode(shapes.lines("events"))
         with rig.service(format=kind) as service, ThreadPoolExecutor(2) as callers:

@@ -94,6 +94,10 @@ def batches(shape, size, prefixes=0):
     return [pool[start : start + size] for start in range(0, len(pool) - size + 1, size)]
 
 
+def _array(batch):
+    return b"[%b]" % b",".join(line[:-1] for line in batch)
+
+
 def _csv(batch):
     records = [json.loads(line) for line in batch]
     text = io.StringIO()
@@ -113,7 +117,8 @@ def _arrow(batch):
 
 INPUTS = {
     "ndjson": ("application/x-ndjson", b"".join),
-    "json": ("application/json", lambda batch: b"[%b]" % b",".join(x[:-1] for x in batch)),
+    "json": ("application/json", _array),
+    "envelope": ("application/json", lambda batch: b'{"records":%b}' % _array(batch)),
     "text": ("text/plain", b"".join),
     "binary": ("application/octet-stream", b"".join),
     "csv": ("text/csv", _csv),
