@@ -6,7 +6,7 @@ from typing import cast
 
 import msgspec
 
-from ..errors import TooLargeError
+from ..errors import MalformedError, TooLargeError
 from ..records.lines import BLOCK_BYTES
 from .json_reader import FAULT_OFFSET, JSON_FAULTS, fault_offset, refusal
 from .marks import separators
@@ -40,7 +40,10 @@ def elements(chunks: Iterable[bytes], most_held: int | None = None) -> Iterator[
                 del held[:cut]
                 held[0:1] = b"["
             window = _WINDOW if found else window * 3 // 2
-    yield _parse(bytes(held), count, guessed=False) or []
+    last = _parse(bytes(held), count, guessed=False) or []
+    if count and not last:
+        raise MalformedError("malformed JSON: trailing comma in array", record=count + 1)
+    yield last
 
 
 def _likely_boundary(held: bytearray, start: int) -> int:

@@ -22,7 +22,7 @@ _PLAIN_MEMBER = {
     for name, part in [(b"__destination", b"prefix"), (b"__source", b"bytes")]
 }
 _LAST_JOINT = re.compile(rb', ?"__destination')
-_ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6|7[34])")
+_ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6|7[2-5])")
 _ABSENT = Raw()
 _CLOSE, _QUOTE = b'}"'
 

@@ -9,6 +9,7 @@ from app.decoding.marks import OWN_KEYS
 from app.decoding.media import decoder_for
 from app.decoding.options import Options
 from app.errors import MalformedError, TooLargeError, UnfitError
+from app.records.lines import BLOCK_BYTES
 from app.records.rejects import Rejects
 
 NDJSON, JSON = "application/x-ndjson", "application/json"
@@ -192,3 +193,15 @@ def test_bad_lines_are_left_out_up_to_the_limit():
 def test_a_named_charset_is_converted(charset):
     found = decode('{"a":"é€"}'.encode(charset), f"{NDJSON}; charset={charset}", chunk=3)
     assert found == {"default/": ['{"a":"é€"}'.encode()]}
+
+
+@pytest.mark.parametrize("key", [rb"__sou\u0072ce", rb"__so\u0075rce"])
+def test_an_escaped_own_key_is_cut_and_a_key_that_resembles_it_is_kept(key):
+    body = b'{"%b":1}\n{"my__source":"x"}\n' % key
+    assert decode(body, NDJSON) == {"default/": [b"{}", b'{"my__source":"x"}']}
+
+
+def test_a_trailing_comma_is_refused_where_an_array_is_cut():
+    body = b'[{"a":"%b"},%b]' % (b"x" * (BLOCK_BYTES * 3 // 4), b" " * BLOCK_BYTES)
+    with pytest.raises(MalformedError, match="trailing comma"):
+        decode(body)
