@@ -6,11 +6,13 @@ that after an early answer, and waits for ever for headers of any size.
 
 import asyncio
 import math
+from collections.abc import Callable, Sized
 from http import HTTPStatus
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from ..config.values import KIB, MIB, show_size
 from .body import ARRIVED, PAUSE_SECS, READ_BYTES
@@ -77,14 +79,27 @@ class Connection(asyncio.BufferedProtocol):
         self._http.resume_writing()
 
 
+class _Flow(FlowControl):
+    """Reads nothing while requests queue, or a caller that never waits would fill the memory."""
+
+    def __init__(self, transport: asyncio.Transport, queued: Sized) -> None:
+        super().__init__(transport)
+        self._queued = queued
+
+    def resume_reading(self) -> None:
+        if self.read_paused and not self._queued and not self._transport.is_closing():
+            super().resume_reading()
+
+
 class _OneWrite:
     """Holds an answer's head back for its body: a write costs a tenth of a small request."""
 
-    __slots__ = ("_held", "_transport")
+    __slots__ = ("_held", "_transport", "close")
 
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
         self._transport = transport
         self._held = b""
+        self.close = close
 
     def write(self, data: bytes) -> None:
         if not self._held and data.startswith(b"HTTP/1.1 200"):
@@ -96,9 +111,6 @@ class _OneWrite:
     def is_closing(self) -> bool:
         return self._transport.is_closing()
 
-    def close(self) -> None:
-        self._transport.close()
-
 
 class Http(HttpToolsProtocol):
     def __init__(self, **options: Any) -> None:
@@ -107,8 +119,21 @@ class Http(HttpToolsProtocol):
         self._in_head = False
         self._head_bytes = 0
         self._expires = self.loop.time() + KEEP_ALIVE_SECS
+        self._running: RequestResponseCycle | None = None
+        self._keep_alive_after_body = False
+        self._discarding = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = _Flow(transport, self.pipeline)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._hang_up()
+        super().connection_lost(exc)
 
     def feed(self, data: bytes | memoryview) -> None:
+        if self._discarding:
+            return
         self._head_bytes += len(data)
         try:
             self.parser.feed_data(data)
@@ -124,7 +149,7 @@ class Http(HttpToolsProtocol):
         if not self.flow.read_paused and not self.transport.is_closing():
             self.flow.pause_reading()
             if not (self.cycle and self.cycle.body):
-                self.loop.call_soon(self._go_on)
+                self.loop.call_soon(self.flow.resume_reading)
 
     def close_if_overdue(self, now: float) -> None:
         if now < self._expires or (self.cycle and not self.cycle.response_complete):
@@ -142,8 +167,12 @@ class Http(HttpToolsProtocol):
         self._in_head, self.in_body, self._head_bytes = False, True, 0
         self._expires = math.inf
         super().on_headers_complete()
+        self.headers = []  # or a chunked body's trailers would join the request's headers
         if self.scope["method"] == "POST" and self.cycle and self.cycle.scope is self.scope:
-            self.cycle.transport = _OneWrite(self.transport)  # type: ignore[assignment]
+            self.cycle.transport = _OneWrite(self.transport, self._close)  # type: ignore[assignment]
+            if self.expect_100_continue:
+                # After an early answer, nobody can tell whether the body or a request comes next.
+                self._keep_alive_after_body, self.cycle.keep_alive = self.cycle.keep_alive, False
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -153,6 +182,8 @@ class Http(HttpToolsProtocol):
         self.in_body = False
         self._expires = self.loop.time() + KEEP_ALIVE_SECS
         self.scope[ARRIVED] = True  # type: ignore[literal-required]
+        if self._keep_alive_after_body:
+            self._keep_alive_after_body, self.cycle.keep_alive = False, True
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
@@ -161,9 +192,13 @@ class Http(HttpToolsProtocol):
             self.cycle.body = bytearray()
         seconds = DISCARD_SECS if self.in_body else PAUSE_SECS if self._in_head else KEEP_ALIVE_SECS
         self._expires = self.loop.time() + seconds
-        self._go_on()
         if self.pipeline and not self.transport.is_closing():
             self._start_asgi_task(*self.pipeline.pop())
+        self.flow.resume_reading()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
 
     def _should_upgrade(self) -> bool:
         return True  # so that uvicorn leaves the request to `_decline_upgrade`
@@ -175,13 +210,23 @@ class Http(HttpToolsProtocol):
             return
         version = self.scope["http_version"].encode()
         lines = [b"%b %b HTTP/%b" % (self.scope["method"].encode(), self.url, version)]
-        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        lines += [b"%b: %b" % (k, v) for k, v in self.scope["headers"] if k != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
         self.feed(b"\r\n".join([*lines, b"", rest]))
 
-    def _go_on(self) -> None:
-        if not self.transport.is_closing():
-            self.flow.resume_reading()
+    def _close(self) -> None:
+        """Closing on a body that is still arriving would reset the caller before it reads."""
+        if self.in_body and self.cycle.response_complete and not self.transport.is_closing():
+            self._discarding = True
+            self.transport.write_eof()
+        else:
+            self.transport.close()
+
+    def _hang_up(self) -> None:
+        """uvicorn tells only the newest request, which may still be queued."""
+        if self._running and not self._running.response_complete:
+            self._running.disconnected = True
+            self._running.message_event.set()
 
     def _refuse(self, status: int, detail: str) -> None:
         if self.transport.is_closing():
@@ -191,4 +236,5 @@ class Http(HttpToolsProtocol):
             lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode()]
             lines += [b"%b: %b" % header for header in [*headers, (b"connection", b"close")]]
             self.transport.write(b"\r\n".join([*lines, b"", content]))
+        self._hang_up()
         self.transport.close()

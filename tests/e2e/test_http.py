@@ -3,10 +3,12 @@
 import http.client
 import json
 import socket
+import threading
+from contextlib import suppress
 
 import pytest
 
-from tests.support.crowd import MIB, head
+from tests.support.crowd import MIB, head, memory, peak_memory
 from tests.support.files import landed_records
 from tests.support.imitation import Imitation
 from tests.support.programs import LOOPBACK, wait_until
@@ -55,6 +57,62 @@ def test_a_caller_that_asks_first_is_told_to_continue(wire):
     assert wire.head()[0] == 100
     wire.send(RECORD)
     assert wire.status() == 200
+    wire.send(HEALTH)
+    assert wire.status() == 200
+
+
+def test_a_refusal_in_place_of_continue_ends_the_connection(wire):
+    wire.send(head(500, "unknown", Expect="100-continue"))
+    status, headers = wire.head()
+    assert (status, headers["connection"]) == (404, "close")
+    assert json.loads(wire.answers.read())["status"] == 404
+
+
+def test_a_caller_without_keep_alive_that_sends_all_before_it_reads_gets_its_refusal(wire):
+    body = RECORD * (2 * MIB)
+    wire.send(head(len(body), Connection="close") + body)
+    assert wire.status() == 413
+    assert wire.answers.read() == b""
+
+
+def test_a_trailer_is_not_a_header(wire):
+    trailer = b"X-Destination-Prefix: trailer/\r\n"
+    wire.send(head(None) + b"%x\r\n%b\r\n0\r\n%b\r\n" % (len(RECORD), RECORD, trailer))
+    assert not wire.answer()[1]["files"][0]["path"].startswith("trailer/")
+
+
+def test_a_body_longer_than_declared_is_refused_and_does_not_land(service, wire):
+    landed = service.metric("sftpost_records_landed_total")
+    wire.send(head(len(RECORD)) + RECORD * 2)
+    assert wire.status() == 400
+    service.post(RECORD * 3).raise_for_status()
+    assert service.metric("sftpost_records_landed_total") == landed + 3
+
+
+def test_a_caller_that_never_waits_for_answers_does_not_fill_the_memory(imitation, serve):
+    service = serve(imitation, holdSecs=0)
+    service.post(RECORD).raise_for_status()
+    idle = memory(service)
+
+    def flood():
+        with suppress(OSError):
+            connection.sendall((head(len(RECORD)) + RECORD) * 100_000)
+
+    with (
+        socket.create_connection((LOOPBACK, service.port), timeout=60) as connection,
+        connection.makefile("rb") as answers,
+    ):
+        sender = threading.Thread(target=flood)
+        sender.start()
+        wire = Wire(connection, answers)
+        statuses = {wire.status() for _ in range(100)}
+        connection.shutdown(socket.SHUT_RDWR)
+        sender.join()
+    wait_until(lambda: not service.metric("sftpost_held_requests"))
+
+    assert statuses == {200}
+    assert peak_memory(service) < idle + 32 * MIB
+    assert '"level": "error"' not in service.logs
 
 
 def test_a_declared_size_past_the_limit_is_refused_before_the_body_is_sent(wire):
