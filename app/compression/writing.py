@@ -19,6 +19,8 @@ EXTENSIONS = {
 
 _GZIP_FRAMING = 31
 _STREAM_OVERHEAD = 256
+_ZSTD_USUAL_REACH = {"window_log": 21, "hash_log": 17}
+"""Level 3's. With its own, level 1 misses repeats that lie too far apart for a sample to show."""
 
 
 class Compressor(Protocol):
@@ -76,7 +78,11 @@ class _Gzip:
 
 class _Zstd:
     def __init__(self, level: int) -> None:
-        self._stream = zstandard.ZstdCompressor(level, write_checksum=True).compressobj()
+        reach = _ZSTD_USUAL_REACH if level == 1 else {}
+        parameters = zstandard.ZstdCompressionParameters.from_level(
+            level, write_checksum=True, **reach
+        )
+        self._stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
 
     def compress(self, data: bytes) -> bytes:
         return self._stream.compress(data)

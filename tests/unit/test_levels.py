@@ -3,6 +3,7 @@ import json
 import random
 
 import pytest
+import zstandard
 
 from app.compression.levels import compressors
 from tests.benchmarks.shapes import SHAPES
@@ -32,3 +33,15 @@ def test_the_fastest_level_is_taken_where_it_costs_little():
     data, new_compressor = records("narrow", 4000), compressors("gzip", None)
     first, second = packed(new_compressor, data), packed(new_compressor, data)
     assert first != second == packed(compressors("gzip", 1), data)
+
+
+def test_zstd_files_stay_near_the_usual_size_when_values_repeat_far_apart():
+    rng = random.Random(1)
+    sessions = [rng.randbytes(60).hex().encode() for _ in range(5000)]
+    data = b"".join(
+        b'{"id":%d,"session":"%b"}\n' % (n, rng.choice(sessions)) for n in range(30_000)
+    )
+    file = packed(compressors("zstd", None), data)
+    assert zstandard.get_frame_parameters(file).has_checksum
+    assert zstandard.decompress(file, len(data)) == data
+    assert len(file) <= 1.25 * len(zstandard.compress(data, 3))
