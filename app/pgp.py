@@ -32,6 +32,7 @@ _CHUNK_BYTES = 2**20
 _NEVER = datetime.max.replace(tzinfo=UTC)
 _KEY_TAGS = (Tag.PublicKey, Tag.PublicSubkey)
 _SIGNER_SECS = 3600
+_ARMOR_START = b"-----BEGIN PGP MESSAGE-----"
 _ASK_FOR_ANOTHER = (
     "ask the partner for a current Curve25519 key, or RSA of 2048 bits or more (ElGamal and "
     "Brainpool are not supported)"
@@ -172,6 +173,7 @@ def _decryptors(key: PrivateKey) -> Iterator[pysequoia.PyDecryptor]:
 
 def _decrypt(source: str, target: str, key: PrivateKey) -> None:
     with _explained("is damaged, is not OpenPGP, or uses bzip2 or a weak cipher"):
+        _refuse_several_messages(source)
         for decryptor in _decryptors(key):
             try:
                 pysequoia.decrypt_file(source, target, decryptor)
@@ -180,6 +182,18 @@ def _decrypt(source: str, target: str, key: PrivateKey) -> None:
                 if "No key to decrypt" not in str(error):
                     raise
     raise PgpError("is not encrypted to this privateKey")
+
+
+def _refuse_several_messages(source: str) -> None:
+    """The library reads the first armored message, and passes over the rest without a word."""
+    with Path(source).open("rb") as file:
+        starts = 0
+        overlap = b""
+        while chunk := file.read(_CHUNK_BYTES):
+            starts += (overlap + chunk).count(_ARMOR_START)
+            overlap = chunk[1 - len(_ARMOR_START) :]
+    if starts > 1:
+        raise PgpError("holds several OpenPGP messages; each needs a file of its own")
 
 
 def _secret(key: PrivateKey) -> pysequoia.Tsk:

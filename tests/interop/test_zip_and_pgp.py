@@ -212,3 +212,18 @@ def test_a_key_file_is_read_anew_and_a_bad_one_lets_nothing_out(imitation, gatew
     gpg.public(renewed)["file"].replace(public["file"])
     (path,) = landed_paths(service.post(BODY))
     assert gpg.recipients(imitation.directory / path) == {subkey[-16:]}
+
+
+def test_messages_appended_to_one_file_are_refused_rather_than_read_in_part(gpg, tmp_path):
+    key = gpg.new_key()
+    secret = pgp.PrivateKey(gpg.secret(key)["file"].read_bytes())
+    message = gpg.run("--armor", "--encrypt", "--recipient", key, stdin=BODY).stdout
+    sealed, plain = tmp_path / "sealed", tmp_path / "plain"
+    sealed.write_bytes(message)
+    pgp.decrypt_file(sealed, plain, secret)
+    assert plain.read_bytes() == BODY
+
+    sealed.write_bytes(message * 2)
+    with pytest.raises(pgp.PgpError, match="several OpenPGP messages"):
+        pgp.decrypt_file(sealed, plain, secret)
+    assert not plain.exists()
