@@ -77,7 +77,8 @@ async def _hand_in(
         destination.preparer.check_prefix(request.prefix, wishes, "X-Destination-Prefix")
     lease = destination.budget.lease()
     try:
-        body = await read_body(scope, receive, request.length, limit, lease)
+        room = destination.room_for(request.length or 0)
+        body = await read_body(scope, receive, request.length, limit, lease, room)
         if request.codec and body.size:
             body = await unpack(body, request.codec, limit, lease, destination)
         caller = token and token.name

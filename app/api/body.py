@@ -74,11 +74,12 @@ class _Pace:
 
 
 async def read_body(
-    scope: Scope, receive: Receive, declared: int | None, limit: int, lease: Lease
+    scope: Scope, receive: Receive, declared: int | None, limit: int, lease: Lease, room: int
 ) -> Body:
+    """`room` is what to set aside for a body of the declared size."""
     _check_size(declared or 0, limit, lease)
     if not scope.get(ARRIVED):
-        return await _read_as_it_comes(receive, declared, limit, lease)
+        return await _read_as_it_comes(receive, declared, limit, lease, room)
     body = Body()
     body.add((await _receive(receive))["body"])
     _check_size(body.size, limit, lease)
@@ -87,7 +88,7 @@ async def read_body(
 
 
 async def _read_as_it_comes(
-    receive: Receive, declared: int | None, limit: int, lease: Lease
+    receive: Receive, declared: int | None, limit: int, lease: Lease, room: int
 ) -> Body:
     clock = asyncio.get_running_loop().time
     body = Body()
@@ -109,7 +110,7 @@ async def _read_as_it_comes(
             )
         body.add(chunk)
         _check_size(body.size, limit, lease)
-        wanted = declared if declared and reserving and body.size >= _EARNEST_BYTES else body.size
+        wanted = room if reserving and body.size >= _EARNEST_BYTES else body.size
         await lease.resize(wanted, outside=min(declared or _SOCKET_BYTES, _SOCKET_BYTES))
         if message and not message.get("more_body"):
             return body
@@ -132,10 +133,10 @@ async def unpack(
         raise _too_large("unpacked, the body", limit, lease) from None
     if body.size and not body.chunks:
         lease.try_resize(len(data))
-        await lease.resize(max(len(data), body.size))
+        await lease.resize(max(len(data), destination.room_for(body.size)))
         async with destination.turn:
             body = await destination.offload(partial(_unpack, data, codec, limit, keep=limit))
-    lease.try_resize(body.size)
+    lease.try_resize(destination.room_for(body.size))
     return body
 
 

@@ -24,6 +24,9 @@ _INLINE_BYTES_IF_LIGHT = 2**20
 _INLINE_BYTES = 2**13
 _LARGE_BYTES = 2**23
 """Larger batches are prepared one at a time, as each takes memory outside the buffer."""
+# Building a table takes up to this many times a batch's size, of which so much may be uncounted.
+_TABLE_GROWTH = 4
+_UNCOUNTED_BYTES = 96 * 2**20
 
 
 class Destination:
@@ -74,6 +77,11 @@ class Destination:
             return self.settings.hold
         return min(self.settings.hold, 0.75 * wait - 2 * self._pool.landing_secs)
 
+    def room_for(self, size: int) -> int:
+        """How much of the buffer a batch of `size` bytes takes until it has been prepared."""
+        growth = _TABLE_GROWTH * size - _UNCOUNTED_BYTES if self._output.format.tabular else 0
+        return max(size, min(size + growth, self.budget.limit))
+
     async def submit(self, batch: Batch) -> Receipt:
         receipt = Receipt()
         wishes = Wishes(hold=self.settings.file_interval_secs)
@@ -102,7 +110,7 @@ class Destination:
 
         inline = _INLINE_BYTES_IF_LIGHT if light and self._output.is_light else _INLINE_BYTES
         try:
-            await lease.resize(size)
+            await lease.resize(self.room_for(size))
             if size <= inline:
                 batch = prepare()
             else:
