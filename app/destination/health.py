@@ -28,6 +28,8 @@ class Health:
         self.last_landing: float | None = None
         self.sweep = "off"
         self.orphans = 0
+        self.retrying = 0
+        """How many files are pausing before another attempt."""
         self._doubted: dict[str, None] = {}
         metrics.up.set_function(lambda: self.up)
         metrics.orphans.set_function(lambda: self.orphans)

@@ -97,9 +97,9 @@ class OpenFile:
 
 class OpenFiles:
     def __init__(
-        self, kind: Format[Any], turns: int, on_finish: Callable[[OpenFile], None]
+        self, kind: Format[Any], turns: Callable[[], int], on_finish: Callable[[OpenFile], None]
     ) -> None:
-        """With files of `turns` keys landing, another would only queue, so it gathers on."""
+        """With files of `turns()` keys landing, another would only queue, so it gathers on."""
         self._turns = turns
         self._format = kind
         self._on_finish = on_finish
@@ -150,7 +150,7 @@ class OpenFiles:
         return self._next_due()
 
     def due(self, file: OpenFile) -> float:
-        has_turn = len(self._landing) < self._turns and file.key not in self._landing
+        has_turn = len(self._landing) < self._turns() and file.key not in self._landing
         if file.eager and (has_turn or file.cost >= GROUP_COMMIT_BYTES):
             return 0.0
         return file.due.time

@@ -36,7 +36,7 @@ class Pool:
         health: Health,
         offload: Offload,
     ) -> None:
-        self.files = OpenFiles(output.format, 2 * settings.parallel_files, self._encode_soon)
+        self.files = OpenFiles(output.format, self._turns, self._encode_soon)
         self.budget = Budget(
             settings.buffer_bytes,
             settings.stall_after_secs,
@@ -116,6 +116,10 @@ class Pool:
             self.files.finish_all(Reason.SHUTDOWN)
         elif self.budget.is_short:
             self.files.finish_all(Reason.BUFFER)
+
+    def _turns(self) -> int:
+        """A file that pauses before a retry takes no upload slot, and must hold up no other."""
+        return 2 * self._settings.parallel_files + self._health.retrying
 
     def _wake_at(self, time: float) -> None:
         if time < self._timer_due:

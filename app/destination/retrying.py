@@ -54,7 +54,11 @@ class Retrier:
                 else:
                     self._outage_ends = math.inf
                     return
-            await asyncio.sleep(min(pause * random.uniform(0.5, 1), left))
+            self._health.retrying += 1
+            try:
+                await asyncio.sleep(min(pause * random.uniform(0.5, 1), left))
+            finally:
+                self._health.retrying -= 1
             pause = min(2 * pause, LONGEST_PAUSE)
 
     def _time_left(self, error: RemoteError, own_end: float, now: float) -> float:

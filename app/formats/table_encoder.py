@@ -12,6 +12,7 @@ from .table_pieces import AnyPiece, as_tables
 
 _FULL_ENOUGH, _AIM = 0.85, 0.94
 _SAMPLE_BYTES = 2 * BLOCK_BYTES
+_WORTH_A_CALL = 3 * BLOCK_BYTES // 4
 
 
 def held_size(rows: pa.StructArray) -> int:
@@ -135,12 +136,15 @@ def _in_blocks(runs: Iterable[_Run]) -> Iterator[_Run]:
     small: list[_Run] = []
     size = 0.0
     for run in runs:
-        if small and size + run.size > 2 * BLOCK_BYTES:
+        alone = run.size > _WORTH_A_CALL
+        if small and (alone or size + run.size > 2 * BLOCK_BYTES):
             yield _concatenated(small)
             small, size = [], 0
         if run.size > 2 * BLOCK_BYTES:
             step = max(1, int(len(run.rows) * BLOCK_BYTES / run.size))
             yield from (run.part(start, step) for start in range(0, len(run.rows), step))
+        elif alone:  # joining copies, which would double a large batch's memory
+            yield run
         else:
             small.append(run)
             size += run.size

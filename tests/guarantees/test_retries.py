@@ -185,7 +185,7 @@ async def test_a_changed_credential_is_tried_at_once():
 async def test_a_folder_that_is_being_retried_holds_up_no_other():
     async with World(parallelFiles=1) as world:
         world.server.inject("write", "fail", times=math.inf, path="*/bad/*")
-        bad = world.start([under("bad/")])
+        bad = world.start([under(f"bad/{n}/") for n in range(3)])
         while not bad.done():
             reply = await world.post([under("good/")])
             assert (reply.status, reply.seconds < 0.2) == (200, True)
