@@ -3,6 +3,7 @@
 import json
 import subprocess
 import time
+from functools import partial
 
 import duckdb
 import fastavro
@@ -51,12 +52,14 @@ def gateway(rig, load, *, compress, port=None):
     bodies = load.bodies()
     with Gateway(rig, compress=compress, port=port) as peer:
         url = f"http://{LOOPBACK}:{peer.port}"
-        rig.wrk(url, "PUT", "/warm-%d.ndjson", bodies, {}, load.connections, seconds=4)
+        # It signs in once for each caller, which can take a whole round.
+        warm_up = partial(rig.wrk, url, "PUT", "/warm-%d.ndjson", bodies, {}, load.connections, 4)
+        wait_until(lambda: warm_up().batches >= load.connections, 120)
         wait_until(lambda: psutil.Process(peer.pid).cpu_percent(0.3) < 5, 120)
         result = rig.wrk(url, "PUT", "/batch-%d.ndjson", bodies, {}, load.connections)
     files = visible_files(rig.folder / "inbox")
     data = [file for file in files if file.name.startswith("batch") and file.suffix != ".json"]
-    assert len(data) >= result.batches
+    assert len(data) >= result.batches > 0
     return result
 
 

@@ -74,12 +74,12 @@ class Rig:
         summary = json.loads(output.splitlines()[-1])
         assert not summary["broken"], output
         batches = summary["answers"] - summary["refused"]
-        assert batches, output
         size = batches * sum(map(len, bodies)) // len(bodies)
         return Result(size, summary["seconds"], batches, summary["median"])
 
     def check_landed(self, result, records):
         """At least the acknowledged records must be there; `wrk` leaves some unanswered."""
+        assert records, "nothing was acknowledged"
         files = visible_files(self.folder / "inbox")
         landed = count_records(files)
         assert landed >= records, f"{records} records were acknowledged, and {landed} landed"
