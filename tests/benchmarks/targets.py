@@ -24,6 +24,7 @@ def gateway(rig):
     """Against rclone as a gateway."""
     cases = [
         ("gzip, 1,000 records", Load(), True, 4),
+        ("gzip level 1, 1,000 records", Load(settings=FASTEST), True, 4),
         ("gzip, 3.5 MB batches", Load(batch=11_000), True, 2),
         ("gzip level 1, 3.5 MB batches", Load(batch=11_000, settings=FASTEST), True, 2),
         ("gzip, 10 records", Load(batch=10), False, 2),
