@@ -98,6 +98,7 @@ class Soak:
 
     def stall(self):
         """The frozen connection's requests reach the server late, after the retry's."""
+        self._recover()  # after a cut or restart, there may be no connection to freeze yet
         before = self.service.counts()["stalls"]
         self.relay.freeze(new_connections=False)
         wait_until(lambda: self.service.counts()["stalls"] > before, 60, what="a stall")
