@@ -62,7 +62,8 @@ async def test_a_slow_link_that_keeps_moving_never_stalls():
         world.server.max_write, world.server.bytes_per_second = 255 * 1024, 500_000
         reply = await world.post(batch)
         assert (reply.status, len(reply.paths())) == (200, 8)
-        assert world.server.most_unanswered_bytes > 2 * 15 * 500_000
+        longest_wait = world.server.most_unanswered_bytes / world.server.bytes_per_second
+        assert longest_wait > world.settings.stall_after_secs
         assert world.metric("stalls_total") == world.metric("failures_total") == 0
 
 

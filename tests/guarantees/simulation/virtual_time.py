@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import random
 import selectors
 
 _END_OF_TIME = 3 * 86_400
@@ -35,6 +36,7 @@ def on_virtual_time(function):
 
     @functools.wraps(function)
     def run(*args, **kwargs):
+        random.seed(0)  # Retry jitter and the order of offloaded work must repeat.
         with asyncio.Runner(loop_factory=VirtualLoop) as runner:
             return runner.run(function(*args, **kwargs))
 
