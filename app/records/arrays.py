@@ -33,6 +33,22 @@ def bytes_of(texts: pa.Array) -> bytes:
     return bytes(memoryview(data)[ends[0] : ends[-1]])
 
 
+def split_text(data: bytes, separator: bytes) -> pa.Array:
+    """Valid UTF-8 as a string array."""
+    return pc.split_pattern(pa.array([data], pa.binary()).view(pa.string()), separator).values
+
+
+def by_column(cells: pa.Array, rows: int, columns: int) -> pa.Array:
+    """Turns row after row into column after column."""
+    if min(rows, columns) < 2:
+        return cells
+    places = pa.arange(0, len(cells) * columns, columns)
+    wraps = pc.divide(places, pa.scalar(len(cells), pa.int64()))
+    return cells.take(
+        pc.subtract(places, pc.multiply(wraps, pa.scalar(len(cells) - 1, pa.int64())))
+    )
+
+
 def rewritten(texts: pa.Array, chosen: pa.Array, change: Callable[[str], str | None]) -> pa.Array:
     """Changes the chosen values in Python, each distinct one once."""
     if not chosen.true_count:

@@ -15,7 +15,8 @@ from msgspec import Raw
 from msgspec.structs import astuple
 
 from ..errors import TooLargeError, UnfitError
-from .arrays import bytes_of, joined, literal
+from .arrays import by_column, bytes_of, joined, literal, split_text
+from .json_uniform import uniform_cells
 from .lines import Lines
 from .rejects import Rejects
 from .rows import Rows, check_cells, check_columns
@@ -90,12 +91,15 @@ def split_records(
 
 def split_objects(lines: bytes, count: int, budget: Budget) -> Cells:
     """Takes `count` valid JSON objects, one a line."""
+    if uniform := uniform_cells(lines, count):
+        budget.spend(count, len(uniform[0]))
+        return Cells(uniform[0], _with_nulls(uniform[1]))
     try:
         names, values = _by_known_names(lines, count, budget)
     except ValueError:
         names, values = _by_any_names(lines, count, budget)
     data = _write_lines(values)
-    texts = _by_column(split_lines(data), count, len(names))
+    texts = by_column(split_lines(data), count, len(names))
     if _may_repeat_keys(lines, names, data, texts):
         for line in lines.splitlines():
             _check_keys(line)
@@ -114,8 +118,7 @@ def as_lines(texts: pa.Array) -> bytes:
 
 def split_lines(data: bytes) -> pa.Array:
     """Lines of valid UTF-8, each ended by a line feed, as a string array."""
-    text = pa.array([data], pa.binary()).view(pa.string())
-    return pc.split_pattern(text, "\n").values[:-1]
+    return split_text(data, b"\n")[:-1]
 
 
 def unquoted(texts: pa.Array) -> pa.Array:
@@ -126,17 +129,6 @@ def unquoted(texts: pa.Array) -> pa.Array:
     escaped = pc.match_substring_regex(texts, r'^"[^\\]*\\')
     strings = _read_strings(as_lines(texts.filter(escaped)))
     return pc.replace_with_mask(plain, escaped, pa.array(strings, pa.string()))
-
-
-def _by_column(cells: pa.Array, rows: int, columns: int) -> pa.Array:
-    """Turns row after row into column after column, which Arrow does without the GIL."""
-    if min(rows, columns) < 2:
-        return cells
-    places = pa.arange(0, len(cells) * columns, columns)
-    wraps = pc.divide(places, pa.scalar(len(cells), pa.int64()))
-    return cells.take(
-        pc.subtract(places, pc.multiply(wraps, pa.scalar(len(cells) - 1, pa.int64())))
-    )
 
 
 def _with_nulls(texts: pa.Array) -> pa.Array:
