@@ -13,6 +13,7 @@ from ..receipts import Outcome, Receipt
 from ..records.base import Batch
 from ..threads import WORKERS, Offload
 from .attempts import Attempts
+from .backlog import Backlog
 from .budget import Lease
 from .health import Health
 from .lander import Lander
@@ -52,6 +53,7 @@ class Destination:
         self.preparer = Preparer(
             self._output, lander.name_growth, file_per_batch=settings.file_per_batch
         )
+        self._backlog = Backlog(self.preparer, self._output, offload, settings.buffer_bytes)
         self.needs_originals = self._output.format.needs_originals
         self.max_error_count = settings.max_error_count
         self.draining = False
@@ -113,6 +115,8 @@ class Destination:
             await lease.resize(self.room_for(size))
             if size <= inline:
                 batch = prepare()
+            elif self._backlog.takes(size):
+                batch = await self._backlog.prepare(decode, size, wishes)
             else:
                 async with self._large_turn if size > _LARGE_BYTES else self.turn:
                     batch = await self.offload(prepare)

@@ -1,6 +1,7 @@
 """Checks a whole batch and converts it for its format. Pure: every refusal is raised here."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .. import paths
@@ -73,7 +74,8 @@ class Preparer:
                 self._usable = set()
             self._usable.add((wishes.tenant_prefix, prefix))
 
-    def prepare(self, batch: Batch, wishes: Wishes) -> Prepared:
+    def prepare(self, batch: Batch, wishes: Wishes, ready: Mapping[str, Piece] = {}) -> Prepared:
+        """`ready` holds, by prefix, the groups that have been converted already."""
         if not _RECORD_TYPE.fullmatch(batch.record_type):
             raise UnfitError("X-Record-Type may hold only letters, digits and _.$-, up to 127")
         pieces = {}
@@ -84,7 +86,9 @@ class Preparer:
                 for number in records.numbers:
                     batch.rejects.add(UnfitError(error.reason, record=number, field=error.field))
                 continue
-            if made := self._output.prepare(records, batch.rejects):
+            if prefix in ready:
+                pieces[wishes.tenant_prefix + prefix] = [ready[prefix]]
+            elif made := self._output.prepare(records, batch.rejects):
                 pieces[wishes.tenant_prefix + prefix] = made
         if self._file_per_batch and len(pieces) > 1:
             raise UnfitError("with filePerBatch, all of a batch's records need the same prefix")

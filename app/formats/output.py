@@ -1,6 +1,6 @@
 """Puts a destination's format, columns and wrappers together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..columns import conform, conform_together
@@ -15,6 +15,7 @@ from .parquet import Parquet
 from .postponing import Postponer
 from .table_format import TableFormat
 from .text import Bytes, Text
+from .together import K, may_share, share_table
 from .wrappers import wrappers_for
 
 _FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
@@ -42,6 +43,7 @@ class Output:
         checked = settings.columns is not None or settings.column_names != "any"
         self.is_light = not self.format.tabular and not checked
         """Whether preparing costs little more than a pass over the bytes."""
+        self.shares_tables = self.format.tabular and may_share(settings)
         self._postponer = None
         if isinstance(self.format, TableFormat):
             self._postponer = Postponer(settings, self.format, self._prepare_now)
@@ -54,6 +56,10 @@ class Output:
         if self._postponer:
             return [*self._postponer.prepare(records, rejects)]
         return self._prepare_now(records, rejects)
+
+    def prepare_together(self, groups: Mapping[K, Records]) -> Mapping[K, Piece]:
+        """Only if `shares_tables`. The groups that it leaves out still need `prepare`."""
+        return share_table(groups, self._prepare_now)
 
     def _prepare_now(self, records: Records, rejects: Rejects) -> list[Any]:
         records = conform(records, self._rules, rejects)

@@ -4,7 +4,6 @@ Building a table costs about as much for one record as for a hundred. A batch ma
 nothing in it can be refused later, so it must fit the mould of batches that came before it.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 
 from ..config.output import OutputSettings
@@ -16,9 +15,7 @@ from ..records.survey import survey
 from . import mould
 from .layout import Layout
 from .table_format import TableFormat
-from .table_pieces import Postponed, TablePiece
-
-Prepare = Callable[[Records, Rejects], list[TablePiece]]
+from .table_pieces import Postponed, Prepare, TablePiece
 
 _SMALL_BYTES = 2**15
 _REMEMBERED = 8

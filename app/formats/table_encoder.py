@@ -8,7 +8,7 @@ import pyarrow as pa
 from ..records.lines import BLOCK_BYTES
 from ..records.nested import conform, widest_type
 from .base import Content
-from .table_pieces import AnyPiece, as_tables
+from .table_pieces import AnyPiece, chunks_of
 
 _FULL_ENOUGH, _AIM = 0.85, 0.94
 _SAMPLE_BYTES = 2 * BLOCK_BYTES
@@ -57,8 +57,7 @@ class TableEncoder:
         return max(0, int(self._size_per_file - self._size))
 
     def write(self, pieces: Sequence[AnyPiece]) -> list[Content]:
-        chunks = (chunk for piece in as_tables(pieces) for chunk in piece.chunks)
-        runs = (_Run.of(chunk) for chunk in chunks if len(chunk))
+        runs = (_Run.of(chunk) for chunk in chunks_of(pieces) if len(chunk))
         for run in _in_blocks(runs):
             self._held.append(run)
             self._size += run.size

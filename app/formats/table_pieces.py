@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from ..records.base import Records
 from ..records.lines import BLOCK_BYTES, Lines
+from ..records.rejects import Rejects
 from .layout import Layout
 
 
@@ -34,27 +36,54 @@ class Postponed:
         return self.lines.count
 
 
-AnyPiece = TablePiece | Postponed
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One batch's rows in a table that several share."""
+
+    whole: TablePiece
+    rows: range
+    layout: Layout
+    size: int
+
+    @property
+    def count(self) -> int:
+        return len(self.rows)
 
 
-def as_tables(pieces: Iterable[AnyPiece]) -> Iterator[TablePiece]:
-    """In order, with each run of postponed pieces converted at once."""
-    run: list[Postponed] = []
+AnyPiece = TablePiece | Postponed | Part
+Prepare = Callable[[Records, Rejects], list[TablePiece]]
+
+
+def chunks_of(pieces: Iterable[AnyPiece]) -> Iterator[pa.StructArray]:
+    """The rows, in order. Neighbours that belong together are converted, or cut out, at once."""
+    run: list[AnyPiece] = []
     size = 0
     for piece in pieces:
-        alike = isinstance(piece, Postponed) and run and piece.tables == run[0].tables
-        if run and not (alike and size < BLOCK_BYTES):
-            yield from _converted(run)
+        if run and not _continues(run[-1], piece, size):
+            yield from _chunks(run)
             run, size = [], 0
-        if isinstance(piece, Postponed):
-            run.append(piece)
-            size += piece.lines.size
-        else:
-            yield piece
+        run.append(piece)
+        size += piece.lines.size if isinstance(piece, Postponed) else 0
     if run:
-        yield from _converted(run)
+        yield from _chunks(run)
 
 
-def _converted(run: list[Postponed]) -> list[TablePiece]:
-    count = sum(piece.count for piece in run)
-    return run[0].tables(Lines(b"".join(piece.lines.data for piece in run), range(1, count + 1)))
+def _continues(last: AnyPiece, piece: AnyPiece, size: int) -> bool:
+    if isinstance(last, Postponed) and isinstance(piece, Postponed):
+        return piece.tables == last.tables and size < BLOCK_BYTES
+    if isinstance(last, Part) and isinstance(piece, Part):
+        return piece.whole is last.whole and piece.rows.start == last.rows.stop
+    return False
+
+
+def _chunks(run: list[AnyPiece]) -> list[pa.StructArray]:
+    first, count = run[0], sum(piece.count for piece in run)
+    if isinstance(first, TablePiece):
+        return first.chunks
+    if isinstance(first, Part):
+        if count == first.whole.count:
+            return first.whole.chunks
+        return list(pa.chunked_array(first.whole.chunks).slice(first.rows.start, count).chunks)
+    data = b"".join(piece.lines.data for piece in run if isinstance(piece, Postponed))
+    tables = first.tables(Lines(data, range(1, count + 1)))
+    return [chunk for table in tables for chunk in table.chunks]

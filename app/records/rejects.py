@@ -1,14 +1,16 @@
 """The one place where a bad record either refuses its batch or is left out."""
 
+from collections.abc import Iterable
+
 from ..errors import RefusedError
 
 
 class Rejects:
     """Collects up to `limit` bad records. One more raises its error."""
 
-    def __init__(self, limit: int = 0) -> None:
+    def __init__(self, limit: int = 0, errors: Iterable[RefusedError] = ()) -> None:
         self.limit = limit
-        self.errors: list[RefusedError] = []
+        self.errors = list(errors)
 
     def add(self, error: RefusedError) -> None:
         if len(self.errors) < self.limit:
