@@ -39,7 +39,8 @@ def _conformed(blocks: list[Lines]) -> list[pa.Array]:
     chunks, whole, height = [], None, 0
     for block in blocks:
         _require(0 < block.size < _ONE_BLOCK.block_size // 2)
-        for chunk, found in _read(block.data):
+        like_before = whole and _read_as(block.data, whole)
+        for chunk, found in [like_before] if like_before else _read(block.data):
             whole = _together(whole, found) if whole else found
             chunks.append(chunk)
             height += len(chunk) + found.count_listed(chunk)
@@ -77,13 +78,20 @@ def _read(lines: bytes) -> Iterator[tuple[pa.Array, Survey]]:
         first, others = lines[:start], [lines[start:]]
     for chunk, found in _read(first):
         yield chunk, found
-    most_objects = MAX_CELLS // max(1, len(found.leaves))
-    if len(lines) // len(b"{},") <= most_objects or lines.count(b"{") <= most_objects:
-        with suppress(pa.ArrowInvalid):
-            yield _parse(lines[len(first) :], found.kind), found
-            return
+    if rest := _read_as(lines[len(first) :], found):
+        yield rest
+        return
     for part in others:
         yield from _read(part)
+
+
+def _read_as(lines: bytes, known: Survey) -> tuple[pa.Array, Survey] | None:
+    """All at once, if they have no other columns than those known."""
+    most_objects = MAX_CELLS // max(1, len(known.leaves))
+    if len(lines) // len(b"{},") <= most_objects or lines.count(b"{") <= most_objects:
+        with suppress(pa.ArrowInvalid):
+            return _parse(lines, known.kind), known
+    return None
 
 
 def _parts_needed(lines: bytes, sample: int) -> int:
