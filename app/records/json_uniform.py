@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .arrays import by_column, split_text
+from .arrays import by_column, bytes_of, split_text
 
 _FEWEST_RECORDS = 400
 """For fewer, the calls for each column cost more than they save."""
@@ -34,9 +34,6 @@ def uniform_cells(lines: bytes, count: int) -> tuple[list[str], pa.Array] | None
     pieces = split_text(lines + opening, _KEY_END)[1:]
     if len(pieces) != count * len(names) or not lines.startswith(opening + _KEY_END):
         return None
-    spaced = b" " in lines or b"\t" in lines or b"\r" in lines
-    if spaced and _may_hide_key(lines):
-        return None
     comma = b', "' if lines.startswith(_KEY_END + b" ", len(opening)) else b',"'
     endings = [*(comma + name.encode() for name in names[1:]), b"}\n" + opening]
     pieces = by_column(pieces.view(pa.binary()), count, len(names))
@@ -47,7 +44,10 @@ def uniform_cells(lines: bytes, count: int) -> tuple[list[str], pa.Array] | None
             return None
         columns.append(pc.binary_slice(column, 0, -len(ending)))
     texts = pa.concat_arrays(columns).view(pa.string())
-    return names, pc.ascii_trim_whitespace(texts) if spaced else texts
+    data = bytes_of(texts)
+    if b"\t" in data or b"\r" in data or b" :" in data:
+        return None  # white space before its colon may have hidden a key
+    return names, pc.ascii_trim_whitespace(texts) if b" " in data else texts
 
 
 def _likely_keys(lines: bytes) -> list[str] | None:
@@ -57,8 +57,3 @@ def _likely_keys(lines: bytes) -> list[str] | None:
     names = list(_read_object(first))
     alike = sample.count(_KEY_END) == sample.count(b"\n") * len(names)
     return names if alike and all(map(_PLAIN_KEY.fullmatch, names)) else None
-
-
-def _may_hide_key(lines: bytes) -> bool:
-    """White space before a colon would keep a key from being cut at."""
-    return b"\t" in lines or b"\r" in lines or b" :" in lines
