@@ -1,28 +1,25 @@
 """OpenPGP: encrypting files for a partner, and decrypting theirs.
 
 pysequoia holds the GIL while it works, about 30 ms for each megabyte, which would freeze the
-event loop. So all but small jobs run in a child process, which runs `serve_parent`.
+event loop. So all but small jobs run in a child process.
 Keys and data reach it through a pipe, and no plain text is written to disk while encrypting.
 """
 
-import os
-import pickle
-import subprocess
-import sys
 import threading
 import time
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import pysequoia
 from pysequoia.packet import Packet, PacketPile, SignatureType, Tag
 
+from .child import output_of
 from .errors import SftpostError
 
 T = TypeVar("T")
@@ -32,6 +29,7 @@ _CHUNK_BYTES = 2**20
 _NEVER = datetime.max.replace(tzinfo=UTC)
 _KEY_TAGS = (Tag.PublicKey, Tag.PublicSubkey)
 _SIGNER_SECS = 3600
+_STALL_SECS = 120
 _ARMOR_START = b"-----BEGIN PGP MESSAGE-----"
 _ASK_FOR_ANOTHER = (
     "ask the partner for a current Curve25519 key, or RSA of 2048 bits or more (ElGamal and "
@@ -75,18 +73,24 @@ def encrypt(
     """Blocks until it is done, so call it in a thread."""
     check_public_key(public_key)
     if sum(map(len, chunks)) > _INLINE_BYTES:
-        return _in_child(("encrypt", public_key, signer, armor), chunks)
+        job = partial(_encrypt, public_key, signer, armor)
+        return list(output_of(job, PgpError, stall_secs=_STALL_SECS, chunks=chunks))
     with _explained("could not encrypt"):
         return [pysequoia.encrypt(b"".join(chunks), *_parties(public_key, signer), armor=armor)]
 
 
-def decrypt_file(source: Path, target: Path, key: PrivateKey) -> None:
+def decrypt_file(
+    source: Path, target: Path, key: PrivateKey, abandoned: threading.Event | None = None
+) -> None:
     """Leaves `target` only if all of `source` is intact. Signatures are not verified.
 
-    Blocks until it is done, so call it in a thread.
+    Blocks until it is done or `abandoned`, so call it in a thread.
     """
+    job = partial(_decrypt, str(source), key)
+    output = output_of(job, PgpError, stall_secs=_STALL_SECS, abandoned=abandoned)
     try:
-        _in_child(("decrypt", str(source), str(target), key), [])
+        with closing(output), target.open("wb") as file:
+            file.writelines(output)
     except BaseException:
         target.unlink(missing_ok=True)
         raise
@@ -171,12 +175,18 @@ def _decryptors(key: PrivateKey) -> Iterator[pysequoia.PyDecryptor]:
             yield _unlock(alone, key, pysequoia.Tsk.decryptor, "decrypt")
 
 
-def _decrypt(source: str, target: str, key: PrivateKey) -> None:
+def _encrypt(public_key: bytes, signer: PrivateKey | None, armor: bool) -> None:
+    with _explained("could not encrypt"):
+        parties = _parties(public_key, signer)
+        pysequoia.encrypt_file("/dev/stdin", "/dev/stdout", *parties, armor=armor)
+
+
+def _decrypt(source: str, key: PrivateKey) -> None:
     with _explained("is damaged, is not OpenPGP, or uses bzip2 or a weak cipher"):
         _refuse_several_messages(source)
         for decryptor in _decryptors(key):
             try:
-                pysequoia.decrypt_file(source, target, decryptor)
+                pysequoia.decrypt_file(source, "/dev/stdout", decryptor)
                 return
             except RuntimeError as error:
                 if "No key to decrypt" not in str(error):
@@ -218,57 +228,3 @@ def _unlock(
     raise PgpError(
         "is locked, and passphrase " + ("does not unlock it" if key.passphrase else "is not set")
     )
-
-
-def _in_child(job: tuple[Any, ...], chunks: Iterable[bytes]) -> list[bytes]:
-    request = pickle.dumps(job)
-    with (
-        _explained("could not start a process for OpenPGP"),
-        subprocess.Popen(  # noqa: S603 - this very module
-            [sys.executable, "-P", "-c", f"import {__name__} as pgp; pgp.serve_parent()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "RUST_BACKTRACE": "0"},
-            start_new_session=True,  # Ctrl-C must not end a file that shutdown waits for
-        ) as child,
-    ):
-        assert child.stdout
-        assert child.stderr
-        parts = [len(request).to_bytes(4), request, *chunks]
-        feeder = threading.Thread(target=_feed, args=(child.stdin, parts))
-        feeder.start()
-        output = list(iter(partial(child.stdout.read, _CHUNK_BYTES), b""))
-        complaint = child.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-        feeder.join()
-    if child.returncode:
-        raise PgpError(complaint or f"the OpenPGP process ended with status {child.returncode}")
-    return output
-
-
-def _feed(pipe: IO[bytes], parts: list[bytes]) -> None:
-    with suppress(BrokenPipeError), pipe:  # the child's exit status tells
-        pipe.writelines(parts)
-
-
-def _read_exactly(count: int) -> bytes:
-    """Unbuffered, as the library reads the rest of the input."""
-    data = b""
-    while len(data) < count and (more := os.read(0, count - len(data))):
-        data += more
-    return data
-
-
-def serve_parent() -> None:
-    """The child's side of `_in_child`."""
-    job = pickle.loads(_read_exactly(int.from_bytes(_read_exactly(4))))  # noqa: S301 - our parent's
-    try:
-        match job:
-            case "encrypt", public_key, signer, armor:
-                with _explained("could not encrypt"):
-                    parties = _parties(public_key, signer)
-                    pysequoia.encrypt_file("/dev/stdin", "/dev/stdout", *parties, armor=armor)
-            case "decrypt", source, target, key:
-                _decrypt(source, target, key)
-    except PgpError as error:
-        sys.exit(str(error))

@@ -1,6 +1,7 @@
 """What the readers of whole files are told, and what they give: a block of records at a time."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,6 +56,8 @@ class Reading:
     """The folder for what has to be on disk to be read."""
     rejects: Rejects = field(default_factory=lambda: Rejects(sys.maxsize))
     """Whoever takes a part empties this, and decides how many are too many."""
+    abandoned: threading.Event = field(default_factory=threading.Event)
+    """Set once nobody waits for the next part, which ends a child process that works on it."""
 
     @property
     def start(self) -> Position:

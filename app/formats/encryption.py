@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .. import pgp
+from ..child import ChildError
 from ..config.credentials import CredentialError
 from ..config.output import Encryption
 from ..errors import ConfigError, TryLaterError
@@ -58,5 +59,5 @@ class Encrypted:
 def _blaming(setting: str) -> Iterator[None]:
     try:
         yield
-    except (pgp.PgpError, CredentialError) as error:
+    except (pgp.PgpError, ChildError, CredentialError) as error:
         raise TryLaterError(f"{setting}: {error}") from None

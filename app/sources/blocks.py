@@ -56,7 +56,7 @@ def read_blocks(
     fields = {} if reading.keep_originals else settings.add_fields
     added = AddedFields(fields, file) if fields else None
     rules = with_added_columns(rules, fields)
-    chunks = unpack(chunks, packing_of(file.name, settings), settings, reading.spool)
+    chunks = unpack(chunks, packing_of(file.name, settings), reading)
     chunks = without_first(reading.first_byte - first_byte(file, reading), chunks)
     for part in _reader(reading)(chunks, reading):
         groups = {}

@@ -2,12 +2,14 @@
 
 import asyncio
 import queue
+import threading
 from collections.abc import AsyncGenerator, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..child import ChildError
 from ..config.columns import ColumnRules
 from ..config.source import SourceSettings
 from ..decoding.parts import Reading
@@ -60,7 +62,13 @@ class Reader:
             same = await download.sample(resumed.size) == resumed.fingerprint
             resumed = resumed if same else None
         position, rejected = (resumed.position, resumed.rejected) if resumed else (None, 0)
-        reading = replace(reading, growing=growing, resume=position, spool=self._spool)
+        reading = replace(
+            reading,
+            growing=growing,
+            resume=position,
+            spool=self._spool,
+            abandoned=threading.Event(),
+        )
         first = first_byte(file, reading)
         data = await download.whole(first) if file.size - first <= WHOLE_BYTES else None
         start = Mark(*file.version, "partial", 0, position, rejected, download.fingerprint)
@@ -88,6 +96,7 @@ class Reader:
                 raise pipe.failure from None
             raise
         finally:
+            opened.reading.abandoned.set()
             self._thread.submit(blocks.close)
             if pipe:
                 await pipe.close()
@@ -109,6 +118,8 @@ def _may_resume(mark: Mark, file: File, *, growing: bool) -> bool:
 def _next(blocks: Generator[Block, None, None], file: File) -> Block | None:
     try:
         return next(blocks, None)
+    except ChildError as error:
+        raise RemoteError(f"could not decode {file.path}: {error}", Cause.SERVER) from None
     except OSError as error:
         reason = f"could not use the disk in stateDir for {file.path}: {error.strerror}"
         raise RemoteError(reason, Cause.SERVER) from None

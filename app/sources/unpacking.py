@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..compression.reading import STEP_BYTES, decompress
 from ..compression.unzip import unzip
 from ..config.reading import Decryption, FileSettings
+from ..decoding.parts import Reading
 from ..decoding.streams import as_file, spooled
 from ..errors import MalformedError, UnsupportedError
 
@@ -37,15 +38,13 @@ def packing_of(name: str, settings: FileSettings) -> Packing:
     return Packing(encrypted, compression, stem if by_ending else name)
 
 
-def unpack(
-    chunks: Iterable[bytes], packing: Packing, settings: FileSettings, spool: Path | None
-) -> Iterable[bytes]:
+def unpack(chunks: Iterable[bytes], packing: Packing, reading: Reading) -> Iterable[bytes]:
     if packing.encrypted:
-        if not settings.decrypt:
+        if not reading.settings.decrypt:
             raise UnsupportedError("the file is encrypted; set decrypt on the source")
-        chunks = _decrypted(chunks, settings.decrypt, spool)
+        chunks = _decrypted(chunks, reading.settings.decrypt, reading)
     if packing.compression == "zip":
-        return _unzipped(chunks, spool)
+        return _unzipped(chunks, reading.spool)
     if packing.compression != "none":
         return decompress(packing.compression, as_file(chunks))
     return chunks
@@ -68,15 +67,15 @@ def _key(settings: Decryption) -> tuple[bytes, str | None]:
     return settings.private_key.read_bytes(), passphrase
 
 
-def _decrypted(chunks: Iterable[bytes], key: Decryption, spool: Path | None) -> Iterator[bytes]:
+def _decrypted(chunks: Iterable[bytes], key: Decryption, reading: Reading) -> Iterator[bytes]:
     from .. import pgp  # slow to load
 
-    with tempfile.TemporaryDirectory(dir=spool) as folder:
+    with tempfile.TemporaryDirectory(dir=reading.spool) as folder:
         sealed, plain = Path(folder, "sealed"), Path(folder, "plain")
         with sealed.open("wb") as file:
             file.writelines(chunks)
         try:
-            pgp.decrypt_file(sealed, plain, pgp.PrivateKey(*_key(key)))
+            pgp.decrypt_file(sealed, plain, pgp.PrivateKey(*_key(key)), reading.abandoned)
         except pgp.PgpError as error:
             raise MalformedError(f"the file cannot be decrypted: {error}") from None
         opened = plain.open("rb")
