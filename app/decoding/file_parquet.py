@@ -1,6 +1,12 @@
-"""Parquet files."""
+"""Parquet files.
 
+A few bytes of Parquet can stand for gigabytes, and Arrow's reader takes no limit. So a file is
+decoded here only if its footer shows it to be light, and otherwise in a child process that has one.
+"""
+
+import math
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import IO
 
@@ -8,51 +14,65 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from ..child import output_of
 from ..errors import MalformedError
-from ..records.lines import BLOCK_BYTES
-from .arrow_types import in_schema, plain_schema
+from . import file_parquet_child
+from .file_parquet_steps import STEP_BYTES, explained, gathered, groups_of, opened, steps_of
 from .parts import Part, Reading
-from .streams import spooled
+from .streams import as_file, spooled
 
-_FIRST_ROWS = 64
-_MOST_ROWS = 2**14
-_WORST_BYTES = 8 * BLOCK_BYTES
-"""What one step may come to, if each of its rows has the longest values of the dictionaries."""
-_open = partial(pq.ParquetFile, buffer_size=2**16, pre_buffer=False)
+_LIGHT_BYTES = 2 * STEP_BYTES
+_VALUE_BYTES = 32
 
 
 def read(chunks: Iterable[bytes], reading: Reading) -> Iterator[Part]:
     with spooled(chunks, reading.spool) as file:
-        yield from reading.table_parts(_tables(file))
+        yield from reading.table_parts(_tables(file, reading))
 
 
-def _tables(file: IO[bytes]) -> Iterator[pa.Table]:
-    try:
-        parquet = _open(file)
-        schema = plain_schema(parquet.schema_arrow)
-        for group in range(parquet.num_row_groups):
-            stored = parquet.metadata.row_group(group)
-            if not stored.num_rows:
-                continue
-            # Dictionaries hide how large rows are, so they and the first few rows are measured.
-            safe = max(1, _WORST_BYTES // max(1, _longest_row(file, parquet.metadata, group)))
-            first = next(parquet.iter_batches(min(_FIRST_ROWS, safe), [group], use_threads=False))
-            row_bytes = max(first.nbytes // len(first), stored.total_byte_size // stored.num_rows)
-            rows = max(1, min(_MOST_ROWS, 2 * BLOCK_BYTES // max(1, row_bytes)))
-            steps = parquet.iter_batches(min(rows, safe), [group], use_threads=False)
-            yield from _gathered(steps, schema, rows)
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        reason = str(error).partition("\n")[0]
-        raise MalformedError(f"the file is not valid Parquet: {reason}") from None
+def _tables(file: IO[bytes], reading: Reading) -> Iterator[pa.Table]:
+    with explained():
+        parquet = opened(file)
+        groups = groups_of(parquet)
+        if all(_weight(parquet, group) <= _LIGHT_BYTES for group in groups):
+            for group in groups:
+                safe = max(1, STEP_BYTES // max(1, _longest_row(file, parquet.metadata, group)))
+                yield from gathered(steps_of(parquet, group, safe))
+            return
+    job = partial(file_parquet_child.decode, file.fileno(), reading.spool)
+    output = output_of(
+        job,
+        MalformedError,
+        stall_secs=math.inf,
+        abandoned=reading.abandoned,
+        descriptors=[file.fileno()],
+    )
+    with closing(output):
+        stream = as_file(output)
+        yield from (pa.Table.from_batches([block]) for block in pa.ipc.open_stream(stream))
+        stream.read()  # to the child's exit status
+
+
+def _weight(parquet: pq.ParquetFile, group: int) -> int:
+    """The most that a row group can come to, leaving out dictionary entries that rows repeat."""
+    stored, weight = parquet.metadata.row_group(group), 0
+    for number in range(stored.num_columns):
+        column, kind = stored.column(number), parquet.schema.column(number)
+        size = column.total_uncompressed_size
+        weight += size + column.num_values * max(0, kind.length)
+        if kind.max_repetition_level or "DELTA_BYTE_ARRAY" in column.encodings:
+            longest = size if kind.physical_type == "BYTE_ARRAY" else 0
+            weight += column.num_values * (_VALUE_BYTES + longest)
+    return weight
 
 
 def _longest_row(file: IO[bytes], metadata: pq.FileMetaData, group: int) -> int:
     """Arrow gives a column's whole dictionary with its first row, unless it also has deltas."""
     columns = map(metadata.row_group(group).column, range(metadata.num_columns))
     coded = [n for n, column in enumerate(columns) if "DELTA" not in str(column.encodings)]
-    parquet = _open(file, metadata=metadata, read_dictionary=coded)
+    parquet = opened(file, metadata=metadata, read_dictionary=coded)
     first = next(parquet.iter_batches(1, [group], use_threads=False))
-    return sum(map(_longest_entry, first.columns))
+    return _VALUE_BYTES * int(metadata.num_columns) + sum(map(_longest_entry, first.columns))
 
 
 def _longest_entry(values: pa.Array) -> int:
@@ -61,17 +81,3 @@ def _longest_entry(values: pa.Array) -> int:
     if pa.types.is_struct(values.type):
         return sum(map(_longest_entry, values.flatten()))
     return _longest_entry(values.values) if pa.types.is_nested(values.type) else 0
-
-
-def _gathered(steps: Iterable[pa.RecordBatch], schema: pa.Schema, rows: int) -> Iterator[pa.Table]:
-    """One long value makes the steps short, but need not make the blocks so."""
-    held, size = [], 0
-    for step in steps:
-        step.validate(full=True)
-        held.append(in_schema(step, schema))
-        size += held[-1].nbytes
-        if len(held) * len(step) >= rows or size >= 2 * BLOCK_BYTES:
-            yield pa.Table.from_batches(held).combine_chunks()
-            held, size = [], 0
-    if held:
-        yield pa.Table.from_batches(held).combine_chunks()

@@ -9,9 +9,11 @@ from itertools import chain, repeat
 
 import fastavro
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
+from app.errors import MalformedError
 from app.sources.blocks import read_blocks
 from app.sources.discovery import File
 from tests.reading.files import parts_of, reading_for, records_in
@@ -114,6 +116,60 @@ def test_one_long_value_in_parquet_does_not_make_every_block_small():
     parts = parts_of(data.getvalue(), reading_for("parquet"))
     assert [record["a"] for record in records_in(parts)] == values
     assert len(parts) == 1
+
+
+def parquet_of(table, **options):
+    data = io.BytesIO()
+    pq.write_table(table, data, compression="zstd", **options)
+    return data.getvalue()
+
+
+def short_then_long(short, long):
+    runs = [pa.array([short] * 30_000), *[pa.array([long])] * 1000, pa.array([short] * 5)]
+    return pa.chunked_array(runs)
+
+
+@pytest.mark.parametrize(
+    ("short", "long", "options"),
+    [
+        ("s", "x" * 2**17, {"use_dictionary": False}),
+        ("s", "x" * 2**17, {"use_dictionary": False, "column_encoding": {"a": "DELTA_BYTE_ARRAY"}}),
+        ([1], [2] * 2**13, {}),
+        (["s"], ["x" * 2**10] * 2**7, {}),
+    ],
+    ids=["plain", "delta", "numbers", "texts"],
+)
+def test_parquet_whose_later_rows_are_far_longer_streams(short, long, options):
+    column = short_then_long(short, long)
+    table = pa.table({"n": range(len(column)), "a": column})
+    data, reading, at = parquet_of(table, **options), reading_for("parquet"), 0
+    for block in read_blocks([data], File("file", 1, 0), reading, reading.settings):
+        got = block.groups[""].table
+        assert got.nbytes < MOST_BYTES / 2
+        assert got.equals(table.slice(at, len(got)))
+        at += len(got)
+    assert at == len(table)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: pa.ListArray.from_arrays([0, 2**24], pa.repeat(0, 2**24)), "more than 96 MiB"),
+        (lambda: pa.array(["x" * 17 * MIB]), "a row of the Parquet file holds more than"),
+    ],
+)
+def test_a_parquet_row_that_is_too_long_is_refused(make, cause):
+    data = parquet_of(pa.table({"a": make()}), use_dictionary=False)
+    with pytest.raises(MalformedError, match=cause):
+        measure([data], "parquet")
+
+
+def test_parquet_whose_columns_do_not_fit_in_memory_together_is_read():
+    numbers = pa.array(range(2**17))
+    columns = {f"c{n}": pc.add(numbers, n) for n in range(120)}
+    table = pa.table(columns | {"a": pa.StructArray.from_arrays([numbers], ["b"]), "a.b": numbers})
+    parts = parts_of(parquet_of(table), reading_for("parquet"))
+    assert pa.concat_tables(part.groups[""].table for part in parts).equals(table)
 
 
 def test_avro_streams():
