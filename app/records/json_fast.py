@@ -36,7 +36,8 @@ def fast_rows(blocks: list[Lines], numbers: Sequence[int]) -> Rows | None:
 
 def _conformed(blocks: list[Lines]) -> list[pa.Array]:
     limit = cell_limit(sum(block.size for block in blocks))
-    chunks, whole, height = [], None, 0
+    whole: Survey | None = None
+    chunks, height = [], 0
     for block in blocks:
         _require(0 < block.size < _ONE_BLOCK.block_size // 2)
         like_before = whole and _read_as(block.data, whole)
