@@ -31,6 +31,10 @@ class RefusedError(SftpostError):
             place.append(f"field {self.field!r}")
         return f"{', '.join(place)}: {self.reason}" if place else self.reason
 
+    def copy(self) -> "RefusedError":
+        """The same refusal without a traceback or a context, which would keep a body alive."""
+        return type(self)(self.reason, record=self.record, field=self.field)
+
 
 class MalformedError(RefusedError):
     """The input is not what it claims to be."""

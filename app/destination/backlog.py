@@ -6,10 +6,10 @@ None waits for company, and each gets the answer that it would have got alone.
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from ..errors import RefusedError
 from ..formats.base import Piece
 from ..formats.output import Output
 from ..records.base import Batch, Records
@@ -19,8 +19,10 @@ from ..threads import WORKERS, Offload
 from .preparing import Prepared, Preparer, Wishes
 
 _TOGETHER_BYTES = 2 * BLOCK_BYTES
-_SHARE_OF_BUFFER = 16
-"""A shared table is at most 9 times its input, so no part of it is too large for the buffer."""
+_GROWTH = 16
+"""Batches that go together may cost this many times the most that goes, which fits the buffer."""
+
+_Answer = Prepared | Exception
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +32,14 @@ class _Job:
     wishes: Wishes
     result: "asyncio.Future[Prepared]"
 
+    def answer(self, answer: _Answer) -> None:
+        if self.result.cancelled():
+            return
+        if isinstance(answer, Exception):
+            self.result.set_exception(answer)
+        else:
+            self.result.set_result(answer)
+
 
 class Backlog:
     def __init__(
@@ -38,7 +48,7 @@ class Backlog:
         self._preparer = preparer
         self._output = output
         self._offload = offload
-        self._limit = min(_TOGETHER_BYTES, buffer_bytes // _SHARE_OF_BUFFER)
+        self._limit = min(_TOGETHER_BYTES, buffer_bytes // _GROWTH)
         self._waiting: deque[_Job] = deque()
         self._workers: set[asyncio.Task[None] | None] = set()
 
@@ -46,6 +56,7 @@ class Backlog:
         return self._output.shares_tables and 2 * size <= self._limit
 
     async def prepare(self, decode: Callable[[], Batch], size: int, wishes: Wishes) -> Prepared:
+        """What `decode` gives must be about `size` bytes, as many batches are decoded at once."""
         loop = asyncio.get_running_loop()
         result: asyncio.Future[Prepared] = loop.create_future()
         self._waiting.append(_Job(decode, size, wishes, result))
@@ -61,37 +72,46 @@ class Backlog:
     def _take(self) -> list[_Job]:
         jobs, room = [], self._limit
         while self._waiting and self._waiting[0].size <= room:
-            jobs.append(self._waiting.popleft())
-            room -= jobs[-1].size
+            if not (job := self._waiting.popleft()).result.cancelled():
+                jobs.append(job)
+                room -= job.size
         return jobs
 
     async def _answer(self, jobs: list[_Job]) -> None:
-        for job, outcome in (await self._offload(partial(self._prepare, jobs))).items():
-            if job.result.cancelled():
-                continue
-            if isinstance(outcome, Exception):
-                job.result.set_exception(outcome)
-            else:
-                job.result.set_result(outcome)
+        """Empties `jobs`, so that nothing here keeps a table that its caller has let go of."""
+        try:
+            done, alone = await self._offload(partial(self._share, jobs))
+        except Exception as error:  # noqa: BLE001 - callers await an answer
+            done, alone = dict.fromkeys(jobs, error), {}
+        jobs.clear()
+        for job in list(done):
+            job.answer(done.pop(job))
+        # A small batch can make a huge table, so each is charged before the next is built.
+        while alone:
+            job = next(iter(alone))
+            try:
+                job.answer(
+                    await self._offload(partial(self._preparer.prepare, alone.pop(job), job.wishes))
+                )
+            except Exception as error:  # noqa: BLE001 - callers await an answer
+                job.answer(error)
 
-    def _prepare(self, jobs: list[_Job]) -> dict[_Job, Prepared | Exception]:
-        """Never raises: each failure goes to the caller whose batch it is."""
-        outcomes: dict[_Job, Prepared | Exception] = {}
+    def _share(self, jobs: list[_Job]) -> tuple[dict[_Job, _Answer], dict[_Job, Batch]]:
+        """The answers that are known, and the batches that must still be prepared alone."""
+        done: dict[_Job, _Answer] = {}
         batches = {}
         for job in jobs:
             try:
                 batches[job] = job.decode()
-            except Exception as error:  # noqa: BLE001
-                outcomes[job] = error
-        with suppress(Exception):  # it comes again, for the batch that caused it
-            outcomes |= self._prepare_sharing(batches)
-        for job, batch in batches.items():
-            try:
-                if job not in outcomes:
-                    outcomes[job] = self._preparer.prepare(batch, job.wishes)
-            except Exception as error:  # noqa: BLE001
-                outcomes[job] = error
-        return {job: outcomes[job] for job in jobs}
+            except RefusedError as error:
+                done[job] = error.with_traceback(None).copy()
+            except Exception as error:  # noqa: BLE001 - callers await an answer
+                done[job] = error
+        try:
+            done |= self._prepare_sharing(batches)
+        except Exception as error:  # noqa: BLE001 - it comes again, for the batch that caused it
+            error.with_traceback(None)  # or a cycle would keep every body
+        return done, {job: batch for job, batch in batches.items() if job not in done}
 
     def _prepare_sharing(self, batches: dict[_Job, Batch]) -> dict[_Job, Prepared]:
         """All the batches that share tables, or none: a refused one must leave no column."""
@@ -103,9 +123,11 @@ class Backlog:
         for groups in by_file.values():
             for (job, prefix), part in self._output.prepare_together(groups).items():
                 parts[job][prefix] = part
-        done = {}
+        done, room = {}, _GROWTH * self._limit
         for job, own in parts.items():
             # Allowing no bad record, so that giving up leaves the batch's own count as it was.
             strict = replace(batches[job], rejects=Rejects(0, batches[job].rejects.errors))
             done[job] = self._preparer.prepare(strict, job.wishes, own)
+            if (room := room - done[job].cost) < 0:
+                return {}
         return done

@@ -115,7 +115,7 @@ class Destination:
             await lease.resize(self.room_for(size))
             if size <= inline:
                 batch = prepare()
-            elif self._backlog.takes(size):
+            elif light and self._backlog.takes(size):
                 batch = await self._backlog.prepare(decode, size, wishes)
             else:
                 async with self._large_turn if size > _LARGE_BYTES else self.turn:

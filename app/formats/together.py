@@ -8,6 +8,9 @@ from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from typing import TypeVar
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from ..config.destination import PoolSettings
 from ..config.output import OutputSettings
 from ..errors import RefusedError, UnfitError
@@ -27,10 +30,18 @@ _WORTH_SHARING = 2**13
 
 class _Alike(JsonRecords):
     def typed_rows(self, rejects: Rejects) -> Rows:
-        """The exact reader would make text of a field whose type differs between the batches."""
-        if (rows := fast_rows(self.blocks, self.numbers)) is None:
+        """The exact reader would make text of a field whose type differs between the batches.
+
+        An object that is always empty in one batch is text there, whatever the others put in it.
+        """
+        doubtful = any(map(_may_hold_empty_object, self.blocks))
+        if doubtful or (rows := fast_rows(self.blocks, self.numbers)) is None:
             raise UnfitError("the batches are not alike")
         return rows
+
+
+def _may_hold_empty_object(lines: Lines) -> bool:
+    return bool(pc.match_substring_regex(pa.scalar(lines.data, pa.binary()), r"\{\s*\}").as_py())
 
 
 def may_share(settings: OutputSettings) -> bool:
@@ -51,22 +62,30 @@ def share_table(groups: Mapping[K, Records], prepare: Prepare) -> dict[K, Part]:
     }
     if len(sharing) < 2:
         return {}
-    ends = list(accumulate((len(records.numbers) for records in sharing.values()), initial=0))
+    counts = [len(records.numbers) for records in sharing.values()]
+    ends = list(accumulate(counts, initial=0))
     data = b"".join(block.data for records in sharing.values() for block in records.blocks)
     try:
         (whole,) = prepare(_Alike([Lines(data, range(1, ends[-1] + 1))]), Rejects())
-    except RefusedError:
+    except RefusedError as error:
+        error.with_traceback(None)  # or a cycle would keep every body
         return {}
     if whole.layout.cells > len(data):  # no batch should pay for the columns of an unrelated one
         return {}
-    return {key: _part(whole, *span) for key, span in zip(sharing, pairwise(ends), strict=True)}
+    sizes = _shares(whole.size, [records.size for records in sharing.values()])
+    heights = _shares(whole.layout.height, counts)
+    return {
+        key: _part(whole, range(*span), height, size)
+        for key, span, height, size in zip(sharing, pairwise(ends), heights, sizes, strict=True)
+    }
 
 
-def _part(whole: TablePiece, start: int, end: int) -> Part:
-    layout, count = whole.layout, whole.count
+def _shares(total: int, weights: list[int]) -> list[int]:
+    """Whole numbers in these proportions that add up to `total`."""
+    ends = list(accumulate(weights, initial=0))
+    return [total * end // ends[-1] - total * start // ends[-1] for start, end in pairwise(ends)]
 
-    def share(total: int) -> int:
-        return total * end // count - total * start // count
 
-    own = layout.holding(share(layout.height), layout.largest, layout.listed)
-    return Part(whole, range(start, end), own, share(whole.size))
+def _part(whole: TablePiece, rows: range, height: int, size: int) -> Part:
+    layout = whole.layout
+    return Part(whole, rows, layout.holding(height, layout.largest, layout.listed), size)

@@ -14,8 +14,7 @@ class Rejects:
 
     def add(self, error: RefusedError) -> None:
         if len(self.errors) < self.limit:
-            # A copy, as the original's traceback would keep the whole body alive.
-            self.errors.append(type(error)(error.reason, record=error.record, field=error.field))
+            self.errors.append(error.copy())
             return
         if self.limit:
             error.reason += f" (more than maxErrorCount, {self.limit}, records are bad)"

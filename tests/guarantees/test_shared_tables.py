@@ -1,15 +1,22 @@
 """Batches that are prepared together get the answers and the files that they would get alone."""
 
 import asyncio
+import gc
 import gzip
 import json
+import weakref
 
 import pytest
 
+from app.destination import preparing
+from app.destination.preparing import Prepared, Wishes
 from app.formats import together
+from app.receipts import Receipt
+from app.records.base import Batch
+from app.records.json_records import JsonRecords
 from tests.guarantees.simulation.virtual_time import on_virtual_time
 from tests.guarantees.simulation.world import World, ndjson, under
-from tests.support.tables import READERS
+from tests.support.tables import READERS, output_for, records_of
 
 FORMATS = ["parquet", "avro", "csv"]
 COUNT = 500
@@ -23,9 +30,7 @@ def batch(name, count=COUNT, **fields):
 def shared(monkeypatch):
     """The rows of each part that was cut from a shared table."""
     rows, cut = [], together._part
-    monkeypatch.setattr(
-        together, "_part", lambda *span: rows.append(span[2] - span[1]) or cut(*span)
-    )
+    monkeypatch.setattr(together, "_part", lambda *part: rows.append(len(part[1])) or cut(*part))
     return rows
 
 
@@ -68,6 +73,14 @@ def test_alike_batches_share_a_table(kind, shared):
 def test_a_field_keeps_its_type_beside_a_batch_where_it_has_another(kind, first, second):
     _, files = same_as_alone(kind, [batch("a", v=first), batch("b", v=second)])
     assert sorted(repr(file[0]["v"]) for file in files) == sorted(map(repr, (first, second)))
+
+
+@pytest.mark.parametrize("kind", ["parquet", "avro"])
+@pytest.mark.parametrize("empty", ["{}", "{ }"])
+def test_an_object_that_is_always_empty_is_text_whatever_other_batches_put_in_it(kind, empty):
+    body = ndjson(batch("a", v={})).replace(b"{}", empty.encode())
+    _, files = same_as_alone(kind, [body, batch("b", v={"x": 1})])
+    assert sorted(str(file[0]["v"]) for file in files) == sorted([empty, "{'x': 1}"])
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -121,3 +134,99 @@ def test_each_answer_names_the_files_that_hold_its_own_records(shared):
         held = [sent & {record["id"] for record in files[path]} for path in reply.paths()]
         assert list(map(len, held)) == [file["records"] for file in reply.body["files"]]
         assert set().union(*held) == sent
+
+
+def test_a_batch_is_charged_by_its_bytes_rather_than_its_rows():
+    groups = {"long": records_of([{"id": "x" * 500_000}]), "many": records_of(batch("a"))}
+    parts = output_for("parquet").prepare_together(groups)
+    assert parts["long"].size + parts["many"].size == parts["long"].whole.size
+    assert parts["many"].size < 2 * groups["many"].size
+
+
+@pytest.mark.parametrize("alike", [0, COUNT], ids=["alone", "beside shared records"])
+def test_tables_that_the_buffer_does_not_count_yet_do_not_pile_up(alike, monkeypatch):
+    made, at_once = [], []
+
+    class Watched(Prepared):
+        def __post_init__(self):
+            super().__post_init__()
+            made.append(weakref.ref(self))
+            at_once.append(sum(other() is not None for other in made))
+
+    monkeypatch.setattr(preparing, "Prepared", Watched)
+    sparse = [dict.fromkeys(map(str, range(200)), 1), *[{}] * 8000]  # 26 KB that make 13 MB
+    body = [*sparse, *batch("a", alike, **under("shared/"))]
+    posts = [(body, {"x_destination_prefix": f"{n}/"}) for n in range(8)]
+    assert statuses_of(posts) == [200] * len(posts)
+    assert max(at_once) <= 4
+
+
+@on_virtual_time
+async def statuses_of(posts, **settings):
+    async with World(format="parquet", **settings) as world:
+        replies = await asyncio.gather(*(world.start(body, **headers) for body, headers in posts))
+        return [reply.status for reply in replies]
+
+
+@on_virtual_time
+async def test_a_body_that_may_grow_is_not_decoded_ahead_of_its_turn():
+    steps = []
+
+    class Noting(JsonRecords):
+        def typed_rows(self, rejects):
+            steps.append("prepare")
+            return super().typed_rows(rejects)
+
+    def decode():
+        steps.append("decode")
+        return Batch({"": Noting(records_of(batch("a", 2000)).blocks)})
+
+    async with World(format="parquet") as world:
+        to = world.destination
+        await asyncio.gather(
+            *(to.accept(decode, 10_000, to.budget.lease(), Wishes(0), Receipt()) for _ in range(3))
+        )
+    assert steps == ["decode", "prepare"] * 3
+
+
+@pytest.mark.parametrize(
+    "line",
+    [b"{", b'{"id":"1","other":1}', json.dumps(under("../", id="1")).encode()],
+    ids=["malformed", "undeclared", "bad prefix"],
+)
+def test_a_refusal_leaves_no_records_for_the_garbage_collector(line, monkeypatch):
+    alive, start = weakref.WeakSet(), JsonRecords.__init__
+    monkeypatch.setattr(JsonRecords, "__init__", lambda *args: alive.add(args[0]) or start(*args))
+    posts = [(post, {}) for post in (batch("a"), ndjson(batch("b")) + line + b"\n", batch("c"))]
+    gc.disable()
+    try:
+        statuses = statuses_of(posts, columns=[{"name": "id"}, {"name": "pad"}])
+        assert (statuses[::2], statuses[1] // 100, len(alive)) == ([200, 200], 4, 0)
+    finally:
+        gc.enable()
+
+
+@on_virtual_time
+async def test_a_cancelled_batch_leaves_no_column():
+    async with World(format="parquet") as world:
+        leaving, staying = world.start(batch("a", own=1)), world.start(batch("b"))
+        while len(world.destination._backlog._waiting) < 2:
+            await asyncio.sleep(0)
+        leaving.cancel()
+        assert (await staying).status == 200
+        (file,) = world.server.delivered().values()
+    assert READERS["parquet"](bytes(file.data)) == batch("b")
+
+
+@on_virtual_time
+async def test_callers_are_answered_when_no_thread_can_be_had(monkeypatch):
+    def no_thread(_):
+        raise RuntimeError("can't start new thread")
+
+    async with World(format="parquet") as world:
+        with monkeypatch.context() as change:
+            change.setattr(world.destination._backlog, "_offload", no_thread)
+            for _ in range(5):
+                assert (await world.post(batch("a"))).status == 503
+        assert (await world.post(batch("a"))).status == 200
+        world.bugs.clear()
