@@ -29,7 +29,8 @@ def conform(records: Records, rules: ColumnRules, rejects: Rejects) -> Records:
 
     columns = rules.columns or []
     lines = records.json_lines(rejects)
-    texts = JsonRecords(lines).text_rows(rejects, {c.name for c in columns if c.type == "json"})
+    as_json = {column.name for column in columns if column.type in ("json", "int64")}
+    texts = JsonRecords(lines).text_rows(rejects, as_json)
     shaped = [shaper.shape(ArrowRecords(t.table, t.numbers), from_json=True) for t in texts]
     drops = rules.extra_fields == "drop" and bool(shaper.extras)
     return ShapedJson(records, lines, shaped, [column.name for column in columns], drops=drops)

@@ -46,6 +46,13 @@ def _integer(text: str) -> str:
     return str(value)
 
 
+def unambiguous(values: pa.Array) -> pa.Array:
+    """JSON values in which a number's `.000` can no longer pass for a group of thousands."""
+    if not pc.ends_with(values, ".000").true_count:
+        return values
+    return pc.replace_substring_regex(values, r"\.000$", "")
+
+
 def _double(text: str) -> str:
     plain = _as_json(text)
     value, exact = float(plain), Decimal(plain)

@@ -8,9 +8,10 @@ from ..config.columns import Column, ColumnRules
 from ..config.sql_names import sql_name_fault
 from ..records.arrays import places, whole
 from ..records.arrow_records import ArrowRecords, RowFaults
+from ..records.json_cells import unquoted
 from ..records.rejects import Rejects
 from ..records.rows import check_cells, check_columns
-from . import cells
+from . import cells, numbers
 
 
 class Shaper:
@@ -30,7 +31,7 @@ class Shaper:
         """The undeclared names that were seen, in order."""
 
     def shape(self, block: ArrowRecords, *, from_json: bool = False) -> ArrowRecords:
-        """`from_json` says that the block is JSON's text, with `json` columns as JSON."""
+        """`from_json` says that the block is JSON's text, with `json` and `int64` as JSON."""
         extras = [name for name in block.table.column_names if name not in self._declared]
         self.extras.update(dict.fromkeys(extras))
         check_columns(len(self._declared) + (len(self.extras) if self._appends else 0))
@@ -97,6 +98,8 @@ def _column(
     texts = block.text(column.name, found, as_json=as_json)
     if is_cell:
         texts = cells.from_csv(column, texts)
+    elif column.type == "int64" and (from_json or pa.types.is_decimal(given.type)):
+        texts = unquoted(numbers.unambiguous(texts))
     elif pa.types.is_temporal(given.type):
         column = column.model_copy(update={"pattern": None})
     cells.check_required(column, texts, found)

@@ -332,3 +332,13 @@ def test_many_columns_cannot_blow_up_a_small_body():
 def test_a_wrong_declaration_is_explained(column, fault):
     with pytest.raises(ValidationError, match=fault):
         ColumnRules(columns=[{"name": "first"}, {"name": "v", **column}])
+
+
+def test_only_text_is_suspected_of_a_thousands_separator():
+    columns = [{"name": "v", "type": "int64"}]
+    decimals = pa.table({"v": pa.array([Decimal(12), None, Decimal(-7)], pa.decimal128(10, 3))})
+    lines = '{"v":12.000}\n{}\n{"v":"-\\u0037"}'
+    for body, media in [(arrow_stream(decimals), ARROW), (lines, NDJSON)]:
+        assert table(conformed(body, media, columns))["v"].to_pylist() == [12, None, -7]
+    with pytest.raises(UnfitError, match="thousands separator"):
+        conformed('{"v":"12.000"}', NDJSON, columns)
