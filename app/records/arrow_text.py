@@ -202,7 +202,7 @@ def _enclosed(lists: pa.Array, items: pa.Array, brackets: str) -> pa.Array:
 
 
 def _lists(values: pa.Array) -> pa.Array:
-    return _enclosed(values, joined(*json_parts(pc.list_flatten(values))), "[]")
+    return _enclosed(values, joined(*json_parts(items_of(values)[1])), "[]")
 
 
 def _maps(values: pa.Array) -> pa.Array:

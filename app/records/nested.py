@@ -21,7 +21,9 @@ def items_of(lists: pa.Array) -> tuple[pa.Array, pa.Array]:
     """The offsets and the items of a list or a map, without what a null or a slice hides."""
     if pa.types.is_map(lists.type):
         lists = _relabelled(lists, pa.list_(lists.type.field(0)))
-    return running_total(pc.list_value_length(lists).cast(pa.int32())), lists.flatten()
+    offsets = running_total(pc.list_value_length(lists).cast(pa.int32()))
+    # With no items, `flatten` builds a new array, which it cannot if that holds a UUID or JSON.
+    return offsets, lists.flatten() if offsets[-1].as_py() else lists.values[:0]
 
 
 def _relabelled(lists: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -104,7 +106,7 @@ def retyped(kind: pa.DataType, old: pa.DataType, new: pa.DataType) -> pa.DataTyp
     if isinstance(kind, pa.StructType):
         return pa.struct([field.with_type(retyped(field.type, old, new)) for field in kind])
     if isinstance(kind, pa.MapType):
-        return pa.map_(kind.key_type, retyped(kind.item_type, old, new))
+        return pa.map_(retyped(kind.key_type, old, new), retyped(kind.item_type, old, new))
     if isinstance(kind, pa.ListType):
         return pa.list_(retyped(kind.value_type, old, new))
     return new if kind == old else kind

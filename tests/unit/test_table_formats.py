@@ -226,6 +226,19 @@ def test_avro_writes_a_map_with_other_keys_than_strings_as_a_list():
     assert read_avro(write_file("avro", table)) == [{"a": [{"key": 1, "value": "x"}]}]
 
 
+def test_avro_gives_a_type_to_nulls_within_a_key():
+    key = pa.struct({"k": pa.null()})
+    table = pa.table({"a": pa.array([[({"k": None}, 1)]], pa.map_(key, pa.int8()))})
+    assert read_avro(write_file("avro", table)) == [{"a": [{"key": {"k": None}, "value": 1}]}]
+
+
+@all_formats
+@pytest.mark.parametrize("leaf", [pa.uuid(), pa.json_()], ids=str)
+def test_lists_that_are_all_null_may_be_of_any_type(kind, leaf):
+    table = pa.table({"n": ["1", "2"], "a": pa.nulls(2, pa.list_(pa.struct({"id": leaf})))})
+    assert READERS[kind](write_file(kind, table)) == [{"n": n, "a": None} for n in "12"]
+
+
 def test_integers_that_came_typed_never_become_doubles():
     assert len(write_files("parquet", pa.table({"a": [1]}), [{"a": 0.5}])) == 2
 
