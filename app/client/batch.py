@@ -104,6 +104,6 @@ def cut(
 
 def too_long(what: str, limit: int) -> TooLargeError:
     return TooLargeError(
-        f"{what} is longer than {limit // MIB} MiB; check --format, or raise --batch-size "
-        "and the service's maxBodyBytes"
+        f"{what} is longer than {limit // MIB} MiB; check --format and, in CSV, that each quote is "
+        "closed, or raise --batch-size and the service's maxBodyBytes"
     )

@@ -30,8 +30,8 @@ class CsvRows(Layout):
         if (start := self._first_row(seen)) is None:
             return
         self._dialect = replace(self._dialect, delimiter=start.delimiter)
-        self._head = b"".join(seen)[: start.offset]
         self._names = list(start.names)
+        self._head = self._beyond_doubt(b"".join(seen)[: start.offset])
         self.head_lines = start.line - 1
         text = TextWindow(chain(seen, self._chunks), None, 0, growing=False)
         text.skip(start.offset)
@@ -58,6 +58,15 @@ class CsvRows(Layout):
 
         block = next(CsvReader(self._dialect, Rejects(sys.maxsize)).blocks(noted()), None)
         return block.start if block else None
+
+    def _beyond_doubt(self, head: bytes) -> bytes:
+        """Quotes a lone header cell, or the service would seek a delimiter in each batch's rows."""
+        name = self._names[0].encode()
+        is_lone = name and len(self._names) == 1 and self._dialect.header
+        if not (is_lone and self._dialect.quoted) or b'"' in name:
+            return head
+        above, _, below = head.rpartition(name)
+        return head if b'"' in below else b'%b"%b"%b' % (above, name, below)
 
     def _whole_rows(self, data: bytes, line: int, final: bool) -> int:
         grammar = grammar_for(self._dialect)

@@ -17,7 +17,9 @@ from ..remote.replies import Reply
 from . import wording
 from .batch import LONGEST_RECORD, Batch, Layout
 from .display import Display
+from .lines import Document
 from .service import Request, Service
+from .spans import Spans
 from .tally import Account, Tally
 
 
@@ -40,8 +42,8 @@ class Sender:
         self._slots = threading.Semaphore(plan.parallel)
         self._lock = threading.Lock()
         self._size = max(plan.batch_bytes, LONGEST_RECORD) if plan.whole else plan.batch_bytes
-        self._too_large = float("inf")
-        """The smallest batch that got a 413."""
+        self._fits = 1024
+        """The largest batch that has landed. A 413 for a smaller one is not about its size."""
         self._over = False
 
     def run(self) -> None:
@@ -67,6 +69,8 @@ class Sender:
             self._fail(f"{account.source.label}: {error.strerror}")
 
     def _batches(self, account: Account, layout: Layout) -> Iterator[Batch]:
+        if isinstance(layout, Document) and Spans().minus(account.wanted):
+            raise SftpostError("the file is sent whole, so --only cannot choose lines of it")
         account.unit, end = layout.unit, 1
         batches = layout.batches(lambda: self._size)
         if self._plan.whole:
@@ -101,6 +105,8 @@ class Sender:
     def _work(self, account: Account, batch: Batch, bytes_read: int) -> None:
         try:
             self._deliver(account, batch)
+            if len(batch.data) > self._fits:  # so it was halved
+                self._size = min(self._size, self._fits)
             if not self._tally.faults:
                 self._display.advance(bytes_read, self._tally.records)
         except SftpostError as error:
@@ -112,28 +118,20 @@ class Sender:
             self._slots.release()
 
     def _deliver(self, account: Account, batch: Batch) -> None:
-        if len(batch.data) >= self._too_large and self._deliver_halves(account, batch):
-            return
         reply = self._post(account, batch)
         if reply.acknowledges and reply.verdict.records is not None:
             self._landed(account, batch, reply)
             return
         sent = account.open[batch.span]
-        if reply.status == 413 and not (self._plan.whole or sent.in_doubt or sent.repeated):
-            self._too_large = min(self._too_large, len(batch.data))
-            self._size = max(1024, min(self._size, len(batch.data) // 2))
-            if self._deliver_halves(account, batch):
-                return
-        raise SftpostError(wording.refusal(account.source.label, batch, reply))
-
-    def _deliver_halves(self, account: Account, batch: Batch) -> bool:
-        if len(batch.starts) < 2:
-            return False
+        stays_whole = self._plan.whole or sent.in_doubt or sent.repeated
+        if reply.status != 413 or stays_whole or len(batch.starts) < 2:
+            raise SftpostError(wording.refusal(account.source.label, batch, reply))
         with self._lock:
-            account.open.pop(batch.span, None)
+            if not self._over:
+                del account.open[batch.span]
         for half in batch.split(len(batch.starts) // 2):
-            self._deliver(account, half)
-        return True
+            if not self._tally.faults:
+                self._deliver(account, half)
 
     def _post(self, account: Account, batch: Batch) -> Reply:
         headers = {"Content-Type": batch.layout.content_type}
@@ -151,6 +149,7 @@ class Sender:
             if self._over:
                 return
             self._tally.add(account, batch.span, reply.verdict)
+            self._fits = max(self._fits, len(batch.data))
         for fault in reply.verdict.rejected:
             self._display.warn(f"rejected {wording.rejection(account.source.label, batch, fault)}")
 

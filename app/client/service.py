@@ -2,6 +2,7 @@
 
 import http.client
 import random
+import select
 import ssl
 import time
 import uuid
@@ -130,6 +131,9 @@ class Service:
                 if self._tls
                 else http.client.HTTPConnection(netloc, timeout=timeout)
             )
+        # A balancer closes an idle connection. Posting into that would put the batch in doubt.
+        if connection.sock and select.select([connection.sock], [], [], 0)[0]:
+            connection.close()
         if connection.sock is None:
             try:
                 connection.connect()

@@ -38,7 +38,8 @@ class Account:
             return f"{label}: nothing landed"
         said = {"landed": self.landed, "may have landed": unsure}
         known = "; ".join(f"{self.unit}s {said[verb]} {verb}" for verb in said if said[verb])
-        return f"{label}: {known}; send the rest with --only {missing}"
+        rest = f"; send the rest with --only {missing}" if self.landed else ""
+        return f"{label}: {known}{rest}"
 
 
 @dataclass

@@ -7,6 +7,7 @@ from .batch import Batch
 from .service import describe
 
 _PARAMETER = re.compile(r"add `; (\w+)=([^`]*)` to Content-Type")
+_TITLE_GUESS = re.compile(r"(?:;|, or) if line \d+ is the real header.*? to Content-Type")
 _OPTIONS = {
     "header=absent": "use --no-header",
     "header=present": "leave --no-header out",
@@ -38,6 +39,8 @@ def rejection(label: str, batch: Batch, fault: Rejection) -> str:
     field = "" if fault.field is None else f"field {fault.field!r}"
     place = [] if fault.record is None else [f"record {fault.record}"]
     detail = fault.detail.removeprefix(", ".join(filter(None, [*place, field])) + ": ")
+    if batch.span.start > 1:  # the service took the batch's first row for the file's
+        detail = _TITLE_GUESS.sub("", detail)
     detail = with_options(re.sub(r"(?<=\bline )\d{1,12}\b", in_file, detail))
     where = batch.describe(fault.record)
     if detail.startswith(f"{where} "):

@@ -5,15 +5,19 @@ import json
 import os
 import pty
 import re
+import select
 import signal
 import subprocess
 import uuid
 import zipfile
-from contextlib import suppress
+from collections import Counter
+from contextlib import closing, suppress
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 import pytest
 
+from app.client import service as client
 from tests.support.files import landed_records, visible_files
 from tests.support.openssh import OpenSSH
 from tests.support.programs import LOOPBACK, free_port, wait_until
@@ -189,6 +193,66 @@ def test_a_batch_that_is_too_large_is_split_down_to_the_record_at_fault(send):
     assert send.landed == records
 
 
+def test_a_413_that_is_not_about_size_leaves_the_other_batches_large(send, running):
+    def answer(post):
+        lines = post.body.split()
+        if {b"0000000", b"0000001"} <= set(lines):
+            return Say(413)
+        return Say(body=b'{"records": %d}' % len(lines))
+
+    receiver = running(Receiver(usual=answer))
+    name = send.write("a.log", "".join(f"{n:07}\n" for n in range(20_480)))
+
+    result = send("plain", name, "--url", receiver.url, *SMALL)
+
+    assert (result.returncode, result.stdout) == (0, "20,480 records landed\n")
+    assert len(receiver.posts) < 50
+
+
+def test_later_batches_are_cut_to_the_size_that_landed(send, running):
+    def answer(post):
+        return Say(413) if len(post.body) > 5000 else Say(body=b'{"records": 512}')
+
+    receiver = running(Receiver(usual=answer))
+
+    result = send("plain", send.write("a.log", "1234567\n" * 20_480), "--url", receiver.url, *SMALL)
+
+    sizes = Counter(len(post.body) for post in receiver.posts)
+    assert (result.returncode, sizes[4096]) == (0, 40)
+    assert sizes[16384] <= 2  # the second is cut while the first is on its way
+
+
+def test_a_connection_closed_while_idle_puts_no_batch_in_doubt(running, relay_to):
+    receiver = running(Receiver())
+    relay = relay_to(receiver)
+    url = urlsplit(f"http://{LOOPBACK}:{relay.port}")
+    with closing(client.Service(url, "plain", {}, 60, 0, "none")) as service:
+        service.post(client.Request({}, [b"a"]), print)
+        service._idle.put(idle := service._idle.get())
+        relay.cut()
+        wait_until(lambda: select.select([idle.sock], [], [], 0)[0])
+
+        reply = service.post(request := client.Request({}, [b"b"]), print)
+
+    assert (reply.status, request.in_doubt) == (200, False)
+
+
+def test_only_is_refused_for_a_file_that_is_sent_whole(send):
+    name = send.write("a.json", json.dumps({"records": RECORDS[:5]}, indent=1))
+
+    result = send("plain", name, "--only", "3-10")
+
+    assert (result.returncode, send.landed) == (1, [])
+    assert "a.json: the file is sent whole, so --only" in result.stderr
+
+
+def test_a_ragged_row_that_starts_a_later_batch_is_not_taken_for_the_header(send):
+    result = send("plain", send.write("a.csv", "n,v\n1,a\n2,b\n3,c,x\n4,d\n"), "--only", "4-")
+
+    assert "a.csv, line 4 has 3 cells, not 2" in result.stderr
+    assert "--skip-lines" not in result.stderr
+
+
 def test_dropped_connections_lose_and_repeat_nothing(send, relay_to):
     records = [{"n": n, "note": "x" * 100} for n in range(20_000)]
     relay = relay_to(send.service)
@@ -241,7 +305,7 @@ def test_an_interrupt_says_what_is_in_doubt(send, running):
         _, err = run.communicate(timeout=60)
 
     assert run.returncode == 1
-    assert "interrupted\nsftpost: a.log: lines 1-2 may have landed" in err
+    assert "interrupted\nsftpost: a.log: lines 1-2 may have landed\n" in err
 
 
 def test_file_name_makes_one_file_of_each_input_and_replaces_none(send):

@@ -86,6 +86,14 @@ def test_a_quote_inside_a_bare_cell_opens_nothing(size):
     check(layout, size, records, [2, 3, 5])
 
 
+@pytest.mark.parametrize("top", ["tags\n", '"tags"\r\n', "\ufeff\ntags\r"])
+def test_one_column_stays_one_whichever_rows_start_a_batch(top):
+    values = ["x", "y", *["a|b"] * 20]
+    layout = CsvRows([(top + "\n".join(values)).encode()], {})
+    first = len(top.splitlines()) + 1
+    check(layout, 24, [{"tags": value} for value in values], list(range(first, first + 22)))
+
+
 @pytest.mark.parametrize("bad", [0, 5, 150_000])
 def test_a_fault_in_an_array_names_its_record(bad):
     rows = [b'{"n": %d, "a": [1, 2]}' % n for n in range(150_010)]
