@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from ..config.output import OutputSettings
 from ..records.base import Records
+from ..records.json_fast import count_objects
 from ..records.json_records import JsonRecords
 from ..records.lines import Lines
 from ..records.rejects import Rejects
@@ -24,7 +25,6 @@ _MAX_LEAVES = 400
 _MAX_BRACKETS = 500
 """However these nest, no thread's stack is too short for them."""
 _CELLS_PER_BYTE = 4
-_NULL_FIELDS = (b":null", b": null")
 _HELD_PER_VALUE, _MOST_PER_VALUE = 4, 64
 
 
@@ -43,9 +43,7 @@ class _Shape:
     def piece(self, lines: Lines) -> Postponed | None:
         if not self._mould.takes(lines.data):
             return None
-        objects = lines.data.count(b"{")
-        if self._lists_objects:  # a null in such a list takes as many cells as an object
-            objects += lines.data.count(b"null") - sum(map(lines.data.count, _NULL_FIELDS))
+        objects = count_objects(lines.data, listed=self._lists_objects)
         cells = objects * self._fields
         values = cells + lines.data.count(b",")
         largest = 2 * lines.size + _MOST_PER_VALUE * values

@@ -15,6 +15,7 @@ from .rows import MAX_CELLS, MAX_COLUMNS, MAX_DEPTH, Rows, cell_limit
 from .survey import Survey, survey, values_at
 
 _DATE_VALUE = re.compile(rb'"\d{4}-\d\d-\d\d[^"\\]*+"(?!\s*+:)')
+_NULL_FIELDS = (b":null", b": null")
 _SAMPLE_BYTES = 8192
 _ONE_BLOCK = pyarrow.json.ReadOptions(use_threads=False, block_size=8 * BLOCK_BYTES)
 
@@ -32,6 +33,14 @@ def fast_rows(blocks: list[Lines], numbers: Sequence[int]) -> Rows | None:
     return Rows(
         pa.Table.from_batches(map(pa.RecordBatch.from_struct_array, chunks)), numbers, inferred=True
     )
+
+
+def count_objects(lines: bytes, *, listed: bool) -> int:
+    """Never too few. Where objects may be `listed`, a null in a list takes as many cells as one."""
+    objects = lines.count(b"{")
+    if listed and b"[" in lines and (nulls := lines.count(b"null")):
+        objects += nulls - sum(map(lines.count, _NULL_FIELDS))
+    return objects
 
 
 def _conformed(blocks: list[Lines]) -> list[pa.Array]:
@@ -88,8 +97,8 @@ def _read(lines: bytes) -> Iterator[tuple[pa.Array, Survey]]:
 
 def _read_as(lines: bytes, known: Survey) -> tuple[pa.Array, Survey] | None:
     """All at once, if they have no other columns than those known."""
-    most_objects = MAX_CELLS // max(1, len(known.leaves))
-    if len(lines) // len(b"{},") <= most_objects or lines.count(b"{") <= most_objects:
+    most = MAX_CELLS // max(1, len(known.leaves))
+    if len(lines) // len(b"{},") <= most or count_objects(lines, listed=bool(known.listed)) <= most:
         with suppress(pa.ArrowInvalid):
             return _parse(lines, known.kind), known
     return None
@@ -97,7 +106,7 @@ def _read_as(lines: bytes, known: Survey) -> tuple[pa.Array, Survey] | None:
 
 def _parts_needed(lines: bytes, sample: int) -> int:
     """As far as the first `sample` bytes show."""
-    cells = lines.count(b"{", 0, sample) * lines.count(b":", 0, sample)
+    cells = count_objects(lines[:sample], listed=True) * lines.count(b":", 0, sample)
     return math.ceil(math.sqrt(cells / MAX_CELLS) * max(1, len(lines) / sample))
 
 

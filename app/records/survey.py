@@ -20,7 +20,7 @@ class Survey:
     """The int64 leaves."""
     doubles: frozenset[Path]
     listed: list[Path]
-    """The objects that are items of lists."""
+    """The objects that are items of lists, and the nulls there that may yet become objects."""
     values: dict[Path, int]
     """For the rows and for each list's items, how many values each is made of."""
     depth: int
@@ -50,12 +50,16 @@ def survey(kind: pa.StructType) -> Survey:
         frozenset(leaves),
         frozenset(path for path, leaf in leaves.items() if pa.types.is_int64(leaf)),
         frozenset(path for path, leaf in leaves.items() if pa.types.is_float64(leaf)),
-        [path for path, node, home in nodes if home and path == home and pa.types.is_struct(node)],
+        [path for path, node, home in nodes if home and path == home and _may_be_object(node)],
         Counter(home for _, _, home in nodes),
         max(map(len, leaves), default=1) - 1,
         any(map(pa.types.is_struct, leaves.values())),
         any(map(pa.types.is_timestamp, leaves.values())),
     )
+
+
+def _may_be_object(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_struct(kind) or pa.types.is_null(kind))
 
 
 def _nodes(kind: pa.DataType, path: Path, home: Path) -> Iterator[tuple[Path, pa.DataType, Path]]:

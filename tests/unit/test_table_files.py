@@ -118,6 +118,12 @@ def test_a_wide_batch_does_not_join_a_long_narrow_one(kind):
     assert len(write_files(kind, long, [{f"k{index}": 1 for index in range(1000)}])) == 2
 
 
+@pytest.mark.parametrize("kind", ["parquet", "avro"])
+def test_a_list_of_wide_objects_does_not_join_long_lists_of_nulls(kind):
+    wide = [{"a": [{f"k{index}": 1 for index in range(1000)}]}]
+    assert len(write_files(kind, [{"a": [None] * 1000}] * 20, wide)) == 2
+
+
 def test_csv_refuses_a_batch_that_is_sparse_across_its_blocks():
     wide = b"{%b}" % b",".join(b'"k%d":1' % index for index in range(1000))
     with pytest.raises(TooLargeError, match="too sparse"):

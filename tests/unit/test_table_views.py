@@ -228,6 +228,8 @@ def test_2000_columns_are_taken_and_nested_ones_count():
 
 
 WIDE = json.dumps({f"k{index}": 1 for index in range(1999)}).encode()
+WIDE_ITEM = b'{"a":[%b]}\n' % WIDE
+NULL_ITEMS = b'{"a":[%bnull]}\n' % (b"null," * 999) * 20
 
 
 @pytest.mark.parametrize(
@@ -237,8 +239,10 @@ WIDE = json.dumps({f"k{index}": 1 for index in range(1999)}).encode()
         b"{}\n" * 300_000 + WIDE,
         b'{"a":[' + b"{}," * 300_000 + WIDE + b"]}",
         b"".join(b'{"k%d":1}\n' % index for index in range(60_000)),
+        WIDE_ITEM + NULL_ITEMS,
+        WIDE_ITEM + b'{"b":"%b"}\n' % (b"x" * 5000) * 250 + NULL_ITEMS,
     ],
-    ids=["wide first", "wide last", "in a list", "a key each"],
+    ids=["wide first", "wide last", "in a list", "a key each", "null items", "null items later"],
 )
 def test_a_sparse_batch_is_refused_before_its_table_is_built(body):
     records = records_of(body)
