@@ -6,9 +6,10 @@ decoded here only if its footer shows it to be light, and otherwise in a child p
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
-from typing import IO
+from types import SimpleNamespace
+from typing import IO, NoReturn
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,6 +35,7 @@ def _tables(file: IO[bytes], reading: Reading) -> Iterator[pa.Table]:
     with explained():
         parquet = opened(file)
         groups = groups_of(parquet)
+        _check_footer(file, parquet.metadata, groups)
         if all(_weight(parquet, group) <= _LIGHT_BYTES for group in groups):
             for group in groups:
                 safe = max(1, STEP_BYTES // max(1, _longest_row(file, parquet.metadata, group)))
@@ -51,6 +53,22 @@ def _tables(file: IO[bytes], reading: Reading) -> Iterator[pa.Table]:
         stream = as_file(output)
         yield from (pa.Table.from_batches([block]) for block in pa.ipc.open_stream(stream))
         stream.read()  # to the child's exit status
+
+
+def _check_footer(file: IO[bytes], metadata: pq.FileMetaData, groups: list[int]) -> None:
+    """Asking pyarrow about a damaged column aborts the process, whereas its reader raises.
+
+    The reader looks at every column before it asks for a page, which is where we stop it.
+    """
+
+    def stop(_size: int) -> NoReturn:
+        raise EOFError
+
+    pageless = SimpleNamespace(closed=False, seek=file.seek, tell=file.tell, read=stop)
+    parquet = opened(pageless, metadata=metadata)
+    for group in groups:
+        with suppress(EOFError):
+            next(parquet.iter_batches(1, [group], use_threads=False), None)
 
 
 def _weight(parquet: pq.ParquetFile, group: int) -> int:
@@ -71,8 +89,9 @@ def _longest_row(file: IO[bytes], metadata: pq.FileMetaData, group: int) -> int:
     columns = map(metadata.row_group(group).column, range(metadata.num_columns))
     coded = [n for n, column in enumerate(columns) if "DELTA" not in str(column.encodings)]
     parquet = opened(file, metadata=metadata, read_dictionary=coded)
-    first = next(parquet.iter_batches(1, [group], use_threads=False))
-    return _VALUE_BYTES * int(metadata.num_columns) + sum(map(_longest_entry, first.columns))
+    first = next(parquet.iter_batches(1, [group], use_threads=False), None)
+    longest = sum(map(_longest_entry, first.columns)) if first else 0
+    return longest + _VALUE_BYTES * int(metadata.num_columns)
 
 
 def _longest_entry(values: pa.Array) -> int:

@@ -41,13 +41,16 @@ def steps_of(
     parquet: pq.ParquetFile, group: int, most: int, columns: list[str] | None = None
 ) -> Iterator[pa.RecordBatch]:
     """Steps of up to `most` rows, in plain types."""
-    rows = min(most, usual_rows(parquet, group))
+    rows, left = min(most, usual_rows(parquet, group)), parquet.metadata.row_group(group).num_rows
     for step in parquet.iter_batches(rows, [group], columns, use_threads=False):
         step.validate(full=True)
         plain = in_schema(step, plain_schema(step.schema))
         if len(plain) == 1 and plain.nbytes > _ROW_BYTES:
             raise TooLargeError(f"a row of the Parquet file holds more than {_ROW_BYTES} bytes")
+        left -= len(plain)
         yield plain
+    if left:
+        raise MalformedError("the file is not valid Parquet: it lacks rows that its footer counts")
 
 
 def usual_rows(parquet: pq.ParquetFile, group: int) -> int:

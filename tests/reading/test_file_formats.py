@@ -17,7 +17,7 @@ from avro.io import DatumWriter
 from pydantic import ValidationError
 
 from app.decoding.parts import MAX_WHOLE_BYTES
-from app.errors import MalformedError, RefusedError, TooLargeError
+from app.errors import MalformedError, RefusedError, RefusedError, TooLargeError
 from tests.reading.files import parts_of, read, reading_for, records_in, written
 
 PEOPLE = [{"name": "Zoë", "city": "Köln"}, {"name": "Ann", "city": "York"}]
@@ -174,6 +174,17 @@ def test_a_file_of_another_format_is_refused(kind):
     for data in (b"\n", LINES.encode()):
         with pytest.raises(MalformedError, match=f"not valid {kind.title()}"):
             read(kind, data)
+
+
+def test_a_damaged_parquet_footer_does_not_end_the_process():
+    data = written("parquet", [{"a": 1, "b": [1, 2]}] * 50).data
+    refused = 0
+    for at in range(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), len(data) - 8):
+        try:
+            parts_of(data[:at] + bytes([data[at] ^ 2]) + data[at + 1 :], reading_for("parquet"))
+        except RefusedError:
+            refused += 1
+    assert refused
 
 
 def test_parquet_from_duckdb(tmp_path):
