@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 from ..errors import RefusedError
 from ..formats.base import Piece
@@ -18,11 +19,11 @@ from ..records.rejects import Rejects
 from ..threads import WORKERS, Offload
 from .preparing import Prepared, Preparer, Wishes
 
+T = TypeVar("T")
+
 _TOGETHER_BYTES = 2 * BLOCK_BYTES
 _GROWTH = 16
-"""Batches that go together may cost this many times the most that goes, which fits the buffer."""
-
-_Answer = Prepared | Exception
+"""Batches that share may cost this many times a group's greatest size, and still fit the buffer."""
 
 
 @dataclass(eq=False, slots=True)
@@ -32,13 +33,10 @@ class _Job:
     wishes: Wishes
     result: "asyncio.Future[Prepared]"
 
-    def answer(self, answer: _Answer) -> None:
-        if self.result.cancelled():
-            return
-        if isinstance(answer, Exception):
-            self.result.set_exception(answer)
-        else:
-            self.result.set_result(answer)
+
+_Answers = dict[_Job, Prepared | Exception]
+_Progress = tuple[_Answers, dict[_Job, Batch]]
+"""The batches that are done, and those that are left."""
 
 
 class Backlog:
@@ -78,40 +76,40 @@ class Backlog:
         return jobs
 
     async def _answer(self, jobs: list[_Job]) -> None:
-        """Empties `jobs`, so that nothing here keeps a table that its caller has let go of."""
-        try:
-            done, alone = await self._offload(partial(self._share, jobs))
-        except Exception as error:  # noqa: BLE001 - callers await an answer
-            done, alone = dict.fromkeys(jobs, error), {}
-        jobs.clear()
-        for job in list(done):
-            job.answer(done.pop(job))
-        # A small batch can make a huge table, so each is charged before the next is built.
-        while alone:
-            job = next(iter(alone))
+        step = partial(self._prepare, jobs)
+        while jobs:
             try:
-                job.answer(
-                    await self._offload(partial(self._preparer.prepare, alone.pop(job), job.wishes))
-                )
+                answers, left = await self._offload(step)
             except Exception as error:  # noqa: BLE001 - callers await an answer
-                job.answer(error)
+                answers, left = dict.fromkeys(jobs, error), {}
+            jobs, step = list(left), partial(self._prepare_alone, {}, left)
+            _hand_out(answers)
 
-    def _share(self, jobs: list[_Job]) -> tuple[dict[_Job, _Answer], dict[_Job, Batch]]:
-        """The answers that are known, and the batches that must still be prepared alone."""
-        done: dict[_Job, _Answer] = {}
+    def _prepare(self, jobs: list[_Job]) -> _Progress:
+        answers: _Answers = {}
         batches = {}
         for job in jobs:
-            try:
-                batches[job] = job.decode()
-            except RefusedError as error:
-                done[job] = error.with_traceback(None).copy()
-            except Exception as error:  # noqa: BLE001 - callers await an answer
-                done[job] = error
-        try:
-            done |= self._prepare_sharing(batches)
-        except Exception as error:  # noqa: BLE001 - it comes again, for the batch that caused it
-            error.with_traceback(None)  # or a cycle would keep every body
-        return done, {job: batch for job, batch in batches.items() if job not in done}
+            if isinstance(batch := _attempt(job.decode), Exception):
+                answers[job] = batch
+            else:
+                batches[job] = batch
+        shared = _attempt(partial(self._prepare_sharing, batches))
+        if not isinstance(shared, Exception):  # it comes again, for the batch that caused it
+            answers |= shared
+        return self._prepare_alone(answers, batches)
+
+    def _prepare_alone(self, answers: _Answers, batches: dict[_Job, Batch]) -> _Progress:
+        """A small batch can make a huge table, so it stops for the buffer to count what it made."""
+        room, left = self._limit, {}
+        for job, batch in batches.items():
+            if job in answers:
+                continue
+            if room < 0:
+                left[job] = batch
+                continue
+            answers[job] = made = _attempt(partial(self._preparer.prepare, batch, job.wishes))
+            room -= made.cost if isinstance(made, Prepared) else 0
+        return answers, left
 
     def _prepare_sharing(self, batches: dict[_Job, Batch]) -> dict[_Job, Prepared]:
         """All the batches that share tables, or none: a refused one must leave no column."""
@@ -131,3 +129,25 @@ class Backlog:
             if (room := room - done[job].cost) < 0:
                 return {}
         return done
+
+
+def _attempt(work: Callable[[], T]) -> T | Exception:
+    try:
+        return work()
+    except RefusedError as error:
+        # Its frames hold it, and lead to every other batch.
+        return error.with_traceback(None).copy()
+    except Exception as error:  # noqa: BLE001 - callers await an answer
+        return error
+
+
+def _hand_out(answers: _Answers) -> None:
+    """Empties `answers`, which would keep tables that their callers have let go of."""
+    for job, answer in answers.items():
+        if job.result.cancelled():
+            continue
+        if isinstance(answer, Exception):
+            job.result.set_exception(answer)
+        else:
+            job.result.set_result(answer)
+    answers.clear()
