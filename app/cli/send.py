@@ -118,6 +118,8 @@ def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with closing(_service(arguments)) as service, display_for(total) as display:
         Sender(service, plan, tally, display).run()
+        for number in (signal.SIGINT, signal.SIGTERM):  # too late to change the outcome
+            signal.signal(number, signal.SIG_IGN)
     for line in tally.summary():
         print(printable(line), flush=True)
     for line in tally.warnings():

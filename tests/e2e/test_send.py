@@ -308,6 +308,15 @@ def test_an_interrupt_says_what_is_in_doubt(send, running):
     assert "interrupted\nsftpost: a.log: lines 1-2 may have landed\n" in err
 
 
+def test_a_signal_after_the_last_batch_does_not_make_it_a_failure(send):
+    with send.start("plain", send.write("a.log", "a\n")) as run:
+        assert run.stdout.readline() == "1 record landed\n"
+        run.send_signal(signal.SIGTERM)
+        run.communicate(timeout=60)
+
+    assert run.returncode == 0
+
+
 def test_file_name_makes_one_file_of_each_input_and_replaces_none(send):
     files = [send.write(name, ndjson(RECORDS)) for name in ("a.ndjson", "b.ndjson")]
 
