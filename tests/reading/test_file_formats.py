@@ -17,7 +17,7 @@ from avro.io import DatumWriter
 from pydantic import ValidationError
 
 from app.decoding.parts import MAX_WHOLE_BYTES
-from app.errors import MalformedError, RefusedError, RefusedError, TooLargeError
+from app.errors import MalformedError, RefusedError, TooLargeError
 from tests.reading.files import parts_of, read, reading_for, records_in, written
 
 PEOPLE = [{"name": "Zoë", "city": "Köln"}, {"name": "Ann", "city": "York"}]
