@@ -107,8 +107,12 @@ class Destination:
         self._unsettled += 1
         receipt.when_settled(partial(self._settled, receipt))
 
+        def decoded() -> Batch:
+            self._raise_if_stopped()  # a long queue must not outlast the time to answer
+            return decode()
+
         def prepare() -> Prepared:
-            return self.preparer.prepare(decode(), wishes)
+            return self.preparer.prepare(decoded(), wishes)
 
         inline = _INLINE_BYTES_IF_LIGHT if light and self._output.is_light else _INLINE_BYTES
         try:
@@ -116,7 +120,7 @@ class Destination:
             if size <= inline:
                 batch = prepare()
             elif light and self._backlog.takes(size):
-                batch = await self._backlog.prepare(decode, size, wishes)
+                batch = await self._backlog.prepare(decoded, size, wishes)
             else:
                 async with self._large_turn if size > _LARGE_BYTES else self.turn:
                     batch = await self.offload(prepare)
@@ -150,9 +154,12 @@ class Destination:
             self._background.cancel()
             await asyncio.wait([self._background])
 
-    def _add(self, batch: Prepared, lease: Lease, wishes: Wishes, receipt: Receipt) -> None:
+    def _raise_if_stopped(self) -> None:
         if self._stopped:
             raise ShuttingDownError("sftpost is shutting down; retry")
+
+    def _add(self, batch: Prepared, lease: Lease, wishes: Wishes, receipt: Receipt) -> None:
+        self._raise_if_stopped()
         if not batch.count:
             receipt.settle(Outcome(rejected=batch.rejected))
             return

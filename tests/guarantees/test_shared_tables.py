@@ -10,6 +10,7 @@ import pytest
 
 from app.destination import preparing
 from app.destination.preparing import Prepared, Wishes
+from app.errors import ShuttingDownError
 from app.formats import together
 from app.receipts import Receipt
 from app.records.base import Batch
@@ -230,3 +231,15 @@ async def test_callers_are_answered_when_no_thread_can_be_had(monkeypatch):
                 assert (await world.post(batch("a"))).status == 503
         assert (await world.post(batch("a"))).status == 200
         world.bugs.clear()
+
+
+@pytest.mark.parametrize("light", [True, False])
+@on_virtual_time
+async def test_batches_that_still_queue_at_the_end_of_a_shutdown_are_refused_unread(light):
+    read, receipt = [], Receipt()
+    async with World(format="parquet") as world:
+        to = world.destination
+        lease = to.budget.lease()
+        await to.stop()
+        await to.accept(lambda: read.append(1), 10_000, lease, Wishes(0), receipt, light=light)
+    assert (type(receipt.outcome.error), read) == (ShuttingDownError, [])
