@@ -7,7 +7,7 @@ from email.utils import quote
 from itertools import chain
 
 from ..decoding.csv_cells import CellReader
-from ..decoding.csv_dialect import from_parameters
+from ..decoding.csv_dialect import DELIMITERS, from_parameters
 from ..decoding.csv_grammar import count_lines, grammar_for
 from ..decoding.csv_reader import CsvReader, Position
 from ..decoding.text_window import TextWindow
@@ -18,8 +18,8 @@ from .batch import Batch, BatchSize, Layout, cut
 class CsvRows(Layout):
     def __init__(self, chunks: Iterable[bytes], parameters: Mapping[str, str]) -> None:
         """`parameters` are those of the media type, and name the delimiter."""
-        given = "".join(f'; {name}="{quote(value)}"' for name, value in parameters.items())
-        self.content_type = f"text/csv{given}"
+        self.content_type = _content_type(parameters)
+        self._parameters = parameters
         self._dialect = from_parameters(parameters, ",")
         self._chunks = iter(chunks)
         self._head = b""
@@ -33,6 +33,8 @@ class CsvRows(Layout):
         self._names = list(start.names)
         self._head = self._beyond_doubt(b"".join(seen)[: start.offset])
         self.head_lines = start.line - 1
+        if not self._dialect.header:
+            self.content_type = _content_type({**self._parameters, **_settled(start)})
         text = TextWindow(chain(seen, self._chunks), None, 0, growing=False)
         text.skip(start.offset)
         yield from cut(self, text, size, self._whole_rows)
@@ -75,3 +77,17 @@ class CsvRows(Layout):
             return plain
         rest = grammar.rows(data[plain:], line + count_lines(data[:plain]), final=final)
         return plain + max((row.end for row in rest), default=0)
+
+
+def _settled(start: Position) -> dict[str, str]:
+    """What the file's top showed, so that no batch is judged by its own first rows."""
+    names = {mark: name for name, mark in DELIMITERS.items()}
+    return {
+        "delimiter": names.get(start.delimiter, start.delimiter),
+        "skiplines": str(start.line - 1),
+        "cells": str(len(start.names)),
+    }
+
+
+def _content_type(parameters: Mapping[str, str]) -> str:
+    return "text/csv" + "".join(f'; {name}="{quote(value)}"' for name, value in parameters.items())

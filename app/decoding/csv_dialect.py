@@ -12,7 +12,7 @@ _SWITCHES = {
     "quoted": {"true": True, "false": False},
     "emptyrows": {"skip": False, "keep": True},
 }
-_PARAMETERS = ("charset", "delimiter", "header", "quoted", "skipLines", "emptyRows")
+_PARAMETERS = ("charset", "delimiter", "header", "quoted", "skipLines", "emptyRows", "cells")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Dialect:
     charset: str | None = None
     keep_empty_rows: bool = False
     """Whether a row with no value is a record of nulls, rather than a spreadsheet's spacing."""
+    cells: int = 0
+    """How many each row has, where no header says so. Nothing is then guessed from the top rows."""
     from_source: bool = False
     """Whether messages name a source's settings, rather than Content-Type parameters."""
 
@@ -58,17 +60,25 @@ def from_parameters(parameters: Mapping[str, str], delimiter: str) -> Dialect:
         delimiter = check_delimiter(parameters.get("delimiter", delimiter))
     except ValueError as error:
         raise UnsupportedError(f'delimiter {error}, as in `; delimiter=";"`') from None
-    skip = parameters.get("skiplines", "0")
-    if not (skip.isdecimal() and len(skip) < 10):
-        raise UnsupportedError("Content-Type parameter skipLines must be a number of lines")
+    header, cells = _switch(parameters, "header", "present"), _count(parameters, "cells", "cells")
+    if header and cells:
+        raise UnsupportedError("Content-Type parameter cells needs header=absent")
     return Dialect(
         delimiter,
-        header=_switch(parameters, "header", "present"),
+        header=header,
         quoted=_switch(parameters, "quoted", "true"),
-        skip_lines=int(skip),
+        skip_lines=_count(parameters, "skipLines", "lines"),
         charset=parameters.get("charset"),
         keep_empty_rows=_switch(parameters, "emptyrows", "skip"),
+        cells=cells,
     )
+
+
+def _count(parameters: Mapping[str, str], name: str, unit: str) -> int:
+    text = parameters.get(name.lower(), "0")
+    if not (text.isdecimal() and len(text) < 10):
+        raise UnsupportedError(f"Content-Type parameter {name} must be a number of {unit}")
+    return int(text)
 
 
 def _switch(parameters: Mapping[str, str], name: str, default: str) -> bool:

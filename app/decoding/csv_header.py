@@ -40,6 +40,8 @@ def check_text(top: bytes, dialect: Dialect) -> None:
 
 def check_delimiter(top: bytes, dialect: Dialect, declared: Sequence[str]) -> None:
     """Refuses text that another usual delimiter would split better."""
+    if dialect.cells:
+        return
     top = top[:_SAMPLE_BYTES]
     opens_quoted = dialect.quoted and top.startswith(b'"')
     bare = _QUOTED.sub(b"x", top) if dialect.quoted else top
@@ -76,8 +78,8 @@ def column_names(rows: Sequence[Row], dialect: Dialect, declared: Sequence[str])
         if declared and cells == _encoded(declared):
             remedy = dialect.fix("header", "present")
             raise MalformedError(f"line {first.line} is a header, not a record; {remedy}")
-        check_columns(len(cells))
-        return list(declared) or [f"column{n}" for n in range(1, max(1, len(cells)) + 1)]
+        check_columns(width := dialect.cells or max(1, len(cells)))
+        return list(declared) or [f"column{n}" for n in range(1, width + 1)]
 
     names = _header_cells(first, dialect)
     _check_title(rows, len(names), dialect)

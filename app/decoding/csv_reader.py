@@ -157,6 +157,8 @@ def _skip_preamble(text: TextWindow, dialect: Dialect) -> tuple[Dialect, int]:
         if line <= dialect.skip_lines:
             ends = islice(LINE_END.finditer(data), dialect.skip_lines - line + 1)
             length = max((end.end() for end in ends), default=0)
+        elif dialect.cells:
+            length = 0
         elif sep := _SEP_LINE.match(data):
             dialect, length = replace(dialect, delimiter=sep[1].decode()), sep.end()
         elif dialect.keep_empty_rows and not dialect.header:

@@ -121,3 +121,21 @@ def test_spans_select_their_lines_and_survive_being_spelled(wanted, size):
 
     assert chosen(spans) == wanted
     assert chosen(Spans.parse(str(Spans().minus(spans)))) == set(range(1, 41)) - wanted
+
+
+@pytest.mark.parametrize("top", ["", "\n\n", "title\nsep=,\n"])
+@pytest.mark.parametrize("rows", [["a", "b;c", "sep=;", " ", "d;e"], ["a,b", "c;d;e,f", "g;h;i,j"]])
+def test_without_a_header_no_batch_is_judged_by_its_own_first_row(top, rows):
+    parameters = {"delimiter": "comma", "header": "absent", "skiplines": str(top.count("title"))}
+    layout = CsvRows(in_chunks(top + "".join(f"{row}\n" for row in rows)), parameters)
+    records = [{f"column{n}": v for n, v in enumerate(row.split(","), 1)} for row in rows]
+    first = top.count("\n") + 1
+    check(layout, 2, records, list(range(first, first + len(rows))))
+
+
+def test_without_a_header_a_ragged_row_is_refused_wherever_the_cut_falls():
+    layout = CsvRows([b"a,b\nc,d\ne,f,g\n"], {"delimiter": "comma", "header": "absent"})
+    *_, last = layout.batches(lambda: 6)
+    assert last.data == b"e,f,g\n"
+    with pytest.raises(MalformedError, match="3 cells"):
+        read_by_service(last)
