@@ -9,6 +9,7 @@ from ..errors import RefusedError, UnfitError
 from ..formats.base import Piece
 from ..formats.output import Output
 from ..records.base import Batch
+from ..records.rows import check_cells
 
 PIECE_OVERHEAD = 256
 """What the bookkeeping of one piece costs the budget."""
@@ -78,7 +79,7 @@ class Preparer:
         """`ready` holds, by prefix, the groups that have been converted already."""
         if not _RECORD_TYPE.fullmatch(batch.record_type):
             raise UnfitError("X-Record-Type may hold only letters, digits and _.$-, up to 127")
-        pieces = {}
+        pieces, cells, size = {}, 0, batch.size
         for prefix, records in self._output.shaped(batch.groups).items():
             try:
                 self.check_prefix(prefix, wishes, "__destination.prefix")
@@ -90,6 +91,8 @@ class Preparer:
                 pieces[wishes.tenant_prefix + prefix] = [ready[prefix]]
             elif made := self._output.prepare(records, batch.rejects):
                 pieces[wishes.tenant_prefix + prefix] = made
+                if len(batch.groups) > 1:  # each group has been held to the limit by itself
+                    check_cells(cells := cells + self._output.cells_of(made), size)
         if self._file_per_batch and len(pieces) > 1:
             raise UnfitError("with filePerBatch, all of a batch's records need the same prefix")
         rejected = sorted(batch.rejects.errors, key=lambda error: error.record or 0)

@@ -14,6 +14,7 @@ from .json import JsonArray, Ndjson
 from .parquet import Parquet
 from .postponing import Postponer
 from .table_format import TableFormat
+from .table_pieces import TablePiece
 from .text import Bytes, Text
 from .together import K, may_share, share_table
 from .wrappers import wrappers_for
@@ -56,6 +57,10 @@ class Output:
         if self._postponer:
             return [*self._postponer.prepare(records, rejects)]
         return self._prepare_now(records, rejects)
+
+    def cells_of(self, pieces: list[Piece]) -> int:
+        """How many cells, empty ones included, were built for these pieces alone."""
+        return sum(piece.cells for piece in pieces if isinstance(piece, TablePiece))
 
     def prepare_together(self, groups: Mapping[K, Records]) -> Mapping[K, Piece]:
         """Only if `shares_tables`. The groups that it leaves out still need `prepare`."""

@@ -8,6 +8,7 @@ import pyarrow as pa
 from ..records.base import Records
 from ..records.lines import BLOCK_BYTES, Lines
 from ..records.rejects import Rejects
+from ..records.survey import survey
 from .layout import Layout
 
 
@@ -20,6 +21,11 @@ class TablePiece:
     @property
     def count(self) -> int:
         return sum(map(len, self.chunks))
+
+    @property
+    def cells(self) -> int:
+        """Unlike the layout's, this gives an object in a list only its own columns."""
+        return sum(map(survey(self.layout.kind).count_values, self.chunks)) - self.count
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,11 +35,16 @@ def fast_rows(blocks: list[Lines], numbers: Sequence[int]) -> Rows | None:
     )
 
 
-def count_objects(lines: bytes, *, listed: bool) -> int:
-    """Never too few. Where objects may be `listed`, a null in a list takes as many cells as one."""
+def count_objects(lines: bytes, *, listed: bool, harmless: int = 0) -> int:
+    """Never too few. Where objects may be `listed`, a null in a list takes as many cells as one.
+
+    Up to `harmless`, no time is spent on telling those nulls from others.
+    """
     objects = lines.count(b"{")
     if listed and b"[" in lines and (nulls := lines.count(b"null")):
-        objects += nulls - sum(map(lines.count, _NULL_FIELDS))
+        objects += nulls
+        if objects > harmless:
+            objects -= sum(map(lines.count, _NULL_FIELDS))
     return objects
 
 
@@ -98,7 +103,8 @@ def _read(lines: bytes) -> Iterator[tuple[pa.Array, Survey]]:
 def _read_as(lines: bytes, known: Survey) -> tuple[pa.Array, Survey] | None:
     """All at once, if they have no other columns than those known."""
     most = MAX_CELLS // max(1, len(known.leaves))
-    if len(lines) // len(b"{},") <= most or count_objects(lines, listed=bool(known.listed)) <= most:
+    short = len(lines) // len(b"{},") <= most
+    if short or count_objects(lines, listed=bool(known.listed), harmless=most) <= most:
         with suppress(pa.ArrowInvalid):
             return _parse(lines, known.kind), known
     return None

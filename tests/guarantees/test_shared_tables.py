@@ -243,3 +243,16 @@ async def test_batches_that_still_queue_at_the_end_of_a_shutdown_are_refused_unr
         await to.stop()
         await to.accept(lambda: read.append(1), 10_000, lease, Wishes(0), receipt, light=light)
     assert (type(receipt.outcome.error), read) == (ShuttingDownError, [])
+
+
+@pytest.mark.parametrize(("prefixes", "status"), [(1, 200), (3, 413)])
+def test_the_limit_on_cells_counts_all_of_a_batchs_prefixes(prefixes, status):
+    sparse = [{f"k{n % 1000}": True} for n in range(4000)]
+    records = [under(f"{n}/", **record) for n in range(prefixes) for record in sparse]
+
+    @on_virtual_time
+    async def post():
+        async with World(format="parquet") as world:
+            return await world.post(records)
+
+    assert post().status == status
