@@ -35,16 +35,11 @@ def fast_rows(blocks: list[Lines], numbers: Sequence[int]) -> Rows | None:
     )
 
 
-def count_objects(lines: bytes, *, listed: bool, harmless: int = 0) -> int:
-    """Never too few. Where objects may be `listed`, a null in a list takes as many cells as one.
-
-    Up to `harmless`, no time is spent on telling those nulls from others.
-    """
+def count_objects(lines: bytes, *, listed: bool) -> int:
+    """Never too few. Where objects may be `listed`, a null in a list takes as many cells as one."""
     objects = lines.count(b"{")
     if listed and b"[" in lines and (nulls := lines.count(b"null")):
-        objects += nulls
-        if objects > harmless:
-            objects -= sum(map(lines.count, _NULL_FIELDS))
+        objects += nulls - sum(map(lines.count, _NULL_FIELDS))
     return objects
 
 
@@ -102,12 +97,21 @@ def _read(lines: bytes) -> Iterator[tuple[pa.Array, Survey]]:
 
 def _read_as(lines: bytes, known: Survey) -> tuple[pa.Array, Survey] | None:
     """All at once, if they have no other columns than those known."""
-    most = MAX_CELLS // max(1, len(known.leaves))
-    short = len(lines) // len(b"{},") <= most
-    if short or count_objects(lines, listed=bool(known.listed), harmless=most) <= most:
+    if _has_few_cells(lines, known):
         with suppress(pa.ArrowInvalid):
             return _parse(lines, known.kind), known
     return None
+
+
+def _has_few_cells(lines: bytes, known: Survey) -> bool:
+    """By any of three bounds, the quickest first."""
+    most_objects = MAX_CELLS // max(1, len(known.leaves))
+    per_item = max((each for home, each in known.values.items() if home), default=0)
+    return (
+        len(lines) // len(b"{},") <= most_objects
+        or lines.count(b"\n") * known.values[()] + len(lines) // len(b"0,") * per_item <= MAX_CELLS
+        or count_objects(lines, listed=bool(known.listed)) <= most_objects
+    )
 
 
 def _parts_needed(lines: bytes, sample: int) -> int:
