@@ -50,6 +50,8 @@ class Input:
     def __init__(self, given: str, reading: Reading) -> None:
         """Raises `ConfigError` if it cannot be sent. `-` is standard input."""
         self._path = path = None if given == "-" else Path(given)
+        if not (path or sys.stdin):
+            raise ConfigError("standard input is closed")
         self._reading = reading
         self.label = given if path else "standard input"
         self.size = _size_of(path) if path else None

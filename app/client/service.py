@@ -51,7 +51,8 @@ class Service:
 
     def __post_init__(self) -> None:
         base, query = self.url.path.rstrip("/"), self.url.query and f"?{self.url.query}"
-        self._path = f"{base}/v1/destinations/{quote(self.destination, safe='')}/batches{query}"
+        name = quote(self.destination, safe="", errors="surrogateescape")
+        self._path = f"{base}/v1/destinations/{name}/batches{query}"
         self._tls = ssl.create_default_context() if self.url.scheme == "https" else None
         self._idle: SimpleQueue[http.client.HTTPConnection] = SimpleQueue()
         self._reached = False
