@@ -15,7 +15,7 @@ from ..client.service import Service
 from ..client.spans import Spans
 from ..client.tally import Account, Tally
 from ..config.web import check_header_value, check_url
-from ..decoding.csv_dialect import DELIMITERS, check_delimiter
+from ..decoding.csv_dialect import DELIMITERS, check_delimiter, delimiter_name
 from ..decoding.text_window import is_utf8
 from ..errors import ConfigError, SftpostError
 
@@ -195,9 +195,7 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 
 def _delimiter(text: str) -> str:
     """As a Content-Type parameter spells it."""
-    delimiter = check_delimiter(text)
-    if names := [name for name, mark in DELIMITERS.items() if mark == delimiter]:
-        return names[0]
+    delimiter = delimiter_name(check_delimiter(text))
     if not delimiter.isprintable() or max(delimiter) > "\xff":
         raise ValueError("must be printable Latin-1 characters, as a header has to carry it")
     return delimiter

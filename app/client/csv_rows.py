@@ -7,7 +7,7 @@ from email.utils import quote
 from itertools import chain
 
 from ..decoding.csv_cells import CellReader
-from ..decoding.csv_dialect import DELIMITERS, from_parameters
+from ..decoding.csv_dialect import delimiter_name, from_parameters
 from ..decoding.csv_grammar import count_lines, grammar_for
 from ..decoding.csv_reader import CsvReader, Position
 from ..decoding.text_window import TextWindow
@@ -81,9 +81,8 @@ class CsvRows(Layout):
 
 def _settled(start: Position) -> dict[str, str]:
     """What the file's top showed, so that no batch is judged by its own first rows."""
-    names = {mark: name for name, mark in DELIMITERS.items()}
     return {
-        "delimiter": names.get(start.delimiter, start.delimiter),
+        "delimiter": delimiter_name(start.delimiter),
         "skiplines": str(start.line - 1),
         "cells": str(len(start.names)),
     }

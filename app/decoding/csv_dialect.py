@@ -51,6 +51,11 @@ def check_delimiter(given: str) -> str:
     return delimiter
 
 
+def delimiter_name(delimiter: str) -> str:
+    """The name of a usual delimiter; any other stands for itself."""
+    return next((name for name, mark in DELIMITERS.items() if mark == delimiter), delimiter)
+
+
 def from_parameters(parameters: Mapping[str, str], delimiter: str) -> Dialect:
     """Reads a media type's parameters, whose names are in lower case."""
     if unknown := parameters.keys() - {name.lower() for name in _PARAMETERS} - {""}:
