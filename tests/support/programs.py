@@ -96,7 +96,7 @@ def end_tree(process):
         with suppress(psutil.NoSuchProcess):
             member.kill()
     process.wait()
-    wait_until(lambda: all(map(_has_ended, tree)), what="killed processes to end")
+    wait_until(lambda: all(map(has_ended, tree)), what="killed processes to end")
 
 
 def _suspend_tree(pid):
@@ -110,7 +110,7 @@ def _suspend_tree(pid):
     return [parent, *(member for child in children for member in _suspend_tree(child.pid))]
 
 
-def _has_ended(process):
+def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
