@@ -8,23 +8,19 @@ Kills come in the first third, so that one process lives through the rest and wo
 import argparse
 import os
 import random
-import signal
-import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
+from tests.guarantees.soak_service import WatchedService
 from tests.guarantees.soak_traffic import Traffic
 from tests.support.files import temporary_files
-from tests.support.programs import wait_until
+from tests.support.programs import has_ended, wait_until
 from tests.support.relay import Relay
-from tests.support.service import SFTPOST, Service
 from tests.support.small_disk import SmallDiskOpenSSH
 
-MIB = 2**20
 RETRY_SECS = 3
 WEIGHTS = {"cut": 36, "freeze": 15, "slow": 15, "restart": 15, "full_disk": 15}
 WEIGHTS |= {"outage": 2, "stall": 1, "long_full_disk": 1}
@@ -36,41 +32,8 @@ SETTINGS = {
     "maxObjectBytes": "1 MiB",
     "bufferBytes": "16 MiB",
 }
-
-_TELL_TASKS_ON_SIGNAL = """
-import asyncio, signal, sys
-from app.cli import main
-signal.signal(signal.SIGUSR1, lambda *_: print("tasks:", len(asyncio.all_tasks()), flush=True))
-sys.exit(main())
-"""
-
-
-class WatchedService(Service):
-    def command(self):
-        return [sys.executable, "-c", _TELL_TASKS_ON_SIGNAL, *super().command()[len(SFTPOST) :]]
-
-    def usage(self):
-        before = self.logs.count("tasks:")
-        self.process.send_signal(signal.SIGUSR1)
-        wait_until(lambda: (log := self.logs).count("tasks:") > before and log.endswith("\n"))
-        process = psutil.Process(self.pid)
-        return {
-            "MiB": process.memory_info().rss // MIB,
-            "descriptors": process.num_fds(),
-            "tasks": int(self.logs.rpartition("tasks:")[2].split()[0]),
-        }
-
-    def counts(self):
-        """Metrics by short name, in total and by each label: `failures`, `failures.stall`."""
-        counts = Counter()
-        for family in text_string_to_metric_families(self.client.get("/metrics").text):
-            if family.type != "histogram":
-                name = family.name.removeprefix("sftpost_")
-                for sample in family.samples:
-                    counts[name] += sample.value
-                    for value in sample.labels.values():
-                        counts[f"{name}.{value}"] += sample.value
-        return counts
+GROWTH = {"allocated MiB": 8, "descriptors": 2, "tasks": 2}
+"""Allowed at rest, from halfway through the last process's faults to their end."""
 
 
 class Soak:
@@ -130,11 +93,16 @@ class Soak:
         self.relay.delay(0.03)
         self._pause(0.2)
         self.totals += self.service.counts()
+        server = psutil.Process(self.server.pid)
+        psutil.Process(self.service.pid).suspend()  # it begins no session after the listing
+        sessions = server.children(recursive=True)  # these may outlive their parents
         self.service.kill()
         self.relay.delay(0)
         self.relay.cut()
-        server = psutil.Process(self.server.pid)
-        wait_until(lambda: not server.children(), what="the server's sessions to end")
+        wait_until(
+            lambda: all(map(has_ended, sessions)) and not server.children(),
+            what="the server's sessions to end",
+        )
         left = temporary_files(self.server.directory)
         for path in left:
             os.utime(path, (1e9, 1e9))  # as if orphanAfterSecs had passed
@@ -159,16 +127,24 @@ class Soak:
                     with_metrics += 1
         self.totals["checked"] += with_metrics
 
-    def at_rest(self):
+    def at_rest(self, earlier=None):
         """Checks that nothing is left over once the callers have stopped, and gives the usage."""
         for gauge in ("buffer_bytes", "held_requests", "open_files", "orphaned_temp_files"):
             wait_until(lambda name=gauge: not self.service.counts()[name], what=f"no {gauge}")
         # A dropped connection's open can reach the server after the clean-up, and make an empty
         # file that nobody knows of. Only a sweep finds that.
         wait_until(lambda: not any(self.temporary_sizes()), what="no temporary file with content")
-        counts = self.service.counts()
-        assert (counts["destination_up"], counts["stalled"]) == (1, 0)
-        return self.service.usage()
+        wait_until(lambda: self.service.counts()["destination_up"], what="the destination to be up")
+        assert not self.service.counts()["stalled"]
+        usage = self.service.usage()
+
+        def is_flat():
+            usage.update(self.service.usage())
+            return all(usage[name] <= earlier[name] + more for name, more in GROWTH.items())
+
+        if earlier:  # a connection that is still closing goes away; a leak does not
+            wait_until(is_flat, what=("no growth", earlier, usage))
+        return usage
 
     def temporary_sizes(self):
         sizes = []
@@ -215,7 +191,7 @@ def plan(count, seed):
 def soak(faults, seed=1, tell=lambda _: None):
     """Runs through the named faults, and gives a summary. Raises if a promise was broken."""
     last_kill = max((index for index, name in enumerate(faults) if name == "kill"), default=0)
-    warm = max(last_kill + 1, len(faults) // 2)
+    warm = (last_kill + 1 + len(faults)) // 2
     with ExitStack() as stack:
         run, usage = Soak(stack, seed), []
         try:
@@ -224,7 +200,7 @@ def soak(faults, seed=1, tell=lambda _: None):
                     for at in range(start, end, 25):
                         run.suffer(faults[at : min(at + 25, end)])
                         tell(f"{min(at + 25, end)} faults: {run.service.usage()}")
-                usage.append(run.at_rest())
+                usage.append(run.at_rest(*usage))
             late = len(run.temporary_sizes())
             run.kill()
             assert not run.temporary_sizes(), "a temporary file outlived the sweep"
@@ -236,9 +212,6 @@ def soak(faults, seed=1, tell=lambda _: None):
         totals = run.totals + run.service.counts()
         assert run.service.terminate() == 0
     halfway, end = usage
-    assert end["MiB"] <= halfway["MiB"] + 24, usage
-    assert end["descriptors"] <= halfway["descriptors"] + 2, usage
-    assert end["tasks"] <= halfway["tasks"] + 2, usage
     counters = ["stalls", "retries", "failures", "orphaned_temp_files_removed", "swept"]
     return {
         "faults": dict(Counter(faults)),
