@@ -162,7 +162,8 @@ def test_a_record_past_the_limit_is_refused(kind, opening):
 
 @pytest.mark.parametrize("kind", ["json", "parquet", "avro"])
 def test_a_cut_off_file_is_refused(kind):
-    data = written(kind, PEOPLE, compression="none").data.rstrip(b"\n")
+    data = written(kind, PEOPLE, compression="none").data
+    data = data.rstrip(b"\n") if kind == "json" else data  # Avro ends in random bytes
     header = data.index(data[-16:]) + 16 if kind == "avro" else None  # Avro may end after it
     for length in {*range(1, len(data))} - {header}:
         with pytest.raises(MalformedError):
