@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import itertools
 import os
 import sqlite3
 import time
@@ -17,6 +18,7 @@ from tests.support.files import landed_records
 from tests.support.receiver import Receiver, Say
 from tests.support.service import ndjson
 
+FAR_AHEAD = 4_000_000_000
 BLOCKS = numbered(3000, pad="x" * 1000)
 STREAMED = numbered(10_000, pad="x" * 1000)
 
@@ -39,7 +41,8 @@ async def test_a_destination_that_is_down_holds_the_source_back_and_nothing_is_d
     rig.put("b", numbered(1, 3000))
     rig.receiver.usual = lambda _: Say(503)
     async with rig.serving(afterRead="delete") as source:
-        await until(lambda: source.last_error)
+        # Between two attempts, or a later block of the failing one would get the first 200.
+        await until(lambda: source.last_error and not source.engine.checkpoints.is_busy)
         assert (source.last_error.cause, rig.left) == ("destination", ["a", "b"])
         assert source.pending_bytes > 3_000_000
         kept = acknowledged(rig)
@@ -54,7 +57,10 @@ async def test_reading_goes_back_to_the_last_acknowledged_block(rig, name, pack)
     kept = acknowledged(rig)
     run = await rig.pull()
     assert (run.state, run.records) == ("succeeded", len(BLOCKS))
-    assert rig.receiver.posts[0].records + kept == BLOCKS
+    rest = BLOCKS[len(rig.receiver.posts[0].records) :]
+    assert kept[-len(rest) :] == rest
+    # A later block that was still being prepared when the 503 came is sent, and then sent again.
+    assert all(record["n"] > rest[0]["n"] for record in kept[: -len(rest)])
 
 
 async def test_a_refused_file_stays_until_it_changes_and_blocks_no_other(rig):
@@ -207,13 +213,13 @@ async def test_a_file_that_vanishes_as_it_is_read_is_delivered(watched):
 async def test_tail_notices_a_replacement_of_the_same_size_and_time(rig):
     now = time.time()
     rig.put("log", numbered(1), modified=now)
+    await rig.pull(mode="tail")  # polling might take its second look before the replacement
+    rig.put("log", numbered(1, 1), modified=now)
     async with rig.serving(mode="tail"):
-        await until(lambda: rig.records)
-        rig.put("log", numbered(1, 1), modified=now)
         await until(lambda: rig.records == numbered(2))
 
 
-@pytest.mark.parametrize("modified", [LONG_AGO, 4_000_000_000])
+@pytest.mark.parametrize("modified", [LONG_AGO, FAR_AHEAD])
 async def test_an_upload_that_pauses_is_awaited_whatever_its_time_says(rig, modified):
     path = rig.put("a", "half a", modified=modified)
     async with rig.serving(format="text", minimumAgeSecs=3600) as source:
@@ -235,8 +241,13 @@ async def test_a_single_run_waits_only_for_recent_files_and_keeps_their_order(ri
 
 
 async def test_a_single_run_leaves_a_file_that_never_stands_still(watched):
-    watched.put("a", numbered(1), modified=None)
-    watched.server.on("list", lambda _: watched.append("a", numbered(1)), times=None)
+    sizes = itertools.count(1)
+
+    def grow(_):
+        """With the present time, a slow listing would make the file old enough."""
+        watched.put("a", numbered(next(sizes)), modified=FAR_AHEAD)
+
+    watched.server.on("list", grow, times=None)
     run = await watched.pull(minimumAgeSecs=0.01)
     assert (run.state, watched.records) == ("succeeded", [])
     assert "keeps changing" in run.warnings[0]
