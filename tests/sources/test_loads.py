@@ -1,7 +1,9 @@
 """Loads that control files trigger."""
 
 import gzip
+import sqlite3
 import threading
+from contextlib import closing
 
 import pytest
 
@@ -201,6 +203,9 @@ def test_a_crash_is_finished_after_a_restart_and_the_load_is_not_repeated(rig, s
 
     wait_until(lambda: len(rig.receiver.posts) == 3)
     assert loads() == ["running"]
+    with closing(sqlite3.connect(rig.scratch / "state/sources.sqlite")) as state:
+        # The history is committed a moment later than it is shown.
+        wait_until(lambda: state.execute("SELECT 1 FROM entries WHERE kind = 'load'").fetchall())
     service.kill()
     go_on.set()
     service.start()
