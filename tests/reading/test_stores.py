@@ -226,7 +226,7 @@ async def test_a_lost_connection_is_an_error_and_the_next_call_reconnects(
 @pytest.mark.parametrize("server", ["openssh", "vsftpd-explicit"], indirect=True)
 async def test_a_frozen_server_is_a_stall(open_store, server, remote, relay_to):
     relay = relay_to(server)
-    store = open_store(server, port=relay.port, stallAfterSecs=2)
+    store = open_store(server, port=relay.port, stallAfterSecs=5)  # it also limits the greeting
     await store.connect()
     relay.freeze()
     with pytest.raises(RemoteError) as caught:
