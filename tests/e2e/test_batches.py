@@ -201,8 +201,8 @@ def test_status_and_metrics_show_a_landing(service, land):
 
 
 def test_a_failure_is_logged_with_its_request_id_and_without_the_record(service):
-    answer = service.post(b'{"card":"4111-1111"', headers={"X-Request-Id": "req-77"})
+    answer = service.post(b'{"card":"confidential"', headers={"X-Request-Id": "req-77"})
     assert answer.headers["x-request-id"] == "req-77"
     (line,) = [json.loads(line) for line in service.logs.splitlines() if "req-77" in line]
     assert (line["destination"], line["cause"]) == ("ndjson", "malformed")
-    assert "4111" not in service.logs
+    assert "confidential" not in service.logs

@@ -46,7 +46,7 @@ def test_it_starts_and_is_ready_while_the_server_is_down(imitation, serve):
 
 def test_the_demo_runs_from_a_built_wheel(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(CHECKOUT / "app", source / "app")
+    shutil.copytree(CHECKOUT / "app", source / "app", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(CHECKOUT / name, source)
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path]

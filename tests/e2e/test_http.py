@@ -194,7 +194,7 @@ def test_a_body_that_is_cut_short_lands_nothing_and_frees_its_room(service):
 
 @pytest.mark.parametrize("records", [1, 50_000])
 def test_a_resend_after_a_hang_up_joins_the_first_attempt(openssh, serve, records):
-    service = serve(openssh, holdSecs=600)
+    service = serve(openssh, holdSecs=600, prefix="")
     body = RECORD * records
     with socket.create_connection((LOOPBACK, service.port)) as connection:
         connection.sendall(head(len(body)) + body)

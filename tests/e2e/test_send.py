@@ -300,7 +300,7 @@ def test_an_interrupt_says_what_is_in_doubt(send, running):
     receiver = running(Receiver(usual=lambda post: Say(None)))
 
     with send.start("plain", send.write("a.log", "a\nb\n"), "--url", receiver.url) as run:
-        wait_until(lambda: receiver.posts)
+        wait_until(lambda: len(receiver.posts) > 1)  # by then it has said that it is retrying
         run.send_signal(signal.SIGTERM)
         _, err = run.communicate(timeout=60)
 

@@ -102,7 +102,7 @@ def test_declared_columns_type_csv_and_shape_json(deliver):
 
 
 def test_a_bad_record_refuses_its_own_batch_and_no_other(imitation, serve):
-    service = serve(imitation, format="parquet", columns=COLUMNS[:1], holdSecs=600)
+    service = serve(imitation, format="parquet", columns=COLUMNS[:1], holdSecs=600, prefix="")
     with ThreadPoolExecutor() as pool:
         held = pool.submit(service.post, [{"id": 1}], wait=None)
         wait_until(lambda: service.metric("sftpost_open_files") == 1)

@@ -167,7 +167,7 @@ async def test_a_silent_receiver_is_a_stall(running, relay_to, destination_for):
     relay.freeze()
     url = f"http://{LOOPBACK}:{relay.port}"
 
-    outcome = await deliver(destination_for(url, stallAfterSecs=1, retryForSecs=0), [{}])
+    outcome = await deliver(destination_for(url, stallAfterSecs=5, retryForSecs=0), [{}])
 
     assert outcome.error.cause is Cause.STALL
 

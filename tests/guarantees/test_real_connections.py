@@ -47,7 +47,8 @@ def test_a_link_of_500_kb_a_second_lands_eight_large_files_at_once(openssh, rela
     records = [r | {"__destination.prefix": f"{r['n'] % 8}-"} for r in noise(880, 10_000)]
     with ThreadPoolExecutor() as threads:
         answer = threads.submit(service.post, records)
-        wait_until(lambda: len(temporary_files(openssh.directory)) == 8, 60)
+        wait_until(lambda: visible_files(openssh.directory), 60, what="the first file")
+        assert len(all_files(openssh.directory)) >= 8  # one may have both its names for a moment
         assert len(answer.result().json()["files"]) == 8
     assert sorted(record["n"] for record in landed_records(openssh.directory)) == list(range(880))
     assert service.metric("sftpost_stalls_total") == service.metric("sftpost_retries_total") == 0
