@@ -2,9 +2,11 @@
 
 import os
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.support.imitation import Imitation
 from tests.support.openssh import OpenSSH
@@ -19,6 +21,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("repeatable")
+# Hypothesis also draws on the literals of whichever of our modules are loaded, so its examples
+# would depend on the tests that a worker ran before. No setting turns that off.
+patch.object(providers, "_get_local_constants", providers.Constants).start()
 
 
 def _fail_if_skipped(report):
