@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tests.support.programs import require
 
-LONG_AGO = ("--faked-system-time", "20200101T000000")
+# The ! stops the clock. Otherwise a key can be a second newer than the next command's start.
+LONG_AGO = ("--faked-system-time", "20200101T000000!")
 
 
 class GnuPG:
