@@ -78,7 +78,7 @@ class Imitation(Account, Hooks):
 
     def stop(self):
         """Stop listening and drop the live connections."""
-        self._loop.call(self._listener.close)
+        self._loop.call(self._stop_listening)
         self.disconnect()
 
     def restart(self):
@@ -102,11 +102,24 @@ class Imitation(Account, Hooks):
             **self.ssh_options,
         )
 
+    async def _stop_listening(self):
+        # asyncio leaks a connection that it has accepted but not yet set up when a server closes.
+        for listening in self._listener.sockets:
+            asyncio.get_running_loop().remove_reader(listening)
+        await _set_up_accepted_connections()
+        self._listener.close()
+
     async def _disconnect(self):
-        await asyncio.sleep(0.01)  # connections that were just accepted become known
+        await _set_up_accepted_connections()
         for connection in list(self.live_connections):
             connection.abort()
             await connection.wait_closed()
+
+
+async def _set_up_accepted_connections():
+    """That takes a few turns of the loop, however long those are."""
+    for _ in range(5):
+        await asyncio.sleep(0)
 
 
 class _Connection(asyncssh.SSHServer):

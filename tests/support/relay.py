@@ -96,9 +96,9 @@ class Relay:
 
     async def _cut(self):
         links = list(self._links)
-        for link in links:
-            link.cancel()
-        await asyncio.gather(*links, return_exceptions=True)
+        # A TaskGroup swallows a cancellation that comes together with an error.
+        while links := [link for link in links if link.cancel()]:
+            await asyncio.wait(links, timeout=0.01)
 
     def _set_frozen(self, frozen, new_connections):
         self._freeze_new = new_connections
