@@ -64,7 +64,12 @@ def copy_context(context):
     """Copies only what .dockerignore lets through."""
     context.mkdir()
     names = re.findall(r"(?m)^!(.+)", (CHECKOUT / ".dockerignore").read_text())
-    subprocess.run(["cp", "-r", *names, context], cwd=CHECKOUT, check=True)
+    for source in (CHECKOUT / name for name in names):
+        if source.is_dir():
+            caches = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(source, context / source.name, ignore=caches)
+        else:
+            shutil.copy(source, context)
     return context
 
 

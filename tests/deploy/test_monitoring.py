@@ -6,6 +6,8 @@ import os
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from string import Template
 
 import httpx
@@ -19,7 +21,7 @@ from tests.deploy.rules import RULE_FILES, RULES
 from tests.deploy.tier import BEARER, start_replica
 from tests.support.daemon import Daemon
 from tests.support.programs import LOOPBACK, require, wait_until
-from tests.support.service import ndjson
+from tests.support.service import NDJSON, ndjson
 
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 ALL = {"namespace": ".*", "job": "sftpost.*", "destination": ".*", "source": ".*"}
@@ -55,9 +57,12 @@ class Prometheus(Daemon):
         series = [(one["metric"], float(one["value"][1])) for one in answer["data"]["result"]]
         return [(labels, value) for labels, value in series if not math.isnan(value)]
 
+    def wait_for(self, expression):
+        return wait_until(lambda: self.query(expression), what=expression)
+
     def _get(self, path, **params):
         url = f"http://{LOOPBACK}:{self.port}{path}"
-        return httpx.get(url, params=params, trust_env=False, verify=False)
+        return httpx.get(url, params=params, timeout=60, trust_env=False, verify=False)
 
 
 @pytest.fixture
@@ -106,8 +111,10 @@ def inject_faults(replicas, link):
     link.freeze(new_connections=False)
     with ThreadPoolExecutor() as threads:
         held = threads.submit(patient.post, [{"n": 3}], headers=BEARER)
-        with pytest.raises(httpx.ReadTimeout):
-            impatient.post([{"n": 4}], headers=BEARER, timeout=3)
+        with closing(HTTPConnection(LOOPBACK, impatient.port)) as caller:
+            headers = BEARER | {"Content-Type": NDJSON, "Prefer": "wait=0"}
+            caller.request("POST", "/v1/destinations/partner/batches", ndjson([{"n": 4}]), headers)
+            wait_until(lambda: impatient.metric("sftpost_held_requests"), what="a held request")
         assert held.result().status_code == 200
     link.cut()
 
@@ -147,14 +154,18 @@ def test_the_dashboard_and_the_alerts_see_real_faults(
         panel = next(panel for panel in DASHBOARD["panels"] if panel["title"] == title)
         return prometheus.query(panel["targets"][0]["expr"])
 
-    assert [value for _, value in prometheus.query("sum(sftpost_orphaned_temp_files)")] == [3]
-    assert shown("Orphans") == [({}, 1)]
-    assert shown("Replicas up") == [({}, 4)]
-    causes = {(labels["destination"], labels["cause"]) for labels, _ in shown("Failures by cause")}
-    assert {("partner", "stall"), ("misplaced", "no_directory"), ("impostor", "host_key")} <= causes
+    def causes():
+        return {(one["destination"], one["cause"]) for one, _ in shown("Failures by cause")}
+
+    # A scrape that takes over a second fails, which hides that replica's series until the next.
+    wait_until(lambda: prometheus.query("sum(sftpost_orphaned_temp_files)") == [({}, 3)])
+    wait_until(lambda: shown("Orphans") == [({}, 1)])
+    wait_until(lambda: shown("Replicas up") == [({}, 4)])
+    injected = {("partner", "stall"), ("misplaced", "no_directory"), ("impostor", "host_key")}
+    wait_until(lambda: injected <= causes(), what=injected)
     for variable in DASHBOARD["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
-        assert any(label in labels for labels, _ in prometheus.query(series))
+        assert any(label in labels for labels, _ in prometheus.wait_for(series))
     for rule in RULES.values():  # those that did not fire at least name series that exist
         for selector in re.findall(r"\w+\{.*?\}", rule["expr"]):
-            assert prometheus.query(selector), selector
+            prometheus.wait_for(selector)

@@ -44,6 +44,12 @@ class HAProxy(Daemon):
         assert servers == len(self.replicas)
         return [self._program, "-db", "-f", self.write("haproxy.cfg", config)]
 
+    def is_ready(self):
+        try:
+            return super().is_ready() and bool(self.tell("show info"))
+        except OSError:  # the two sockets do not open at the same moment
+            return False
+
     def tell(self, command):
         with socket.socket(socket.AF_UNIX) as admin:
             admin.connect(str(self.folder / "admin.sock"))

@@ -40,10 +40,10 @@ def test_host_keys_are_taken_as_people_paste_them(sshd, check):
         command = [require(program, "openssh-client"), *map(str, words)]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
-    rsa = sshd.host_keys["rsa"]
+    rsa, scan = sshd.host_keys["rsa"], ("ssh-keyscan", "-T", 60, "-p", sshd.port)
     for pasted in (
-        output("ssh-keyscan", "-p", sshd.port, LOOPBACK),
-        output("ssh-keyscan", "-H", "-t", "ecdsa", "-p", sshd.port, LOOPBACK),
+        output(*scan, LOOPBACK),
+        output(*scan, "-H", "-t", "ecdsa", LOOPBACK),
         output("ssh-keygen", "-l", "-f", f"{rsa.path}.pub"),
         f"{rsa.public} root@server\r\n",
         rsa.public.replace("ssh-rsa", "rsa-sha2-512"),
