@@ -172,7 +172,7 @@ def test_thousands_of_small_requests_are_held_up_to_the_limit(siege):
 
 @pytest.mark.timeout(400)
 def test_large_bodies_leave_room_for_the_tables_that_they_become(openssh, serve, running):
-    service = serve(openssh, format="parquet", stallAfterSecs=600)  # how long each awaits room
+    service = serve(openssh, format="parquet", stallAfterSecs=120)  # how long each awaits room
     service.post([{"id": 1}]).raise_for_status()
     allowed = memory(service) + service.metric("sftpost_buffer_limit_bytes") + ALLOWANCE
     sparse = b"".join(b'{"a":1,"k%d":"x"}\n' % n for n in range(12))
