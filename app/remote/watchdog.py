@@ -34,7 +34,11 @@ class Watchdog:
     def end(self, call: Call) -> float:
         """Gives the seconds that the call took."""
         now = self._loop.time()
-        if call is next(iter(self._calls)):
+        # A listing is several requests. One that is overtaken has sent its next, which queues last.
+        while (oldest := next(iter(self._calls))) is not call and oldest.operation == "list":
+            self._calls[oldest] = self._calls.pop(oldest)
+            self._oldest_since = now
+        if oldest is call:
             self._oldest_since = now
         del self._calls[call]
         return now - call.sent

@@ -8,6 +8,7 @@ import os
 import pytest
 
 from app.errors import Cause, RemoteError
+from tests.guarantees.simulation import server
 from tests.guarantees.simulation.disk import DIRECTORY
 from tests.guarantees.simulation.virtual_time import now, on_virtual_time
 from tests.guarantees.simulation.world import PASSWORD, World, under
@@ -65,6 +66,26 @@ async def test_a_slow_link_that_keeps_moving_never_stalls():
         longest_wait = world.server.most_unanswered_bytes / world.server.bytes_per_second
         assert longest_wait > world.settings.stall_after_secs
         assert world.metric("stalls_total") == world.metric("failures_total") == 0
+
+
+@on_virtual_time
+async def test_a_listing_whose_next_request_queues_behind_uploads_is_no_stall(monkeypatch):
+    scandir = server._Client.scandir
+
+    async def in_two_requests(client, folder):
+        await anext(scandir(client, folder), None)
+        await asyncio.sleep(1)
+        async for name in scandir(client, folder):
+            yield name
+
+    monkeypatch.setattr(server._Client, "scandir", in_two_requests)
+    batch = [under(f"{n % 8}-", padding="x" * 10_000) for n in range(2000)]
+    async with World(stallAfterSecs=15) as world:
+        world.server.max_write, world.server.bytes_per_second = 255 * 1024, 500_000
+        assert (await world.post(batch)).status == 200
+        assert world.metric("stalls_total") == 0
+        first, second, *_ = (at for at, operation, _ in world.server.calls if operation == "list")
+        assert second - first > world.settings.stall_after_secs
 
 
 @on_virtual_time
