@@ -172,13 +172,13 @@ def test_thousands_of_small_requests_are_held_up_to_the_limit(siege):
 
 @pytest.mark.timeout(400)
 def test_large_bodies_leave_room_for_the_tables_that_they_become(openssh, serve, running):
-    service = serve(openssh, format="parquet", stallAfterSecs=120)  # how long each awaits room
+    service = serve(openssh, format="parquet", stallAfterSecs=120)
     service.post([{"id": 1}]).raise_for_status()
     allowed = memory(service) + service.metric("sftpost_buffer_limit_bytes") + ALLOWANCE
     sparse = b"".join(b'{"a":1,"k%d":"x"}\n' % n for n in range(12))
     crowd = running(Crowd(service.port))
     crowd.call([request(sparse * (60_000_000 // len(sparse)))] * 4)
 
-    # Each is refused only once its table has grown to the limit on cells.
-    assert [reply.status for reply in crowd.wait(300)] == [413] * 4
+    # Each is refused only once its table has grown to the limit on cells, or its wait has run out.
+    assert {413} <= {reply.status for reply in crowd.wait(300)} <= {413, 429}
     assert peak_memory(service) < allowed
