@@ -25,8 +25,12 @@ def landed(openssh, field="n"):
     return sorted(record[field] for record in landed_records(openssh.directory))
 
 
+def held(replica):
+    return replica.metric("sftpost_held_requests")
+
+
 def wait_until_busy(replica):
-    wait_until(lambda: replica.metric("sftpost_held_requests"), what="a held request")
+    wait_until(lambda: held(replica), what="a held request")
 
 
 def wait_until_settled(balancer, name):
@@ -34,7 +38,7 @@ def wait_until_settled(balancer, name):
 
     def settled():
         sent = int(balancer.state(name)["scur"])
-        return sent == balancer.replicas[name].metric("sftpost_held_requests")
+        return sent == held(balancer.replicas[name])
 
     wait_until(settled)
 
@@ -67,6 +71,8 @@ def test_kill_9_loses_nothing_that_was_acknowledged(balancer, link, openssh):
     with Load(balancer.url) as load:
         load.wait_for_more()
         link.freeze()
+        # Answers from before the freeze may still be going out, and leave the replica idle.
+        wait_until(lambda: sum(map(held, balancer.replicas.values())) == load.callers)
         wait_until_busy(replica)
         replica.kill()
         link.thaw()

@@ -74,13 +74,13 @@ class Load:
     def __init__(self, url, callers=12, batch_size=100):
         self.acknowledged, self.failures = [], []
         self._url = f"{url}/v1/destinations/partner/batches"
-        self._callers, self._batch_size = callers, batch_size
+        self.callers, self._batch_size = callers, batch_size
         self._firsts = itertools.count(step=batch_size)
         self._stopping = threading.Event()
 
     def __enter__(self):
-        self._threads = ThreadPoolExecutor(self._callers)
-        self._runs = [self._threads.submit(self._call) for _ in range(self._callers)]
+        self._threads = ThreadPoolExecutor(self.callers)
+        self._runs = [self._threads.submit(self._call) for _ in range(self.callers)]
         return self
 
     def __exit__(self, *_):
