@@ -10,13 +10,13 @@ import os
 import random
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import psutil
 
 from tests.guarantees.soak_service import WatchedService
 from tests.guarantees.soak_traffic import Traffic
-from tests.support.files import temporary_files
+from tests.support.files import temporary_files, temporary_sizes
 from tests.support.programs import has_ended, wait_until
 from tests.support.relay import Relay
 from tests.support.small_disk import SmallDiskOpenSSH
@@ -131,9 +131,8 @@ class Soak:
         """Checks that nothing is left over once the callers have stopped, and gives the usage."""
         for gauge in ("buffer_bytes", "held_requests", "open_files", "orphaned_temp_files"):
             wait_until(lambda name=gauge: not self.service.counts()[name], what=f"no {gauge}")
-        # A dropped connection's open can reach the server after the clean-up, and make an empty
-        # file that nobody knows of. Only a sweep finds that.
-        wait_until(lambda: not any(self.temporary_sizes()), what="no temporary file with content")
+        inbox = self.server.directory
+        wait_until(lambda: not any(temporary_sizes(inbox)), what="no temporary file with content")
         wait_until(lambda: self.service.counts()["destination_up"], what="the destination to be up")
         assert not self.service.counts()["stalled"]
         usage = self.service.usage()
@@ -145,13 +144,6 @@ class Soak:
         if earlier:  # a connection that is still closing goes away; a leak does not
             wait_until(is_flat, what=("no growth", earlier, usage))
         return usage
-
-    def temporary_sizes(self):
-        sizes = []
-        for path in temporary_files(self.server.directory):
-            with suppress(FileNotFoundError):
-                sizes.append(path.stat().st_size)
-        return sizes
 
     def _recover(self):
         mended = time.monotonic()
@@ -201,9 +193,9 @@ def soak(faults, seed=1, tell=lambda _: None):
                         run.suffer(faults[at : min(at + 25, end)])
                         tell(f"{min(at + 25, end)} faults: {run.service.usage()}")
                 usage.append(run.at_rest(*usage))
-            late = len(run.temporary_sizes())
+            late = len(temporary_files(run.server.directory))
             run.kill()
-            assert not run.temporary_sizes(), "a temporary file outlived the sweep"
+            assert not temporary_files(run.server.directory), "a temporary file outlived the sweep"
             summary = run.traffic.compare()
             assert '"level": "error"' not in run.service.logs
         except AssertionError:

@@ -9,7 +9,7 @@ import zstandard
 
 from app.api.batches import MAX_HELD_REQUESTS
 from tests.support.crowd import MIB, Crowd, head, memory, peak_memory, probing, request
-from tests.support.files import read_bytes, temporary_files, visible_files
+from tests.support.files import read_bytes, temporary_sizes, visible_files
 from tests.support.openssh import OpenSSH
 from tests.support.programs import wait_until
 
@@ -86,7 +86,7 @@ class Siege:
                 found[str(file.relative_to(inbox))] = read_bytes(file).count(b"\n")
         assert acknowledged <= found <= acknowledged + doubtful
         assert (self.gauge("buffer_bytes"), self.gauge("held_requests")) == (0, 0)
-        wait_until(lambda: not temporary_files(inbox), what="no temporary file")
+        wait_until(lambda: not any(temporary_sizes(inbox)), what="no temporary file with content")
         refusals = self.service.metric("sftpost_batches_total", outcome="no_room")
         assert refusals == self.statuses()[429]
         assert peak_memory(self.service) < self._idle + BUFFER + ALLOWANCE

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import cramjam
@@ -21,6 +22,15 @@ def visible_files(folder):
 
 def temporary_files(folder):
     return [path for path in all_files(folder) if path.name.startswith(".")]
+
+
+def temporary_sizes(folder):
+    """An empty one may stay until a sweep: a dropped connection's open can follow the clean-up."""
+    sizes = []
+    for path in temporary_files(folder):
+        with suppress(FileNotFoundError):
+            sizes.append(path.stat().st_size)
+    return sizes
 
 
 def read_bytes(path):
