@@ -116,6 +116,7 @@ class Destination:
 
         inline = _INLINE_BYTES_IF_LIGHT if light and self._output.is_light else _INLINE_BYTES
         try:
+            self.health.raise_if_given_up()
             await lease.resize(self.room_for(size))
             if size <= inline:
                 batch = prepare()
@@ -172,6 +173,8 @@ class Destination:
 
     def _settled(self, receipt: Receipt, outcome: Outcome) -> None:
         self._unsettled -= 1
+        if not self._unsettled:
+            self.health.given_up = None
         if outcome.error or receipt.abandoned:
             doubtful = [*outcome.files, *outcome.unconfirmed]
             self.metrics.possible_duplicates.inc(sum(file.records for file in doubtful))

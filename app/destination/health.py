@@ -30,6 +30,8 @@ class Health:
         self.orphans = 0
         self.retrying = 0
         """How many files are pausing before another attempt."""
+        self.given_up: RemoteError | None = None
+        """Where order is kept: what fails every batch until none is left that could overtake."""
         self._doubted: dict[str, None] = {}
         metrics.up.set_function(lambda: self.up)
         metrics.orphans.set_function(lambda: self.orphans)
@@ -39,6 +41,10 @@ class Health:
     def needs_a_person(self) -> bool:
         """Whether the next file is likely to fail at once, whatever its folder."""
         return bool(not self.up and self.last_error and self.last_error.cause in _NEED_A_PERSON)
+
+    def raise_if_given_up(self) -> None:
+        if self.given_up:
+            raise self.given_up.copy()
 
     def doubts(self, path: str) -> bool:
         """Whether the folder of a path or prefix refused a file, and has taken none since."""

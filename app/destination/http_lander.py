@@ -30,7 +30,6 @@ class HttpLander:
         self._endpoint = Endpoint(settings.url, settings.ca_file, settings.stall_after_secs)
         self._retrier = Retrier(1, settings.retry_for_secs, health)
         self._turn = asyncio.Lock()
-        self._last_given_up: RemoteError | None = None
         self._quiet_until = 0.0
         """When the receiver's Retry-After ends. It holds for every body."""
 
@@ -40,16 +39,13 @@ class HttpLander:
             raise UnfitError(reason, field="__destination.prefix")
 
     async def land(self, parcel: Parcel) -> None:
-        earlier = self._last_given_up
         async with self._turn:
-            # Those that waited behind a body that was given up must not overtake it.
-            if self._last_given_up and self._last_given_up is not earlier:
-                raise self._last_given_up.copy()
+            self._health.raise_if_given_up()
             body = await self._offload(partial(self._body_of, parcel))
             try:
                 await self._retrier.run(parcel.path, partial(self._attempt, parcel, body))
             except RemoteError as error:
-                self._last_given_up = error.copy()
+                self._health.given_up = error.copy()
                 self._health.up = False
                 raise
 

@@ -6,6 +6,7 @@ import json
 import logging
 import ssl
 import subprocess
+import threading
 import time
 from email.utils import formatdate
 from itertools import pairwise
@@ -18,8 +19,10 @@ from app.config.http_destination import AnyDestination
 from app.decoding import ndjson as ndjson_decoder
 from app.decoding.options import Options
 from app.destination.building import build_destination
+from app.destination.preparing import Wishes
 from app.errors import Cause, RefusedError, RemoteError
 from app.metrics import Metrics
+from app.receipts import Receipt
 from app.records.base import Batch
 from app.remote.replies import Reply
 from tests.support.programs import LOOPBACK, free_port, require, wait_until
@@ -49,10 +52,14 @@ def numbered(start, stop, **fields):
     return [{"n": n, **fields} for n in range(start, stop)]
 
 
-async def submit(destination, records, record_type=""):
+def batch_of(destination, records, record_type=""):
     options = Options(destination.default_prefix())
     groups = ndjson_decoder.decode([ndjson(records)], options)
-    return (await destination.submit(Batch(groups, options.rejects, record_type))).future()
+    return Batch(groups, options.rejects, record_type)
+
+
+async def submit(destination, records, record_type=""):
+    return (await destination.submit(batch_of(destination, records, record_type))).future()
 
 
 async def deliver(destination, records, record_type=""):
@@ -160,6 +167,34 @@ async def test_giving_up_fails_the_queue_and_says_what_may_have_arrived(running,
     assert {post.records[0]["n"] for post in receiver.posts} == {0}
     receiver.script.append(Say())
     assert (await deliver(destination, [{"n": 3}])).records == 1
+
+
+async def test_a_batch_still_being_prepared_overtakes_none_that_is_given_up(
+    running, destination_for
+):
+    answering, decoding = threading.Event(), threading.Event()
+    receiver = running(Receiver(usual=lambda _: answering.wait(60) and Say(503)))
+    destination = destination_for(receiver.url, retryForSecs=0)
+    first = await submit(destination, [{"n": 0}])
+    await asyncio.to_thread(wait_until, lambda: receiver.posts)
+    batch, slow = batch_of(destination, [{"n": 1}]), Receipt()
+    accepting = asyncio.create_task(
+        destination.accept(
+            lambda: decoding.wait(60) and batch, 2**20, destination.budget.lease(), Wishes(0), slow
+        )
+    )
+    await asyncio.sleep(0)  # it has been accepted
+    answering.set()
+    outcomes = [await first]
+    receiver.usual = lambda _: Say()
+    newcomer = await submit(destination, [{"n": 2}])
+    decoding.set()
+    await accepting
+    outcomes += [await slow.future(), await newcomer]
+
+    assert all("answered 503" in str(outcome.error) for outcome in outcomes)
+    assert (await deliver(destination, [{"n": 3}])).records == 1
+    assert [post.records[0]["n"] for post in receiver.posts] == [0, 3]
 
 
 async def test_a_silent_receiver_is_a_stall(running, relay_to, destination_for):

@@ -41,8 +41,7 @@ async def test_a_destination_that_is_down_holds_the_source_back_and_nothing_is_d
     rig.put("b", numbered(1, 3000))
     rig.receiver.usual = lambda _: Say(503)
     async with rig.serving(afterRead="delete") as source:
-        # Between two attempts, or a later block of the failing one would get the first 200.
-        await until(lambda: source.last_error and not source.engine.checkpoints.is_busy)
+        await until(lambda: source.last_error)
         assert (source.last_error.cause, rig.left) == ("destination", ["a", "b"])
         assert source.pending_bytes > 3_000_000
         kept = acknowledged(rig)
@@ -57,10 +56,7 @@ async def test_reading_goes_back_to_the_last_acknowledged_block(rig, name, pack)
     kept = acknowledged(rig)
     run = await rig.pull()
     assert (run.state, run.records) == ("succeeded", len(BLOCKS))
-    rest = BLOCKS[len(rig.receiver.posts[0].records) :]
-    assert kept[-len(rest) :] == rest
-    # A later block that was still being prepared when the 503 came is sent, and then sent again.
-    assert all(record["n"] > rest[0]["n"] for record in kept[: -len(rest)])
+    assert rig.receiver.posts[0].records + kept == BLOCKS
 
 
 async def test_a_refused_file_stays_until_it_changes_and_blocks_no_other(rig):
