@@ -78,7 +78,9 @@ def test_a_key_in_escapes_counts_and_a_nested_one_does_not():
     assert decode(body) == {"yes/": [b"{%b}" % nested]}
 
 
-tricky_text = st.sampled_from([*OWN_KEYS, "prefix", 'x"__destination', "}", ",", "é"]) | st.text()
+tricky_text = (
+    st.sampled_from([*sorted(OWN_KEYS), "prefix", 'x"__destination', "}", ",", "é"]) | st.text()
+)
 values = st.recursive(
     st.none() | st.integers() | tricky_text,
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(tricky_text, inner, max_size=2),
