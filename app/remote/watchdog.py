@@ -10,6 +10,8 @@ class Call:
     operation: str
     path: str
     sent: float
+    later_requests: int
+    """How many more it may send, each when the one before is answered."""
 
 
 class Watchdog:
@@ -24,7 +26,8 @@ class Watchdog:
         self._timer: asyncio.TimerHandle | None = None
 
     def begin(self, operation: str, path: str) -> Call:
-        call = Call(operation, path, self._loop.time())
+        # One step of a listing may open, read and close the folder.
+        call = Call(operation, path, self._loop.time(), 2 if operation == "list" else 0)
         if not self._calls:
             self._oldest_since = call.sent
         self._calls[call] = None
@@ -34,8 +37,9 @@ class Watchdog:
     def end(self, call: Call) -> float:
         """Gives the seconds that the call took."""
         now = self._loop.time()
-        # A listing is several requests. One that is overtaken has sent its next, which queues last.
-        while (oldest := next(iter(self._calls))) is not call and oldest.operation == "list":
+        # A call that is overtaken has sent its next request, which queues last.
+        while (oldest := next(iter(self._calls))) is not call and oldest.later_requests:
+            oldest.later_requests -= 1
             self._calls[oldest] = self._calls.pop(oldest)
             self._oldest_since = now
         if oldest is call:

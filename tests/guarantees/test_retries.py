@@ -72,20 +72,35 @@ async def test_a_slow_link_that_keeps_moving_never_stalls():
 async def test_a_listing_whose_next_request_queues_behind_uploads_is_no_stall(monkeypatch):
     scandir = server._Client.scandir
 
-    async def in_two_requests(client, folder):
-        await anext(scandir(client, folder), None)
-        await asyncio.sleep(1)
+    async def in_three_requests(client, folder):
+        for _ in range(2):
+            await anext(scandir(client, folder), None)
         async for name in scandir(client, folder):
             yield name
 
-    monkeypatch.setattr(server._Client, "scandir", in_two_requests)
+    monkeypatch.setattr(server._Client, "scandir", in_three_requests)
     batch = [under(f"{n % 8}-", padding="x" * 10_000) for n in range(2000)]
     async with World(stallAfterSecs=15) as world:
         world.server.max_write, world.server.bytes_per_second = 255 * 1024, 500_000
+        world.server.inject("list", "slow", seconds=1)  # the uploads begin meanwhile
         assert (await world.post(batch)).status == 200
         assert world.metric("stalls_total") == 0
-        first, second, *_ = (at for at, operation, _ in world.server.calls if operation == "list")
-        assert second - first > world.settings.stall_after_secs
+        times = [at for at, operation, _ in world.server.calls if operation == "list"]
+        assert max(gaps(times[:3])) > world.settings.stall_after_secs
+
+
+@on_virtual_time
+async def test_a_listing_that_hangs_while_later_calls_are_answered_is_a_stall(monkeypatch):
+    async def unanswered(client, _):
+        await client._connection.wait_closed()
+        yield await client.stat(DIRECTORY)  # raises, as the connection is gone
+
+    monkeypatch.setattr(server._Client, "scandir", unanswered)
+    async with World(stallAfterSecs=15) as world:
+        for _ in range(20):
+            assert (await world.post(ONE)).status == 200
+            await asyncio.sleep(1)
+        assert world.metric("stalls_total") == world.metric("stalls_total", operation="list") == 1
 
 
 @on_virtual_time
