@@ -7,6 +7,7 @@ import datetime
 import ipaddress
 import json
 import os
+import re
 import shutil
 import sys
 from functools import partial
@@ -106,8 +107,7 @@ class Vsftpd(FtpServer):
     @property
     def commands(self):
         """The verbs that clients have sent."""
-        marked = (line.partition("FTP command: ")[2] for line in self.logs.split("\n"))
-        return [line.split('"')[3].partition(" ")[0] for line in marked if line]
+        return re.findall(r'FTP command: Client "[^"]*", "([^ "]*)', self.logs)
 
     def is_ready(self):
         """Asked without connecting, which would count against `max_per_ip` for a while."""
