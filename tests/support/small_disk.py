@@ -69,7 +69,9 @@ class SmallDiskOpenSSH(OpenSSH):
         return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
     def _limit_files(self, size):
-        listener = psutil.Process(self.pid)
-        for process in [listener, *listener.children(recursive=True)]:
+        """Limits each process before listing its children, so that none forks unseen."""
+        processes = [psutil.Process(self.pid)]
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.rlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+                processes += process.children()
