@@ -4,10 +4,9 @@ import json
 import math
 import os
 import re
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from http.client import HTTPConnection
 from string import Template
 
 import httpx
@@ -19,9 +18,10 @@ from tests.deploy.chart import CHART
 from tests.deploy.manual import example, page
 from tests.deploy.rules import RULE_FILES, RULES
 from tests.deploy.tier import BEARER, start_replica
+from tests.support.crowd import request
 from tests.support.daemon import Daemon
 from tests.support.programs import LOOPBACK, require, wait_until
-from tests.support.service import NDJSON, ndjson
+from tests.support.service import ndjson
 
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 ALL = {"namespace": ".*", "job": "sftpost.*", "destination": ".*", "source": ".*"}
@@ -111,9 +111,8 @@ def inject_faults(replicas, link):
     link.freeze(new_connections=False)
     with ThreadPoolExecutor() as threads:
         held = threads.submit(patient.post, [{"n": 3}], headers=BEARER)
-        with closing(HTTPConnection(LOOPBACK, impatient.port)) as caller:
-            headers = BEARER | {"Content-Type": NDJSON, "Prefer": "wait=0"}
-            caller.request("POST", "/v1/destinations/partner/batches", ndjson([{"n": 4}]), headers)
+        with socket.create_connection((LOOPBACK, impatient.port)) as caller:
+            caller.sendall(b"".join(request(ndjson([{"n": 4}]), Prefer="wait=0", **BEARER)))
             wait_until(lambda: impatient.metric("sftpost_held_requests"), what="a held request")
         assert held.result().status_code == 200
     link.cut()

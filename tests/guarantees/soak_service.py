@@ -13,10 +13,10 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.cli import main
+from tests.support.crowd import MIB, memory
 from tests.support.programs import wait_until
 from tests.support.service import SFTPOST, Service
 
-MIB = 2**20
 _REPORT = "usage.json"
 
 
@@ -33,11 +33,10 @@ class WatchedService(Service):
         report.unlink(missing_ok=True)
         self.process.send_signal(signal.SIGUSR1)
         wait_until(report.exists, what="the report of usage")
-        process = psutil.Process(self.pid)
         return {
             **json.loads(report.read_text()),
-            "resident MiB": process.memory_info().rss // MIB,
-            "descriptors": process.num_fds(),
+            "resident MiB": memory(self) // MIB,
+            "descriptors": psutil.Process(self.pid).num_fds(),
         }
 
     def counts(self):
