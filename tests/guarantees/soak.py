@@ -222,8 +222,12 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     faults = plan(arguments.faults, arguments.seed)
-    for name, value in soak(faults, arguments.seed, lambda line: print(line, flush=True)).items():
+    summary = soak(faults, arguments.seed, lambda line: print(line, flush=True))
+    for name, value in summary.items():
         print(f"{name}: {value}")
+    # Only in a long run have the heap's gaps settled by halfway.
+    halfway, end = summary["at rest, halfway"], summary["at rest, at the end"]
+    assert end["resident MiB"] <= halfway["resident MiB"] + 24, "the resident size grew"
     print("No acknowledged record was lost, and no partial or temporary file was left.")
 
 
