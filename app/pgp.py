@@ -1,8 +1,8 @@
 """OpenPGP: encrypting files for a partner, and decrypting theirs.
 
 pysequoia holds the GIL while it works, about 30 ms for each megabyte, which would freeze the
-event loop. So all but small jobs run in a child process.
-Keys and data reach it through a pipe, and no plain text is written to disk while encrypting.
+event loop. So files are encrypted and decrypted in child processes.
+Keys and data reach them through a pipe, and no plain text is written to disk while encrypting.
 """
 
 import threading
@@ -19,12 +19,13 @@ from typing import Any, TypeVar
 import pysequoia
 from pysequoia.packet import Packet, PacketPile, SignatureType, Tag
 
-from .child import output_of
+from .child import Worker, output_of
 from .errors import SftpostError
 
 T = TypeVar("T")
 
-_INLINE_BYTES = 2**19
+_SMALL_FILE_BYTES = 2**19
+"""Files up to this size share one child process. Each larger one streams through its own."""
 _CHUNK_BYTES = 2**20
 _NEVER = datetime.max.replace(tzinfo=UTC)
 _KEY_TAGS = (Tag.PublicKey, Tag.PublicSubkey)
@@ -35,6 +36,8 @@ _ASK_FOR_ANOTHER = (
     "ask the partner for a current Curve25519 key, or RSA of 2048 bits or more (ElGamal and "
     "Brainpool are not supported)"
 )
+
+_worker = Worker(_STALL_SECS)
 
 
 class PgpError(SftpostError):
@@ -68,15 +71,30 @@ def check_decryption_key(key: PrivateKey) -> None:
 
 
 def encrypt(
-    chunks: Sequence[bytes], public_key: bytes, signer: PrivateKey | None, *, armor: bool
+    chunks: Sequence[bytes],
+    public_key: bytes,
+    signer: PrivateKey | None,
+    abandoned: threading.Event,
+    *,
+    armor: bool,
 ) -> list[bytes]:
-    """Blocks until it is done, so call it in a thread."""
+    """Blocks until a child process has done it or it is `abandoned`, so call it in a thread."""
     check_public_key(public_key)
-    if sum(map(len, chunks)) > _INLINE_BYTES:
-        job = partial(_encrypt, public_key, signer, armor)
-        return list(output_of(job, PgpError, stall_secs=_STALL_SECS, chunks=chunks))
+    if sum(map(len, chunks)) <= _SMALL_FILE_BYTES:
+        job = partial(encrypt_in_process, b"".join(chunks), public_key, signer, armor=armor)
+        return [_worker.run(job, abandoned)]
+    stream = partial(_encrypt, public_key, signer, armor)
+    return list(
+        output_of(stream, PgpError, stall_secs=_STALL_SECS, abandoned=abandoned, chunks=chunks)
+    )
+
+
+def encrypt_in_process(
+    data: bytes, public_key: bytes, signer: PrivateKey | None, *, armor: bool
+) -> bytes:
+    """Holds the GIL until it is done."""
     with _explained("could not encrypt"):
-        return [pysequoia.encrypt(b"".join(chunks), *_parties(public_key, signer), armor=armor)]
+        return pysequoia.encrypt(data, *_parties(public_key, signer), armor=armor)
 
 
 def decrypt_file(
@@ -106,7 +124,11 @@ def _explained(what: str) -> Iterator[None]:
 
 
 def _parties(public_key: bytes, signer: PrivateKey | None) -> tuple[list[Any], Any]:
-    return [certificate for certificate, _ in _recipients(public_key)], signer and _signer(signer)
+    recipients = [certificate for certificate, _ in _recipients(public_key)]
+    try:
+        return recipients, signer and _signer(signer)
+    except PgpError as error:
+        raise PgpError(f"signWith {error}") from None
 
 
 @lru_cache(maxsize=64)

@@ -17,6 +17,7 @@ from ..destination.preparing import Wishes
 from ..errors import NoRoomError, RefusedError, SftpostError, ShuttingDownError
 from ..receipts import Outcome
 from ..records.base import Batch
+from ..records.json_records import JsonRecords
 from ..records.rejects import Rejects
 from .body import HungUpError, read_body, unpack
 from .headers import BatchHeaders
@@ -102,7 +103,8 @@ async def _hand_in(
                 columns=destination.settings.columns,
                 max_bytes=limit,
             )
-            return Batch(decoder(body.consume(), options), options.rejects, request.record_type)
+            groups = decoder(body.consume(), options) or {options.prefix: JsonRecords([])}
+            return Batch(groups, options.rejects, request.record_type)
 
         if is_new:
             await destination.accept(

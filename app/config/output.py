@@ -15,7 +15,7 @@ Extension = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9._-]{0,32}$"), made_of("up to 32 letters, digits and _.-")
 ]
 
-_LEVELS = {"gzip": (1, 9), "zip": (1, 9), "lz4": (0, 12), "zstd": (1, 19)}
+LEVELS = {"gzip": (1, 9), "zip": (1, 9), "lz4": (0, 12), "zstd": (1, 19)}
 _NOT_INSIDE = {"parquet": {"zip"}, "avro": {"zip", "lz4"}}
 _ONLY_WITH = {
     "field": ("text", "bytes"),
@@ -45,7 +45,7 @@ class OutputSettings(ColumnRules):
     csv: CsvOptions = CsvOptions()
     """How CSV files are written."""
     compression: CompressionName = "gzip"
-    """How each file is compressed; Parquet and Avro compress inside the file."""
+    """How each file is compressed. If not set, the ending of X-File-Name or extension decides."""
     compression_level: int | None = None
     """Trades speed for size: gzip and zip 1 to 9, lz4 0 to 12, zstd 1 to 19."""
     encrypt: Encryption | None = None
@@ -86,9 +86,9 @@ class OutputSettings(ColumnRules):
         name = info.data.get("compression")
         if level is None or name is None:
             return level
-        if name not in _LEVELS:
+        if name not in LEVELS:
             raise ValueError(f"compression {name} has no levels")
-        low, high = _LEVELS[name]
+        low, high = LEVELS[name]
         if not low <= level <= high:
             raise ValueError(f"must be from {low} to {high} for {name}")
         return level

@@ -161,7 +161,7 @@ class Destination:
 
     def _add(self, batch: Prepared, lease: Lease, wishes: Wishes, receipt: Receipt) -> None:
         self._raise_if_stopped()
-        if not batch.count:
+        if not batch.pieces:
             receipt.settle(Outcome(rejected=batch.rejected))
             return
         for prefix in batch.pieces:

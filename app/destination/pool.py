@@ -98,11 +98,17 @@ class Pool:
         due = deadline(self._loop.time(), wishes.hold, self._settings.file_interval_secs)
         record_type = batch.record_type if self._keeps_types_apart else ""
         keys = [Key(prefix, record_type) for prefix in batch.pieces]
+        if batch.empty_file:
+            (key,) = keys
+            parcel = Parcel(f"{key.prefix}{wishes.file_name}", batch.empty_file, True, record_type)
+            self._start_landing(parcel, [Share(account, 0, batch.cost)], key, Reason.BATCH)
+            return
         # Files that are open come first, so that opening others does not push them out.
         for key in sorted(keys, key=lambda key: key not in self.files):
             own = None
             if not self._settings.merges_batches:
-                own = OpenFile(key, self._output.format.encoder(), wishes.file_name)
+                encoder = self._output.for_name(wishes.file_name).format.encoder()
+                own = OpenFile(key, encoder, wishes.file_name)
             for piece in batch.pieces[key.prefix]:
                 file = own or self.files.file_for(key, piece)
                 file.add(account, piece, piece.size + PIECE_OVERHEAD, due)
@@ -152,9 +158,7 @@ class Pool:
                 parcels = await self._offload(work)
                 for parcel in parcels:
                     reason = finished if finished and parcel is parcels[-1] else Reason.SIZE
-                    self.files.started_landing(file.key)
-                    shares = file.cut(parcel.content.records)
-                    self._spawn(self._land(parcel, shares, file.key, reason))
+                    self._start_landing(parcel, file.cut(parcel.content.records), file.key, reason)
             assert not (finished and file.shares), "the encoder lost records"
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - callers await an answer
             if not file.finished:
@@ -176,15 +180,24 @@ class Pool:
         parcels = []
         for content in contents:
             path = file.key.prefix + (file.name or paths.random_id() + self._output.extension)
-            wrapped = self._output.wrap(content, path.rpartition("/")[2])
+            wrapped = self._output.for_name(file.name).wrap(content, path.rpartition("/")[2])
             parcels.append(Parcel(path, wrapped, file.name is not None, file.key.record_type))
         return parcels
+
+    def _start_landing(self, parcel: Parcel, shares: list[Share], key: Key, reason: Reason) -> None:
+        self.files.started_landing(key)
+        self._spawn(self._land(parcel, shares, key, reason))
 
     async def _land(self, parcel: Parcel, shares: list[Share], key: Key, reason: Reason) -> None:
         size, started, failure = parcel.content.size, self._loop.time(), None
         try:
             if self._stopped:
                 raise _shutting_down()
+            if self._output.encryptor:
+                plain = parcel.content
+                parcel.content = await self._output.encryptor.encrypt(plain)
+                plain.chunks.clear()
+                size = parcel.content.size
             await self._lander.land(parcel)
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - callers await an answer
             failure = self._explain(error)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from .. import paths
 from ..errors import RefusedError, UnfitError
-from ..formats.base import Piece
+from ..formats.base import Content, Piece
 from ..formats.output import Output
 from ..records.base import Batch
 from ..records.rows import check_cells
@@ -32,6 +32,8 @@ class Prepared:
     """By whole prefix."""
     record_type: str
     rejected: list[RefusedError]
+    empty_file: Content | None = None
+    """The whole file, if a batch with no records names one. `pieces` then holds only its prefix."""
     count: int = field(init=False)
     cost: int = field(init=False)
 
@@ -39,6 +41,8 @@ class Prepared:
         every = [piece for made in self.pieces.values() for piece in made]
         self.count = sum(piece.count for piece in every)
         self.cost = sum(piece.size + PIECE_OVERHEAD for piece in every)
+        if self.empty_file:
+            self.cost += self.empty_file.size + PIECE_OVERHEAD
 
     def split(self, prefixes: list[str]) -> tuple["Prepared", "Prepared"]:
         """The records with those prefixes, and the rest."""
@@ -61,6 +65,10 @@ class Preparer:
         fault = "is empty or holds a /" if not name or "/" in name else None
         if fault := fault or paths.prefix_fault(name, self._name_growth):
             raise UnfitError(f"X-File-Name {fault}")
+        try:
+            self._output.for_name(name)
+        except UnfitError as error:
+            raise UnfitError(f"X-File-Name {error}") from None
 
     def check_prefix(self, prefix: str, wishes: Wishes, field: str) -> None:
         if wishes.file_name is None and (wishes.tenant_prefix, prefix) in self._usable:
@@ -79,8 +87,9 @@ class Preparer:
         """`ready` holds, by prefix, the groups that have been converted already."""
         if not _RECORD_TYPE.fullmatch(batch.record_type):
             raise UnfitError("X-Record-Type may hold only letters, digits and _.$-, up to 127")
+        output = self._output.for_name(wishes.file_name)
         pieces, cells, size = {}, 0, batch.size
-        for prefix, records in self._output.shaped(batch.groups).items():
+        for prefix, records in output.shaped(batch.groups).items():
             try:
                 self.check_prefix(prefix, wishes, "__destination.prefix")
             except UnfitError as error:
@@ -89,11 +98,25 @@ class Preparer:
                 continue
             if prefix in ready:
                 pieces[wishes.tenant_prefix + prefix] = [ready[prefix]]
-            elif made := self._output.prepare(records, batch.rejects):
+            elif records.numbers and (made := output.prepare(records, batch.rejects)):
                 pieces[wishes.tenant_prefix + prefix] = made
                 if len(batch.groups) > 1:  # each group has been held to the limit by itself
-                    check_cells(cells := cells + self._output.cells_of(made), size)
+                    check_cells(cells := cells + output.cells_of(made), size)
         if self._file_per_batch and len(pieces) > 1:
             raise UnfitError("with filePerBatch, all of a batch's records need the same prefix")
         rejected = sorted(batch.rejects.errors, key=lambda error: error.record or 0)
-        return Prepared(pieces, batch.record_type, rejected)
+        if pieces or wishes.file_name is None:
+            return Prepared(pieces, batch.record_type, rejected)
+        return self._without_records(batch, wishes, wishes.file_name, rejected)
+
+    def _without_records(
+        self, batch: Batch, wishes: Wishes, name: str, rejected: list[RefusedError]
+    ) -> Prepared:
+        """A batch that names its file makes that file even if it is empty."""
+        if rejected:  # an empty file would say "no records", and take the corrected file's name
+            raise rejected[0].copy()
+        ((prefix, empty),) = batch.groups.items()
+        self.check_prefix(prefix, wishes, "__destination.prefix")
+        output = self._output.for_name(name)
+        file = output.wrap(output.empty_file(empty), name)
+        return Prepared({wishes.tenant_prefix + prefix: []}, batch.record_type, [], file)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+import pyarrow as pa
+
 from ..records.base import Records
 from ..records.rejects import Rejects
 
@@ -72,3 +74,7 @@ class Format(ABC, Generic[P]):
 
     @abstractmethod
     def encoder(self) -> Encoder[P]: ...
+
+    @abstractmethod
+    def empty_file(self, columns: pa.StructType) -> Content:
+        """A valid file with no records. A format with columns gives it those."""

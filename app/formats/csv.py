@@ -51,6 +51,9 @@ class Csv(TableFormat):
             stream.write(self._lines(self._cells(chunk.flatten())))
         return stream.finish(0)
 
+    def empty_file(self, columns: pa.StructType) -> Content:
+        return super().empty_file(columns) if columns else self._new_stream().finish(0)
+
     def _cells(self, columns: list[pa.Array]) -> list[pa.Array]:
         """Escapes and quotes, in one go, all the columns that need it."""
         chosen = self._unplain(columns)

@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from ..compression.writing import EXTENSIONS, sure_to_fit
 from ..config.output import OutputSettings
 from ..errors import UnfitError
@@ -46,6 +48,11 @@ class LineFormat(Format[Lines]):
 
     def encoder(self) -> "LineEncoder":
         return LineEncoder(self._new_stream, self.frame, self._longest)
+
+    def empty_file(self, columns: pa.StructType) -> Content:
+        stream = self._new_stream()
+        stream.write(self.frame.opening.rstrip() + self.frame.closing.lstrip())
+        return stream.finish(0)
 
     def _check_length(self, line: bytes) -> bytes:
         if len(line) >= self._longest:

@@ -1,15 +1,22 @@
-"""Puts a destination's format, columns and wrappers together."""
+"""Puts a destination's format, columns, zip archive and encryption together."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import pyarrow as pa
+
 from ..columns import conform, conform_together
+from ..columns.cells import kind_of
 from ..config.output import OutputSettings
+from ..errors import ConfigError, UnfitError
+from ..records.arrow_records import ArrowRecords
 from ..records.base import Records
 from ..records.rejects import Rejects
 from .avro import Avro
 from .base import Content, Format, Piece
 from .csv import Csv
+from .encryption import Encryptor
+from .endings import settings_for_name
 from .json import JsonArray, Ndjson
 from .parquet import Parquet
 from .postponing import Postponer
@@ -17,7 +24,7 @@ from .table_format import TableFormat
 from .table_pieces import TablePiece
 from .text import Bytes, Text
 from .together import K, may_share, share_table
-from .wrappers import wrappers_for
+from .zip import Zip
 
 _FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
     "ndjson": Ndjson,
@@ -31,14 +38,22 @@ _FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
 
 
 class Output:
-    def __init__(self, settings: OutputSettings) -> None:
-        self._rules = settings
-        self._wrappers = wrappers_for(settings)
+    def __init__(self, settings: OutputSettings, encryptor: Encryptor | None = None) -> None:
+        """`encryptor` is given by `for_name`, so that a destination has only one."""
+        self._configured = settings
+        self._by_compression: dict[str, Output] = {}
+        self._rules = settings = _with_compression_of_extension(settings)
         limit = settings.max_object_bytes
-        for wrapper in reversed(self._wrappers):
-            limit = wrapper.inner_limit(limit)
+        if settings.encrypt and not encryptor:
+            encryptor = Encryptor(settings.encrypt, limit)
+        self.encryptor = encryptor
+        if self.encryptor:
+            limit = self.encryptor.inner_limit(limit)
+        self._zip = Zip(encrypted=bool(self.encryptor)) if settings.compression == "zip" else None
+        if self._zip:
+            limit = self._zip.inner_limit(limit)
         self.format = _FORMATS[settings.format](settings, limit)
-        self.extension = self.format.extension + "".join(w.extension for w in self._wrappers)
+        self.extension = self.format.extension + (Encryptor.extension if self.encryptor else "")
         if settings.extension is not None:
             self.extension = settings.extension and "." + settings.extension.removeprefix(".")
         checked = settings.columns is not None or settings.column_names != "any"
@@ -48,6 +63,20 @@ class Output:
         self._postponer = None
         if isinstance(self.format, TableFormat):
             self._postponer = Postponer(settings, self.format, self._prepare_now)
+
+    def for_name(self, name: str | None) -> "Output":
+        """The output for a file that its caller has named, whose ending may choose the compression.
+
+        Raises `UnfitError` if the ending names one that the file cannot have.
+        """
+        if name is None:
+            return self
+        settings = settings_for_name(self._configured, name, otherwise="none")
+        if settings.compression == self._rules.compression:
+            return self
+        if settings.compression not in self._by_compression:
+            self._by_compression[settings.compression] = Output(settings, self.encryptor)
+        return self._by_compression[settings.compression]
 
     def shaped(self, groups: dict[str, Records]) -> dict[str, Records]:
         """A batch's groups, after the part of `prepare` that is cheaper for all of them at once."""
@@ -70,7 +99,23 @@ class Output:
         records = conform(records, self._rules, rejects)
         return [piece for piece in self.format.prepare(records, rejects) if piece.count]
 
+    def empty_file(self, empty: Records) -> Content:
+        """A file with no records. It has the declared columns, or else any that `empty` names."""
+        if declared := self._rules.columns:
+            fields = [pa.field(c.name, kind_of(c).type, not c.required) for c in declared]
+        else:
+            fields = list(empty.table.schema) if isinstance(empty, ArrowRecords) else []
+        return self.format.empty_file(pa.struct(fields))
+
     def wrap(self, content: Content, name: str) -> Content:
-        for wrapper in self._wrappers:
-            content = wrapper.wrap(content, name)
-        return content
+        """Puts a finished file into its zip archive, if it has one. `name` is its final name."""
+        return self._zip.wrap(content, name) if self._zip else content
+
+
+def _with_compression_of_extension(settings: OutputSettings) -> OutputSettings:
+    if not settings.extension:
+        return settings
+    try:
+        return settings_for_name(settings, f".{settings.extension}", otherwise=settings.compression)
+    except UnfitError as error:
+        raise ConfigError(f"extension: {error}") from None

@@ -12,6 +12,7 @@ from ..config.destination import PoolSettings
 from ..config.output import OutputSettings
 from ..errors import UnfitError
 from ..records.arrays import places
+from ..records.arrow_records import ArrowRecords
 from ..records.base import Records
 from ..records.nested import conform, retyped, widest_type
 from ..records.rejects import Rejects
@@ -93,6 +94,13 @@ class TableFormat(Format[AnyPiece]):
 
     def encoder(self) -> TableEncoder:
         return TableEncoder(self._file, self._limit, keep_whole=self._keep_whole)
+
+    def empty_file(self, columns: pa.StructType) -> Content:
+        # A row of nulls goes through `blocks`, so that the types are those of a file with records.
+        nulls = [pa.nulls(1, field.type) for field in columns]
+        row = ArrowRecords(pa.Table.from_arrays(nulls, schema=pa.schema(columns)), [1])
+        blocks, _ = self.blocks(row, Rejects())
+        return self._file([chunk.slice(0, 0) for chunk, _ in blocks], False)
 
     def _file(self, chunks: list[pa.StructArray], bare: bool) -> Content:
         kind = widest_type(chunk.type for chunk in chunks)

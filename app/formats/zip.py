@@ -4,6 +4,7 @@ import struct
 import time
 
 from .base import Content
+from .endings import PGP_ENDINGS
 
 _GZIP_HEADER, _GZIP_TRAILER = 10, 8
 _OVERHEAD = 1024
@@ -14,12 +15,13 @@ _DEFLATE, _UTF8_NAME, _UNIX, _REGULAR_FILE = 8, 1 << 11, 3 << 8, 0o100644 << 16
 
 
 class Zip:
-    extension = ""  # the line formats already end in .zip
+    """Turns a finished gzip stream into a zip archive whose entry is named after the file."""
 
     def __init__(self, *, encrypted: bool) -> None:
-        self._outer_endings = (".pgp", ".gpg", ".asc") if encrypted else ()
+        self._outer_endings = PGP_ENDINGS if encrypted else ()
 
     def inner_limit(self, limit: int) -> int:
+        """The largest gzip stream that is sure to be within `limit` as an archive."""
         return limit - _OVERHEAD
 
     def wrap(self, content: Content, name: str) -> Content:

@@ -1,5 +1,6 @@
 """Writing a file as a destination does and reading it as a source does, without a server."""
 
+import asyncio
 import json
 from typing import NamedTuple
 
@@ -25,7 +26,10 @@ def written(kind, *batches, **settings):
     given = [batch if isinstance(batch, Records) else records_of(batch) for batch in batches]
     pieces = [piece for records in given for piece in output.prepare(records, Rejects())]
     (content,) = encoder.write(pieces) + encoder.finish()
-    return Written(name, b"".join(output.wrap(content, name).chunks))
+    content = output.wrap(content, name)
+    if output.encryptor:
+        content = asyncio.run(output.encryptor.encrypt(content))
+    return Written(name, b"".join(content.chunks))
 
 
 def reading_for(kind, *, growing=False, resume=None, keep_originals=False, **settings):

@@ -1,0 +1,41 @@
+"""Chooses a file's compression from its name, where the `compression` setting is not given."""
+
+from ..compression.writing import EXTENSIONS
+from ..config.output import LEVELS, OutputSettings
+from ..errors import UnfitError
+
+PGP_ENDINGS = (".pgp", ".gpg", ".asc")
+
+_COMPRESSIONS = {ending: name for name, ending in EXTENSIONS.items() if ending} | {
+    ".gzip": "gzip",
+    ".zstd": "zstd",
+    ".snappy": "snappy",
+    **dict.fromkeys((".csv", ".tsv", ".psv", ".txt", ".json", ".jsonl", ".ndjson"), "none"),
+}
+_NOT_WRITTEN = (".bz2", ".xz", ".lzma", ".7z", ".rar", ".tar", ".tgz", ".tar.gz")
+_COMPRESSED_INSIDE = ("parquet", "avro")
+
+
+def settings_for_name(settings: OutputSettings, name: str, *, otherwise: str) -> OutputSettings:
+    """The settings with the compression that `name` ends in, or `otherwise` if it says none.
+
+    Raises `UnfitError` for an ending that the file's bytes could not match.
+    """
+    if "compression" in settings.model_fields_set:
+        return settings
+    name = name.lower()
+    if settings.encrypt and name.endswith(PGP_ENDINGS):
+        name = name.rpartition(".")[0]
+    if unknown := [ending for ending in _NOT_WRITTEN if name.endswith(ending)]:
+        raise UnfitError(f"ends in {unknown[0]}, which sftpost does not write; use .gz or .zip")
+    ending = next((ending for ending in _COMPRESSIONS if name.endswith(ending)), "")
+    compression = _COMPRESSIONS.get(ending, otherwise)
+    if settings.format in _COMPRESSED_INSIDE:
+        if ending and compression != "none":
+            kind = settings.format
+            raise UnfitError(f"ends in {ending}, but {kind} is compressed inside; end in .{kind}")
+        return settings
+    low, high = LEVELS.get(compression, (0, -1))
+    level = settings.compression_level
+    level = level if level is not None and low <= level <= high else None
+    return settings.model_copy(update={"compression": compression, "compression_level": level})
