@@ -1,6 +1,6 @@
 """CSV, from each field's exact text."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,11 +12,10 @@ from ..records.base import Records
 from ..records.rejects import Rejects
 from ..records.survey import Path
 from .base import Content
+from .csv_formulas import formulas, may_hold_formula
 from .stream import streams
 from .table_format import Block, TableFormat, blocks_of
 
-_FORMULA = r"(?s)^(?:=|[-+@\t\r].*(?:[|!=]|\pL\())"
-_FORMULA_SIGNS = (b"=", b"|", b"!", b"(")
 _ZERO = pa.scalar(0, pa.int32())
 _NULL_AS_EMPTY = pc.JoinOptions("replace", "")
 
@@ -55,26 +54,21 @@ class Csv(TableFormat):
         return super().empty_file(columns) if columns else self._new_stream().finish(0)
 
     def _cells(self, columns: list[pa.Array]) -> list[pa.Array]:
-        """Escapes and quotes, in one go, all the columns that need it."""
-        chosen = self._unplain(columns)
-        if not chosen:
-            return columns
-        cells = pa.concat_arrays([columns[index] for index in chosen])
-        data = bytes_of(cells)
-        if self._may_hold_formula(data):
-            cells = _changed(cells, pc.match_substring_regex(cells, _FORMULA), "'", "")
-        if b'"' in data:
+        """The columns as they are written: formulas escaped, and quotes added."""
+        if self._options.formulas == "escape":
+            chosen = [index for index, cells in enumerate(columns) if may_hold_formula(cells)]
+            columns = _in_one_call(_escaped, columns, chosen)
+        return _in_one_call(self._quoted, columns, self._unplain(columns))
+
+    def _quoted(self, cells: pa.Array) -> pa.Array:
+        if b'"' in bytes_of(cells):
             cells = pc.replace_substring(cells, '"', '""')
         if self._options.quote == "all":
-            cells = joined('"', cells, '"')
-        else:
-            cells = _changed(cells, pc.match_substring_regex(cells, self._needs_quotes), '"', '"')
-        count = len(columns[0])
-        done = {index: cells.slice(at * count, count) for at, index in enumerate(chosen)}
-        return [done.get(index, column) for index, column in enumerate(columns)]
+            return joined('"', cells, '"')
+        return _changed(cells, pc.match_substring_regex(cells, self._needs_quotes), '"', '"')
 
     def _unplain(self, columns: list[pa.Array]) -> list[int]:
-        """The columns in which some cell may need quotes or an apostrophe."""
+        """The columns in which some cell may need quotes."""
         if self._options.quote == "all":
             return list(range(len(columns)))
         empty = pc.equal(pc.binary_length(pa.chunked_array(columns)), _ZERO)
@@ -83,12 +77,8 @@ class Csv(TableFormat):
             index
             for index, data in enumerate(map(bytes_of, columns))
             if any(map(data.__contains__, self._marks))
-            or self._may_hold_formula(data)
             or empty.slice(index * count, count).true_count
         ]
-
-    def _may_hold_formula(self, data: bytes) -> bool:
-        return self._options.formulas == "escape" and any(map(data.__contains__, _FORMULA_SIGNS))
 
     def _lines(self, columns: list[pa.Array]) -> bytes:
         # Most readers skip an empty line, and would lose the record.
@@ -96,6 +86,21 @@ class Csv(TableFormat):
         cells = [*columns[:-1], joined(last, self._options.line_end)]
         delimiter = literal(self._options.delimiter)
         return bytes_of(pc.binary_join_element_wise(*cells, delimiter, options=_NULL_AS_EMPTY))
+
+
+def _in_one_call(
+    change: Callable[[pa.Array], pa.Array], columns: list[pa.Array], chosen: list[int]
+) -> list[pa.Array]:
+    """Changes the chosen columns as one array, as each call has a fixed cost."""
+    if not chosen:
+        return columns
+    cells, count = change(pa.concat_arrays([columns[index] for index in chosen])), len(columns[0])
+    done = {index: cells.slice(at * count, count) for at, index in enumerate(chosen)}
+    return [done.get(index, column) for index, column in enumerate(columns)]
+
+
+def _escaped(cells: pa.Array) -> pa.Array:
+    return _changed(cells, formulas(cells), "'", "")
 
 
 def _changed(cells: pa.Array, chosen: pa.Array, before: str, after: str) -> pa.Array:
