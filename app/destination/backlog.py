@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+from ..config.destination import PoolSettings
 from ..errors import RefusedError
 from ..formats.base import Piece
 from ..formats.output import Output
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 _TOGETHER_BYTES = 2 * BLOCK_BYTES
 _GROWTH = 16
-"""Batches that share may cost this many times a group's greatest size, and still fit the buffer."""
+"""A group of batches may grow to this many times its size, and still fit a file and the buffer."""
 
 
 @dataclass(eq=False, slots=True)
@@ -41,12 +42,13 @@ _Progress = tuple[_Answers, dict[_Job, Batch]]
 
 class Backlog:
     def __init__(
-        self, preparer: Preparer, output: Output, offload: Offload, buffer_bytes: int
+        self, preparer: Preparer, output: Output, offload: Offload, settings: PoolSettings
     ) -> None:
         self._preparer = preparer
         self._output = output
         self._offload = offload
-        self._limit = min(_TOGETHER_BYTES, buffer_bytes // _GROWTH)
+        smallest = min(settings.buffer_bytes, settings.max_object_bytes)
+        self._limit = min(_TOGETHER_BYTES, smallest // _GROWTH)
         self._waiting: deque[_Job] = deque()
         self._workers: set[asyncio.Task[None] | None] = set()
 

@@ -53,7 +53,7 @@ class Destination:
         self.preparer = Preparer(
             self._output, lander.name_growth, file_per_batch=settings.file_per_batch
         )
-        self._backlog = Backlog(self.preparer, self._output, offload, settings.buffer_bytes)
+        self._backlog = Backlog(self.preparer, self._output, offload, settings)
         self.needs_originals = self._output.format.needs_originals
         self.max_error_count = settings.max_error_count
         self.draining = False

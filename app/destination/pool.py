@@ -111,7 +111,8 @@ class Pool:
                 own = OpenFile(key, encoder, wishes.file_name)
             for piece in batch.pieces[key.prefix]:
                 file = own or self.files.file_for(key, piece)
-                file.add(account, piece, piece.size + PIECE_OVERHEAD, due)
+                cost = piece.size - self._output.format.freed_by_encoding(piece) + PIECE_OVERHEAD
+                file.add(account, piece, cost, due)
             if own:
                 self.files.finish(own, Reason.BATCH)
                 continue
@@ -155,7 +156,11 @@ class Pool:
                 pieces = file.take_unencoded(step)
                 finished = None if file.unencoded else file.finished
                 work = partial(self._make_parcels, file, pieces, last=bool(finished))
-                parcels = await self._offload(work)
+                freed = self._freed_by_encoding(pieces)
+                try:
+                    parcels = await self._offload(work)
+                finally:
+                    self.budget.give_back(freed)
                 for parcel in parcels:
                     reason = finished if finished and parcel is parcels[-1] else Reason.SIZE
                     self._start_landing(parcel, file.cut(parcel.content.records), file.key, reason)
@@ -163,12 +168,16 @@ class Pool:
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - callers await an answer
             if not file.finished:
                 self.files.finish(file, Reason.SIZE)
+            self.budget.give_back(self._freed_by_encoding(file.take_unencoded(math.inf)))
             shares = file.cut(sum(share.count for share, _ in file.shares))
             self._record(Entry("", 0, Fate.ABSENT), shares, self._explain(error))
         finally:
             self._encoding.discard(file)
             if file.finished:
                 self._wake_at(self.files.ended_landing(file.key))
+
+    def _freed_by_encoding(self, pieces: list[Piece]) -> int:
+        return sum(map(self._output.format.freed_by_encoding, pieces))
 
     def _make_parcels(self, file: OpenFile, pieces: list[Piece], *, last: bool) -> list[Parcel]:
         contents: list[Content] = file.encoder.write(pieces)

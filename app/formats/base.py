@@ -72,6 +72,10 @@ class Format(ABC, Generic[P]):
         """
         return ()
 
+    def freed_by_encoding(self, piece: P) -> int:
+        """How much of the piece's size is free again once an encoder has taken it."""
+        return 0
+
     @abstractmethod
     def encoder(self) -> Encoder[P]: ...
 

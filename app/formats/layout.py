@@ -24,6 +24,9 @@ class Layout:
     integers: frozenset[Path]
     """The int64 columns that must not become doubles."""
     doubles: frozenset[Path]
+    spellings: dict[Path, tuple[str, ...]]
+    case_clashes: frozenset[Path]
+    """As in `Survey`."""
     height: int
     """The rows, and the objects in lists: each has a cell for every column that it lacks."""
     cells: int
@@ -44,6 +47,8 @@ class Layout:
             found.leaves,
             _large(chunks, found.integers) if inferred else found.integers,
             found.doubles,
+            found.spellings,
+            found.case_clashes,
             height,
             height * len(found.leaves),
             _QUOTING * size + VALUE_OVERHEAD * sum(map(found.count_values, chunks)),
@@ -53,11 +58,14 @@ class Layout:
     def holding(self, height: int, largest: int, listed: int) -> "Layout":
         """The same columns, for other rows."""
         columns = self.kind, self.leaves, self.integers, self.doubles
-        return Layout(*columns, height, height * len(self.leaves), largest, listed)
+        names = self.spellings, self.case_clashes
+        return Layout(*columns, *names, height, height * len(self.leaves), largest, listed)
 
     def joined(self, other: "Layout") -> "Layout | None":
-        """None if a value would change, or the rows would be too wide or mostly empty."""
+        """None if a value would change, names clash, or the rows be too wide or mostly empty."""
         if self.integers & other.doubles or self.doubles & other.integers:
+            return None
+        if (spellings := self._spellings_with(other)) is None:
             return None
         leaves = self.leaves if other.leaves <= self.leaves else self.leaves | other.leaves
         height, cells = self.height + other.height, self.cells + other.cells
@@ -70,11 +78,26 @@ class Layout:
             leaves,
             self.integers | other.integers,
             self.doubles | other.doubles,
+            spellings,
+            self.case_clashes,
             height,
             cells,
             max(self.largest, other.largest),
             max(self.listed, other.listed),
         )
+
+    def _spellings_with(self, other: "Layout") -> dict[Path, tuple[str, ...]] | None:
+        """None if sharing a file would give either side new names that differ only in case.
+
+        Spark and most databases refuse a file with both `userId` and `userid`.
+        """
+        own, added = self.spellings, other.spellings
+        if self.case_clashes != other.case_clashes:
+            return None
+        if added is own or added.items() <= own.items():
+            return own
+        clash = any(own.get(key, names) != names for key, names in added.items())
+        return None if clash else own | added
 
 
 def _large(chunks: list[pa.StructArray], paths: frozenset[Path]) -> frozenset[Path]:

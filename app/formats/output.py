@@ -93,7 +93,8 @@ class Output:
 
     def prepare_together(self, groups: Mapping[K, Records]) -> Mapping[K, Piece]:
         """Only if `shares_tables`. The groups that it leaves out still need `prepare`."""
-        return share_table(groups, self._prepare_now)
+        assert isinstance(self.format, TableFormat)
+        return share_table(groups, self.format, self._prepare_now)
 
     def _prepare_now(self, records: Records, rejects: Rejects) -> list[Any]:
         records = conform(records, self._rules, rejects)

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from ..config.output import OutputSettings
 from ..records.base import Records
+from ..records.json_exact import may_underflow
 from ..records.json_fast import count_objects
 from ..records.json_records import JsonRecords
 from ..records.lines import Lines
@@ -16,7 +17,7 @@ from ..records.survey import survey
 from . import mould
 from .layout import Layout
 from .table_format import TableFormat
-from .table_pieces import Postponed, Prepare, TablePiece
+from .table_pieces import MIXED_FRACTION, Postponed, Prepare, TablePiece, json_converter
 
 _SMALL_BYTES = 2**15
 _REMEMBERED = 8
@@ -25,7 +26,7 @@ _MAX_LEAVES = 400
 _MAX_BRACKETS = 500
 """However these nest, no thread's stack is too short for them."""
 _CELLS_PER_BYTE = 4
-_HELD_PER_VALUE, _MOST_PER_VALUE = 4, 64
+_HELD_PER_VALUE, _HELD_PER_CELL, _MOST_PER_VALUE = 4, 9, 64
 
 
 class _Shape:
@@ -35,13 +36,13 @@ class _Shape:
         self.layout = layout.holding(0, 0, 0)
         self._mould = form
         self._room = room
-        self._prepare = prepare
+        self._tables = json_converter(prepare)
         found = survey(layout.kind)
         self._fields = sum(found.values.values())
         self._lists_objects = bool(found.listed)
 
     def piece(self, lines: Lines) -> Postponed | None:
-        if not self._mould.takes(lines.data):
+        if not self._mould.takes(lines.data) or (self.layout.doubles and may_underflow(lines.data)):
             return None
         objects = count_objects(lines.data, listed=self._lists_objects)
         cells = objects * self._fields
@@ -54,10 +55,8 @@ class _Shape:
         ):
             return None
         layout = self.layout.holding(objects, largest, objects - lines.count)
-        return Postponed(lines, layout, lines.size + _HELD_PER_VALUE * values, self._tables)
-
-    def _tables(self, lines: Lines) -> list[TablePiece]:
-        return self._prepare(JsonRecords([lines]), Rejects())
+        size = max(lines.size + _HELD_PER_VALUE * values, _HELD_PER_CELL * cells)
+        return Postponed(lines, layout, size, self._tables, self._room // MIXED_FRACTION)
 
 
 class Postponer:
@@ -94,7 +93,8 @@ class Postponer:
                     return
                 layout, others = both, [other for other in others if other is not shape]
                 break
-        if 0 < len(layout.leaves) <= _MAX_LEAVES:
+        # A shape with `userId` and `userid` would put a batch of each into one table.
+        if 0 < len(layout.leaves) <= _MAX_LEAVES and not layout.case_clashes:
             with suppress(ValueError):
                 room = self._format.room_for_row(layout)
                 shape = _Shape(layout, self._mould_for(layout), room, self._prepare)

@@ -1,18 +1,28 @@
-"""Holds rows until their file's columns are known, and cuts files by measuring them."""
+"""Holds rows until their file's columns are known, and cuts files by measuring them.
+
+A file has only the columns and types of the batches that have rows in it, as any other batch may
+yet fail. So held rows keep their own batch's type, and rows whose type came from several batches
+are never cut apart.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from ..records.lines import BLOCK_BYTES
-from ..records.nested import conform, widest_type
+from ..records.nested import concatenate, widest_type
+from ..records.rows import count_leaves
 from .base import Content
-from .table_pieces import AnyPiece, chunks_of
+from .table_pieces import AnyPiece, chunks_of, complete_pieces
 
 _FULL_ENOUGH, _AIM = 0.85, 0.94
 _SAMPLE_BYTES = 2 * BLOCK_BYTES
 _WORTH_A_CALL = 3 * BLOCK_BYTES // 4
+_BYTES_PER_CELL = 4
+"""What encoding takes for a cell, even one that is null."""
 
 
 def held_size(rows: pa.StructArray) -> int:
@@ -23,10 +33,8 @@ def held_size(rows: pa.StructArray) -> int:
 class _Run(NamedTuple):
     rows: pa.StructArray
     size: float
-
-    @classmethod
-    def of(cls, rows: pa.StructArray) -> "_Run":
-        return cls(rows, held_size(rows))
+    mixed: bool = False
+    """Whether several batches gave the rows their type."""
 
     def part(self, start: int, count: int) -> "_Run":
         rows = self.rows.slice(start, count)
@@ -36,7 +44,7 @@ class _Run(NamedTuple):
 class TableEncoder:
     def __init__(
         self,
-        encode: Callable[[list[pa.StructArray], bool], Content],
+        encode: Callable[[Iterable[pa.StructArray], pa.StructType, bool], Content],
         limit: int,
         *,
         keep_whole: bool,
@@ -45,6 +53,7 @@ class TableEncoder:
         self._encode = encode
         self._limit = limit
         self._keep_whole = keep_whole
+        self._unconverted: list[AnyPiece] = []
         self._held: list[_Run] = []
         self._size = 0.0
         self._rows = 0
@@ -57,21 +66,30 @@ class TableEncoder:
         return max(0, int(self._size_per_file - self._size))
 
     def write(self, pieces: Sequence[AnyPiece]) -> list[Content]:
-        runs = (_Run.of(chunk) for chunk in chunks_of(pieces) if len(chunk))
-        for run in _in_blocks(runs):
-            self._held.append(run)
-            self._size += run.size
-            self._rows += len(run.rows)
+        pieces = [*self._unconverted, *pieces]
+        end = complete_pieces(pieces)
+        self._unconverted = pieces[end:]
+        self._hold(pieces[:end])
         files = []
         while not self._keep_whole and self._is_full() and (file := self._cut(last=False)):
             files.append(file)
         return files
 
     def finish(self) -> list[Content]:
+        self._hold(self._unconverted)
+        self._unconverted = []
         files = []
         while self._held and (file := self._cut(last=True)):
             files.append(file)
         return files
+
+    def _hold(self, pieces: list[AnyPiece]) -> None:
+        runs = (_Run(rows, held_size(rows), mixed) for rows, mixed in chunks_of(pieces))
+        for (mixed, _), alike in groupby(runs, lambda run: (run.mixed, run.rows.type)):
+            for run in alike if mixed else _in_blocks(alike):
+                self._held.append(run)
+                self._size += run.size
+                self._rows += len(run.rows)
 
     def _is_full(self) -> bool:
         if not self._measured and self._size >= max(self._size_per_file, 2 * _SAMPLE_BYTES):
@@ -81,7 +99,7 @@ class TableEncoder:
     def _cut(self, *, last: bool) -> Content | None:
         """The next file; None if it would be far from full, and more rows may come."""
         fits, too_many, best = 0, self._rows + 1, None
-        count = self._rows_in(self._size_per_file * _AIM)
+        count = self._cut_near(self._rows_in(self._size_per_file * _AIM), 0)
         if last and (not self._measured or self._size <= self._size_per_file):
             count = self._rows
         for attempt in range(self._rows):
@@ -90,16 +108,17 @@ class TableEncoder:
                 too_many = count
             else:
                 fits, best = count, file
-            if too_many - fits == 1 or _FULL_ENOUGH <= file.size / self._limit <= 1:
+            is_closest = self._cut_near(fits + 1, fits) >= too_many
+            if is_closest or _FULL_ENOUGH <= file.size / self._limit <= 1:
                 break
             # Rows of very uneven size defeat the rule of three; halving always ends.
             guess = int(count * _AIM * self._limit / file.size)
             if attempt >= 3:
                 guess = min((fits + too_many) // 2, 2 * count)
-            count = min(max(guess, fits + 1), too_many - 1)
+            count = self._cut_near(min(max(guess, fits + 1), too_many - 1), fits)
         if best and not last and fits == self._rows and best.size < _FULL_ENOUGH * self._limit:
             return None
-        best = best or self._encode([run.rows for run in self._split(1)[0]], True)
+        best = best or self._file(self._split(self._cut_near(1, 0))[0], bare=True)
         self._held = self._split(best.records)[1]
         self._rows -= best.records
         self._size = sum(run.size for run in self._held)
@@ -107,10 +126,27 @@ class TableEncoder:
 
     def _measure(self, count: int) -> Content:
         runs, _ = self._split(count)
-        file = self._encode([run.rows for run in _in_blocks(runs)], False)
+        file = self._file(runs, bare=False)
         self._size_per_file = sum(run.size for run in runs) * self._limit / file.size
         self._measured = True
         return file
+
+    def _file(self, runs: list[_Run], *, bare: bool) -> Content:
+        kind = widest_type(run.rows.type for run in runs)
+        per_row = _BYTES_PER_CELL * count_leaves(kind)
+        widened = (_Run(run.rows, max(run.size, per_row * len(run.rows))) for run in runs)
+        file = self._encode((block.rows for block in _in_blocks(widened)), kind, bare)
+        return replace(file, records=sum(len(run.rows) for run in runs))
+
+    def _cut_near(self, count: int, above: int) -> int:
+        """`count`, unless that cuts a mixed run: then its start if past `above`, else its end."""
+        start = 0
+        for run in self._held:
+            end = start + len(run.rows)
+            if run.mixed and start < count < end:
+                return start if start > above else end
+            start = end
+        return count
 
     def _rows_in(self, size: float) -> int:
         count = 0
@@ -124,7 +160,9 @@ class TableEncoder:
     def _split(self, count: int) -> tuple[list[_Run], list[_Run]]:
         for index, run in enumerate(self._held):
             if count < len(run.rows):
-                front = self._held[:index] + [run.part(0, count)] * bool(count)
+                if not count:
+                    return self._held[:index], self._held[index:]
+                front = [*self._held[:index], run.part(0, count)]
                 return front, [run.part(count, len(run.rows)), *self._held[index + 1 :]]
             count -= len(run.rows)
         return self._held, []
@@ -152,8 +190,4 @@ def _in_blocks(runs: Iterable[_Run]) -> Iterator[_Run]:
 
 
 def _concatenated(runs: list[_Run]) -> _Run:
-    if len(runs) == 1:
-        return runs[0]
-    kind = widest_type(run.rows.type for run in runs)
-    rows = pa.concat_arrays([conform(run.rows, kind) for run in runs])
-    return _Run(rows, sum(run.size for run in runs))
+    return _Run(concatenate([run.rows for run in runs]), sum(run.size for run in runs))

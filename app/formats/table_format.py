@@ -22,7 +22,7 @@ from .base import Content, Format
 from .layout import Layout, size_bounds
 from .line_format import record_too_large
 from .table_encoder import TableEncoder, held_size
-from .table_pieces import AnyPiece, TablePiece
+from .table_pieces import AnyPiece, Part, TablePiece
 
 EMPTY_COLUMN = "_empty"
 """The one column, all null, of a file whose records have no fields: readers need at least one."""
@@ -71,14 +71,14 @@ class TableFormat(Format[AnyPiece]):
                 f"the names of the batch's {len(layout.leaves)} columns leave no room for a record "
                 "in a file of maxObjectBytes"
             )
-        if layout.largest > room // 4:
+        if (bound := layout.largest) > room // 4:
             bounds = list(map(size_bounds, chunks))
             layout = replace(layout, largest=pc.max(pa.chunked_array(bounds)).as_py())
             chunks = [
                 self._that_fit((chunk, numbers), pc.greater(sizes, _int64(room)), rejects)
                 for chunk, (_, numbers), sizes in zip(chunks, blocks, bounds, strict=True)
             ]
-        return [TablePiece(chunks, layout, size + _HELD_PER_COLUMN * len(layout.leaves))]
+        return [TablePiece(chunks, layout, size + _HELD_PER_COLUMN * len(layout.leaves), bound)]
 
     def room_for_row(self, layout: Layout) -> int:
         return self._capacity - self._overhead(layout.leaves)
@@ -92,6 +92,9 @@ class TableFormat(Format[AnyPiece]):
         row = both.largest + both.listed * len(both.leaves)
         return both if row <= self.room_for_row(both) else None
 
+    def freed_by_encoding(self, piece: AnyPiece) -> int:
+        return piece.lines.size if isinstance(piece, Part) else 0
+
     def encoder(self) -> TableEncoder:
         return TableEncoder(self._file, self._limit, keep_whole=self._keep_whole)
 
@@ -100,20 +103,19 @@ class TableFormat(Format[AnyPiece]):
         nulls = [pa.nulls(1, field.type) for field in columns]
         row = ArrowRecords(pa.Table.from_arrays(nulls, schema=pa.schema(columns)), [1])
         blocks, _ = self.blocks(row, Rejects())
-        return self._file([chunk.slice(0, 0) for chunk, _ in blocks], False)
+        chunks = [chunk.slice(0, 0) for chunk, _ in blocks]
+        return self._file(chunks, chunks[0].type, False)
 
-    def _file(self, chunks: list[pa.StructArray], bare: bool) -> Content:
-        kind = widest_type(chunk.type for chunk in chunks)
+    def _file(self, chunks: Iterable[pa.StructArray], kind: pa.StructType, bare: bool) -> Content:
         # Few readers know a column without a type.
         kind = retyped(kind, pa.null(), pa.string()) or pa.struct([(EMPTY_COLUMN, pa.string())])
-        content = self.write((conform(chunk, kind) for chunk in chunks), kind, bare=bare)
-        return replace(content, records=sum(map(len, chunks)))
+        return self.write((conform(chunk, kind) for chunk in chunks), kind, bare=bare)
 
     def _that_fit(self, block: Block, doubtful: pa.Array, rejects: Rejects) -> pa.StructArray:
         chunk, numbers = block
         unfit = set()
         for index in places(doubtful):
-            size = self._file([chunk.slice(index, 1)], True).unpacked_size
+            size = self._file([chunk.slice(index, 1)], chunk.type, True).unpacked_size
             if size > self._capacity:
                 error = record_too_large(size)
                 error.record = numbers[index]

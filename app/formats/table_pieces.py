@@ -1,15 +1,20 @@
 """Records that a format with columns has accepted."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from ..records.base import Records
+from ..records.json_records import JsonRecords
 from ..records.lines import BLOCK_BYTES, Lines
+from ..records.nested import concatenate
 from ..records.rejects import Rejects
 from ..records.survey import survey
 from .layout import Layout
+
+MIXED_FRACTION = 4
+"""A table of several batches is never cut between files, so it may take only a quarter of one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +22,8 @@ class TablePiece:
     chunks: list[pa.StructArray]
     layout: Layout
     size: int
+    bound: int
+    """The rows take no more bytes than this in a file, uncompressed."""
 
     @property
     def count(self) -> int:
@@ -36,6 +43,8 @@ class Postponed:
     layout: Layout
     size: int
     tables: Callable[[Lines], list[TablePiece]]
+    mixed_limit: int
+    """How large `layout.largest` may add up to, over the batches that are converted at once."""
 
     @property
     def count(self) -> int:
@@ -44,12 +53,18 @@ class Postponed:
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """One batch's rows in a table that several share."""
+    """One batch's rows in a table that several share.
+
+    The table has the columns and types of them all, so it is used only if they all reach one file.
+    Otherwise, as when one of them gets 429 or 503, the others are converted again from `lines`.
+    """
 
     whole: TablePiece
     rows: range
     layout: Layout
     size: int
+    lines: Lines
+    tables: Callable[[Lines], list[TablePiece]]
 
     @property
     def count(self) -> int:
@@ -60,36 +75,55 @@ AnyPiece = TablePiece | Postponed | Part
 Prepare = Callable[[Records, Rejects], list[TablePiece]]
 
 
-def chunks_of(pieces: Iterable[AnyPiece]) -> Iterator[pa.StructArray]:
-    """The rows, in order. Neighbours that belong together are converted, or cut out, at once."""
+def complete_pieces(pieces: Sequence[AnyPiece]) -> int:
+    """How many pieces come before a shared table whose last batch has yet to arrive."""
+    end = len(pieces)
+    if end and isinstance(last := pieces[-1], Part) and last.rows.stop < last.whole.count:
+        while end and isinstance(piece := pieces[end - 1], Part) and piece.whole is last.whole:
+            end -= 1
+    return end
+
+
+def chunks_of(pieces: Iterable[AnyPiece]) -> Iterator[tuple[pa.StructArray, bool]]:
+    """The rows, in order, and whether several batches gave them their type.
+
+    Neighbours that belong together are converted at once.
+    """
     run: list[AnyPiece] = []
-    size = 0
+    size = bound = 0
     for piece in pieces:
-        if run and not _continues(run[-1], piece, size):
+        if run and not _continues(run[-1], piece, size, bound):
             yield from _chunks(run)
-            run, size = [], 0
+            run, size, bound = [], 0, 0
         run.append(piece)
-        size += piece.lines.size if isinstance(piece, Postponed) else 0
+        size += piece.size
+        bound += piece.layout.largest
     if run:
         yield from _chunks(run)
 
 
-def _continues(last: AnyPiece, piece: AnyPiece, size: int) -> bool:
+def _continues(last: AnyPiece, piece: AnyPiece, size: int, bound: int) -> bool:
     if isinstance(last, Postponed) and isinstance(piece, Postponed):
-        return piece.tables == last.tables and size < BLOCK_BYTES
+        fits = size < 2 * BLOCK_BYTES and bound + piece.layout.largest <= piece.mixed_limit
+        return fits and piece.tables == last.tables
     if isinstance(last, Part) and isinstance(piece, Part):
         return piece.whole is last.whole and piece.rows.start == last.rows.stop
     return False
 
 
-def _chunks(run: list[AnyPiece]) -> list[pa.StructArray]:
+def _chunks(run: list[AnyPiece]) -> list[tuple[pa.StructArray, bool]]:
     first, count = run[0], sum(piece.count for piece in run)
     if isinstance(first, TablePiece):
-        return first.chunks
-    if isinstance(first, Part):
-        if count == first.whole.count:
-            return first.whole.chunks
-        return list(pa.chunked_array(first.whole.chunks).slice(first.rows.start, count).chunks)
-    data = b"".join(piece.lines.data for piece in run if isinstance(piece, Postponed))
-    tables = first.tables(Lines(data, range(1, count + 1)))
-    return [chunk for table in tables for chunk in table.chunks]
+        tables = [first]
+    elif isinstance(first, Part) and count == first.whole.count:
+        tables = [first.whole]
+    else:
+        data = b"".join(piece.lines.data for piece in run if not isinstance(piece, TablePiece))
+        tables = first.tables(Lines(data, range(1, count + 1)))
+    chunks = [chunk for table in tables for chunk in table.chunks if len(chunk)]
+    return [(concatenate(chunks), True)] if len(run) > 1 else [(chunk, False) for chunk in chunks]
+
+
+def json_converter(prepare: Prepare) -> Callable[[Lines], list[TablePiece]]:
+    """Converts JSON that is known to hold no bad record."""
+    return lambda lines: prepare(JsonRecords([lines]), Rejects())

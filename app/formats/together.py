@@ -20,7 +20,8 @@ from ..records.json_records import JsonRecords
 from ..records.lines import Lines
 from ..records.rejects import Rejects
 from ..records.rows import Rows
-from .table_pieces import Part, Prepare, TablePiece
+from .table_format import TableFormat
+from .table_pieces import MIXED_FRACTION, Part, Prepare, TablePiece, json_converter
 
 K = TypeVar("K")
 
@@ -53,7 +54,7 @@ def may_share(settings: OutputSettings) -> bool:
     return settings.extra_fields != "append"
 
 
-def share_table(groups: Mapping[K, Records], prepare: Prepare) -> dict[K, Part]:
+def share_table(groups: Mapping[K, Records], table: TableFormat, prepare: Prepare) -> dict[K, Part]:
     """A part for each of the groups that could share."""
     sharing = {
         key: records
@@ -64,7 +65,8 @@ def share_table(groups: Mapping[K, Records], prepare: Prepare) -> dict[K, Part]:
         return {}
     counts = [len(records.numbers) for records in sharing.values()]
     ends = list(accumulate(counts, initial=0))
-    data = b"".join(block.data for records in sharing.values() for block in records.blocks)
+    texts = [b"".join(block.data for block in records.blocks) for records in sharing.values()]
+    data = b"".join(texts)
     try:
         (whole,) = prepare(_Alike([Lines(data, range(1, ends[-1] + 1))]), Rejects())
     except RefusedError as error:
@@ -72,11 +74,18 @@ def share_table(groups: Mapping[K, Records], prepare: Prepare) -> dict[K, Part]:
         return {}
     if whole.layout.cells > len(data):  # no batch should pay for the columns of an unrelated one
         return {}
+    if (
+        whole.layout.case_clashes
+        or whole.bound > table.room_for_row(whole.layout) // MIXED_FRACTION
+    ):
+        return {}
     sizes = _shares(whole.size, [records.size for records in sharing.values()])
     heights = _shares(whole.layout.height, counts)
     return {
-        key: _part(whole, range(*span), height, size)
-        for key, span, height, size in zip(sharing, pairwise(ends), heights, sizes, strict=True)
+        key: _part(whole, range(*span), height, size, text, prepare)
+        for key, span, height, size, text in zip(
+            sharing, pairwise(ends), heights, sizes, texts, strict=True
+        )
     }
 
 
@@ -86,6 +95,8 @@ def _shares(total: int, weights: list[int]) -> list[int]:
     return [total * end // ends[-1] - total * start // ends[-1] for start, end in pairwise(ends)]
 
 
-def _part(whole: TablePiece, rows: range, height: int, size: int) -> Part:
-    layout = whole.layout
-    return Part(whole, rows, layout.holding(height, layout.largest, layout.listed), size)
+def _part(
+    whole: TablePiece, rows: range, height: int, size: int, text: bytes, prepare: Prepare
+) -> Part:
+    layout = whole.layout.holding(height, whole.layout.largest, whole.layout.listed)
+    return Part(whole, rows, layout, size + len(text), Lines(text, rows), json_converter(prepare))

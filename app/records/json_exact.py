@@ -1,5 +1,6 @@
 """JSON to a typed table, a column at a time, from each value's text. This defines the types."""
 
+import re
 from array import array
 from itertools import accumulate, chain
 
@@ -30,6 +31,9 @@ Column = list[pa.Array]
 """A chunk for each block of the batch, so that no call takes long."""
 
 _KINDS = {"{": "object", "[": "list", '"': "string", "t": "bool", "f": "bool"}
+# A number below 1e-324 has an exponent of -100 or less, or else over 200 zeros after its point.
+_TINY_EXPONENT = re.compile(rb"-(?<=\d[eE]-)\d{3,}+[\s,\]}]")
+_MANY_ZEROS = b"0" * 200
 _read_lists = msgspec.json.Decoder(list[msgspec.Raw]).decode_lines
 
 
@@ -138,7 +142,19 @@ def _numbers(column: Column) -> Column | None:
         exact = all(_are_doubles(texts.cast(pa.int64())) for texts in whole)
     except pa.ArrowInvalid:
         return None
-    return doubles if exact and not any(pc.is_inf(d).true_count for d in doubles) else None
+    return doubles if exact and all(map(_in_range, column, doubles)) else None
+
+
+def _in_range(texts: pa.Array, doubles: pa.Array) -> bool:
+    """Whether no number became infinite, as 1e999 does, or zero, as 1e-400 does."""
+    zeros = texts.filter(pc.equal(doubles, pa.scalar(0.0, pa.float64())))
+    lost = pc.match_substring_regex(zeros, "^[-0.]*[1-9]").true_count if len(zeros) else 0
+    return not (lost or pc.is_inf(doubles).true_count)
+
+
+def may_underflow(lines: bytes) -> bool:
+    """True for all JSON that holds a number too small for a double, and for little else."""
+    return bool(_TINY_EXPONENT.search(lines)) or _MANY_ZEROS in lines
 
 
 def _are_doubles(integers: pa.Array) -> bool:

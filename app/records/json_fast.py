@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
-from .json_exact import EXACT_INTEGERS
+from .json_exact import EXACT_INTEGERS, may_underflow
 from .lines import BLOCK_BYTES, Lines
 from .nested import common_type, conform, reaches, retyped
 from .rows import MAX_CELLS, MAX_COLUMNS, MAX_DEPTH, Rows, cell_limit
@@ -16,6 +17,7 @@ from .survey import Survey, survey, values_at
 
 _DATE_VALUE = re.compile(rb'"\d{4}-\d\d-\d\d[^"\\]*+"(?!\s*+:)')
 _NULL_FIELDS = (b":null", b": null")
+_ZERO = pa.scalar(0.0, pa.float64())
 _SAMPLE_BYTES = 8192
 _ONE_BLOCK = pyarrow.json.ReadOptions(use_threads=False, block_size=8 * BLOCK_BYTES)
 
@@ -62,6 +64,8 @@ def _conformed(blocks: list[Lines]) -> list[pa.Array]:
     # The parser rounds an integer that stands beside fractions.
     doubles = [values_at(chunk, path) for chunk in chunks for path in whole.doubles]
     _require(not reaches(doubles, EXACT_INTEGERS))
+    if doubles and pc.index(pa.chunked_array(doubles), _ZERO).as_py() >= 0:
+        _require(not any(may_underflow(block.data) for block in blocks))
     return chunks
 
 

@@ -1,6 +1,9 @@
 """Nested Arrow arrays and their types: taking them apart, and finding one type for several."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
+from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -54,10 +57,13 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
 
 def widest_type(kinds: Iterable[pa.DataType]) -> pa.DataType:
     """The common type of several that are known to have one."""
-    widest = pa.null()
-    for kind in kinds:
-        widest = common_type(widest, kind)
-        assert widest is not None
+    # Merging halves keeps the time near linear when each type adds a field.
+    every = list(kinds)
+    if len(every) < 2:
+        return every[0] if every else pa.null()
+    half = len(every) // 2
+    widest = common_type(widest_type(every[:half]), widest_type(every[half:]))
+    assert widest is not None
     return widest
 
 
@@ -93,12 +99,60 @@ def conform(array: pa.Array, kind: pa.DataType, *, safe: bool = False) -> pa.Arr
         return array.cast(options=pc.CastOptions(kind, allow_float_truncate=not safe))
     if pa.types.is_struct(kind):
         own = dict(zip(array.type.names, array.flatten(), strict=True))
-        absent = pa.nulls(len(array))
-        children = [conform(own.get(f.name, absent), f.type, safe=safe) for f in kind]
+        absent = cache(partial(pa.nulls, len(array)))  # fields of one type share their nulls
+        children = [
+            conform(own[f.name], f.type, safe=safe) if f.name in own else absent(f.type)
+            for f in kind
+        ]
         return pa.StructArray.from_arrays(children, type=kind, mask=null_mask(array))
     offsets, items = items_of(array)
     items = conform(items, kind.field(0).type, safe=safe)
     return _relabelled(pa.ListArray.from_arrays(offsets, items, mask=null_mask(array)), kind)
+
+
+def concatenate(arrays: Sequence[pa.Array]) -> pa.Array:
+    """Joins arrays into one of their widest type.
+
+    It works field by field. Conforming each array first would make an Arrow array for every field
+    that it lacks: a million of them for 1,000 rows that each have a field of their own.
+    """
+    if len(arrays) == 1:
+        return arrays[0]
+    return _end_to_end(arrays, widest_type(array.type for array in arrays))
+
+
+def _end_to_end(arrays: Sequence[pa.Array], kind: pa.DataType) -> pa.Array:
+    *starts, length = accumulate(map(len, arrays), initial=0)
+    return _among_nulls(list(zip(starts, arrays, strict=True)), length, kind)
+
+
+def _among_nulls(parts: list[tuple[int, pa.Array]], length: int, kind: pa.DataType) -> pa.Array:
+    """An array that has each part at its start index, and is null everywhere else."""
+    parts = [(start, part) for start, part in parts if not pa.types.is_null(part.type)]
+    differ = any(part.type != kind for _, part in parts)
+    if differ and pa.types.is_struct(kind):
+        fields = defaultdict(list)
+        for start, part in parts:
+            for name, child in zip(part.type.names, part.flatten(), strict=True):
+                fields[name].append((start, child))
+        children = [_among_nulls(fields.pop(f.name, []), length, f.type) for f in kind]
+        nulls = _among_nulls([(start, part.is_null()) for start, part in parts], length, pa.bool_())
+        mask = nulls.fill_null(True) if nulls.false_count < length else None
+        return pa.StructArray.from_arrays(children, type=kind, mask=mask)
+    if differ and pa.types.is_list(kind):
+        counts = [(start, pc.list_value_length(part)) for start, part in parts]
+        lengths = _among_nulls(counts, length, pa.int32())
+        items = _end_to_end([items_of(part)[1] for _, part in parts], kind.value_type)
+        return pa.ListArray.from_arrays(running_total(lengths), items, mask=null_mask(lengths))
+    filled, end = [], 0
+    for start, part in parts:
+        if start > end:
+            filled.append(pa.nulls(start - end, kind))
+        filled.append(conform(part, kind))
+        end = start + len(part)
+    if end < length or not filled:
+        filled.append(pa.nulls(length - end, kind))
+    return pa.concat_arrays(filled)
 
 
 def retyped(kind: pa.DataType, old: pa.DataType, new: pa.DataType) -> pa.DataType:

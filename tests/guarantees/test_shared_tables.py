@@ -2,9 +2,9 @@
 
 import asyncio
 import gc
-import gzip
 import json
 import weakref
+from random import Random
 
 import pytest
 
@@ -125,9 +125,9 @@ def test_a_batch_is_not_charged_for_the_columns_of_a_wide_one(shared):
 
 
 def test_each_answer_names_the_files_that_hold_its_own_records(shared):
-    noise = [{"id": f"{n // 400}-{n}", "x": gzip.compress(b"%d" % n).hex()} for n in range(20_000)]
-    posts = [noise[start : start + 400] for start in range(0, len(noise), 400)]
-    replies, files = deliver("avro", posts, maxObjectBytes="64 KiB")
+    noise = [{"id": f"{n // 200}-{n}", "x": Random(n).randbytes(60).hex()} for n in range(20_000)]
+    posts = [noise[start : start + 200] for start in range(0, len(noise), 200)]
+    replies, files = deliver("avro", posts, maxObjectBytes="1 MiB")
     assert len(files) > 1
     assert len(shared) == len(posts)
     for post, reply in zip(posts, replies, strict=True):
@@ -140,8 +140,9 @@ def test_each_answer_names_the_files_that_hold_its_own_records(shared):
 def test_a_batch_is_charged_by_its_bytes_rather_than_its_rows():
     groups = {"long": records_of([{"id": "x" * 500_000}]), "many": records_of(batch("a"))}
     parts = output_for("parquet").prepare_together(groups)
-    assert parts["long"].size + parts["many"].size == parts["long"].whole.size
-    assert parts["many"].size < 2 * groups["many"].size
+    long, many = (parts[key].size - records.size for key, records in groups.items())
+    assert long + many == parts["long"].whole.size
+    assert many < 2 * groups["many"].size
 
 
 @pytest.mark.parametrize("alike", [0, COUNT], ids=["alone", "beside shared records"])

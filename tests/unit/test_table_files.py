@@ -7,7 +7,14 @@ import pytest
 
 from app.errors import TooLargeError, UnfitError
 from app.records.rejects import Rejects
-from tests.support.tables import READERS, output_for, records_of, write_file, write_files
+from tests.support.tables import (
+    READERS,
+    output_for,
+    records_of,
+    without_nulls,
+    write_file,
+    write_files,
+)
 
 LIMIT = 65536
 
@@ -128,3 +135,23 @@ def test_csv_refuses_a_batch_that_is_sparse_across_its_blocks():
     wide = b"{%b}" % b",".join(b'"k%d":1' % index for index in range(1000))
     with pytest.raises(TooLargeError, match="too sparse"):
         write_file("csv", b'{"a":"%b"}\n' % (b"x" * 55) * 16_384 + wide)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "avro"])
+@pytest.mark.parametrize("seed", range(20))
+def test_batches_with_different_nested_fields_keep_their_values_in_one_file(kind, seed):
+    source = random.Random(seed)
+
+    def value(name, depth):
+        if source.random() < 0.2:
+            return None
+        if name[0] == "o":
+            names = source.sample(["n1", "n2", "s", *(["o", "lo", "lln"] * (depth < 3))], 2)
+            return {inner: value(inner, depth + 1) for inner in names}
+        if name[0] == "l":
+            return [value(name[1:], depth + 1) for _ in range(source.randrange(3))]
+        return "text" if name == "s" else source.choice([1, 2.5])
+
+    batches = [[value("o", 0) or {} for _ in range(source.randint(1, 3))] for _ in range(12)]
+    found = READERS[kind](write_file(kind, *batches))
+    assert without_nulls(found) == without_nulls([record for batch in batches for record in batch])

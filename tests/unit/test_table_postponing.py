@@ -86,6 +86,7 @@ def test_a_batch_that_needs_a_closer_look_does_not_wait(kind, body):
         '"i":9007199254740993',
         '"f":9007199254740993',
         '"f":1e999',
+        '"f":1e-400',
         '"z":1',
         '"o":{}',
         '"o":{"b":true,"b":false}',
