@@ -131,6 +131,7 @@ class SourceMetrics:
         self.last_poll = one(Gauge, "last_poll_timestamp_seconds", "When it was last listed")
         self.pending_bytes = one(Gauge, "pending_bytes", "Bytes found and not yet delivered")
         self.records = one(Counter, "records", "Records that the destination acknowledged")
+        self.records_rejected = one(Counter, "records_rejected", "Left out under maxErrorCount")
         self.files = {
             outcome: one(Counter, "files", "Files that were read or failed", outcome=outcome)
             for outcome in ("read", "failed")

@@ -5,10 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from .. import paths
 from .credentials import Credential
 from .http_destination import AnyDestination
-from .source import AnySource
+from .source import AnySource, FolderPrefix
 from .values import DEFAULT_SECRETS_DIR, GIB, KIB, MIB, Id, Settings, Size, Text, between
 
 
@@ -21,7 +20,7 @@ class Token(Settings):
     """The destinations that it may use. With neither list, it may use everything."""
     sources: list[Id] | None = None
     """The sources that it may see and run."""
-    prefix: str = ""
+    prefix: FolderPrefix = ""
     """Goes before every prefix that its batches use; ends in /."""
 
     def reaches_destination(self, name: str) -> bool:
@@ -41,15 +40,6 @@ class Token(Settings):
         if names is None:
             raise ValueError("is blank; list names, write [] for none, or remove the setting")
         return names
-
-    @field_validator("prefix")
-    @classmethod
-    def _whole_folders(cls, prefix: str) -> str:
-        if prefix and not prefix.endswith("/"):
-            raise ValueError("must end in /")
-        if fault := paths.prefix_fault(prefix, 0):
-            raise ValueError(fault)
-        return prefix
 
 
 class Config(Settings):

@@ -4,14 +4,34 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PlainValidator, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from .. import paths
 from .columns import ColumnRules
 from .credentials import Credential
 from .reading import APPENDABLE_FORMATS, FileSettings
 from .sql_names import sql_name_fault
 from .ssh import SshSettings
 from .values import MIB, TIB, Id, Port, Settings, Size, Text, between
+
+
+def _whole_folders(prefix: str) -> str:
+    if prefix and not prefix.endswith("/"):
+        raise ValueError("must end in /")
+    if fault := paths.prefix_fault(prefix, 0):
+        raise ValueError(fault)
+    return prefix
+
+
+FolderPrefix = Annotated[str, AfterValidator(_whole_folders)]
+"""The folder that a source's or a token's records are confined to."""
 
 
 class MoveTo(Settings):
@@ -68,6 +88,10 @@ class SourceSettings(FileSettings):
     """The source's name in URLs, logs, metrics and the saved state."""
     destination: Id | None = None
     """Where its records go. Only tables that name their own need none."""
+    prefix: FolderPrefix = ""
+    """Goes before every prefix that its records get at the destination; ends in /."""
+    record_prefixes: bool = False
+    """Whether a record's own __destination.prefix chooses its folder, as in a request."""
     paths: Annotated[list[Text], Field(min_length=1)]
     """Globs, taken in order. ** recurses, and a folder means all below it."""
     path_regex: re.Pattern[str] | None = None

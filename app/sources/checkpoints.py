@@ -202,7 +202,7 @@ class Checkpoints:
         report.records += records
         report.rejected += len(step.rejected)
         flight.run.delivered(records)
-        flight.run.rejected(step.rejected)
+        flight.run.rejected(step.rejected, left_out=not step.last)
         if step.mark:
             flight.saved = step.mark
             self._marks.save(flight.file.path, step.mark)

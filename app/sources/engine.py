@@ -108,7 +108,7 @@ class Engine:
             await self._loader.load(files, listing, run)
         elif files:
             outlet = self._outlets[str(self.settings.destination)]
-            route = Route(outlet, self.settings, self.settings.max_error_count)
+            route = Route(self.settings, outlet, self.settings, self.settings.max_error_count)
             await self._feeder.feed(files, route, run)
 
     def is_dealt_with(self, file: File) -> bool:

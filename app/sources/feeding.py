@@ -26,10 +26,15 @@ from .fetching import ChangedError, ahead
 from .history import FileReport, RejectedRow, legible
 from .marks import Mark
 from .reader import Opened, Reader
+from .regrouping import NO_PREFIX
 from .runs import Run, Troubles
 
 _RECENT_SECS = 60
 _STRIKES = 3
+_PREFIX_IGNORED = (
+    "__destination.prefix was ignored and left out of its records; "
+    "to let this source's files choose folders, set recordPrefixes: true"
+)
 
 _Attempt = tuple[File, int]
 """A file as it was listed, and how far reading it came."""
@@ -52,14 +57,19 @@ class Outlet:
 class Route:
     """Where a file's records go, and what they must look like."""
 
+    source: SourceSettings
     outlet: Outlet
     rules: ColumnRules
     max_errors: int
     record_type: str = ""
 
     def batch(self, block: Block, errors_left: int) -> Batch:
-        allowed = max(self.outlet.sink.max_error_count, errors_left)
-        return Batch(block.groups, Rejects(allowed), self.record_type)
+        sink, source = self.outlet.sink, self.source
+        groups = {
+            source.prefix + (own if source.record_prefixes else sink.default_prefix()): records
+            for own, records in block.groups.items()
+        }
+        return Batch(groups, Rejects(max(sink.max_error_count, errors_left)), self.record_type)
 
 
 class TooManyErrorsError(RefusedError):
@@ -94,7 +104,8 @@ class Feeder:
 
     async def open(self, route: Route, file: File) -> Opened:
         sink, columns = route.outlet.sink, self._in_file(route.rules)
-        reading = Reading(self.settings, sink.default_prefix, columns, sink.needs_originals)
+        prefix = sink.default_prefix if self.settings.record_prefixes else lambda: NO_PREFIX
+        reading = Reading(self.settings, prefix, columns, sink.needs_originals)
         return await self.reader.open(file, self.checkpoints.head(file.path), reading)
 
     async def feed(
@@ -195,6 +206,8 @@ class Feeder:
         rejected, receipt = block.rejected, None
         if block.groups:
             flight.run.begin()
+            if not self.settings.record_prefixes and NO_PREFIX not in block.groups:
+                flight.run.warn(f"{flight.file.name}: {_PREFIX_IGNORED}")
             batch = route.batch(block, route.max_errors - mark.rejected - len(rejected))
             receipt = await route.outlet.sink.submit(batch)
             _raise_if_refused(receipt, flight.file, block)

@@ -106,7 +106,9 @@ class Loader:
             )
         table = loads.tables[name]
         outlet = self._outlets[table.destination or str(self._settings.destination)]
-        route = Route(outlet, table, control.max_errors(table.max_error_count), name)
+        route = Route(
+            self._settings, outlet, table, control.max_errors(table.max_error_count), name
+        )
         try:
             files = [f for f in uploads.named(control.fields["uploadFilename"]) if self._is_new(f)]
             await self._check_links(files, uploads.roots)

@@ -3,9 +3,9 @@
 import asyncio
 import queue
 import threading
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,10 +15,12 @@ from ..config.source import SourceSettings
 from ..decoding.parts import Reading
 from ..errors import Cause, RemoteError
 from ..remote.store import Store
+from .added_fields import with_added_columns
 from .blocks import Block, first_byte, read_blocks
 from .discovery import File
 from .fetching import WHOLE_BYTES, ChangedError, Download
 from .marks import Mark
+from .regrouping import as_one_group
 from .unpacking import packing_of
 
 _INLINE_BYTES = 2**15
@@ -79,7 +81,7 @@ class Reader:
         file, data = opened.download.file, opened.data
         opened.data = None
         pipe = _Pipe(opened) if data is None else None
-        blocks = read_blocks(pipe or [data or b""], file, opened.reading, rules)
+        blocks = self._decode(pipe or [data or b""], file, opened.reading, rules)
         if data is not None:
             opened.fetched = file.size
             if len(data) <= _INLINE_BYTES and self._is_light(file, rules):
@@ -103,6 +105,17 @@ class Reader:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
+
+    def _decode(
+        self, chunks: Iterable[bytes], file: File, reading: Reading, rules: ColumnRules
+    ) -> Generator[Block, None, None]:
+        originals = reading.keep_originals
+        checked = with_added_columns(rules, {} if originals else reading.settings.add_fields)
+        with closing(read_blocks(chunks, file, reading, rules)) as blocks:
+            for block in blocks:
+                if not self._settings.record_prefixes:
+                    block.groups = as_one_group(block.groups, checked, keep_originals=originals)
+                yield block
 
     def _is_light(self, file: File, rules: ColumnRules) -> bool:
         plain = packing_of(file.name, self._settings).is_plain

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 from .. import logs
@@ -11,6 +11,7 @@ from .history import FileReport, History, LoadReport, RejectedRow, Summary, Trig
 
 _FIELD = re.compile(r"""field ('([^'\\]|\\.)*'|"([^"\\]|\\.)*")""")
 """A field's name comes from the file, so it stays out of the log."""
+_MOST_WARNINGS = 100
 _FIRST_RETRY_SECS = 1.0
 _LONGEST_RETRY_SECS = 60.0
 
@@ -54,7 +55,18 @@ class Run:
         self.summary.records += records
         self._metrics.records.inc(records)
 
-    def rejected(self, rows: Iterable[RejectedRow]) -> None:
+    def warn(self, warning: str) -> None:
+        """Reports something that does not fail the run, once for each run."""
+        if (warning := legible(warning)) not in self.summary.warnings:
+            if len(self.summary.warnings) < _MOST_WARNINGS:
+                self.summary.warnings.append(warning)
+            if self._talks:
+                logs.warning("a source needs attention", source=self._source, detail=warning)
+
+    def rejected(self, rows: Sequence[RejectedRow], *, left_out: bool = False) -> None:
+        """`left_out` says that delivery went on without the rows, rather than failed."""
+        if left_out:
+            self._metrics.records_rejected.inc(len(rows))
         for row in rows:
             self.summary.records_rejected += 1
             self._history.add(self.begin(), row)
