@@ -1,6 +1,5 @@
 """The Avro schema of an Arrow type."""
 
-import re
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-_ILLEGAL = re.compile(r"[^A-Za-z0-9_]")
-_LEGAL = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+from ..records.avro_names import NAME_IN_DOC, avro_names
+
 _UNITS = {"ms": "millis", "us": "micros", "ns": "nanos"}
 _PRIMITIVES: dict[pa.DataType, Any] = {
     pa.bool_(): "boolean",
@@ -28,23 +27,6 @@ def schema_of(kind: pa.StructType) -> dict[str, Any]:
     return _record(kind, count(1))
 
 
-def legal_names(names: list[str]) -> list[str]:
-    """A legal name stays. Any other gets underscores, and a number if it would collide."""
-    taken = set(filter(_LEGAL.fullmatch, names))
-    numbers: dict[str, Iterator[int]] = {}
-    legal = []
-    for name in names:
-        chosen = name
-        if not _LEGAL.fullmatch(name):
-            stem = _ILLEGAL.sub("_", name)
-            chosen = stem = stem if _LEGAL.fullmatch(stem) else "_" + stem
-            while chosen in taken:
-                chosen = f"{stem}_{next(numbers.setdefault(stem, count(2)))}"
-            taken.add(chosen)
-        legal.append(chosen)
-    return legal
-
-
 def is_avro_map(kind: pa.DataType) -> bool:
     """Avro's maps have string keys. Any other is a list of records with a key and a value."""
     return bool(types.is_map(kind) and kind.key_type == pa.string())
@@ -53,12 +35,12 @@ def is_avro_map(kind: pa.DataType) -> bool:
 def _record(kind: pa.StructType, numbers: Iterator[int]) -> dict[str, Any]:
     number = next(numbers)
     fields = []
-    for field, name in zip(kind, legal_names(kind.names), strict=True):
+    for field, name in zip(kind, avro_names(kind.names), strict=True):
         entry = {"name": name, "type": _field_type(field, numbers)}
         if field.nullable:
             entry["default"] = None
         if name != field.name:
-            entry["doc"] = field.name
+            entry |= {"doc": field.name, NAME_IN_DOC: True}
         fields.append(entry)
     return {"type": "record", "name": f"Record{number if number > 1 else ''}", "fields": fields}
 

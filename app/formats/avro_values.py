@@ -13,6 +13,7 @@ from pyarrow import types
 from ..records.arrays import bytes_of
 from ..records.arrow_text import text_of
 from ..records.nested import items_of
+from ..records.varint import varint
 from .avro_schema import is_avro_map
 
 Parts = list[pa.Array | pa.Scalar]
@@ -26,7 +27,7 @@ _SKIP_NULLS = pc.JoinOptions("replace", "")
 
 def long(number: int) -> bytes:
     """A number that is not negative."""
-    return _varint(2 * number)
+    return varint(2 * number)
 
 
 def encode(rows: pa.StructArray) -> bytes:
@@ -114,8 +115,8 @@ def _varints(numbers: pa.Array, *, nullable: bool) -> Parts:
 @cache
 def _first_digits(branch: bytes) -> pa.Array:
     """Each digit as a number's last, then each as one that goes on, and then null."""
-    last = (branch + _varint(digit) for digit in range(_MORE))
-    going_on = (branch + _varint(digit + _MORE)[:2] for digit in range(_MORE))
+    last = (branch + varint(digit) for digit in range(_MORE))
+    going_on = (branch + varint(digit + _MORE)[:2] for digit in range(_MORE))
     return pa.array([*last, *going_on, _NULL], pa.binary())
 
 
@@ -123,10 +124,6 @@ def _first_digits(branch: bytes) -> pa.Array:
 def _later_digits() -> pa.Array:
     """A last digit of 0 means that the number has already ended."""
     return pa.concat_arrays([pa.array([b""], pa.binary()), _first_digits(b"")[1:]])
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
 
 
 def _branch(values: pa.Array, *, nullable: bool) -> Parts:

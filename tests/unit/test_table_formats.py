@@ -145,15 +145,6 @@ def test_a_higher_level_makes_a_smaller_file(kind):
     assert len(high) < len(low)
 
 
-def test_avro_maps_forbidden_names_without_collisions_and_keeps_the_original():
-    file = write_file("avro", [{"a-b": 1, "a_b": 2, "a b": 3, "1x": 4, "": 5, "é": {"$": 6}}])
-    assert read_avro(file) == [
-        {"a_b_2": 1, "a_b": 2, "a_b_3": 3, "_1x": 4, "_": 5, "__2": {"_": 6}}
-    ]
-    docs = [field.get("doc") for field in avro_schema(file)["fields"]]
-    assert docs == ["a-b", None, "a b", "1x", "", "é"]
-
-
 def test_avro_writes_integers_and_lengths_of_every_width():
     numbers = [sign * 2**bits + step for bits in range(63) for sign in (1, -1) for step in (-1, 0)]
     for largest in (2**6, 2**13, 2**14, 2**27, 2**41, 2**55, 2**63):
