@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from ..errors import TooLargeError, UnfitError
-from ..records.nested import conform
+from ..records.leaves import cast_exactly
 from ..records.remembered import remembered
 from ..records.rows import MAX_DEPTH, check_columns, count_leaves
 
@@ -53,8 +53,10 @@ def _plain(kind: pa.DataType, column: str, depth: int, coded: bool) -> pa.DataTy
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         return pa.list_(inner(kind.value_type))
     if isinstance(kind, pa.BaseExtensionType):
-        if kind in (pa.uuid(), pa.json_()):
+        if kind == pa.uuid():
             return kind
+        if isinstance(kind, pa.JsonType):
+            return pa.json_()
         return pa.bool_() if kind == pa.bool8() else inner(kind.storage_type)
     leaf = _plain_leaf(kind, column)
     return pa.dictionary(kind.index_type, leaf) if coded and types.is_dictionary(kind) else leaf
@@ -133,5 +135,5 @@ def in_schema(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     if batch.schema.equals(schema, check_metadata=True):
         return batch
     pairs = zip(batch.columns, schema.types, strict=True)
-    columns = [conform(column, kind, safe=True) for column, kind in pairs]
+    columns = [cast_exactly(column, kind) for column, kind in pairs]
     return pa.RecordBatch.from_arrays(columns, schema=schema)

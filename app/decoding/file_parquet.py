@@ -5,7 +5,7 @@ decoded here only if its footer shows it to be light, and otherwise in a child p
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from types import SimpleNamespace
@@ -18,7 +18,10 @@ import pyarrow.parquet as pq
 from ..child import output_of
 from ..errors import MalformedError
 from . import file_parquet_child
+from .arrow_types import plain_schema
+from .file_parquet_footer import read_footer
 from .file_parquet_steps import STEP_BYTES, explained, gathered, groups_of, opened, steps_of
+from .file_parquet_types import RawColumns
 from .parts import Part, Reading
 from .streams import as_file, spooled
 
@@ -33,15 +36,33 @@ def read(chunks: Iterable[bytes], reading: Reading) -> Iterator[Part]:
 
 def _tables(file: IO[bytes], reading: Reading) -> Iterator[pa.Table]:
     with explained():
-        parquet = opened(file)
+        footer = read_footer(file)
+        parquet = opened(file, metadata=footer.metadata)
         groups = groups_of(parquet)
         _check_footer(file, parquet.metadata, groups)
-        if all(_weight(parquet, group) <= _LIGHT_BYTES for group in groups):
-            for group in groups:
-                safe = max(1, STEP_BYTES // max(1, _longest_row(file, parquet.metadata, group)))
-                yield from gathered(steps_of(parquet, group, safe))
-            return
-    job = partial(file_parquet_child.decode, file.fileno(), reading.spool)
+        is_light = all(_weight(parquet, group) <= _LIGHT_BYTES for group in groups)
+        raw = RawColumns(plain_schema(parquet.schema_arrow), footer.raw_types)
+    decode = partial(_decode_here, file, parquet) if is_light else partial(_in_child, file, reading)
+    if raw.int96_columns:
+        with closing(decode(raw.int96_columns)) as tables:
+            raw.scan(tables)
+    with closing(decode(None)) as tables:
+        yield from map(raw.convert, tables)
+
+
+def _decode_here(
+    file: IO[bytes], parquet: pq.ParquetFile, columns: list[str] | None
+) -> Generator[pa.Table, None, None]:
+    with explained():
+        for group in groups_of(parquet):
+            safe = max(1, STEP_BYTES // max(1, _longest_row(file, parquet.metadata, group)))
+            yield from gathered(steps_of(parquet, group, safe, columns))
+
+
+def _in_child(
+    file: IO[bytes], reading: Reading, columns: list[str] | None
+) -> Generator[pa.Table, None, None]:
+    job = partial(file_parquet_child.decode, file.fileno(), reading.spool, columns)
     output = output_of(
         job,
         MalformedError,

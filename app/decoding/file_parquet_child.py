@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from ..errors import TooLargeError
 from .arrow_types import plain_schema
+from .file_parquet_footer import read_footer
 from .file_parquet_steps import (
     STEP_BYTES,
     explained,
@@ -30,14 +31,17 @@ _BAND_BYTES = 16 * 2**20
 """The pages of columns that are read together. Arrow holds up to three times as much for them."""
 
 
-def decode(descriptor: int, spool: Path | None) -> None:
+def decode(descriptor: int, spool: Path | None, columns: list[str] | None) -> None:
+    """Writes the given columns, or all of them."""
     with open(descriptor, "rb") as file, explained():
-        parquet = opened(file)
+        parquet = opened(file, metadata=read_footer(file).metadata)
+        schema = plain_schema(parquet.schema_arrow)
+        schema = pa.schema(map(schema.field, columns)) if columns else schema
         _limit_memory()
         try:
-            with pa.ipc.new_stream(sys.stdout.buffer, plain_schema(parquet.schema_arrow)) as stream:
+            with pa.ipc.new_stream(sys.stdout.buffer, schema) as stream:
                 for group in groups_of(parquet):
-                    for table in gathered(_fitting_steps(parquet, group, spool)):
+                    for table in gathered(_fitting_steps(parquet, schema, group, spool)):
                         stream.write_table(table)
         except MemoryError:
             raise TooLargeError(
@@ -55,14 +59,14 @@ def _limit_memory() -> None:
 
 
 def _fitting_steps(
-    parquet: pq.ParquetFile, group: int, spool: Path | None
+    parquet: pq.ParquetFile, schema: pa.Schema, group: int, spool: Path | None
 ) -> Iterator[pa.RecordBatch]:
     """After a step that is too large, it starts the row group again with shorter ones."""
     rows, given = usual_rows(parquet, group), 0
     while True:
         seen = 0
         with suppress(MemoryError):
-            for step in _steps(parquet, group, rows, spool):
+            for step in _steps(parquet, schema, group, rows, spool):
                 if len(step) > 1 and step.nbytes > STEP_BYTES:
                     break
                 seen += len(step)
@@ -77,14 +81,14 @@ def _fitting_steps(
 
 
 def _steps(
-    parquet: pq.ParquetFile, group: int, rows: int, spool: Path | None
+    parquet: pq.ParquetFile, schema: pa.Schema, group: int, rows: int, spool: Path | None
 ) -> Iterator[pa.RecordBatch]:
     """Arrow holds pages of each column that it reads, so many columns go by way of the disk."""
-    stored, schema = parquet.metadata.row_group(group), plain_schema(parquet.schema_arrow)
+    stored = parquet.metadata.row_group(group)
     sizes = (stored.column(n).total_uncompressed_size for n in range(stored.num_columns))
     count = min(len(schema), math.ceil(sum(min(n, _PAGE_BYTES) for n in sizes) / _BAND_BYTES))
     if count <= 1:
-        yield from steps_of(parquet, group, rows)
+        yield from steps_of(parquet, group, rows, schema.names)
         return
     with ExitStack() as files:
         bands = []
@@ -93,7 +97,7 @@ def _steps(
             with pa.ipc.new_stream(file, pa.schema(map(schema.field, names))) as stream:
                 # Arrow may cut a step in two, and the bands must stay level.
                 for table in gathered(steps_of(parquet, group, rows, names), rows, math.inf):
-                    stream.write_table(table.select(names))
+                    stream.write_table(table)
             file.seek(0)
             bands.append(pa.ipc.open_stream(file))
         for parts in zip(*bands, strict=True):

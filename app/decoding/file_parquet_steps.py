@@ -8,7 +8,7 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..errors import MalformedError, TooLargeError
+from ..errors import MalformedError, TooLargeError, UnfitError
 from ..records.lines import BLOCK_BYTES
 from .arrow_types import in_schema, plain_schema
 
@@ -18,7 +18,9 @@ MOST_ROWS = 2**14
 _BLOCK_BYTES = 2 * BLOCK_BYTES
 _ROW_BYTES = 16 * 2**20
 
-opened = partial(pq.ParquetFile, buffer_size=2**16, pre_buffer=False)
+opened = partial(
+    pq.ParquetFile, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
+)
 
 
 @contextmanager
@@ -42,8 +44,10 @@ def steps_of(
 ) -> Iterator[pa.RecordBatch]:
     """Steps of up to `most` rows, in plain types."""
     rows, left = min(most, usual_rows(parquet, group)), parquet.metadata.row_group(group).num_rows
-    for step in parquet.iter_batches(rows, [group], columns, use_threads=False):
-        step.validate(full=True)
+    for found in parquet.iter_batches(rows, [group], columns, use_threads=False):
+        # Arrow takes a name with a dot for a path too, and may give more columns than asked for.
+        step = found.select(columns) if columns else found
+        _validate(step)
         plain = in_schema(step, plain_schema(step.schema))
         if len(plain) == 1 and plain.nbytes > _ROW_BYTES:
             raise TooLargeError(f"a row of the Parquet file holds more than {_ROW_BYTES} bytes")
@@ -51,6 +55,19 @@ def steps_of(
         yield plain
     if left:
         raise MalformedError("the file is not valid Parquet: it lacks rows that its footer counts")
+
+
+def _validate(step: pa.RecordBatch) -> None:
+    step.validate()
+    for name, column in zip(step.schema.names, step.columns, strict=True):
+        try:
+            column.validate(full=True)
+        except pa.ArrowInvalid:
+            reason = (
+                f"holds a value that its type, {column.type}, does not allow, such as text that is "
+                "not UTF-8, the time 24:00 or a decimal with too many digits"
+            )
+            raise UnfitError(reason, field=name) from None
 
 
 def usual_rows(parquet: pq.ParquetFile, group: int) -> int:

@@ -12,6 +12,7 @@ from ..records.arrow_records import ArrowRecords, RowFaults
 from ..records.arrow_text import is_text
 from ..records.base import MAX_PREFIXES, Records
 from ..records.rejects import Rejects
+from .invalid_values import note_invalid_values
 
 _ROUTE, _DOTTED = "__destination", "__destination.prefix"
 
@@ -23,6 +24,7 @@ def by_prefix(records: ArrowRecords, prefix: str, rejects: Rejects) -> dict[str,
         return {}
     bare = replace(records, table=records.table.drop_columns(list(OWN_KEYS.intersection(names))))
     found = RowFaults(records.numbers)
+    note_invalid_values(bare, found)
     if not (carried := _prefix_columns(records.table, found)):
         bare = bare.take(found.report(rejects))
         return {prefix: bare} if bare.numbers else {}

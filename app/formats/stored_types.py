@@ -6,8 +6,9 @@ import pyarrow as pa
 from pyarrow import types
 
 from ..errors import UnfitError
+from ..records.arrow_text import MIXED
 from ..records.base import Records
-from ..records.nested import conform
+from ..records.leaves import cast_exactly
 from ..records.rejects import Rejects
 from ..records.remembered import remembered
 from .table_format import Block, blocks_of
@@ -64,6 +65,8 @@ def _stored(kind: pa.DataType, name: str, own: Substitutes) -> pa.DataType:
         return pa.list_(_stored(kind.value_type, name, own))
     if types.is_dictionary(kind):
         return _stored(kind.value_type, name, own)
+    if kind == MIXED:
+        return pa.json_()
     if types.is_timestamp(kind):
         return pa.timestamp("ms", kind.tz) if kind.unit == "s" else kind
     if types.is_decimal(kind) and 0 <= kind.scale <= kind.precision:
@@ -82,7 +85,7 @@ def _cast(block: Block, kind: pa.StructType, rejects: Rejects) -> Iterator[Block
     """Halves a block that cannot be cast until the records at fault are found."""
     rows, numbers = block
     try:
-        yield conform(rows, kind, safe=True), numbers
+        yield cast_exactly(rows, kind), numbers
         return
     except pa.ArrowInvalid:
         half = len(rows) // 2
@@ -96,7 +99,7 @@ def _cast(block: Block, kind: pa.StructType, rejects: Rejects) -> Iterator[Block
 def _misfit(row: pa.StructArray, kind: pa.StructType, number: int) -> UnfitError:
     for field, value in zip(kind, row.flatten(), strict=True):
         try:
-            conform(value, field.type, safe=True)
+            cast_exactly(value, field.type)
         except pa.ArrowInvalid:
             reason = f"would change as {field.type}, the file format's nearest type to {value.type}"
             return UnfitError(reason, record=number, field=field.name)

@@ -1,7 +1,8 @@
 """Arrow values as exact text and as JSON, a whole array at a time.
 
-A value that cannot be written is marked with a control character, which JSON never holds
-unescaped. The mark travels up through lists and objects, and `faults` finds its row.
+A value that cannot be written is marked by text that starts with a control character, which JSON
+never holds unescaped.
+The mark travels up through lists and objects, and `faults` finds its row.
 """
 
 from base64 import b64encode
@@ -15,10 +16,22 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from .arrays import bytes_of, joined, literal, places, rewritten
+from .json_cells import unquoted
 from .nested import items_of, null_mask, running_total
 
-_NOT_FINITE, _NOT_A_TIME, _NOT_JSON = "\x01", "\x02", "\x03"
+MIXED = pa.opaque(pa.string(), "mixed", "sftpost")
+"""Values that no one Arrow type holds, such as those of an Avro union, each stored as JSON.
+
+It differs from Arrow's JSON type only in `text_of`, which gives a string without its quotes.
+"""
+
+REPEATED_KEY = "holds a map that repeats a key, of whose values readers would keep only one"
+_MARK = "\x01"
+_NOT_FINITE, _NOT_A_TIME, _NOT_JSON, REPEATED_KEY_MARK = (
+    f"{_MARK}<{name}>" for name in ("not finite", "not a time", "not JSON", "repeated key")
+)
 _REASONS = {
+    REPEATED_KEY_MARK: REPEATED_KEY,
     _NOT_FINITE: "holds NaN or Infinity, which JSON cannot; send null or a string instead",
     _NOT_A_TIME: "holds a time outside the years 1 to 9999, which ISO 8601 cannot write",
     _NOT_JSON: "has Arrow's JSON type, but is not valid JSON",
@@ -59,7 +72,7 @@ def json_parts(values: pa.Array, texts: pa.Array | None = None) -> list[pa.Array
     if types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if texts is None:
-        texts = text_of(values)
+        texts = values.storage if values.type == MIXED else text_of(values)
         if types.is_floating(values.type):
             texts = _marked(texts, pc.is_finite(values.cast(pa.float64())), _NOT_FINITE)
     if is_text(values.type):
@@ -87,7 +100,7 @@ def objects(members: Iterable[tuple[str, list[pa.Array | str]]], end: str = "}")
 
 
 def has_marks(data: bytes) -> bool:
-    return any(mark.encode() in data for mark in _REASONS)
+    return _MARK.encode() in data
 
 
 def faults(texts: pa.Array) -> Iterator[tuple[int, str]]:
@@ -120,12 +133,12 @@ def _escaped(texts: pa.Array) -> pa.Array:
     return texts
 
 
-def _each(values: pa.Array, write: Callable[..., str]) -> pa.Array:
+def each_as_text(values: pa.Array, write: Callable[..., str]) -> pa.Array:
     return pa.array([None if v is None else write(v) for v in values.to_pylist()], pa.string())
 
 
 def _base64(values: pa.Array) -> pa.Array:
-    return _each(values, lambda value: b64encode(value).decode())
+    return each_as_text(values, lambda value: b64encode(value).decode())
 
 
 def _floats(values: pa.Array) -> pa.Array:
@@ -228,9 +241,11 @@ def _checked_json(text: str) -> str:
 
 def _extension(values: pa.Array) -> pa.Array:
     if isinstance(values.type, pa.JsonType):
-        return _each(values.storage, _checked_json)
+        return each_as_text(values.storage, _checked_json)
+    if values.type == MIXED:
+        return unquoted(values.storage)
     if values.type == pa.uuid():
-        return _each(values.storage, lambda value: str(UUID(bytes=value)))
+        return each_as_text(values.storage, lambda value: str(UUID(bytes=value)))
     return pc.if_else(values.is_valid(), joined(*json_parts(values.storage)), None)
 
 

@@ -5,20 +5,17 @@ import codecs
 import datetime
 import decimal
 import gzip
-import io
 import json
 import uuid
 
-import avro.schema
 import duckdb
 import pytest
-from avro.datafile import DataFileWriter
-from avro.io import DatumWriter
 from pydantic import ValidationError
 
 from app.decoding.parts import MAX_WHOLE_BYTES
 from app.errors import MalformedError, RefusedError, TooLargeError
 from tests.reading.files import parts_of, read, reading_for, records_in, written
+from tests.reading.typed_files import apache_avro
 
 PEOPLE = [{"name": "Zoë", "city": "Köln"}, {"name": "Ann", "city": "York"}]
 LINES = "".join(json.dumps(person, ensure_ascii=False) + "\n" for person in PEOPLE)
@@ -201,15 +198,6 @@ def test_parquet_from_duckdb(tmp_path):
     ]
 
 
-def apache_avro(schema, values, codec="null"):
-    file = io.BytesIO()
-    writer = DataFileWriter(file, DatumWriter(), avro.schema.parse(json.dumps(schema)), codec)
-    for value in values:
-        writer.append(value)
-    writer.flush()
-    return file.getvalue()
-
-
 @pytest.mark.parametrize("codec", ["null", "deflate", "bzip2"])
 def test_avro_from_the_reference_library(codec):
     money = {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2}
@@ -218,7 +206,7 @@ def test_avro_from_the_reference_library(codec):
     one = str(uuid.UUID(int=1))
     columns = {
         "maybe": (["null", "long"], 2**62, 2**62),
-        "either": (["long", "string"], 7, "7"),
+        "either": (["long", "string"], 7, 7),
         "money": (money, decimal.Decimal("1.10"), 1.1),
         "day": ({"type": "int", "logicalType": "date"}, moment.date(), "2024-02-29"),
         "at": (millis, moment, "2024-02-29T01:02:03.000Z"),

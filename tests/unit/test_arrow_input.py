@@ -115,7 +115,6 @@ def test_json_reads_back_equal(rows):
         (pa.array([[{"x": 1.0}], [{"x": float("inf")}], None]), "Infinity"),
         (pa.array([0, 2**62, 0], pa.timestamp("s", "Europe/Paris")), "years 1 to 9999"),
         (pa.array([0, 2**30, 0], pa.date32()), "years 1 to 9999"),
-        (pa.array(["1", "{", "2"], pa.json_()), "not valid JSON"),
     ],
 )
 def test_what_json_cannot_hold_is_refused_not_changed(values, cause):
