@@ -48,6 +48,10 @@ class TooLargeError(RefusedError):
     """The input is past a stated limit."""
 
 
+class LengthRequiredError(RefusedError):
+    """The request does not say where its body ends."""
+
+
 class TooSlowError(RefusedError):
     """The body stopped arriving, or only trickles."""
 
@@ -100,6 +104,8 @@ class Cause(StrEnum):
     CONNECTION = "connection"
     STALL = "stall"
     SERVER = "server"
+    UNCONFIRMED = "unconfirmed"
+    """With `ifUnconfirmed: fail`, a file may have landed. Nothing may send its records again."""
 
 
 class RemoteError(TryLaterError):
@@ -125,3 +131,8 @@ class RemoteError(TryLaterError):
 
     def advising(self, remedy: str, *, permanent: bool = False) -> "RemoteError":
         return RemoteError(f"{self}. {remedy}", self.cause, permanent=permanent or self.permanent)
+
+
+def is_unconfirmed(error: BaseException | None) -> bool:
+    """Whether a person must ask the partner before the batch that got `error` is sent again."""
+    return isinstance(error, RemoteError) and error.cause is Cause.UNCONFIRMED

@@ -31,6 +31,7 @@ OPERATIONS = (
     "remove",
     "stat",
     "list",
+    "read",
 )
 OUTCOMES = ("landed", "replayed", "refused", "no_room", "failed")
 RETRY_REASONS = (Cause.CONNECTION, Cause.STALL, Cause.SERVER)
@@ -102,7 +103,7 @@ class DestinationMetrics:
         self.possible_duplicates = one(
             Counter,
             "possible_duplicate_records",
-            "Records that landed though their caller was told of a failure or had hung up",
+            "Records that were uploaded again, or landed though their caller got no 200",
         )
         self.held_requests = one(Gauge, "held_requests", "Requests that await their answer")
         self.open_files = one(Gauge, "open_files", "Files that are gathering records")

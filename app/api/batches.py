@@ -3,6 +3,8 @@
 import asyncio
 import secrets
 from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
 
 import xxhash
 from starlette.types import Receive, Scope
@@ -10,16 +12,17 @@ from starlette.types import Receive, Scope
 from ..config.root import Token
 from ..decoding import json_body, ndjson, text
 from ..decoding.media import decoder_for
-from ..decoding.options import Options
+from ..decoding.options import Decoder, Options
 from ..destination.attempts import Attempt
 from ..destination.destination import Destination
 from ..destination.preparing import Wishes
 from ..errors import NoRoomError, RefusedError, SftpostError, ShuttingDownError
-from ..receipts import Outcome
+from ..receipts import Outcome, Receipt
 from ..records.base import Batch
 from ..records.json_records import JsonRecords
 from ..records.rejects import Rejects
-from .body import HungUpError, read_body, unpack
+from .body import Body, HungUpError, read_body, unpack
+from .disconnect import DisconnectWatcher
 from .headers import BatchHeaders
 
 MAX_HELD_REQUESTS = 10_000
@@ -39,16 +42,39 @@ async def post_batch(
     """Returns once the batch has landed or failed. Raises `HungUpError` if the caller leaves."""
     is_new = True
     destination.held_requests += 1
+    lease = destination.budget.lease()
     try:
         _admit(destination)
         request = BatchHeaders.read(headers)
-        attempt, is_new = await _hand_in(
-            destination, token, request, scope, receive, max_body_bytes
-        )
-        outcome = await _hold(destination, attempt, receive)
+        decoder, parameters = decoder_for(request.content_type)
+        wishes = _wishes(destination, token, request)
+        room = destination.room_for(request.length or 0)
+        body = await read_body(scope, receive, request.length, max_body_bytes, lease, room)
+        with closing(DisconnectWatcher(receive)) as client:
+            for codec in request.codecs if body.size else ():
+                body = await unpack(body, codec, max_body_bytes, lease, destination)
+            if lease.waited:
+                # A client that timed out while waiting for room is likely to have a retry in
+                # the same queue, and each would land. It got no 200, so it still has the batch.
+                await client.catch_up()
+                if client.disconnected:
+                    raise HungUpError
+            attempt, is_new = _begin(destination, token, request, body)
+            client.on_disconnect(partial(destination.attempts.hung_up, attempt))
+            if is_new:
+                decode = partial(
+                    _decode, destination, request, decoder, parameters, body, max_body_bytes
+                )
+                await destination.accept(
+                    decode, body.size, lease, wishes, attempt.receipt, light=decoder in _LIGHT
+                )
+            body.chunks.clear()
+            lease.release()
+            outcome = await _hold(destination, attempt.receipt, client)
     except SftpostError as error:
         outcome = Outcome(error.with_traceback(None))
     finally:
+        lease.release()
         destination.held_requests -= 1
     destination.metrics.batches[_label(outcome, is_new=is_new)].inc()
     return outcome
@@ -61,82 +87,62 @@ def _admit(destination: Destination) -> None:
         raise NoRoomError(f"{MAX_HELD_REQUESTS} requests are waiting already; retry")
 
 
-async def _hand_in(
-    destination: Destination,
-    token: Token | None,
-    request: BatchHeaders,
-    scope: Scope,
-    receive: Receive,
-    limit: int,
-) -> tuple[Attempt, bool]:
-    decoder, parameters = decoder_for(request.content_type)
+def _wishes(destination: Destination, token: Token | None, request: BatchHeaders) -> Wishes:
+    """Refuses a bad name or prefix, before the body is read."""
     tenant = token.prefix if token else ""
     wishes = Wishes(destination.hold_for(request.wait), tenant, request.file_name)
     if request.file_name is not None:
         destination.preparer.check_file_name(request.file_name)
     if request.prefix is not None:
         destination.preparer.check_prefix(request.prefix, wishes, "X-Destination-Prefix")
-    lease = destination.budget.lease()
-    try:
-        room = destination.room_for(request.length or 0)
-        body = await read_body(scope, receive, request.length, limit, lease, room)
-        if request.codec and body.size:
-            body = await unpack(body, request.codec, limit, lease, destination)
-        caller = token and token.name
-        shape = (
-            caller,
-            request.content_type,
-            request.prefix,
-            request.record_type,
-            request.file_name,
-        )
-        fingerprint = body.digest(xxhash.xxh3_128(ascii(shape).encode(), _SEED))
-        key = (caller, request.key) if request.key else None
-        attempt, is_new = destination.attempts.begin(fingerprint, key)
-
-        def decode() -> Batch:
-            options = Options(
-                prefix=destination.default_prefix() if request.prefix is None else request.prefix,
-                rejects=Rejects(destination.max_error_count),
-                parameters=parameters,
-                keep_originals=destination.needs_originals,
-                columns=destination.settings.columns,
-                max_bytes=limit,
-            )
-            groups = decoder(body.consume(), options) or {options.prefix: JsonRecords([])}
-            return Batch(groups, options.rejects, request.record_type)
-
-        if is_new:
-            await destination.accept(
-                decode, body.size, lease, wishes, attempt.receipt, light=decoder in _LIGHT
-            )
-    finally:
-        lease.release()
-    return attempt, is_new
+    return wishes
 
 
-async def _hold(destination: Destination, attempt: Attempt, receive: Receive) -> Outcome:
-    """Races the receipt against a hang-up, which cancels nothing."""
-    if attempt.receipt.outcome and attempt.receipt.outcome.error:
-        return attempt.receipt.outcome
+def _begin(
+    destination: Destination, token: Token | None, request: BatchHeaders, body: Body
+) -> tuple[Attempt, bool]:
+    caller = token and token.name
+    shape = (caller, request.content_type, request.prefix, request.record_type, request.file_name)
+    fingerprint = body.digest(xxhash.xxh3_128(ascii(shape).encode(), _SEED))
+    return destination.attempts.begin(fingerprint, (caller, request.key) if request.key else None)
+
+
+def _decode(
+    destination: Destination,
+    request: BatchHeaders,
+    decoder: Decoder,
+    parameters: Mapping[str, str],
+    body: Body,
+    limit: int,
+) -> Batch:
+    options = Options(
+        prefix=destination.default_prefix() if request.prefix is None else request.prefix,
+        rejects=Rejects(destination.max_error_count),
+        parameters=parameters,
+        keep_originals=destination.needs_originals,
+        columns=destination.settings.columns,
+        max_bytes=limit,
+    )
+    groups = decoder(body.consume(), options) or {options.prefix: JsonRecords([])}
+    return Batch(groups, options.rejects, request.record_type)
+
+
+async def _hold(destination: Destination, receipt: Receipt, client: DisconnectWatcher) -> Outcome:
+    """Waits for the outcome or a disconnect, which cancels nothing."""
+    if client.disconnected:
+        raise HungUpError
+    if receipt.outcome and receipt.outcome.error:
+        return receipt.outcome
     loop = asyncio.get_running_loop()
     started = loop.time()
-    outcome = attempt.receipt.future()
-
-    async def watch() -> None:
-        await receive()  # after the body, only the end of the connection is left to receive
-        outcome.cancel()
-
-    watcher = loop.create_task(watch())
+    outcome = receipt.future()
+    client.on_disconnect(outcome.cancel)
     try:
         await outcome
     except asyncio.CancelledError:
-        destination.attempts.hung_up(attempt)
-        if not watcher.done():
+        if not client.disconnected:
             raise
         raise HungUpError from None
-    finally:
-        watcher.cancel()
     destination.metrics.hold_seconds.observe(loop.time() - started)
     return outcome.result()
 

@@ -15,6 +15,7 @@ from ..errors import ForbiddenError, NotFoundError, RemoteError, SftpostError, T
 from .access import Access
 from .batches import post_batch
 from .body import HungUpError
+from .headers import combine_repeated
 from .problems import answer_for, answer_for_error, cause_of, status_of
 
 _BATCHES = re.compile(r"/v1/destinations/([^/]+)/batches")
@@ -82,6 +83,8 @@ class Front:
             request_id = b"%b-%d" % (_PROCESS_TAG, next(_serials))
         exchange = _Exchange(request_id, send)
         try:
+            if len(headers) < len(scope["headers"]):
+                headers = combine_repeated(scope["headers"])
             await self._route(scope, headers, receive, exchange)
         except HungUpError:
             return

@@ -1,11 +1,11 @@
 """The request headers that shape a batch."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from ..errors import MalformedError, UnfitError, UnsupportedError
+from ..errors import LengthRequiredError, MalformedError, UnfitError, UnsupportedError
 
 ENCODINGS = {
     "gzip": "gzip",
@@ -19,12 +19,34 @@ ENCODINGS = {
 MAX_KEY_LENGTH = 255
 
 _WAIT = re.compile(rb'(?:^|[,;])\s*wait\s*=\s*"?(\d{1,9}(?:\.\d{1,9})?)', re.IGNORECASE)
+_MAX_CODECS = 2
+_LISTS = (b"content-encoding", b"transfer-encoding", b"prefer")
+_SINGLE = (
+    b"authorization",
+    b"content-type",
+    b"idempotency-key",
+    b"x-destination-prefix",
+    b"x-file-name",
+    b"x-record-type",
+)
+
+
+def combine_repeated(lines: Sequence[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
+    """Joins the lines of a header that is a list, and refuses lines that contradict each other."""
+    headers: dict[bytes, bytes] = {}
+    for name, value in lines:
+        if name in _SINGLE and headers.get(name, value) != value:
+            raise MalformedError(f"{name.decode().title()} is given twice, with different values")
+        is_continued = name in _LISTS and name in headers
+        headers[name] = b"%b, %b" % (headers[name], value) if is_continued else value
+    return headers
 
 
 @dataclass(slots=True)
 class BatchHeaders:
     content_type: str
-    codec: str | None
+    codecs: list[str]
+    """The compressions to undo, in that order."""
     length: int | None
     wait: float | None
     prefix: str | None
@@ -39,9 +61,11 @@ class BatchHeaders:
         if key and len(key) > MAX_KEY_LENGTH:
             raise MalformedError(f"Idempotency-Key is longer than {MAX_KEY_LENGTH} bytes")
         length = headers.get(b"content-length")
+        if length is None and b"chunked" not in headers.get(b"transfer-encoding", b"").lower():
+            raise LengthRequiredError("send Content-Length, or Transfer-Encoding: chunked")
         return cls(
             content_type=headers.get(b"content-type", b"").decode("latin-1"),
-            codec=_codec(headers.get(b"content-encoding")),
+            codecs=_codecs(headers),
             length=None if length is None else int(length),
             wait=float(wait[1]) if wait else None,
             prefix=_text(headers.get(b"x-destination-prefix"), "X-Destination-Prefix"),
@@ -51,11 +75,23 @@ class BatchHeaders:
         )
 
 
-def _codec(header: bytes | None) -> str | None:
-    name = header.decode("latin-1").lower() if header else "identity"
-    if name != "identity" and name not in ENCODINGS:
-        raise UnsupportedError(f"Content-Encoding {name!r} is not one of {', '.join(ENCODINGS)}")
-    return ENCODINGS.get(name)
+def _codecs(headers: Mapping[bytes, bytes]) -> list[str]:
+    """A sender applies Content-Encoding first, then Transfer-Encoding, each from left to right."""
+    applied = []
+    for header, spelled, undone in (
+        (b"content-encoding", "Content-Encoding", ("", "identity")),
+        (b"transfer-encoding", "Transfer-Encoding", ("", "identity", "chunked")),
+    ):
+        if header not in headers:
+            continue
+        for name in map(str.strip, headers[header].decode("latin-1").lower().split(",")):
+            if name in ENCODINGS:
+                applied.append(ENCODINGS[name])
+            elif name not in undone:
+                raise UnsupportedError(f"{spelled} {name!r} is not one of {', '.join(ENCODINGS)}")
+    if len(applied) > _MAX_CODECS:
+        raise UnsupportedError(f"the body is compressed more than {_MAX_CODECS} times")
+    return applied[::-1]
 
 
 def _text(header: bytes | None, name: str) -> str | None:

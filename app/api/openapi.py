@@ -17,6 +17,7 @@ _MEANINGS = {
     404: "There is no such destination or source.",
     408: "The body stopped arriving.",
     409: "A file with that name exists.",
+    411: "The request has neither Content-Length nor a chunked body.",
     413: "The batch is past a limit.",
     415: "The media type, charset or encoding is not supported.",
     422: "The destination cannot take a record, the prefix or the name.",

@@ -20,6 +20,7 @@ _KINDS: dict[type, tuple[int, str]] = {
     errors.NotFoundError: (404, "not_found"),
     errors.TooSlowError: (408, "too_slow"),
     errors.NameTakenError: (409, "name_taken"),
+    errors.LengthRequiredError: (411, "length_required"),
     errors.TooLargeError: (413, "too_large"),
     errors.UnsupportedError: (415, "unsupported"),
     errors.RefusedError: (422, "unfit"),

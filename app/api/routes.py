@@ -36,7 +36,7 @@ Id = Annotated[str, Path(alias="id")]
     "/v1/destinations/{id}/batches",
     response_model=Landed,
     response_description="Every record is in a closed file under its final name.",
-    responses=problems(400, 401, 403, 404, 408, 409, 413, 415, 422, 429, 503),
+    responses=problems(400, 401, 403, 404, 408, 409, 411, 413, 415, 422, 429, 503),
     openapi_extra=batches_operation(),
 )
 async def post_batch(name: Id) -> None:

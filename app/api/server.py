@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import resource
+import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,8 @@ from .memory import Heap
 _BACKLOG = 8192
 _TICKS_A_SECOND = 10
 _WANTED_DESCRIPTORS = 65_536
+_OTHER_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+"""Operators and log rotation send these, and by default each would end the process at once."""
 
 
 @contextmanager
@@ -36,7 +39,9 @@ def listen(host: str, port: int) -> Iterator[socket.socket]:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, *, stop_on_sighup: bool = False) -> None:
+        """`stop_on_sighup` is for a server that should end with its terminal."""
+        self._stop_signals = {signal.SIGQUIT, *([signal.SIGHUP] if stop_on_sighup else [])}
         self._heap = Heap([destination.budget for destination in runtime.destinations.values()])
         self._runtime = runtime
         config = uvicorn.Config(
@@ -56,6 +61,8 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         _allow_many_connections()
+        for number in _OTHER_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         await super().startup(sockets)
         gc.freeze()  # what start-up made lives for ever, and need not be scanned again
 
@@ -70,6 +77,12 @@ class Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # Unlike uvicorn's, this does not raise the signal again, so the process exits with 0.
         self.should_exit = True
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        if number in self._stop_signals:
+            self.should_exit = True
+        else:
+            logs.info("ignored a signal; SIGTERM stops sftpost", signal=number.name)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # The port stays open meanwhile, so that /readyz can say why it takes no more batches.

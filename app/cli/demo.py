@@ -60,7 +60,7 @@ async def _demo(folder: Path, listener: socket.socket, *, once: bool) -> None:
     address = f"http://{HOST}:{listener.getsockname()[1]}"
     async with embedded_server(folder) as sftp, Runtime(_config(sftp)) as runtime:
         print(f"An SFTP server on port {sftp.port} serves {folder}; sftpost is at {address}.\n")
-        server = Server(runtime)
+        server = Server(runtime, stop_on_sighup=True)
         serving = asyncio.create_task(server.serve([listener]))
         try:
             await _show_a_landing(f"{address}/v1/destinations/demo/batches", folder)

@@ -73,6 +73,8 @@ class SftpDestination(PoolSettings, SshSettings):
     """How many 1 MiB parts of one file upload at once."""
     rename: bool = True
     """False writes straight to the final name, for servers that cannot rename."""
+    if_unconfirmed: Literal["resend", "assumeLanded", "fail"] = "resend"
+    """What to do when a rename got no answer, and nothing on the server shows that it worked."""
     temp_directory: Text | None = None
     """A folder for temporary files, absolute or under directory; by default each file's own."""
     control_file: ControlFile | None = None
@@ -90,6 +92,13 @@ class SftpDestination(PoolSettings, SshSettings):
     def orphan_age(self) -> float:
         """Always far above the longest retry, so that no replica's live upload is taken."""
         return max(self.orphan_after_secs, 4 * (self.retry_for_secs + self.stall_after_secs))
+
+    @field_validator("if_unconfirmed")
+    @classmethod
+    def _has_a_rename_to_confirm(cls, choice: str, info: ValidationInfo) -> str:
+        if choice != "resend" and info.data.get("rename") is False:
+            raise ValueError("cannot be used with rename: false, where a retry always resends")
+        return choice
 
     @field_validator("temp_directory")
     @classmethod

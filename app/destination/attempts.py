@@ -3,14 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 
-from ..errors import UnfitError
+from ..errors import UnfitError, is_unconfirmed
 from ..receipts import Outcome, Receipt
 
 KEY_SECS = 3600.0
-ABANDONED_SECS = 600.0
 CAPACITY = 50_000
-"""How many landed attempts are remembered; each further file or reject counts as one more."""
+"""How many answers are kept for their keys; each further file or reject counts as one more."""
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +29,8 @@ class Attempts:
         self._clock = clock
         self._keyed: dict[Hashable, Attempt] = {}
         self._abandoned: dict[bytes, list[Attempt]] = {}
-        self._landed: OrderedDict[Attempt, None] = OrderedDict()
+        """By fingerprint, attempts without a key that have no caller and no outcome yet."""
+        self._answered: OrderedDict[Attempt, None] = OrderedDict()
         self._weight = 0
 
     def begin(self, fingerprint: bytes, key: Hashable | None) -> tuple[Attempt, bool]:
@@ -42,15 +43,19 @@ class Attempts:
         attempt = Attempt(fingerprint, key, Receipt())
         if key is not None:
             self._keyed[key] = attempt
-            self._keep_once_landed(attempt, KEY_SECS)
+            attempt.receipt.when_settled(partial(self._keep_answer, attempt))
         return attempt, True
 
     def hung_up(self, attempt: Attempt) -> None:
+        """Lets an equal batch without a key join the attempt, but only until that has landed.
+
+        After that, an equal batch may be a new event, such as a door that opens again.
+        """
         attempt.callers -= 1
         attempt.receipt.abandoned = not attempt.callers
         if attempt.key is None:
             self._abandoned.setdefault(attempt.fingerprint, []).append(attempt)
-            self._keep_once_landed(attempt, ABANDONED_SECS)
+            attempt.receipt.when_settled(lambda _: self._end_abandonment(attempt))
 
     def _by_key(self, key: Hashable, fingerprint: bytes) -> Attempt | None:
         attempt = self._keyed.get(key)
@@ -61,47 +66,40 @@ class Attempts:
         return attempt
 
     def _claim(self, fingerprint: bytes) -> Attempt | None:
-        for attempt in list(self._abandoned.get(fingerprint, ())):
-            if not self._has_expired(attempt):
-                self._forget(attempt)
-                return attempt
-        return None
+        if fingerprint not in self._abandoned:
+            return None
+        attempt = self._abandoned[fingerprint][0]
+        self._end_abandonment(attempt)
+        return attempt
 
-    def _keep_once_landed(self, attempt: Attempt, seconds: float) -> None:
-        def settled(outcome: Outcome) -> None:
-            claimed = attempt.key is None and attempt.callers
-            if outcome.error or claimed:
-                self._forget(attempt)
-            elif attempt not in self._landed:
-                attempt.expires = self._clock() + seconds
-                attempt.weight = max(1, len(outcome.files) + len(outcome.rejected))
-                self._landed[attempt] = None
-                self._weight += attempt.weight
-                self._evict()
+    def _end_abandonment(self, attempt: Attempt) -> None:
+        if attempt in (equal := self._abandoned.get(attempt.fingerprint, [])):
+            equal.remove(attempt)
+            if not equal:
+                del self._abandoned[attempt.fingerprint]
 
-        attempt.receipt.when_settled(settled)
-
-    def _evict(self) -> None:
-        while self._landed:
-            oldest = next(iter(self._landed))
+    def _keep_answer(self, attempt: Attempt, outcome: Outcome) -> None:
+        """A failure frees the key, unless a retry must not write the batch again."""
+        if outcome.error and not is_unconfirmed(outcome.error):
+            del self._keyed[attempt.key]
+            return
+        attempt.expires = self._clock() + KEY_SECS
+        attempt.weight = max(1, len(outcome.files) + len(outcome.rejected))
+        self._answered[attempt] = None
+        self._weight += attempt.weight
+        while self._answered:
+            oldest = next(iter(self._answered))
             if self._weight > CAPACITY:
                 self._forget(oldest)
             elif not self._has_expired(oldest):
                 return
 
     def _has_expired(self, attempt: Attempt) -> bool:
-        expired = attempt in self._landed and attempt.expires <= self._clock()
+        expired = attempt in self._answered and attempt.expires <= self._clock()
         if expired:
             self._forget(attempt)
         return expired
 
     def _forget(self, attempt: Attempt) -> None:
-        if attempt in self._landed:
-            del self._landed[attempt]
-            self._weight -= attempt.weight
-        if attempt.key is not None:
-            del self._keyed[attempt.key]
-        elif attempt in (equal := self._abandoned.get(attempt.fingerprint, [])):
-            equal.remove(attempt)
-            if not equal:
-                del self._abandoned[attempt.fingerprint]
+        del self._answered[attempt], self._keyed[attempt.key]
+        self._weight -= attempt.weight

@@ -6,7 +6,7 @@ from functools import partial
 
 from .. import logs, paths
 from ..config.destination import PoolSettings
-from ..errors import SftpostError, ShuttingDownError, TryLaterError
+from ..errors import NoRoomError, SftpostError, ShuttingDownError, TryLaterError
 from ..formats.output import Output
 from ..metrics import Reason
 from ..receipts import Outcome, Receipt
@@ -161,6 +161,8 @@ class Destination:
 
     def _add(self, batch: Prepared, lease: Lease, wishes: Wishes, receipt: Receipt) -> None:
         self._raise_if_stopped()
+        if receipt.abandoned and lease.waited:  # its retries are likely to be waiting for room too
+            raise NoRoomError("the caller hung up while the batch was waiting for room")
         if not batch.pieces:
             receipt.settle(Outcome(rejected=batch.rejected))
             return

@@ -79,7 +79,7 @@ class Health:
     def failed(self, error: RemoteError, path: str | None = None) -> None:
         """Notes a failed attempt to land the file at `path`, or else to connect."""
         # One file's or folder's refusal does not mean that the server is down.
-        if error.cause not in (Cause.PERMISSION, Cause.SERVER) or path is None:
+        if error.cause not in (Cause.PERMISSION, Cause.SERVER, Cause.UNCONFIRMED) or path is None:
             self.up = False
         self.last_error = Failure(time.time(), error.cause, str(error))
         self.metrics.failures[error.cause].inc()

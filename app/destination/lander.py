@@ -18,6 +18,8 @@ class Parcel:
     record_type: str = ""
     control_path: str | None = None
     """Of the control file that will follow it."""
+    resends: int = 0
+    """How often it was uploaded again though the partner may have had it already."""
     fate: Fate = Fate.ABSENT
     """Kept true by the lander at every moment, as a landing can be cancelled."""
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from ..errors import RefusedError, SftpostError
+from ..errors import RefusedError, SftpostError, is_unconfirmed
 from ..receipts import FileShare, Outcome, Receipt
 
 
@@ -71,7 +71,8 @@ class Ledger:
             entry.accounts[share.account] = entry.accounts.get(share.account, 0) + share.count
         for account, count in entry.accounts.items():
             account.outstanding -= count
-            account.error = account.error or error
+            if account.error is None or is_unconfirmed(error):
+                account.error = error
             account.files.append((entry, count))
         self._conclude_all(entry)
 

@@ -9,7 +9,7 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from ..config.destination import SftpDestination
-from ..errors import Cause, RemoteError, SftpostError
+from ..errors import Cause, RemoteError, SftpostError, is_unconfirmed
 from ..remote import ssh
 from ..remote.link import Link
 from ..remote.sftp import SftpSession
@@ -17,9 +17,10 @@ from ..threads import Offload
 from .control_file import control_parcel
 from .health import Health
 from .lander import Parcel
-from .landing import Landing, RenamedLanding
+from .landing import Landing
 from .ledger import Fate
 from .orphans import Orphans
+from .renamed_landing import RenamedLanding, UnconfirmedError
 from .retrying import Retrier
 from .site import Site
 from .sweep import sweep
@@ -66,12 +67,18 @@ class SftpLander:
         async with self._turn_at_name(parcel):
             try:
                 await self._land_with_control_file(parcel)
+            except UnconfirmedError:
+                raise
             except RemoteError as error:
                 # A caller's own name may be what was refused, which says nothing of its folder.
                 refused = error.cause in (Cause.PERMISSION, Cause.SERVER) and not parcel.named
                 if refused and self._link.current:
                     self._remember_bad_folder(parcel.path, error)
                 raise
+            finally:
+                self._health.metrics.possible_duplicates.inc(
+                    parcel.resends * parcel.content.records
+                )
         self._health.trust(parcel.path)
 
     async def delete(self, path: str) -> bool | None:
@@ -132,6 +139,7 @@ class SftpLander:
             try:
                 await self._land_one(control)
             finally:
+                parcel.resends += control.resends  # a second trigger can load the data twice
                 if control.fate is not Fate.ABSENT:
                     parcel.fate = Fate.KEPT  # the partner may already be loading it
 
@@ -146,8 +154,13 @@ class SftpLander:
         landing = kind(parcel, self._site, self._orphans)
         try:
             await self._retrier.run(parcel.path, partial(self._attempt, landing))
-        except SftpostError:
+        except SftpostError as error:
             await landing.give_up(self._link.current)
+            in_doubt = parcel.fate is Fate.UNKNOWN and not is_unconfirmed(error)
+            if in_doubt and self._settings.if_unconfirmed == "fail":
+                unconfirmed = UnconfirmedError(self._site, parcel.path, f"given up after: {error}")
+                self._health.failed(unconfirmed, parcel.path)
+                raise unconfirmed from None
             raise
         except asyncio.CancelledError:
             await landing.give_up(None)

@@ -3,12 +3,12 @@
 import posixpath
 import re
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from .. import paths
 from ..config.destination import SftpDestination
 from ..errors import Cause, RemoteError
-from ..remote.base import DeniedError, Kind, MissingError
+from ..remote.base import DeniedError, Entry, Kind, MissingError
 from ..remote.sftp import SftpSession
 
 T = TypeVar("T")
@@ -69,13 +69,19 @@ class Site:
 
     async def exists(self, session: SftpSession, path: str) -> bool | None:
         """None if the server will not say."""
+        entry = await self.examine(session, path)
+        return None if entry is None else bool(entry)
+
+    async def examine(self, session: SftpSession, path: str) -> Entry | Literal[False] | None:
+        """False if there is no such file, and None if the server will not say."""
         folder, name = posixpath.split(self.remote(path))
 
-        async def by_stat() -> bool:
-            return bool(await session.stat(self.remote(path)))
+        async def by_stat() -> Entry | Literal[False]:
+            return await session.stat(self.remote(path))
 
-        async def by_listing() -> bool:
-            return any([True async for entry in session.list(folder) if entry.name == name])
+        async def by_listing() -> Entry | Literal[False]:
+            found = [entry async for entry in session.list(folder) if entry.name == name]
+            return found[0] if found else False
 
         for look in (by_stat, by_listing):
             try:

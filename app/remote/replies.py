@@ -8,6 +8,8 @@ from http import HTTPStatus
 
 import msgspec
 
+from ..errors import Cause
+
 LONGEST_RETRY_AFTER = 3600.0
 
 
@@ -50,6 +52,8 @@ class Reply:
     @property
     def may_pass(self) -> bool:
         """Whether the same request may succeed later with nobody's help."""
+        if self.verdict.cause == Cause.UNCONFIRMED:
+            return False
         return self.status in (408, 425, 429) or (self.status >= 500 and self.status != 501)
 
     @property

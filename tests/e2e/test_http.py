@@ -1,20 +1,24 @@
 """The HTTP connection itself, spoken to over a plain socket."""
 
+import gzip
 import http.client
 import json
 import socket
 import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
 from tests.support.crowd import MIB, head, memory, peak_memory
-from tests.support.files import landed_records
+from tests.support.files import landed_records, read_records
 from tests.support.imitation import Imitation
 from tests.support.programs import LOOPBACK, wait_until
-from tests.support.service import Service
+from tests.support.service import Service, ndjson
 
 RECORD = b'{"id":1}\n'
+CHUNKED = b"Transfer-Encoding: chunked"
 HEALTH = b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n"
 
 
@@ -23,6 +27,7 @@ def service():
     with Imitation() as server:
         destination = {"id": "partner", **server.settings(holdSecs=0)}
         with Service({"destinations": [destination], "maxBodyBytes": MIB}) as service:
+            service.inbox = server.directory
             yield service
             assert '"level": "error"' not in service.logs
 
@@ -200,7 +205,86 @@ def test_a_resend_after_a_hang_up_joins_the_first_attempt(openssh, serve, record
         connection.sendall(head(len(body)) + body)
         wait_until(lambda: service.metric("sftpost_open_files"))
     wait_until(lambda: not service.metric("sftpost_held_requests"))
-    service.post([{"id": 2}]).raise_for_status()
 
-    assert service.post(body).json()["records"] == records
-    assert len(landed_records(openssh.directory)) == records + 1
+    held = service.metric("sftpost_buffer_bytes")
+    with (
+        socket.create_connection((LOOPBACK, service.port), timeout=60) as connection,
+        connection.makefile("rb") as answers,
+    ):
+        connection.sendall(head(len(body)) + body[:-1])
+        wait_until(lambda: service.metric("sftpost_buffer_bytes") > held)
+        connection.sendall(body[-1:])
+        wait_until(lambda: service.metric("sftpost_buffer_bytes") == held)
+        service.terminate(wait=False)  # which ends the first attempt's hold
+        assert Wire(connection, answers).answer()[1]["records"] == records
+    assert len(landed_records(openssh.directory)) == records
+
+
+@pytest.mark.parametrize("size", [100, 3 * MIB])
+def test_callers_that_time_out_while_the_buffer_is_full_leave_no_copies(imitation, serve, size):
+    service = serve(imitation, bufferBytes=4 * MIB, compression="none", stallAfterSecs=120)
+    write, body = imitation.hold("write"), ndjson([{"retried": "x" * size}])
+
+    def time_out(expected):
+        with socket.create_connection((LOOPBACK, service.port)) as connection:
+            connection.sendall(head(len(body)) + body)
+            wait_until(lambda: service.metric("sftpost_held_requests") >= expected)
+
+    with ThreadPoolExecutor(5) as threads:
+        filling = threads.submit(service.post, [{"filling": "x" * (4 * MIB - 300)}])
+        write.wait()
+        for expected in (2, 3, 4):
+            threads.submit(time_out, expected)
+            wait_until(lambda count=expected: service.metric("sftpost_held_requests") == count)
+        last = threads.submit(service.post, body)
+        wait_until(lambda: service.metric("sftpost_held_requests") == 5)
+        write.release()
+        assert filling.result().status_code == last.result().status_code == 200
+    wait_until(lambda: not service.metric("sftpost_held_requests"))
+    assert sum("retried" in record for record in landed_records(imitation.directory)) == 1
+
+
+def test_a_post_without_a_length_is_not_an_empty_batch(wire):
+    wire.send(b"POST /v1/destinations/partner/batches HTTP/1.1\r\nHost: x\r\n\r\n")
+    status, problem = wire.answer()
+    assert (status, problem["cause"]) == (411, "length_required")
+
+
+def post_chunked(wire, body, *lines):
+    start = b"POST /v1/destinations/partner/batches HTTP/1.1\r\nContent-Type: text/plain\r\n"
+    headers = b"".join(line + b"\r\n" for line in lines)
+    wire.send(b"%b%b\r\n%x\r\n%b\r\n0\r\n\r\n" % (start, headers, len(body), body))
+    return wire.answer()
+
+
+@pytest.mark.parametrize(
+    ("lines", "steps"),
+    [
+        ([b"Transfer-Encoding: gzip, chunked"], [gzip]),
+        ([b"Transfer-Encoding: GZIP", b"Transfer-Encoding: chunked"], [gzip]),
+        ([b"Transfer-Encoding: gzip,chunked", b"Content-Encoding: deflate"], [zlib, gzip]),
+        ([CHUNKED, b"Content-Encoding: gzip", b"Content-Encoding: identity"], [gzip]),
+        ([CHUNKED, b"Content-Encoding: gzip, deflate"], [gzip, zlib]),
+    ],
+)
+def test_every_coding_that_the_headers_name_is_undone(service, wire, lines, steps):
+    body = b"one\ntwo\n"
+    for step in steps:
+        body = step.compress(body)
+    (file,) = post_chunked(wire, body, *lines)[1]["files"]
+    assert read_records(service.inbox / file["path"]) == [{"_raw": "one"}, {"_raw": "two"}]
+
+
+@pytest.mark.parametrize(
+    ("lines", "status", "words"),
+    [
+        ([b"Transfer-Encoding: compress, chunked"], 415, "Transfer-Encoding 'compress'"),
+        ([CHUNKED, b"Content-Encoding: gzip, gzip, gzip"], 415, "more than 2 times"),
+        ([CHUNKED, b"Content-Type: text/csv"], 400, "Content-Type is given twice"),
+        ([CHUNKED, b"X-Destination-Prefix: a", b"X-Destination-Prefix: b"], 400, "given twice"),
+    ],
+)
+def test_headers_that_cannot_all_be_obeyed_are_refused(wire, lines, status, words):
+    answered, problem = post_chunked(wire, b"one\n", *lines)
+    assert answered == status
+    assert words in problem["detail"]

@@ -53,50 +53,6 @@ async def test_each_upload_of_a_file_has_its_own_temporary_name():
         assert (list(world.server.files), world.records()) == (reply.paths(), ONE)
 
 
-@pytest.mark.parametrize("kind", ["cut", "freeze"])
-@pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("forbidden", [set(), UPLOAD_ONLY])
-@on_virtual_time
-async def test_a_rename_whose_answer_was_lost_is_sent_again_without_a_new_upload(
-    kind, when, forbidden
-):
-    async with World() as world:
-        world.server.forbidden = forbidden
-        world.server.inject("rename", kind, when)
-        request = world.start(ONE)
-        while not request.done():
-            await asyncio.sleep(0.01)
-            world.server.collect()
-        assert (request.result().status, world.records()) == (200, ONE)
-        assert (world.server.count("open"), world.server.count("rename")) == (1, 2)
-        assert world.metric("retries_total") == 1
-        assert world.metric("possible_duplicate_records_total") == 0
-
-
-@on_virtual_time
-async def test_a_file_whose_rename_is_never_answered_is_listed_as_unconfirmed():
-    async with World() as world:
-        await asyncio.sleep(1)
-        world.server.reachable = False
-        world.server.inject("rename", "cut", "after")
-        reply = await world.post(ONE)
-        assert (reply.status, reply.paths("unconfirmed")) == (503, list(world.server.visible()))
-        assert world.metric("possible_duplicate_records_total") == 1
-
-
-@pytest.mark.parametrize("prefix", ["", "a/"])
-@on_virtual_time
-async def test_a_lost_rename_out_of_a_folder_that_we_may_not_look_into_is_unconfirmed(prefix):
-    async with World(tempDirectory="staging", prefix=prefix) as world:
-        world.server.forbidden = UPLOAD_ONLY
-        await world.post(ONE)
-        world.server.inject("rename", "cut", "after")
-        reply = await world.post(ONE)
-        assert (reply.status, reply.paths("unconfirmed")) == (503, list(world.server.files)[1:])
-        assert "It may have landed" in reply.body["detail"]
-        assert world.metric("destination_up") == 1
-
-
 @on_virtual_time
 async def test_a_temporary_file_that_vanishes_before_its_rename_is_not_acknowledged():
     async with World() as world:
@@ -112,6 +68,7 @@ async def test_a_temporary_file_that_vanishes_before_its_rename_is_not_acknowled
 @on_virtual_time
 async def test_three_refused_renames_are_final_only_if_none_ever_succeeded(has_renamed, status):
     async with World() as world:
+        world.server.offers_posix_rename = False
         if has_renamed:
             await world.post(ONE)
         world.server.inject("rename", "fail", times=3)

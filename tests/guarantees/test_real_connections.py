@@ -1,8 +1,13 @@
 """The guarantees in the real process over real SSH, and faults that similar tools have shipped."""
 
+import ctypes
+import os
 import random
+import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import asyncssh
 import pytest
 
 from tests.support.files import all_files, landed_records, temporary_files, visible_files
@@ -10,6 +15,7 @@ from tests.support.openssh import OpenSSH
 from tests.support.programs import wait_until
 
 ONE = [{"n": 1}]
+IN_MOVED_TO = 0x80
 
 
 def noise(count, size):
@@ -62,6 +68,62 @@ def test_a_rename_whose_answer_is_lost_lands_the_file_once(imitation, serve, whe
     assert service.post(ONE).status_code == 200
     assert (landed_records(imitation.directory), len(imitation.calls_to("open"))) == (ONE, 1)
     assert service.metric("sftpost_retries_total", reason="connection") == 1
+
+
+def test_a_lost_rename_is_not_acknowledged_when_the_directory_has_gone(imitation, serve):
+    service = serve(imitation, prefix="")
+    imitation.on("rename", lambda _: imitation.directory.rename(imitation.home / "unmounted"))
+    imitation.drop("rename")
+    problem = service.post(ONE).json()
+    assert (problem["status"], len(problem["unconfirmed"])) == (503, 1)
+
+
+def test_a_file_that_the_server_discards_with_its_session_is_resent(imitation, serve):
+    service = serve(imitation, prefix="")
+    imitation.on("rename", lambda call: imitation.local_path(call.path).unlink())
+    imitation.drop("rename")
+    (file,) = service.post(ONE).json()["files"]
+    assert all_files(imitation.directory) == [imitation.directory / file["path"]]
+    assert landed_records(imitation.directory) == ONE
+    assert service.metric("sftpost_possible_duplicate_records_total") == 1
+
+
+def test_a_file_under_both_of_its_names_is_read_back(imitation, serve):
+    def link(call):
+        imitation.local_path(call.target).hardlink_to(imitation.local_path(call.path))
+
+    service, records = serve(imitation, prefix="", filePerBatch=True), noise(700, 1000)
+    imitation.on("rename", link)
+    imitation.drop("rename")
+    assert service.post(records, headers={"X-File-Name": "pay.ndjson"}).status_code == 200
+    assert all_files(imitation.directory) == [imitation.directory / "pay.ndjson"]
+    assert len(imitation.calls_to("read")) > 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
+def test_a_partner_that_watches_with_inotify_sees_each_file_move_in(openssh, serve):
+    service, libc = serve(openssh, prefix="", controlFile={}), ctypes.CDLL(None)
+    with os.fdopen(libc.inotify_init1(os.O_NONBLOCK), "rb", buffering=0) as events:
+        libc.inotify_add_watch(events.fileno(), bytes(openssh.directory), IN_MOVED_TO)
+        (file,) = service.post(ONE).json()["files"]
+        names = re.findall(rb"[0-9a-f]{32}[.a-z]+", events.read(4096) or b"")
+    assert list(map(bytes.decode, names)) == [file["path"], f"{file['path']}.ctl"]
+
+
+@pytest.mark.parametrize("status", [asyncssh.FX_FAILURE, asyncssh.FX_PERMISSION_DENIED])
+def test_a_server_that_announces_posix_rename_and_refuses_it_gets_the_plain_one(
+    imitation, serve, status
+):
+    service = serve(imitation, prefix="", retryForSecs=0)
+    refusals = imitation.fail("rename", status, times=None, where=lambda call: call.posix)
+    assert [service.post(ONE).status_code for _ in range(5)] == [200] * 5
+    assert (landed_records(imitation.directory), len(refusals.calls)) == (ONE * 5, 3)
+
+
+def test_a_callers_name_never_gets_the_rename_that_replaces(imitation, serve):
+    service = serve(imitation, filePerBatch=True, controlFile={})
+    assert service.post(ONE, headers={"X-File-Name": "pay"}).status_code == 200
+    assert [call.posix for call in imitation.calls_to("rename")] == [False, False]
 
 
 def test_a_server_that_dies_midway_leaves_no_caller_hanging(imitation, serve):

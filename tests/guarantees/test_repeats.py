@@ -6,7 +6,7 @@ import pytest
 
 from app.destination import attempts
 from tests.guarantees.simulation.virtual_time import on_virtual_time
-from tests.guarantees.simulation.world import World
+from tests.guarantees.simulation.world import World, under
 
 ONE = [{"n": 1}]
 TOKENS = {"tokens": [{"name": "a", "token": "A"}, {"name": "b", "token": "B"}]}
@@ -89,14 +89,58 @@ async def test_a_hang_up_before_the_end_of_the_body_writes_nothing():
         assert not world.server.files
 
 
-@pytest.mark.parametrize(("seconds", "copies"), [(0, 1), (590, 1), (610, 2)])
+@pytest.mark.parametrize(("seconds", "copies"), [(0, 1), (2, 1), (3, 2)])
 @on_virtual_time
-async def test_an_equal_batch_claims_an_abandoned_attempt_for_ten_minutes(seconds, copies):
-    async with World() as world:
+async def test_an_equal_batch_joins_an_abandoned_attempt_only_until_that_has_landed(
+    seconds, copies
+):
+    async with World(holdSecs=3) as world:
         await hang_up(world)
         await asyncio.sleep(seconds)
         assert (await world.post(ONE)).status == 200
         assert world.records() == ONE * copies
+
+
+@on_virtual_time
+async def test_an_event_that_happens_again_is_written_again():
+    opened, closed = [{"door": "open"}], [{"door": "closed"}]
+    async with World() as world:
+        await world.post(opened, wait=None, hang_up_after=0.5)
+        assert [(await world.post(event)).status for event in (closed, opened)] == [200, 200]
+        assert world.records() == opened + closed + opened
+
+
+@pytest.mark.parametrize("records", [1, 20], ids=["to read the body", "for what it grows into"])
+@pytest.mark.parametrize("key", [None, "k"])
+@on_virtual_time
+async def test_callers_that_hang_up_while_waiting_for_room_leave_no_copies(key, records):
+    batch = [under(f"{n}-", n=n) for n in range(records)]
+    async with World(shrink={"buffer_bytes": 10_000}) as world:
+        world.server.inject("write", "slow", seconds=10)
+        filling = world.start([{"text": "x" * (9_720 if records == 1 else 5_000)}])
+        await asyncio.sleep(1)
+        tries = []
+        for timeout in (1, 1, 1, None):
+            tries.append(world.start(batch, hang_up_after=timeout, idempotency_key=key))
+            await asyncio.sleep(1.5)
+        assert not world.server.visible()
+        replies = await asyncio.gather(filling, *tries)
+        assert [reply.status for reply in replies] == [200, None, None, None, 200]
+        assert sorted(record["n"] for record in world.records()[1:]) == list(range(records))
+
+
+@on_virtual_time
+async def test_a_retry_joins_an_abandoned_attempt_that_still_waits_for_a_thread():
+    batch = [{"text": "x" * 2**20}]
+    async with World() as world:
+        world.destination.turn = asyncio.Semaphore(0)
+        tries = []
+        for timeout in (1, 1, 1, None):
+            tries.append(world.start(batch, hang_up_after=timeout))
+            await asyncio.sleep(1.5)
+        world.destination.turn.release()
+        assert [reply.status for reply in await asyncio.gather(*tries)] == [None, None, None, 200]
+        assert world.records() == batch
 
 
 @on_virtual_time

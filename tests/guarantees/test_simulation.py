@@ -5,20 +5,21 @@ from contextlib import suppress
 
 import pytest
 
-from app.destination.landing import RenamedLanding
+from app.destination.renamed_landing import RenamedLanding
 from app.errors import RemoteError
 from app.remote.sftp import SftpSession
-from tests.guarantees.simulation.every_step import LAYOUTS, schedules
+from tests.guarantees.simulation.every_step import LAYOUTS, SERVERS, schedules
 from tests.guarantees.simulation.run import play
 from tests.guarantees.simulation.schedule import random_schedule
 
 QUICK_SHARE = range(400)
 
 
+@pytest.mark.parametrize("server", SERVERS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_promises_hold_with_each_fault_at_each_step(layout):
+def test_the_promises_hold_with_each_fault_at_each_step(layout, server):
     struck = set()
-    for schedule in schedules(layout):
+    for schedule in schedules(layout, server):
         print(schedule)
         replies = play(schedule).replies
         (fault,) = schedule.faults
@@ -65,6 +66,7 @@ def test_it_notices_an_answer_before_the_rename(monkeypatch):
 
     async def do_not_wait(*args):
         unfinished.append(asyncio.create_task(later(*args)))
+        return True
 
     monkeypatch.setattr(RenamedLanding, "_rename", do_not_wait)
     assert find_a_broken_promise("acknowledged, but not under its final name")
@@ -75,13 +77,25 @@ def test_it_notices_a_second_upload_after_a_lost_answer(monkeypatch):
 
     async def start_afresh(landing, *args):
         try:
-            await rename(landing, *args)
+            return await rename(landing, *args)
         except RemoteError as error:
-            landing._whole = not error.unanswered
+            if error.unanswered:
+                landing._uploaded_on = None
             raise
 
     monkeypatch.setattr(RenamedLanding, "_rename", start_afresh)
     assert find_a_broken_promise("a file landed twice")
+
+
+@pytest.mark.parametrize("server", ["discarding", "remounting"])
+def test_it_notices_a_missing_temporary_file_taken_for_proof(monkeypatch, server):
+    def play_all():
+        for schedule in schedules("default", server):
+            play(schedule)
+
+    monkeypatch.setattr(RenamedLanding, "_decide_without_evidence", lambda *_, **__: True)
+    with pytest.raises(AssertionError, match=r"not under its final name|never there"):
+        play_all()
 
 
 def test_it_notices_an_ignored_failure_to_close(monkeypatch):

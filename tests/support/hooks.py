@@ -23,6 +23,7 @@ class Call:
     operation: str
     path: str
     target: str | None = None  # of a rename
+    posix: bool = False  # whether that rename is posix-rename
     flags: int | None = None  # of an open: asyncssh.FXF_*
     offset: int | None = None
     size: int | None = None

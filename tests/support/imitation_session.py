@@ -115,7 +115,7 @@ class _Files(asyncssh.SFTPServer):
             rename(oldpath, newpath)
 
     async def posix_rename(self, oldpath, newpath):
-        async with self._call("rename", oldpath, target=os.fsdecode(newpath)):
+        async with self._call("rename", oldpath, target=os.fsdecode(newpath), posix=True):
             super().posix_rename(oldpath, newpath)
 
     async def mkdir(self, path, attrs):

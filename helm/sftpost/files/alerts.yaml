@@ -38,7 +38,7 @@ groups:
       - alert: SftpostDestinationRefuses
         expr: |
           sum by (namespace, job, destination, cause) (
-            increase(sftpost_failures_total{job=~"sftpost(-sources)?", cause=~"host_key|sign_in|permission|no_directory"}[20m])
+            increase(sftpost_failures_total{job=~"sftpost(-sources)?", cause=~"host_key|sign_in|permission|no_directory|unconfirmed"}[20m])
           ) > 0
         labels: {severity: warning}
         annotations:

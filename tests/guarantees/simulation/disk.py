@@ -36,6 +36,7 @@ class Disk:
         self.read_only = set()
         self.rename_overwrites = False
         self.clock_offset = 0
+        self.directory_missing_until = 0
         self.appeared = []  # (path, file, whether closed, whether synced) for each visible name
         self.collected = {}
         self.removed = []
@@ -56,6 +57,12 @@ class Disk:
         for path in self.visible():
             self.collected[path] = self.files.pop(path)
 
+    def discard(self, uploads):
+        """Deletes those of the files that still have a hidden name."""
+        for path in self.hidden():
+            if self.files[path] in uploads:
+                del self.files[path]
+
     def plant(self, path, data=b"", age=0):
         """Makes a file and its folders behind the product's back."""
         folder = path
@@ -64,6 +71,7 @@ class Disk:
         self.files[path] = File(self._now() - age, bytearray(data), synced=True, closed=True)
 
     def mkdir(self, path):
+        self._check_reachable(path)
         if path in self.folders or path in self.files:
             raise asyncssh.SFTPFailure("Failure")
         self._check_writable(path)
@@ -84,13 +92,17 @@ class Disk:
         file.data[offset : offset + len(data)] = data
         file.modified = self._now()
 
-    def rename(self, old, new):
-        self._find(old)
+    def open_to_read(self, path):
+        return self._find(path)
+
+    def rename(self, old, new, *, posix=False):
+        file = self._find(old)
         self._check_writable(new)
         if new in self.files:
-            if not self.rename_overwrites:
+            if not (posix or self.rename_overwrites):
                 raise asyncssh.SFTPFailure("Failure")
-            self.replaced.append(new)
+            if self.files[new].data != file.data:
+                self.replaced.append(new)
         self._put(new, self.files.pop(old))
 
     def remove(self, path):
@@ -98,6 +110,7 @@ class Disk:
         del self.files[path]
 
     def stat(self, path):
+        self._check_reachable(path)
         if path in self.folders:
             return asyncssh.SFTPAttrs(asyncssh.FILEXFER_TYPE_DIRECTORY, mtime=self.folders[path])
         file = self._find(path)
@@ -118,12 +131,18 @@ class Disk:
             self.appeared.append((path, file, file.closed, file.synced))
         return file
 
+    def _check_reachable(self, path):
+        if now() < self.directory_missing_until and f"{path}/".startswith(f"{DIRECTORY}/"):
+            raise asyncssh.SFTPNoSuchFile("No such file")
+
     def _find(self, path):
+        self._check_reachable(path)
         if path not in self.files:
             raise asyncssh.SFTPNoSuchFile("No such file")
         return self.files[path]
 
     def _check_writable(self, path):
+        self._check_reachable(path)
         folder = posixpath.dirname(path)
         if folder not in self.folders:
             raise asyncssh.SFTPNoSuchFile("No such file")

@@ -7,6 +7,7 @@ import posixpath
 from collections import Counter, defaultdict
 from contextvars import ContextVar
 
+from app.errors import is_unconfirmed
 from tests.guarantees.simulation.disk import DIRECTORY, is_hidden
 from tests.guarantees.simulation.world import API_KEY, PASSWORD, SECRETS
 
@@ -21,10 +22,14 @@ class Referee:
         self.replies = []
         self._acknowledged = set()  # of files
         self._receipts = defaultdict(list)  # by batch, also of attempts that nobody waits for
+        self._not_joined = []  # batches that were accepted while an attempt was in progress
         accept = world.destination.accept
 
         def noting(decode, size, lease, wishes, receipt, **options):
-            self._receipts[self.sender.get()].append(receipt)
+            earlier = self._receipts[self.sender.get()]
+            if any(not each.outcome for each in earlier):
+                self._not_joined.append(self.sender.get())
+            earlier.append(receipt)
             return accept(decode, size, lease, wishes, receipt, **options)
 
         world.destination.accept = noting
@@ -51,7 +56,9 @@ class Referee:
         assert self.world.destination.budget.used == 0, "the buffer did not return to zero"
 
     def check_that_it_has_recovered(self):
-        if not self.server.connections[-1].is_closed():
+        # Only the next file finds out that a missing directory is back.
+        lacked_directory = self.world.metric("failures_total", cause="no_directory")
+        if not (self.server.connections[-1].is_closed() or lacked_directory):
             assert self.world.metric("destination_up") == 1, "connected, but reported as down"
 
     def check_that_nothing_is_left(self):
@@ -71,9 +78,12 @@ class Referee:
         if self.settings.rename:
             self._check_all_that_appeared()
             self._check_that_every_copy_was_declared()
-        for receipts in self._receipts.values():
-            successes = sum(not receipt.outcome.error for receipt in receipts)
-            assert successes <= 1, "a resent batch landed again"
+        assert not self._not_joined, "a resent batch did not join its attempt in progress"
+        for batch, receipts in self._receipts.items():
+            if "idempotency_key" in self.schedule.callers[batch].options:
+                errors = [receipt.outcome.error for receipt in receipts[:-1]]
+                assert all(errors), "a resent batch landed again"
+                assert not any(map(is_unconfirmed, errors)), "an unconfirmed batch was resent"
 
     def check_metrics(self):
         metric = self.world.metrics()
@@ -85,7 +95,7 @@ class Referee:
         assert metric("batches_total", outcome="failed") == answered[503]
         assert metric("batches_total", outcome="no_room") == answered[429]
         assert metric("held_requests") == metric("open_files") == metric("buffer_bytes") == 0
-        assert metric("files_landed_total") <= len(self.server.appeared)
+        assert metric("files_landed_total") <= len(self.server.appeared), "counted, but never there"
         acknowledged = sum(len(self._read(file)) for file in self._acknowledged)
         assert metric("records_landed_total") >= acknowledged
         self._check_trouble_metrics(metric)
@@ -93,7 +103,9 @@ class Referee:
             assert (metric("destination_up"), metric("stalled")) == (1, 0)
             assert self.server.forbidden or metric("orphaned_temp_files") == 0
         if self.settings.rename:
-            copies = Counter(self._ids(self.server.delivered()))
+            removed = {file for _, file in self.server.removed}
+            stayed = [{at: file} for at, file, *_ in self.server.appeared if file not in removed]
+            copies = Counter(record for file in stayed for record in self._ids(file))
             surplus = copies.total() - len(copies)
             assert metric("possible_duplicate_records_total") >= surplus
         told = str([self.world.logs, self.replies])
@@ -118,10 +130,17 @@ class Referee:
             all(fault.kind in ("cut", "exit") for fault in schedule.faults)
             and sum(fault.times for fault in breaks) <= 3
             and all(event != "go_down" for _, event in schedule.events)
-            and not (server.forbidden or server.read_only)
+            and not (server.forbidden or server.read_only or server.loses_directory_for)
+            and not (self.settings.if_unconfirmed == "fail" and self._can_lack_evidence())
             and schedule.shutdown_at is None
             and self.settings.retry_for_secs >= 30
         )
+
+    def _can_lack_evidence(self):
+        """Whether a file can be under neither of its names after a rename that got no answer."""
+        server = self.server
+        collects = any(event == "collect" for _, event in self.schedule.events)
+        return collects or server.forbidden or server.discards_uploads or server.loses_directory_for
 
     def _check_acknowledged(self, records, reply):
         found = []
@@ -182,8 +201,9 @@ class Referee:
             else:
                 digests[hashlib.sha256(file.data).hexdigest()] = file
                 landings.update(self._ids({path: file}))
+        may_resend = self.settings.if_unconfirmed == "resend" and self._can_lack_evidence()
         for (batch, _), count in landings.items():
-            assert count <= len(self._receipts[batch]), "a file landed twice"
+            assert may_resend or count <= len(self._receipts[batch]), "a file landed twice"
 
     def _check_that_every_copy_was_declared(self):
         for path, file in self.server.delivered().items():

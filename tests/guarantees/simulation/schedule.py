@@ -54,6 +54,10 @@ def random_schedule(seed):
     settings, server = _settings(dice), _server(dice)
     if settings.get("rename") is False or "stat" in server["forbidden"]:
         server["rename_overwrites"] = False
+    if settings.get("ifUnconfirmed") == "assumeLanded":  # which these servers would defeat
+        server |= {"discards_uploads": False, "loses_directory_for": 0}
+    if server["loses_directory_for"]:  # a name can seem free, and be back at the rename
+        server["rename_overwrites"] = False
     faults = [_fault(dice) for _ in range(dice.choice([0, 1, 1, 2, 3, 5, 8]))]
     if settings.get("rename") is False or settings.get("filePerBatch"):
         for fault in faults:  # a final name is used again, so late calls of others could hit it
@@ -91,6 +95,8 @@ def _settings(dice):
     settings |= dice.choice(
         [{}, {}, {}, {"tempDirectory": "staging"}, {"tempDirectory": "/tmp"}, {"rename": False}]
     )
+    if settings.get("rename", True):
+        settings["ifUnconfirmed"] = dice.choice(["resend", "resend", "fail", "assumeLanded"])
     if dice.random() < 0.3:
         folder = dice.choice([None, "control"])
         settings["controlFile"] = {"directory": folder, "lines": CONTROL_LINES}
@@ -103,9 +109,12 @@ def _server(dice):
     return {
         "offers_sync": dice.random() < 0.7,
         "rename_overwrites": dice.random() < 0.3,
+        "offers_posix_rename": dice.random() < 0.5,
+        "discards_uploads": dice.random() < 0.25,
+        "loses_directory_for": dice.choice([0, 0, 0, 0, 0.3, 5]),
         "max_write": dice.choice([500, 32_768]),
         "latency": dice.choice([0.001, 0.005, 0.05]),
-        "forbidden": {"stat", "list", "remove"} if dice.random() < 0.15 else set(),
+        "forbidden": {"stat", "list", "read", "remove"} if dice.random() < 0.15 else set(),
         "read_only": {f"{DIRECTORY}/c"} if dice.random() < 0.15 else set(),
     }
 

@@ -56,6 +56,9 @@ class Server(Disk):
         self.faults = []
         self.forbidden = set()  # operations that the account may not use
         self.offers_sync = True
+        self.offers_posix_rename = True
+        self.discards_uploads = False  # whether a session's hidden files go when it breaks
+        self.loses_directory_for = 0  # seconds after a session breaks, as when a disk is remounted
         self.max_write = 32_768
         self.latency = 0.002
         self.bytes_per_second = math.inf
@@ -124,6 +127,7 @@ class _Connection:
 
     def __init__(self, server, stall_after):
         self.serving = True
+        self.uploads = set()
         self._server = server
         self._stall_after = stall_after
         self._loop = asyncio.get_running_loop()
@@ -199,6 +203,10 @@ class _Connection:
             self.end()
 
     def _stop_serving(self):
+        if self.serving:
+            self._server.directory_missing_until = now() + self._server.loses_directory_for
+            if self._server.discards_uploads:
+                self._server.discard(self.uploads)
         self.serving = False
         requests, self._queue = self._queue, deque()
         for request in requests:
@@ -225,7 +233,13 @@ class _Client:
         return self._connection.request(operation, paths[-1], act)
 
     async def open(self, path, mode, **_):
+        if "r" in mode:
+            act = partial(self._server.open_to_read, posixpath.normpath(path))
+            return _Reader(
+                self._connection, path, await self._connection.request("read", path, act)
+            )
         file = await self._ask("open", path, exclusive="x" in mode)
+        self._connection.uploads.add(file)
         return _Handle(self._server, self._connection, path, file)
 
     async def mkdir(self, path):
@@ -233,6 +247,11 @@ class _Client:
 
     async def rename(self, old, new):
         await self._ask("rename", old, new)
+
+    async def posix_rename(self, old, new):
+        if not self._server.offers_posix_rename:
+            raise asyncssh.SFTPOpUnsupported("POSIX rename not supported by server")
+        await self._ask("rename", old, new, posix=True)
 
     async def remove(self, path):
         await self._ask("remove", path)
@@ -243,6 +262,18 @@ class _Client:
     async def scandir(self, folder):
         for name in await self._ask("list", folder):
             yield name
+
+
+class _Reader:
+    def __init__(self, connection, path, file):
+        self._request = partial(connection.request, "read", path)
+        self._file = file
+
+    async def read(self, size, offset):
+        return await self._request(lambda: bytes(self._file.data[offset : offset + size]))
+
+    async def close(self):
+        await self._request(lambda: None)
 
 
 class _Handle:
