@@ -16,7 +16,7 @@ from ..client.spans import Spans
 from ..client.tally import Account, Tally
 from ..config.web import check_header_value, check_url
 from ..decoding.csv_dialect import DELIMITERS, check_delimiter, delimiter_name
-from ..decoding.text_window import is_utf8
+from ..decoding.text_input import codec_name
 from ..errors import ConfigError, SftpostError
 
 T = TypeVar("T")
@@ -63,10 +63,11 @@ def _add_landing(add: Callable[..., object]) -> None:
 def _add_reading(add: Callable[..., object]) -> None:
     add("--format", choices=FORMATS, help="default: by the file's name; json for standard input")
     add("--unpack", choices=[*PACKINGS.values(), "none"], help="default: by the file's name")
-    add("--charset", type=_checked(_charset), help="default utf-8")
+    add("--charset", type=_checked(codec_name), help="default utf-8")
     add("--delimiter", type=_checked(_delimiter), help=f"or one of {', '.join(DELIMITERS)}")
     add("--no-header", action="store_true", help="the first CSV row is a record")
     add("--no-quotes", action="store_true", help="quotes in CSV are ordinary characters")
+    add("--quotes", action="store_true", help="a quoted cell may span lines that look like rows")
     add("--skip-lines", type=_number(int, 0, 10**6), metavar="N", help="lines above the CSV header")
     add(
         "--only",
@@ -131,7 +132,7 @@ def _inputs(arguments: argparse.Namespace) -> list[Input]:
     csv = {
         "delimiter": arguments.delimiter,
         "header": arguments.no_header and "absent",
-        "quoted": arguments.no_quotes and "false",
+        "quoted": "false" if arguments.no_quotes else arguments.quotes and "true",
         "skiplines": arguments.skip_lines,
     }
     given = {name: str(value) for name, value in csv.items() if value}
@@ -196,13 +197,9 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 def _delimiter(text: str) -> str:
     """As a Content-Type parameter spells it."""
     delimiter = delimiter_name(check_delimiter(text))
-    if not delimiter.isprintable() or max(delimiter) > "\xff":
-        raise ValueError("must be printable Latin-1 characters, as a header has to carry it")
+    if not delimiter.isascii():
+        raise ValueError("must be below U+10000, as a header has to carry it")
     return delimiter
-
-
-def _charset(name: str) -> str | None:
-    return None if is_utf8(name) else name
 
 
 def _size(text: str) -> int:

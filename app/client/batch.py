@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from ..decoding.text_window import TextWindow
+from ..decoding.text_input import TextWindow
 from ..errors import TooLargeError
 
 MIB = 2**20

@@ -8,9 +8,9 @@ from itertools import chain
 
 from ..decoding.csv_cells import CellReader
 from ..decoding.csv_dialect import delimiter_name, from_parameters
-from ..decoding.csv_grammar import count_lines, grammar_for
+from ..decoding.csv_grammar import Row, count_lines, grammar_for
 from ..decoding.csv_reader import CsvReader, Position
-from ..decoding.text_window import TextWindow
+from ..decoding.text_input import TextWindow
 from ..records.rejects import Rejects
 from .batch import Batch, BatchSize, Layout, cut
 
@@ -27,15 +27,17 @@ class CsvRows(Layout):
 
     def batches(self, size: BatchSize) -> Iterator[Batch]:
         seen: list[bytes] = []
-        if (start := self._first_row(seen)) is None:
+        reader = CsvReader(self._dialect, Rejects(sys.maxsize))
+        if (start := self._first_row(reader, seen)) is None:
             return
         self._dialect = replace(self._dialect, delimiter=start.delimiter)
         self._names = list(start.names)
-        self._head = self._beyond_doubt(b"".join(seen)[: start.offset])
+        head = b"".join(seen)[: start.offset]
+        self._head = self._beyond_doubt(head, reader.header) if reader.header else head
         self.head_lines = start.line - 1
         if not self._dialect.header:
             self.content_type = _content_type({**self._parameters, **_settled(start)})
-        text = TextWindow(chain(seen, self._chunks), None, 0, growing=False)
+        text = TextWindow(chain(seen, self._chunks))
         text.skip(start.offset)
         yield from cut(self, text, size, self._whole_rows)
 
@@ -50,7 +52,7 @@ class CsvRows(Layout):
     def count_lines(self, data: bytes) -> int:
         return count_lines(data)
 
-    def _first_row(self, seen: list[bytes]) -> Position | None:
+    def _first_row(self, reader: CsvReader, seen: list[bytes]) -> Position | None:
         """Reads past any title and header, noting in `seen` the chunks that this took."""
 
         def noted() -> Iterator[bytes]:
@@ -58,17 +60,22 @@ class CsvRows(Layout):
                 seen.append(chunk)
                 yield chunk
 
-        block = next(CsvReader(self._dialect, Rejects(sys.maxsize)).blocks(noted()), None)
+        block = next(reader.blocks(noted()), None)
         return block.start if block else None
 
-    def _beyond_doubt(self, head: bytes) -> bytes:
-        """Quotes a lone header cell, or the service would seek a delimiter in each batch's rows."""
-        name = self._names[0].encode()
-        is_lone = name and len(self._names) == 1 and self._dialect.header
-        if not (is_lone and self._dialect.quoted) or b'"' in name:
-            return head
-        above, _, below = head.rpartition(name)
-        return head if b'"' in below else b'%b"%b"%b' % (above, name, below)
+    def _beyond_doubt(self, head: bytes, header: Row) -> bytes:
+        """Rewrites the header so that the service need not judge it by each batch's first rows.
+
+        It gets as many cells as the rows have, and a lone name gets quotes.
+        """
+        grammar, text = grammar_for(self._dialect), header.text
+        delimiter = self._dialect.delimiter.encode()
+        missing = len(self._names) - len(grammar.cells(text))
+        text = text.rpartition(grammar.mark)[0] if missing < 0 else text + delimiter * missing
+        if len(self._names) == 1 and self._dialect.quoted and b'"' not in text:
+            text = b'"%b"' % text
+        above, _, line_end = head.rpartition(header.text)
+        return above + text + line_end
 
     def _whole_rows(self, data: bytes, line: int, final: bool) -> int:
         grammar = grammar_for(self._dialect)

@@ -3,19 +3,17 @@
 The readers of compressed data and CSV are imported on use, as they are slow to load.
 """
 
-import codecs
 import io
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import IO
 
-from ..decoding.blocks import as_utf8
-from ..errors import ConfigError, MalformedError
+from ..decoding.text_input import read_text, with_line_feeds
+from ..errors import ConfigError
 from .batch import MIB, Layout
 from .json_text import json_layout
 from .lines import Document, TextLines
@@ -94,14 +92,14 @@ class Input:
     def _layout(self, chunks: Iterator[bytes]) -> Layout:
         if self._format == "bytes":
             return Document(chunks, "application/octet-stream")
-        text = _as_text(chunks, self._reading.charset)
+        text = read_text(chunks, self._reading.charset, "send")
         if self._format in ("csv", "tsv"):
             from .csv_rows import CsvRows
 
             usual = "tab" if self._format == "tsv" else "comma"
             return CsvRows(text, {"delimiter": usual, **self._reading.csv})
         if self._format == "text":
-            return TextLines(text)
+            return TextLines(with_line_feeds(text, is_json=False))
         return json_layout(text, named_lines=self._format == "ndjson")
 
 
@@ -114,13 +112,3 @@ def _size_of(path: Path) -> int | None:
             return file.seek(0, io.SEEK_END)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
-
-
-def _as_text(chunks: Iterable[bytes], charset: str | None) -> Iterator[bytes]:
-    text = filter(None, as_utf8(chunks, charset))
-    first = next(text, b"")
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise MalformedError("the text is UTF-16; use --charset utf-16")
-    if first.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")):
-        raise MalformedError("the data is compressed; name its compression with --unpack")
-    return chain([first.removeprefix(codecs.BOM_UTF8)], text)

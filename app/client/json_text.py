@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from ..decoding.blocks import first_block
+from ..decoding.text_input import first_block, has_cr_lines, with_line_feeds
 from .batch import LONGEST_RECORD, Layout
 from .lines import Document, JsonLines
 
@@ -25,8 +25,8 @@ def json_layout(text: Iterator[bytes], *, named_lines: bool) -> Layout:
     chunks = chain([top], text)
     if _ARRAY_OF_OBJECTS.match(top) if named_lines else top.lstrip().startswith(b"["):
         return JsonArray(_as_lines(chunks))
-    if named_lines or _OBJECT_A_LINE.match(top):
-        return JsonLines(chunks)
+    if named_lines or _OBJECT_A_LINE.match(top) or has_cr_lines(top, is_json=True):
+        return JsonLines(with_line_feeds(chunks, is_json=True))
     return Document(chunks, "application/json")
 
 

@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from ..decoding.text_window import TextWindow
+from ..decoding.text_input import TextWindow
 from .batch import LONGEST_RECORD, Batch, BatchSize, Layout, cut, too_long
 
 
@@ -12,7 +12,7 @@ class TextLines(Layout):
     content_type = "text/plain"
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._text = TextWindow(chunks, None, 0, growing=False)
+        self._text = TextWindow(chunks)
 
     def batches(self, size: BatchSize) -> Iterator[Batch]:
         return cut(self, self._text, size, _whole_lines)

@@ -1,13 +1,17 @@
 """Turns what the service says of a request into what its sender needs to hear of a file."""
 
 import re
+import shlex
 
+from ..decoding.csv_dialect import QUOTES_ON
 from ..remote.replies import Rejection, Reply
 from .batch import Batch
 from .service import describe
 
-_PARAMETER = re.compile(r"add `; (\w+)=([^`]*)` to Content-Type")
-_TITLE_GUESS = re.compile(r"(?:;|, or) if line \d+ is the real header.*? to Content-Type")
+_PARAMETER = re.compile(r"add `; (\w+)=\"?([^`]*?)\"?` to Content-Type")
+_TITLE_GUESS = re.compile(
+    r"; if (?:line \d+ is the real header.*? to Content-Type|a title .*? skipLines)"
+)
 _OPTIONS = {
     "header=absent": "use --no-header",
     "header=present": "leave --no-header out",
@@ -25,9 +29,10 @@ def with_options(text: str) -> str:
 
     def option(match: re.Match[str]) -> str:
         name = match[1].replace("skipLines", "skip-lines")
-        return _OPTIONS.get(f"{name}={match[2]}", f"use --{name} {match[2]}")
+        return _OPTIONS.get(f"{name}={match[2]}", f"use --{name} {shlex.quote(match[2])}")
 
-    return _PARAMETER.sub(option, text).replace("skipLines", "--skip-lines")
+    text = _PARAMETER.sub(option, text).replace(QUOTES_ON, "--quotes is given")
+    return text.replace("skipLines", "--skip-lines")
 
 
 def rejection(label: str, batch: Batch, fault: Rejection) -> str:

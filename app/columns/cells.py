@@ -1,6 +1,7 @@
 """Checks one column of a block against its declaration, and gives its values."""
 
 import binascii
+import re
 from contextlib import suppress
 from functools import lru_cache
 
@@ -18,6 +19,7 @@ _TRUTH = {
     **dict.fromkeys(("true", "t", "yes", "y", "1"), "true"),
     **dict.fromkeys(("false", "f", "no", "n", "0"), "false"),
 }
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
 _NO_TEXT = pa.scalar(None, pa.string())
 
 
@@ -93,6 +95,15 @@ def check_length(column: Column, values: pa.Array, found: RowFaults) -> None:
         found.note(index, column.name, reason)
 
 
+def check_rounding(column: Column, texts: pa.Array, found: RowFaults) -> None:
+    for index in numbers.rounded_places(texts):
+        reason = (
+            "is in scientific notation, in which a spreadsheet drops digits; "
+            "export the column as text, or with all its digits"
+        )
+        found.note(index, column.name, reason)
+
+
 def parse(column: Column, texts: pa.Array, found: RowFaults) -> tuple[pa.Array, pa.Array]:
     """The values and their plain text; both are null where a fault was noted."""
     kind = kind_of(column)
@@ -147,4 +158,6 @@ def _comma_hint(column: Column, text: str) -> str:
     if column.decimal_mark == ",":
         return ", with no thousands separator (in CSV, its decimalMark is a comma)"
     hint = ', with no thousands separator (for a decimal comma in CSV, set decimalMark: ",")'
+    if _THOUSANDS.fullmatch(text.strip()):  # a decimal comma would turn 1,250 into 1.25
+        return ", with no thousands separator"
     return hint if "," in text else ""

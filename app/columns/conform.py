@@ -29,7 +29,7 @@ def conform(records: Records, rules: ColumnRules, rejects: Rejects) -> Records:
 
     columns = rules.columns or []
     lines = records.json_lines(rejects)
-    as_json = {column.name for column in columns if column.type in ("json", "int64")}
+    as_json = {column.name for column in columns if column.type == "json" or column.is_exact}
     texts = JsonRecords(lines).text_rows(rejects, as_json)
     shaped = [shaper.shape(ArrowRecords(t.table, t.numbers), from_json=True) for t in texts]
     drops = rules.extra_fields == "drop" and bool(shaper.extras)

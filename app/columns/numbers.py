@@ -7,10 +7,12 @@ from decimal import Context, Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..records.arrays import places
 from .kind import Kind, MisfitError
 
 _NUMBER = re.compile(r"([+-]?)(?=\.?[0-9])0*+([0-9]*+)(?:\.([0-9]*+))?([eE][+-]?[0-9]{1,9})?")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}\.000")
+_SCIENTIFIC = r"\d\.?[eE]\+?\d"
 _LONGEST = 2000
 _WIDE = Context(prec=_LONGEST)
 
@@ -51,6 +53,23 @@ def unambiguous(values: pa.Array) -> pa.Array:
     if not pc.ends_with(values, ".000").true_count:
         return values
     return pc.replace_substring_regex(values, r"\.000$", "")
+
+
+def rounded_places(texts: pa.Array) -> list[int]:
+    """Which of these valid numbers, typed as text, may have lost digits to scientific notation.
+
+    A spreadsheet saves 4006381333931 as `4.00638E+12`. `1e3` and `1.5e3` are taken as exact.
+    """
+    found = places(pc.match_substring_regex(texts, _SCIENTIFIC))
+    values = texts.take(pa.array(found, pa.int64())).to_pylist()
+    return [index for index, text in zip(found, values, strict=True) if _may_be_rounded(text)]
+
+
+def _may_be_rounded(text: str) -> bool:
+    value = Decimal(_as_json(text))
+    _, digits, zeros = value.as_tuple()
+    is_long = value.adjusted() >= 6 and any(digits[1:])
+    return bool(value) and int(zeros) > 0 and ("E+" in text or is_long)
 
 
 def _double(text: str) -> str:

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..config.columns import Column, ColumnRules
 from ..config.sql_names import sql_name_fault
 from ..records.arrays import places, whole
 from ..records.arrow_records import ArrowRecords, RowFaults
+from ..records.arrow_text import is_text
 from ..records.json_cells import unquoted
 from ..records.rejects import Rejects
 from ..records.rows import check_cells, check_columns
@@ -31,7 +33,7 @@ class Shaper:
         """The undeclared names that were seen, in order."""
 
     def shape(self, block: ArrowRecords, *, from_json: bool = False) -> ArrowRecords:
-        """`from_json` says that the block is JSON's text, with `json` and `int64` as JSON."""
+        """`from_json` says that the block is JSON's text, with `json` and exact numbers as JSON."""
         extras = [name for name in block.table.column_names if name not in self._declared]
         self.extras.update(dict.fromkeys(extras))
         check_columns(len(self._declared) + (len(self.extras) if self._appends else 0))
@@ -75,7 +77,7 @@ class Shaper:
     def _undeclared(self, name: str) -> str:
         if meant := self._spellings.get(name.strip().lower()):
             return f"is not a declared column; did you mean {meant!r}?"
-        return "is not a declared column; add it to columns, or set extraFields to drop or append"
+        return "is not a declared column; add it to columns, or set extraFields to append"
 
 
 def _column(
@@ -95,14 +97,20 @@ def _column(
 
     is_cell = block.untyped and given.type == pa.string()
     as_json = column.type == "json" and not is_cell and not from_json
-    texts = block.text(column.name, found, as_json=as_json)
+    texts = as_sent = block.text(column.name, found, as_json=as_json)
     if is_cell:
         texts = cells.from_csv(column, texts)
     elif column.type == "int64" and (from_json or pa.types.is_decimal(given.type)):
         texts = unquoted(numbers.unambiguous(texts))
+    elif column.is_exact and from_json:
+        texts = unquoted(texts)
     elif pa.types.is_temporal(given.type):
         column = column.model_copy(update={"pattern": None})
     cells.check_required(column, texts, found)
     values, plain = cells.parse(column, texts, found)
     cells.check_length(column, values, found)
+    if column.is_exact and is_text(given.type) and not plain.equals(texts):
+        # A JSON number is exact as it stands; only text may have come from a spreadsheet.
+        typed = pc.and_(plain.is_valid(), pc.starts_with(as_sent, '"') if from_json else True)
+        cells.check_rounding(column, pc.if_else(typed, texts, None), found)
     return values, plain

@@ -2,7 +2,8 @@
 
 import re
 from datetime import UTC, datetime, time
-from functools import partial
+from functools import lru_cache, partial
+from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
@@ -24,13 +25,15 @@ _ISO = re.compile(
     re.ASCII,
 )
 _LONGEST = 200
+_DIGITS = {"%Y": 4, "%G": 4, "%j": 3, "%u": 1, "%w": 1} | {f"%{code}": 2 for code in "ymdHIMSUWV"}
+_BORDER = "\0"
 
 
 def _read(text: str, pattern: str | None) -> datetime:
     if len(text) > _LONGEST:
         raise ValueError
     if pattern:
-        return datetime.strptime(text.strip(), pattern.strip())  # noqa: DTZ007
+        return _by_pattern(text.strip(), pattern.strip())
     match = _ISO.fullmatch(text.strip().upper())
     if not match:
         raise ValueError
@@ -38,6 +41,36 @@ def _read(text: str, pattern: str | None) -> datetime:
     if finer.strip("0"):
         raise MisfitError("is finer than a microsecond")
     return datetime.fromisoformat(day + clock + offset.replace("UTC", "Z"))
+
+
+def _by_pattern(text: str, pattern: str) -> datetime:
+    """strptime lets a number lack its leading zero, and so would guess where `1022027` divides."""
+    fields, divided = _divided(pattern)
+    if fields and (match := fields.fullmatch(text)):
+        return datetime.strptime(_BORDER.join(match.groups()), divided)  # noqa: DTZ007
+    moment = datetime.strptime(text, pattern)  # noqa: DTZ007
+    if fields:
+        raise MisfitError("lacks a digit, such as a leading zero, where no separator shows which")
+    return moment
+
+
+@lru_cache(maxsize=256)
+def _divided(pattern: str) -> tuple[re.Pattern[str] | None, str]:
+    """Where numbers touch: a regex that splits them at full width, and the pattern for that."""
+    tokens = re.findall(r"%.|\s+|.", pattern, re.DOTALL)
+    numeric = [token in _DIGITS or token == "%f" or token.isdigit() for token in tokens]  # noqa: S105
+    touches = [False, *(a and b for a, b in pairwise(numeric)), False]
+    regex = divided = ""
+    for token, (before, after) in zip(tokens, pairwise(touches), strict=True):
+        if token in _DIGITS:
+            form = rf"\d{{{_DIGITS[token]}}}" if before or after else r" ?\d+"
+        elif token.startswith("%"):
+            form = r"\d+" if token[1:] == "f" else ".+?"
+        else:
+            form = r"\s+" if token.isspace() else re.escape(token)
+        regex += ")(" * before + form
+        divided += _BORDER * before + token
+    return re.compile(f"({regex})", re.IGNORECASE) if any(touches) else None, divided
 
 
 def _date(pattern: str | None, text: str) -> str:

@@ -48,6 +48,11 @@ class Column(Settings):
         match = _DECIMAL.fullmatch(self.type)
         return (int(match[1]), int(match[2])) if match else None
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it holds numbers of which every digit counts."""
+        return self.type == "int64" or self.type.startswith("decimal")
+
     @field_validator("name")
     @classmethod
     def _is_written(cls, name: str) -> str:

@@ -47,8 +47,8 @@ class FileSettings(ColumnRules):
     """What separates cells, or the records of text."""
     header: bool | None = None
     """Whether the first row names the columns; for text, whether to skip the first line."""
-    quoted: bool = True
-    """Whether a cell may stand in double quotes."""
+    quoted: bool | None = None
+    """Whether cells may be quoted, as by default. true also lets one span lines like whole rows."""
     empty_rows: Literal["skip", "keep"] = "skip"
     """Whether a row with no value is spacing, or a record of nulls."""
     skip_lines: Annotated[int, between(0, 1_000_000)] = 0
@@ -80,7 +80,7 @@ class FileSettings(ColumnRules):
     def _suits_format(cls, value: Any, info: ValidationInfo) -> Any:
         name = str(info.field_name)
         formats = _ONLY_WITH[name]
-        unusual = value != cls.model_fields[name].default
+        unusual = value != cls.model_fields[name].default and (name, value) != ("quoted", True)
         if unusual and info.data.get("format", formats[0]) not in formats:
             raise ValueError(f"applies only to format {', '.join(formats)}")
         return value

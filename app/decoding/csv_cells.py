@@ -1,8 +1,8 @@
 """Turns a block of whole CSV rows into a table of text."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,7 +13,8 @@ from ..records.arrow_records import ArrowRecords
 from ..records.rejects import Rejects
 from .csv_dialect import Dialect
 from .csv_grammar import Row, grammar_for
-from .csv_header import not_utf8, title_remedy
+from .csv_header import TITLE_HINT, utf8_remedy
+from .csv_suspects import RepeatedHeader, check_quotes, may_join_rows
 
 _AS_TEXT = csv.ConvertOptions(
     default_column_type=pa.string(),
@@ -32,14 +33,17 @@ class CellReader:
         self._unnamed = [index for index, name in enumerate(names) if not name]
         self._keep_originals = keep_originals
         self._keeps_blank_lines = dialect.keep_empty_rows and len(names) == 1
+        self._header = RepeatedHeader(dialect, names)
 
     def records_among(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """Leaves out the empty rows, which have no record number."""
+        """Leaves out empty rows and repeats of the header, which have no record number."""
         for row in rows:
             if self._grammar.has_no_value(row.text):
                 if self._keeps_blank_lines or (self._dialect.keep_empty_rows and row.text):
                     yield row
-            elif len(self._names) == 1 or row.text.strip(b" "):
+            elif (len(self._names) == 1 or row.text.strip(b" ")) and not self._header.is_skipped(
+                row
+            ):
                 yield row
 
     def read_plain(self, data: bytes, first: int) -> ArrowRecords | None:
@@ -59,18 +63,29 @@ class CellReader:
             return None
         if any(table.column(index).null_count < table.num_rows for index in self._unnamed):
             return None
+        if self._header.may_be_in(table, data) or (
+            b'"' in data and may_join_rows(table, self._dialect)
+        ):
+            return None
         columns = table.columns
         if not self._dialect.keep_empty_rows and all(column.null_count for column in columns):
             table = table.filter(reduce(pc.or_, [column.is_valid() for column in columns]))
         sent = self._row_texts(data, table.num_rows) if self._keep_originals else []
         return self._records(table, range(first, first + table.num_rows), sent)
 
-    def read_each(self, rows: Sequence[Row], first: int, rejects: Rejects) -> ArrowRecords:
-        """Reads the rows that `records_among` gave, and hands bad ones to `rejects`."""
+    def read_each(
+        self, rows: Sequence[Row], first: int, rejects: Rejects, data: bytes
+    ) -> ArrowRecords:
+        """Reads the rows that `records_among` found in `data`, and hands bad ones to `rejects`."""
         kept, numbers, sent = [], array("I"), []
+        quoting = cache(lambda: self._grammar.quoting_remedy(data))
+        encoding = cache(lambda: utf8_remedy(data, self._dialect))
         for number, row in enumerate(rows, first):
+            check_quotes(row, len(self._names), self._dialect, data)
             cells = self._grammar.cells(row.text) if row.well_quoted else []
-            if reason := self._fault(row, len(cells), number):
+            if reason := self._header.fault(row) or self._fault(
+                row, len(cells), number, quoting, encoding
+            ):
                 rejects.add(MalformedError(reason, record=number))
                 continue
             for index in self._unnamed:
@@ -92,30 +107,37 @@ class CellReader:
         originals = pa.chunked_array([sent], pa.binary()) if self._keep_originals else None
         return ArrowRecords(table.select(self._named), numbers, untyped=True, sent=originals)
 
-    def _fault(self, row: Row, count: int, number: int) -> str | None:
+    def _fault(
+        self,
+        row: Row,
+        count: int,
+        number: int,
+        quoting: Callable[[], str],
+        encoding: Callable[[], str],
+    ) -> str | None:
+        """The remedies are worked out only when needed, as each searches the whole block."""
         if not row.well_quoted:
-            remedy = self._grammar.quoting_remedy()
-            return f"line {row.line} has text after a closing quote; {remedy}"
+            return f"line {row.line} has text after a closing quote; {quoting()}"
         if count != len(self._names):
             return self._ragged(row, count, number)
         try:
             row.text.decode()
         except UnicodeDecodeError:
-            return not_utf8(row.line, self._dialect)
+            return f"line {row.line} is not valid UTF-8; {encoding()}"
         return None
 
     def _ragged(self, row: Row, count: int, number: int) -> str:
         cells = "1 cell" if count == 1 else f"{count} cells"
         reason = f"line {row.line} has {cells}, not {len(self._names)}"
-        if count > len(self._names):
-            reason += "; a cell that holds the delimiter needs quotes"
-        if number == 1 and self._dialect.header:
-            reason += f"; {title_remedy(row.line, self._dialect)}"
-        return f"{reason}; maxErrorCount lets such rows be left out"
+        if count < len(self._names):
+            ending = ", and the other rows end in a delimiter" if not self._names[-1] else ""
+            return f"{reason}; an empty cell needs its delimiter too{ending}"
+        reason += "; a cell that holds the delimiter needs quotes"
+        if row.text.endswith(self._grammar.mark):
+            return f"{reason}; if every row ends in a delimiter, the header must end in one too"
+        return f"{reason}; {TITLE_HINT}" if number == 1 and self._dialect.header else reason
 
     def _no_name(self, index: int, row: Row, number: int) -> MalformedError:
         """The header is at fault, not the row, so the row is not merely left out."""
         reason = f"header cell {index + 1} is blank, but line {row.line} has a value there; name it"
-        return MalformedError(
-            f"{reason}, or {title_remedy(row.line, self._dialect)}", record=number
-        )
+        return MalformedError(f"{reason}; {TITLE_HINT}" if number == 1 else reason, record=number)

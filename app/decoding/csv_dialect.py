@@ -1,12 +1,16 @@
 """How a CSV body or file is written, and how to tell its sender what to change."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..errors import UnsupportedError
+from .hints import Origin, setting_hint
 
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
-_MAX_DELIMITER = 8
+MAX_DELIMITER = 8
+QUOTES_ON = "Content-Type sets quoted to true"
+_CODE_POINT = re.compile(r"U\+((?!D[89A-F])[0-9A-F]{4})", re.IGNORECASE)
 _SWITCHES = {
     "header": {"present": True, "absent": False, "true": True, "false": False},
     "quoted": {"true": True, "false": False},
@@ -21,6 +25,8 @@ class Dialect:
     """See `check_delimiter`. A `sep=;` line overrides it. In `, ` the space is optional."""
     header: bool = True
     quoted: bool = True
+    trusts_quotes: bool = False
+    """Whether `quoted` was set to true, so that a cell may span lines that look like rows."""
     skip_lines: int = 0
     charset: str | None = None
     keep_empty_rows: bool = False
@@ -30,30 +36,38 @@ class Dialect:
     from_source: bool = False
     """Whether messages name a source's settings, rather than Content-Type parameters."""
 
+    @property
+    def origin(self) -> Origin:
+        return "source" if self.from_source else "body"
+
     def fix(self, name: str, value: str) -> str:
         """Words a remedy, given as the HTTP parameter."""
-        if not self.from_source:
-            return f"add `; {name}={value}` to Content-Type"
-        if name == "delimiter":
-            value = '"{}"'.format(DELIMITERS.get(value, value).replace("\t", "\\t"))
-        value = {"absent": "false", "present": "true"}.get(value, value)
-        return f"set `{'encoding' if name == 'charset' else name}: {value}` on the source"
+        if name == "delimiter" and not self.from_source:
+            value = delimiter_name(value)
+        return setting_hint(self.origin, name, value)
+
+    def quotes_on(self) -> str:
+        return "the source sets quoted to true" if self.from_source else QUOTES_ON
 
 
 def check_delimiter(given: str) -> str:
     """The delimiter that `given` is or names. Raises ValueError if it cannot be one."""
     delimiter = {**DELIMITERS, "\\t": "\t"}.get(given.lower(), given)
-    if not 0 < len(delimiter) <= _MAX_DELIMITER or set(delimiter) & set('"\r\n'):
+    delimiter = _CODE_POINT.sub(lambda code: chr(int(code[1], 16)), delimiter)
+    if not 0 < len(delimiter) <= MAX_DELIMITER or set(delimiter) & set('"\r\n'):
         raise ValueError(
-            f"must be {', '.join(DELIMITERS)}, or up to {_MAX_DELIMITER} characters "
+            f"must be {', '.join(DELIMITERS)}, or up to {MAX_DELIMITER} characters "
             "without a quote or line break"
         )
     return delimiter
 
 
 def delimiter_name(delimiter: str) -> str:
-    """The name of a usual delimiter; any other stands for itself."""
-    return next((name for name, mark in DELIMITERS.items() if mark == delimiter), delimiter)
+    """As a header can carry it: by name, as itself, or as a code point such as U+001F."""
+    spelled = "".join(
+        c if " " <= c <= "~" or c > "\uffff" else f"U+{ord(c):04X}" for c in delimiter
+    )
+    return next((name for name, mark in DELIMITERS.items() if mark == delimiter), spelled)
 
 
 def from_parameters(parameters: Mapping[str, str], delimiter: str) -> Dialect:
@@ -72,6 +86,7 @@ def from_parameters(parameters: Mapping[str, str], delimiter: str) -> Dialect:
         delimiter,
         header=header,
         quoted=_switch(parameters, "quoted", "true"),
+        trusts_quotes=_switch(parameters, "quoted", "false"),
         skip_lines=_count(parameters, "skipLines", "lines"),
         charset=parameters.get("charset"),
         keep_empty_rows=_switch(parameters, "emptyrows", "skip"),

@@ -1,22 +1,22 @@
 """Reads CSV of any size a block at a time, from its start or from where an earlier read ended."""
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 
 from ..config.columns import Column
-from ..errors import MalformedError, TooLargeError
+from ..errors import TooLargeError
 from ..records.arrow_records import ArrowRecords
 from ..records.lines import BLOCK_BYTES
 from ..records.rejects import Rejects
 from . import csv_header
 from .csv_cells import CellReader
+from .csv_delimiter import check_separator
 from .csv_dialect import Dialect
 from .csv_grammar import LINE_END, Row, count_lines, grammar_for
-from .text_window import TextWindow, is_utf8
+from .text_input import TextWindow, codec_name
 
 MAX_ROW_BYTES = 16 * 2**20
 
@@ -74,26 +74,22 @@ class CsvReader:
     """The `end` of the last block that an earlier reader gave."""
     growing: bool = False
     """Whether more may be appended, so that an unfinished last row waits."""
+    header: Row | None = field(default=None, init=False)
+    """The header, once this reader has passed it."""
 
     @property
     def first_byte(self) -> int:
         """Where in the file the chunks must start. Only UTF-8 can be entered midway."""
-        return self.resume.offset if self.resume and is_utf8(self.dialect.charset) else 0
+        if not self.resume or codec_name(self.dialect.charset):
+            return 0
+        return max(0, self.resume.offset - 1)
 
     def blocks(self, chunks: Iterable[bytes]) -> Iterator[Block]:
-        text = TextWindow(chunks, self.dialect.charset, self.first_byte, growing=self.growing)
-        try:
-            yield from self._blocks(text)
-        except UnicodeError:
-            remedy = self.dialect.fix("charset", "NAME")
-            reason = f"the text is not valid {self.dialect.charset}; to name its charset, {remedy}"
-            raise MalformedError(reason) from None
-
-    def _blocks(self, text: TextWindow) -> Iterator[Block]:
-        start = self.resume or self._read_top(text)
+        charset, origin = self.dialect.charset, self.dialect.origin
+        text = TextWindow.open(chunks, charset, origin, self.first_byte, growing=self.growing)
+        start = _resume(text, self.resume) if self.resume else self._read_top(text)
         if start is None:
             return
-        text.skip(start.offset - text.offset)
         dialect = replace(self.dialect, delimiter=start.delimiter)
         cells = CellReader(dialect, start.names, keep_originals=self.keep_originals)
         # JSON repeats the names in each row, so long ones call for smaller blocks.
@@ -112,8 +108,8 @@ class CsvReader:
                 count = len(records.numbers)
             elif every := list(grammar.rows(data, start.line, final=final)):
                 rows = list(cells.records_among(every))
-                records = cells.read_each(rows, first, self.rejects)
                 length, count = every[-1].end, len(rows)
+                records = cells.read_each(rows, first, self.rejects, data[:length])
             else:
                 continue
             text.skip(length)
@@ -124,28 +120,34 @@ class CsvReader:
 
     def _read_top(self, text: TextWindow) -> Position | None:
         """Reads as far as the first record; None if there is not even a header yet."""
-        top, _ = text.peek(_TOP_BYTES)
-        csv_header.check_text(top, self.dialect)
-        text.skip(len(codecs.BOM_UTF8) if top.startswith(codecs.BOM_UTF8) else 0)
         dialect, line = _skip_preamble(text, self.dialect)
         declared = [column.name for column in self.columns or ()]
         grammar = grammar_for(dialect)
         rows: list[Row] = []
         for data, final in _windows(text, _TOP_BYTES, line):
             whole_lines = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
-            csv_header.check_delimiter(whole_lines, dialect, declared)
+            csv_header.check_format(data, dialect)
+            check_separator(whole_lines, dialect, declared)
             filled = (r for r in grammar.rows(data, line, final=final) if r.text or not r.start)
             rows = list(islice(filled, csv_header.SAMPLE_ROWS))
-            if len(rows) > 1 or (rows and len(data) > BLOCK_BYTES):
+            if len(rows) > 2 or (rows and len(data) > BLOCK_BYTES):
                 break
         if not rows:
             return None
         dialect = csv_header.spaced(rows[0], dialect, declared)
         names = csv_header.column_names(rows, dialect, declared)
         if dialect.header:
+            self.header = rows[0]
             text.skip(rows[0].end)
             line += count_lines(rows[0].text) + 1
         return Position(text.offset, line, 0, names, dialect.delimiter)
+
+
+def _resume(text: TextWindow, position: Position) -> Position:
+    """Moves to `position`, and past the LF of a CRLF whose CR ended the last read."""
+    text.skip(position.offset - 1 - text.offset)
+    text.skip(2 if text.starts_with(b"\r\n") else position.offset - text.offset)
+    return replace(position, offset=text.offset)
 
 
 def _skip_preamble(text: TextWindow, dialect: Dialect) -> tuple[Dialect, int]:
@@ -157,6 +159,9 @@ def _skip_preamble(text: TextWindow, dialect: Dialect) -> tuple[Dialect, int]:
         if line <= dialect.skip_lines:
             ends = islice(LINE_END.finditer(data), dialect.skip_lines - line + 1)
             length = max((end.end() for end in ends), default=0)
+            for skipped in data[:length].splitlines(keepends=True):
+                if sep := _SEP_LINE.match(skipped):
+                    dialect = replace(dialect, delimiter=sep[1].decode())
         elif dialect.cells:
             length = 0
         elif sep := _SEP_LINE.match(data):

@@ -15,7 +15,8 @@ def dialect_of(settings: FileSettings) -> Dialect:
     return Dialect(
         check_delimiter(settings.delimiter or ("\t" if settings.format == "tsv" else ",")),
         header=settings.header is not False,
-        quoted=settings.quoted,
+        quoted=settings.quoted is not False,
+        trusts_quotes=bool(settings.quoted),
         skip_lines=settings.skip_lines,
         charset=settings.encoding,
         keep_empty_rows=settings.empty_rows == "keep",

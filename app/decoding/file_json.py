@@ -8,16 +8,15 @@ import msgspec
 
 from ..records.lines import BLOCK_BYTES
 from . import file_lines, json_array, json_body
-from .blocks import as_utf8, first_block
 from .file_bytes import whole
 from .json_reader import JSON_FAULTS, JsonReader
 from .parts import MAX_WHOLE_BYTES, Part, Reading, counted_part
+from .text_input import first_block, has_cr_lines, read_text
 
 
 def read(chunks: Iterable[bytes], reading: Reading) -> Iterator[Part]:
-    rest = iter(as_utf8(chunks, reading.settings.encoding))
+    rest = read_text(chunks, reading.settings.encoding, "source")
     top = first_block(rest)
-    top = top[file_lines.checked_bom(top) :]
     text = chain([top], rest)
     if top.lstrip().startswith(b"["):
         yield from _array(text, reading)
@@ -29,7 +28,8 @@ def read(chunks: Iterable[bytes], reading: Reading) -> Iterator[Part]:
 
 
 def _is_one_a_line(top: bytes) -> bool:
-    first, _, others = top.lstrip().partition(b"\n")
+    line_end = b"\r" if has_cr_lines(top, is_json=True) else b"\n"
+    first, _, others = top.lstrip().partition(line_end)
     try:
         return bool(others.strip() and msgspec.json.decode(first, type=msgspec.Raw))
     except JSON_FAULTS:

@@ -1,11 +1,10 @@
 """Files with a record a line, or between delimiters: `ndjson`, `text` and escaped lines."""
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from ..errors import MalformedError, TooLargeError
 from ..records.base import RAW_FIELD, Records
@@ -16,10 +15,11 @@ from .csv_reader import MAX_ROW_BYTES, Position
 from .file_bytes import byte_records, text_records
 from .json_reader import JsonReader
 from .parts import Part, Reading, Spot
-from .text_window import TextWindow
+from .text_check import check_text
+from .text_input import TextWindow, cr_to_lf, first_block, has_cr_lines
 
-_PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"(\xb5/\xfd", b'\x04"M\x18', b"\xff\x06\x00\x00sNaPpY")
-_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*[]{]")
+_LONE_CR = re.compile(rb"\r[^\n]")
+_ARRAY = re.compile(rb"\s*\[\s*[]{]")
 _SPELLED = {**DELIMITERS, "\\t": "\t", "\\n": "\n", "\\r\\n": "\n", "\r\n": "\n"}
 
 
@@ -58,54 +58,59 @@ class _Block:
 
 def read(chunks: Iterable[bytes], reading: Reading) -> Iterator[Part]:
     settings = reading.settings
-    delimiter = settings.delimiter or "\n"
-    mark = _SPELLED.get(delimiter, delimiter).encode()
-    text = TextWindow(chunks, settings.encoding, reading.first_byte, growing=reading.growing)
+    text = _open(iter(chunks), reading)
+    text.skip(reading.start.offset - text.offset)
+    # A position keeps a lone CR as its delimiter, as only the top of the file can show it.
+    start = reading.start
+    finds_line_end = not (settings.delimiter or settings.escaped)
+    if finds_line_end and not start.offset:
+        start = replace(start, delimiter=_lone_cr(text, reading))
+    cr_lines = finds_line_end and start.delimiter == "\r"
+    delimiter = "\r" if cr_lines else settings.delimiter or "\n"
+    split_at = _SPELLED.get(delimiter, delimiter).encode()
+    mark = b"\n" if cr_lines else split_at
     skipped = settings.skip_lines + bool(settings.header)
-    line = reading.start.line
-    try:
-        text.skip(reading.start.offset - text.offset)
-        if not text.offset and not settings.escaped:
-            top, _ = text.peek(BLOCK_BYTES)
-            text.skip(checked_bom(top))
-            if not settings.delimiter:
-                _require_lines(top.rstrip(), settings.format)
-        while data := _whole_records(text, mark, line, escaped=settings.escaped):
-            if line <= skipped:
-                *passed, rest = data.split(mark, skipped - line + 1)
-                data = data[: len(data) - len(rest)] if passed else data
-            start = replace(reading.start, offset=text.offset, line=line)
-            block = _Block(data, mark, start, settings.format == "ndjson")
-            groups = _records(block, reading) if line > skipped else {}
-            text.skip(len(data))
-            line += block.count
-            yield Part(groups, replace(start, offset=text.offset, line=line), block.locate)
-    except UnicodeError:
-        raise MalformedError(f"the text is not valid {settings.encoding}; check encoding") from None
+    line = start.line
+    while data := _whole_records(text, split_at, line, escaped=settings.escaped):
+        if cr_lines:
+            data = cr_to_lf(data if data.endswith(b"\r") else data + b"\r")
+        if line <= skipped:
+            *passed, rest = data.split(mark, skipped - line + 1)
+            data = data[: len(data) - len(rest)] if passed else data
+        start = replace(start, offset=text.offset, line=line)
+        block = _Block(data, mark, start, settings.format == "ndjson")
+        groups = _records(block, reading) if line > skipped else {}
+        text.skip(len(data))
+        line += block.count
+        yield Part(groups, replace(start, offset=text.offset, line=line), block.locate)
 
 
-def checked_bom(top: bytes) -> int:
-    """The length of the byte order mark. Refuses what is plainly not text in UTF-8."""
-    if top.startswith(_PACKED):
-        raise MalformedError("the data is compressed or a workbook; set compression on the source")
-    if top.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, "\xff\xfe".encode())):
-        raise MalformedError("the text is UTF-16; set `encoding: utf-16` on the source")
-    if top.startswith("\xef\xbb\xbf".encode()):
-        raise MalformedError("the text has UTF-8's own mark; drop `encoding` from the source")
-    for zeros, others, order in ((top[1:8:2], top[:8:2], "le"), (top[:8:2], top[1:8:2], "be")):
-        if zeros == bytes(4) and all(others):
-            remedy = f"set `encoding: utf-16-{order}` on the source"
-            raise MalformedError(f"the text looks like UTF-16; {remedy}")
-    return len(codecs.BOM_UTF8) if top.startswith(codecs.BOM_UTF8) else 0
+def _open(chunks: Iterator[bytes], reading: Reading) -> TextWindow:
+    offset, growing = reading.first_byte, reading.growing
+    if not reading.settings.escaped:
+        return TextWindow.open(chunks, reading.settings.encoding, "source", offset, growing=growing)
+    # An escaped line may hold any bytes, even a gzip file, but never a carriage return.
+    top = first_block(chunks)
+    if not offset and _LONE_CR.search(top):
+        check_text(top, None, "source")
+    return TextWindow(chain([top], chunks), offset, growing=growing)
 
 
-def _require_lines(top: bytes, kind: str) -> None:
-    """Refuses files that would be split in the wrong places."""
-    if kind == "ndjson" and _ARRAY.match(top):
+def _lone_cr(text: TextWindow, reading: Reading) -> str:
+    """A CR if that alone ends the lines. Refuses files that would be split in the wrong places."""
+    top, _ = text.peek(BLOCK_BYTES)
+    is_json = reading.settings.format == "ndjson"
+    if is_json and _ARRAY.match(top):
         raise MalformedError("the file is a JSON array; set `format: json` on the source")
-    if b"\n" not in top and (b"\r" if kind == "text" else b"}\r{") in top:
-        remedy = 'set `delimiter: "\\r"` on the source' if kind == "text" else "save it with LF"
-        raise MalformedError(f"the lines end in a carriage return alone; {remedy}")
+    if not has_cr_lines(top.removesuffix(b"\n"), is_json=is_json):
+        return ""
+    has_line_feed = top.endswith(b"\n") and text.starts_with(top)  # `peek` may have added it
+    if not is_json and (reading.growing or has_line_feed):  # one line of a log looks the same
+        raise MalformedError(
+            "the text is one line that holds carriage returns; if they end its lines, "
+            'set `delimiter: "\\r"` on the source, and if not, `delimiter: "\\n"`'
+        )
+    return "\r"
 
 
 def _whole_records(text: TextWindow, mark: bytes, line: int, *, escaped: bool) -> bytes:

@@ -1,6 +1,5 @@
 """A JSON body: an array, an envelope, one object, or one object a line."""
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -12,12 +11,12 @@ from ..errors import MalformedError
 from ..records.base import Records
 from ..records.lines import BLOCK_BYTES
 from . import json_array, ndjson
-from .blocks import as_utf8, first_block, refuse_utf16
 from .json_reader import JSON_FAULTS, JsonReader, refusal
 from .marks import Route, members, prefix_of
 from .options import Options
+from .text_input import first_block, read_text
 
-_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*+\[")
+_ARRAY = re.compile(rb"\s*+\[")
 
 
 class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
@@ -27,10 +26,9 @@ class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def decode(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
-    rest = iter(as_utf8(chunks, options.parameters.get("charset")))
+    rest = read_text(chunks, options.parameters.get("charset"), "body")
     top = first_block(rest)
-    refuse_utf16(top)
-    text = chain([top.removeprefix(codecs.BOM_UTF8)], rest)
+    text = chain([top], rest)
     if not _ARRAY.match(top):
         body = b"".join(text)
         if not body or body.isspace():
@@ -47,7 +45,7 @@ def _decode_object(body: bytes, options: Options) -> dict[str, Records]:
         only = None if envelope else msgspec.json.decode(body, type=Raw)
     except JSON_FAULTS as error:
         if "trailing characters" in str(error):
-            return ndjson.decode_utf8([body], options)
+            return ndjson.decode_utf8(iter([body]), options)
         raise refusal(error, None if b'"records"' in body else 1, body) from None
     if envelope:
         prefix = prefix_of(envelope.route, envelope.dotted, options.prefix)

@@ -1,5 +1,6 @@
 """Checks JSON records and gathers them by prefix, passing their bytes through."""
 
+import codecs
 import io
 import re
 from array import array
@@ -24,7 +25,6 @@ _HABITS = [
     ((b"NaN", b"Infinity"), "JSON has no NaN or Infinity; send null or a string"),
     ((b"//", b"/*", b"#"), "JSON has no comments"),
     ((b"'",), "strings need double quotes"),
-    ((b"\x1f\x8b", b"\x28\xb5\x2f\xfd"), "the body is compressed; send Content-Encoding"),
 ]
 _LONE_SURROGATE = re.compile(rb"(?i)\\ud[89ab]..(?=[^\\]|\\[^u])")
 _NEAR_BYTES = 16
@@ -37,7 +37,6 @@ def refusal(error: Exception, record: int | None, text: bytes = b"") -> RefusedE
         refused = TooLargeError("the JSON nests too deeply; 200 levels are always accepted")
     elif isinstance(error, UnicodeDecodeError):
         refused = not_utf8(error)
-        refused.reason += _habit(text, 0)
     elif not isinstance(error, msgspec.ValidationError):
         fault = str(error).removeprefix("JSON is malformed: ")
         refused = MalformedError(f"malformed JSON: {fault}{_likely_cause(error, text)}")
@@ -62,7 +61,7 @@ def _likely_cause(error: Exception, text: bytes) -> str:
     if at == len(text) and text.endswith(b"\n") and text.count(b"\n") == 1:
         return "; NDJSON holds a whole record on each line, unlike an application/json array"
     if text[:at].rstrip(b"{").endswith(b"\r"):
-        return "; lines must end in LF or CRLF, not in CR alone"
+        return "; some lines end in CR alone and others in LF; use one kind of line end"
     if text[:at].endswith(b"}{"):
         return "; records need a line each (curl keeps lines with --data-binary, not with -d)"
     return _habit(text, at)
@@ -102,6 +101,7 @@ class JsonReader:
             self.count += len(lines)
         except JSON_FAULTS:
             peeled = None
+            lines = [line.removeprefix(codecs.BOM_UTF8) for line in lines]  # of joined files
             kept, numbers, marks = self._check_each(lines)
             lines = [lines[index] for index in kept]
             sent = sent and [sent[index] for index in kept]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from ..config.columns import Column
-from ..config.reading import FileSettings
+from ..config.reading import CELL_FORMATS, FileSettings
 from ..records.arrow_records import ArrowRecords
 from ..records.base import Records
 from ..records.rejects import Rejects
@@ -66,7 +66,10 @@ class Reading:
     @property
     def first_byte(self) -> int:
         """Where in the unpacked file the chunks must start."""
-        return self.start.offset if self.settings.appendable and not self.settings.encoding else 0
+        if not self.settings.appendable or self.settings.encoding:
+            return 0
+        # CSV looks at the byte before its position, which may be the first half of a CRLF.
+        return max(0, self.start.offset - (self.settings.format in CELL_FORMATS))
 
     def options(self) -> Options:
         return Options(self.prefix(), self.rejects, keep_originals=self.keep_originals)

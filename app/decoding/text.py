@@ -5,14 +5,15 @@ from collections.abc import Iterable
 from ..records.base import Records
 from ..records.lines import Lines
 from ..records.raw_records import BytesRecord, TextRecords
-from .blocks import as_utf8, line_blocks
 from .options import Options
+from .text_input import line_blocks, read_text
 
 
 def decode_lines(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
     blocks = []
     first = 1
-    for data in line_blocks(as_utf8(chunks, options.parameters.get("charset"))):
+    text = read_text(chunks, options.parameters.get("charset"), "body")
+    for data in line_blocks(text, is_json=False):
         blocks.append(Lines(data, range(first, first + data.count(b"\n"))))
         first += blocks[-1].count
     return {options.prefix: TextRecords(blocks)} if blocks else {}

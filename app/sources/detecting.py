@@ -23,11 +23,12 @@ from .site import list_files, store_for
 MOST_FILES = 100
 MOST_BYTES = 64 * 2**20
 
-# Narrower than what the types accept: 007 and +49301234 are codes, not numbers.
+# Narrower than what the types accept: 007 and +49301234 are codes, not numbers, and
+# 4.00638E+12 is a code that a spreadsheet has rounded.
 _CELL_TYPES = {
     "bool": r"(?i)^(true|false)$",
     "int64": r"^-?(0|[1-9]\d*)$",
-    "float64": r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d+)?$",
+    "float64": r"^-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d+|E-\d+|E\+0?\d)?$",
     "date": r"^\d{4}-\d\d-\d\d$",
     "timestamp": r"^\d{4}-\d\d-\d\d[T ]\d\d:\d\d",
 }

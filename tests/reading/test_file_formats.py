@@ -103,9 +103,11 @@ def test_an_array_given_as_ndjson_names_the_right_format():
 
 
 def test_lines_that_end_in_a_lone_carriage_return_are_not_one_record():
-    for kind in ("text", "ndjson"):
+    assert read("ndjson", LINES.replace("\n", "\r").encode()) == PEOPLE
+    assert texts(b"a\r\rb") == ["a", "", "b"]
+    for data, growing in ((b"10%\r20%\n", False), (b"10%\r20%", True)):
         with pytest.raises(MalformedError, match="carriage return"):
-            read(kind, LINES.replace("\n", "\r").encode())
+            texts(data, growing=growing)
     assert texts(b"10%\r20%\ndone\n") == ["10%\r20%", "done"]
 
 

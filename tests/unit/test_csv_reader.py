@@ -110,7 +110,7 @@ def test_the_last_block_ends_where_the_file_does():
     ("data", "setting"),
     [
         (b"a;b\n1;2\n", 'delimiter: ";"'),
-        (b"Title\na,b\n", "skipLines: 1"),
+        (b"Title\na,b\n1,2\n", "skipLines: 1"),
         (b"a,b\n\xe9,1\n", "encoding: windows-1252"),
         (b"1,1\n", "header: false"),
     ],

@@ -1,0 +1,31 @@
+"""Words a change of setting for whoever has to make it: an HTTP client, an operator or `send`."""
+
+import json
+from typing import Literal
+
+Origin = Literal["body", "source", "send"]
+"""Where the bytes come from: a request body, a source's file, or a file of `sftpost send`."""
+
+_SOURCE_VALUES = {"absent": "false", "present": "true"}
+
+
+def setting_hint(origin: Origin, name: str, value: str) -> str:
+    """`name` and `value` are those of the Content-Type parameter.
+
+    `send` gets the parameter too, and `client/wording.py` turns it into the option.
+    """
+    if origin != "source":
+        quoted = value if value.replace("-", "").replace("+", "").isalnum() else f'"{value}"'
+        return f"add `; {name}={quoted}` to Content-Type"
+    value = json.dumps(value) if name == "delimiter" else _SOURCE_VALUES.get(value, value)
+    return f"set `{'encoding' if name == 'charset' else name}: {value}` on the source"
+
+
+def compression_hint(origin: Origin, codec: str) -> str:
+    if origin == "source":
+        return f"set `compression: {codec}` on the source"
+    if origin == "send":
+        return f"use --unpack {codec}"
+    if codec == "zip":
+        return "post the file that is in it"
+    return f"send `Content-Encoding: {'x-snappy-framed' if codec == 'snappy' else codec}`"
