@@ -1,6 +1,7 @@
 """Turns a block of whole CSV rows into a table of text."""
 
 from array import array
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, reduce
 
@@ -63,9 +64,9 @@ class CellReader:
             return None
         if any(table.column(index).null_count < table.num_rows for index in self._unnamed):
             return None
-        if self._header.may_be_in(table, data) or (
-            b'"' in data and may_join_rows(table, self._dialect)
-        ):
+        if self._header.may_be_in(table, data) or (not self._dialect.header and BOM_UTF8 in data):
+            return None
+        if b'"' in data and may_join_rows(table, self._dialect):
             return None
         columns = table.columns
         if not self._dialect.keep_empty_rows and all(column.null_count for column in columns):
@@ -82,10 +83,11 @@ class CellReader:
         encoding = cache(lambda: utf8_remedy(data, self._dialect))
         for number, row in enumerate(rows, first):
             check_quotes(row, len(self._names), self._dialect, data)
-            cells = self._grammar.cells(row.text) if row.well_quoted else []
-            if reason := self._header.fault(row) or self._fault(
-                row, len(cells), number, quoting, encoding
-            ):
+            # Where files without a header were joined, a row starts with its file's BOM.
+            text = row.text if self._dialect.header else row.text.removeprefix(BOM_UTF8)
+            cells = self._grammar.cells(text) if row.well_quoted else []
+            reason = self._fault(row, len(cells), number, quoting, encoding)
+            if reason := self._header.fault(row) or reason:
                 rejects.add(MalformedError(reason, record=number))
                 continue
             for index in self._unnamed:
@@ -93,7 +95,7 @@ class CellReader:
                     raise self._no_name(index, row, number)
             kept.append(cells)
             numbers.append(number)
-            sent.append(row.text)
+            sent.append(text)
         columns = zip(*kept, strict=True) if kept else [()] * len(self._names)
         texts = [pa.array(column, pa.binary()).view(pa.string()) for column in columns]
         return self._records(pa.Table.from_arrays(texts, self._names), numbers, sent)

@@ -132,11 +132,11 @@ def test_csv_options_hold_for_every_batch(send, charset, delimiter):
         ("a.csv", as_csv(RECORDS).encode("cp1252"), "use --charset windows-1252"),
         ("a.txt", "one\ntwo\n".encode("utf-16"), "use --charset utf-16"),
         ("a.json", '[{"n": 1},\n{"n": }]', "a.json: record 2: malformed JSON"),
-        ("a.ndjson", '{"n": 1}\r{"n": 2}\r', "a.ndjson, line 1: malformed JSON"),
-        ("a.ndjson", gzip.compress(b"{}"), "--unpack"),
+        ("a.ndjson", '{"n": 1}\r{"n": 2}\n', "a.ndjson, line 1: malformed JSON"),
+        ("a.ndjson", gzip.compress(b"{}"), "--unpack gzip"),
         ("a.ndjson.gz", gzip.compress(b"{}\n" * 99)[:-9], "cut off"),
     ],
-    ids=["delimiter", "charset", "utf-16", "array", "CR", "packed", "cut off"],
+    ids=["delimiter", "charset", "utf-16", "array", "CR and LF", "packed", "cut off"],
 )
 def test_a_misread_file_lands_nothing_and_names_the_remedy(send, name, content, remedy):
     result = send("plain", send.write(name, content), *SMALL)

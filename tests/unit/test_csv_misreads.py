@@ -105,6 +105,11 @@ def test_the_header_of_a_joined_export_is_no_record(second, block):
     assert files.read("csv", (TEXT + second).encode(), resume=first.end) == CLEAN
 
 
+def test_joined_exports_without_a_header_lose_each_bom():
+    rows = read('\ufeff1,a\n\ufeff2,b\n\ufeff"3",c\n', "header=absent")
+    assert [row["column1"] for row in rows] == ["1", "2", "3"]
+
+
 def test_a_second_header_that_cannot_be_skipped_is_refused():
     with pytest.raises(MalformedError, match="line 5 is a second header"):
         read(TEXT + "city,id,amount\nLima,4,40\n", rejects=Rejects(100))
