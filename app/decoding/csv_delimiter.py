@@ -29,21 +29,17 @@ def check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> No
         return
     top = top[:_SAMPLE_BYTES]
     bare = QUOTED.sub(b"x", top) if dialect.quoted else top
-    lines = [line for line in bare.splitlines() if line][: _MAX_TITLE_LINES + _SAMPLE_LINES] or [
-        b""
-    ]
-    first, *below = (line.decode(errors="replace") for line in lines)
+    lines = list(filter(None, bare.splitlines()))[: _MAX_TITLE_LINES + _SAMPLE_LINES]
+    first, *below = (line.decode(errors="replace") for line in lines or [b""])
     others = below[: _SAMPLE_LINES - 1]
     own = first.count(dialect.delimiter)
     if not own and (first in declared if dialect.header else len(declared) == 1):
         return
     may_be_title = not own and len(others) > 1 and not (dialect.quoted and top.startswith(b'"'))
-    marks = set(_CANDIDATE.findall(first + "".join(below[:_MAX_TITLE_LINES]))).difference(
-        dialect.delimiter
-    )
-    for mark in sorted(
-        marks, key=lambda mark: (mark not in _USUAL, mark == "\x1e", -first.count(mark), mark)
-    ):
+    marks = set(_CANDIDATE.findall(first + "".join(below[:_MAX_TITLE_LINES])))
+    # The usual ones come first, and 0x1e last, as it is meant to separate rows.
+    ranks = {mark: (mark not in _USUAL, mark == "\x1e", -first.count(mark), mark) for mark in marks}
+    for mark in sorted(marks.difference(dialect.delimiter), key=ranks.__getitem__):
         if _splits_better(mark, own, first, others, has_header=dialect.header):
             raise _wrong_separator(_whole_separator(mark, first, others), dialect)
         if may_be_title and _splits_table(mark, below):
