@@ -23,7 +23,7 @@ class _Chunks(io.RawIOBase):
         return size
 
 
-def as_file(chunks: Iterable[bytes]) -> IO[bytes]:
+def as_file(chunks: Iterable[bytes]) -> io.BufferedReader:
     """A file that cannot seek."""
     return io.BufferedReader(_Chunks(chunks), 2**16)
 

@@ -224,6 +224,13 @@ def test_avro_from_the_reference_library(codec):
     assert read("avro", data) == [{name: column[2] for name, column in columns.items()}]
 
 
+def test_avro_with_a_changed_byte_in_a_snappy_block_fails_its_checksum():
+    data = written("avro", [{"payee": "Alice"}], compression="snappy").data
+    assert read("avro", data) == [{"payee": "Alice"}]
+    with pytest.raises(MalformedError, match="fails its checksum"):
+        read("avro", data.replace(b"Alice", b"Alize"))
+
+
 def test_avro_without_records():
     assert read("avro", apache_avro({"type": "record", "name": "Row", "fields": []}, [])) == []
     with pytest.raises(MalformedError, match="plain values"):
