@@ -1,6 +1,6 @@
 """What all transports have in common."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
@@ -10,8 +10,10 @@ from ..errors import Cause, RemoteError
 class Kind(Enum):
     FILE = auto()
     FOLDER = auto()
+    SPECIAL = auto()
+    """A device, a pipe or a socket."""
     OTHER = auto()
-    """A link, a device, or something of which the server does not say."""
+    """A link, or something of which the server does not say."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,10 @@ class Entry:
     kind: Kind
     size: int | None
     modified: float | None
+    is_link: bool = field(default=False, compare=False)
+    """Whether the listing says so. Some servers show a link as what it leads to."""
+    unique: str | None = field(default=None, compare=False)
+    """The server's id of the file, which FTP's MLSD may give."""
 
 
 class MissingError(RemoteError):
@@ -48,6 +54,14 @@ class UnableError(RemoteError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Cause.SERVER, permanent=True)
+
+
+class TruncatedListingError(RemoteError):
+    """The server listed only a part of a folder, which is in `entries`."""
+
+    def __init__(self, message: str, entries: list[Entry]) -> None:
+        super().__init__(message, Cause.SERVER)
+        self.entries = entries
 
 
 class Observer(Protocol):

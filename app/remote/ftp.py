@@ -9,12 +9,22 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from ..errors import Cause, RemoteError
-from .base import DeniedError, Entry, Kind, MissingError, UnableError
+from .base import DeniedError, Entry, Kind, MissingError, TruncatedListingError, UnableError
 from .ftp_dial import FAULTS, from_wire, lost, to_wire
-from .ftp_facts import Facts, children_in, entry_of, facts_in, lines_of, time_in
+from .ftp_facts import (
+    Facts,
+    children_in,
+    entry_of,
+    facts_in,
+    lines_of,
+    links_in,
+    says_truncated,
+    time_in,
+)
 
 T = TypeVar("T")
 
@@ -25,6 +35,7 @@ _SAYS_MISSING = re.compile(r"(no such file or directory|find the \w+ specified)\
 _NO_GLOB = re.compile(r"[\w.][\w. ()=+,-]*")
 _STEP_BYTES = 2**20
 _OVERLAP_BYTES = 2**12
+_FEWER_FILES = "The others are not read until the folder holds fewer, or the limit is raised"
 _PASSIVE_PORTS = "Check the server, and that its passive ports can be reached"
 
 
@@ -97,14 +108,19 @@ class FtpConnection:
             self._calling.release()
 
     def entries(self, folder: str) -> list[Entry]:
-        # Listed by name, a missing or unreadable folder would look empty.
+        entries, reply = self._listed(folder)
+        if says_truncated(reply):
+            reason = f"the server cut the listing off after {len(entries):,} names. {_FEWER_FILES}"
+            raise _PathError(reason, partial(TruncatedListingError, entries=entries))
+        return entries
+
+    def links(self, folder: str) -> dict[str, str]:
+        """Only LIST shows links: NLST has no types, and MLSD may give the target's."""
         self._or_absent(folder, lambda: self._send("CWD", folder))
-        if self._has_facts:
-            entries = children_in(self._lines("MLSD"))
-        else:
-            names = map(posixpath.basename, self._names())
-            entries = [Entry(name, Kind.OTHER, None, None) for name in names]
-        return [entry for entry in entries if entry.name not in ("", ".", "..")]
+        with suppress(*_REFUSALS):
+            if self._takes_options is not False and (lines := self._lines("LIST -a")[0]):
+                return links_in(lines)
+        return links_in(self._lines("LIST")[0])
 
     def stat(self, path: str) -> Entry:
         name = posixpath.basename(path)
@@ -207,28 +223,39 @@ class FtpConnection:
             pass
         return ""
 
-    def _names(self) -> list[str]:
+    def _listed(self, folder: str) -> tuple[list[Entry], str]:
+        # Listed by name, a missing or unreadable folder would look empty.
+        self._or_absent(folder, lambda: self._send("CWD", folder))
+        lines, reply = self._lines("MLSD") if self._has_facts else self._names()
+        if self._has_facts:
+            entries = children_in(lines)
+        else:
+            entries = [Entry(posixpath.basename(line), Kind.OTHER, None, None) for line in lines]
+        return [entry for entry in entries if entry.name not in ("", ".", "..")], reply
+
+    def _names(self) -> tuple[list[str], str]:
         """Some servers hide dot files unless given -a; others take that for a name."""
         if self._takes_options is not False:
             with suppress(*_REFUSALS):
-                if "." in (names := self._lines("NLST -a")):
+                if "." in (names := self._lines("NLST -a"))[0]:
                     self._takes_options = True
                     return names
         names = self._lines("NLST")
         self._takes_options = False
         return names
 
-    def _lines(self, command: str) -> list[str]:
+    def _lines(self, command: str) -> tuple[list[str], str]:
+        """A listing's lines, and the reply that ended it."""
         try:
             self._data = self._ftp.transfercmd(command)
         except _REFUSALS as error:
             if "no files" in str(error).lower():  # how some servers list an empty folder
-                return []
+                return [], ""
             raise
         listing = self._receive(2**40)
         if "failed" in (answer := self._finish()):  # how vsftpd lists an unreadable folder
             raise _PathError(f"the server answered {answer[:200]!r}", DeniedError)
-        return lines_of(listing)
+        return lines_of(listing), answer
 
     def _facts_of(self, path: str) -> Facts:
         lines = self._send("MLST", path).split("\n")
@@ -249,8 +276,8 @@ class FtpConnection:
     def _holds(self, folder: str, name: str) -> bool:
         if self._takes_options and _NO_GLOB.fullmatch(name):  # spares us a large listing
             self._or_absent(folder, lambda: self._send("CWD", folder))
-            return bool(self._lines(f"NLST -a {to_wire(name)}"))
-        return any(entry.name == name for entry in self.entries(folder))
+            return bool(self._lines(f"NLST -a {to_wire(name)}")[0])
+        return any(entry.name == name for entry in self._listed(folder)[0])
 
     def _send(self, command: str, path: str) -> str:
         return self._ftp.sendcmd(f"{command} {self._wire_path(path)}")

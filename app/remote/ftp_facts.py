@@ -2,12 +2,18 @@
 
 import calendar
 import posixpath
+import re
 
 from .base import Entry, Kind
 
 Facts = dict[str, str]
 
 _KINDS = {"file": Kind.FILE, "dir": Kind.FOLDER, "cdir": Kind.FOLDER}
+_LINK_LINE = re.compile(r"l.*? \S+ +\d\d? +(?:\d\d?:\d\d|\d{4}) (.+?) -> (.+)")
+_TRUNCATED = re.compile(
+    r"^(\d{3}[- ])? *(output|results?|(directory )?list(ing)?) (was |is )?truncated\b",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 def lines_of(listing: bytes) -> list[str]:
@@ -30,7 +36,21 @@ def children_in(lines: list[str]) -> list[Entry]:
 
 def entry_of(name: str, facts: Facts) -> Entry:
     size = int(facts["size"]) if facts.get("size", "").isdecimal() else None
-    return Entry(name, _KINDS.get(_type(facts), Kind.OTHER), size, time_in(facts.get("modify", "")))
+    kind, modified = _KINDS.get(_type(facts), Kind.OTHER), time_in(facts.get("modify", ""))
+    return Entry(name, kind, size, modified, "link" in _type(facts), facts.get("unique"))
+
+
+def links_in(lines: list[str]) -> dict[str, str]:
+    """The target of each link in the lines of a Unix-style LIST."""
+    return {found[1]: found[2] for found in map(_LINK_LINE.fullmatch, lines) if found}
+
+
+def says_truncated(reply: str) -> bool:
+    """Pure-FTPd ends a cut listing with the usual 226, so only the words tell.
+
+    They must start a line of the reply, which a path that the server repeats never does.
+    """
+    return bool(_TRUNCATED.search(reply))
 
 
 def time_in(text: str) -> float | None:

@@ -1,6 +1,6 @@
 """Reading from an FTP or FTPS server."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -24,6 +24,9 @@ class FtpStore:
 
     async def entries(self, folder: str) -> list[Entry]:
         return await self._call("listing", folder, FtpConnection.entries)
+
+    async def links(self, folder: str, names: Sequence[str]) -> dict[str, str]:
+        return await self._call("listing", folder, FtpConnection.links)
 
     async def stat(self, path: str) -> Entry:
         return await self._call("examining", path, FtpConnection.stat)

@@ -26,6 +26,8 @@ _EXISTS = ("File already exists", "File exists")  # version 3 has no status for 
 _KINDS = {
     asyncssh.FILEXFER_TYPE_REGULAR: Kind.FILE,
     asyncssh.FILEXFER_TYPE_DIRECTORY: Kind.FOLDER,
+    asyncssh.FILEXFER_TYPE_SYMLINK: Kind.OTHER,
+    asyncssh.FILEXFER_TYPE_UNKNOWN: Kind.OTHER,
 }
 _DOING = {
     "mkdir": "making the folder",
@@ -268,4 +270,6 @@ def _refusal(error: asyncssh.SFTPError, doing: str) -> RemoteError:
 
 
 def _entry(name: str, attributes: asyncssh.SFTPAttrs) -> Entry:
-    return Entry(name, _KINDS.get(attributes.type, Kind.OTHER), attributes.size, attributes.mtime)
+    kind = _KINDS.get(attributes.type, Kind.SPECIAL)
+    is_link = attributes.type == asyncssh.FILEXFER_TYPE_SYMLINK
+    return Entry(name, kind, attributes.size, attributes.mtime, is_link)

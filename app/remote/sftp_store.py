@@ -1,19 +1,22 @@
 """Reading from an SFTP server."""
 
 import asyncio
+import posixpath
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from ..config.source import SftpSource
-from ..errors import RemoteError
+from ..errors import Cause, RemoteError
 from . import ssh
-from .base import Entry, NoObserver
+from .base import Entry, Kind, NoObserver
 from .link import Link
 
 _LARGEST_READ = 255 * 1024
 _WINDOW_BYTES = 4 * 2**20
+_PATHS_AT_ONCE = 32
 
 
 class SftpStore:
@@ -30,7 +33,32 @@ class SftpStore:
         return [entry async for entry in session.list(folder)]
 
     async def stat(self, path: str) -> Entry:
-        return await (await self._link.session()).stat(path or ".")
+        entry = await (await self._link.session()).stat(path or ".")
+        if entry.kind is not Kind.OTHER:
+            return entry
+        # The mode has no file type. Only a folder can be listed, though some servers list a file
+        # as itself. A folder that refuses is taken for a file, and reported when reading it fails.
+        try:
+            is_folder = await self.entries(path) != [entry]
+        except RemoteError as error:
+            if error.unanswered:
+                raise
+            is_folder = False
+        return replace(entry, kind=Kind.FOLDER if is_folder else Kind.FILE)
+
+    async def links(self, folder: str, names: Sequence[str]) -> dict[str, str]:
+        parent, found = await self.real_path(folder), {}
+        for start in range(0, len(names), _PATHS_AT_ONCE):
+            some = names[start : start + _PATHS_AT_ONCE]
+            requests = (self.real_path(posixpath.join(folder, name)) for name in some)
+            answers = await asyncio.gather(*requests, return_exceptions=True)
+            for name, real in zip(some, answers, strict=True):
+                if isinstance(real, str):
+                    if _parts(real) != _parts(f"{parent}/{name}"):
+                        found[name] = real
+                elif not isinstance(real, RemoteError) or real.unanswered:
+                    raise real
+        return found
 
     async def real_path(self, path: str) -> str:
         session = await self._link.session()
@@ -54,6 +82,9 @@ class SftpStore:
                 if not (more := await session.call("read", path, request)):
                     break
                 data += more
+            if len(data) > size:  # nothing says which of the bytes are the right ones
+                reason = f"the server sent {len(data)} bytes when asked for {size}"
+                raise RemoteError(f"reading {path}: {reason}", Cause.SERVER)
             return data
 
         step = min(session.client.limits.max_read_len, _LARGEST_READ)
@@ -86,6 +117,11 @@ class SftpStore:
 
     def close(self) -> None:
         self._link.close()
+
+
+def _parts(path: str) -> list[str]:
+    """Servers on Windows may answer with backslashes."""
+    return list(filter(None, path.replace("\\", "/").split("/")))
 
 
 async def _abandon(asked: deque[asyncio.Task[bytes]]) -> None:

@@ -1,6 +1,6 @@
 """A server that holds files, as a source sees it."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
 from .base import Entry
@@ -12,10 +12,16 @@ class Store(Protocol):
     async def connect(self) -> None: ...
 
     async def entries(self, folder: str) -> list[Entry]:
-        """What a folder holds. An entry of kind OTHER, or with no size, needs a `stat`."""
+        """What a folder holds. An entry of kind OTHER, or with no size, needs a `stat`.
+
+        Raises `TruncatedListingError` if the server says that it has left entries out.
+        """
+
+    async def links(self, folder: str, names: Sequence[str]) -> dict[str, str]:
+        """The target of each of the names that is a link: absolute, or from `folder`."""
 
     async def stat(self, path: str) -> Entry:
-        """Follows links."""
+        """Follows links, so the kind is never OTHER."""
 
     async def real_path(self, path: str) -> str:
         """The absolute path, with the links resolved that the server will resolve."""

@@ -49,7 +49,7 @@ class Flight:
         """A growing file goes on from there when it changes. Any other starts again."""
         if self.growing:
             return replace(mark, state="failed")
-        return Mark(mark.size, mark.modified, "failed")
+        return Mark(mark.size, mark.modified, "failed", moved_from=mark.moved_from)
 
     @property
     def doomed(self) -> bool:
@@ -116,12 +116,18 @@ class Checkpoints:
         lane = self._lanes.get(path)
         return lane.head if lane and lane.head and not lane.failure else self._marks.get(path)
 
+    def heads(self) -> dict[str, Mark]:
+        flying = {path: mark for path in self._lanes if (mark := self.head(path))}
+        return dict(self._marks.items()) | flying
+
     def is_flying(self, path: str) -> bool:
         return path in self._lanes
 
     def begin(self, file: File, run: Run, start: Mark, *, growing: bool) -> Flight:
         lane = self._lanes.setdefault(file.path, _Lane())
         lane.flights += 1
+        if growing and not self.head(file.path):  # to find it again if it is rotated in an outage
+            self._marks.save(file.path, start)
         run.hold()
         report = FileReport(legible(file.name), size=file.size)
         return Flight(file, run, report, lane, growing, start)

@@ -1,17 +1,12 @@
-"""Finds the files that a source's globs match."""
+"""What a listing of a source's server holds."""
 
 import asyncio
-import posixpath
 import re
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from ..errors import RemoteError
-from ..remote.base import Entry, Kind, MissingError, UnableError
-from ..remote.store import Store
-from .patterns import Glob, Places, split
 
 T = TypeVar("T")
 
@@ -19,10 +14,6 @@ CLAIM = ".sftpost-claimed-"
 """With eight hex digits and a dash, goes before the name of a file that is being removed."""
 
 _CLAIMED = re.compile(rf"(?<![^/]){re.escape(CLAIM)}[0-9a-f]{{8}}-(?=[^/]+\Z)")
-_TEMPORARY = re.compile(r"(\..*\.tmp|.*\.(file)?part)\Z", re.DOTALL | re.IGNORECASE)
-_MAX_DEPTH = 64
-"""Ends a loop of links on a server that does not say where a link leads."""
-_AT_ONCE = 32
 
 Version = tuple[int, float | None]
 """A file's size and modification time."""
@@ -57,6 +48,12 @@ class Listing:
     """The paths that do not exist."""
     unmatched: list[str] = field(default_factory=list)
     """The other globs that matched nothing."""
+    truncated: list[str] = field(default_factory=list)
+    """The folders of which the server listed only a part. They are `unreadable` too."""
+    outside: set[str] = field(default_factory=set)
+    """The files that only links lead to, which are read but never removed."""
+    linked: set[str] = field(default_factory=set)
+    """The files that a link or a second path leads to, so that their path here may change."""
 
     @property
     def warnings(self) -> list[str]:
@@ -96,158 +93,11 @@ def concerns_server(error: RemoteError) -> bool:
     return error.unanswered or error.cause in ("sign_in", "host_key")
 
 
-async def discover(
-    store: Store,
-    patterns: Sequence[str],
-    skipped_folders: Iterable[str] = (),
-    wanted: Callable[[str], object] = bool,
-    *,
-    claims: bool = False,
-) -> Listing:
-    """`claims` says that the source removes files, and so may have left some under a `CLAIM`."""
-    await store.connect()
-    walk = _Walk(store, wanted, claims=claims)
-    for folder in skipped_folders:
-        walk.skipped.add(await walk.identity(folder))
-    for pattern in patterns:
-        await walk.add(pattern)
-    return walk.listing
-
-
-class _Folder(NamedTuple):
-    path: str
-    places: Places
-    depth: int
-
-
-class _Walk:
-    def __init__(self, store: Store, wanted: Callable[[str], object], *, claims: bool) -> None:
-        self.listing = Listing()
-        self.skipped: set[str] = set()
-        self._store = store
-        self._wanted = wanted
-        self._claims = claims
-        self._homes: dict[str, str] = {}
-        """The first path by which each folder was reached, which is the one its files get."""
-
-    async def identity(self, folder: str) -> str:
-        try:
-            return await self._store.identity(folder)
-        except RemoteError as error:
-            if concerns_server(error):
-                raise
-            return folder
-
-    async def add(self, pattern: str) -> None:
-        root, glob = split(pattern)
-        found: list[File] = []
-        missing = False
-        try:
-            top = await self._store.stat(root) if glob.accepts(glob.start) else None
-            if top and top.kind is Kind.FILE:
-                if self._claims and await self.identity(posixpath.dirname(root)) in self.skipped:
-                    raise UnableError(f"{root} is in the moveTo folder already; choose another")
-                self._take(root, top, found)
-                await self._add_claimed(root, found)
-            else:
-                await self._walk(root, glob, found)
-        except MissingError:
-            await self._add_claimed(root, found)
-            missing = not found
-        except RemoteError as error:
-            self._note(root, error)
-        if missing:
-            self.listing.missing.append(root)
-        elif not found and root not in self.listing.unreadable:
-            self.listing.unmatched.append(pattern)
-        for file in sorted(found):
-            self.listing.files.setdefault(file.path, file)
-
-    async def _add_claimed(self, path: str, found: list[File]) -> None:
-        """A path that names one file must also find that file under a claim."""
-        folder, name = posixpath.split(path)
-        glob = Glob([name])
-        try:
-            if self._claims:
-                _, unclear = await self._list(_Folder(folder, glob.start, 0), glob, found)
-                await self._examine(unclear, glob, found)
-        except RemoteError as error:
-            if concerns_server(error):
-                raise
-
-    async def _walk(self, root: str, glob: Glob, found: list[File]) -> None:
-        # Links come last, so that a folder goes by its own name if it has one here.
-        folders, links = deque([_Folder(root, glob.start, 0)]), deque[_Folder]()
-        seen: set[tuple[str, Places]] = set()
-        while folders or links:
-            folder = (folders or links).popleft()
-            identity = await self.identity(folder.path)
-            if (identity, folder.places) in seen or (folder.depth and identity in self.skipped):
-                continue
-            seen.add((identity, folder.places))
-            kept = [] if identity in self.skipped else found
-            folder = folder._replace(path=self._homes.setdefault(identity, folder.path))
-            try:
-                if folder.depth > _MAX_DEPTH:
-                    raise UnableError(f"{folder.path} is more than {_MAX_DEPTH} folders deep")
-                below, unclear = await self._list(folder, glob, kept)
-            except RemoteError as error:
-                if not folder.depth:
-                    raise
-                self._note(folder.path, error)
-            else:
-                folders += sorted(below)
-                links += sorted(await self._examine(unclear, glob, kept))
-
-    async def _list(
-        self, folder: _Folder, glob: Glob, found: list[File]
-    ) -> tuple[list[_Folder], list[_Folder]]:
-        """Gives the folders to enter, and the names that could be anything."""
-        below: list[_Folder] = []
-        unclear: list[_Folder] = []
-        lead = posixpath.join(folder.path, "")
-        for entry in await self._store.entries(folder.path):
-            # A server that puts a / in a name must not lead us out of the folder.
-            if "/" in entry.name or not (
-                places := glob.after(folder.places, unclaimed(entry.name))
-            ):
-                continue
-            if entry.kind is not Kind.FILE or entry.size is None:
-                inner = _Folder(lead + entry.name, places, folder.depth + 1)
-                (below if entry.kind is Kind.FOLDER else unclear).append(inner)
-            elif glob.accepts(places):
-                self._take(lead + entry.name, entry, found)
-        return below, unclear
-
-    async def _examine(
-        self, unclear: list[_Folder], glob: Glob, found: list[File]
-    ) -> list[_Folder]:
-        folders = []
-
-        async def examine(thing: _Folder) -> None:
-            try:
-                entry = await self._store.stat(thing.path)
-            except RemoteError as error:
-                self._note(thing.path, error)
-                return
-            if entry.kind is Kind.FOLDER:
-                folders.append(thing)
-            elif entry.kind is Kind.FILE and glob.accepts(thing.places):
-                self._take(thing.path, entry, found)
-
-        await each(examine, unclear, min(_AT_ONCE, len(unclear)))
-        return folders
-
-    def _take(self, path: str, entry: Entry, found: list[File]) -> None:
-        if _TEMPORARY.match(unclaimed(entry.name)) or not self._wanted(unclaimed(path)):
-            return
-        if entry.size is None:
-            self.listing.unreadable[path] = f"the server does not tell the size of {path}"
-        else:
-            found.append(File(path, entry.size, entry.modified))
-
-    def _note(self, path: str, error: RemoteError) -> None:
+async def unless_refused(request: Awaitable[T], otherwise: T) -> T:
+    """Gives `otherwise` if the server refuses, and raises if the server itself fails."""
+    try:
+        return await request
+    except RemoteError as error:
         if concerns_server(error):
-            raise error
-        if not isinstance(error, MissingError):
-            self.listing.unreadable[path] = str(error)
+            raise
+        return otherwise

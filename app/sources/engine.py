@@ -15,7 +15,9 @@ from .discovery import File, Listing
 from .feeding import Feeder, Outlet, Route
 from .history import legible
 from .loads import Loader
+from .log_rotation import LogRotation
 from .marks import Marks
+from .moves import Moves
 from .reader import Reader
 from .runs import Run, Troubles
 from .site import list_files, store_for
@@ -50,6 +52,10 @@ class Engine:
         self._reader = Reader(settings, self._store, database.spool)
         self._feeder = Feeder(settings, self._reader, self.checkpoints, self._troubles)
         self._tidier = Tidier(settings, self._store, self.marks, self.checkpoints)
+        self._moves = Moves(self._store, self.marks, self.checkpoints)
+        self._rotation = LogRotation(
+            settings, self._store, self._reader, self.marks, self.checkpoints
+        )
         self._loader = Loader(self._feeder, outlets, self._store, self.marks)
 
     @property
@@ -72,7 +78,11 @@ class Engine:
 
     async def survey(self) -> Listing:
         self.marks.commit()
-        listing = await list_files(self._store, self.settings)
+        if self.settings.mode == "tail":
+            listing = await self._rotation.list_files()
+        else:
+            listing = await list_files(self._store, self.settings)
+            await self._moves.follow(listing)
         self.up, self.last_poll = True, time.time()
         self.warnings = [legible(warning) for warning in listing.warnings]
         self.marks.forget_vanished(listing)
@@ -99,7 +109,8 @@ class Engine:
 
     def wait_for(self, file: File, stillness: Stillness) -> float:
         known = self.marks.get(file.path)
-        if (known and known.version == file.version) or self._reader.grows(file):
+        grows = self._reader.grows(file) and file.path not in self._rotation.copies
+        if (known and known.version == file.version) or grows:
             return 0.0
         return stillness.wait_for(file)
 
@@ -116,10 +127,10 @@ class Engine:
         mark = self.marks.get(file.path)
         return bool(mark and mark.covers(file)) or file.path in self._troubles
 
-    async def tidy(self, due: list[File], run: Run) -> None:
+    async def tidy(self, listing: Listing, due: list[File], run: Run) -> None:
         # A load that is not finished would miss its files.
         if not self.settings.control_files or all(map(self.is_dealt_with, due)):
-            await self._tidier.tidy(run)
+            await self._tidier.tidy(listing, run)
 
     def close(self) -> None:
         self._reader.close()

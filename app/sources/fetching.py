@@ -41,9 +41,9 @@ class Download:
     async def sample(self, size: int) -> bytes:
         """The fingerprint that the file's first `size` bytes have now."""
         if size <= 2 * self._sample:
-            return self._digest(await self._range(0, size))
-        head = await self._range(0, self._sample)
-        return self._digest(head + await self._range(size - self._sample, size))
+            return self._digest(await self._exactly(0, size))
+        head = await self._exactly(0, self._sample)
+        return self._digest(head + await self._exactly(size - self._sample, size))
 
     async def identify(self) -> None:
         self.fingerprint = await self.sample(self.file.size)
@@ -114,6 +114,13 @@ class Download:
             pass
         raise ChangedError
 
+    async def _exactly(self, start: int, end: int) -> bytes:
+        """A read that ends early must not pass for other content, which would be read again."""
+        data = await self._range(start, end)
+        if len(data) < end - start:
+            await self._explain(start + len(data))
+        return data
+
     async def _range(self, start: int, end: int) -> bytes:
         if start >= end:
             return b""
@@ -121,6 +128,17 @@ class Download:
             return b"".join([chunk async for chunk in self._store.read(self.file.path, start, end)])
         except MissingError:
             raise ChangedError from None
+
+    def sample_of(self, chunks: Iterable[bytes], size: int) -> bytes | None:
+        """The same as `sample`, of a stream; None if that is shorter than `size`."""
+        ends, left = b"", size
+        for chunk in chunks:
+            ends += chunk[:left]
+            if len(ends) > 2 * self._sample:
+                ends = ends[: self._sample] + ends[-self._sample :]
+            if (left := left - len(chunk)) <= 0:
+                break
+        return None if left > 0 else self._digest(ends)
 
     def _digest(self, data: bytes) -> bytes:
         if len(data) > 2 * self._sample:

@@ -111,7 +111,7 @@ class Loader:
         )
         try:
             files = [f for f in uploads.named(control.fields["uploadFilename"]) if self._is_new(f)]
-            await self._check_links(files, uploads.roots)
+            await self._check_links(files, uploads)
         except MalformedError as error:
             raise MalformedError(f"uploadFilename {report.upload_filename} {error}") from None
         report.files = [legible(file.name) for file in files]
@@ -121,7 +121,8 @@ class Loader:
         mark = self._checkpoints.head(file.path)
         return not (mark and mark.covers(file) and mark.state == "read")
 
-    async def _check_links(self, files: Sequence[File], roots: Sequence[str]) -> None:
+    async def _check_links(self, files: Sequence[File], uploads: Uploads) -> None:
+        roots = uploads.roots
         for file in files:
             root = next(root for root in roots if is_within(file.path, root) or root is roots[-1])
             try:
@@ -131,7 +132,7 @@ class Loader:
                 )
             except MissingError:
                 raise ChangedError from None
-            if not is_within(real, top):
+            if file.path in uploads.outside or not is_within(real, top):
                 raise MalformedError("reaches outside the source's paths, through a link")
 
     async def _validate(self, files: Sequence[File], route: Route, run: Run) -> None:

@@ -28,6 +28,8 @@ class Mark(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """Tells the file from another of the same size and time."""
     unsure: bool = False
     """Whether it was read so soon that a replacement could have had the same time."""
+    moved_from: str | None = None
+    """The tailed path that this file was rotated from. It is read even if no glob matches it."""
 
     @property
     def version(self) -> Version:

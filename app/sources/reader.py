@@ -9,6 +9,8 @@ from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from msgspec.structs import replace as replace_fields
+
 from ..child import ChildError
 from ..config.columns import ColumnRules
 from ..config.source import SourceSettings
@@ -21,7 +23,7 @@ from .discovery import File
 from .fetching import WHOLE_BYTES, ChangedError, Download
 from .marks import Mark
 from .regrouping import as_one_group
-from .unpacking import packing_of
+from .unpacking import packing_of, unpack
 
 _INLINE_BYTES = 2**15
 """Decoding this little takes less time than handing it to a thread."""
@@ -58,11 +60,14 @@ class Reader:
         growing = self.grows(file)
         download = Download(self._store, file, growing=growing)
         resumed = known if known and _may_resume(known, file, growing=growing) else None
-        if (growing or self._settings.removes) and (resumed or file.size > WHOLE_BYTES):
+        identified = self._settings.mode == "tail" or self._settings.removes
+        if identified and (resumed or file.size > WHOLE_BYTES):
             await download.identify()
         if resumed and resumed.fingerprint:
             same = await download.sample(resumed.size) == resumed.fingerprint
             resumed = resumed if same else None
+        if growing and known and known.position and known.fingerprint and not resumed:
+            raise ChangedError  # it was rotated just now, and the next listing finds out where to
         position, rejected = (resumed.position, resumed.rejected) if resumed else (None, 0)
         reading = replace(
             reading,
@@ -74,7 +79,28 @@ class Reader:
         first = first_byte(file, reading)
         data = await download.whole(first) if file.size - first <= WHOLE_BYTES else None
         start = Mark(*file.version, "partial", 0, position, rejected, download.fingerprint)
+        start = replace_fields(start, moved_from=known and known.moved_from)
         return Opened(download, reading, known, start, data, first)
+
+    async def unpacked_sample(self, file: File, size: int) -> bytes | None:
+        """The fingerprint that a log had at `size` bytes, if this file is that log compressed."""
+        reading = Reading(self._settings, spool=self._spool)
+        unread = Mark(*file.version, "partial")
+        pipe = _Pipe(Opened(Download(self._store, file), reading, None, unread))
+
+        def sample() -> bytes | None:
+            chunks = unpack(pipe, packing_of(file.name, self._settings), reading)
+            return Download(self._store, file, growing=True).sample_of(chunks, size)
+
+        try:
+            return await asyncio.wrap_future(self._thread.submit(sample))
+        except Exception:
+            if pipe.failure:
+                raise pipe.failure from None
+            raise
+        finally:
+            reading.abandoned.set()
+            await pipe.close()
 
     async def blocks(self, opened: Opened, rules: ColumnRules) -> AsyncGenerator[Block, None]:
         """Each block is decoded while the one before it is being delivered."""

@@ -57,9 +57,9 @@ class Run:
 
     def warn(self, warning: str) -> None:
         """Reports something that does not fail the run, once for each run."""
-        if (warning := legible(warning)) not in self.summary.warnings:
-            if len(self.summary.warnings) < _MOST_WARNINGS:
-                self.summary.warnings.append(warning)
+        warnings = self.summary.warnings
+        if (warning := legible(warning)) not in warnings and len(warnings) < _MOST_WARNINGS:
+            warnings.append(warning)
             if self._talks:
                 logs.warning("a source needs attention", source=self._source, detail=warning)
 

@@ -46,7 +46,7 @@ class SingleRun:
             if not self._left or self._rounds >= _ROUNDS:
                 break
             await asyncio.sleep(max(_SHORTEST_PAUSE_SECS, *(waits[path] for path in self._left)))
-        await engine.tidy(due, run)
+        await engine.tidy(listing, due, run)
         engine.marks.commit()
         for path in sorted(self._left):
             run.summary.warnings.append(

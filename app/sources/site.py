@@ -9,9 +9,10 @@ from ..remote import ssh
 from ..remote.sftp_store import SftpStore
 from ..remote.store import Store
 from .control_file import is_control_file
-from .discovery import Listing, discover
+from .discovery import Listing
 from .patterns import split
 from .unpacking import decryption_faults
+from .walking import discover
 
 
 def store_for(settings: AnySource) -> Store:
@@ -27,9 +28,13 @@ async def list_files(store: Store, settings: SourceSettings) -> Listing:
     skipped = [settings.after_read.move_to] if isinstance(settings.after_read, MoveTo) else []
     chosen = settings.path_regex.search if settings.path_regex else bool
     if not (loads := settings.control_files):
-        return await discover(store, settings.paths, skipped, chosen, claims=settings.removes)
+        removes = settings.removes
+        return await discover(
+            store, settings.paths, skipped, chosen, claims=removes, confined=removes
+        )
     # Control files come first: what they name was there before them, and so is listed.
-    controls = await discover(store, [f"{loads.directory}/*"], skipped, is_control_file)
+    in_folder = [f"{loads.directory}/*"]
+    controls = await discover(store, in_folder, skipped, is_control_file, confined=True)
     if split(loads.directory)[0] not in (split(pattern)[0] for pattern in settings.paths):
         skipped.append(loads.directory)
     listing = await discover(
@@ -37,10 +42,12 @@ async def list_files(store: Store, settings: SourceSettings) -> Listing:
         settings.paths,
         skipped,
         lambda path: not is_control_file(path) and chosen(path),
+        confined=True,
     )
     listing.files |= controls.files
     listing.unreadable |= controls.unreadable
     listing.missing += controls.missing
+    listing.outside |= controls.outside
     return listing
 
 
@@ -60,6 +67,8 @@ def faults_of(settings: AnySource) -> list[str]:
 async def probe(settings: AnySource) -> str:
     with closing(store_for(settings)) as store:
         listing = await list_files(store, settings)
+    if listing.truncated:
+        raise SftpostError(listing.unreadable[listing.truncated[0]])
     if listing.unreadable:
         raise SftpostError(f"{min(listing.unreadable.values())}. Have the account's rights checked")
     if listing.missing and not settings.allow_empty:

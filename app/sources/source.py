@@ -124,7 +124,7 @@ class Source:
             ready = [file for file, wait in zip(due, waits, strict=True) if not wait]
             await engine.deliver(ready, listing, run)
             landing = self._checkpoints.is_busy
-            await engine.tidy(due, run)
+            await engine.tidy(listing, due, run)
         finally:
             run.release()
         if not landing:

@@ -17,7 +17,7 @@ from ..errors import RemoteError
 from ..remote.base import MissingError
 from ..remote.store import Store
 from .checkpoints import Checkpoints
-from .discovery import CLAIM, File, concerns_server, each
+from .discovery import CLAIM, File, Listing, concerns_server, each
 from .fetching import ChangedError, Download
 from .marks import Mark, Marks
 from .runs import Run, Troubles
@@ -35,8 +35,11 @@ class Tidier:
         self._marks = marks
         self._checkpoints = checkpoints
         self._moving = asyncio.Lock()
+        self._outside: set[str] = set()
+        """The delivered files that have been reported as lying outside `paths`."""
 
-    async def tidy(self, run: Run) -> None:
+    async def tidy(self, listing: Listing, run: Run) -> None:
+        """Removes only files of the latest `listing`, which shows that they are within `paths`."""
         if not self._settings.removes:
             return
         loads = self._settings.control_files
@@ -46,8 +49,13 @@ class Tidier:
             (File(path, *mark.version), mark)
             for path, mark in self._marks.items()
             if mark.state == "read" and mark.time <= latest
-            if not self._checkpoints.is_flying(path)
+            if path in listing.files and not self._checkpoints.is_flying(path)
         ]
+        outside = {file.path for file, _ in due} & listing.outside
+        for path in sorted(outside - self._outside):
+            run.warn(f"{path} was delivered and stays, as a link leads from paths to it")
+        self._outside = outside
+        due = [(file, mark) for file, mark in due if file.path not in outside]
         self.troubles.keep_only(file.path for file, _ in due)
 
         async def attempt(job: tuple[File, Mark]) -> None:

@@ -4,7 +4,7 @@ import posixpath
 from functools import cached_property
 
 from ..config.source import SourceSettings
-from ..errors import MalformedError
+from ..errors import Cause, MalformedError, RemoteError
 from .control_file import is_control_file
 from .discovery import File, Listing, is_within
 from .patterns import Glob, components, split
@@ -16,7 +16,9 @@ class Uploads:
 
     def __init__(self, settings: SourceSettings, listing: Listing) -> None:
         self.roots = [split(pattern)[0] for pattern in settings.paths]
+        self.outside = listing.outside
         self._settings = settings
+        self._cut_off = [listing.unreadable[folder] for folder in listing.truncated]
         self._files = [file for file in listing.files.values() if not is_control_file(file.path)]
 
     def named(self, name: str) -> list[File]:
@@ -25,6 +27,8 @@ class Uploads:
         if ".." in parts or (name[0] == "/" and not any(is_within(name, r) for r in self.roots)):
             raise MalformedError("reaches outside the source's paths")
         plain = "/" * (name[0] == "/") + "/".join(parts)
+        if self._cut_off and plain not in self._by_name:  # the name may match unlisted files too
+            raise RemoteError(self._cut_off[0], Cause.SERVER)
         glob = Glob(parts)
         files = self._by_name.get(plain) or [
             file

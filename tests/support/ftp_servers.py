@@ -153,14 +153,18 @@ class Pyftpdlib(FtpServer):
 
     without  commands that it answers as unknown
     handler  attributes to set on its FTPHandler, such as `masquerade_address`
+    listing_reply, most_listed  what ends a listing; with a limit, only one that was cut off there
     """
 
     remote_directory = "/inbox"
 
-    def __init__(self, *, without=(), handler=None, **options):
+    def __init__(
+        self, *, without=(), handler=None, listing_reply=None, most_listed=None, **options
+    ):
         super().__init__(**options)
         self._without = list(without)
         self._handler = handler or {}
+        self._listing = {"listing_reply": listing_reply, "most_listed": most_listed}
 
     @property
     def commands(self):
@@ -175,6 +179,7 @@ class Pyftpdlib(FtpServer):
             "account": [self.username, self.password, str(self.home)],
             "uid": self.uid,
             "without": self._without,
+            **self._listing,
             "attributes": {"auth_failed_timeout": 0, **(tls if self.tls else {}), **self._handler},
         }
         return [sys.executable, "-P", Path(__file__).with_name("pyftpd.py"), json.dumps(options)]

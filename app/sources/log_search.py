@@ -1,0 +1,260 @@
+"""Finds where a tailed file's bytes are after a rotation.
+
+A file has moved when its path no longer holds the bytes that were read and another file does. Few
+bytes prove little, as logs may start with the same lines, so then the other's name must fit too.
+"""
+
+import math
+import posixpath
+import re
+from collections import defaultdict
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ..config.source import SourceSettings
+from ..errors import RefusedError, RemoteError
+from ..remote.base import Entry, Kind, MissingError, TruncatedListingError
+from ..remote.store import Store
+from .discovery import File, Listing, concerns_server, each, unless_refused
+from .fetching import ChangedError, Download
+from .log_names import Age, log_of, oldest_first
+from .marks import Mark
+from .moves import is_same_file
+from .reader import Reader
+from .unpacking import packing_of
+
+_DISTINCT_BYTES = 1024
+"""Fewer bytes than this may be a header that other logs have too."""
+
+
+class RotationSearch:
+    """Works out, for one listing, where the bytes of each mark are now. It saves nothing."""
+
+    def __init__(
+        self,
+        settings: SourceSettings,
+        store: Store,
+        reader: Reader,
+        listing: Listing,
+        known: dict[str, Mark],
+        unlisted: set[str],
+    ) -> None:
+        self.listing = listing
+        self.unlisted = unlisted
+        """The rotated files that `paths` does not match, and that were added to the listing."""
+        self.lost: set[str] = set()
+        """The paths that no longer hold the bytes that were read there."""
+        self.short: list[str] = []
+        """Logs that changed, and of which so little was read that a new file could start alike."""
+        self.found: dict[str, tuple[File, Mark]] = {}
+        self._settings = settings
+        self._store = store
+        self._reader = reader
+        self._known = known
+        self._folders: dict[str, dict[str, Entry]] = {}
+        self._rotated: defaultdict[str | None, list[str]] = defaultdict(list)
+        """The rotated files of each log in those folders."""
+        self._strict = False
+
+    async def check_paths(self) -> None:
+        known, files = self._known, self.listing.files
+        self.lost = set(filter(self.listing.lacks, known.keys() - files.keys()))
+        # A rename keeps size and time, so a file that looks unchanged may have replaced its like.
+        versions = {known[path].version for path in self.lost}
+        for path, file in files.items():
+            if not (mark := known.get(path)) or not mark.covers(file) or mark.unsure:
+                versions |= {file.version, mark.version if mark else file.version}
+
+        async def check(file: File) -> None:
+            mark = known[file.path]
+            if file.version == mark.version and self._reader.grows(file) and not mark.position:
+                return
+            if not await self._is_in_place(file, mark):
+                self.lost.add(file.path)
+            elif mark.size < _DISTINCT_BYTES and not mark.moved_from and not mark.covers(file):
+                self.short.append(file.path)
+
+        suspects = [f for f in files.values() if f.version in versions and f.path in known]
+        await each(check, suspects, min(len(suspects), self._settings.parallel_files))
+
+    async def is_needed(self) -> bool:
+        return bool(self.lost) or any([await self._newer(p, self._known[p]) for p in self.short])
+
+    async def run(self, copies: dict[str, str], *, strict: bool) -> None:
+        """If `strict`, raises `ChangedError` when a file is not what the listing said."""
+        self._strict = strict
+        known = self._known
+        # Older and longer files choose first, as a short one's bytes may be the start of theirs.
+        for path in sorted(self.lost, key=lambda p: (not known[p].moved_from, -known[p].size, p)):
+            moved = await self._find(
+                path, await self._rotated_names(known[path].moved_from or path)
+            )
+            moved = moved or await self._find(path, await self._other_names(path))
+            await self._relocate(path, moved, copies)
+        for path in self.short:
+            live, newer = self.listing.files[path], await self._newer(path, known[path])
+            others = [f for f in newer if f.size > live.size or not await self.is_copy(f, live)]
+            if others and await self._matches(others[0], path):
+                self.lost.add(path)
+                await self._relocate(path, others[0], copies)
+
+    async def is_copy(self, file: File, log: File) -> bool:
+        """Whether one of the two files is the start of the other."""
+
+        async def sample(one: File) -> bytes:
+            return await Download(self._store, one, growing=True).sample(min(file.size, log.size))
+
+        with suppress(ChangedError):
+            if self._reader.grows(file) and (own := await unless_refused(sample(file), b"")):
+                return own == await unless_refused(sample(log), b"")
+        return False
+
+    async def _relocate(self, path: str, moved: File | None, copies: dict[str, str]) -> None:
+        mark = self._known[path]
+        log = mark.moved_from or path
+        if moved:
+            if self._reader.grows(moved) != self._grows(path):  # it has been compressed
+                mark = Mark(*moved.version, "partial", 0, mark.position, mark.rejected)
+            self.found[moved.path] = moved, replace(mark, moved_from=log)
+        if log != path:
+            return
+        for copy in (self.listing.files.get(p) for p, of in copies.items() if of == log):
+            # It was made before the last lines that were read, so it holds nothing new.
+            if copy and not moved and copy.size <= mark.size and mark.state == "read":
+                self.found[copy.path] = copy, Mark(*copy.version, "skipped")
+        # With several rotations between two listings, these files were never seen as the log.
+        for file in await self._newer(path, self._known[path], moved):
+            download = Download(self._store, file, growing=self._reader.grows(file))
+            with suppress(ChangedError):
+                await unless_refused(download.identify(), None)
+            unread = Mark(*file.version, "partial", fingerprint=download.fingerprint)
+            self.found[file.path] = file, replace(unread, moved_from=log)
+
+    async def _find(self, path: str, candidates: list[str]) -> File | None:
+        """The likeliest of the candidates that holds what was read at `path`."""
+        mark = self._known[path]
+        files = await self._files([p for p in candidates if p != path and self._is_free(p)])
+        if mark.size < _DISTINCT_BYTES and not mark.moved_from:  # older files may start alike
+            newest = await self._newest_known(path)
+            files = [file for file in files if oldest_first(file) > newest]
+        files.sort(
+            key=lambda f: (not self._grows(f.path), f.version != mark.version, oldest_first(f))
+        )
+        for file in files:
+            is_proof = mark.size >= _DISTINCT_BYTES and self._grows(file.path)
+            is_recent = (file.modified or 0) >= (mark.modified or 0)
+            if (is_proof or is_recent) and await self._matches(file, path):
+                return file
+        return None
+
+    async def _other_names(self, path: str) -> list[str]:
+        """What `path` may be called now. The less was read, the more the name must resemble it."""
+        mark, files = self._known[path], self.listing.files
+        log = mark.moved_from or path
+        name = posixpath.basename(log)
+        stem, ending = map(re.escape, posixpath.splitext(name))
+        variant = re.compile(rf"{stem}[-_.\d]+(old|bak|prev)?({ending})?(\.\w+)?")
+        is_distinct = mark.size >= _DISTINCT_BYTES
+        has_lines = is_distinct or bool(mark.position and mark.position.line > 2)
+
+        def fits(other: str) -> bool:
+            other_name = posixpath.basename(other)
+            is_listed = other in files and other not in self.unlisted
+            if other_name.startswith(name) or (has_lines and variant.fullmatch(other_name)):
+                return True
+            if self._grows(other) != self._grows(path):  # unpacking a file to compare it is costly
+                family = log_of(path, self._settings)
+                return is_listed and bool(family) and log_of(other, self._settings) == family
+            return (has_lines or files[other].version == mark.version) if is_listed else is_distinct
+
+        paths = {*files, *await self._folder_of(log)}.difference(await self._rotated_names(log))
+        return sorted(filter(fits, filter(self._is_free, paths))) if mark.size else []
+
+    async def _newer(self, log: str, mark: Mark, moved: File | None = None) -> list[File]:
+        """The log's rotated files that were written after all that is known of it, oldest first."""
+        newest = await self._newest_known(log)
+        if moved:
+            newest = max(newest, oldest_first(moved))
+        elif newest[0] < 0 or log in self.lost:  # within the same second, nothing tells the order
+            newest = max(newest, (mark.modified or 0, [2**63]))
+        files = await self._files(list(filter(self._is_free, await self._rotated_names(log))))
+        files = [file for file in files if (file.modified or 0) >= (mark.modified or 0)]
+        return sorted((file for file in files if oldest_first(file) > newest), key=oldest_first)
+
+    async def _newest_known(self, log: str) -> Age:
+        taken = [path for path in await self._rotated_names(log) if not self._is_free(path)]
+        return max(map(oldest_first, await self._files(taken)), default=(-math.inf, []))
+
+    async def _rotated_names(self, log: str) -> list[str]:
+        await self._folder_of(log)
+        return self._rotated[log]
+
+    async def _folder_of(self, path: str) -> dict[str, Entry]:
+        if (folder := posixpath.dirname(path)) not in self._folders:
+            try:
+                entries = await self._store.entries(folder)
+            except RemoteError as error:
+                if concerns_server(error):
+                    raise
+                entries = error.entries if isinstance(error, TruncatedListingError) else []
+            wanted = (one for one in entries if "/" not in one.name and not one.is_link)
+            self._folders[folder] = held = {posixpath.join(folder, e.name): e for e in wanted}
+            for other in held:
+                # While app.log.1 is there, app.log.1.gz is still being written.
+                inner = packing_of(other, self._settings).inner_name
+                if inner == other or inner not in held:
+                    self._rotated[log_of(other, self._settings)].append(other)
+        return self._folders[folder]
+
+    async def _files(self, paths: list[str]) -> list[File]:
+        files = []
+        for path in paths:
+            if not (file := self.listing.files.get(path)):
+                entry = (await self._folder_of(path))[path]
+                if entry.kind is Kind.FILE and entry.size is not None:
+                    file = File(path, entry.size, entry.modified)
+                elif entry.kind in (Kind.FILE, Kind.OTHER):
+                    file = await unless_refused(file_at(self._store, path), None)
+            files += [file] if file else []
+        return files
+
+    def _is_free(self, path: str) -> bool:
+        return path not in self.found and (path not in self._known or path in self.lost)
+
+    def _grows(self, path: str) -> bool:
+        return self._reader.grows(File(path, 0, None))
+
+    async def _is_in_place(self, file: File, mark: Mark) -> bool:
+        """True if it cannot be told. Reading the file then fails too, and blocks no other file."""
+        for _ in range(2):  # the first try may have met a lost connection
+            with suppress(ChangedError, RemoteError):
+                return await self._holds(file, mark, file.path)
+        return True
+
+    async def _matches(self, file: File, path: str) -> bool:
+        try:
+            return await unless_refused(self._holds(file, self._known[path], path), False)
+        except ChangedError:
+            if self._strict:
+                raise
+            return False
+
+    async def _holds(self, file: File, mark: Mark, path: str) -> bool:
+        """Whether the file starts with the bytes that `mark` was made from, at `path`."""
+        grew, grows = self._grows(path), self._reader.grows(file)
+        if not (grew and mark.fingerprint):
+            return grew == grows and await is_same_file(self._store, file, mark)
+        if not grows:
+            with suppress(RefusedError):
+                return await self._reader.unpacked_sample(file, mark.size) == mark.fingerprint
+            return False
+        download = Download(self._store, file, growing=True)
+        return file.size >= mark.size and await download.sample(mark.size) == mark.fingerprint
+
+
+async def file_at(store: Store, path: str) -> File | None:
+    with suppress(MissingError):
+        if (entry := await store.stat(path)).kind is Kind.FILE and entry.size is not None:
+            return File(path, entry.size, entry.modified)
+    return None
