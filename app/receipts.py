@@ -7,7 +7,7 @@ from typing import Protocol
 
 import msgspec
 
-from .errors import RefusedError, SftpostError
+from .errors import RefusedError, RemoteError, SftpostError
 from .records.base import Batch
 
 
@@ -34,15 +34,25 @@ class Outcome:
         return sum(file.records for file in self.files)
 
 
+@dataclass(eq=False, slots=True)
+class Series:
+    """Batches that must arrive without a gap, such as those of one source file."""
+
+    error: RefusedError | RemoteError | None = None
+    """Set by an `http` destination when a request fails. It sends none of the series after that."""
+
+
 class Receipt:
     """Settles exactly once. Nothing that its holder does can cancel the delivery."""
 
-    __slots__ = ("_listeners", "abandoned", "outcome")
+    __slots__ = ("_listeners", "abandoned", "outcome", "series")
 
     def __init__(self) -> None:
         self.outcome: Outcome | None = None
         self.abandoned = False
         """Whether every caller who waited for it has hung up."""
+        self.series: Series | None = None
+        """Whoever submitted the batch may set this before its next `await`."""
         self._listeners: list[Callable[[Outcome], object]] = []
 
     def settle(self, outcome: Outcome) -> None:

@@ -93,7 +93,7 @@ class Runtime:
         for settings in self.config.destinations:
             destination = self.destinations[settings.id]
             check = partial(destination.preparer.prepare, wishes=Wishes(hold=0))
-            outlets[settings.id] = Outlet(destination, check, repr(dict(settings)))
+            outlets[settings.id] = Outlet(destination, check, settings)
         for source in self.config.sources:
             own = {name: outlets[name] for name in source.destinations}
             metrics = SourceMetrics(self.metrics, source.id)

@@ -72,6 +72,7 @@ class Config(Settings):
         for index, source in enumerate(self.sources):
             faults += _unknown(f"sources[{index}].destination", source.destinations, ids)
             faults += _cut_up(f"sources[{index}].destination", source, self.destinations)
+            faults += _resent(f"sources[{index}].destination", source, self.destinations)
         for index, token in enumerate(self.tokens):
             faults += _unknown(f"tokens[{index}].sources", token.sources or [], sources)
             faults += _unknown(f"tokens[{index}].destinations", token.destinations or [], ids)
@@ -109,6 +110,16 @@ def _cut_up(place: str, source: AnySource, destinations: list[AnyDestination]) -
         "1 MiB; use a destination without it"
         for other in destinations
         if other.id in source.destinations and other.type == "sftp" and other.file_per_batch
+    ]
+
+
+def _resent(place: str, source: AnySource, destinations: list[AnyDestination]) -> list[str]:
+    return [
+        f"{place}: {other.id} has ifUnconfirmed: fail, but mode tail sends unconfirmed records "
+        "again as soon as their file grows; use a destination without it"
+        for other in destinations
+        if source.mode == "tail" and other.id in source.destinations
+        if other.type == "sftp" and other.if_unconfirmed == "fail"
     ]
 
 

@@ -7,6 +7,7 @@ from .. import logs
 from ..compression.writing import compressor
 from ..config.http_destination import HttpDestination
 from ..errors import Cause, RefusedError, RemoteError, UnfitError
+from ..receipts import Series
 from ..remote.http import Endpoint, UnreachableError
 from ..remote.replies import Reply
 from ..threads import Offload
@@ -40,13 +41,13 @@ class HttpLander:
 
     async def land(self, parcel: Parcel) -> None:
         async with self._turn:
-            self._health.raise_if_given_up()
-            body = await self._offload(partial(self._body_of, parcel))
+            series = parcel.series or Series()
+            if series.error:
+                raise series.error.copy()
             try:
-                await self._retrier.run(parcel.path, partial(self._attempt, parcel, body))
-            except RemoteError as error:
-                self._health.given_up = error.copy()
-                self._health.up = False
+                await self._deliver(parcel)
+            except (RefusedError, RemoteError) as error:
+                series.error = error.copy()
                 raise
 
     async def delete(self, path: str) -> bool:
@@ -65,6 +66,16 @@ class HttpLander:
                 await asyncio.sleep(pause)
         finally:
             await self._endpoint.close()
+
+    async def _deliver(self, parcel: Parcel) -> None:
+        self._health.raise_if_given_up()
+        body = await self._offload(partial(self._body_of, parcel))
+        try:
+            await self._retrier.run(parcel.path, partial(self._attempt, parcel, body))
+        except RemoteError as error:
+            self._health.given_up = error.copy()
+            self._health.up = False
+            raise
 
     async def _probe(self) -> None:
         known = self._health.last_error

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..formats.base import Content
+from ..receipts import Series
 from .ledger import Fate
 
 
@@ -18,6 +19,8 @@ class Parcel:
     record_type: str = ""
     control_path: str | None = None
     """Of the control file that will follow it."""
+    series: Series | None = None
+    """Of the batch that the file holds records of, where files do not merge batches."""
     resends: int = 0
     """How often it was uploaded again though the partner may have had it already."""
     fate: Fate = Fate.ABSENT

@@ -14,8 +14,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ..errors import RefusedError, SftpostError
-from ..receipts import Outcome, Receipt, Sink
+from ..errors import RefusedError, SftpostError, is_unconfirmed
+from ..receipts import Outcome, Receipt, Series, Sink
 from .discovery import File
 from .history import FileReport, RejectedRow, legible
 from .marks import Mark, Marks
@@ -28,9 +28,13 @@ _STEP_BYTES = 2**12
 class SetbackError(SftpostError):
     """A destination could not take records that it may take later."""
 
-    def __init__(self, error: SftpostError) -> None:
-        super().__init__(str(error))
+    def __init__(self, flight: "Flight", error: SftpostError, *, was_received: bool) -> None:
+        """`was_received` says that the records were sent, and not turned away unread."""
+        super().__init__(f"the destination failed at {flight.file.name}: {error}")
         self.error = error
+        self.path = flight.file.path
+        self.control_path = flight.control_path
+        self.was_received = was_received
 
 
 @dataclass(eq=False)
@@ -44,12 +48,12 @@ class Flight:
     growing: bool
     saved: Mark
     """The start, and then the last acknowledged step."""
+    control_path: str | None = None
+    """Of the load that the file belongs to."""
 
-    def failed_at(self, mark: Mark) -> Mark:
-        """A growing file goes on from there when it changes. Any other starts again."""
-        if self.growing:
-            return replace(mark, state="failed")
-        return Mark(mark.size, mark.modified, "failed", moved_from=mark.moved_from)
+    def delivered(self, records: int) -> None:
+        self.report.records += records
+        self.run.delivered(records)
 
     @property
     def doomed(self) -> bool:
@@ -65,6 +69,8 @@ class Step:
     left: int = 0
     """The bytes of the file that come after it."""
     last: bool = False
+    numbers: Sequence[int] = ()
+    """Of its records, if they have one prefix and so are sent in this order."""
 
 
 @dataclass
@@ -75,6 +81,7 @@ class _Lane:
     flights: int = 0
     head: Mark | None = None
     failure: SftpostError | None = None
+    series: Series = field(default_factory=Series)
 
 
 class Checkpoints:
@@ -90,7 +97,9 @@ class Checkpoints:
         self._limit = limit
         self._lanes: dict[str, _Lane] = {}
         self._awaited = self._unflushed = 0
-        self._setback: SftpostError | None = None
+        self._setback: tuple[Flight, Outcome] | None = None
+        """The failed batch that was submitted first. Those behind it may only share its fate."""
+        self._submitted = self._setback_number = 0
         self._moved = asyncio.Event()
 
     @property
@@ -140,7 +149,10 @@ class Checkpoints:
         if step.receipt:
             self._awaited += weight + _STEP_BYTES
             self._unflushed += weight + _STEP_BYTES
-            step.receipt.when_settled(partial(self._settled, step.flight, weight + _STEP_BYTES))
+            self._submitted += 1
+            step.receipt.series = lane.series
+            settled = partial(self._settled, step.flight, self._submitted, weight + _STEP_BYTES)
+            step.receipt.when_settled(settled)
         else:
             self._advance(step.flight.file.path)
 
@@ -154,16 +166,19 @@ class Checkpoints:
 
     def raise_if_set_back(self) -> None:
         if self._setback:
-            raise SetbackError(self._setback)
+            flight, outcome = self._setback
+            assert outcome.error
+            raise SetbackError(flight, outcome.error, was_received=bool(outcome.unconfirmed))
 
     async def settle(self) -> None:
         """Lands all that was read. Raises `SetbackError`, once, if some of it failed."""
         if self._awaited:
             self._flush()
         await self._until(lambda: not self._lanes)
-        setback, self._setback = self._setback, None
-        if setback:
-            raise SetbackError(setback)
+        try:
+            self.raise_if_set_back()
+        finally:
+            self._setback = None
 
     def _flush(self) -> None:
         self._unflushed = 0
@@ -175,12 +190,12 @@ class Checkpoints:
             self._moved.clear()
             await self._moved.wait()
 
-    def _settled(self, flight: Flight, weight: int, outcome: Outcome) -> None:
+    def _settled(self, flight: Flight, number: int, weight: int, outcome: Outcome) -> None:
         self._awaited -= weight
         if not outcome.error:
             self.acknowledged += 1
-        elif not isinstance(outcome.error, RefusedError):
-            self._setback = self._setback or outcome.error
+        elif not _is_final(outcome.error) and (not self._setback or number < self._setback_number):
+            self._setback, self._setback_number = (flight, outcome), number
         if flight.file.path in self._lanes:
             self._advance(flight.file.path)
         self._moved.set()
@@ -192,10 +207,11 @@ class Checkpoints:
             outcome = receipt.outcome if receipt else None
             if outcome and outcome.error and not lane.failure:
                 lane.failure = outcome.error
-                if isinstance(outcome.error, RefusedError):
-                    self._refused(step, outcome.error)
-            if not lane.failure:
+                self._failed(step, outcome)
+            elif not lane.failure:
                 self._acknowledged(step, outcome.records if outcome else 0)
+            elif outcome and _is_final(lane.failure):  # a destination that keeps no order took them
+                step.flight.delivered(outcome.records)
             if step.last:
                 self._end(step.flight)
         if not lane.flights:
@@ -205,9 +221,8 @@ class Checkpoints:
 
     def _acknowledged(self, step: Step, records: int) -> None:
         flight, report = step.flight, step.flight.report
-        report.records += records
+        flight.delivered(records)
         report.rejected += len(step.rejected)
-        flight.run.delivered(records)
         flight.run.rejected(step.rejected, left_out=not step.last)
         if step.mark:
             flight.saved = step.mark
@@ -216,12 +231,26 @@ class Checkpoints:
             if step.mark.state in ("read", "failed"):
                 report.state = step.mark.state
 
-    def _refused(self, step: Step, error: RefusedError) -> None:
-        file, report = step.flight.file, step.flight.report
-        report.state = "failed"
-        report.error = report.error or legible(f"the destination refused its records: {error}")
-        self._marks.save(file.path, step.flight.failed_at(step.flight.saved))
-        self.pending[file.path] = 0
+    def _failed(self, step: Step, outcome: Outcome) -> None:
+        """The first failure in a file. A batch may take several requests, and some have arrived."""
+        flight, error = step.flight, outcome.error
+        path, report = flight.file.path, flight.report
+        has_no_gap = bool(outcome.records and step.numbers and flight.lane.series.error)
+        if has_no_gap:
+            left_out = {rejection.record for rejection in outcome.rejected}
+            sent = [number for number in step.numbers if number not in left_out]
+            flight.saved = replace(flight.saved, delivered=sent[outcome.records - 1])
+            self._marks.save(path, flight.saved)
+            flight.run.rejected(step.rejected)  # a retry may not come across them again
+        if has_no_gap or _is_final(error):
+            flight.delivered(outcome.records)
+        if _is_final(error):
+            verb = "refused" if isinstance(error, RefusedError) else "did not confirm"
+            report.state = "failed"
+            report.error = legible(f"the destination {verb} its records: {error}")
+            failed = flight.saved.as_failed()
+            self._marks.save(path, replace(failed, time=0) if is_unconfirmed(error) else failed)
+            self.pending[path] = 0
 
     def _end(self, flight: Flight) -> None:
         report = flight.report
@@ -233,3 +262,8 @@ class Checkpoints:
             flight.run.file(report)
         polled = flight.run.summary.trigger == "poll"  # any other run tries again by itself
         flight.run.release(cut_short=polled and report.state == "interrupted")
+
+
+def _is_final(error: SftpostError | None) -> bool:
+    """Whether the records must not be sent again until a person has changed something."""
+    return isinstance(error, RefusedError) or is_unconfirmed(error)

@@ -1,17 +1,16 @@
 """The steps of a pass over a source: look, deliver, tidy."""
 
-import hashlib
 import math
 import time
 from collections.abc import Mapping
 
-from .. import __version__
-from ..config.reading import FileSettings
 from ..config.source import AnySource
 from .checkpoints import Checkpoints
 from .control_file import is_control_file
+from .cures import cures_of
 from .database import Database
 from .discovery import File, Listing
+from .failing_files import FailingFiles
 from .feeding import Feeder, Outlet, Route
 from .history import legible
 from .loads import Loader
@@ -37,19 +36,21 @@ class Engine:
         self, settings: AnySource, outlets: Mapping[str, Outlet], database: Database
     ) -> None:
         self.settings = settings
-        self.marks = Marks(database, settings.id, _digest(settings, outlets))
+        self._store = store_for(settings)
+        self._reader = Reader(settings, self._store, database.spool)
+        cures = cures_of(settings, [outlet.settings for outlet in outlets.values()])
+        self.marks = Marks(database, settings.id, cures, self._reader.grows)
         if settings.mode != "tail":
             self.marks.reopen_tails()
         sinks = [outlet.sink for outlet in outlets.values()]
         self.checkpoints = Checkpoints(self.marks, sinks, settings.read_ahead_bytes)
+        self.failing = FailingFiles(self.marks, self.checkpoints)
         self.up = False
         self.last_poll: float | None = None
         self.warnings: list[str] = []
         self._outlets = outlets
-        self._store = store_for(settings)
         self._troubles = Troubles()
         self._unreadable: dict[str, str] = {}
-        self._reader = Reader(settings, self._store, database.spool)
         self._feeder = Feeder(settings, self._reader, self.checkpoints, self._troubles)
         self._tidier = Tidier(settings, self._store, self.marks, self.checkpoints)
         self._moves = Moves(self._store, self.marks, self.checkpoints)
@@ -62,7 +63,7 @@ class Engine:
     def failed_files(self) -> int:
         """Those that are on the server now and could not be delivered."""
         failed = sum(mark.state == "failed" for _, mark in self.marks.items())
-        return failed + len(self._troubles) + len(self._unreadable)
+        return failed + len(self._troubles) + len(self.failing.set_aside) + len(self._unreadable)
 
     def stillness(self, *, polled: bool) -> Stillness:
         age = self.settings.minimum_age_secs
@@ -74,6 +75,7 @@ class Engine:
         """What the server refused is tried, and reported, anew."""
         self._troubles.keep_only(())
         self._tidier.troubles.keep_only(())
+        self.failing.set_aside.keep_only(())
         self._unreadable = {}
 
     async def survey(self) -> Listing:
@@ -105,7 +107,9 @@ class Engine:
         due = [file for file in self._candidates(listing) if self._is_due(file)]
         stillness.observe(due)
         self.checkpoints.expect(due)
-        return listing, [file for file in due if not self._troubles.rests(file.path)]
+        self.failing.review(due, run)
+        troubles = self._troubles, self.failing.set_aside
+        return listing, [f for f in due if not any(one.rests(f.path) for one in troubles)]
 
     def wait_for(self, file: File, stillness: Stillness) -> float:
         known = self.marks.get(file.path)
@@ -115,6 +119,7 @@ class Engine:
         return stillness.wait_for(file)
 
     async def deliver(self, files: list[File], listing: Listing, run: Run) -> None:
+        files = self.failing.in_order(files)
         if files and self.settings.control_files:
             await self._loader.load(files, listing, run)
         elif files:
@@ -125,7 +130,8 @@ class Engine:
     def is_dealt_with(self, file: File) -> bool:
         """Whether it was delivered or reported."""
         mark = self.marks.get(file.path)
-        return bool(mark and mark.covers(file)) or file.path in self._troubles
+        is_reported = file.path in self._troubles or file.path in self.failing.set_aside
+        return bool(mark and mark.covers(file)) or is_reported
 
     async def tidy(self, listing: Listing, due: list[File], run: Run) -> None:
         # A load that is not finished would miss its files.
@@ -146,11 +152,3 @@ class Engine:
         if not mark or not mark.covers(file):
             return True
         return mark.unsure and time.time() > mark.time + _DOUBT_SECS
-
-
-def _digest(settings: AnySource, outlets: Mapping[str, Outlet]) -> str:
-    """Changes with any setting, key or release that could cure a failed file."""
-    parts = [getattr(settings, name) for name in (*FileSettings.model_fields, "control_files")]
-    parts += [settings.decrypt.private_key.read_bytes()] if settings.decrypt else []
-    parts += [__version__, *(outlet.settings for outlet in outlets.values())]
-    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()

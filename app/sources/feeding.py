@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from .. import logs
 from ..config.columns import Column, ColumnRules
 from ..config.destination import PoolSettings
+from ..config.http_destination import AnyDestination
 from ..config.source import SourceSettings
 from ..decoding.parts import Reading
 from ..errors import MalformedError, RefusedError, RemoteError, SftpostError
@@ -26,7 +27,7 @@ from .fetching import ChangedError, ahead
 from .history import FileReport, RejectedRow, legible
 from .marks import Mark
 from .reader import Opened, Reader
-from .regrouping import NO_PREFIX
+from .regrouping import NO_PREFIX, after
 from .runs import Run, Troubles
 
 _RECENT_SECS = 60
@@ -49,8 +50,7 @@ class Outlet:
     sink: _Destination
     check: Callable[[Batch], object]
     """Refuses or rejects what the sink would, and delivers nothing."""
-    settings: str
-    """Changes when the destination's settings do."""
+    settings: AnyDestination
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Route:
     rules: ColumnRules
     max_errors: int
     record_type: str = ""
+    control_path: str | None = None
 
     def batch(self, block: Block, errors_left: int) -> Batch:
         sink, source = self.outlet.sink, self.source
@@ -126,6 +127,7 @@ class Feeder:
                     if opened.known is self.checkpoints.head(file.path):
                         growing = opened.reading.growing
                         flight = self.checkpoints.begin(file, run, opened.start, growing=growing)
+                        flight.control_path = route.control_path
                         if reports is not None:
                             reports.append(flight.report)
                         await self._deliver(opened, flight, route)
@@ -172,31 +174,33 @@ class Feeder:
     async def _deliver(self, opened: Opened, flight: Flight, route: Route) -> None:
         file, mark, checkpoints = flight.file, opened.start, self.checkpoints
         last = Step(flight, None, last=True)
-        any_good = mark.position is not None
+        any_good = mark.is_begun
         try:
             async with aclosing(self.reader.blocks(opened, route.rules)) as blocks:
                 async for block in blocks:
                     await checkpoints.make_room()
                     if flight.doomed:
                         return
-                    any_good = any_good or bool(block.groups)
                     mark = await self._submit(
                         flight, block, mark, route, file.size - opened.fetched
                     )
+                    any_good = any_good or bool(block.groups)
             if mark.rejected and not any_good and not opened.reading.growing:
                 raise MalformedError("every record is bad; check format and columns")
             last.mark = _finished(mark, opened)
         except (ChangedError, RemoteError, SetbackError):
             raise
         except SftpostError as error:
-            last.mark, flight.report.error = flight.failed_at(mark), legible(str(error))
+            flight.report.error = legible(str(error))
             if isinstance(error, TooManyErrorsError):
                 last.rejected = error.rows
         except Exception as error:  # noqa: BLE001 - one file must not stop the others
             logs.bug("could not read a file", error, source=self.settings.id, path=file.path)
-            last.mark = flight.failed_at(mark)
             flight.report.error = "sftpost failed; its log has the details"
         finally:
+            if flight.report.state != "failed" and flight.report.error:
+                # With nothing delivered, a retry must look at the bad records again.
+                last.mark = (mark if any_good or flight.growing else mark.at_start()).as_failed()
             checkpoints.add(last)
 
     async def _submit(
@@ -204,16 +208,23 @@ class Feeder:
     ) -> Mark:
         check_allowance(block.rejected, mark.rejected, route.max_errors)
         rejected, receipt = block.rejected, None
+        numbers: Sequence[int] = ()
         if block.groups:
             flight.run.begin()
             if not self.settings.record_prefixes and NO_PREFIX not in block.groups:
                 flight.run.warn(f"{flight.file.name}: {_PREFIX_IGNORED}")
             batch = route.batch(block, route.max_errors - mark.rejected - len(rejected))
+            if len(batch.groups) == 1:
+                [(prefix, records)] = batch.groups.items()
+                batch.groups[prefix] = records = after(mark.delivered, records, batch.rejects)
+                numbers = records.numbers
             receipt = await route.outlet.sink.submit(batch)
             _raise_if_refused(receipt, flight.file, block)
             rejected = rejected + rows_of(batch.rejects.errors, flight.file, block.locate)
-        mark = replace(mark, position=block.end, rejected=mark.rejected + len(rejected))
-        self.checkpoints.add(Step(flight, mark, receipt, rejected, left), block.weight)
+        count = mark.rejected + len(rejected)
+        mark = replace(mark, position=block.end, rejected=count, delivered=0)
+        step = Step(flight, mark, receipt, rejected, left, numbers=numbers)
+        self.checkpoints.add(step, block.weight)
         return mark
 
 
@@ -232,7 +243,7 @@ def refusal(error: RefusedError, file: File, block: Block) -> TooManyErrorsError
 def _finished(mark: Mark, opened: Opened) -> Mark:
     now, file = time.time(), opened.download.file
     if not opened.reading.growing:
-        return replace(mark, state="read", time=now, position=None, rejected=0)
+        return replace(mark, state="read", time=now).at_start()
     recent = now - (file.modified or now) < _RECENT_SECS
     confirmed = opened.known and opened.known.covers(file)
     return replace(mark, state="read", time=now, unsure=recent and not confirmed)

@@ -106,9 +106,8 @@ class Loader:
             )
         table = loads.tables[name]
         outlet = self._outlets[table.destination or str(self._settings.destination)]
-        route = Route(
-            self._settings, outlet, table, control.max_errors(table.max_error_count), name
-        )
+        max_errors = control.max_errors(table.max_error_count)
+        route = Route(self._settings, outlet, table, max_errors, name, load.control.file.path)
         try:
             files = [f for f in uploads.named(control.fields["uploadFilename"]) if self._is_new(f)]
             await self._check_links(files, uploads)

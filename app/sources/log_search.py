@@ -68,7 +68,7 @@ class RotationSearch:
 
         async def check(file: File) -> None:
             mark = known[file.path]
-            if file.version == mark.version and self._reader.grows(file) and not mark.position:
+            if file.version == mark.version and self._reader.grows(file) and not mark.is_begun:
                 return
             if not await self._is_in_place(file, mark):
                 self.lost.add(file.path)
@@ -115,7 +115,7 @@ class RotationSearch:
         log = mark.moved_from or path
         if moved:
             if self._reader.grows(moved) != self._grows(path):  # it has been compressed
-                mark = Mark(*moved.version, "partial", 0, mark.position, mark.rejected)
+                mark = mark.resumed_in(moved, None, log)
             self.found[moved.path] = moved, replace(mark, moved_from=log)
         if log != path:
             return

@@ -1,12 +1,14 @@
 """What is known of each file: in memory, and written through to the database."""
 
-from collections.abc import ItemsView
+import time
+from collections.abc import Callable, ItemsView
 from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from ..decoding.csv_reader import Position
+from .cures import Cures
 from .database import Database
 from .discovery import File, Listing, Version
 
@@ -20,7 +22,7 @@ class Mark(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     modified: float | None
     state: State
     time: float = 0
-    """When it was read, by our clock."""
+    """When it was read or failed, by our clock."""
     position: Position | None = None
     rejected: int = 0
     """How many bad records lie before `position`."""
@@ -31,9 +33,27 @@ class Mark(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     moved_from: str | None = None
     """The tailed path that this file was rotated from. It is read even if no glob matches it."""
 
+    delivered: int = 0
+    """In the block at `position`, the number of the last record that was acknowledged."""
+
     @property
     def version(self) -> Version:
         return self.size, self.modified
+
+    @property
+    def is_begun(self) -> bool:
+        return bool(self.position or self.delivered)
+
+    def at_start(self) -> "Mark":
+        return replace(self, position=None, rejected=0, delivered=0)
+
+    def resumed_in(self, file: File, fingerprint: bytes | None, moved_from: str | None) -> "Mark":
+        """The same position, in a file that has grown or was compressed, or in the same one."""
+        start = Mark(*file.version, "partial", 0, self.position, self.rejected, fingerprint)
+        return replace(start, moved_from=moved_from, delivered=self.delivered)
+
+    def as_failed(self) -> "Mark":
+        return replace(self, state="failed", time=time.time())
 
     def covers(self, file: File) -> bool:
         """Whether there is nothing to do until the file changes."""
@@ -46,18 +66,22 @@ _decode = msgspec.json.Decoder(Mark).decode
 
 
 class Marks:
-    def __init__(self, database: Database, source: str, settings: str) -> None:
-        """`settings` changes with any setting that could cure a failed file."""
+    def __init__(
+        self, database: Database, source: str, cures: Cures, grows: Callable[[File], bool]
+    ) -> None:
         self._database = database
         self._source = source
-        self._settings = settings
+        self._settings = ":".join(cures)
         rows = database.read("SELECT path, mark FROM marks WHERE source = ?", source)
         self._marks = {path.decode(errors=_ANY): _decode(mark) for path, mark in rows}
         earlier = database.read("SELECT settings FROM sources WHERE source = ?", source)
         self.is_new = not earlier
         """Whether the source has never been listed."""
-        if earlier and earlier[0][0] != settings:
-            self._forgive()
+        if earlier and earlier[0][0] != self._settings:
+            # The first release stored one digest of all settings, which tells nothing now.
+            if len(parts := earlier[0][0].split(":")) == len(cures):
+                self._retry_failed(Cures(*parts), cures, grows)
+            self.note_start()
 
     def get(self, path: str) -> Mark | None:
         return self._marks.get(path)
@@ -99,8 +123,12 @@ class Marks:
         self.is_new = False
         self._database.write("REPLACE INTO sources VALUES (?, ?)", self._source, self._settings)
 
-    def _forgive(self) -> None:
+    def _retry_failed(self, old: Cures, new: Cures, grows: Callable[[File], bool]) -> None:
+        is_only_an_upgrade = old._replace(release=new.release) == new
         for path, mark in list(self.items()):
-            if mark.state == "failed":
-                self.save(path, replace(mark, state="partial"))
-        self.note_start()
+            # A failure has no time if a retry may repeat records: it was unconfirmed, or the
+            # first release stored it, without its position.
+            if mark.state != "failed" or (is_only_an_upgrade and not mark.time):
+                continue
+            starts_again = old.parsing != new.parsing and not grows(File(path, *mark.version))
+            self.save(path, replace(mark.at_start() if starts_again else mark, state="partial"))

@@ -9,8 +9,6 @@ from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from msgspec.structs import replace as replace_fields
-
 from ..child import ChildError
 from ..config.columns import ColumnRules
 from ..config.source import SourceSettings
@@ -66,20 +64,19 @@ class Reader:
         if resumed and resumed.fingerprint:
             same = await download.sample(resumed.size) == resumed.fingerprint
             resumed = resumed if same else None
-        if growing and known and known.position and known.fingerprint and not resumed:
+        if growing and known and known.is_begun and known.fingerprint and not resumed:
             raise ChangedError  # it was rotated just now, and the next listing finds out where to
-        position, rejected = (resumed.position, resumed.rejected) if resumed else (None, 0)
+        earlier = resumed or Mark(*file.version, "partial")
         reading = replace(
             reading,
             growing=growing,
-            resume=position,
+            resume=earlier.position,
             spool=self._spool,
             abandoned=threading.Event(),
         )
         first = first_byte(file, reading)
         data = await download.whole(first) if file.size - first <= WHOLE_BYTES else None
-        start = Mark(*file.version, "partial", 0, position, rejected, download.fingerprint)
-        start = replace_fields(start, moved_from=known and known.moved_from)
+        start = earlier.resumed_in(file, download.fingerprint, known.moved_from if known else None)
         return Opened(download, reading, known, start, data, first)
 
     async def unpacked_sample(self, file: File, size: int) -> bytes | None:
@@ -150,8 +147,8 @@ class Reader:
 
 def _may_resume(mark: Mark, file: File, *, growing: bool) -> bool:
     if growing:
-        return bool(mark.position and mark.fingerprint and file.size >= mark.size)
-    return bool(mark.position and mark.state == "partial" and mark.version == file.version)
+        return bool(mark.is_begun and mark.fingerprint and file.size >= mark.size)
+    return mark.is_begun and mark.state == "partial" and mark.version == file.version
 
 
 def _next(blocks: Generator[Block, None, None], file: File) -> Block | None:

@@ -1,6 +1,7 @@
-"""Undoes the decoders' grouping by prefix, for sources whose records may not choose one."""
+"""Rearranges a block's decoded records: joins its prefixes, or drops what was delivered."""
 
 from array import array
+from bisect import bisect
 from collections.abc import Iterable
 
 import pyarrow as pa
@@ -38,6 +39,17 @@ def as_one_group(
         originals, _ = _in_order(run for part in parts for run in part.originals(Rejects()))
         sent = [b"\0".join(originals)]
     return {key: conform(JsonRecords([Lines.of(*lines)], sent), rules, Rejects())}
+
+
+def after(number: int, records: Records, rejects: Rejects) -> Records:
+    """The records whose numbers are higher, for an `http` destination, which takes JSON."""
+    if not (start := bisect(records.numbers, number)):
+        return records
+    if isinstance(records, ArrowRecords):
+        return records.slice(start, len(records.numbers) - start)
+    blocks = [(block, bisect(block.numbers, number)) for block in records.json_lines(rejects)]
+    rest = [Lines.of(block.values()[at:], block.numbers[at:]) for block, at in blocks]
+    return JsonRecords([block for block in rest if block.count])
 
 
 def _in_order(runs: Iterable[Values]) -> Values:

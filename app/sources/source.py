@@ -140,18 +140,26 @@ class Source:
             logs.bug("could not read a source", error, source=self.settings.id)
         elif isinstance(error, RemoteError):
             self.engine.up = False
+        elif isinstance(error, SetbackError):
+            error = await self._first_setback(error)
+            self.engine.failing.note(error)
         failure, earlier = _failure(error), self.last_error
         if not self._failures or not earlier or earlier.message != failure.message:
             facts = {"cause": failure.cause, "detail": failure.message}
             logs.warning("a source is held up", source=self.settings.id, **facts)
         self.last_error = failure
-        if isinstance(error, SetbackError):
-            with suppress(SetbackError):
-                await self._checkpoints.settle()
         moved = self._checkpoints.acknowledged != self._acknowledged
         self._acknowledged = self._checkpoints.acknowledged
         self._failures = 1 if moved else self._failures + 1
         return min(_FIRST_PAUSE_SECS * 2.0 ** min(self._failures - 1, 16), _LONGEST_PAUSE_SECS)
+
+    async def _first_setback(self, seen: SetbackError) -> SetbackError:
+        """Waits for all batches, as one that was submitted before `seen` may yet fail."""
+        try:
+            await self._checkpoints.settle()
+        except SetbackError as first:
+            return first
+        return seen
 
     def _is_hopeless(self, error: Exception, run: Run) -> bool:
         if not isinstance(error, SetbackError):
@@ -160,6 +168,8 @@ class Source:
         # A destination is awaited without end, unless it needs a person and none is watching.
         why = error.error
         stuck = isinstance(why, RemoteError) and why.permanent and why.cause is not Cause.SERVER
+        if isinstance(why, RemoteError) and why.cause is Cause.PERMISSION:
+            stuck &= self._failures > 1  # it may deny only one file's records
         return stuck and run.summary.trigger == "pull"
 
 
@@ -168,7 +178,7 @@ def _failure(error: Exception) -> Failure:
     if isinstance(error, RemoteError):
         cause, message = error.cause, str(error)
     elif isinstance(error, SetbackError):
-        cause, message = "destination", f"the destination failed: {error}"
+        cause, message = "destination", str(error)
     elif isinstance(error, SftpostError):
         message = str(error)
     return Failure(time.time(), cause, legible(message))

@@ -1,0 +1,51 @@
+"""Digests of the settings whose change may cure a failed file. Others, such as timeouts, cannot."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from .. import __version__
+from ..config.columns import ColumnRules
+from ..config.http_destination import AnyDestination
+from ..config.reading import FileSettings
+from ..config.source import SourceSettings
+from ..config.values import Settings
+
+_CHECKS = {*ColumnRules.model_fields, "field", "add_fields", "decrypt"}
+_PARSING = FileSettings.model_fields.keys() - _CHECKS
+_OF_SOURCE = _CHECKS | {"prefix", "record_prefixes"}
+_OF_DESTINATION = {
+    *ColumnRules.model_fields,
+    *("type", "format", "field", "newlines", "csv", "compression", "prefix", "extension"),
+    *("max_object_bytes", "buffer_bytes", "file_per_batch", "url", "headers", "max_batch_bytes"),
+}
+
+
+class Cures(NamedTuple):
+    parsing: str
+    """How bytes become records. After a change, a position in the file means nothing."""
+    checks: str
+    """Which records are accepted."""
+    release: str = __version__
+
+
+def cures_of(source: SourceSettings, destinations: Iterable[AnyDestination]) -> Cures:
+    parsing = [_given(source, _PARSING)]
+    checks: list[Any] = [_given(source, _OF_SOURCE)]
+    checks += [_given(destination, _OF_DESTINATION) for destination in destinations]
+    checks += [source.decrypt.private_key.read_bytes()] if source.decrypt else []
+    tables = source.control_files.tables.values() if source.control_files else ()
+    if source.control_files:
+        checks.append(_given(source.control_files, {"api_key", "tables"}))
+    if source.header is False:  # the declared columns name the cells
+        parsing += [[c.name for c in rules.columns or ()] for rules in (source, *tables)]
+    return Cures(_digest(parsing), _digest(checks))
+
+
+def _given(settings: Settings, names: set[str]) -> Any:
+    """Without defaults, so that a release which adds a setting changes no digest."""
+    return settings.model_dump(include=names, exclude_defaults=True, warnings=False)
+
+
+def _digest(parts: list[Any]) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
