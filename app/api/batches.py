@@ -123,7 +123,10 @@ def _decode(
         columns=destination.settings.columns,
         max_bytes=limit,
     )
-    groups = decoder(body.consume(), options) or {options.prefix: JsonRecords([])}
+    # CSV and Arrow can grow, and are read again if they must first reserve more memory.
+    chunks = body.consume() if decoder in _LIGHT else iter(body.chunks)
+    groups = decoder(chunks, options) or {options.prefix: JsonRecords([])}
+    body.chunks.clear()
     return Batch(groups, options.rejects, request.record_type)
 
 

@@ -5,10 +5,12 @@ from itertools import islice
 
 import pyarrow as pa
 
+from ..config.columns import OWN_KEYS
 from ..errors import MalformedError, TooLargeError
 from ..records.arrow_records import ArrowRecords
 from ..records.base import Records
-from ..records.rows import check_cells
+from ..records.growth import expect
+from ..records.rows import check_sparse
 from .arrow_frames import unpacked_size
 from .arrow_types import Growth, in_schema, plain_schema
 from .options import Options
@@ -40,7 +42,9 @@ def _read(reader: pa.RecordBatchReader, size: int, options: Options) -> ArrowRec
         count += sum(batch.num_rows for batch in some)
         if schema.names:
             plain = [in_schema(in_schema(batch, coded), schema) for batch in some]
-            joined.append(pa.concat_batches(plain) if len(plain) > 1 else plain[0])
+            # Joining copies. Without a copy, a column keeps the body after others are dropped.
+            must_copy = len(plain) > 1 or options.columns or OWN_KEYS.intersection(schema.names)
+            joined.append(pa.concat_batches(plain) if must_copy else plain[0])
     return ArrowRecords(pa.Table.from_batches(joined, schema), range(1, count + 1))
 
 
@@ -52,7 +56,7 @@ def _checked(reader: pa.RecordBatchReader, size: int, options: Options) -> Itera
         for name, column in zip(names, batch.columns, strict=True):
             growth.add(name, column)
         _check_size(size + growth.size, options)
-        check_cells(growth.cells, 2 * size)  # a cell of int8 or bool is not sparse
+        check_sparse(growth.cells, 2 * size)  # a cell of int8 or bool is not sparse
         check_names(growth.names, options)
         batch.validate(full=True)
         yield batch
@@ -64,6 +68,7 @@ def _check_size(size: int, options: Options) -> None:
             f"the Arrow stream unpacks to more than {max_bytes(options)} bytes; "
             "send fewer records at a time"
         )
+    expect(working=size)
 
 
 def _without_values(error: Exception) -> str:

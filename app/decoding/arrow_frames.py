@@ -7,7 +7,9 @@ Field numbers are those of the format's Message.fbs.
 import struct
 from collections.abc import Iterator
 
-from ..errors import MalformedError, UnsupportedError
+from ..config.values import MIB, show_size
+from ..errors import MalformedError, TooLargeError, UnsupportedError
+from ..records.growth import expect
 
 _CONTINUATION = b"\xff\xff\xff\xff"
 _HEADER_TYPE, _HEADER, _BODY_LENGTH = 1, 2, 3
@@ -15,6 +17,7 @@ _DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
 _DICTIONARY_DATA = 1
 _BUFFERS, _COMPRESSION = 2, 3
 _BUFFER_BYTES = 16
+_MAX_METADATA, _SCHEMA_GROWTH = 16 * MIB, 16
 
 
 class _Table:
@@ -75,6 +78,7 @@ def _message_sizes(stream: bytes) -> Iterator[int]:
         start += 8 + length
         if not length:
             break
+        _check_metadata(length, len(stream) - start)
         metadata = stream[start - length : start]
         message = _Table(metadata, 0)
         end = start + message.number(_BODY_LENGTH, "<Q")
@@ -88,6 +92,16 @@ def _message_sizes(stream: bytes) -> Iterator[int]:
         start = end
     if start < len(stream):
         raise MalformedError("the body goes on after the end of the Arrow stream; send one stream")
+
+
+def _check_metadata(length: int, left: int) -> None:
+    """Arrow builds all of a schema before its columns can be counted."""
+    if left < 0:
+        raise struct.error
+    if length > _MAX_METADATA:
+        limit = show_size(_MAX_METADATA)
+        raise TooLargeError(f"the Arrow schema is larger than {limit}; send fewer columns")
+    expect(working=_SCHEMA_GROWTH * length)
 
 
 def _buffer_sizes(batch: _Table, body: memoryview) -> Iterator[int]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from ..records.arrow_records import concatenated
 from ..records.base import Records
+from ..records.growth import expect
 from .csv_dialect import from_parameters
 from .csv_reader import CsvReader
 from .options import Options
@@ -22,8 +23,9 @@ def decode_tsv(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
 def _decode(chunks: Iterable[bytes], options: Options, delimiter: str) -> dict[str, Records]:
     dialect = from_parameters(options.parameters, delimiter)
     reader = CsvReader(dialect, options.rejects, options.columns, options.keep_originals)
-    parts = []
+    parts, size = [], 0
     for block in reader.blocks(chunks):
         check_names(block.end.count * sum(len(name) + 4 for name in block.end.names), options)
         parts.append(block.records)
+        expect(working=(size := size + block.records.size))
     return by_prefix(concatenated(parts), options.prefix, options.rejects) if parts else {}

@@ -11,10 +11,12 @@ from ..records.arrays import literal, places, whole
 from ..records.arrow_records import ArrowRecords, RowFaults
 from ..records.arrow_text import is_text
 from ..records.base import MAX_PREFIXES, Records
+from ..records.growth import expect
 from ..records.rejects import Rejects
 from .invalid_values import note_invalid_values
 
 _ROUTE, _DOTTED = "__destination", "__destination.prefix"
+_SORTING_BYTES = 20
 
 
 def by_prefix(records: ArrowRecords, prefix: str, rejects: Rejects) -> dict[str, Records]:
@@ -58,6 +60,7 @@ def _grouped(records: ArrowRecords, prefixes: pa.Array) -> dict[str, Records]:
         reason = f"the batch has more than {MAX_PREFIXES} prefixes; split it"
         raise TooLargeError(reason, record=records.numbers[first])
     if len(coded.dictionary) > 1:
+        expect(working=2 * records.size + _SORTING_BYTES * len(prefixes))
         records = records.take(pc.sort_indices(coded.indices))  # a stable sort
     counts = coded.indices.value_counts().field("counts").to_pylist()
     groups: dict[str, Records] = {}

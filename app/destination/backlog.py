@@ -15,6 +15,7 @@ from ..errors import RefusedError
 from ..formats.base import Piece
 from ..formats.output import Output
 from ..records.base import Batch, Records
+from ..records.growth import UNRESERVED_BYTES, NeedsMemoryError, run_within
 from ..records.lines import BLOCK_BYTES
 from ..records.rejects import Rejects
 from ..threads import WORKERS, Offload
@@ -47,6 +48,7 @@ class Backlog:
         self._preparer = preparer
         self._output = output
         self._offload = offload
+        self._settings = settings
         smallest = min(settings.buffer_bytes, settings.max_object_bytes)
         self._limit = min(_TOGETHER_BYTES, smallest // _GROWTH)
         self._waiting: deque[_Job] = deque()
@@ -95,7 +97,7 @@ class Backlog:
                 answers[job] = batch
             else:
                 batches[job] = batch
-        shared = _attempt(partial(self._prepare_sharing, batches))
+        shared = self._attempt_unreserved(partial(self._prepare_sharing, batches))
         if not isinstance(shared, Exception):  # it comes again, for the batch that caused it
             answers |= shared
         return self._prepare_alone(answers, batches)
@@ -109,9 +111,13 @@ class Backlog:
             if room < 0:
                 left[job] = batch
                 continue
-            answers[job] = made = _attempt(partial(self._preparer.prepare, batch, job.wishes))
+            work = partial(self._preparer.prepare, batch, job.wishes)
+            answers[job] = made = self._attempt_unreserved(work)
             room -= made.cost if isinstance(made, Prepared) else 0
         return answers, left
+
+    def _attempt_unreserved(self, work: Callable[[], T]) -> T | Exception:
+        return _attempt(partial(run_within, UNRESERVED_BYTES, self._settings, work))
 
     def _prepare_sharing(self, batches: dict[_Job, Batch]) -> dict[_Job, Prepared]:
         """All the batches that share tables, or none: a refused one must leave no column."""
@@ -139,6 +145,8 @@ def _attempt(work: Callable[[], T]) -> T | Exception:
     except RefusedError as error:
         # Its frames hold it, and lead to every other batch.
         return error.with_traceback(None).copy()
+    except NeedsMemoryError as error:
+        return error.with_traceback(None)
     except Exception as error:  # noqa: BLE001 - callers await an answer
         return error
 

@@ -4,7 +4,8 @@ Invariants:
 - `used` is never above `limit`. It is what leases hold plus what files hold.
 - Files give their bytes back unaided, so waiting for those is safe.
 - Leases that wait while they hold bytes never hold so much that the oldest could not go on: the
-  youngest are refused first. So half-read bodies cannot block one another.
+  youngest are refused first. So half-read bodies cannot block one another. A lease that asks for
+  `up_to` a size gets what those leases leave instead, and nobody is refused for it.
 """
 
 import asyncio
@@ -14,7 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..config.values import KIB, MIB, show_size
-from ..errors import NoRoomError, SftpostError, TooLargeError
+from ..errors import NoRoomError, SftpostError
+from ..records.growth import never_fits
 
 WAITING_BYTES = 48 * MIB
 """What waiting callers may hold that the budget has no room for, such as their sockets' reads."""
@@ -28,6 +30,7 @@ class _Waiter:
     held: int
     need: int
     outside: int
+    up_to: bool
     granted: "asyncio.Future[None]"
     queued: bool = True
 
@@ -36,6 +39,8 @@ class Budget:
     def __init__(self, limit: int, patience: float, make_room: Callable[[], None]) -> None:
         """`make_room` is called when somebody has to wait, and finishes the open files."""
         self.limit = limit
+        self.most_for_estimates = limit * 3 // 4
+        """No estimate takes a lease past this, so that other batches keep some room."""
         self.used = 0
         self._leased = 0
         self._patience = patience
@@ -79,10 +84,9 @@ class Budget:
         self._leased -= lease.size
         lease.size = 0
 
-    async def wait_for(self, lease: "Lease", size: int, outside: int) -> None:
+    async def wait_for(self, lease: "Lease", size: int, outside: int, up_to: bool) -> None:
         if size > self.limit:
-            limit = show_size(self.limit)
-            raise TooLargeError(f"the batch can never fit in bufferBytes, {limit}; split it")
+            raise never_fits(self.limit)
         if self._closed:
             raise self._closed
         self._make_room()
@@ -90,7 +94,7 @@ class Budget:
         if self._outside and self._outside + outside > room:
             raise self._no_room()
         loop = asyncio.get_running_loop()
-        waiter = _Waiter(lease, lease.size, size - lease.size, outside, loop.create_future())
+        waiter = _Waiter(lease, lease.size, size - lease.size, outside, up_to, loop.create_future())
         self._stuck += waiter.held
         self._outside += outside
         if waiter.held:
@@ -114,16 +118,22 @@ class Budget:
         self._break_deadlock()
         granted = []
         for waiter in itertools.chain(self._holders, self._newcomers):
-            if self.used + waiter.need <= self.limit:
-                self._move(waiter.lease, waiter.need)
+            need = self._need(waiter)
+            if self.used + need <= self.limit:
+                self._move(waiter.lease, need)
                 granted.append(waiter)
-            elif self._leased + waiter.need <= self.limit:
+                if need < waiter.need:
+                    break  # it has all the room that there is
+            elif self._leased + need <= self.limit:
                 break  # landing will make its room, so nobody younger may take it
         for waiter in granted:
             self._answer(waiter, None)
 
+    def _need(self, waiter: _Waiter) -> int:
+        return min(waiter.need, self.limit - self._stuck) if waiter.up_to else waiter.need
+
     def _break_deadlock(self) -> None:
-        while self._holders and self._stuck + self._holders[0].need > self.limit:
+        while self._holders and self._stuck + self._need(self._holders[0]) > self.limit:
             self._answer(self._holders[-1], self._no_room())
 
     def _give_up(self, waiter: _Waiter) -> None:
@@ -169,10 +179,10 @@ class Lease:
     def try_resize(self, size: int) -> bool:
         return self.budget.resize(self, size)
 
-    async def resize(self, size: int, outside: int = 0) -> None:
+    async def resize(self, size: int, outside: int = 0, *, up_to: bool = False) -> None:
         """`outside` is the memory that the caller holds beyond its lease while it waits."""
         if not self.try_resize(size):
-            await self.budget.wait_for(self, size, outside)
+            await self.budget.wait_for(self, size, outside, up_to)
 
     def release(self) -> None:
         self.try_resize(0)

@@ -1,6 +1,7 @@
 """A destination, as HTTP and sources see it."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -11,10 +12,12 @@ from ..formats.output import Output
 from ..metrics import Reason
 from ..receipts import Outcome, Receipt
 from ..records.base import Batch
+from ..records.growth import UNRESERVED_BYTES, NeedsMemoryError
 from ..threads import WORKERS, Offload
 from .attempts import Attempts
 from .backlog import Backlog
 from .budget import Lease
+from .conversion import Conversion
 from .health import Health
 from .lander import Lander
 from .pool import Pool
@@ -28,6 +31,8 @@ _LARGE_BYTES = 2**23
 # Building a table takes up to this many times a batch's size, of which so much may be uncounted.
 _TABLE_GROWTH = 4
 _UNCOUNTED_BYTES = 96 * 2**20
+_UNRESERVED_GROWTH = 2
+"""A batch may grow by this many times its size, within `_UNCOUNTED_BYTES`, before it reserves."""
 
 
 class Destination:
@@ -102,7 +107,8 @@ class Destination:
     ) -> None:
         """Checks a batch whole, then hands it to the pool. Any failure settles the receipt.
 
-        `light` says that `decode` costs little more than a pass over the `size` bytes.
+        `light` says that `decode` costs little more than a pass over the `size` bytes. Any other
+        `decode` is called again if it stopped for lack of memory.
         """
         self._unsettled += 1
         receipt.when_settled(partial(self._settled, receipt))
@@ -111,21 +117,18 @@ class Destination:
             self._raise_if_stopped()  # a long queue must not outlast the time to answer
             return decode()
 
-        def prepare() -> Prepared:
-            return self.preparer.prepare(decoded(), wishes)
-
-        inline = _INLINE_BYTES_IF_LIGHT if light and self._output.is_light else _INLINE_BYTES
         try:
             self.health.raise_if_given_up()
             await lease.resize(self.room_for(size))
-            if size <= inline:
-                batch = prepare()
-            elif light and self._backlog.takes(size):
-                batch = await self._backlog.prepare(decoded, size, wishes)
+            if light and self._output.is_light and size <= _INLINE_BYTES_IF_LIGHT:
+                batch = self.preparer.prepare(decoded(), wishes)  # it grows by 12 MiB at most
             else:
-                async with self._large_turn if size > _LARGE_BYTES else self.turn:
-                    batch = await self.offload(prepare)
-            await lease.resize(batch.cost, outside=max(0, batch.cost - size))
+                work = Conversion(decoded, size, light, wishes, self.preparer, self.settings)
+                batch = await self._prepare(work, lease)
+            if not lease.try_resize(wanted := batch.cost + self._pool.overhead(batch)):
+                outside = max(0, batch.cost + batch.rejects_size - lease.size)
+                await lease.resize(max(lease.size, batch.cost), outside)
+                await lease.resize(wanted, up_to=True)
             self._add(batch, lease, wishes, receipt)
         except SftpostError as error:
             receipt.settle(Outcome(error.with_traceback(None)))
@@ -137,6 +140,33 @@ class Destination:
             raise
         finally:
             lease.release()
+
+    async def _prepare(self, work: Conversion, lease: Lease) -> Prepared:
+        """If the batch grows past its lease, reserves more of the buffer and starts again."""
+        size = work.size
+        unreserved = UNRESERVED_BYTES + min(_UNRESERVED_GROWTH * size, _UNCOUNTED_BYTES)
+        allowed: float = unreserved + lease.size - size
+        first = True
+        try:
+            while True:
+                try:
+                    if first and size <= _INLINE_BYTES:
+                        return work.run(allowed)
+                    if first and work.light and self._backlog.takes(size):
+                        return await self._backlog.prepare(work.decoded, size, work.wishes)
+                    async with self._large_turn if size > _LARGE_BYTES else self.turn:
+                        self._raise_if_stopped()
+                        return await self.offload(partial(work.run, allowed))
+                except NeedsMemoryError as error:
+                    wanted = size + 2 * error.size  # doubling keeps the restarts few
+                first = False
+                most = max(lease.size, min(wanted, self.budget.most_for_estimates))
+                await lease.resize(most, max(0, work.held - lease.size), up_to=True)
+                # Only one batch at a time can have all the room that it could get. What that one
+                # takes beyond its lease is bounded by the limits on columns, cells and names.
+                allowed = unreserved + lease.size - size if lease.size >= wanted else math.inf
+        finally:
+            work.forget()
 
     def flush(self) -> None:
         self._pool.files.finish_all(Reason.FLUSH)
@@ -168,8 +198,9 @@ class Destination:
             return
         for prefix in batch.pieces:
             self._lander.raise_if_hopeless(prefix)
+        overhead = lease.size - batch.cost
         self.budget.hand_over(lease)
-        self._pool.add(batch, wishes, receipt)
+        self._pool.add(batch, overhead, wishes, receipt)
         if self.draining:
             self._pool.files.finish_all(Reason.SHUTDOWN)
 

@@ -10,7 +10,7 @@ from typing import Any
 from .. import logs, paths
 from ..config.destination import PoolSettings
 from ..errors import RemoteError, SftpostError, ShuttingDownError, TooLargeError, TryLaterError
-from ..formats.base import Content, Piece
+from ..formats.base import LARGE_RECORD_BYTES, Content, Piece
 from ..formats.output import Output
 from ..metrics import Reason
 from ..receipts import Outcome, Receipt
@@ -21,7 +21,7 @@ from .health import Health
 from .lander import Lander, Parcel
 from .ledger import Account, Entry, Fate, Ledger, Share
 from .open_files import Key, OpenFile, OpenFiles, deadline
-from .preparing import PIECE_OVERHEAD, Prepared, Wishes
+from .preparing import FILE_OVERHEAD, PIECE_OVERHEAD, Prepared, Wishes
 
 _STEP_BYTES = 8 * BLOCK_BYTES
 """A backlog encoded in one go would be held twice, and keep a thread from other destinations."""
@@ -58,18 +58,27 @@ class Pool:
         self._timer_due = math.inf
         self._stopped = False
 
-    def add(self, batch: Prepared, wishes: Wishes, receipt: Receipt) -> None:
-        """Takes a batch whose cost the budget already holds."""
+    def overhead(self, batch: Prepared) -> int:
+        """What to reserve beyond the batch's cost: for new files, large records and rejects."""
+        wanted = FILE_OVERHEAD * len(batch.pieces) + batch.rejects_size
+        if batch.cost > LARGE_RECORD_BYTES:
+            every = (piece for pieces in batch.pieces.values() for piece in pieces)
+            wanted += sum(map(self._output.format.encoding_memory, every))
+        return max(0, min(wanted, self.budget.most_for_estimates - batch.cost))
+
+    def add(self, batch: Prepared, overhead: int, wishes: Wishes, receipt: Receipt) -> None:
+        """Takes a batch whose cost and `overhead` the budget already holds."""
         doubted = [prefix for prefix in batch.pieces if self._health.doubts(prefix)]
         if doubted or self._health.needs_a_person:
             wishes = replace(wishes, hold=0)  # bad news should not wait for company
         if 0 < len(doubted) < len(batch.pieces):
             scouts, rest = batch.split(doubted)
             verdict = Receipt()
-            verdict.when_settled(partial(self._add_after, rest, wishes, receipt))
-            self._add(scouts, wishes, Account(verdict, scouts.count))
+            first = min(overhead, self.overhead(scouts))
+            verdict.when_settled(partial(self._add_after, rest, overhead - first, wishes, receipt))
+            self._add(scouts, first, wishes, Account(verdict, scouts.count))
         else:
-            self._add(batch, wishes, Account(receipt, batch.count, batch.rejected))
+            self._add(batch, overhead, wishes, Account(receipt, batch.count, batch.rejected))
 
     async def stop(self) -> None:
         """Fails whatever has not landed."""
@@ -84,25 +93,29 @@ class Pool:
         if self._timer:
             self._timer.cancel()
 
-    def _add_after(self, rest: Prepared, wishes: Wishes, receipt: Receipt, first: Outcome) -> None:
+    def _add_after(
+        self, rest: Prepared, overhead: int, wishes: Wishes, receipt: Receipt, first: Outcome
+    ) -> None:
         """Records for a folder in doubt go first, so that retries pile up no copies of the rest."""
         if first.error:
-            self.budget.give_back(rest.cost)
+            self.budget.give_back(rest.cost + overhead)
             receipt.settle(first)
         else:
             account = Account(receipt, rest.count, rest.rejected)
             account.files = [(Entry(f.path, f.bytes, Fate.KEPT), f.records) for f in first.files]
-            self._add(rest, wishes, account)
+            self._add(rest, overhead, wishes, account)
 
-    def _add(self, batch: Prepared, wishes: Wishes, account: Account) -> None:
+    def _add(self, batch: Prepared, overhead: int, wishes: Wishes, account: Account) -> None:
         due = deadline(self._loop.time(), wishes.hold, self._settings.file_interval_secs)
         record_type = batch.record_type if self._keeps_types_apart else ""
         keys = [Key(prefix, record_type) for prefix in batch.pieces]
         if batch.empty_file:
             (key,) = keys
             parcel = Parcel(f"{key.prefix}{wishes.file_name}", batch.empty_file, True, record_type)
-            self._start_landing(parcel, [Share(account, 0, batch.cost)], key, Reason.BATCH)
+            share = Share(account, 0, batch.cost + overhead)
+            self._start_landing(parcel, [share], key, Reason.BATCH)
             return
+        kind, rejects = self._output.format, batch.rejects_size
         # Files that are open come first, so that opening others does not push them out.
         for key in sorted(keys, key=lambda key: key not in self.files):
             own = None
@@ -111,7 +124,11 @@ class Pool:
                 own = OpenFile(key, encoder, wishes.file_name)
             for piece in batch.pieces[key.prefix]:
                 file = own or self.files.file_for(key, piece)
-                cost = piece.size - self._output.format.freed_by_encoding(piece) + PIECE_OVERHEAD
+                cost = piece.size - kind.freed_by_encoding(piece) + PIECE_OVERHEAD
+                if rejects or not file.shares or cost > LARGE_RECORD_BYTES:
+                    for_file = 0 if file.shares else FILE_OVERHEAD
+                    extra = min(overhead, for_file + kind.encoding_memory(piece) + rejects)
+                    cost, overhead, rejects = cost + extra, overhead - extra, 0
                 file.add(account, piece, cost, due)
             if own:
                 self.files.finish(own, Reason.BATCH)
@@ -119,6 +136,7 @@ class Pool:
             self._wake_at(self.files.due(file))
             if self._worth_encoding(file):
                 self._encode_soon(file)
+        self.budget.give_back(overhead)  # reserved for files that were open already
         if self._stopped:
             self.files.finish_all(Reason.SHUTDOWN)
         elif self.budget.is_short:
@@ -140,7 +158,9 @@ class Pool:
         self._wake_at(self.files.finish_due(now))
 
     def _worth_encoding(self, file: OpenFile) -> bool:
-        return file.unencoded_size > max(0, min(BLOCK_BYTES, file.encoder.room))
+        """An open file gets no compressor that is larger than the records that it has gathered."""
+        enough = max(BLOCK_BYTES, self._output.format.compressor_bytes)
+        return file.unencoded_size > max(0, min(enough, file.encoder.room))
 
     def _encode_soon(self, file: OpenFile) -> None:
         if file not in self._encoding:

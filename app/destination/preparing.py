@@ -5,14 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .. import paths
+from ..config.values import KIB
 from ..errors import RefusedError, UnfitError
 from ..formats.base import Content, Piece
 from ..formats.output import Output
+from ..records import growth
 from ..records.base import Batch
-from ..records.rows import check_cells
+from ..records.rows import check_sparse
 
 PIECE_OVERHEAD = 256
 """What the bookkeeping of one piece costs the budget."""
+FILE_OVERHEAD = 8 * KIB
+"""What a file costs besides its records until it has landed: its encoder and its tasks."""
+_REJECT_OVERHEAD = 256
 
 _RECORD_TYPE = re.compile(r"[A-Za-z0-9_.$-]{0,127}")
 
@@ -36,11 +41,15 @@ class Prepared:
     """The whole file, if a batch with no records names one. `pieces` then holds only its prefix."""
     count: int = field(init=False)
     cost: int = field(init=False)
+    """The bytes that its pieces hold."""
+    rejects_size: int = field(init=False, default=0)
 
     def __post_init__(self) -> None:
         every = [piece for made in self.pieces.values() for piece in made]
         self.count = sum(piece.count for piece in every)
         self.cost = sum(piece.size + PIECE_OVERHEAD for piece in every)
+        for error in self.rejected:
+            self.rejects_size += _REJECT_OVERHEAD + len(error.reason) + len(error.field or "")
         if self.empty_file:
             self.cost += self.empty_file.size + PIECE_OVERHEAD
 
@@ -87,6 +96,14 @@ class Preparer:
         """`ready` holds, by prefix, the groups that have been converted already."""
         if not _RECORD_TYPE.fullmatch(batch.record_type):
             raise UnfitError("X-Record-Type may hold only letters, digits and _.$-, up to 127")
+        known = len(batch.rejects.errors)
+        try:
+            return self._prepare(batch, wishes, ready)
+        except growth.NeedsMemoryError:
+            del batch.rejects.errors[known:]  # the next run finds them again
+            raise
+
+    def _prepare(self, batch: Batch, wishes: Wishes, ready: Mapping[str, Piece]) -> Prepared:
         output = self._output.for_name(wishes.file_name)
         pieces, cells, size = {}, 0, batch.size
         for prefix, records in output.shaped(batch.groups).items():
@@ -101,7 +118,9 @@ class Preparer:
             elif records.numbers and (made := output.prepare(records, batch.rejects)):
                 pieces[wishes.tenant_prefix + prefix] = made
                 if len(batch.groups) > 1:  # each group has been held to the limit by itself
-                    check_cells(cells := cells + output.cells_of(made), size)
+                    check_sparse(cells := cells + output.cells_of(made), size)
+                    for piece in made:
+                        growth.keep(piece.size)
         if self._file_per_batch and len(pieces) > 1:
             raise UnfitError("with filePerBatch, all of a batch's records need the same prefix")
         rejected = sorted(batch.rejects.errors, key=lambda error: error.record or 0)

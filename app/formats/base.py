@@ -10,6 +10,9 @@ import pyarrow as pa
 from ..records.base import Records
 from ..records.rejects import Rejects
 
+LARGE_RECORD_BYTES = 4 * 2**20
+"""A record cannot be cut into blocks, so the copies that encoding makes of a larger one count."""
+
 
 class Piece(Protocol):
     """Records that a format has accepted: encoding them cannot fail."""
@@ -60,6 +63,8 @@ class Format(ABC, Generic[P]):
     tabular = False
     """Whether files have columns, so that record types are kept apart."""
     needs_originals = False
+    compressor_bytes = 0
+    """What an open file holds once its encoder has taken records."""
 
     @abstractmethod
     def prepare(self, records: Records, rejects: Rejects) -> Sequence[P]:
@@ -71,6 +76,10 @@ class Format(ABC, Generic[P]):
         The layout of an empty file is None, and takes any piece. Runs on the event loop.
         """
         return ()
+
+    def encoding_memory(self, piece: P) -> int:
+        """What encoding takes beyond the piece's size, if it has a record of many blocks."""
+        return 0
 
     def freed_by_encoding(self, piece: P) -> int:
         """How much of the piece's size is free again once an encoder has taken it."""

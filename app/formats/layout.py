@@ -13,8 +13,9 @@ from ..records.survey import Path, survey, values_at
 
 VALUE_OVERHEAD = 12
 """The most that any format adds to a value: a length or a wider number, and a mark for null."""
-_QUOTING = 2
+QUOTING = 2
 """CSV doubles each quote."""
+_MOST_WIDE_PADDING = 16 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,8 @@ class Layout:
     doubles: frozenset[Path]
     spellings: dict[Path, tuple[str, ...]]
     case_clashes: frozenset[Path]
-    """As in `Survey`."""
+    widest: int
+    """These three are as in `Survey`."""
     height: int
     """The rows, and the objects in lists: each has a cell for every column that it lacks."""
     cells: int
@@ -49,9 +51,10 @@ class Layout:
             found.doubles,
             found.spellings,
             found.case_clashes,
+            found.widest,
             height,
             height * len(found.leaves),
-            _QUOTING * size + VALUE_OVERHEAD * sum(map(found.count_values, chunks)),
+            QUOTING * size + VALUE_OVERHEAD * sum(map(found.count_values, chunks)),
             listed,
         )
 
@@ -59,7 +62,9 @@ class Layout:
         """The same columns, for other rows."""
         columns = self.kind, self.leaves, self.integers, self.doubles
         names = self.spellings, self.case_clashes
-        return Layout(*columns, *names, height, height * len(self.leaves), largest, listed)
+        return Layout(
+            *columns, *names, self.widest, height, height * len(self.leaves), largest, listed
+        )
 
     def joined(self, other: "Layout") -> "Layout | None":
         """None if a value would change, names clash, or the rows be too wide or mostly empty."""
@@ -71,6 +76,9 @@ class Layout:
         height, cells = self.height + other.height, self.cells + other.cells
         if len(leaves) > MAX_COLUMNS or height * len(leaves) > 2 * cells + MAX_CELLS:
             return None
+        widest = max(self.widest, other.widest)
+        if (height * len(leaves) - cells) * widest > _MOST_WIDE_PADDING:
+            return None
         if (kind := common_type(self.kind, other.kind)) is None:
             return None
         return Layout(
@@ -80,6 +88,7 @@ class Layout:
             self.doubles | other.doubles,
             spellings,
             self.case_clashes,
+            widest,
             height,
             cells,
             max(self.largest, other.largest),
@@ -107,21 +116,21 @@ def _large(chunks: list[pa.StructArray], paths: frozenset[Path]) -> frozenset[Pa
     return frozenset(filter(any_large, paths) if any_large(*paths) else ())
 
 
-def size_bounds(array: pa.Array) -> pa.Array:
-    """For each value, a number of bytes that it stays within in any format."""
+def size_bounds(array: pa.Array, quoting: int) -> pa.Array:
+    """The most bytes that each value takes in a file, where text grows `quoting` times."""
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     kind = array.type
     sizes = pa.repeat(pa.scalar(VALUE_OVERHEAD, pa.int64()), len(array))
     if pa.types.is_struct(kind):
         for child in array.flatten():
-            sizes = pc.add(sizes, size_bounds(child))
+            sizes = pc.add(sizes, size_bounds(child, quoting))
         return sizes
     if kind.num_fields:
         offsets, items = items_of(array)
-        ends = running_total(size_bounds(items)).take(offsets)
+        ends = running_total(size_bounds(items, quoting)).take(offsets)
         return pc.add(sizes, pc.subtract(ends[1:], ends[:-1]))
     if kind in (pa.string(), pa.binary()):
         lengths = pc.coalesce(pc.binary_length(array), pa.scalar(0, pa.int32()))
-        return pc.add(sizes, pc.multiply(lengths, pa.scalar(_QUOTING, pa.int64())))
+        return pc.add(sizes, pc.multiply(lengths, pa.scalar(quoting, pa.int64())))
     return pc.add(sizes, pa.scalar(0 if kind == pa.null() else kind.bit_width // 8, pa.int64()))

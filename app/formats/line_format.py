@@ -8,12 +8,15 @@ import pyarrow as pa
 
 from ..compression.writing import EXTENSIONS, sure_to_fit
 from ..config.output import OutputSettings
-from ..errors import UnfitError
 from ..records.base import Records
+from ..records.growth import expect
 from ..records.lines import BLOCK_BYTES, Lines
-from ..records.rejects import Rejects
-from .base import Content, Format
-from .stream import Stream, streams
+from ..records.rejects import Rejects, record_too_large
+from .base import LARGE_RECORD_BYTES, Content, Format
+from .stream import Stream, compressor_bytes, streams
+
+_SHORT_LINE_BYTES = 32
+"""Shorter lines drop their record numbers, which take 4 bytes each and are no longer needed."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class LineFormat(Format[Lines]):
     def __init__(self, settings: OutputSettings, limit: int) -> None:
         self.extension = self.own_extension + EXTENSIONS[settings.compression]
         self._new_stream = streams(settings, limit)
+        self.compressor_bytes = compressor_bytes(settings)
         around = len(self.frame.opening) + len(self.frame.closing)
         self._longest = sure_to_fit(settings.compression, limit) - around
 
@@ -41,10 +45,19 @@ class LineFormat(Format[Lines]):
         """The records as they will stand in the file."""
 
     def prepare(self, records: Records, rejects: Rejects) -> list[Lines]:
-        return [
-            block if block.size <= self._longest else block.convert(self._check_length, rejects)
-            for block in self.lines(records, rejects)
-        ]
+        pieces, size = [], 0
+        for block in self.lines(records, rejects):
+            fits = block.size <= self._longest
+            kept = block if fits else block.convert(self._check_length, rejects)
+            if kept.size < _SHORT_LINE_BYTES * kept.count:
+                kept = Lines(kept.data, range(kept.count))
+            pieces.append(kept)
+            if (size := size + kept.size) > BLOCK_BYTES:
+                expect(kept=size)
+        return pieces
+
+    def encoding_memory(self, piece: Lines) -> int:
+        return piece.size if piece.size > LARGE_RECORD_BYTES else 0
 
     def encoder(self) -> "LineEncoder":
         return LineEncoder(self._new_stream, self.frame, self._longest)
@@ -58,10 +71,6 @@ class LineFormat(Format[Lines]):
         if len(line) >= self._longest:
             raise record_too_large(len(line))
         return line
-
-
-def record_too_large(size: int) -> UnfitError:
-    return UnfitError(f"its {size} bytes do not fit in maxObjectBytes (for http, maxBatchBytes)")
 
 
 class LineEncoder:
@@ -122,6 +131,9 @@ def _joined(pieces: Sequence[Lines]) -> Iterator[tuple[bytes, int]]:
     held: list[bytes] = []
     size = count = 0
     for piece in pieces:
+        if held and piece.size > LARGE_RECORD_BYTES:
+            yield b"".join(held), count
+            held, size, count = [], 0, 0
         held.append(piece.data)
         size += piece.size
         count += piece.count

@@ -1,6 +1,8 @@
 """Parquet, compressed column by column inside the file."""
 
+import io
 from collections.abc import Iterable
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,7 +12,7 @@ from ..records.base import Records
 from ..records.lines import BLOCK_BYTES
 from ..records.rejects import Rejects
 from ..records.survey import Path, survey, values_at
-from .base import Content
+from .base import LARGE_RECORD_BYTES, Content
 from .stored_types import StoredTypes
 from .table_format import Block, TableFormat
 
@@ -23,6 +25,8 @@ _FEW_ROWS, _GLANCE, _SAMPLE, _SAMPLE_CHUNKS, _MOSTLY = 64, 512, 4096, 4, 0.9
 
 class Parquet(TableFormat):
     extension = ".parquet"
+    quoting = 1
+    joins_below = 2048  # the writer takes all rows at once, so joined copies would add up
 
     def __init__(self, settings: OutputSettings, limit: int) -> None:
         super().__init__(settings, limit, limit)
@@ -41,19 +45,48 @@ class Parquet(TableFormat):
         self, chunks: Iterable[pa.StructArray], kind: pa.StructType, *, bare: bool
     ) -> Content:
         rows = pa.chunked_array(list(chunks), kind)
-        sink = pa.BufferOutputStream()
+        sink = _Sink()
+        stream = pa.BufferedOutputStream(pa.PythonFile(sink, mode="w"), BLOCK_BYTES)
         pq.write_table(
             pa.Table.from_struct_array(rows),
-            sink,
+            stream,
             compression="none" if bare else self._compression,
             compression_level=None if bare else self._level,
             use_dictionary=not bare and _repetitive(rows),
-            write_statistics=not bare,
+            write_statistics=not bare and _without_large_values(rows),
             store_schema=not bare,
         )
-        data = memoryview(sink.getvalue())
-        parts = [bytes(data[at : at + BLOCK_BYTES]) for at in range(0, len(data), BLOCK_BYTES)]
-        return Content(parts, 0, len(data))
+        stream.close()
+        return Content(sink.parts, 0, sum(map(len, sink.parts)))
+
+
+class _Sink(io.RawIOBase):
+    """Keeps the file in parts. One growing buffer would be copied as it grew, and at the end."""
+
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.parts.append(data)
+        return len(data)
+
+
+def _without_large_values(rows: pa.ChunkedArray) -> list[str] | bool:
+    """The columns to keep statistics for. Those take up to 8 copies of a column's largest value."""
+    if not (large := [chunk for chunk in rows.chunks if chunk.nbytes > LARGE_RECORD_BYTES]):
+        return True
+    return [
+        _column_name(path)
+        for path in survey(rows.type).leaves
+        if all(values_at(chunk, path).nbytes <= LARGE_RECORD_BYTES for chunk in large)
+    ]
+
+
+def _column_name(path: Path) -> str:
+    return ".".join("list.element" if step is None else step for step in path)
 
 
 def _repetitive(rows: pa.ChunkedArray) -> list[str]:
@@ -63,7 +96,7 @@ def _repetitive(rows: pa.ChunkedArray) -> list[str]:
     sample = rows[:_SAMPLE].chunks[:_SAMPLE_CHUNKS]
     has_more = len(rows) > min(_GLANCE, len(sample[0]))
     return [
-        ".".join("list.element" if step is None else step for step in path)
+        _column_name(path)
         for path in survey(rows.type).leaves
         if _repeats(values_at(sample[0], path)[:_GLANCE])
         or (has_more and _repeats(pa.concat_arrays([values_at(c, path)[:_SAMPLE] for c in sample])))

@@ -2,15 +2,25 @@
 
 from collections.abc import Callable
 
+import zstandard
+
 from ..compression.levels import compressors
 from ..compression.writing import Compressor, sure_to_fit
 from ..config.output import OutputSettings
-from .base import Content
+from .base import LARGE_RECORD_BYTES, Content
 
 
 def streams(settings: OutputSettings, limit: int) -> "Callable[[], Stream]":
     new_compressor = compressors(settings.compression, settings.compression_level)
     return lambda: Stream(settings.compression, new_compressor(), limit)
+
+
+def compressor_bytes(settings: OutputSettings) -> int:
+    """Only zstd's high levels take much: about 80 MiB at level 19."""
+    if settings.compression != "zstd" or settings.compression_level is None:
+        return 0
+    parameters = zstandard.ZstdCompressionParameters.from_level(settings.compression_level)
+    return parameters.estimated_compression_context_size()
 
 
 class Stream:
@@ -29,7 +39,8 @@ class Stream:
         return sure_to_fit(self._compression, self._limit - self._measured) - self._unmeasured
 
     def write(self, data: bytes) -> None:
-        self._keep(self._compressor.compress(data))
+        for start in range(0, len(data), LARGE_RECORD_BYTES):
+            self._keep(self._compressor.compress(data[start : start + LARGE_RECORD_BYTES]))
         self._unmeasured += len(data)
         self._taken += len(data)
 

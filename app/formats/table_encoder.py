@@ -46,12 +46,14 @@ class TableEncoder:
         self,
         encode: Callable[[Iterable[pa.StructArray], pa.StructType, bool], Content],
         limit: int,
+        joins_below: int,
         *,
         keep_whole: bool,
     ) -> None:
         """`keep_whole` cuts nothing before it is certain that all the rows need several files."""
         self._encode = encode
         self._limit = limit
+        self._joins_below = joins_below
         self._keep_whole = keep_whole
         self._unconverted: list[AnyPiece] = []
         self._held: list[_Run] = []
@@ -133,9 +135,11 @@ class TableEncoder:
 
     def _file(self, runs: list[_Run], *, bare: bool) -> Content:
         kind = widest_type(run.rows.type for run in runs)
-        per_row = _BYTES_PER_CELL * count_leaves(kind)
+        columns = count_leaves(kind)
+        per_row = _BYTES_PER_CELL * columns
         widened = (_Run(run.rows, max(run.size, per_row * len(run.rows))) for run in runs)
-        file = self._encode((block.rows for block in _in_blocks(widened)), kind, bare)
+        blocks = _in_blocks(widened, min(_WORTH_A_CALL, self._joins_below * columns))
+        file = self._encode((block.rows for block in blocks), kind, bare)
         return replace(file, records=sum(len(run.rows) for run in runs))
 
     def _cut_near(self, count: int, above: int) -> int:
@@ -168,12 +172,12 @@ class TableEncoder:
         return self._held, []
 
 
-def _in_blocks(runs: Iterable[_Run]) -> Iterator[_Run]:
+def _in_blocks(runs: Iterable[_Run], enough: int = _WORTH_A_CALL) -> Iterator[_Run]:
     """Joins small runs and cuts large ones, so that each is worth a call and none takes long."""
     small: list[_Run] = []
     size = 0.0
     for run in runs:
-        alone = run.size > _WORTH_A_CALL
+        alone = run.size > enough
         if small and (alone or size + run.size > 2 * BLOCK_BYTES):
             yield _concatenated(small)
             small, size = [], 0

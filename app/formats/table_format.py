@@ -14,20 +14,24 @@ from ..errors import UnfitError
 from ..records.arrays import places
 from ..records.arrow_records import ArrowRecords
 from ..records.base import Records
+from ..records.growth import expect
+from ..records.lines import BLOCK_BYTES
 from ..records.nested import conform, retyped, widest_type
-from ..records.rejects import Rejects
+from ..records.rejects import Rejects, record_too_large
 from ..records.rows import Rows, check_cells, check_columns
 from ..records.survey import Path
-from .base import Content, Format
-from .layout import Layout, size_bounds
-from .line_format import record_too_large
+from .base import LARGE_RECORD_BYTES, Content, Format
+from .layout import QUOTING, Layout, size_bounds
 from .table_encoder import TableEncoder, held_size
 from .table_pieces import AnyPiece, Part, TablePiece
 
 EMPTY_COLUMN = "_empty"
 """The one column, all null, of a file whose records have no fields: readers need at least one."""
 
-_HELD_PER_COLUMN = 256
+_HELD_PER_COLUMN = 1280
+"""Measured: Arrow's objects for one column of one batch, and its entries in the layout."""
+_ENCODING_COPIES = 3
+_ROWS_AT_ONCE = 2**17
 
 Block = tuple[pa.StructArray, Sequence[int]]
 """Rows, and their records' numbers."""
@@ -35,6 +39,10 @@ Block = tuple[pa.StructArray, Sequence[int]]
 
 class TableFormat(Format[AnyPiece]):
     tabular = True
+    quoting = QUOTING
+    """How many bytes a byte of text can become."""
+    joins_below = BLOCK_BYTES
+    """Rows with fewer bytes than this for each column are joined with others for `write`."""
 
     def __init__(self, settings: OutputSettings, limit: int, capacity: int) -> None:
         """`capacity` is what is sure to be within `limit` after any stream compression."""
@@ -63,6 +71,8 @@ class TableFormat(Format[AnyPiece]):
             return []
         chunks = _in_same_columns([chunk for chunk, _ in blocks], records.size)
         size = sum(map(held_size, chunks))
+        expect(kept=size)
+        chunks = list(map(_compact, chunks))
         layout = Layout.of(chunks, size, inferred=inferred)
         check_columns(len(layout.leaves))
         room = self.room_for_row(layout)
@@ -71,14 +81,22 @@ class TableFormat(Format[AnyPiece]):
                 f"the names of the batch's {len(layout.leaves)} columns leave no room for a record "
                 "in a file of maxObjectBytes"
             )
-        if (bound := layout.largest) > room // 4:
-            bounds = list(map(size_bounds, chunks))
-            layout = replace(layout, largest=pc.max(pa.chunked_array(bounds)).as_py())
-            chunks = [
-                self._that_fit((chunk, numbers), pc.greater(sizes, _int64(room)), rejects)
-                for chunk, (_, numbers), sizes in zip(chunks, blocks, bounds, strict=True)
-            ]
-        return [TablePiece(chunks, layout, size + _HELD_PER_COLUMN * len(layout.leaves), bound)]
+        if (bound := layout.largest) > min(room // 4, 4 * LARGE_RECORD_BYTES):
+            largest = 0
+            for index, (chunk, (_, numbers)) in enumerate(zip(chunks, blocks, strict=True)):
+                most, doubtful = self._largest_rows(chunk, room)
+                largest = max(largest, most)
+                chunks[index] = self._that_fit((chunk, numbers), doubtful, rejects)
+            layout = replace(layout, largest=largest)
+        held = size + _HELD_PER_COLUMN * (1 + len(layout.leaves))
+        return [TablePiece(chunks, layout, held, bound)]
+
+    def encoding_memory(self, piece: AnyPiece) -> int:
+        """A `largest` below `bound` has been measured row by row."""
+        if not isinstance(piece, TablePiece) or piece.layout.largest == piece.bound:
+            return 0
+        row = piece.layout.largest // self.quoting
+        return _ENCODING_COPIES * row if row > LARGE_RECORD_BYTES else 0
 
     def room_for_row(self, layout: Layout) -> int:
         return self._capacity - self._overhead(layout.leaves)
@@ -96,7 +114,7 @@ class TableFormat(Format[AnyPiece]):
         return piece.lines.size if isinstance(piece, Part) else 0
 
     def encoder(self) -> TableEncoder:
-        return TableEncoder(self._file, self._limit, keep_whole=self._keep_whole)
+        return TableEncoder(self._file, self._limit, self.joins_below, keep_whole=self._keep_whole)
 
     def empty_file(self, columns: pa.StructType) -> Content:
         # A row of nulls goes through `blocks`, so that the types are those of a file with records.
@@ -111,15 +129,22 @@ class TableFormat(Format[AnyPiece]):
         kind = retyped(kind, pa.null(), pa.string()) or pa.struct([(EMPTY_COLUMN, pa.string())])
         return self.write((conform(chunk, kind) for chunk in chunks), kind, bare=bare)
 
-    def _that_fit(self, block: Block, doubtful: pa.Array, rejects: Rejects) -> pa.StructArray:
+    def _largest_rows(self, chunk: pa.StructArray, room: int) -> tuple[int, list[int]]:
+        """The most bytes that any row takes, and the rows that may take more than `room`."""
+        largest, doubtful = 0, []
+        for start in range(0, len(chunk), _ROWS_AT_ONCE):
+            sizes = size_bounds(chunk.slice(start, _ROWS_AT_ONCE), self.quoting)
+            largest = max(largest, pc.max(sizes).as_py())
+            doubtful += [start + index for index in places(pc.greater(sizes, _int64(room)))]
+        return largest, doubtful
+
+    def _that_fit(self, block: Block, doubtful: list[int], rejects: Rejects) -> pa.StructArray:
         chunk, numbers = block
         unfit = set()
-        for index in places(doubtful):
+        for index in doubtful:
             size = self._file([chunk.slice(index, 1)], chunk.type, True).unpacked_size
             if size > self._capacity:
-                error = record_too_large(size)
-                error.record = numbers[index]
-                rejects.add(error)
+                rejects.add(record_too_large(size, numbers[index]))
                 unfit.add(index)
         if not unfit:
             return chunk
@@ -146,6 +171,12 @@ def _in_same_columns(chunks: list[pa.StructArray], size: int) -> list[pa.StructA
     kind = widest_type(chunk.type for chunk in chunks)
     check_cells(sum(map(len, chunks)) * kind.num_fields, size)
     return [conform(chunk, kind) for chunk in chunks]
+
+
+def _compact(chunk: pa.StructArray) -> pa.StructArray:
+    """Copies a small slice of a large table, as it would keep all of that table in memory."""
+    whole = chunk.get_total_buffer_size()
+    return pa.concat_arrays([chunk]) if whole > max(2 * chunk.nbytes, BLOCK_BYTES // 16) else chunk
 
 
 def _int64(number: int) -> pa.Scalar:

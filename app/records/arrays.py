@@ -7,10 +7,18 @@ from functools import lru_cache
 import pyarrow as pa
 import pyarrow.compute as pc
 
+_LONGEST_CACHED = 256
+_INDEXED_AT_ONCE = 2**19
+"""Reordering all cells in one call takes 32 bytes of indexes for each."""
 
-@lru_cache(maxsize=64)
+
 def literal(text: str) -> pa.Scalar:
     """A string scalar. Left to infer the type, pyarrow takes longer than a small kernel does."""
+    return _short_literal(text) if len(text) <= _LONGEST_CACHED else pa.scalar(text, pa.string())
+
+
+@lru_cache(maxsize=64)
+def _short_literal(text: str) -> pa.Scalar:
     return pa.scalar(text, pa.string())
 
 
@@ -33,15 +41,34 @@ def bytes_of(texts: pa.Array) -> bytes:
     return bytes(memoryview(data)[ends[0] : ends[-1]])
 
 
+def one_text(data: bytes | bytearray) -> pa.Array:
+    """Valid UTF-8 as an array of one string, without a copy."""
+    offsets = pa.py_buffer(array("i", [0, len(data)]))
+    return pa.Array.from_buffers(pa.string(), 1, [None, offsets, pa.py_buffer(data)])
+
+
+def is_utf8(data: bytes) -> bool:
+    """Unlike `data.decode()`, this builds no string, which could take four times the size."""
+    try:
+        if not data.isascii():
+            one_text(data).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
 def split_text(data: bytes, separator: bytes) -> pa.Array:
     """Valid UTF-8 as a string array."""
-    return pc.split_pattern(pa.array([data], pa.binary()).view(pa.string()), separator).values
+    return pc.split_pattern(one_text(data), separator).values
 
 
 def by_column(cells: pa.Array, rows: int, columns: int) -> pa.Array:
     """Turns row after row into column after column."""
     if min(rows, columns) < 2:
         return cells
+    if len(cells) > _INDEXED_AT_ONCE:
+        indexes = (pa.arange(first, len(cells), columns) for first in range(columns))
+        return pa.concat_arrays(list(map(cells.take, indexes)))
     places = pa.arange(0, len(cells) * columns, columns)
     wraps = pc.divide(places, pa.scalar(len(cells), pa.int64()))
     return cells.take(

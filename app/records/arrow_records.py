@@ -12,13 +12,16 @@ from ..errors import UnfitError
 from .arrays import bytes_of, chained, joined, numbers_at, whole
 from .arrow_text import faults, has_marks, is_bytes, is_text, json_parts, objects, text_of
 from .base import Records, Values
+from .growth import expect, fits_a_file
 from .json_records import missing_field
+from .json_size import NAME_OVERHEAD, escape_bytes, name_bytes
 from .lines import BLOCK_BYTES, Lines
-from .rejects import Rejects
+from .rejects import Rejects, record_too_large
 from .remembered import remembered
 from .rows import Rows
 
 _BLOCK_ROWS = 2**16
+_TEXT_COPIES = 3
 
 
 class RowFaults:
@@ -67,6 +70,21 @@ class ArrowRecords(Records):
         held = [self.table, *self.texts.values(), *([] if self.sent is None else [self.sent])]
         return sum(part.nbytes for part in held)
 
+    @cached_property
+    def _name_bytes(self) -> int:
+        """What the names add to the records as JSON."""
+        per_row = sum(len(name) + NAME_OVERHEAD for name in self.table.column_names)
+        return len(self.numbers) * per_row + self._nested_name_bytes
+
+    @cached_property
+    def _nested_name_bytes(self) -> int:
+        chunks = (chunk for name in self._nested_columns for chunk in self.table[name].chunks)
+        return sum(map(name_bytes, chunks))
+
+    @property
+    def _nested_columns(self) -> list[str]:
+        return _nested_names(pa.struct(self.table.schema))
+
     def take(self, indexes: pa.Array | None) -> Self:
         """The rows at `indexes`; all of them for None."""
         if indexes is None:
@@ -91,7 +109,7 @@ class ArrowRecords(Records):
     def blocks(self) -> Iterator[Self]:
         """The records in runs that are cheap to turn into text, however uneven the rows are."""
         count = len(self.numbers)
-        weight = self.size + count * _name_bytes(self.table.schema)
+        weight = self.size + self._name_bytes
         limit = max(2 * BLOCK_BYTES, 2**12 * self.table.num_columns)
         if count <= 1 or (weight <= limit and count <= _BLOCK_ROWS):
             if count:
@@ -106,25 +124,34 @@ class ArrowRecords(Records):
 
     def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
         is_text_already = not as_json and _all_text(pa.struct(self.table.schema))
-        for block in self.blocks():
-            if is_text_already:
-                yield block.typed_rows(rejects)
-                continue
+        if is_text_already:
+            yield from (block.typed_rows(rejects) for block in self.blocks())
+            return
+        size = 0
+        for block in self._blocks_that_fit(self._nested_columns, rejects):
             found = RowFaults(block.numbers)
             names = block.table.column_names
             columns = [block.text(name, found, as_json=name in as_json) for name in names]
             texts = ArrowRecords(pa.Table.from_arrays(columns, names), block.numbers)
+            expect(kept=(size := size + texts.size))
             yield texts.take(found.report(rejects)).typed_rows(rejects)
 
     def json_lines(self, rejects: Rejects) -> list[Lines]:
-        return [block._as_lines(rejects) for block in self.blocks()]
+        names = self._name_bytes - self._nested_name_bytes
+        expect(kept=names)
+        lines, size, left = [], 0, len(self.numbers)
+        for block in self._blocks_that_fit(self.table.column_names, rejects):
+            lines.append(block._as_lines(rejects))
+            size, left = size + lines[-1].size, left - len(block.numbers)
+            expect(kept=size + names * left // len(self.numbers))
+        return lines
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
         if name not in self.table.column_names:
             for number in self.numbers:
                 rejects.add(missing_field(name, number))
             return
-        for block in self.blocks():
+        for block in self._blocks_that_fit({name}.intersection(self._nested_columns), rejects):
             found = RowFaults(block.numbers)
             values = whole(block.table[name])
             if not is_bytes(values.type):
@@ -156,6 +183,18 @@ class ArrowRecords(Records):
             for index, reason in faults(texts):
                 found.note(index, name, reason)
         return texts
+
+    def _blocks_that_fit(self, as_json: Collection[str], rejects: Rejects) -> Iterator[Self]:
+        """Rejects a large record unwritten if its columns `as_json` would outgrow any file."""
+        for block in self.blocks():
+            if len(block.numbers) == 1 and block.size + block._name_bytes > 2 * BLOCK_BYTES:
+                chunks = [chunk for name in as_json for chunk in block.table[name].chunks]
+                growth = sum(name_bytes(chunk) + escape_bytes(chunk) for chunk in chunks)
+                if not fits_a_file(growth):
+                    rejects.add(record_too_large(growth, block.numbers[0]))
+                    continue
+                expect(working=_TEXT_COPIES * (block.size + growth))
+            yield block
 
     def _json_parts(self, name: str) -> list[pa.Array | str]:
         texts = whole(self.texts[name]) if name in self.texts else None
@@ -194,11 +233,10 @@ def _chunks(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
 
 
 @remembered
+def _nested_names(fields: pa.StructType) -> list[str]:
+    return [field.name for field in fields if field.type.num_fields]
+
+
+@remembered
 def _all_text(fields: pa.StructType) -> bool:
     return all(field.type == pa.string() and field.nullable for field in fields)
-
-
-def _name_bytes(fields: pa.Schema | Sequence[pa.Field]) -> int:
-    """What the names add to each row of JSON."""
-    inner = ([f.type.field(index) for index in range(f.type.num_fields)] for f in fields)
-    return sum(len(f.name) + 4 for f in fields) + sum(map(_name_bytes, filter(None, inner)))

@@ -1,6 +1,7 @@
 """Splits JSON objects into their fields' text, without parsing the values."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,18 +16,26 @@ from msgspec import Raw
 from msgspec.structs import astuple
 
 from ..errors import TooLargeError, UnfitError
-from .arrays import by_column, bytes_of, joined, literal, split_text
+from .arrays import by_column, bytes_of, joined, literal, one_text, split_text
+from .growth import expect
 from .json_uniform import uniform_cells
-from .lines import Lines
+from .lines import BLOCK_BYTES, Lines
 from .rejects import Rejects
-from .rows import Rows, check_cells, check_columns
+from .rows import CELL_BYTES, Rows, check_columns, check_sparse
 
 MAX_VALUES = 2_000_000
 """How many values one record may hold, as each of them may become a Python object."""
 
 _SAMPLE_BYTES = 4096
+_SPLITTING_BYTES, _OBJECT_BYTES, _COPIES = 16, 200, 3
+"""While a block is split: the bytes for a cell and for a parsed value, and the text's copies."""
 _MISSING = Raw(b"n")  # starts as null does
 _MISSING_TEXT = literal("n")
+
+_STRING_PART = re.compile(
+    rb"(?:[^\\]{1,4096}+[\x80-\xbf]*+|\\u[dD][89abAB]..\\u....|\\u....|\\.){1,256}+"
+)
+"""Up to 1 MiB of a JSON string, ending after a whole character, escape or surrogate pair."""
 
 _read_objects = msgspec.json.Decoder(dict[str, Raw]).decode_lines
 _read_strings = msgspec.json.Decoder(str).decode_lines
@@ -47,7 +56,8 @@ class Budget:
     def spend(self, rows: int, columns: int) -> None:
         check_columns(columns)
         self.cells += rows * columns
-        check_cells(self.cells, self.size)
+        check_sparse(self.cells, self.size)
+        expect(working=CELL_BYTES * self.cells + _SPLITTING_BYTES * rows * columns)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +88,8 @@ def split_records(
     """Each block's cells, and the block without the records that were rejected."""
     names: set[str] = set()
     for block in blocks:
-        kept = block.convert(_check_values, rejects) if block.size > 2 * MAX_VALUES else block
+        too_many = block.size > 2 * MAX_VALUES and block.data.count(b",") > MAX_VALUES
+        kept = block.convert(_check_values, rejects) if too_many else block
         try:
             cells = split_objects(kept.data, kept.count, budget)
         except (RepeatedKeyError, RecursionError):
@@ -91,6 +102,7 @@ def split_records(
 
 def split_objects(lines: bytes, count: int, budget: Budget) -> Cells:
     """Takes `count` valid JSON objects, one a line."""
+    expect_parsing(lines)
     if uniform := uniform_cells(lines, count):
         budget.spend(count, len(uniform[0]))
         return Cells(uniform[0], _with_nulls(uniform[1]))
@@ -104,6 +116,13 @@ def split_objects(lines: bytes, count: int, budget: Budget) -> Cells:
         for line in lines.splitlines():
             _check_keys(line)
     return Cells(names, _with_nulls(texts))
+
+
+def expect_parsing(lines: bytes) -> None:
+    """A record that is longer than a block is parsed in one go, with an object for each value."""
+    if len(lines) > 2 * BLOCK_BYTES:
+        values = min(lines.count(b","), MAX_VALUES)
+        expect(working=_COPIES * len(lines) + _OBJECT_BYTES * values)
 
 
 def texts_of(values: Iterable[Raw]) -> pa.Array:
@@ -123,12 +142,26 @@ def split_lines(data: bytes) -> pa.Array:
 
 def unquoted(texts: pa.Array) -> pa.Array:
     """Turns JSON strings into their own text, and leaves other JSON as it is."""
-    plain = pc.ascii_trim(texts, '"')
     if b"\\" not in bytes_of(texts):
-        return plain
+        return pc.ascii_trim(texts, '"')
+    if texts.nbytes > 4 * BLOCK_BYTES:
+        return _unquoted_in_parts(texts)
     escaped = pc.match_substring_regex(texts, r'^"[^\\]*\\')
     strings = _read_strings(as_lines(texts.filter(escaped)))
-    return pc.replace_with_mask(plain, escaped, pa.array(strings, pa.string()))
+    return pc.replace_with_mask(pc.ascii_trim(texts, '"'), escaped, pa.array(strings, pa.string()))
+
+
+def _unquoted_in_parts(texts: pa.Array) -> pa.Array:
+    """Halves the values, and then a long string, as a `str` takes up to 4 bytes a character."""
+    if half := len(texts) // 2:
+        return pa.concat_arrays([unquoted(texts[:half]), unquoted(texts[half:])])
+    text = memoryview(texts[0].as_buffer()).cast("B")
+    if text[0] != ord('"'):
+        return texts
+    plain = bytearray()
+    for part in _STRING_PART.finditer(text[1:-1]):
+        plain += _read_strings(b'"%b"' % part[0])[0].encode()
+    return one_text(plain)
 
 
 def _with_nulls(texts: pa.Array) -> pa.Array:
@@ -150,6 +183,7 @@ def _by_known_names(lines: bytes, count: int, budget: Budget) -> tuple[list[str]
 
 def _by_any_names(lines: bytes, count: int, budget: Budget) -> tuple[list[str], Iterable[Raw]]:
     objects = _read_objects(lines)
+    check_columns(max(map(len, objects), default=0))
     names = _names(objects)
     budget.spend(count, len(names))
     rows = (map(row.get, names, repeat(_MISSING)) for row in objects)
@@ -160,7 +194,7 @@ def _names(objects: list[dict[str, Raw]]) -> list[str]:
     return list(dict.fromkeys(chain.from_iterable(objects)))
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=16)
 def _decoder(names: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
     rename = {f"field{index}": name for index, name in enumerate(names)}
     fields = [(field, Raw, _MISSING) for field in rename]

@@ -1,19 +1,19 @@
 """JSON to a typed table, a column at a time, from each value's text. This defines the types."""
 
 import re
-from array import array
 from itertools import accumulate, chain
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .arrays import literal
+from .arrays import chained, literal
 from .json_cells import (
     Budget,
     Cells,
     RepeatedKeyError,
     as_lines,
+    expect_parsing,
     split_objects,
     split_records,
     texts_of,
@@ -39,13 +39,13 @@ _read_lists = msgspec.json.Decoder(list[msgspec.Raw]).decode_lines
 
 def exact_rows(blocks: list[Lines], rejects: Rejects) -> Rows:
     budget = Budget(sum(block.size for block in blocks))
-    parts, numbers = [], array("I")
+    parts, numbers = [], []
     for cells, block in split_records(blocks, rejects, budget):
         parts.append((cells, block.count))
-        numbers.extend(block.numbers)
+        numbers.append(block.numbers)
     fields = _Typing(budget).fields(parts, 1)
     table = pa.table({name: pa.chunked_array(column) for name, column in fields.items()})
-    return Rows(table, numbers, inferred=True)
+    return Rows(table, chained(numbers), inferred=True)
 
 
 class _Typing:
@@ -127,7 +127,8 @@ def _filled(texts: pa.Array, empty: str) -> bytes:
 
 
 def _split_lists(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
-    lists = _read_lists(_filled(texts, "[]"))
+    expect_parsing(lines := _filled(texts, "[]"))
+    lists = _read_lists(lines)
     offsets = pa.array(list(accumulate(map(len, lists), initial=0)), pa.int32())
     return offsets, texts_of(chain.from_iterable(lists))
 

@@ -9,16 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from .growth import expect
 from .json_exact import EXACT_INTEGERS, may_underflow
 from .lines import BLOCK_BYTES, Lines
 from .nested import common_type, conform, reaches, retyped
-from .rows import MAX_CELLS, MAX_COLUMNS, MAX_DEPTH, Rows, cell_limit
+from .rows import CELL_BYTES, MAX_COLUMNS, MAX_DEPTH, Rows, cell_limit
 from .survey import Survey, survey, values_at
 
 _DATE_VALUE = re.compile(rb'"\d{4}-\d\d-\d\d[^"\\]*+"(?!\s*+:)')
 _NULL_FIELDS = (b":null", b": null")
 _ZERO = pa.scalar(0.0, pa.float64())
 _SAMPLE_BYTES = 8192
+_CELLS_AT_ONCE, _KEYS_AT_ONCE = 3_200_000, 20_000
+"""What one call of the parser may build before it is counted: 12 bytes a cell, 2 KB a new key."""
 _ONE_BLOCK = pyarrow.json.ReadOptions(use_threads=False, block_size=8 * BLOCK_BYTES)
 
 
@@ -57,6 +60,7 @@ def _conformed(blocks: list[Lines]) -> list[pa.Array]:
             chunks.append(chunk)
             height += len(chunk) + found.count_listed(chunk)
             _require(0 < len(whole.leaves) <= MAX_COLUMNS and height * len(whole.leaves) <= limit)
+            expect(working=CELL_BYTES * height * len(whole.leaves))
     if not whole or whole.depth > MAX_DEPTH or whole.has_empty_object:
         raise _InexactError
     # A safe cast, which fails for an integer that is not sure to be a double.
@@ -109,19 +113,22 @@ def _read_as(lines: bytes, known: Survey) -> tuple[pa.Array, Survey] | None:
 
 def _has_few_cells(lines: bytes, known: Survey) -> bool:
     """By any of three bounds, the quickest first."""
-    most_objects = MAX_CELLS // max(1, len(known.leaves))
+    most_objects = _CELLS_AT_ONCE // max(1, len(known.leaves))
     per_item = max((each for home, each in known.values.items() if home), default=0)
     return (
         len(lines) // len(b"{},") <= most_objects
-        or lines.count(b"\n") * known.values[()] + len(lines) // len(b"0,") * per_item <= MAX_CELLS
+        or lines.count(b"\n") * known.values[()] + len(lines) // len(b"0,") * per_item
+        <= _CELLS_AT_ONCE
         or count_objects(lines, listed=bool(known.listed)) <= most_objects
     )
 
 
 def _parts_needed(lines: bytes, sample: int) -> int:
     """As far as the first `sample` bytes show."""
-    cells = count_objects(lines[:sample], listed=True) * lines.count(b":", 0, sample)
-    return math.ceil(math.sqrt(cells / MAX_CELLS) * max(1, len(lines) / sample))
+    keys = lines.count(b":", 0, sample)
+    cells = count_objects(lines[:sample], listed=True) * keys
+    parts = max(math.sqrt(cells / _CELLS_AT_ONCE), keys / _KEYS_AT_ONCE)
+    return math.ceil(parts * max(1, len(lines) / sample))
 
 
 def _cut(lines: bytes, count: int) -> Iterator[bytes]:

@@ -1,14 +1,13 @@
 """Records held as the JSON text that was sent."""
 
-from array import array
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache, cached_property
-from itertools import chain
 from typing import Any
 
 import msgspec
 
 from ..errors import UnfitError
+from .arrays import chained
 from .base import Records, Values
 from .json_cells import text_rows
 from .json_exact import exact_rows
@@ -30,7 +29,7 @@ class LineRecords(Records):
     def numbers(self) -> Sequence[int]:
         if len(self.blocks) == 1:
             return self.blocks[0].numbers
-        return array("I", chain.from_iterable(block.numbers for block in self.blocks))
+        return chained([block.numbers for block in self.blocks])
 
     @property
     def size(self) -> int:

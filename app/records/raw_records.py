@@ -1,18 +1,22 @@
 """Records that are just bytes: lines of text, or one whole body."""
 
-from array import array
 from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 import pyarrow as pa
 
 from ..errors import MalformedError, UnfitError
+from .arrays import chained, is_utf8
+from .arrow_records import ArrowRecords
 from .base import RAW_FIELD, Records, Values
+from .growth import expect
 from .json_cells import split_lines
 from .json_records import JsonRecords, LineRecords, missing_field
-from .lines import Lines
+from .lines import BLOCK_BYTES, Lines
 from .rejects import Rejects
 from .rows import Rows
+
+_COPIES, _OFFSET_BYTES = 3, 4
 
 
 class TextRecords(LineRecords):
@@ -23,7 +27,15 @@ class TextRecords(LineRecords):
         self._field = field
 
     def json_lines(self, rejects: Rejects) -> list[Lines]:
-        return [self._as_json(block, rejects) for block in self.blocks]
+        around = len(self._field) + len('{"":""}')
+        left = self.size + around * len(self.numbers)
+        lines, size = [], 0
+        for block in self.blocks:
+            expect(kept=size + left, working=_COPIES * block.size)
+            lines += (made := self._as_json(block, rejects))
+            size += sum(part.size for part in made)
+            left -= block.size + around * block.count
+        return lines
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
         if name == self._field:
@@ -36,36 +48,36 @@ class TextRecords(LineRecords):
         if self._field in as_json:
             yield from JsonRecords(self.json_lines(rejects)).text_rows(rejects, as_json)
             return
+        expect(working=self.size + _OFFSET_BYTES * len(self.numbers))
         for block in self.blocks:
             valid = self._in_utf8(block, rejects)
             yield Rows(pa.table({self._field: split_lines(valid.data)}), valid.numbers)
 
     def typed_rows(self, rejects: Rejects) -> Rows:
-        chunks, numbers = [], array("I")
+        chunks, numbers = [], []
         for rows in self.text_rows(rejects):
             chunks += rows.table.column(0).chunks
-            numbers.extend(rows.numbers)
+            numbers.append(rows.numbers)
         column = pa.chunked_array(chunks, pa.string())
-        return Rows(pa.table({self._field: column}), numbers, inferred=True)
+        return Rows(pa.table({self._field: column}), chained(numbers), inferred=True)
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         for block in self.blocks:
             yield block.values(), block.numbers
 
-    def _as_json(self, block: Lines, rejects: Rejects) -> Lines:
+    def _as_json(self, block: Lines, rejects: Rejects) -> list[Lines]:
         block = self._in_utf8(block, rejects)
+        if block.size > 4 * BLOCK_BYTES:  # as a `str`, a long line takes up to four times its size
+            table = pa.table({self._field: split_lines(block.data)})
+            return ArrowRecords(table, block.numbers).json_lines(rejects)
         lines = block.data.decode().split("\n")[:-1]
         opening = b"{%b:" % msgspec.json.encode(self._field)
         strings = msgspec.json.Encoder().encode_lines(lines)
         data = (opening + strings.replace(b"\n", b"}\n" + opening))[: -len(opening)]
-        return Lines(data, block.numbers)
+        return [Lines(data, block.numbers)]
 
     def _in_utf8(self, block: Lines, rejects: Rejects) -> Lines:
-        try:
-            block.data.decode()
-        except UnicodeDecodeError:
-            return block.convert(self._require_utf8, rejects)
-        return block
+        return block if is_utf8(block.data) else block.convert(self._require_utf8, rejects)
 
     def _require_utf8(self, line: bytes) -> bytes:
         try:

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable
 
-from ..errors import RefusedError
+from ..errors import RefusedError, UnfitError
+
+_LONGEST_FIELD = 256
+"""A longer name is cut, as each rejected record repeats it in memory and in the response."""
 
 
 class Rejects:
@@ -14,8 +17,15 @@ class Rejects:
 
     def add(self, error: RefusedError) -> None:
         if len(self.errors) < self.limit:
-            self.errors.append(error.copy())
+            self.errors.append(kept := error.copy())
+            if kept.field and len(kept.field) > _LONGEST_FIELD:
+                kept.field = kept.field[:_LONGEST_FIELD] + "..."
             return
         if self.limit:
             error.reason += f" (more than maxErrorCount, {self.limit}, records are bad)"
         raise error
+
+
+def record_too_large(size: int, number: int | None = None) -> UnfitError:
+    reason = f"its {size} bytes do not fit in maxObjectBytes (for http, maxBatchBytes)"
+    return UnfitError(reason, record=number)

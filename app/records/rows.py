@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from ..errors import TooLargeError
+from .growth import expect
 
 MAX_COLUMNS = 2000
 MAX_CELLS = 10_000_000
 """How many cells any batch may have. A large one may have one for every two of its bytes."""
+CELL_BYTES = 9
+"""What a cell of a typed table takes, even an empty one."""
 MAX_DEPTH = 32
 """How many objects and lists may lie inside one another in a column."""
 
@@ -42,6 +45,11 @@ def cell_limit(size: int) -> int:
 
 def check_cells(count: int, size: int) -> None:
     """Call before building a table of `count` cells, empty ones included, from `size` bytes."""
+    check_sparse(count, size)
+    expect(working=CELL_BYTES * count)
+
+
+def check_sparse(count: int, size: int) -> None:
     if count > (limit := cell_limit(size)):
         raise TooLargeError(
             f"the batch is too sparse: its rows times its columns are more than {limit}; "

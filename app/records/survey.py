@@ -30,6 +30,8 @@ class Survey:
     """For each field's path with its last name in lower case, the names that it stands for."""
     case_clashes: frozenset[Path]
     """The keys of `spellings` that have several names."""
+    widest: int
+    """The width of the widest fixed-size binary column, whose nulls take that many bytes each."""
 
     def count_listed(self, rows: pa.StructArray) -> int:
         return sum(len(values_at(rows, path)) for path in self.listed)
@@ -66,6 +68,7 @@ def survey(kind: pa.StructType) -> Survey:
         any(map(pa.types.is_timestamp, leaves.values())),
         spellings,
         frozenset(key for key, names in spellings.items() if len(names) > 1),
+        max((v.byte_width for v in leaves.values() if pa.types.is_fixed_size_binary(v)), default=0),
     )
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import resource
+import threading
 import time
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -113,6 +114,29 @@ def memory(service, field="VmRSS"):
 def peak_memory(service):
     """The kernel's own high-water mark, which misses no spike."""
     return memory(service, "VmHWM")
+
+
+@contextmanager
+def memory_cap(service, above_now):
+    """Kills the service, as a container's limit would, if it grows by more than `above_now`."""
+    start, done, peaks = memory(service), threading.Event(), []
+
+    def watch():
+        while not peaks or not done.is_set():
+            done.wait(0.01)
+            peaks[:] = [peak_memory(service) - start]
+            if peaks[0] > above_now:
+                service.process.kill()
+                return
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+        assert peaks[0] <= above_now, f"killed at {peaks[0] // MIB} MiB above its idle size"
 
 
 @contextmanager

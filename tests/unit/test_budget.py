@@ -148,3 +148,15 @@ async def test_any_crowd_gets_through_without_patience_running_out(seed):
     assert outcomes[0] is None, "the oldest is never refused"
     assert all(outcome is None or isinstance(outcome, NoRoomError) for outcome in outcomes)
     assert (budget.used, budget.is_short) == (0, False)
+
+
+async def test_leases_that_ask_up_to_a_size_take_turns_and_none_is_refused():
+    budget = Budget(100, 600, lambda: None)
+    leases = [holding(budget, 20) for _ in range(3)]
+    tasks = [asyncio.create_task(lease.resize(75, up_to=True)) for lease in leases]
+    granted = []
+    for lease, task in zip(leases, tasks, strict=True):
+        await task
+        granted.append([other.size for other in leases])
+        lease.release()
+    assert granted == [[60, 20, 20], [0, 75, 20], [0, 0, 75]]

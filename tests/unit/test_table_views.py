@@ -178,7 +178,7 @@ def test_usual_records_take_the_fast_reader_dates_and_all():
 @pytest.mark.parametrize("last", [1, 1.0, 1.5, "1", None, {"b": 1}, 2**53 + 1])
 @pytest.mark.parametrize("first", [1, 0.5, None, "2027-01-03"])
 def test_reading_in_many_parts_gives_the_same_table(first, last, monkeypatch):
-    monkeypatch.setattr(json_fast, "MAX_CELLS", 300)
+    monkeypatch.setattr(json_fast, "_CELLS_AT_ONCE", 300)
     sent = [{"a": first}] * 200 + [{"a": last}]
     assert says_the_same(typed(sent).to_pylist(), sent)
 
