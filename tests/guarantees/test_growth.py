@@ -57,7 +57,7 @@ CASES = {
         lambda: [arrow({"a": [[{"n" * 4000: True}] * 50_000]})] * 4,
         422,
     ),
-    "blank lines": ({}, lambda: [request(b"\n" * 8 * MIB, Content_Type="text/plain")] * 4, 413),
+    "blank lines": ({}, lambda: [request(b"\n" * 20 * MIB, Content_Type="text/plain")] * 3, 413),
     "packed and coded Arrow": (
         {"format": "parquet"},
         lambda: [arrow({"a": REPEATED}, "zstd"), arrow({"a": REPEATED.dictionary_encode()})] * 6,
