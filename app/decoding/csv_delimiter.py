@@ -15,13 +15,15 @@ _MAX_TITLE_LINES = 5
 _SAMPLE_BYTES = 2**18
 _USUAL = ",;\t|"
 _CONTROLS = "".join(map(chr, [*range(0x01, 0x09), *range(0x0E, 0x1A), *range(0x1C, 0x20)]))
-_RARE = "~^¦§¬•│\uff0c\uff1b" + _CONTROLS
-_PUNCTUATION = ":!#*"
+_RARE = "~^¦§¬þ•│\uff0c\uff1b" + _CONTROLS
+_PUNCTUATION = ":!#*@$"
 """Common inside values, so these count only if the header has them too."""
 _ANY = f"[ {re.escape(_USUAL + _RARE + _PUNCTUATION)}]"
 _CANDIDATE = re.compile(f"[{re.escape(_USUAL + _RARE + _PUNCTUATION)}]")
-_NOT_A_SEPARATOR = re.compile(r"\([^()]*\)|\[[^][]*\]|://")
+_NOT_A_SEPARATOR = re.compile(r"\([^()]*\)|\[[^][]*\]|://|/~")
 """As in the header `time (hh:mm)`, and in a URL."""
+_SPACED_NAMES = re.compile(r"^id \w|_\w* \w| \w+_")
+"""Tells `id amount` and `city unit_price` from one name of several words, such as `Net Weight`."""
 
 
 def check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> None:
@@ -35,8 +37,12 @@ def check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> No
     own = first.count(dialect.delimiter)
     if not own and (first in declared if dialect.header else len(declared) == 1):
         return
+    if not own and dialect.header and _splits_at_spaces(first, others):
+        raise _wrong_separator(" ", dialect)
     may_be_title = not own and len(others) > 1 and not (dialect.quoted and top.startswith(b'"'))
     marks = set(_CANDIDATE.findall(first + "".join(below[:_MAX_TITLE_LINES])))
+    if own and not dialect.header and (dialect.delimiter != "," or len(declared) == own + 1):
+        marks.intersection_update(_USUAL)  # the settings fit, so the `^` of `DOE^JOHN` is text
     # The usual ones come first, and 0x1e last, as it is meant to separate rows.
     ranks = {mark: (mark not in _USUAL, mark == "\x1e", -first.count(mark), mark) for mark in marks}
     for mark in sorted(marks.difference(dialect.delimiter), key=ranks.__getitem__):
@@ -63,6 +69,13 @@ def _splits_better(mark: str, own: int, first: str, others: list[str], *, has_he
     alike = sum(line.count(mark) == first.count(mark) for line in others)
     filled = sum(bool(cell.strip()) for cell in first.split(mark))
     return filled > own + 1 and (alike == len(others) > 0 if own else 2 * alike > len(others))
+
+
+def _splits_at_spaces(first: str, others: list[str]) -> bool:
+    if not _SPACED_NAMES.search(first):
+        return False
+    header, *rows = (line.encode().split(b" ") for line in [first, *others])
+    return all(len(row) == len(header) for row in rows) and has_words_above_numbers(header, rows)
 
 
 def _splits_table(mark: str, lines: list[str]) -> bool:

@@ -19,6 +19,7 @@ from .csv_dialect import Dialect
 LINE_END = re.compile(rb"\r\n?|\n")
 NUMBER = re.compile(rb"[ \"($+-]*+\d[\d\s.,:/%)\"TZ+-]*+")
 """A number, date or time in any spelling: a value, and hardly the name of a column."""
+_MISSING = re.compile(rb"(?i)#?n/a|na|nan|null|none|unknown|\\N|-+|\?")
 
 
 class Row(NamedTuple):
@@ -39,7 +40,7 @@ def count_lines(data: bytes) -> int:
 
 def has_words_above_numbers(cells: list[bytes], below: list[list[bytes]]) -> bool:
     """Whether a row is plainly a header for the rows below it, which have as many cells."""
-    if any(map(NUMBER.fullmatch, cells)):
+    if any(NUMBER.fullmatch(cell) or _MISSING.fullmatch(cell) for cell in cells):
         return False
     columns = ([cell for cell in column if cell] for column in zip(*below, strict=True))
     return any(

@@ -16,6 +16,7 @@ from .csv_cells import CellReader
 from .csv_delimiter import check_separator
 from .csv_dialect import Dialect
 from .csv_grammar import LINE_END, Row, count_lines, grammar_for
+from .csv_suspects import check_quotes
 from .text_input import TextWindow, codec_name
 
 MAX_ROW_BYTES = 16 * 2**20
@@ -137,6 +138,7 @@ class CsvReader:
         dialect = csv_header.spaced(rows[0], dialect, declared)
         names = csv_header.column_names(rows, dialect, declared)
         if dialect.header:
+            check_quotes(rows[0], len(names), dialect, data)
             self.header = rows[0]
             text.skip(rows[0].end)
             line += count_lines(rows[0].text) + 1

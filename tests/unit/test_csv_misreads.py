@@ -47,7 +47,8 @@ def sent(body, size=12):
 
 
 @pytest.mark.parametrize(
-    "mark", ["~", "^", ":", "\x01", "\x1f", "¦", "#", "!", "*", "~|~", "::", " | "]
+    "mark",
+    ["~", "^", ":", "\x01", "\x1f", "¦", "#", "!", "*", "@", "$", "þ", " ", "~|~", "::", " | "],
 )
 def test_another_separator_is_refused_and_the_advised_one_reads_it(mark):
     body = TEXT.replace(",", mark)
@@ -210,3 +211,39 @@ def test_ragged_rows_below_good_ones_are_no_title(good, bad):
     assert len(read("id,name\n" + good * 20 + bad * 80, rejects=rejects)) == 20
     assert len(rejects.errors) == 80
     assert not any("skipLines" in error.reason for error in rejects.errors)
+
+
+@pytest.mark.parametrize(
+    "body", ["Net Weight\n5 kg\n7 kg\n", "date of birth\n5 Jan 1990\n", "Type\nother\ntype\n"]
+)
+def test_words_in_one_column_are_records(body):
+    name, *values = body.splitlines()
+    assert read(body) == [{name: value} for value in values]
+
+
+def test_rows_that_equal_a_header_of_numbers_are_records():
+    assert read("0,1\n1,0\n0,1\n") == [{"0": "1", "1": "0"}, {"0": "0", "1": "1"}]
+    assert read("\ufeff0,1\n5,6\n" * 2) == [{"0": "5", "1": "6"}] * 2
+
+
+@pytest.mark.parametrize("rows", [1, 5000])
+def test_a_joined_export_with_other_columns_is_refused(rows):
+    body = "id,amt\n" + "1,2\n" * rows + "\ufeffid,amount\n3,4\n"
+    with pytest.raises(MalformedError, match="second header"):
+        read(body, rejects=Rejects(100))
+
+
+def test_a_stray_quote_in_the_header_is_refused():
+    body = 'id\t"size\n1\tx\n2\t5"\n3\ty\n'
+    with pytest.raises(MalformedError, match="joins lines 1 to 3"):
+        read(body, "delimiter=tab")
+    assert len(follow_advice(body, "delimiter=tab")) == 3
+
+
+def test_a_record_with_a_missing_number_is_not_advised_as_the_header():
+    assert follow_advice("name,code\nAnn,n/a,x\nBob,1,y\nCy,2,z\n") is None
+
+
+def test_marks_inside_the_cells_of_a_file_without_a_header_are_text():
+    assert len(read("1|DOE^JOHN^A\n2|ROE^JANE^B\n", "header=absent; delimiter=pipe")) == 2
+    assert len(read("https://example.com/~a\nhttps://example.com/~b\n", "header=absent")) == 2
