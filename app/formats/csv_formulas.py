@@ -27,6 +27,7 @@ _OPERAND = rf'[-+(\s]*(?:{_NUMBER}|{_CELL}(?::{_CELL})?|"(?:[^"]|"")*"|(?i:true|
 _CALCULATION = rf"{_OPERAND}(?:(?:[-+*/^&=<>]|<>|<=|>=){_OPERAND})+$"
 _FORMULA = (
     rf"(?s)^{_BLANK}(?:[-+@]*=|[-+@](?:.*(?:{_CALL}|{_LINK})|{_CALCULATION})"
+    rf"|[-+]{_CELL}[*&^]"  # with a named range
     r"|[-+]\$?[A-Z]{1,2}\$?\d+(?::\$?[A-Z]{1,2}\$?\d+)?$)"  # a bare reference
 )
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.tables import csv_rows, write_file
 
 FORMULAS = [
-    *["=1+1", "-LOG10(100)", "+SUM (A1)", "+A1&B1", "-2+3", "-cmd|x!A0"],
+    *["=1+1", "-LOG10(100)", "+SUM (A1)", "+A1&B1", "-2+3", "-A1*rate", "-cmd|x!A0"],
     *["=", "=A1", '="a,b"', "+=1+1", "@SUM(1)", "@SUM\n(A1:A9)", "+NOW ()", "-ZÄHLENWENN(A:A;1)"],
     *["\t=1", "\r=1", "\n=1", "  =1+1", "\xa0=1", "\ufeff=1", "\u200b=1", "\x00=1", " -2+3"],
     *["\uff1d1+1", "\uff0bSUM\uff08A1\uff09", "\uff0d2+3", "\uff20SUM(1)", "\u3000=1"],
