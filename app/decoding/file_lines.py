@@ -1,6 +1,7 @@
 """Files with a record a line, or between delimiters: `ndjson`, `text` and escaped lines."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,12 +12,13 @@ from ..records.base import RAW_FIELD, Records
 from ..records.lines import BLOCK_BYTES, Lines
 from ..records.raw_records import TextRecords
 from .csv_dialect import DELIMITERS
+from .csv_header import MAX_NAME_BYTES
 from .csv_reader import MAX_ROW_BYTES, Position
 from .file_bytes import byte_records, text_records
 from .json_reader import JsonReader
 from .parts import Part, Reading, Spot
 from .text_check import check_text
-from .text_input import TextWindow, cr_to_lf, first_block, has_cr_lines
+from .text_input import TextWindow, cr_to_lf, first_block, has_cr_lines, without_boms
 
 _LONE_CR = re.compile(rb"\r[^\n]")
 _ARRAY = re.compile(rb"\s*\[\s*[]{]")
@@ -41,6 +43,17 @@ class _Block:
         # Three times as fast as bytes.count on lines of usual length.
         return (len(self.data) - len(self.data.replace(self.mark, b""))) // len(self.mark)
 
+    @cached_property
+    def texts(self) -> list[bytes]:
+        """The values without BOMs, and without the CR of a CRLF."""
+        cr = b"\r" if self.mark == b"\n" else b""
+        return [value.removeprefix(BOM_UTF8).removesuffix(cr) for value in self.values]
+
+    @cached_property
+    def header(self) -> bytes | None:
+        """The file's header line, which the position keeps as its only name."""
+        return self.start.names[0].encode() if self.start.names else None
+
     def locate(self, number: int) -> Spot:
         index = self._records[number - 1]
         text = self.values[index].removesuffix(b"\r")
@@ -48,7 +61,9 @@ class _Block:
 
     @cached_property
     def _records(self) -> list[int]:
-        return [n for n, value in enumerate(self.values) if value.strip() or not self.skips_blanks]
+        if self.skips_blanks:
+            return [n for n, text in enumerate(self.texts) if text.strip()]
+        return [n for n, text in enumerate(self.texts) if text != self.header]
 
     @cached_property
     def _offsets(self) -> list[int]:
@@ -70,6 +85,7 @@ def read(chunks: Iterable[bytes], reading: Reading) -> Iterator[Part]:
     split_at = _SPELLED.get(delimiter, delimiter).encode()
     mark = b"\n" if cr_lines else split_at
     skipped = settings.skip_lines + bool(settings.header)
+    has_header = settings.header and settings.format == "text" and not settings.escaped
     line = start.line
     while data := _whole_records(text, split_at, line, escaped=settings.escaped):
         if cr_lines:
@@ -80,6 +96,10 @@ def read(chunks: Iterable[bytes], reading: Reading) -> Iterator[Part]:
         start = replace(start, offset=text.offset, line=line)
         block = _Block(data, mark, start, settings.format == "ndjson")
         groups = _records(block, reading) if line > skipped else {}
+        if has_header and line <= skipped < line + block.count:
+            header = block.texts[-1]
+            if header.strip() and len(header) <= MAX_NAME_BYTES:
+                start = replace(start, names=[header.decode(errors="replace")])
         text.skip(len(data))
         line += block.count
         yield Part(groups, replace(start, offset=text.offset, line=line), block.locate)
@@ -133,6 +153,8 @@ def _whole_records(text: TextWindow, mark: bytes, line: int, *, escaped: bool) -
 
 def _records(block: _Block, reading: Reading) -> dict[str, Records]:
     settings, data = reading.settings, block.data
+    if block.header and block.header in data:
+        block = replace(block, data=(data := _without_header(block, block.header)))
     if block.mark != b"\n":
         return text_records(block.values, reading)
     if b"\r" in data:
@@ -149,8 +171,19 @@ def _records(block: _Block, reading: Reading) -> dict[str, Records]:
     if settings.escaped:
         values = _unescaped(data)
         return (text_records if settings.format == "text" else byte_records)(values, reading)
-    lines = Lines(data, range(1, block.count + 1))
-    return {reading.prefix(): TextRecords([lines], settings.field or RAW_FIELD)}
+    lines = Lines(without_boms(data), range(1, block.count + 1))
+    return {reading.prefix(): TextRecords([lines], settings.field or RAW_FIELD)} if data else {}
+
+
+def _without_header(block: _Block, header: bytes) -> bytes:
+    """Where files were joined. One word may be a record too, so only a BOM settles that."""
+    for line, value in enumerate(block.values, block.start.line):
+        if value.removesuffix(b"\r") == header and header.decode().isalnum():
+            raise MalformedError(
+                f"line {line} repeats the header; remove it, "
+                "or if it is a record, count the header in skipLines and turn header off"
+            )
+    return b"".join(text + block.mark for text in block.texts if text != header)
 
 
 def _unescaped(data: bytes) -> list[bytes]:

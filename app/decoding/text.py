@@ -6,14 +6,14 @@ from ..records.base import Records
 from ..records.lines import Lines
 from ..records.raw_records import BytesRecord, TextRecords
 from .options import Options
-from .text_input import line_blocks, read_text
+from .text_input import line_blocks, read_text, without_boms
 
 
 def decode_lines(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
     blocks = []
     first = 1
     text = read_text(chunks, options.parameters.get("charset"), "body")
-    for data in line_blocks(text, is_json=False):
+    for data in map(without_boms, line_blocks(text, is_json=False)):
         blocks.append(Lines(data, range(first, first + data.count(b"\n"))))
         first += blocks[-1].count
     return {options.prefix: TextRecords(blocks)} if blocks else {}

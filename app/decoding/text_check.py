@@ -61,6 +61,10 @@ _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 _BINARY_CONTROLS = 8
 """Text has a few kinds of control character at most, as separators. Random bytes have all 26."""
 _ASCII = re.compile(r"[\t\n\r -~]")
+_RARE = re.compile("[\u0180-\u0385\u03cf-\u03ff\u0460-\u052f\u064b-\u065f\u0700-\u07ff]")
+"""What other charsets spell in UTF-8 by chance, as windows-1252 does with the `É®` of `NESTLÉ®`."""
+_ALPHABET = re.compile("[\u0370-\u06ff\u0e00-\u0e7f -~]{4,}")
+"""Greek, Cyrillic, Hebrew, Arabic and Thai, whose UTF-16 is often valid UTF-8 as well."""
 _LATIN = re.compile("[\xa0-\u017f\u2010-\u20ac]")
 
 
@@ -80,6 +84,8 @@ def check_text(start: bytes, charset: str | None, origin: Origin, *, growing: bo
         _check_wide(start, stated, origin)
     elif wide := _wide_charset(start):
         raise _wrong_charset(f"looks like {wide[:6].upper()}", wide, stated, origin)
+    elif b"\n" in start and b"\n".decode(stated, "replace") != "\n" and _is_utf8(start):  # EBCDIC
+        raise _wrong_charset("looks like UTF-8", "utf-8", stated, origin)
     elif len(set(_CONTROL.findall(start))) >= _BINARY_CONTROLS and not _is_utf8(start):
         raise MalformedError("the data is binary, not text; it may be compressed or encrypted")
 
@@ -88,7 +94,7 @@ def check_not_utf8(data: bytes, charset: str, origin: Origin) -> None:
     """Refuses UTF-8 under a charset such as windows-1252, which would turn each `é` into `Ã©`."""
     if charset.startswith(_WIDE):
         return
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(data)
+    text = _RARE.sub("", codecs.getincrementaldecoder("utf-8")("replace").decode(data))
     invalid = text.count("\ufffd")
     valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
     # In other charsets, such as GBK, a few characters can be valid UTF-8 by chance.
@@ -144,6 +150,9 @@ def _check_wide(start: bytes, stated: str, origin: Origin) -> None:
 
 def _wide_charset(start: bytes) -> str | None:
     """The kind of UTF-16 or UTF-32 that the bytes look like. Their ASCII characters hold NULs."""
+    for name in ("utf-16-le", "utf-16-be"):
+        if _ALPHABET.fullmatch(_decoded(start, name)):
+            return name
     if b"\0" not in start:
         return None
     texts = {name: _decoded(start, name) for name in _BOMS if name != "utf-8"}

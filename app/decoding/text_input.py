@@ -90,14 +90,17 @@ def _transcoded(
 
 
 def _without_ctrl_z(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    held = 0
+    """Also drops a line end after it, which an editor or a transfer in ASCII mode may add."""
+    held = b""
     for chunk in chunks:
-        if text := chunk.rstrip(_CTRL_Z):
-            while held:  # text follows them, so they were not the end
-                yield _CTRL_Z * (step := min(held, BLOCK_BYTES))
-                held -= step
+        text, held = held + chunk, b""
+        if _CTRL_Z in text[-3:]:
+            end = text[-SAMPLE_BYTES:]
+            last = end.removesuffix(b"\n").removesuffix(b"\r")
+            if last.endswith(_CTRL_Z):
+                held = end[len(last.rstrip(_CTRL_Z)) :]
+        if text := text.removesuffix(held):
             yield text
-        held += len(chunk) - len(text)
 
 
 def has_cr_lines(top: bytes, *, is_json: bool) -> bool:
@@ -137,6 +140,13 @@ def line_blocks(text: Iterator[bytes], *, is_json: bool) -> Iterator[bytes]:
         if block:
             lines = block if block.endswith(b"\n") else block + b"\n"
             yield lines.replace(b"\r\n", b"\n") if b"\r" in lines else lines
+
+
+def without_boms(lines: bytes) -> bytes:
+    """Where files were joined, a line starts with the BOM of its file."""
+    if b"\xef" not in lines:
+        return lines
+    return lines.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
 
 
 def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -188,8 +188,60 @@ def test_cr_line_ends_and_a_final_ctrl_z_change_nothing(records, kind):
             assert records(kind, saved.encode("utf-16"), "utf-16") == expected
 
 
+@pytest.mark.parametrize("kind", SAMPLES)
+@pytest.mark.parametrize("ending", ["\x1a\n", "\r\n\x1a\r\n"])
+def test_a_line_end_may_follow_the_final_ctrl_z(records, kind, ending):
+    text, expected = SAMPLES[kind]
+    assert records(kind, (text.rstrip() + ending).encode()) == expected
+
+
+@pytest.mark.parametrize("value", ["NESTLÉ®", "CAFÉ\u2019s", "groß…"])
+def test_windows_1252_that_is_valid_utf8_by_chance_is_read(records, value):
+    data = f"{value}\n".encode("windows-1252") * 30
+    assert records("text", data, "windows-1252") == [{"_raw": value}] * 30
+
+
+@pytest.mark.parametrize("charset", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("line", ["Привет", "Привет мир"])
+def test_one_line_of_cyrillic_utf16_is_not_taken_for_utf8(records, line, charset):
+    assert records("text", line.encode(charset), charset) == [{"_raw": line}]
+    with pytest.raises(MalformedError, match=charset):
+        records("text", line.encode(charset))
+
+
+def test_ascii_is_not_read_as_ebcdic(records):
+    assert records("text", "a\nb\n".encode("cp037"), "cp037") == [{"_raw": "a"}, {"_raw": "b"}]
+    with pytest.raises(MalformedError, match="looks like UTF-8"):
+        records("text", b"a\nb\n", "cp037")
+
+
+def test_joined_text_files_lose_their_boms(records):
+    assert records("text", "\ufeffa\n".encode() * 3) == [{"_raw": "a"}] * 3
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("header", ["id amount", "\ufeffid"])
+def test_joined_text_files_lose_their_headers(header, line_end):
+    data = f"{header}{line_end}1 id amount{line_end}".encode()
+    assert read("text", data * 3, header=True) == [{"_raw": "1 id amount"}] * 3
+
+
+def test_a_tailed_text_file_remembers_its_header():
+    data = b"title\nid amount\n1 2\n"
+    settings = {"header": True, "skipLines": 1, "growing": True}
+    end = parts_of(data, reading_for("text", **settings))[-1].end
+    assert read("text", data + b"id amount\n3 4\n", resume=end, **settings) == [{"_raw": "3 4"}]
+
+
+def test_a_line_that_equals_a_header_of_one_word_is_refused():
+    data = b"word\nzebra\nword\n"
+    with pytest.raises(MalformedError, match="line 3 repeats the header"):
+        read("text", data, header=True)
+    assert read("text", data, skipLines=1) == [{"_raw": "zebra"}, {"_raw": "word"}]
+
+
 def test_a_ctrl_z_or_a_cr_inside_a_line_stays(records):
-    lines = ["a" + "\x1a" * 30 + "b", "10%\r20%", "c\x1a"]
+    lines = ["a" + "\x1a" * 30 + "b", "10%\r20%", "\x1ac"]
     data = "".join(f"{line}\n" for line in lines).encode()
     assert records("text", data) == [{"_raw": line} for line in lines]
 
