@@ -4,13 +4,15 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..config.columns import OWN_KEYS
 from ..errors import MalformedError, TooLargeError
 from ..records.arrow_records import ArrowRecords
 from ..records.base import Records
-from ..records.growth import expect
-from ..records.rows import check_sparse
+from ..records.growth import UNRESERVED_BYTES, expect
+from ..records.nested import items_of
+from ..records.rows import MAX_CELLS, check_sparse
 from .arrow_frames import unpacked_size
 from .arrow_types import Growth, in_schema, plain_schema
 from .options import Options
@@ -19,6 +21,7 @@ from .table_limits import check_names, max_bytes
 
 _READING = pa.ipc.IpcReadOptions(use_threads=False)
 _JOINED_BATCHES = 256
+_BYTES_PER_ITEM = 32
 
 
 def decode(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
@@ -52,6 +55,7 @@ def _checked(reader: pa.RecordBatchReader, size: int, options: Options) -> Itera
     growth, names = Growth(), reader.schema.names
     for batch in reader:
         batch.validate()
+        before = growth.cells
         growth.cells += 0 if names else batch.num_rows
         for name, column in zip(names, batch.columns, strict=True):
             growth.add(name, column)
@@ -59,7 +63,29 @@ def _checked(reader: pa.RecordBatchReader, size: int, options: Options) -> Itera
         check_sparse(growth.cells, 2 * size)  # a cell of int8 or bool is not sparse
         check_names(growth.names, options)
         batch.validate(full=True)
+        if _BYTES_PER_ITEM * (growth.cells - before) > UNRESERVED_BYTES:
+            _check_lists(batch)
         yield batch
+
+
+def _check_lists(batch: pa.RecordBatch) -> None:
+    """A record is converted in one go, so it takes memory for all the items of its lists."""
+    most = sum(map(_most_items, batch.columns))
+    if most > MAX_CELLS:
+        raise TooLargeError(f"a record's lists hold more than {MAX_CELLS} values; split it")
+    expect(working=_BYTES_PER_ITEM * most)
+
+
+def _most_items(values: pa.Array, ends: pa.Array | None = None) -> int:
+    """The most list items within one row. `ends` has the rows' limits, once inside a list."""
+    if isinstance(values, pa.ExtensionArray):
+        values = values.storage
+    if pa.types.is_struct(values.type):
+        return sum(_most_items(child, ends) for child in values.flatten())
+    if values.type.num_fields:
+        offsets, items = items_of(values)
+        return _most_items(items, offsets if ends is None else offsets.take(ends))
+    return 0 if ends is None else pc.max(pc.subtract(ends[1:], ends[:-1])).as_py() or 0
 
 
 def _check_size(size: int, options: Options) -> None:

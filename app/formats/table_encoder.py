@@ -30,6 +30,16 @@ def held_size(rows: pa.StructArray) -> int:
     return int(rows.nbytes) + len(rows)
 
 
+def slices_of(rows: pa.StructArray) -> Iterator[pa.StructArray]:
+    """The rows in slices of at most 2 MiB, however uneven they are, or of one row."""
+    if len(rows) < 2 or (size := held_size(rows)) <= 2 * BLOCK_BYTES:
+        yield rows
+        return
+    step = max(1, len(rows) * BLOCK_BYTES // size)
+    for start in range(0, len(rows), step):
+        yield from slices_of(rows.slice(start, step))
+
+
 class _Run(NamedTuple):
     rows: pa.StructArray
     size: float
@@ -86,7 +96,11 @@ class TableEncoder:
         return files
 
     def _hold(self, pieces: list[AnyPiece]) -> None:
-        runs = (_Run(rows, held_size(rows), mixed) for rows, mixed in chunks_of(pieces))
+        runs = (
+            _Run(rows, held_size(rows), mixed)
+            for chunk, mixed in chunks_of(pieces)
+            for rows in ([chunk] if mixed else slices_of(chunk))
+        )
         for (mixed, _), alike in groupby(runs, lambda run: (run.mixed, run.rows.type)):
             for run in alike if mixed else _in_blocks(alike):
                 self._held.append(run)

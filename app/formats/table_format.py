@@ -22,7 +22,7 @@ from ..records.rows import Rows, check_cells, check_columns
 from ..records.survey import Path
 from .base import LARGE_RECORD_BYTES, Content, Format
 from .layout import QUOTING, Layout, size_bounds
-from .table_encoder import TableEncoder, held_size
+from .table_encoder import TableEncoder, held_size, slices_of
 from .table_pieces import AnyPiece, Part, TablePiece
 
 EMPTY_COLUMN = "_empty"
@@ -31,7 +31,6 @@ EMPTY_COLUMN = "_empty"
 _HELD_PER_COLUMN = 1280
 """Measured: Arrow's objects for one column of one batch, and its entries in the layout."""
 _ENCODING_COPIES = 3
-_ROWS_AT_ONCE = 2**17
 
 Block = tuple[pa.StructArray, Sequence[int]]
 """Rows, and their records' numbers."""
@@ -131,11 +130,12 @@ class TableFormat(Format[AnyPiece]):
 
     def _largest_rows(self, chunk: pa.StructArray, room: int) -> tuple[int, list[int]]:
         """The most bytes that any row takes, and the rows that may take more than `room`."""
-        largest, doubtful = 0, []
-        for start in range(0, len(chunk), _ROWS_AT_ONCE):
-            sizes = size_bounds(chunk.slice(start, _ROWS_AT_ONCE), self.quoting)
+        largest, doubtful, start = 0, [], 0
+        for rows in slices_of(chunk):
+            sizes = size_bounds(rows, self.quoting)
             largest = max(largest, pc.max(sizes).as_py())
             doubtful += [start + index for index in places(pc.greater(sizes, _int64(room)))]
+            start += len(rows)
         return largest, doubtful
 
     def _that_fit(self, block: Block, doubtful: list[int], rejects: Rejects) -> pa.StructArray:

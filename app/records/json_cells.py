@@ -152,16 +152,19 @@ def unquoted(texts: pa.Array) -> pa.Array:
 
 
 def _unquoted_in_parts(texts: pa.Array) -> pa.Array:
-    """Halves the values, and then a long string, as a `str` takes up to 4 bytes a character."""
+    """Halves the values until a long one is alone, so that it is copied only once."""
     if half := len(texts) // 2:
         return pa.concat_arrays([unquoted(texts[:half]), unquoted(texts[half:])])
     text = memoryview(texts[0].as_buffer()).cast("B")
-    if text[0] != ord('"'):
-        return texts
+    return one_text(unescaped(text)) if text[0] == ord('"') else texts
+
+
+def unescaped(string: memoryview) -> bytearray:
+    """The UTF-8 of a JSON string. It goes in parts, as a `str` takes up to 4 bytes a character."""
     plain = bytearray()
-    for part in _STRING_PART.finditer(text[1:-1]):
+    for part in _STRING_PART.finditer(string[1:-1]):
         plain += _read_strings(b'"%b"' % part[0])[0].encode()
-    return one_text(plain)
+    return plain
 
 
 def _with_nulls(texts: pa.Array) -> pa.Array:

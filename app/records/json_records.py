@@ -9,13 +9,14 @@ import msgspec
 from ..errors import UnfitError
 from .arrays import chained
 from .base import Records, Values
-from .json_cells import text_rows
+from .json_cells import expect_parsing, text_rows, unescaped
 from .json_exact import exact_rows
 from .json_fast import fast_rows
-from .lines import Lines
+from .lines import BLOCK_BYTES, Lines
 from .rejects import Rejects
 from .rows import Rows
 
+_LONG_BYTES = 4 * BLOCK_BYTES
 _string = msgspec.json.Decoder(str)
 
 
@@ -49,6 +50,10 @@ class JsonRecords(LineRecords):
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
         for block in self.blocks:
+            if block.size > _LONG_BYTES:
+                expect_parsing(block.data)
+                yield _mixed_values(block, name, rejects)
+                continue
             try:
                 strings = _field_decoder(name, str).decode_lines(block.data)
             except msgspec.DecodeError:
@@ -81,14 +86,20 @@ def _mixed_values(block: Lines, name: str, rejects: Rejects) -> Values:
     values, numbers = [], []
     for number, line in zip(block.numbers, block.split(), strict=True):
         try:
-            text = bytes(decoder.decode(line).value)
-            values.append(_string.decode(text).encode() if text.startswith(b'"') else text)
+            text = memoryview(decoder.decode(line).value)
+            values.append(_own_text(text) if text[0] == ord('"') else bytes(text))
             numbers.append(number)
         except msgspec.ValidationError:
             rejects.add(missing_field(name, number))
         except msgspec.DecodeError:
             rejects.add(UnfitError("holds half of a surrogate pair", record=number, field=name))
     return values, numbers
+
+
+def _own_text(string: memoryview) -> bytes:
+    return (
+        bytes(unescaped(string)) if len(string) > _LONG_BYTES else _string.decode(string).encode()
+    )
 
 
 def missing_field(name: str, number: int) -> UnfitError:

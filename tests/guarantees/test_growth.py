@@ -36,6 +36,11 @@ def long_name(rows):
     return request(b"n" * 4000 + b"\n" + b"1\n" * rows, Content_Type="text/csv")
 
 
+def lists(rows, length):
+    items = pa.repeat(pa.scalar(1, pa.int16()), rows * length)
+    return arrow({"a": pa.FixedSizeListArray.from_arrays(items, length)})
+
+
 def wide(columns, tag=""):
     return {f"{tag}{n}": 1 for n in range(columns)}
 
@@ -58,6 +63,8 @@ CASES = {
         422,
     ),
     "blank lines": ({}, lambda: [request(b"\n" * 20 * MIB, Content_Type="text/plain")] * 3, 413),
+    "long lists in many rows": ({"format": "avro"}, lambda: [lists(6000, 2000)], 200),
+    "a list too long for one record": ({"format": "avro"}, lambda: [lists(1, 12_000_000)], 413),
     "packed and coded Arrow": (
         {"format": "parquet"},
         lambda: [arrow({"a": REPEATED}, "zstd"), arrow({"a": REPEATED.dictionary_encode()})] * 6,
@@ -178,3 +185,5 @@ def test_a_long_string_is_unescaped_in_parts_without_a_change(ascii_only):
     sent = [{"a": "".join(source.choices(words, k=6000))}, {"a": "\t"}, {"a": None}]
     body = "".join(json.dumps(record, ensure_ascii=ascii_only) + "\n" for record in sent[::-1])
     assert read_parquet(write_file("parquet", body.encode())) == sent[::-1]
+    line = write_file("bytes", body.encode().splitlines()[-1], field="a", compression="none")
+    assert line.decode() == sent[0]["a"].replace("\\", "\\\\").replace("\n", "\\n") + "\n"

@@ -40,7 +40,7 @@ def write_files(kind, *batches, rejects=None, **settings):
     for batch in batches:
         for piece in output.prepare(records_of(batch), rejects or Rejects()):
             for encoder in [*layouts, output.format.encoder()]:
-                if layout := output.format.join(layouts.get(encoder), piece):
+                if (layout := output.format.join(layouts.get(encoder), piece)) is not None:
                     layouts[encoder] = layout
                     files += encoder.write([piece])
                     break
