@@ -6,7 +6,7 @@ import re
 import socket
 import ssl
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -114,13 +114,22 @@ class FtpConnection:
             raise _PathError(reason, partial(TruncatedListingError, entries=entries))
         return entries
 
-    def links(self, folder: str) -> dict[str, str]:
+    def links(self, folder: str, names: Sequence[str]) -> dict[str, str]:
         """Only LIST shows links: NLST has no types, and MLSD may give the target's."""
         self._or_absent(folder, lambda: self._send("CWD", folder))
         with suppress(*_REFUSALS):
             if self._takes_options is not False and (lines := self._lines("LIST -a")[0]):
                 return links_in(lines)
-        return links_in(self._lines("LIST")[0])
+        with suppress(ftplib.error_perm):
+            return links_in(self._lines("LIST")[0])
+        # Without LIST, a link to a folder still shows on servers whose PWD resolves it.
+        parent, found = from_wire(self._ftp.pwd()), {}
+        for name in names:
+            with suppress(ftplib.error_perm, _PathError):
+                self._send("CWD", posixpath.join(folder, name))
+                if (real := from_wire(self._ftp.pwd())) != posixpath.join(parent, name):
+                    found[name] = real
+        return found
 
     def stat(self, path: str) -> Entry:
         name = posixpath.basename(path)

@@ -26,7 +26,7 @@ class FtpStore:
         return await self._call("listing", folder, FtpConnection.entries)
 
     async def links(self, folder: str, names: Sequence[str]) -> dict[str, str]:
-        return await self._call("listing", folder, FtpConnection.links)
+        return await self._call("listing", folder, lambda one, _: one.links(folder, names))
 
     async def stat(self, path: str) -> Entry:
         return await self._call("examining", path, FtpConnection.stat)

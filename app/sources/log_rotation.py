@@ -91,6 +91,8 @@ class LogRotation:
         for file, mark in search.found.values():
             self._marks.save(file.path, mark)
             search.listing.files[file.path] = file
+            with suppress(ValueError):  # a log that was just renamed may not have been made again
+                search.listing.missing.remove(mark.moved_from or "")
 
     async def _find_copies(self, search: RotationSearch) -> None:
         known, files, self.copies = self._checkpoints.heads(), search.listing.files, {}

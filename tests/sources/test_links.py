@@ -4,6 +4,7 @@ import pytest
 
 from tests.sources.conftest import SERVERS
 from tests.sources.rig import Rig, numbered
+from tests.support.ftp_servers import Vsftpd
 from tests.support.receiver import Receiver
 
 
@@ -94,6 +95,16 @@ async def test_a_file_is_not_read_again_when_the_links_to_it_change(rig, target)
     (rig.folder / "outbox/b").unlink()
     await pull_twice(rig)
     assert numbers(rig) == [0, 1]
+
+
+async def test_a_link_is_noticed_on_an_ftp_server_that_refuses_list(running, tmp_path):
+    server = running(Vsftpd(config=["cmds_denied=LIST"]))
+    rig = Rig(server, running(Receiver()), tmp_path)
+    rig.put("outbox/sub/a", numbered(1))
+    rig.put("archive/old", numbered(1, 1))
+    link(rig, "outbox/link", "../archive")
+    await pull_twice(rig, afterRead="delete")
+    assert (numbers(rig), rig.left) == ([0, 1], ["archive/old"])
 
 
 async def test_a_load_neither_reads_nor_expires_files_behind_a_link(rig, monkeypatch):

@@ -170,6 +170,7 @@ async def test_other_ways_to_name_the_old_file(rig, name):
     await log.pull()
     log.write()
     log.path.rename(rig.folder / name)
+    log.settings["allowEmpty"] = False
     await log.pull()
     assert log.arrived == log.written
 
