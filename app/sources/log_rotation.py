@@ -15,7 +15,7 @@ from .marks import Mark, Marks
 from .reader import Reader
 from .site import list_files
 
-_SEARCHES = 3
+_SEARCHES = 20
 """How often a search starts again because files were renamed while it ran."""
 
 
@@ -45,8 +45,9 @@ class LogRotation:
             search = await self._look()  # the first listing may be from before the rotation
             with suppress(ChangedError):
                 await search.run(self.copies, strict=bool(tries_left))
-                self._apply(search)
-                break
+                if not tries_left or await self._is_current(search):
+                    self._apply(search)
+                    break
         listing = search.listing
         await self._find_copies(search)
         rotated = [listing.files[p] for p, _ in self._rotated() if p in listing.files]
@@ -82,6 +83,11 @@ class LogRotation:
                     del listing.files[file.path]
                     self._marks.forget(file.path)
         return search
+
+    async def _is_current(self, search: RotationSearch) -> bool:
+        """Whether the logs were not rotated again while the search ran."""
+        now = RotationSearch(self._settings, self._store, self._reader, Listing(), {}, set())
+        return await now.rotated_files(search.logs) == await search.rotated_files(search.logs)
 
     def _apply(self, search: RotationSearch) -> None:
         for path in search.lost:

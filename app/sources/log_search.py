@@ -8,6 +8,7 @@ import math
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -68,8 +69,8 @@ class RotationSearch:
 
         async def check(file: File) -> None:
             mark = known[file.path]
-            if file.version == mark.version and self._reader.grows(file) and not mark.is_begun:
-                return
+            if mark.covers(file) and self._reader.grows(file) and not mark.is_begun:
+                return  # it is empty, or `watch` read it and made another kind of fingerprint
             if not await self._is_in_place(file, mark):
                 self.lost.add(file.path)
             elif mark.size < _DISTINCT_BYTES and not mark.moved_from and not mark.covers(file):
@@ -79,7 +80,7 @@ class RotationSearch:
         await each(check, suspects, min(len(suspects), self._settings.parallel_files))
 
     async def is_needed(self) -> bool:
-        return bool(self.lost) or any([await self._newer(p, self._known[p]) for p in self.short])
+        return bool(self.lost) or any([await self._since_read(p) for p in self.short])
 
     async def run(self, copies: dict[str, str], *, strict: bool) -> None:
         """If `strict`, raises `ChangedError` when a file is not what the listing said."""
@@ -93,11 +94,19 @@ class RotationSearch:
             moved = moved or await self._find(path, await self._other_names(path))
             await self._relocate(path, moved, copies)
         for path in self.short:
-            live, newer = self.listing.files[path], await self._newer(path, known[path])
+            live, newer = self.listing.files[path], await self._since_read(path)
             others = [f for f in newer if f.size > live.size or not await self.is_copy(f, live)]
             if others and await self._matches(others[0], path):
                 self.lost.add(path)
                 await self._relocate(path, others[0], copies)
+
+    async def rotated_files(self, logs: Iterable[str]) -> set[File]:
+        """As this search sees them."""
+        return set(await self._files([p for log in logs for p in await self._rotated_names(log)]))
+
+    @property
+    def logs(self) -> set[str]:
+        return {self._known[path].moved_from or path for path in self.lost}
 
     async def is_copy(self, file: File, log: File) -> bool:
         """Whether one of the two files is the start of the other."""
@@ -113,23 +122,39 @@ class RotationSearch:
     async def _relocate(self, path: str, moved: File | None, copies: dict[str, str]) -> None:
         mark = self._known[path]
         log = mark.moved_from or path
-        if moved:
-            if self._reader.grows(moved) != self._grows(path):  # it has been compressed
-                mark = mark.resumed_in(moved, None, log)
+        before = await self._newest_known(log)
+        if moved and moved.version == mark.version and self._grows(moved.path) == self._grows(path):
             self.found[moved.path] = moved, replace(mark, moved_from=log)
+        elif moved:  # all its bytes identify it better than those that were read
+            fingerprint = (await self._unread(moved, log)).fingerprint
+            self.found[moved.path] = moved, mark.resumed_in(moved, fingerprint, log)
         if log != path:
             return
-        for copy in (self.listing.files.get(p) for p, of in copies.items() if of == log):
-            # It was made before the last lines that were read, so it holds nothing new.
-            if copy and not moved and copy.size <= mark.size and mark.state == "read":
-                self.found[copy.path] = copy, Mark(*copy.version, "skipped")
-        # With several rotations between two listings, these files were never seen as the log.
-        for file in await self._newer(path, self._known[path], moved):
-            download = Download(self._store, file, growing=self._reader.grows(file))
-            with suppress(ChangedError):
-                await unless_refused(download.identify(), None)
-            unread = Mark(*file.version, "partial", fingerprint=download.fingerprint)
-            self.found[file.path] = file, replace(unread, moved_from=log)
+        # With several rotations between two listings, some files were never seen as the log.
+        unseen = await self._newer(log, oldest_first(moved) if moved else _after(mark))
+        between = [file for file in await self._newer(log, before) if file not in unseen]
+        if moved and before[0] >= 0:
+            unseen += between
+        elif not moved and between and mark.state == "read":
+            # copytruncate made it before the last lines that were read, so it holds nothing new.
+            copy = between[-1]
+            if copy.size <= mark.size and (copy.path in copies or not self._is_listed(copy.path)):
+                self.found[copy.path] = copy, Mark(*copy.version, "skipped", moved_from=log)
+        for file in unseen:
+            self.found[file.path] = file, await self._unread(file, log)
+        if (live := self.listing.files.get(log)) and log not in self.found and self._grows(log):
+            # It may be rotated again before it is opened.
+            empty = await self._unread(File(log, 0, mark.modified), None)
+            self.found[log] = live, empty
+
+    async def _unread(self, file: File, log: str | None) -> Mark:
+        download = Download(self._store, file, growing=self._grows(file.path))
+        try:
+            await unless_refused(download.identify(), None)
+        except ChangedError:
+            if self._strict:
+                raise
+        return Mark(*file.version, "partial", fingerprint=download.fingerprint, moved_from=log)
 
     async def _find(self, path: str, candidates: list[str]) -> File | None:
         """The likeliest of the candidates that holds what was read at `path`."""
@@ -160,7 +185,7 @@ class RotationSearch:
 
         def fits(other: str) -> bool:
             other_name = posixpath.basename(other)
-            is_listed = other in files and other not in self.unlisted
+            is_listed = self._is_listed(other)
             if other_name.startswith(name) or (has_lines and variant.fullmatch(other_name)):
                 return True
             if self._grows(other) != self._grows(path):  # unpacking a file to compare it is costly
@@ -171,16 +196,16 @@ class RotationSearch:
         paths = {*files, *await self._folder_of(log)}.difference(await self._rotated_names(log))
         return sorted(filter(fits, filter(self._is_free, paths))) if mark.size else []
 
-    async def _newer(self, log: str, mark: Mark, moved: File | None = None) -> list[File]:
-        """The log's rotated files that were written after all that is known of it, oldest first."""
-        newest = await self._newest_known(log)
-        if moved:
-            newest = max(newest, oldest_first(moved))
-        elif newest[0] < 0 or log in self.lost:  # within the same second, nothing tells the order
-            newest = max(newest, (mark.modified or 0, [2**63]))
+    async def _newer(self, log: str, age: Age) -> list[File]:
+        """The log's rotated files that have no mark and are newer than `age`, oldest first."""
         files = await self._files(list(filter(self._is_free, await self._rotated_names(log))))
-        files = [file for file in files if (file.modified or 0) >= (mark.modified or 0)]
-        return sorted((file for file in files if oldest_first(file) > newest), key=oldest_first)
+        return sorted((file for file in files if oldest_first(file) > age), key=oldest_first)
+
+    async def _since_read(self, log: str) -> list[File]:
+        mark, newest = self._known[log], await self._newest_known(log)
+        if newest[0] < 0:
+            return await self._newer(log, _after(mark))
+        return await self._newer(log, max(newest, (mark.modified or 0, [-(2**63)])))
 
     async def _newest_known(self, log: str) -> Age:
         taken = [path for path in await self._rotated_names(log) if not self._is_free(path)]
@@ -219,6 +244,9 @@ class RotationSearch:
             files += [file] if file else []
         return files
 
+    def _is_listed(self, path: str) -> bool:
+        return path in self.listing.files and path not in self.unlisted
+
     def _is_free(self, path: str) -> bool:
         return path not in self.found and (path not in self._known or path in self.lost)
 
@@ -251,6 +279,11 @@ class RotationSearch:
             return False
         download = Download(self._store, file, growing=True)
         return file.size >= mark.size and await download.sample(mark.size) == mark.fingerprint
+
+
+def _after(mark: Mark) -> Age:
+    """Past the whole second of the mark's time, within which nothing tells the order."""
+    return mark.modified or 0, [2**63]
 
 
 async def file_at(store: Store, path: str) -> File | None:

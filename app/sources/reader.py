@@ -64,7 +64,7 @@ class Reader:
         if resumed and resumed.fingerprint:
             same = await download.sample(resumed.size) == resumed.fingerprint
             resumed = resumed if same else None
-        if growing and known and known.is_begun and known.fingerprint and not resumed:
+        if growing and known and known.fingerprint and not resumed:
             raise ChangedError  # it was rotated just now, and the next listing finds out where to
         earlier = resumed or Mark(*file.version, "partial")
         reading = replace(
@@ -147,7 +147,7 @@ class Reader:
 
 def _may_resume(mark: Mark, file: File, *, growing: bool) -> bool:
     if growing:
-        return bool(mark.is_begun and mark.fingerprint and file.size >= mark.size)
+        return bool(mark.fingerprint and file.size >= mark.size)
     return mark.is_begun and mark.state == "partial" and mark.version == file.version
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from .discovery import Listing
+from .discovery import File, Listing
 from .engine import Engine
 from .history import legible
 from .patterns import split
@@ -31,7 +31,7 @@ class SingleRun:
             listing, due = await engine.look(self._stillness, run)
             if first := self._left is None:
                 self._judge_emptiness(listing)
-            due = [file for file in due if self._left is None or file.path in self._left]
+            due = [file for file in due if self._is_wanted(file)]
             self._left = {file.path for file in due}
             waits = {file.path: engine.wait_for(file, self._stillness) for file in due}
             # The first wait comes before any reading, which keeps the files in order.
@@ -52,6 +52,11 @@ class SingleRun:
             run.summary.warnings.append(
                 f"{legible(path)} keeps changing, so it waits for the next run"
             )
+
+    def _is_wanted(self, file: File) -> bool:
+        """Whether it was there at the start. A log may have been rotated since."""
+        mark, left = self._engine.marks.get(file.path), self._left
+        return left is None or file.path in left or bool(mark and mark.moved_from in left)
 
     def _judge_emptiness(self, listing: Listing) -> None:
         settings, warnings = self._engine.settings, self._engine.warnings

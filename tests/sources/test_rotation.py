@@ -147,6 +147,42 @@ async def test_a_copy_that_is_seen_before_the_truncation_is_not_read(rig, late_l
     assert log.arrived == log.written
 
 
+async def test_a_copy_that_lacks_the_last_lines_read_is_not_taken_for_a_missed_file(rig):
+    log = Log(rig, tick=1)
+    for late_lines in (0, 1, 0):
+        log.write(2)
+        before = log.path.read_bytes(), log.path.stat().st_mtime
+        log.write(late_lines)
+        await log.pull()
+        log.rotate("copytruncate")
+        if late_lines:
+            rig.put("app.log.1", *before)
+        await log.pull()
+    assert log.arrived == log.written
+
+
+@pytest.mark.parametrize("size", [0, 3])
+async def test_a_log_that_is_rotated_again_just_as_it_is_opened(imitation, running, tmp_path, size):
+    log = Log(Rig(imitation, running(Receiver()), tmp_path), tick=1)
+    log.write()
+    await log.pull()
+    log.write()
+    log.rotate()
+    log.write(2)
+
+    def rotate_once_more(_):
+        log.rotate()
+        log.write(size)
+
+    # The first two opens compare the log with its mark, and the third reads it.
+    hook = imitation.on("open", rotate_once_more, path="*/app.log", skip=2)
+    await log.pull(parallelFiles=1)
+    log.write()
+    log.rotate()
+    await log.pull()
+    assert (sorted(log.arrived), len(hook.calls)) == (log.written, 1)
+
+
 async def test_a_log_that_is_rotated_while_the_destination_is_down_arrives_whole(rig):
     log = Log(rig, tick=1)
     log.write(2)
