@@ -2,23 +2,62 @@
 
 import asyncio
 import os
+import threading
+from collections import deque
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
 # One more than the cores, as one is often waiting for the GIL. Few on purpose: each thread's
 # working memory comes on top of `bufferBytes`.
 WORKERS = min(4, 1 + (os.cpu_count() or 1))
+"""How many threads one destination may use at once."""
 
-_pool = ThreadPoolExecutor(WORKERS, thread_name_prefix="work")
+_pool = ThreadPoolExecutor(WORKERS + 1, thread_name_prefix="work")
 
 
 class Offload(Protocol):
-    def __call__(self, work: Callable[[], T], /) -> Awaitable[T]: ...
+    def __call__(self, work: Callable[[], T], /) -> Awaitable[T]:
+        """Runs computation off the event loop. It must not wait for I/O."""
 
 
-def offload(work: Callable[[], T], /) -> Awaitable[T]:
-    """Runs computation off the event loop. It must not wait for I/O."""
-    return asyncio.get_running_loop().run_in_executor(_pool, work)
+class WorkQueue:
+    """One destination's `Offload`. It leaves a thread free, and takes turns with other queues.
+
+    So a destination that compresses for seconds does not delay another's small batches.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._in_pool = 0
+
+    def __call__(self, work: Callable[[], T], /) -> Awaitable[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            if self._in_pool < WORKERS:
+                self._in_pool += 1
+                _pool.submit(self._run, work, future)
+            else:
+                self._jobs.append((work, future))
+        return asyncio.wrap_future(future)
+
+    def _run(self, work: Callable[[], Any], future: Future[Any]) -> None:
+        """Submits the next job itself, as the event loop may be slow to get the GIL."""
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(work())
+        except BaseException as error:  # noqa: BLE001 - raised where the future is awaited
+            future.set_exception(error)
+        del work, future  # an error's traceback keeps this frame
+        self._submit_next()
+
+    def _submit_next(self) -> None:
+        with self._lock:
+            if self._jobs:
+                work, future = self._jobs.popleft()
+                _pool.submit(self._run, work, future)
+            else:
+                self._in_pool -= 1

@@ -1,7 +1,8 @@
-"""Options that several commands share."""
+"""Options and signals that several commands share."""
 
 import argparse
 import os
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,14 @@ def source_in(config: "Config", arguments: argparse.Namespace) -> "AnySource":
         known = ", ".join(sources) or "none"
         raise ConfigError(f"there is no source {arguments.source!r}; there are: {known}")
     return sources[arguments.source]
+
+
+def stop_signals() -> list[signal.Signals]:
+    """The signals on which a one-off command stops and reports. SIGHUP is not one under nohup."""
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
+    return (
+        numbers if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [*numbers, signal.SIGHUP]
+    )
 
 
 def port(text: str) -> int:

@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import gc
 import logging
-import signal
 import time
 from contextlib import ExitStack
 
@@ -47,7 +46,7 @@ async def _pull(config: Config, *, again: bool) -> int:
             source.engine.marks.forget_all()
         run = source.new_run("pull")
         work = asyncio.create_task(source.run_once(run))
-        for stop in (signal.SIGINT, signal.SIGTERM):
+        for stop in options.stop_signals():
             asyncio.get_running_loop().add_signal_handler(stop, work.cancel)
         await _show_progress(work, source, run.summary)
         await runtime.shut_down()

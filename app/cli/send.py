@@ -18,6 +18,7 @@ from ..config.web import check_header_value, check_url
 from ..decoding.csv_dialect import DELIMITERS, check_delimiter, delimiter_name
 from ..decoding.text_input import codec_name
 from ..errors import ConfigError, SftpostError
+from . import options
 
 T = TypeVar("T")
 
@@ -116,10 +117,11 @@ def run(arguments: argparse.Namespace) -> int:
     tally = Tally([Account(source, arguments.only or Spans()) for source in sources])
     sizes = [source.size for source in sources]
     total = None if None in sizes else sum(size or 0 for size in sizes)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in options.stop_signals():
+        signal.signal(number, signal.default_int_handler)
     with closing(_service(arguments)) as service, display_for(total) as display:
         Sender(service, plan, tally, display).run()
-        for number in (signal.SIGINT, signal.SIGTERM):  # too late to change the outcome
+        for number in options.stop_signals():  # too late to change the outcome
             signal.signal(number, signal.SIG_IGN)
     for line in tally.summary():
         print(printable(line), flush=True)

@@ -16,7 +16,7 @@ from ..records.rows import MAX_CELLS, check_sparse
 from .arrow_frames import unpacked_size
 from .arrow_types import Growth, in_schema, plain_schema
 from .options import Options
-from .routing import by_prefix
+from .routing import by_prefix_or_empty
 from .table_limits import check_names, max_bytes
 
 _READING = pa.ipc.IpcReadOptions(use_threads=False)
@@ -34,7 +34,7 @@ def decode(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
         records = _read(pa.ipc.open_stream(pa.py_buffer(body), options=_READING), size, options)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise MalformedError(f"the Arrow stream is not valid: {_without_values(error)}") from None
-    return by_prefix(records, options.prefix, options.rejects)
+    return by_prefix_or_empty(records, options.prefix, options.rejects)
 
 
 def _read(reader: pa.RecordBatchReader, size: int, options: Options) -> ArrowRecords:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable
 
-from ..records.arrow_records import concatenated
+import pyarrow as pa
+
+from ..records.arrow_records import ArrowRecords, concatenated
 from ..records.base import Records
 from ..records.growth import expect
 from .csv_dialect import from_parameters
 from .csv_reader import CsvReader
 from .options import Options
-from .routing import by_prefix
+from .routing import by_prefix_or_empty
 from .table_limits import check_names
 
 
@@ -28,4 +30,7 @@ def _decode(chunks: Iterable[bytes], options: Options, delimiter: str) -> dict[s
         check_names(block.end.count * sum(len(name) + 4 for name in block.end.names), options)
         parts.append(block.records)
         expect(working=(size := size + block.records.size))
-    return by_prefix(concatenated(parts), options.prefix, options.rejects) if parts else {}
+    if not parts:
+        columns = {name: pa.array([], pa.string()) for name in reader.names if name}
+        parts = [ArrowRecords(pa.table(columns), [])]
+    return by_prefix_or_empty(concatenated(parts), options.prefix, options.rejects)

@@ -77,6 +77,8 @@ class CsvReader:
     """Whether more may be appended, so that an unfinished last row waits."""
     header: Row | None = field(default=None, init=False)
     """The header, once this reader has passed it."""
+    names: Sequence[str] = field(default=(), init=False)
+    """The columns' names, once they are known."""
 
     @property
     def first_byte(self) -> int:
@@ -91,6 +93,7 @@ class CsvReader:
         start = _resume(text, self.resume) if self.resume else self._read_top(text)
         if start is None:
             return
+        self.names = start.names
         dialect = replace(self.dialect, delimiter=start.delimiter)
         cells = CellReader(dialect, start.names, keep_originals=self.keep_originals)
         # JSON repeats the names in each row, so long ones call for smaller blocks.

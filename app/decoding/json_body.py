@@ -9,6 +9,7 @@ from msgspec import UNSET, Raw, UnsetType, field
 
 from ..errors import MalformedError
 from ..records.base import Records
+from ..records.json_records import JsonRecords
 from ..records.lines import BLOCK_BYTES
 from . import json_array, ndjson
 from .json_reader import JSON_FAULTS, JsonReader, refusal
@@ -49,7 +50,8 @@ def _decode_object(body: bytes, options: Options) -> dict[str, Records]:
         raise refusal(error, None if b'"records"' in body else 1, body) from None
     if envelope:
         prefix = prefix_of(envelope.route, envelope.dotted, options.prefix)
-        return _decode_array([memoryview(envelope.records)], options, prefix)
+        groups = _decode_array([memoryview(envelope.records)], options, prefix)
+        return groups or {prefix: JsonRecords([])}
     reader = JsonReader(options, options.prefix)
     reader.add_values([bytes(only or b"")])
     return reader.groups()

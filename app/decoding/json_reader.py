@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import msgspec
 
 from ..errors import MalformedError, RefusedError, TooLargeError, UnfitError
+from ..records.arrays import is_utf8
 from ..records.base import MAX_PREFIXES, Records
 from ..records.json_records import JsonRecords
 from ..records.lines import Lines
@@ -94,8 +95,8 @@ class JsonReader:
         lines = io.BytesIO(block).readlines()
         numbers: Sequence[int] = range(self.count + 1, self.count + 1 + len(lines))
         try:
-            if not block.isascii():
-                block.decode()
+            if not is_utf8(block):
+                block.decode()  # for its error
             peeled = None if b"\r" in block else peel_marks(lines, self._prefix)
             marks = [] if peeled else list(map(read_marks, lines))
             self.count += len(lines)

@@ -21,10 +21,9 @@ _SORTING_BYTES = 20
 
 def by_prefix(records: ArrowRecords, prefix: str, rejects: Rejects) -> dict[str, Records]:
     """Groups the records, in order. `prefix` is that of rows which carry none."""
-    names = records.table.column_names
     if not records.numbers:
         return {}
-    bare = replace(records, table=records.table.drop_columns(list(OWN_KEYS.intersection(names))))
+    bare = _without_own_columns(records)
     found = RowFaults(records.numbers)
     note_invalid_values(bare, found)
     if not (carried := _prefix_columns(records.table, found)):
@@ -34,6 +33,18 @@ def by_prefix(records: ArrowRecords, prefix: str, rejects: Rejects) -> dict[str,
     if (good := found.report(rejects)) is not None:
         bare, prefixes = bare.take(good), prefixes.take(good)
     return _grouped(bare, prefixes)
+
+
+def by_prefix_or_empty(records: ArrowRecords, prefix: str, rejects: Rejects) -> dict[str, Records]:
+    """As `by_prefix`, but a body without records keeps its columns, for a named file's header."""
+    if records.numbers:
+        return by_prefix(records, prefix, rejects)
+    return {prefix: _without_own_columns(records)}
+
+
+def _without_own_columns(records: ArrowRecords) -> ArrowRecords:
+    own = OWN_KEYS.intersection(records.table.column_names)
+    return replace(records, table=records.table.drop_columns(list(own)))
 
 
 def _prefix_columns(table: pa.Table, found: RowFaults) -> list[pa.Array]:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from ..config.http_destination import AnyDestination, HttpDestination
 from ..metrics import DestinationMetrics, Metrics
-from ..threads import offload
+from ..threads import Offload, WorkQueue
 from .destination import Destination
 from .health import Health
 from .sftp_lander import SftpLander, dialler
@@ -16,11 +16,12 @@ T = TypeVar("T")
 
 def build_destination(settings: AnyDestination, metrics: Metrics) -> Destination:
     health = Health(settings.id, DestinationMetrics(metrics, settings.id))
+    offload = WorkQueue()
     if isinstance(settings, HttpDestination):
         from .http_lander import HttpLander  # httpx is slow to import
 
         poster = HttpLander(settings, health, offload)
-        return Destination(settings.pool, poster, health, _InOrder())
+        return Destination(settings.pool, poster, health, _InOrder(offload))
     lander = SftpLander(settings, health, dialler(settings, health), offload)
     return Destination(settings, lander, health, offload)
 
@@ -28,11 +29,12 @@ def build_destination(settings: AnyDestination, metrics: Metrics) -> Destination
 class _InOrder:
     """Offloads work and gives results in the order asked, so no small batch overtakes a large."""
 
-    def __init__(self) -> None:
+    def __init__(self, offload: Offload) -> None:
+        self._offload = offload
         self._turn = asyncio.Lock()
 
     async def __call__(self, work: Callable[[], T], /) -> T:
-        result = asyncio.ensure_future(offload(work))
+        result = asyncio.ensure_future(self._offload(work))
         try:
             async with self._turn:
                 return await result

@@ -54,6 +54,8 @@ def failure_of(reply: Reply, host: str, secrets: Iterable[str]) -> SftpostError:
     message = f"{host} answered {reply}{_detail(reply, secrets)}"
     if refusal := _REFUSALS.get(reply.status):
         return refusal(f"{message}. Lower maxBatchBytes" if reply.status == 413 else message)
+    if reply.verdict.cause == Cause.UNCONFIRMED:  # another sftpost, with ifUnconfirmed: fail
+        return RemoteError(message, Cause.UNCONFIRMED, permanent=True)
     # With a key, 409 says that an earlier attempt is still being worked on.
     if reply.may_pass or reply.status == 409:
         return RemoteError(message, Cause.SERVER)

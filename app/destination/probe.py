@@ -131,7 +131,7 @@ class _Rehearsal:
 
     async def _rename(self, old: str, new: str) -> None:
         try:
-            await self._session.rename_to_random_name(*map(self._site.remote, (old, new)))
+            await self._site.rename(self._session, old, new, is_random=True)
         except MissingError as error:
             raise error.advising(
                 "If the partner collects hidden files too, set tempDirectory; if the server "

@@ -10,10 +10,11 @@ Invariants:
 
 import asyncio
 import math
+from dataclasses import replace
 from functools import partial
 
 from ..errors import Cause, RemoteError
-from ..remote.base import DeniedError, ExistsError, Kind, MissingError, UnableError
+from ..remote.base import DeniedError, Kind, MissingError, UnableError
 from ..remote.sftp import SftpSession
 from .lander import Parcel
 from .landing import PERHAPS_TAKEN, Landing, name_taken
@@ -41,8 +42,14 @@ class UnconfirmedError(RemoteError):
 class RenamedLanding(Landing):
     """Under a hidden name, then renamed."""
 
-    def __init__(self, parcel: Parcel, site: Site, orphans: Orphans) -> None:
+    def __init__(
+        self, parcel: Parcel, site: Site, orphans: Orphans, data_file: Parcel | None = None
+    ) -> None:
+        """For a control file, `data_file` is the file that it follows."""
         super().__init__(parcel, site, orphans)
+        self._data_landing = data_file and RenamedLanding(
+            replace(data_file, fate=Fate.ABSENT), site, orphans
+        )
         self._clock = asyncio.get_running_loop().time
         self._temporary: str | None = None
         """Our temporary file, if the server may hold one."""
@@ -70,6 +77,8 @@ class RenamedLanding(Landing):
         self.parcel.fate = Fate.LANDED if is_only_ours else Fate.KEPT
 
     async def give_up(self, session: SftpSession | None) -> None:
+        if self._data_landing:
+            await self._data_landing.give_up(session)
         if self._temporary:
             certain = self._created and not self._rename_pending
             await self._orphans.discard(session, self._temporary, certain=certain)
@@ -78,8 +87,10 @@ class RenamedLanding(Landing):
     async def _upload_and_rename(self, session: SftpSession) -> bool:
         """True once the file has landed, and False if it has to be resent."""
         if not self._uploaded_on:
-            if self._resending and await self._is_in_place(session, temporary_is_gone=True):
-                return True
+            if self._resending:
+                if await self._is_in_place(session, temporary_is_gone=True):
+                    return True
+                await self._resend_data_file_if_gone(session)
             await self._check_names(session)
             await self._upload(session)
         assert self._temporary
@@ -90,6 +101,13 @@ class RenamedLanding(Landing):
             if self.parcel.fate is Fate.ABSENT:
                 self._name_was_new = taken is False
         return await self._rename(session, self._temporary)
+
+    async def _resend_data_file_if_gone(self, session: SftpSession) -> None:
+        """A control file alone would start a load of nothing, and keep the name taken."""
+        if landing := self._data_landing:
+            if landing.opened or await self._site.exists(session, landing.parcel.path) is False:
+                await landing.attempt(session)
+            self._data_landing = None
 
     async def _upload(self, session: SftpSession) -> None:
         self._temporary = path = self._site.temporary(self.parcel.path)
@@ -122,8 +140,9 @@ class RenamedLanding(Landing):
 
     async def _send_rename(self, session: SftpSession, temporary: str) -> None:
         site = self._site
-        method = session.rename if self.parcel.named else session.rename_to_random_name
-        rename = partial(method, site.remote(temporary), site.remote(self.parcel.path))
+        rename = partial(
+            site.rename, session, temporary, self.parcel.path, is_random=not self.parcel.named
+        )
         if site.settings.temp_directory:
             await site.in_folder(session, self.parcel.path, rename)
         else:
@@ -162,9 +181,6 @@ class RenamedLanding(Landing):
         self._rename_pending = is_repeat
         if in_doubt:
             await self._refuse_if_taken(session)
-            if isinstance(error, ExistsError) and not self.parcel.named:
-                await self.give_up(session)
-                return True  # only our rename of a whole file can have made a random name
         else:
             self.parcel.fate = Fate.ABSENT
             if await self._may_be_taken(session, error):
@@ -174,15 +190,15 @@ class RenamedLanding(Landing):
     async def _is_in_place(self, session: SftpSession, *, temporary_is_gone: bool) -> bool:
         """Whether the final name holds our file. If so, a temporary file that is left is removed.
 
-        The size is enough if the name was new and the temporary file is gone. Only other cases
-        are read back, as some servers let a file be read once.
+        The size is enough if the name was new and the temporary file is gone. A caller's name is
+        read back all the same where that is allowed, as another replica may have used it since.
         """
         parcel = self.parcel
         entry = await self._site.examine(session, parcel.path)
         if not entry or entry.kind is Kind.FOLDER or entry.size != parcel.content.size:
             return False
         in_place = temporary_is_gone and self._name_was_new
-        if not in_place:
+        if parcel.named or not in_place:
             try:
                 path = self._site.remote(parcel.path)
                 in_place = await session.holds(path, parcel.content.chunks)

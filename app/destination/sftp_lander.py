@@ -137,7 +137,7 @@ class SftpLander:
         async with self._turn_at_name(control):
             await self._land_one(parcel)
             try:
-                await self._land_one(control)
+                await self._land_one(control, data_file=parcel)
             finally:
                 parcel.resends += control.resends  # a second trigger can load the data twice
                 if control.fate is not Fate.ABSENT:
@@ -149,22 +149,29 @@ class SftpLander:
             return nullcontext()
         return self._names_in_use.setdefault(parcel.path, asyncio.Lock())
 
-    async def _land_one(self, parcel: Parcel) -> None:
-        kind = RenamedLanding if self._settings.rename else Landing
-        landing = kind(parcel, self._site, self._orphans)
+    async def _land_one(self, parcel: Parcel, data_file: Parcel | None = None) -> None:
+        if self._settings.rename:
+            landing: Landing = RenamedLanding(parcel, self._site, self._orphans, data_file)
+        else:
+            landing = Landing(parcel, self._site, self._orphans)
         try:
             await self._retrier.run(parcel.path, partial(self._attempt, landing))
         except SftpostError as error:
             await landing.give_up(self._link.current)
-            in_doubt = parcel.fate is Fate.UNKNOWN and not is_unconfirmed(error)
-            if in_doubt and self._settings.if_unconfirmed == "fail":
-                unconfirmed = UnconfirmedError(self._site, parcel.path, f"given up after: {error}")
-                self._health.failed(unconfirmed, parcel.path)
-                raise unconfirmed from None
+            if not is_unconfirmed(error):
+                self._raise_if_left_to_a_person(parcel, f"given up after: {error}")
             raise
         except asyncio.CancelledError:
             await landing.give_up(None)
+            self._raise_if_left_to_a_person(parcel, "sftpost shut down before it had the answer")
             raise
+
+    def _raise_if_left_to_a_person(self, parcel: Parcel, reason: str) -> None:
+        """With `ifUnconfirmed: fail`, no error invites a retry of a file that may have landed."""
+        if parcel.fate is Fate.UNKNOWN and self._settings.if_unconfirmed == "fail":
+            error = UnconfirmedError(self._site, parcel.path, reason)
+            self._health.failed(error, parcel.path)
+            raise error from None
 
     async def _attempt(self, landing: Landing, time_left: float) -> None:
         if session := self._link.current:

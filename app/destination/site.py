@@ -18,6 +18,8 @@ PERMISSION_REMEDY = (
 )
 _STAGING_REMEDY = "Check that the user may create and rename files in tempDirectory"
 _NO_FOLDERS_REMEDY = 'If the account may not make folders, set prefix: ""'
+_POSIX_RENAME_TRIES = 3
+"""If it has never worked, posix-rename is given up after this many refusals or lost connections."""
 _ANOTHER_ROOT = re.compile(r"~|[A-Za-z]:")
 """At the start of a path, ProFTPD reads `~name` as that user's home, and Windows `C:` as a disk."""
 
@@ -28,6 +30,9 @@ class Site:
     def __init__(self, settings: SftpDestination) -> None:
         self.settings = settings
         self.has_renamed = False
+        self._posix_rename_works = False
+        self._posix_rename_refusals = 0
+        self._lost_in_posix_rename: set[SftpSession] = set()
         home_relative = settings.directory == "~" or settings.directory.startswith("~/")
         self._directory = settings.directory[2:] if home_relative else settings.directory
 
@@ -66,6 +71,28 @@ class Site:
             if not refusals:
                 raise
         raise await self._why_no_folder(session, refusals)
+
+    async def rename(self, session: SftpSession, old: str, new: str, *, is_random: bool) -> None:
+        """Gives a random name by posix-rename where the server grants it, and others by rename.
+
+        OpenSSH does a plain rename by link and unlink, so a partner's inotify watcher sees no move.
+        But posix-rename replaces a file that exists, so it is safe only for a name nobody else has.
+        """
+        old, new = self.remote(old), self.remote(new)
+        failures = self._posix_rename_refusals + len(self._lost_in_posix_rename)
+        if is_random and (self._posix_rename_works or failures < _POSIX_RENAME_TRIES):
+            try:
+                await session.posix_rename(old, new)
+            except RemoteError as error:
+                if error.unanswered and not self._posix_rename_works:
+                    self._lost_in_posix_rename.add(session)
+                if error.unanswered or self._posix_rename_works:
+                    raise
+            else:
+                self._posix_rename_works = True
+                return
+        await session.rename(old, new)
+        self._posix_rename_refusals += is_random
 
     async def exists(self, session: SftpSession, path: str) -> bool | None:
         """None if the server will not say."""

@@ -12,7 +12,7 @@ _COMPRESSIONS = {ending: name for name, ending in EXTENSIONS.items() if ending} 
     ".snappy": "snappy",
     **dict.fromkeys((".csv", ".tsv", ".psv", ".txt", ".json", ".jsonl", ".ndjson"), "none"),
 }
-_NOT_WRITTEN = (".bz2", ".xz", ".lzma", ".7z", ".rar", ".tar", ".tgz", ".tar.gz")
+_NOT_WRITTEN = (".bz2", ".xz", ".lzma", ".7z", ".rar", ".tar", ".tgz", ".tar.gz", ".xlsx")
 _COMPRESSED_INSIDE = ("parquet", "avro")
 
 
@@ -21,9 +21,12 @@ def settings_for_name(settings: OutputSettings, name: str, *, otherwise: str) ->
 
     Raises `UnfitError` for an ending that the file's bytes could not match.
     """
+    name = name.lower()
+    may_be_encrypted = settings.encrypt or settings.format == "bytes"
+    if name.endswith((".pgp", ".gpg")) and not may_be_encrypted:
+        raise UnfitError(f"ends in {name[-4:]}, but the destination has no encrypt setting")
     if "compression" in settings.model_fields_set:
         return settings
-    name = name.lower()
     if settings.encrypt and name.endswith(PGP_ENDINGS):
         name = name.rpartition(".")[0]
     if unknown := [ending for ending in _NOT_WRITTEN if name.endswith(ending)]:

@@ -17,8 +17,6 @@ from .watchdog import Call, Watchdog
 T = TypeVar("T")
 
 _LARGEST_WRITE = 255 * 1024
-_POSIX_RENAME_TRIES = 3
-"""After so many files that only a plain rename could move, a session stops trying the other."""
 _ONE_FILE_REMEDY = "If the server allows one open file at a time, set parallelFiles: 1"
 _LOST = (asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection, asyncssh.SFTPBadMessage)
 _BAD_NAME = "Bad message"  # OpenSSH's words for EINVAL and ENAMETOOLONG
@@ -69,8 +67,6 @@ class SftpSession:
         self._has_stalled = False
         self._dropped = False
         self._open_uploads = 0
-        self._posix_rename_works = False
-        self._posix_rename_refusals = 0
 
     @property
     def closed(self) -> bool:
@@ -139,22 +135,9 @@ class SftpSession:
         """The plain rename, which most servers refuse if `new` exists."""
         await self.call("rename", new, partial(self.client.rename, old, new))
 
-    async def rename_to_random_name(self, old: str, new: str) -> None:
-        """Uses posix-rename if the server grants it. That replaces `new`, so it must be ours alone.
-
-        OpenSSH does a plain rename by link and unlink, so a partner's inotify watcher sees no move.
-        """
-        if self._posix_rename_refusals < _POSIX_RENAME_TRIES:
-            try:
-                await self.call("rename", new, partial(self.client.posix_rename, old, new))
-            except RemoteError as error:
-                if error.unanswered or self._posix_rename_works:
-                    raise
-            else:
-                self._posix_rename_works = True
-                return
-        await self.rename(old, new)
-        self._posix_rename_refusals += 1
+    async def posix_rename(self, old: str, new: str) -> None:
+        """Replaces `new` if it exists. Raises `UnableError` if the server does not announce it."""
+        await self.call("rename", new, partial(self.client.posix_rename, old, new))
 
     async def holds(self, path: str, chunks: Iterable[bytes]) -> bool:
         """Reads the file at `path` back, and says whether it starts with `chunks`."""

@@ -9,7 +9,7 @@ from functools import partial
 from ..errors import MalformedError, RefusedError, RemoteError, TooLargeError
 from ..remote.base import MissingError
 from ..remote.store import Store
-from ..threads import offload
+from ..threads import WorkQueue
 from .blocks import Block, rows_of
 from .control_file import MAX_BYTES, ControlFile
 from .discovery import File, Listing, concerns_server, is_within
@@ -42,6 +42,7 @@ class Loader:
         self._settings = feeder.settings
         self._checkpoints = feeder.checkpoints
         self._troubles = feeder.troubles
+        self._offload = WorkQueue()
 
     async def load(self, controls: Sequence[File], listing: Listing, run: Run) -> None:
         """Returns when each load has landed or failed, or has to be tried again."""
@@ -146,7 +147,7 @@ class Loader:
                         self._feeder.reader.blocks(await opening, route.rules)
                     ) as blocks:
                         async for block in blocks:
-                            rows = block.rejected + await offload(
+                            rows = block.rejected + await self._offload(
                                 partial(_unfit, file, block, route)
                             )
                             check_allowance(rows, len(bad), route.max_errors)

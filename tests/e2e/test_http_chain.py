@@ -35,3 +35,16 @@ def test_a_batch_lands_through_two_services_and_a_refusal_comes_back(front, open
     assert "record 2, field 'n'" in refused.json()["detail"]
     assert len(landed_records(openssh.directory)) == 1000
     assert front.client.get("/v1/destinations/onward").json()["up"]
+
+
+def test_an_unconfirmed_file_is_not_sent_again_through_two_services(
+    imitation, serve, start_service
+):
+    back = serve(imitation, ifUnconfirmed="fail")
+    imitation.on("rename", lambda call: imitation.local_path(call.path).unlink())
+    imitation.drop("rename")
+    onward = {"id": "onward", "type": "http", "url": f"{back.url}/v1/destinations/partner/batches"}
+    answer = start_service({"destinations": [onward]}).post([{"n": 1}])
+
+    assert (answer.status_code, answer.json()["cause"]) == (503, "unconfirmed")
+    assert back.metric("sftpost_batches_total") == 1

@@ -296,12 +296,13 @@ def test_another_servers_answer_is_not_taken_for_a_landing(send, running, say):
     assert "check --url" in result.stderr
 
 
-def test_an_interrupt_says_what_is_in_doubt(send, running):
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGQUIT])
+def test_an_interrupt_says_what_is_in_doubt(send, running, stop):
     receiver = running(Receiver(usual=lambda post: Say(None)))
 
     with send.start("plain", send.write("a.log", "a\nb\n"), "--url", receiver.url) as run:
         wait_until(lambda: len(receiver.posts) > 1)  # by then it has said that it is retrying
-        run.send_signal(signal.SIGTERM)
+        run.send_signal(stop)
         _, err = run.communicate(timeout=60)
 
     assert run.returncode == 1

@@ -120,6 +120,22 @@ def test_a_server_that_announces_posix_rename_and_refuses_it_gets_the_plain_one(
     assert (landed_records(imitation.directory), len(refusals.calls)) == (ONE * 5, 3)
 
 
+def test_a_server_that_drops_the_connection_on_posix_rename_gets_the_plain_one(imitation, serve):
+    service = serve(imitation)
+    drops = imitation.drop("rename", times=None, where=lambda call: call.posix)
+    assert [service.post(ONE).status_code for _ in range(2)] == [200] * 2
+    assert (landed_records(imitation.directory), len(drops.calls)) == (ONE * 2, 3)
+
+
+def test_half_a_copy_under_the_final_name_is_not_acknowledged(imitation, serve):
+    imitation.extensions = ()
+    service = serve(imitation, retryForSecs=1)
+    imitation.on("rename", lambda call: imitation.local_path(call.target).write_bytes(b"half"))
+    imitation.drop("rename")
+    problem = service.post(ONE).json()
+    assert (problem["status"], len(problem["unconfirmed"])) == (503, 1)
+
+
 def test_a_callers_name_never_gets_the_rename_that_replaces(imitation, serve):
     service = serve(imitation, filePerBatch=True, controlFile={})
     assert service.post(ONE, headers={"X-File-Name": "pay"}).status_code == 200

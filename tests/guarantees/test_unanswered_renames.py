@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from app.errors import ConfigError
 from tests.guarantees.simulation.disk import DIRECTORY
 from tests.guarantees.simulation.schedule import CONTROL_LINES
 from tests.guarantees.simulation.virtual_time import on_virtual_time
@@ -54,7 +53,8 @@ async def test_a_file_that_is_under_one_of_its_names_is_not_uploaded_again(
         world.server.inject("rename", kind, when)
         assert (await world.post(ONE, x_file_name=name)).status == 200
         assert (world.records(), world.server.hidden()) == (ONE, [])
-        assert (world.server.count("open"), world.server.count("read")) == (1, 0)
+        assert world.server.count("open") == 1
+        assert name or not world.server.count("read")
         assert (world.metric("retries_total"), duplicates(world)) == (1, 0)
 
 
@@ -128,11 +128,12 @@ async def test_assume_landed_needs_to_see_that_the_temporary_file_is_gone():
         assert "It may have landed" in reply.body["detail"]
 
 
-@pytest.mark.parametrize(("theirs", "temporary_stays"), [(b"other", False), (b"12345678\n", True)])
+@pytest.mark.parametrize("theirs", [b"other", b"our size\n"])
+@pytest.mark.parametrize("discards", [True, False])
 @on_virtual_time
-async def test_another_writers_file_under_the_name_is_not_taken_for_ours(theirs, temporary_stays):
+async def test_another_writers_file_under_the_name_is_not_taken_for_ours(discards, theirs):
     async with World(filePerBatch=True) as world:
-        world.server.discards_uploads = not temporary_stays
+        world.server.discards_uploads = discards
         reply = await post_and_interfere(world, lambda: world.server.plant(NAME, theirs))
         assert (reply.status, world.server.files[NAME].data) == (409, theirs)
         assert world.server.hidden() == []
@@ -144,6 +145,15 @@ async def test_a_rename_that_stopped_between_link_and_unlink_is_confirmed_by_con
         reply = await post_and_interfere(world, lambda: world.server.plant(NAME, ndjson(ONE)))
         assert (reply.status, list(world.server.files)) == (200, [NAME])
         assert world.server.count("read")
+
+
+@on_virtual_time
+async def test_the_size_is_enough_for_a_new_name_that_may_not_be_read():
+    async with World(filePerBatch=True, ifUnconfirmed="fail") as world:
+        world.server.forbidden = {"read"}
+        world.server.inject("rename", "cut", "after")
+        assert (await world.post(ONE, x_file_name="pay")).status == 200
+        assert world.records() == ONE
 
 
 @on_virtual_time
@@ -163,6 +173,28 @@ async def test_a_control_file_is_resent_alone_and_counts_the_records_of_its_data
         (data,) = (await world.post(ONE * 3)).paths()
         assert [path for path, *_ in world.server.appeared] == [data, f"{data}.ctl"]
         assert duplicates(world) == 3
+
+
+@each_kind_of_name
+@on_virtual_time
+async def test_a_control_file_is_not_resent_without_its_data_file(name):
+    async with World(controlFile={"lines": CONTROL_LINES}, filePerBatch=True) as world:
+        world.server.inject("rename", "cut", "after", path="*.ctl")
+        (data,) = (await post_while_collecting(world, x_file_name=name)).paths()
+        assert [path for path, *_ in world.server.appeared] == [data, f"{data}.ctl"] * 2
+        assert duplicates(world) == 1
+
+
+@on_virtual_time
+async def test_with_fail_a_shutdown_during_the_rename_invites_no_retry():
+    async with World(ifUnconfirmed="fail", top={"shutdownSecs": 1}) as world:
+        world.server.inject("rename", "freeze", "after")
+        request = world.start(ONE)
+        await asyncio.sleep(1)
+        await world.runtime.shut_down()
+        reply = await request
+        assert reply.body["cause"] == "unconfirmed"
+        assert reply.paths("unconfirmed") == list(world.server.files)
 
 
 @pytest.mark.parametrize("choice", CHOICES)
@@ -188,10 +220,3 @@ async def test_with_fail_a_retry_with_the_same_key_writes_nothing():
         assert len(world.server.appeared) == 1
         assert world.metric("failures_total", cause="unconfirmed") == 1
         assert (await world.post(ONE, idempotency_key="after asking")).status == 200
-
-
-@on_virtual_time
-async def test_the_setting_needs_a_rename():
-    with pytest.raises(ConfigError, match="ifUnconfirmed: cannot be used with rename: false"):
-        async with World(ifUnconfirmed="fail", rename=False):
-            pass

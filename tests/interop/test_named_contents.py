@@ -5,6 +5,7 @@ import io
 import json
 
 import duckdb
+import pyarrow as pa
 import pytest
 from avro.datafile import DataFileReader
 from avro.io import DatumReader
@@ -62,6 +63,7 @@ def test_the_ending_before_pgp_decides_for_an_encrypted_file(imitation, gateway,
     [
         ("csv", "pay.csv.bz2", ".bz2, which sftpost does not write"),
         ("csv", "pay.tar.gz", ".tar.gz, which sftpost does not write"),
+        ("csv", "pay.csv.pgp", "no encrypt setting"),
         ("parquet", "pay.parquet.gz", "parquet is compressed inside"),
         ("avro", "pay.zip", "avro is compressed inside"),
     ],
@@ -134,6 +136,22 @@ def test_an_empty_file_has_its_prefix_and_control_file_and_takes_its_name(imitat
     assert service.post(b"", name="a.csv", prefix="out/").status_code == 409
     assert service.post(b"", name="a.csv", prefix="../").status_code == 422
     assert landed_paths(service.post(b"")) == []
+
+
+def test_an_empty_file_has_the_columns_or_the_prefix_that_its_body_gives(imitation, gateway):
+    def post(name, content_type, body):
+        return landed(
+            imitation, service.post(body, name=name, headers={"Content-Type": content_type})
+        )
+
+    service = gateway(imitation.settings(format="csv", **NAMED))
+    stream = io.BytesIO()
+    pa.ipc.new_stream(stream, pa.schema({"id": pa.int8(), "at": pa.date32()})).close()
+    arrow = post("a", "application/vnd.apache.arrow.stream", stream.getvalue())
+    header = post("b", "text/csv", b"id,__destination.prefix,at\n")
+    assert arrow.read_bytes() == header.read_bytes() == b"id,at\r\n"
+    envelope = b'{"__destination": {"prefix": "out/"}, "records": []}'
+    assert post("c", "application/json", envelope) == imitation.directory / "out/c"
 
 
 def test_a_named_batch_whose_records_are_all_bad_is_refused(imitation, gateway):

@@ -7,6 +7,7 @@ import signal
 import time
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -33,19 +34,22 @@ def test_pull_reports_skips_what_was_read_and_reads_it_again_on_request(rig):
     assert rig.records == numbered(2) * 2
 
 
-def test_pull_shows_a_bar_on_a_terminal_and_repeats_nothing_after_a_signal(rig):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP])
+def test_pull_shows_a_bar_on_a_terminal_and_repeats_nothing_after_a_signal(rig, stop, request):
     records = numbered(10_000, pad="x" * 1000)
     rig.put("a", records)
     rig.receiver.usual = lambda _: time.sleep(0.2) or Say()
     command = [*SFTPOST, "pull", "in", "--config", rig.config_file(readAheadBytes="1 MiB")]
     ours, theirs = pty.openpty()
     environment = product_environment({"TERM": "xterm", "COLUMNS": "120"})
+    # Under nohup, the child would inherit that SIGHUP is ignored.
+    request.addfinalizer(partial(signal.signal, stop, signal.signal(stop, signal.SIG_DFL)))
     with child_process(command, stderr=theirs, env=environment) as process:
         os.close(theirs)
         shown = b""
         while b"records" not in shown:
             shown += os.read(ours, 4096)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(stop)
         with suppress(OSError):
             while more := os.read(ours, 4096):
                 shown += more

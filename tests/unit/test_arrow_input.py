@@ -157,7 +157,9 @@ def test_uneven_rows_are_converted_in_small_blocks():
 
 
 def test_no_rows_is_an_empty_batch():
-    assert decode(b"", ARROW) == decode(arrow_stream(pa.table({"v": []})), ARROW) == {}
+    assert decode(b"", ARROW) == {}
+    (records,) = decode(arrow_stream(pa.table({"v": []})), ARROW).values()
+    assert not records.numbers
 
 
 def test_a_stream_cut_anywhere_is_malformed():

@@ -33,6 +33,11 @@ def faults(top=None, **settings):
     return refused.value.faults
 
 
+def test_if_unconfirmed_needs_a_rename():
+    (fault,) = faults(ifUnconfirmed="fail", rename=False)
+    assert "ifUnconfirmed: cannot be used with rename: false" in fault
+
+
 def test_defaults():
     settings = destination()
     assert (settings.port, settings.directory, settings.prefix) == (22, "", "%Y/%m/%d/%H/")

@@ -126,7 +126,8 @@ def test_empty_rows_can_be_records():
 
 @pytest.mark.parametrize("body", ["", "\ufeff", "\r\n\r\n", "a,b", "a,b\n,\n"])
 def test_a_body_without_rows_is_an_empty_batch(body):
-    assert decode(body) == {}
+    (records,) = decode(body).values()
+    assert not records.numbers
 
 
 def test_bad_rows_are_left_out_with_their_numbers_and_lines():
