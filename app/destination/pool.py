@@ -214,6 +214,7 @@ class Pool:
         return parcels
 
     def _start_landing(self, parcel: Parcel, shares: list[Share], key: Key, reason: Reason) -> None:
+        parcel.series = shares[0].account.receipt.series
         self.files.started_landing(key)
         self._spawn(self._land(parcel, shares, key, reason))
 
