@@ -62,7 +62,8 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         _allow_many_connections()
         for number in _OTHER_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+            if not callable(signal.getsignal(number)):  # else the embedding program handles it
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         await super().startup(sockets)
         gc.freeze()  # what start-up made lives for ever, and need not be scanned again
 
