@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 from ..errors import LengthRequiredError, MalformedError, UnfitError, UnsupportedError
@@ -45,7 +46,7 @@ def combine_repeated(lines: Sequence[tuple[bytes, bytes]]) -> dict[bytes, bytes]
 @dataclass(slots=True)
 class BatchHeaders:
     content_type: str
-    codecs: list[str]
+    codecs: Sequence[str]
     """The compressions to undo, in that order."""
     length: int | None
     wait: float | None
@@ -60,12 +61,12 @@ class BatchHeaders:
         key = headers.get(b"idempotency-key") or None
         if key and len(key) > MAX_KEY_LENGTH:
             raise MalformedError(f"Idempotency-Key is longer than {MAX_KEY_LENGTH} bytes")
-        length = headers.get(b"content-length")
-        if length is None and b"chunked" not in headers.get(b"transfer-encoding", b"").lower():
+        length, transfer = headers.get(b"content-length"), headers.get(b"transfer-encoding")
+        if length is None and b"chunked" not in (transfer or b"").lower():
             raise LengthRequiredError("send Content-Length, or Transfer-Encoding: chunked")
         return cls(
             content_type=headers.get(b"content-type", b"").decode("latin-1"),
-            codecs=_codecs(headers),
+            codecs=_codecs(headers.get(b"content-encoding"), transfer),
             length=None if length is None else int(length),
             wait=float(wait[1]) if wait else None,
             prefix=_text(headers.get(b"x-destination-prefix"), "X-Destination-Prefix"),
@@ -75,23 +76,22 @@ class BatchHeaders:
         )
 
 
-def _codecs(headers: Mapping[bytes, bytes]) -> list[str]:
+@lru_cache(maxsize=16)
+def _codecs(content: bytes | None, transfer: bytes | None) -> tuple[str, ...]:
     """A sender applies Content-Encoding first, then Transfer-Encoding, each from left to right."""
     applied = []
     for header, spelled, undone in (
-        (b"content-encoding", "Content-Encoding", ("", "identity")),
-        (b"transfer-encoding", "Transfer-Encoding", ("", "identity", "chunked")),
+        (content, "Content-Encoding", ("", "identity")),
+        (transfer, "Transfer-Encoding", ("", "identity", "chunked")),
     ):
-        if header not in headers:
-            continue
-        for name in map(str.strip, headers[header].decode("latin-1").lower().split(",")):
+        for name in map(str.strip, (header or b"").decode("latin-1").lower().split(",")):
             if name in ENCODINGS:
                 applied.append(ENCODINGS[name])
             elif name not in undone:
                 raise UnsupportedError(f"{spelled} {name!r} is not one of {', '.join(ENCODINGS)}")
     if len(applied) > _MAX_CODECS:
         raise UnsupportedError(f"the body is compressed more than {_MAX_CODECS} times")
-    return applied[::-1]
+    return tuple(reversed(applied))
 
 
 def _text(header: bytes | None, name: str) -> str | None:

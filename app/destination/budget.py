@@ -72,6 +72,8 @@ class Budget:
     def resize(self, lease: "Lease", size: int) -> bool:
         """Changes a lease if that needs no waiting."""
         need = size - lease.size
+        if not need:
+            return True
         if need > 0 and (self.used + need > self.limit or (self.is_short and not lease.size)):
             return False
         self._move(lease, need)
@@ -185,4 +187,5 @@ class Lease:
             await self.budget.wait_for(self, size, outside, up_to)
 
     def release(self) -> None:
-        self.try_resize(0)
+        if self.size:
+            self.try_resize(0)

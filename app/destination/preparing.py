@@ -45,9 +45,11 @@ class Prepared:
     rejects_size: int = field(init=False, default=0)
 
     def __post_init__(self) -> None:
-        every = [piece for made in self.pieces.values() for piece in made]
-        self.count = sum(piece.count for piece in every)
-        self.cost = sum(piece.size + PIECE_OVERHEAD for piece in every)
+        self.count = self.cost = 0
+        for made in self.pieces.values():
+            for piece in made:
+                self.count += piece.count
+                self.cost += piece.size + PIECE_OVERHEAD
         for error in self.rejected:
             self.rejects_size += _REJECT_OVERHEAD + len(error.reason) + len(error.field or "")
         if self.empty_file:
@@ -105,7 +107,7 @@ class Preparer:
 
     def _prepare(self, batch: Batch, wishes: Wishes, ready: Mapping[str, Piece]) -> Prepared:
         output = self._output.for_name(wishes.file_name)
-        pieces, cells, size = {}, 0, batch.size
+        pieces, cells, size = {}, 0, batch.size if len(batch.groups) > 1 else 0
         for prefix, records in output.shaped(batch.groups).items():
             try:
                 self.check_prefix(prefix, wishes, "__destination.prefix")
