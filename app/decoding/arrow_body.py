@@ -34,7 +34,7 @@ def decode(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
         records = _read(pa.ipc.open_stream(pa.py_buffer(body), options=_READING), size, options)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise MalformedError(f"the Arrow stream is not valid: {_without_values(error)}") from None
-    return by_prefix_or_empty(records, options.prefix, options.rejects)
+    return by_prefix_or_empty(records, options)
 
 
 def _read(reader: pa.RecordBatchReader, size: int, options: Options) -> ArrowRecords:

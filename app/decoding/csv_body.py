@@ -33,4 +33,4 @@ def _decode(chunks: Iterable[bytes], options: Options, delimiter: str) -> dict[s
     if not parts:
         columns = {name: pa.array([], pa.string()) for name in reader.names if name}
         parts = [ArrowRecords(pa.table(columns), [])]
-    return by_prefix_or_empty(concatenated(parts), options.prefix, options.rejects)
+    return by_prefix_or_empty(concatenated(parts), options)

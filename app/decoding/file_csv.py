@@ -34,7 +34,7 @@ def read(chunks: Iterable[bytes], reading: Reading) -> Iterator[Part]:
         reading.growing,
     )
     for block in reader.blocks(chunks):
-        groups = by_prefix(block.records, reading.prefix(), reading.rejects)
+        groups = by_prefix(block.records, reading.options())
         yield Part(groups, block.end, partial(_locate, block))
 
 

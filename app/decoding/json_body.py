@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw, UnsetType, field
@@ -26,6 +27,13 @@ class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
     dotted: str | UnsetType | None = field(name="__destination.prefix", default=UNSET)
 
 
+class _UnroutedEnvelope(_Envelope):
+    """Where prefixes are ignored, they may be any value."""
+
+    route: Any = field(name="__destination", default=None)
+    dotted: Any = field(name="__destination.prefix", default=None)
+
+
 def decode(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
     rest = read_text(chunks, options.parameters.get("charset"), "body")
     top = first_block(rest)
@@ -42,14 +50,18 @@ def decode(chunks: Iterable[bytes], options: Options) -> dict[str, Records]:
 
 def _decode_object(body: bytes, options: Options) -> dict[str, Records]:
     try:
-        envelope = _as_envelope(body)
+        envelope = _as_envelope(body, _UnroutedEnvelope if options.prefix_ignored else _Envelope)
         only = None if envelope else msgspec.json.decode(body, type=Raw)
     except JSON_FAULTS as error:
         if "trailing characters" in str(error):
             return ndjson.decode_utf8(iter([body]), options)
         raise refusal(error, None if b'"records"' in body else 1, body) from None
     if envelope:
-        prefix = prefix_of(envelope.route, envelope.dotted, options.prefix)
+        prefix = options.prefix
+        if not options.prefix_ignored:
+            prefix = prefix_of(envelope.route, envelope.dotted, prefix)
+        elif envelope.route or envelope.dotted:
+            options.prefix_ignored.set()
         groups = _decode_array([memoryview(envelope.records)], options, prefix)
         return groups or {prefix: JsonRecords([])}
     reader = JsonReader(options, options.prefix)
@@ -57,9 +69,9 @@ def _decode_object(body: bytes, options: Options) -> dict[str, Records]:
     return reader.groups()
 
 
-def _as_envelope(body: bytes) -> _Envelope | None:
+def _as_envelope(body: bytes, kind: type[_Envelope]) -> _Envelope | None:
     try:
-        envelope = msgspec.json.decode(body, type=_Envelope)
+        envelope = msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError as error:
         if "$.__destination" in str(error):
             raise

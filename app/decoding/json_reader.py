@@ -15,7 +15,16 @@ from ..records.base import MAX_PREFIXES, Records
 from ..records.json_records import JsonRecords
 from ..records.lines import Lines
 from ..records.raw_records import not_utf8
-from .marks import UNMARKED, Marks, cut_marks, cut_usual_marks, peel_marks, prefix_of, read_marks
+from .marks import (
+    UNMARKED,
+    Marks,
+    cut_marks,
+    cut_usual_marks,
+    marks_without_prefix,
+    peel_marks,
+    prefix_of,
+    read_marks,
+)
 from .options import Options
 
 JSON_FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -125,7 +134,7 @@ class JsonReader:
                 continue
             self.count += 1
             try:
-                marks.append(_checked_marks(line))
+                marks.append(_checked_marks(line, self._options))
             except JSON_FAULTS as error:
                 self._options.rejects.add(refusal(error, self.count, line))
             else:
@@ -149,6 +158,9 @@ class JsonReader:
         numbers: Sequence[int],
         sent: Sequence[bytes] | None,
     ) -> None:
+        if (ignored := self._options.prefix_ignored) and set(prefixes) != {self._prefix}:
+            ignored.set()
+            prefixes = [self._prefix] * len(lines)
         places: defaultdict[str, list[int]] = defaultdict(list)
         for index, prefix in enumerate(prefixes):
             places[prefix].append(index)
@@ -169,13 +181,17 @@ class JsonReader:
             self._sent[prefix].append(b"\0".join(sent))
 
 
-def _checked_marks(line: bytes) -> Marks:
+def _checked_marks(line: bytes, options: Options) -> Marks:
     line.decode()
     try:
         return read_marks(line)
     except msgspec.ValidationError:
         msgspec.json.decode(line, type=msgspec.Raw)  # bad syntax is the better thing to report
-        raise
+        if not options.prefix_ignored:
+            raise
+        marks = marks_without_prefix(line)
+        options.prefix_ignored.set()
+        return marks
 
 
 def one_a_line(values: Sequence[bytes]) -> bytes:

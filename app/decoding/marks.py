@@ -50,6 +50,12 @@ read_marks = msgspec.json.Decoder(Marks).decode
 _read_only_marks = msgspec.json.Decoder(_OnlyMarks).decode
 
 
+def marks_without_prefix(record: bytes) -> Marks:
+    """For a record whose prefix is no string, where that is ignored."""
+    keys = msgspec.json.decode(record, type=dict[str, Raw])
+    return Marks(None, None, keys.get("__source", _ABSENT), keys.get("__source.bytes", _ABSENT))
+
+
 def prefix_of(route: Route | UnsetType | None, dotted: str | UnsetType | None, other: str) -> str:
     if route and route.prefix is not None:
         return route.prefix

@@ -1,5 +1,6 @@
 """What a decoder is told besides the bytes."""
 
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -21,6 +22,8 @@ class Options:
     """The destination's declared columns, which name the cells of CSV that has no header."""
     max_bytes: int | None = None
     """The most that a body which is packed inside, as Arrow may be, can unpack to."""
+    prefix_ignored: threading.Event | None = None
+    """If given, all records get `prefix`, and this is set when one carries its own."""
 
 
 Decoder = Callable[[Iterable[bytes], Options], dict[str, Records]]

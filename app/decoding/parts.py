@@ -58,6 +58,8 @@ class Reading:
     """Whoever takes a part empties this, and decides how many are too many."""
     abandoned: threading.Event = field(default_factory=threading.Event)
     """Set once nobody waits for the next part, which ends a child process that works on it."""
+    prefix_ignored: threading.Event | None = None
+    """As in `Options`."""
 
     @property
     def start(self) -> Position:
@@ -72,7 +74,12 @@ class Reading:
         return max(0, self.start.offset - (self.settings.format in CELL_FORMATS))
 
     def options(self) -> Options:
-        return Options(self.prefix(), self.rejects, keep_originals=self.keep_originals)
+        return Options(
+            self.prefix(),
+            self.rejects,
+            keep_originals=self.keep_originals,
+            prefix_ignored=self.prefix_ignored,
+        )
 
     def table_parts(self, tables: Iterable[pa.Table]) -> Iterator[Part]:
         """For formats that are resumed by counting records."""
@@ -82,7 +89,7 @@ class Reading:
             count += whole.num_rows
             if table.num_rows:
                 records = ArrowRecords(table, range(1, table.num_rows + 1))
-                groups = by_prefix(records, self.prefix(), self.rejects)
+                groups = by_prefix(records, self.options())
                 yield counted_part(groups, count - table.num_rows, count)
 
 

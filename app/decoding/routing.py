@@ -12,21 +12,30 @@ from ..records.arrow_records import ArrowRecords, RowFaults
 from ..records.arrow_text import is_text
 from ..records.base import MAX_PREFIXES, Records
 from ..records.growth import expect
-from ..records.rejects import Rejects
 from .invalid_values import note_invalid_values
+from .options import Options
 
 _ROUTE, _DOTTED = "__destination", "__destination.prefix"
 _SORTING_BYTES = 20
 
 
-def by_prefix(records: ArrowRecords, prefix: str, rejects: Rejects) -> dict[str, Records]:
-    """Groups the records, in order. `prefix` is that of rows which carry none."""
+def by_prefix(records: ArrowRecords, options: Options) -> dict[str, Records]:
+    """Groups the records, in order."""
+    prefix, rejects = options.prefix, options.rejects
     if not records.numbers:
         return {}
     bare = _without_own_columns(records)
     found = RowFaults(records.numbers)
     note_invalid_values(bare, found)
-    if not (carried := _prefix_columns(records.table, found)):
+    carried, unfit = _prefix_columns(records.table)
+    if options.prefix_ignored:
+        if any(column.null_count < len(column) for column in carried + unfit):
+            options.prefix_ignored.set()
+        carried = unfit = []
+    for column in unfit:
+        for index in places(column.is_valid()):
+            found.note(index, _DOTTED, f"the prefix must be a string, in a column named {_DOTTED}")
+    if not carried:
         bare = bare.take(found.report(rejects))
         return {prefix: bare} if bare.numbers else {}
     prefixes = pc.coalesce(*carried, literal(prefix))
@@ -35,11 +44,11 @@ def by_prefix(records: ArrowRecords, prefix: str, rejects: Rejects) -> dict[str,
     return _grouped(bare, prefixes)
 
 
-def by_prefix_or_empty(records: ArrowRecords, prefix: str, rejects: Rejects) -> dict[str, Records]:
+def by_prefix_or_empty(records: ArrowRecords, options: Options) -> dict[str, Records]:
     """As `by_prefix`, but a body without records keeps its columns, for a named file's header."""
     if records.numbers:
-        return by_prefix(records, prefix, rejects)
-    return {prefix: _without_own_columns(records)}
+        return by_prefix(records, options)
+    return {options.prefix: _without_own_columns(records)}
 
 
 def _without_own_columns(records: ArrowRecords) -> ArrowRecords:
@@ -47,8 +56,8 @@ def _without_own_columns(records: ArrowRecords) -> ArrowRecords:
     return replace(records, table=records.table.drop_columns(list(own)))
 
 
-def _prefix_columns(table: pa.Table, found: RowFaults) -> list[pa.Array]:
-    """The columns that give prefixes, strongest first."""
+def _prefix_columns(table: pa.Table) -> tuple[list[pa.Array], list[pa.Array]]:
+    """The columns that give prefixes, strongest first, and those that hold no text instead."""
     given, unfit = [], []
     if _ROUTE in table.column_names:
         route = whole(table[_ROUTE])
@@ -58,10 +67,8 @@ def _prefix_columns(table: pa.Table, found: RowFaults) -> list[pa.Array]:
             given.append(pc.struct_field(route, "prefix"))
     if _DOTTED in table.column_names:
         given.append(whole(table[_DOTTED]))
-    for column in unfit + [column for column in given if not is_text(column.type)]:
-        for index in places(column.is_valid()):
-            found.note(index, _DOTTED, f"the prefix must be a string, in a column named {_DOTTED}")
-    return [column.cast(pa.string()) for column in given if is_text(column.type)]
+    unfit += [column for column in given if not is_text(column.type)]
+    return [column.cast(pa.string()) for column in given if is_text(column.type)], unfit
 
 
 def _grouped(records: ArrowRecords, prefixes: pa.Array) -> dict[str, Records]:

@@ -54,6 +54,8 @@ class Listing:
     """The files that only links lead to, which are read but never removed."""
     linked: set[str] = field(default_factory=set)
     """The files that a link or a second path leads to, so that their path here may change."""
+    unfinished: dict[str, float | None] = field(default_factory=dict)
+    """What was skipped for having the name of an unfinished upload, and its time."""
 
     @property
     def warnings(self) -> list[str]:
@@ -64,7 +66,8 @@ class Listing:
         """Whether the file is known to be gone."""
         # A folder that is missing may only be unmounted, or renamed for a moment.
         hidden = [*self.unreadable, *(folder for folder in self.missing if folder != path)]
-        return path not in self.files and not any(is_within(path, p) for p in hidden)
+        is_there = path in self.files or path in self.unfinished
+        return not is_there and not any(is_within(path, p) for p in hidden)
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -29,6 +29,11 @@ _CLOCK_DOUBT_SECS = 86400
 """A server's time zone or clock must not get a paused upload removed."""
 _DOUBT_SECS = 1.5
 """After this, a change to a file shows in its time, which servers round to a second."""
+_ABANDONED_SECS = 600
+_SKIPPED = (
+    "was skipped, as its name is that of an unfinished upload; "
+    "if it is finished, spell out its ending in paths"
+)
 
 
 class Engine:
@@ -51,11 +56,12 @@ class Engine:
         self._outlets = outlets
         self._troubles = Troubles()
         self._unreadable: dict[str, str] = {}
+        self._skipped: set[str] = set()
         self._feeder = Feeder(settings, self._reader, self.checkpoints, self._troubles)
         self._tidier = Tidier(settings, self._store, self.marks, self.checkpoints)
         self._moves = Moves(self._store, self.marks, self.checkpoints)
         self._rotation = LogRotation(
-            settings, self._store, self._reader, self.marks, self.checkpoints
+            settings, self._store, self._reader, self.marks, self.checkpoints, self._feeder.skip
         )
         self._loader = Loader(self._feeder, outlets, self._store, self.marks)
 
@@ -103,6 +109,7 @@ class Engine:
             if self._unreadable.get(path) != cause:
                 run.unusable(path, cause)
         self._unreadable = listing.unreadable
+        self._report_skipped(listing, run)
         self._troubles.keep_only(listing.files)
         due = [file for file in self._candidates(listing) if self._is_due(file)]
         stillness.observe(due)
@@ -141,6 +148,16 @@ class Engine:
     def close(self) -> None:
         self._reader.close()
         self._store.close()
+
+    def _report_skipped(self, listing: Listing, run: Run) -> None:
+        """A finished file may have such a name too. Polls report each once, when it is old."""
+        is_poll = run.summary.trigger == "poll"
+        latest = time.time() - _ABANDONED_SECS if is_poll else math.inf
+        old = {path for path, modified in listing.unfinished.items() if (modified or 0) < latest}
+        old -= listing.files.keys()
+        for path in sorted(old - self._skipped if is_poll else old):
+            run.warn(f"{path} {_SKIPPED}")
+        self._skipped = old
 
     def _candidates(self, listing: Listing) -> list[File]:
         if self.settings.control_files:

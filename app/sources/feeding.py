@@ -1,5 +1,6 @@
 """Reads files in order and hands their records to a destination, ahead of its receipts."""
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -27,7 +28,7 @@ from .fetching import ChangedError, ahead
 from .history import FileReport, RejectedRow, legible
 from .marks import Mark
 from .reader import Opened, Reader
-from .regrouping import NO_PREFIX, after
+from .resuming import records_after
 from .runs import Run, Troubles
 
 _RECENT_SECS = 60
@@ -65,11 +66,8 @@ class Route:
     control_path: str | None = None
 
     def batch(self, block: Block, errors_left: int) -> Batch:
-        sink, source = self.outlet.sink, self.source
-        groups = {
-            source.prefix + (own if source.record_prefixes else sink.default_prefix()): records
-            for own, records in block.groups.items()
-        }
+        sink = self.outlet.sink
+        groups = {self.source.prefix + own: records for own, records in block.groups.items()}
         return Batch(groups, Rejects(max(sink.max_error_count, errors_left)), self.record_type)
 
 
@@ -105,9 +103,10 @@ class Feeder:
 
     async def open(self, route: Route, file: File) -> Opened:
         sink, columns = route.outlet.sink, self._in_file(route.rules)
-        prefix = sink.default_prefix if self.settings.record_prefixes else lambda: NO_PREFIX
-        reading = Reading(self.settings, prefix, columns, sink.needs_originals)
-        return await self.reader.open(file, self.checkpoints.head(file.path), reading)
+        reading = Reading(self.settings, sink.default_prefix, columns, sink.needs_originals)
+        reading.prefix_ignored = None if self.settings.record_prefixes else threading.Event()
+        known = self.checkpoints.head(file.path)
+        return await self.reader.open(file, known, reading, route.record_type)
 
     async def feed(
         self, files: Iterable[File], route: Route, run: Run, reports: list[FileReport] | None = None
@@ -143,7 +142,8 @@ class Feeder:
             return mark
         # Only decoding finds the header, and where the last whole record ends.
         try:
-            reading = Reading(self.settings, columns=self._in_file(self.settings))
+            columns = self._in_file(self.settings)
+            reading = Reading(self.settings, columns=columns, prefix_ignored=threading.Event())
             opened = await self.reader.open(file, None, reading)
             async with aclosing(self.reader.blocks(opened, ColumnRules())) as blocks:
                 async for block in blocks:
@@ -181,6 +181,8 @@ class Feeder:
                     await checkpoints.make_room()
                     if flight.doomed:
                         return
+                    if (ignored := opened.reading.prefix_ignored) and ignored.is_set():
+                        flight.run.warn(f"{file.name}: {_PREFIX_IGNORED}")
                     mark = await self._submit(
                         flight, block, mark, route, file.size - opened.fetched
                     )
@@ -211,12 +213,12 @@ class Feeder:
         numbers: Sequence[int] = ()
         if block.groups:
             flight.run.begin()
-            if not self.settings.record_prefixes and NO_PREFIX not in block.groups:
-                flight.run.warn(f"{flight.file.name}: {_PREFIX_IGNORED}")
             batch = route.batch(block, route.max_errors - mark.rejected - len(rejected))
             if len(batch.groups) == 1:
                 [(prefix, records)] = batch.groups.items()
-                batch.groups[prefix] = records = after(mark.delivered, records, batch.rejects)
+                batch.groups[prefix] = records = records_after(
+                    mark.delivered, records, batch.rejects
+                )
                 numbers = records.numbers
             receipt = await route.outlet.sink.submit(batch)
             _raise_if_refused(receipt, flight.file, block)

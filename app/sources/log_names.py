@@ -8,7 +8,7 @@ from .discovery import File
 from .unpacking import packing_of
 
 _DATE = r"(?:(?:19|20)\d\d-?\d\d|\d{10})[-_.:\dTZ]*?"
-_ROTATED = re.compile(rf"(.+?)(?:\.\d+|[-_.]{_DATE}(\.[A-Za-z]+)?)", re.DOTALL)
+_ROTATED = re.compile(rf"(.+?)(?:\.\d+|\.old|[-_.]{_DATE}(\.[A-Za-z]+)?)", re.DOTALL)
 
 Age = tuple[float, list[int]]
 

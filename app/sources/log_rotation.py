@@ -1,7 +1,10 @@
 """Follows tailed files through rotation, also to names that `paths` does not match."""
 
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from ..config.source import SourceSettings
 from ..errors import RemoteError
@@ -27,7 +30,9 @@ class LogRotation:
         reader: Reader,
         marks: Marks,
         checkpoints: Checkpoints,
+        skip: Callable[[File], Awaitable[Mark]],
     ) -> None:
+        """`skip` gives the mark of a file whose present content is not wanted."""
         self.copies: dict[str, str] = {}
         """New files that are so far a copy of a log, as before `copytruncate` empties that log."""
         self._settings = settings
@@ -35,12 +40,14 @@ class LogRotation:
         self._reader = reader
         self._marks = marks
         self._checkpoints = checkpoints
+        self._skip = skip
 
     async def list_files(self) -> Listing:
         """Lists the server and moves the marks. Rotated files come first, oldest first."""
         search = await self._look()
         for tries_left in reversed(range(_SEARCHES) if await search.is_needed() else ()):
-            if any(map(self._checkpoints.is_flying, [*search.lost, *search.short])):
+            changed = [*search.lost, *search.short, *search.doubtful]
+            if any(map(self._checkpoints.is_flying, changed)):
                 await self._checkpoints.settle()
             search = await self._look()  # the first listing may be from before the rotation
             with suppress(ChangedError):
@@ -50,6 +57,7 @@ class LogRotation:
                     break
         listing = search.listing
         await self._find_copies(search)
+        await self._skip_earlier_files(search)
         rotated = [listing.files[p] for p, _ in self._rotated() if p in listing.files]
         listing.files = {f.path: f for f in sorted(rotated, key=oldest_first)} | listing.files
         return listing
@@ -106,3 +114,11 @@ class LogRotation:
             log = log_of(file.path, self._settings)
             if log in known and log in files and await search.is_copy(file, files[log]):
                 self.copies[file.path] = log
+
+    async def _skip_earlier_files(self, search: RotationSearch) -> None:
+        """Marks what was rotated just before a log was first seen, or it would look newer."""
+        files = search.listing.files
+        for log in sorted(files.keys() - self._checkpoints.heads().keys()):
+            for file in (await search.earlier_files(files[log]))[-1:]:
+                self._marks.save(file.path, replace(await self._skip(file), moved_from=log))
+                files[file.path] = file

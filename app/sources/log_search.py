@@ -48,6 +48,8 @@ class RotationSearch:
         """The paths that no longer hold the bytes that were read there."""
         self.short: list[str] = []
         """Logs that changed, and of which so little was read that a new file could start alike."""
+        self.doubtful: set[str] = set()
+        """The same, for rotated files: each may have grown, or been replaced by the next."""
         self.found: dict[str, tuple[File, Mark]] = {}
         self._settings = settings
         self._store = store
@@ -61,36 +63,50 @@ class RotationSearch:
     async def check_paths(self) -> None:
         known, files = self._known, self.listing.files
         self.lost = set(filter(self.listing.lacks, known.keys() - files.keys()))
-        # A rename keeps size and time, so a file that looks unchanged may have replaced its like.
+        # A rename keeps size and time, so a file that looks unchanged may have replaced another.
         versions = {known[path].version for path in self.lost}
         for path, file in files.items():
             if not (mark := known.get(path)) or not mark.covers(file) or mark.unsure:
                 versions |= {file.version, mark.version if mark else file.version}
+        # The same holds for a rotated file from the same second as a file that changed.
+        seconds = {modified for _, modified in versions}
+        versions |= {m.version for m in known.values() if m.moved_from and m.modified in seconds}
 
         async def check(file: File) -> None:
             mark = known[file.path]
-            if mark.covers(file) and self._reader.grows(file) and not mark.is_begun:
+            is_settled = mark.covers(file) and not mark.unsure
+            if is_settled and self._reader.grows(file) and not mark.is_begun:
                 return  # it is empty, or `watch` read it and made another kind of fingerprint
             if not await self._is_in_place(file, mark):
                 self.lost.add(file.path)
-            elif mark.size < _DISTINCT_BYTES and not mark.moved_from and not mark.covers(file):
+            elif mark.size >= _DISTINCT_BYTES or is_settled:
+                return
+            elif self._log(file.path) == file.path:
                 self.short.append(file.path)
+            elif not mark.covers(file):
+                self.doubtful.add(file.path)
 
         suspects = [f for f in files.values() if f.version in versions and f.path in known]
         await each(check, suspects, min(len(suspects), self._settings.parallel_files))
 
     async def is_needed(self) -> bool:
-        return bool(self.lost) or any([await self._since_read(p) for p in self.short])
+        if self.lost or self.doubtful:
+            return True
+        return any([await self._since_read(path) for path in self.short])
 
     async def run(self, copies: dict[str, str], *, strict: bool) -> None:
         """If `strict`, raises `ChangedError` when a file is not what the listing said."""
         self._strict = strict
         known = self._known
+        for path in sorted(self.doubtful):  # a rename keeps the size and the time
+            others = await self._files(await self._rotated_names(self._log(path)))
+            same = [file.path for file in others if file.version == known[path].version]
+            if await self._find(path, same):
+                self.lost.add(path)
         # Older and longer files choose first, as a short one's bytes may be the start of theirs.
-        for path in sorted(self.lost, key=lambda p: (not known[p].moved_from, -known[p].size, p)):
-            moved = await self._find(
-                path, await self._rotated_names(known[path].moved_from or path)
-            )
+        order = {p: (not known[p].size, self._log(p) == p, -known[p].size) for p in self.lost}
+        for path in sorted(self.lost, key=lambda p: (order[p], p)):
+            moved = await self._find(path, await self._rotated_names(self._log(path)))
             moved = moved or await self._find(path, await self._other_names(path))
             await self._relocate(path, moved, copies)
         for path in self.short:
@@ -100,13 +116,18 @@ class RotationSearch:
                 self.lost.add(path)
                 await self._relocate(path, others[0], copies)
 
+    async def earlier_files(self, log: File) -> list[File]:
+        """For a new log: its unlisted rotated files that are not older by their time."""
+        files = await self._newer(log.path, _since(Mark(*log.version, "partial")))
+        return [file for file in files if file.path not in self.listing.files]
+
     async def rotated_files(self, logs: Iterable[str]) -> set[File]:
         """As this search sees them."""
         return set(await self._files([p for log in logs for p in await self._rotated_names(log)]))
 
     @property
     def logs(self) -> set[str]:
-        return {self._known[path].moved_from or path for path in self.lost}
+        return set(map(self._log, self.lost))
 
     async def is_copy(self, file: File, log: File) -> bool:
         """Whether one of the two files is the start of the other."""
@@ -120,8 +141,7 @@ class RotationSearch:
         return False
 
     async def _relocate(self, path: str, moved: File | None, copies: dict[str, str]) -> None:
-        mark = self._known[path]
-        log = mark.moved_from or path
+        mark, log = self._known[path], self._log(path)
         before = await self._newest_known(log)
         if moved and moved.version == mark.version and self._grows(moved.path) == self._grows(path):
             self.found[moved.path] = moved, replace(mark, moved_from=log)
@@ -159,10 +179,13 @@ class RotationSearch:
     async def _find(self, path: str, candidates: list[str]) -> File | None:
         """The likeliest of the candidates that holds what was read at `path`."""
         mark = self._known[path]
-        files = await self._files([p for p in candidates if p != path and self._is_free(p)])
-        if mark.size < _DISTINCT_BYTES and not mark.moved_from:  # older files may start alike
+        files = await self._files([p for p in candidates if p != path and self._is_free(p, mark)])
+        if mark.size < _DISTINCT_BYTES and self._log(path) == path:  # older files may start alike
             newest = await self._newest_known(path)
             files = [file for file in files if oldest_first(file) > newest]
+        elif not mark.size:  # any file would match, but the newer ones were the log
+            newest = await self._newest_known(self._log(path))
+            files = [file for file in files if not file.size or oldest_first(file) < newest]
         files.sort(
             key=lambda f: (not self._grows(f.path), f.version != mark.version, oldest_first(f))
         )
@@ -176,7 +199,7 @@ class RotationSearch:
     async def _other_names(self, path: str) -> list[str]:
         """What `path` may be called now. The less was read, the more the name must resemble it."""
         mark, files = self._known[path], self.listing.files
-        log = mark.moved_from or path
+        log = self._log(path)
         name = posixpath.basename(log)
         stem, ending = map(re.escape, posixpath.splitext(name))
         variant = re.compile(rf"{stem}[-_.\d]+(old|bak|prev)?({ending})?(\.\w+)?")
@@ -199,17 +222,26 @@ class RotationSearch:
     async def _newer(self, log: str, age: Age) -> list[File]:
         """The log's rotated files that have no mark and are newer than `age`, oldest first."""
         files = await self._files(list(filter(self._is_free, await self._rotated_names(log))))
-        return sorted((file for file in files if oldest_first(file) > age), key=oldest_first)
+        files = sorted((file for file in files if oldest_first(file) > age), key=oldest_first)
+        return files[:-1] if files and await self._is_live(files[-1], log) else files
+
+    async def _is_live(self, file: File, log: str) -> bool:
+        """Whether it is the log under a second name, as when app.log is a link to today's file."""
+        listed = self.listing.files.get(log)
+        if not listed or file.size < listed.size:
+            return False
+        now = await unless_refused(file_at(self._store, log), None)
+        return bool(now and file.size <= now.size and await self.is_copy(file, now))
 
     async def _since_read(self, log: str) -> list[File]:
-        mark, newest = self._known[log], await self._newest_known(log)
-        if newest[0] < 0:
-            return await self._newer(log, _after(mark))
-        return await self._newer(log, max(newest, (mark.modified or 0, [-(2**63)])))
+        return await self._newer(log, max(await self._newest_known(log), _since(self._known[log])))
 
     async def _newest_known(self, log: str) -> Age:
-        taken = [path for path in await self._rotated_names(log) if not self._is_free(path)]
-        return max(map(oldest_first, await self._files(taken)), default=(-math.inf, []))
+        """Empty files do not count, as one cannot be told from the next."""
+        names = await self._rotated_names(log)
+        sure = [p for p in names if p in self.found or not (self._is_free(p) or p in self.doubtful)]
+        files = [file for file in await self._files(sure) if file.size]
+        return max(map(oldest_first, files), default=(-math.inf, []))
 
     async def _rotated_names(self, log: str) -> list[str]:
         await self._folder_of(log)
@@ -247,8 +279,20 @@ class RotationSearch:
     def _is_listed(self, path: str) -> bool:
         return path in self.listing.files and path not in self.unlisted
 
-    def _is_free(self, path: str) -> bool:
-        return path not in self.found and (path not in self._known or path in self.lost)
+    def _is_free(self, path: str, longer: Mark | None = None) -> bool:
+        """Whether no mark belongs to the file. A doubtful mark gives way to a `longer` one."""
+        if path in self.found:
+            return False
+        if longer and path in self.doubtful and longer.size > self._known[path].size:
+            return True
+        return path not in self._known or path in self.lost
+
+    def _log(self, path: str) -> str:
+        """The log that the file with this mark was rotated from, or else the path itself."""
+        log = self._known[path].moved_from
+        if not log and (named := log_of(path, self._settings)) in self._known:
+            log = named
+        return log or path
 
     def _grows(self, path: str) -> bool:
         return self._reader.grows(File(path, 0, None))
@@ -279,6 +323,11 @@ class RotationSearch:
             return False
         download = Download(self._store, file, growing=True)
         return file.size >= mark.size and await download.sample(mark.size) == mark.fingerprint
+
+
+def _since(mark: Mark) -> Age:
+    """Before every file of the same second as the mark."""
+    return math.nextafter(mark.modified or 0, -math.inf), []
 
 
 def _after(mark: Mark) -> Age:

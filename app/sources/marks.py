@@ -32,9 +32,10 @@ class Mark(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """Whether it was read so soon that a replacement could have had the same time."""
     moved_from: str | None = None
     """The tailed path that this file was rotated from. It is read even if no glob matches it."""
-
     delivered: int = 0
     """In the block at `position`, the number of the last record that was acknowledged."""
+    table: str = ""
+    """The table that a load delivered those records to."""
 
     @property
     def version(self) -> Version:

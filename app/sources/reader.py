@@ -3,11 +3,13 @@
 import asyncio
 import queue
 import threading
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import structs
 
 from ..child import ChildError
 from ..config.columns import ColumnRules
@@ -15,12 +17,10 @@ from ..config.source import SourceSettings
 from ..decoding.parts import Reading
 from ..errors import Cause, RemoteError
 from ..remote.store import Store
-from .added_fields import with_added_columns
 from .blocks import Block, first_byte, read_blocks
 from .discovery import File
 from .fetching import WHOLE_BYTES, ChangedError, Download
 from .marks import Mark
-from .regrouping import as_one_group
 from .unpacking import packing_of, unpack
 
 _INLINE_BYTES = 2**15
@@ -54,10 +54,13 @@ class Reader:
         """A compressed file cannot be followed, so even `tail` waits until it stands still."""
         return self._settings.mode == "tail" and packing_of(file.name, self._settings).is_plain
 
-    async def open(self, file: File, known: Mark | None, reading: Reading) -> Opened:
+    async def open(
+        self, file: File, known: Mark | None, reading: Reading, table: str = ""
+    ) -> Opened:
+        """`table` is that of the load which names the file."""
         growing = self.grows(file)
         download = Download(self._store, file, growing=growing)
-        resumed = known if known and _may_resume(known, file, growing=growing) else None
+        resumed = known if known and _may_resume(known, file, table, growing=growing) else None
         identified = self._settings.mode == "tail" or self._settings.removes
         if identified and (resumed or file.size > WHOLE_BYTES):
             await download.identify()
@@ -77,7 +80,7 @@ class Reader:
         first = first_byte(file, reading)
         data = await download.whole(first) if file.size - first <= WHOLE_BYTES else None
         start = earlier.resumed_in(file, download.fingerprint, known.moved_from if known else None)
-        return Opened(download, reading, known, start, data, first)
+        return Opened(download, reading, known, structs.replace(start, table=table), data, first)
 
     async def unpacked_sample(self, file: File, size: int) -> bytes | None:
         """The fingerprint that a log had at `size` bytes, if this file is that log compressed."""
@@ -104,7 +107,7 @@ class Reader:
         file, data = opened.download.file, opened.data
         opened.data = None
         pipe = _Pipe(opened) if data is None else None
-        blocks = self._decode(pipe or [data or b""], file, opened.reading, rules)
+        blocks = read_blocks(pipe or [data or b""], file, opened.reading, rules)
         if data is not None:
             opened.fetched = file.size
             if len(data) <= _INLINE_BYTES and self._is_light(file, rules):
@@ -129,26 +132,17 @@ class Reader:
     def close(self) -> None:
         self._thread.shutdown(wait=False)
 
-    def _decode(
-        self, chunks: Iterable[bytes], file: File, reading: Reading, rules: ColumnRules
-    ) -> Generator[Block, None, None]:
-        originals = reading.keep_originals
-        checked = with_added_columns(rules, {} if originals else reading.settings.add_fields)
-        with closing(read_blocks(chunks, file, reading, rules)) as blocks:
-            for block in blocks:
-                if not self._settings.record_prefixes:
-                    block.groups = as_one_group(block.groups, checked, keep_originals=originals)
-                yield block
-
     def _is_light(self, file: File, rules: ColumnRules) -> bool:
         plain = packing_of(file.name, self._settings).is_plain
         return plain and not rules.columns and self._settings.format in _INLINE_FORMATS
 
 
-def _may_resume(mark: Mark, file: File, *, growing: bool) -> bool:
+def _may_resume(mark: Mark, file: File, table: str, *, growing: bool) -> bool:
     if growing:
         return bool(mark.fingerprint and file.size >= mark.size)
-    return mark.is_begun and mark.state == "partial" and mark.version == file.version
+    # A failed file is opened only when a load names it again. Another table needs all its rows.
+    is_unfinished = mark.is_begun and mark.state in ("partial", "failed")
+    return is_unfinished and mark.version == file.version and mark.table in ("", table)
 
 
 def _next(blocks: Generator[Block, None, None], file: File) -> Block | None:

@@ -207,7 +207,10 @@ class _Walk:
         return folders
 
     def _take(self, path: str, entry: Entry, found: list[File], *, linked: bool = False) -> None:
-        if is_temporary(unclaimed(entry.name), self._pattern) or not self._wanted(unclaimed(path)):
+        if not self._wanted(unclaimed(path)):
+            return
+        if is_temporary(unclaimed(entry.name), self._pattern):
+            self.listing.unfinished[path] = entry.modified
             return
         (self.listing.linked if linked else self._inside).add(path)
         if entry.unique:

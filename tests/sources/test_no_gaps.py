@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.sources.rig import numbered
+from tests.sources.rig import LONG_AGO, numbered
 from tests.support.receiver import Say
 from tests.support.service import ndjson
 
@@ -60,3 +60,25 @@ async def test_the_next_file_is_not_held_up(rig):
     taken = answering(rig, {"0": 422})
     run = await rig.pull()
     assert (taken, run.records, list(run.errors)) == (numbered(1), 1, ["a"])
+
+
+@pytest.mark.parametrize("table", ["first", "other"])
+async def test_a_control_file_that_is_uploaded_again_goes_on_in_the_same_table(
+    rig, monkeypatch, table
+):
+    def upload_control(name, modified):
+        lines = f"uploadFilename=a\nuserAPIKey=the-key\nrunTaskJob=j\ntargetTableName={name}"
+        rig.put("ctl/a.ctl", lines, modified)
+
+    monkeypatch.setenv("API_KEY", "the-key")
+    tables = {"first": {}, "other": {}}
+    loads = {"directory": f"{rig.remote}/ctl", "apiKey": "API_KEY", "tables": tables}
+    rig.put("a", RECORDS)
+    rig.destination["maxBatchBytes"] = "100 KiB"
+    taken = answering(rig, {"1500": 422})
+    upload_control("first", LONG_AGO)
+    assert (await rig.pull(controlFiles=loads)).loads[0].state == "failed"
+    in_wrong_table = [] if table == "first" else list(taken)
+    upload_control(table, LONG_AGO + 1)
+    assert (await rig.pull(controlFiles=loads)).loads[0].state == "loaded"
+    assert (len(taken), taken == in_wrong_table + RECORDS) == (len(in_wrong_table) + 3000, True)

@@ -3,8 +3,9 @@
 import asyncssh
 import pytest
 
+from app.sources.runs import Run
 from app.sources.temporary_names import is_temporary
-from tests.sources.rig import Rig, numbered
+from tests.sources.rig import Rig, numbered, polls
 from tests.support import imitation_session
 from tests.support.ftp_servers import Pyftpdlib
 from tests.support.receiver import Receiver
@@ -121,6 +122,24 @@ async def test_unfinished_uploads_are_neither_read_nor_removed(rig):
     rig.put("a.csv", "n\n1\n")
     run = await rig.pull(format="csv", afterRead="delete")
     assert (run.state, rig.records, rig.left) == ("succeeded", [{"n": "1"}], sorted(names))
+    assert any("b.csv.tmp was skipped" in warning for warning in run.warnings)
+
+
+async def test_a_service_reports_a_skipped_name_once_it_is_old(rig, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(Run, "warn", lambda _, warning: warnings.append(warning))
+    rig.put("old.tmp", numbered(1))
+    rig.put("uploading.tmp", numbered(1), modified=None)
+    async with rig.serving() as source:
+        await polls(source)
+    assert [warning.split()[0] for warning in warnings] == [f"{rig.remote}/old.tmp"]
+
+
+async def test_a_file_that_was_read_is_not_forgotten_while_its_name_is_skipped(rig):
+    rig.put("a.tmp", numbered(1))
+    for pattern in ("*.tmp", "*", "*.tmp"):
+        await rig.pull(paths=[f"{rig.remote}/{pattern}"])
+    assert rig.records == numbered(1)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,28 @@ async def test_a_files_prefixes_are_ignored_with_a_warning(rig, kind, content, c
     assert "recordPrefixes" in warning
 
 
+NUMBERED = [{KEY: n, "n": str(n), "__source": {"bytes": "x"}} for n in range(4)]
+MANY = [{"n": str(n), KEY: f"{n}/"} for n in range(1100)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "count"),
+    [
+        pytest.param("ndjson", ndjson(NUMBERED), 4, id="numbers in ndjson"),
+        pytest.param("json", json.dumps({"__destination": "Oslo", "records": BARE}), 4, id="top"),
+        pytest.param("parquet", parquet(NUMBERED), 4, id="numbers in parquet"),
+        pytest.param("csv", "n,__destination\n0,Oslo\n", 1, id="no prefix in csv"),
+        pytest.param("ndjson", ndjson(MANY), 1100, id="many in ndjson"),
+        pytest.param("parquet", parquet(MANY), 1100, id="many in parquet"),
+    ],
+)
+async def test_ignored_prefixes_reject_nothing(rig, kind, content, count):
+    rig.put("a", content)
+    run = await rig.pull(format=kind)
+    assert (run.state, rig.records) == ("succeeded", [{"n": str(n)} for n in range(count)])
+    assert "recordPrefixes" in run.warnings[0]
+
+
 async def test_the_bytes_format_gets_the_lines_in_order_under_the_sources_prefix(rig, openssh):
     rig.destination = openssh.settings(id="out", format="bytes", compression="none", prefix="in/")
     rig.put("a", ROWS)

@@ -263,3 +263,90 @@ async def test_a_rotated_csv_file_keeps_its_header(rig):
     rig.put("a.csv", "m\n3\n", modified=None)
     await rig.pull(**settings)
     assert rig.records == [{"n": "1"}, {"n": "2"}, {"m": "3"}]
+
+
+@GLOBS
+@pytest.mark.parametrize("banner", [None, "#Version: 1.0"])
+@pytest.mark.parametrize("name", ["app.log.1", "app.log.old"])
+async def test_a_log_with_no_lines_yet_is_written_and_rotated_within_a_second(
+    rig, glob, banner, name
+):
+    log = Log(rig, glob, banner=banner)
+    await log.pull()
+    log.write(3)
+    log.path.rename(rig.folder / name)
+    log.create()
+    log.write()
+    await log.pull()
+    assert log.arrived == log.written
+
+
+async def test_a_file_rotated_in_the_second_before_the_first_run_stays_unread(rig):
+    log = Log(rig)
+    log.write(2)
+    log.rotate()
+    await log.pull()
+    log.write()
+    await log.pull()
+    assert log.arrived == log.written[2:]
+
+
+async def test_a_rotated_file_is_not_confused_with_the_next_of_equal_size_and_time(rig):
+    log = Log(rig)
+    log.write()
+    await log.pull()
+    log.rotate()
+    log.write(2)
+    await log.pull()
+    log.write()
+    log.rotate()
+    log.write()
+    log.rotate()
+    await log.pull()
+    assert log.arrived == log.written
+
+
+@GLOBS
+@pytest.mark.parametrize("banner", [None, "#Version: 1.0"])
+@pytest.mark.parametrize("how", ["create", "copytruncate"])
+async def test_rotations_of_an_idle_log_make_no_line_repeat(rig, glob, banner, how):
+    log = Log(rig, glob, banner=banner, tick=1)
+    await log.pull()
+    for lines in (0, 2, 0, 0, 1):
+        log.write(lines)
+        await log.pull()
+        log.rotate(how)
+        await log.pull()
+    assert [line for line in log.arrived if line != banner] == [f"line {n:05}" for n in range(3)]
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+async def test_a_log_that_is_a_link_to_the_days_file_is_read_once(rig, link):
+    log = Log(rig, tick=1)
+    for day in range(1, 4):
+        log.path.unlink()
+        link(rig.put(f"app-2027-01-0{day}.log", ""), log.path)
+        for _ in range(2):
+            log.write()
+            await log.pull()
+        log.write()
+    await log.pull()
+    assert log.arrived == log.written
+
+
+async def test_late_lines_in_an_empty_rotated_file_are_found_after_the_next_rotation(rig):
+    log = Log(rig, tick=1)
+    await log.pull()
+    log.rotate()
+    log.write()
+    await log.pull()
+    log.rotate()
+    await log.pull()
+    log.rotate()
+    log.write()
+    await log.pull()
+    log.write(name="app.log.1")
+    log.write()
+    log.rotate()
+    await log.pull()
+    assert log.arrived == log.written
