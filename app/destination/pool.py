@@ -116,8 +116,8 @@ class Pool:
             self._start_landing(parcel, [share], key, Reason.BATCH)
             return
         kind, rejects = self._output.format, batch.rejects_size
-        if len(keys) > 1:  # files that are open come first, so that others do not push them out
-            keys.sort(key=lambda key: key not in self.files)
+        # Files that are open come first, so that opening others does not push them out.
+        keys.sort(key=lambda key: key not in self.files)
         for key in keys:
             own = None
             if not self._settings.merges_batches:
