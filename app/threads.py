@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
+_Job = tuple[Callable[[], Any], Future[Any]]
 
 # One more than the cores, as one is often waiting for the GIL. Few on purpose: each thread's
 # working memory comes on top of `bufferBytes`.
@@ -31,7 +32,7 @@ class WorkQueue:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._jobs: deque[_Job] = deque()
         self._in_pool = 0
 
     def __call__(self, work: Callable[[], T], /) -> Awaitable[T]:
@@ -39,13 +40,18 @@ class WorkQueue:
         with self._lock:
             if self._in_pool < WORKERS:
                 self._in_pool += 1
-                _pool.submit(self._run, work, future)
+                _pool.submit(self._run, [(work, future)])
             else:
                 self._jobs.append((work, future))
         return asyncio.wrap_future(future)
 
-    def _run(self, work: Callable[[], Any], future: Future[Any]) -> None:
-        """Submits the next job itself, as the event loop may be slow to get the GIL."""
+    def _run(self, job: list[_Job]) -> None:
+        """Submits the next job itself, as the event loop may be slow to get the GIL.
+
+        It empties `job`, as an error's traceback leads to the executor's copy of the arguments.
+        That cycle would keep all that the work had built until the next garbage collection.
+        """
+        work, future = job.pop()
         try:
             if future.set_running_or_notify_cancel():
                 future.set_result(work())
@@ -57,7 +63,6 @@ class WorkQueue:
     def _submit_next(self) -> None:
         with self._lock:
             if self._jobs:
-                work, future = self._jobs.popleft()
-                _pool.submit(self._run, work, future)
+                _pool.submit(self._run, [self._jobs.popleft()])
             else:
                 self._in_pool -= 1

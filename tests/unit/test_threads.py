@@ -1,7 +1,10 @@
 """Destinations share the threads, and none can take them all."""
 
 import asyncio
+import gc
 import threading
+import weakref
+from contextlib import suppress
 
 import pytest
 
@@ -31,3 +34,20 @@ async def test_failed_and_cancelled_jobs_give_their_threads_back():
         with pytest.raises(ZeroDivisionError):
             await queue(lambda: 1 / 0)
     assert (await queue(lambda: 1), ran) == (1, [])
+
+
+async def test_what_a_failed_job_built_is_freed_without_a_garbage_collection():
+    freed = threading.Event()
+
+    def work():
+        table = set()
+        weakref.finalize(table, freed.set)
+        raise ValueError
+
+    gc.disable()
+    try:
+        with suppress(ValueError):
+            await WorkQueue()(work)
+        assert await asyncio.to_thread(freed.wait, 30)
+    finally:
+        gc.enable()
