@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import msgspec
 import pyarrow as pa
 
 from ..records.base import Records
@@ -35,8 +36,7 @@ class TablePiece:
         return sum(map(survey(self.layout.kind).count_values, self.chunks)) - self.count
 
 
-@dataclass(frozen=True, slots=True)
-class Postponed:
+class Postponed(msgspec.Struct, frozen=True):
     """JSON that is known to fit `layout`. Its table may turn out to need less than that."""
 
     lines: Lines

@@ -54,8 +54,8 @@ def _conformed(blocks: list[Lines]) -> list[pa.Array]:
     chunks, height = [], 0
     for block in blocks:
         _require(0 < block.size < _ONE_BLOCK.block_size // 2)
-        like_before = whole and _read_as(block.data, whole)
-        for chunk, found in [like_before] if like_before else _read(block.data):
+        like_before = whole and _read_as(block.data, block.count, whole)
+        for chunk, found in [like_before] if like_before else _read(block.data, block.count):
             whole = _together(whole, found) if whole else found
             chunks.append(chunk)
             height += len(chunk) + found.count_listed(chunk)
@@ -81,7 +81,7 @@ def _together(first: Survey, second: Survey) -> Survey:
     return survey(kind)
 
 
-def _read(lines: bytes) -> Iterator[tuple[pa.Array, Survey]]:
+def _read(lines: bytes, most_rows: int) -> Iterator[tuple[pa.Array, Survey]]:
     """Arrow may make a cell for each object and key, so it is shown only so many at a time."""
     count = _parts_needed(lines, _SAMPLE_BYTES)
     if count <= 1:
@@ -94,31 +94,30 @@ def _read(lines: bytes) -> Iterator[tuple[pa.Array, Survey]]:
         start = lines.rfind(b"\n", 0, -1) + 1
         _require(start > 0)
         first, others = lines[:start], [lines[start:]]
-    for chunk, found in _read(first):
+    for chunk, found in _read(first, most_rows):
         yield chunk, found
-    if rest := _read_as(lines[len(first) :], found):
+    if rest := _read_as(lines[len(first) :], most_rows, found):
         yield rest
         return
     for part in others:
-        yield from _read(part)
+        yield from _read(part, most_rows)
 
 
-def _read_as(lines: bytes, known: Survey) -> tuple[pa.Array, Survey] | None:
+def _read_as(lines: bytes, most_rows: int, known: Survey) -> tuple[pa.Array, Survey] | None:
     """All at once, if they have no other columns than those known."""
-    if _has_few_cells(lines, known):
+    if _has_few_cells(lines, most_rows, known):
         with suppress(pa.ArrowInvalid):
             return _parse(lines, known.kind), known
     return None
 
 
-def _has_few_cells(lines: bytes, known: Survey) -> bool:
+def _has_few_cells(lines: bytes, most_rows: int, known: Survey) -> bool:
     """By any of three bounds, the quickest first."""
     most_objects = _CELLS_AT_ONCE // max(1, len(known.leaves))
     per_item = max((each for home, each in known.values.items() if home), default=0)
     return (
         len(lines) // len(b"{},") <= most_objects
-        or lines.count(b"\n") * known.values[()] + len(lines) // len(b"0,") * per_item
-        <= _CELLS_AT_ONCE
+        or most_rows * known.values[()] + len(lines) // len(b"0,") * per_item <= _CELLS_AT_ONCE
         or count_objects(lines, listed=bool(known.listed)) <= most_objects
     )
 

@@ -118,6 +118,8 @@ def concatenate(arrays: Sequence[pa.Array]) -> pa.Array:
     """
     if len(arrays) == 1:
         return arrays[0]
+    if all(array.type == arrays[0].type for array in arrays):
+        return pa.concat_arrays(arrays)
     return _end_to_end(arrays, widest_type(array.type for array in arrays))
 
 
