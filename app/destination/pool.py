@@ -21,7 +21,7 @@ from .health import Health
 from .lander import Lander, Parcel
 from .ledger import Account, Entry, Fate, Ledger, Share
 from .open_files import Key, OpenFile, OpenFiles, deadline
-from .preparing import FILE_OVERHEAD, PIECE_OVERHEAD, Prepared, Wishes
+from .preparing import BATCH_OVERHEAD, FILE_OVERHEAD, PIECE_OVERHEAD, Prepared, Wishes
 
 _STEP_BYTES = 8 * BLOCK_BYTES
 """A backlog encoded in one go would be held twice, and keep a thread from other destinations."""
@@ -59,8 +59,8 @@ class Pool:
         self._stopped = False
 
     def overhead(self, batch: Prepared) -> int:
-        """What to reserve beyond the batch's cost: for new files, large records and rejects."""
-        wanted = FILE_OVERHEAD * len(batch.pieces) + batch.rejects_size
+        """What to reserve beyond the batch's cost: for its receipt, files and large records."""
+        wanted = FILE_OVERHEAD * len(batch.pieces) + BATCH_OVERHEAD + batch.rejects_size
         if batch.cost > LARGE_RECORD_BYTES:
             every = (piece for pieces in batch.pieces.values() for piece in pieces)
             wanted += sum(map(self._output.format.encoding_memory, every))
@@ -115,7 +115,7 @@ class Pool:
             share = Share(account, 0, batch.cost + overhead)
             self._start_landing(parcel, [share], key, Reason.BATCH)
             return
-        kind, rejects = self._output.format, batch.rejects_size
+        kind, for_receipt = self._output.format, BATCH_OVERHEAD + batch.rejects_size
         # Files that are open come first, so that opening others does not push them out.
         keys.sort(key=lambda key: key not in self.files)
         for key in keys:
@@ -126,11 +126,11 @@ class Pool:
             for piece in batch.pieces[key.prefix]:
                 file = own or self.files.file_for(key, piece)
                 cost = piece.size - kind.freed_by_encoding(piece) + PIECE_OVERHEAD
-                if rejects or not file.shares or cost > LARGE_RECORD_BYTES:
-                    for_file = 0 if file.shares else FILE_OVERHEAD
-                    extra = min(overhead, for_file + kind.encoding_memory(piece) + rejects)
-                    cost, overhead, rejects = cost + extra, overhead - extra, 0
-                file.add(account, piece, cost, due)
+                extra, for_receipt = for_receipt + (0 if file.shares else FILE_OVERHEAD), 0
+                extra += kind.encoding_memory(piece) if cost > LARGE_RECORD_BYTES else 0
+                extra = min(extra, overhead)
+                overhead -= extra
+                file.add(account, piece, cost + extra, due)
             if own:
                 self.files.finish(own, Reason.BATCH)
                 continue

@@ -17,6 +17,8 @@ PIECE_OVERHEAD = 256
 """What the bookkeeping of one piece costs the budget."""
 FILE_OVERHEAD = 8 * KIB
 """What a file costs besides its records until it has landed: its encoder and its tasks."""
+BATCH_OVERHEAD = 2 * KIB
+"""What a batch costs until it has landed, even after its caller has hung up: its receipt."""
 _REJECT_OVERHEAD = 256
 
 _RECORD_TYPE = re.compile(r"[A-Za-z0-9_.$-]{0,127}")

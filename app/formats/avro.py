@@ -2,7 +2,6 @@
 
 import os
 import zlib
-from collections import Counter
 from collections.abc import Iterable
 
 import cramjam
@@ -14,15 +13,12 @@ from ..config.output import OutputSettings
 from ..records.avro_names import NAME_IN_DOC, avro_name, avro_names
 from ..records.base import Records
 from ..records.rejects import Rejects
-from ..records.remembered import remembered
-from ..records.survey import Path, survey
+from ..records.survey import Path
 from .avro_schema import schema_of
 from .avro_values import encode, long
 from .base import Content
-from .layout import Layout
 from .stored_types import StoredTypes
 from .table_format import Block, TableFormat
-from .table_pieces import AnyPiece
 
 _CODECS = {"none": b"null", "gzip": b"deflate", "snappy": b"snappy", "zstd": b"zstandard"}
 _TYPES = StoredTypes({pa.uint64(): pa.decimal128(20, 0), pa.time64("ns"): pa.time64("us")})
@@ -41,13 +37,8 @@ class Avro(TableFormat):
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
         return _TYPES.blocks(records, rejects)
 
-    def join(self, layout: object, piece: AnyPiece) -> Layout | None:
-        """Batches do not share a file if that would change a field's Avro name."""
-        both = super().join(layout, piece)
-        if both is None or not isinstance(layout, Layout) or layout.kind == piece.layout.kind:
-            return both
-        clashes = {_name_clashes(each.kind) for each in (layout, piece.layout, both)}
-        return both if len(clashes) == 1 else None
+    def name_key(self, name: str) -> str:
+        return avro_name(name).lower()
 
     def overhead(self, leaves: frozenset[Path]) -> int:
         size = _FILE_OVERHEAD + _COLUMN_OVERHEAD * len(leaves)
@@ -78,17 +69,6 @@ class Avro(TableFormat):
         stream = self._new_compressor()
         packed = stream.compress(data) + stream.finish()
         return packed[_GZIP_HEADER:-_GZIP_TRAILER] if self._compression == "gzip" else packed
-
-
-@remembered
-def _name_clashes(kind: pa.StructType) -> frozenset[Path]:
-    """The fields whose Avro name, in any letter case, is also that of a field beside them."""
-    clashes: set[Path] = set()
-    for record, names in _names_by_record(survey(kind).leaves).items():
-        keys = {name: avro_name(name).lower() for name in names}
-        counts = Counter(keys.values())
-        clashes.update((*record, name) for name, key in keys.items() if counts[key] > 1)
-    return frozenset(clashes)
 
 
 def _names_by_record(leaves: frozenset[Path]) -> dict[Path, list[str]]:

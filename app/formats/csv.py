@@ -33,6 +33,9 @@ class Csv(TableFormat):
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
         return [block for rows in records.text_rows(rejects) for block in blocks_of(rows)], False
 
+    def name_key(self, name: str) -> str:
+        return name.lower().removeprefix("'")  # `=a` is written as `'=a`
+
     def overhead(self, leaves: frozenset[Path]) -> int:
         names = [str(name) for (name,) in leaves]
         header = 2 * len("".join(names).encode()) if self._options.header else 0

@@ -1,8 +1,9 @@
 """The columns of a table file, and whether more rows may join them."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,20 +16,59 @@ VALUE_OVERHEAD = 12
 """The most that any format adds to a value: a length or a wider number, and a mark for null."""
 QUOTING = 2
 """CSV doubles each quote."""
+MAX_NAMES_SIZE = 2**20
+"""For all of a file's column names. Writing Parquet takes more than ten copies of each."""
 _MOST_WIDE_PADDING = 16 * 2**20
 
 
-@dataclass(frozen=True, slots=True)
-class Layout:
+class Names(NamedTuple):
+    """A table's field names. Those with the same key are one name to a strict reader.
+
+    Spark and most databases refuse a file with both `userId` and `userid`.
+    """
+
+    by_key: dict[Path, tuple[str, ...]]
+    clashes: frozenset[Path]
+    """The keys that have several names."""
+    size: int
+    """In characters. A nested field counts with its parents' names, which Parquet repeats."""
+
+    @classmethod
+    def of(cls, kind: pa.StructType, key_of: Callable[[str], str]) -> Self:
+        by_key: dict[Path, tuple[str, ...]] = {}
+        for path in survey(kind).names:
+            name = path[-1] or ""
+            key = path if (last := key_of(name)) == name else (*path[:-1], last)
+            by_key[key] = tuple(sorted((*by_key.get(key, ()), name)))
+        clashes = frozenset(key for key, names in by_key.items() if len(names) > 1)
+        return cls(by_key, clashes, _names_size(by_key, by_key))
+
+    def joined(self, other: "Names") -> "Names | None":
+        """None if they are too long together, or either side would get a clash that is new."""
+        own, added = self.by_key, other.by_key
+        if self.clashes != other.clashes:
+            return None
+        if added is own or added.items() <= own.items():
+            return self
+        if any(own.get(key, names) != names for key, names in added.items()):
+            return None
+        size = self.size + _names_size(added, added.keys() - own.keys())
+        return Names(own | added, self.clashes, size) if size <= MAX_NAMES_SIZE else None
+
+
+def _names_size(by_key: dict[Path, tuple[str, ...]], keys: Iterable[Path]) -> int:
+    return sum(len(step or "") for key in keys for step in (*key[:-1], *by_key[key]))
+
+
+class Layout(msgspec.Struct, frozen=True):
     kind: pa.StructType
     leaves: frozenset[Path]
     integers: frozenset[Path]
     """The int64 columns that must not become doubles."""
     doubles: frozenset[Path]
-    spellings: dict[Path, tuple[str, ...]]
-    case_clashes: frozenset[Path]
+    names: Names
     widest: int
-    """These three are as in `Survey`."""
+    """As in `Survey`."""
     height: int
     """The rows, and the objects in lists: each has a cell for every column that it lacks."""
     cells: int
@@ -39,7 +79,7 @@ class Layout:
     """No row has more objects in lists than this."""
 
     @classmethod
-    def of(cls, chunks: list[pa.StructArray], size: int, *, inferred: bool) -> Self:
+    def of(cls, chunks: list[pa.StructArray], size: int, names: Names, *, inferred: bool) -> Self:
         """`chunks` are of one type, and hold `size` bytes."""
         found = survey(chunks[0].type)
         listed = sum(map(found.count_listed, chunks))
@@ -49,8 +89,7 @@ class Layout:
             found.leaves,
             _large(chunks, found.integers) if inferred else found.integers,
             found.doubles,
-            found.spellings,
-            found.case_clashes,
+            names,
             found.widest,
             height,
             height * len(found.leaves),
@@ -60,17 +99,20 @@ class Layout:
 
     def holding(self, height: int, largest: int, listed: int) -> "Layout":
         """The same columns, for other rows."""
-        columns = self.kind, self.leaves, self.integers, self.doubles
-        names = self.spellings, self.case_clashes
-        return Layout(
-            *columns, *names, self.widest, height, height * len(self.leaves), largest, listed
-        )
+        columns = self.kind, self.leaves, self.integers, self.doubles, self.names, self.widest
+        return Layout(*columns, height, height * len(self.leaves), largest, listed)
 
     def joined(self, other: "Layout") -> "Layout | None":
         """None if a value would change, names clash, or the rows be too wide or mostly empty."""
+        is_dense = self.cells == self.height * len(self.leaves)
+        if (
+            is_dense and self.kind is other.kind and self.integers == other.integers
+        ):  # the usual case
+            largest, listed = max(self.largest, other.largest), max(self.listed, other.listed)
+            return self.holding(self.height + other.height, largest, listed)
         if self.integers & other.doubles or self.doubles & other.integers:
             return None
-        if (spellings := self._spellings_with(other)) is None:
+        if (names := self.names.joined(other.names)) is None:
             return None
         leaves = self.leaves if other.leaves <= self.leaves else self.leaves | other.leaves
         height, cells = self.height + other.height, self.cells + other.cells
@@ -86,27 +128,13 @@ class Layout:
             leaves,
             self.integers | other.integers,
             self.doubles | other.doubles,
-            spellings,
-            self.case_clashes,
+            names,
             widest,
             height,
             cells,
             max(self.largest, other.largest),
             max(self.listed, other.listed),
         )
-
-    def _spellings_with(self, other: "Layout") -> dict[Path, tuple[str, ...]] | None:
-        """None if sharing a file would give either side new names that differ only in case.
-
-        Spark and most databases refuse a file with both `userId` and `userid`.
-        """
-        own, added = self.spellings, other.spellings
-        if self.case_clashes != other.case_clashes:
-            return None
-        if added is own or added.items() <= own.items():
-            return own
-        clash = any(own.get(key, names) != names for key, names in added.items())
-        return None if clash else own | added
 
 
 def _large(chunks: list[pa.StructArray], paths: frozenset[Path]) -> frozenset[Path]:

@@ -94,7 +94,7 @@ class Postponer:
                 layout, others = both, [other for other in others if other is not shape]
                 break
         # A shape with `userId` and `userid` would put a batch of each into one table.
-        if 0 < len(layout.leaves) <= _MAX_LEAVES and not layout.case_clashes:
+        if 0 < len(layout.leaves) <= _MAX_LEAVES and not layout.names.clashes:
             with suppress(ValueError):
                 room = self._format.room_for_row(layout)
                 shape = _Shape(layout, self._mould_for(layout), room, self._prepare)

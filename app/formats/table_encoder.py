@@ -21,16 +21,17 @@ from .table_pieces import AnyPiece, chunks_of, complete_pieces
 _FULL_ENOUGH, _AIM = 0.85, 0.94
 _SAMPLE_BYTES = 2 * BLOCK_BYTES
 _WORTH_A_CALL = 3 * BLOCK_BYTES // 4
+_LARGE_PIECE_BYTES = 8 * BLOCK_BYTES
 _BYTES_PER_CELL = 4
 """What encoding takes for a cell, even one that is null."""
 
 
-def held_size(rows: pa.StructArray) -> int:
+def held_size(rows: pa.Array) -> int:
     """Never 0, though rows of nulls have no buffers."""
     return int(rows.nbytes) + len(rows)
 
 
-def slices_of(rows: pa.StructArray) -> Iterator[pa.StructArray]:
+def slices_of(rows: pa.Array) -> Iterator[pa.Array]:
     """The rows in slices of at most 2 MiB, however uneven they are, or of one row."""
     if len(rows) < 2 or (size := held_size(rows)) <= 2 * BLOCK_BYTES:
         yield rows
@@ -101,8 +102,11 @@ class TableEncoder:
             for chunk, mixed in chunks_of(pieces)
             for rows in ([chunk] if mixed else slices_of(chunk))
         )
+        # Joining copies while `pieces` holds the originals, so a large batch joins only tiny runs.
+        is_large = any(piece.size > _LARGE_PIECE_BYTES for piece in pieces)
+        enough = _WORTH_A_CALL // 16 if is_large else _WORTH_A_CALL
         for (mixed, _), alike in groupby(runs, lambda run: (run.mixed, run.rows.type)):
-            for run in alike if mixed else _in_blocks(alike):
+            for run in alike if mixed else _in_blocks(alike, enough):
                 self._held.append(run)
                 self._size += run.size
                 self._rows += len(run.rows)
@@ -186,7 +190,7 @@ class TableEncoder:
         return self._held, []
 
 
-def _in_blocks(runs: Iterable[_Run], enough: int = _WORTH_A_CALL) -> Iterator[_Run]:
+def _in_blocks(runs: Iterable[_Run], enough: int) -> Iterator[_Run]:
     """Joins small runs and cuts large ones, so that each is worth a call and none takes long."""
     small: list[_Run] = []
     size = 0.0

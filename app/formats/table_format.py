@@ -2,15 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from ..config.destination import PoolSettings
 from ..config.output import OutputSettings
-from ..errors import UnfitError
+from ..errors import TooLargeError, UnfitError
 from ..records.arrays import places
 from ..records.arrow_records import ArrowRecords
 from ..records.base import Records
@@ -18,10 +18,11 @@ from ..records.growth import expect
 from ..records.lines import BLOCK_BYTES
 from ..records.nested import conform, retyped, widest_type
 from ..records.rejects import Rejects, record_too_large
+from ..records.remembered import remembered
 from ..records.rows import Rows, check_cells, check_columns
 from ..records.survey import Path
 from .base import LARGE_RECORD_BYTES, Content, Format
-from .layout import QUOTING, Layout, size_bounds
+from .layout import MAX_NAMES_SIZE, QUOTING, VALUE_OVERHEAD, Layout, Names, size_bounds
 from .table_encoder import TableEncoder, held_size, slices_of
 from .table_pieces import AnyPiece, Part, TablePiece
 
@@ -30,7 +31,10 @@ EMPTY_COLUMN = "_empty"
 
 _HELD_PER_COLUMN = 1280
 """Measured: Arrow's objects for one column of one batch, and its entries in the layout."""
+_NAME_COPIES = 8
+"""Measured for long names, which each Arrow type that holds them copies."""
 _ENCODING_COPIES = 3
+_MEASURED_ROWS = 2**16
 
 Block = tuple[pa.StructArray, Sequence[int]]
 """Rows, and their records' numbers."""
@@ -48,6 +52,7 @@ class TableFormat(Format[AnyPiece]):
         self._limit = limit
         self._capacity = capacity
         self._overhead = lru_cache(maxsize=4)(self.overhead)
+        self._names = remembered(lambda kind: Names.of(kind, self.name_key))
         self._keep_whole = isinstance(settings, PoolSettings) and settings.file_per_batch
 
     @abstractmethod
@@ -64,6 +69,10 @@ class TableFormat(Format[AnyPiece]):
     ) -> Content:
         """A whole file. A bare one has no compression inside it, and nothing optional."""
 
+    def name_key(self, name: str) -> str:
+        """Equal for names that a strict reader of the written file cannot tell apart."""
+        return name.lower()
+
     def prepare(self, records: Records, rejects: Rejects) -> list[TablePiece]:
         blocks, inferred = self.blocks(records, rejects)
         if not (blocks := [block for block in blocks if block[1]]):
@@ -71,9 +80,14 @@ class TableFormat(Format[AnyPiece]):
         chunks = _in_same_columns([chunk for chunk, _ in blocks], records.size)
         size = sum(map(held_size, chunks))
         expect(kept=size)
-        chunks = list(map(_compact, chunks))
-        layout = Layout.of(chunks, size, inferred=inferred)
+        chunks = _compact(chunks, size)
+        layout = Layout.of(chunks, size, self._names(chunks[0].type), inferred=inferred)
         check_columns(len(layout.leaves))
+        if layout.names.size > MAX_NAMES_SIZE:
+            raise TooLargeError(
+                f"the batch's column names have more than {MAX_NAMES_SIZE} characters in all; "
+                "send data as values rather than as keys"
+            )
         room = self.room_for_row(layout)
         if room < 0:
             raise UnfitError(
@@ -87,8 +101,8 @@ class TableFormat(Format[AnyPiece]):
                 largest = max(largest, most)
                 chunks[index] = self._that_fit((chunk, numbers), doubtful, rejects)
             layout = replace(layout, largest=largest)
-        held = size + _HELD_PER_COLUMN * (1 + len(layout.leaves))
-        return [TablePiece(chunks, layout, held, bound)]
+        columns = max(_HELD_PER_COLUMN * (1 + len(layout.leaves)), _NAME_COPIES * layout.names.size)
+        return [TablePiece(chunks, layout, size + columns, bound)]
 
     def encoding_memory(self, piece: AnyPiece) -> int:
         """A `largest` below `bound` has been measured row by row."""
@@ -104,7 +118,7 @@ class TableFormat(Format[AnyPiece]):
         if not isinstance(layout, Layout):
             return piece.layout
         both = layout.joined(piece.layout)
-        if both is None or layout.kind == piece.layout.kind:
+        if both is None or layout.kind is piece.layout.kind or layout.kind == piece.layout.kind:
             return both
         row = both.largest + both.listed * len(both.leaves)
         return both if row <= self.room_for_row(both) else None
@@ -130,12 +144,15 @@ class TableFormat(Format[AnyPiece]):
 
     def _largest_rows(self, chunk: pa.StructArray, room: int) -> tuple[int, list[int]]:
         """The most bytes that any row takes, and the rows that may take more than `room`."""
-        largest, doubtful, start = 0, [], 0
-        for rows in slices_of(chunk):
-            sizes = size_bounds(rows, self.quoting)
+        largest, doubtful = 0, []
+        for start in range(0, len(chunk), _MEASURED_ROWS):
+            rows = chunk.slice(start, _MEASURED_ROWS)
+            sizes = pa.repeat(_int64(VALUE_OVERHEAD), len(rows))
+            for column in rows.flatten():  # in slices, as each item of a list takes 8 bytes
+                parts = [size_bounds(part, self.quoting) for part in slices_of(column)]
+                sizes = pc.add(sizes, pa.concat_arrays(parts))
             largest = max(largest, pc.max(sizes).as_py())
             doubtful += [start + index for index in places(pc.greater(sizes, _int64(room)))]
-            start += len(rows)
         return largest, doubtful
 
     def _that_fit(self, block: Block, doubtful: list[int], rejects: Rejects) -> pa.StructArray:
@@ -173,10 +190,12 @@ def _in_same_columns(chunks: list[pa.StructArray], size: int) -> list[pa.StructA
     return [conform(chunk, kind) for chunk in chunks]
 
 
-def _compact(chunk: pa.StructArray) -> pa.StructArray:
-    """Copies a small slice of a large table, as it would keep all of that table in memory."""
-    whole = chunk.get_total_buffer_size()
-    return pa.concat_arrays([chunk]) if whole > max(2 * chunk.nbytes, BLOCK_BYTES // 16) else chunk
+def _compact(chunks: list[pa.StructArray], size: int) -> list[pa.StructArray]:
+    """Copies a small part of a large table, as it would keep all of that table in memory."""
+    whole = pa.chunked_array(chunks).get_total_buffer_size()
+    if whole <= max(2 * size, BLOCK_BYTES // 16):
+        return chunks
+    return [pa.concat_arrays([chunk]) for chunk in chunks]
 
 
 def _int64(number: int) -> pa.Scalar:

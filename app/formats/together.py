@@ -75,7 +75,7 @@ def share_table(groups: Mapping[K, Records], table: TableFormat, prepare: Prepar
     if whole.layout.cells > len(data):  # no batch should pay for the columns of an unrelated one
         return {}
     if (
-        whole.layout.case_clashes
+        whole.layout.names.clashes
         or whole.bound > table.room_for_row(whole.layout) // MIXED_FRACTION
     ):
         return {}

@@ -25,11 +25,11 @@ def avro_name(name: str) -> str:
 
 
 def avro_names(names: list[str]) -> list[str]:
-    """For the fields of one record. Where names would collide, all but a legal one are escaped."""
+    """For the fields of one record. Of names that collide in any case, illegal ones are escaped."""
     usual = {name: avro_name(name) for name in names}
-    counts, taken = Counter(usual.values()), set(usual.values())
+    counts, taken = Counter(map(str.lower, usual.values())), set(usual.values())
     for name in sorted(names):
-        if usual[name] != name and counts[usual[name]] > 1:
+        if usual[name] != name and counts[usual[name].lower()] > 1:
             escaped = _escaped(name)
             while escaped in taken:  # only if another field is spelled like an escape
                 escaped += "_"

@@ -26,12 +26,10 @@ class Survey:
     depth: int
     has_empty_object: bool
     has_timestamp: bool
-    spellings: dict[Path, tuple[str, ...]]
-    """For each field's path with its last name in lower case, the names that it stands for."""
-    case_clashes: frozenset[Path]
-    """The keys of `spellings` that have several names."""
     widest: int
     """The width of the widest fixed-size binary column, whose nulls take that many bytes each."""
+    names: list[Path]
+    """The path of each field, nested or not."""
 
     def count_listed(self, rows: pa.StructArray) -> int:
         return sum(len(values_at(rows, path)) for path in self.listed)
@@ -51,11 +49,6 @@ def values_at(rows: pa.Array, path: Path) -> pa.Array:
 def survey(kind: pa.StructType) -> Survey:
     nodes = list(_nodes(kind, (), ()))
     leaves = {path: node for path, node, _ in nodes if path and not node.num_fields}
-    spellings: dict[Path, tuple[str, ...]] = {}
-    for path, _, _ in nodes[1:]:
-        if (name := path[-1]) is not None:
-            key = path if name == name.lower() else (*path[:-1], name.lower())
-            spellings[key] = tuple(sorted((*spellings.get(key, ()), name)))
     return Survey(
         kind,
         frozenset(leaves),
@@ -66,9 +59,8 @@ def survey(kind: pa.StructType) -> Survey:
         max(map(len, leaves), default=1) - 1,
         any(map(pa.types.is_struct, leaves.values())),
         any(map(pa.types.is_timestamp, leaves.values())),
-        spellings,
-        frozenset(key for key, names in spellings.items() if len(names) > 1),
         max((v.byte_width for v in leaves.values() if pa.types.is_fixed_size_binary(v)), default=0),
+        [path for path, _, _ in nodes if path and path[-1] is not None],
     )
 
 

@@ -131,16 +131,26 @@ CLASHES = {
     "in a list": ({"users": [{"ÄGE": 1}]}, {"users": [{"äge": 2}]}),
     "objects": ({"User": {"a": 1}}, {"user": {"b": 2}}),
 }
+CLASHES_AS_WRITTEN = {
+    "renamed": ({"a-b": 1}, {"a_b": 2}),
+    "renamed, in case": ({"user-Id": 1}, {"user_id": 2}),
+    "escaped": ({"=a": 1}, {"'=a": 2}),
+}
 
 
 @all_routes
 @pytest.mark.parametrize(
     ("kind", "clash"),
-    [("csv", "top level"), *((kind, clash) for kind in ("parquet", "avro") for clash in CLASHES)],
+    [
+        *((kind, clash) for kind in ("parquet", "avro") for clash in CLASHES),
+        *[("csv", "top level"), ("csv", "escaped")],
+        *[("avro", "renamed"), ("avro", "renamed, in case")],
+    ],
 )
 @on_virtual_time
-async def test_names_that_differ_only_in_case_do_not_share_a_file(kind, clash, count):
-    posts = [batch(str(n), count, **CLASHES[clash][n % 2]) for n in range(4)]
+async def test_names_that_a_reader_takes_for_one_do_not_share_a_file(kind, clash, count):
+    fields = (CLASHES | CLASHES_AS_WRITTEN)[clash]
+    posts = [batch(str(n), count, **fields[n % 2]) for n in range(4)]
     async with World(format=kind, compression="gzip") as world:
         await asyncio.gather(*(world.start(post, wait=None) for post in posts))
         found = [{record["id"][0] for record in file} for file in files_of(world, kind)]

@@ -1,5 +1,6 @@
 """Small requests that grow large stay within `bufferBytes` and a bounded working memory."""
 
+import asyncio
 import base64
 import json
 import random
@@ -49,6 +50,10 @@ def own_columns():
     return [request(b'{"id":%d,"metric_%d":1}' % (n, n)) for n in range(1200)]
 
 
+def own_long_names():
+    return [request(b'{"N%d%b":1}' % (n, b"n" * 200_000)) for n in range(50)]
+
+
 DECIMALS = [{"name": f"c{n}", "type": "decimal(20,2)"} for n in range(300)]
 REPEATED = pa.repeat("x" * 1000, 40_000)
 
@@ -61,6 +66,12 @@ CASES = {
         {"format": "csv"},
         lambda: [arrow({"a": [[{"n" * 4000: True}] * 50_000]})] * 4,
         422,
+    ),
+    "a long name for each caller": ({"format": "parquet"}, own_long_names, 200),
+    "a long name above many columns": (
+        {"format": "parquet"},
+        lambda: [request(ndjson([{"n" * 300_000: wide(1900)}]))] * 4,
+        413,
     ),
     "blank lines": ({}, lambda: [request(b"\n" * 20 * MIB, Content_Type="text/plain")] * 3, 413),
     "long lists in many rows": ({"format": "avro"}, lambda: [lists(6000, 2000)], 200),
@@ -138,6 +149,32 @@ def test_one_value_of_60_mib_stays_under_the_cap(capped, openssh, kind):
     if kind == "parquet":
         file = (openssh.directory / answer["files"][0]["path"]).read_bytes()
         assert query(file, "select length(a) n from read_parquet($file)") == [{"n": len(value)}]
+
+
+@pytest.mark.timeout(400)
+def test_large_csv_bodies_of_empty_cells_are_held_once_and_then_freed(capped):
+    body = ",".join(wide(50, "c")).encode() + b"\n" + (b"1" + b"," * 49 + b"\n") * 900_000
+    service, _, _, cap = capped(256 * MIB, format="csv")
+    with cap:
+        for _ in range(2):
+            service.post(body, content_type="text/csv").raise_for_status()
+
+
+@on_virtual_time
+async def test_the_buffer_counts_the_receipts_of_callers_that_hung_up():
+    async with World(holdSecs=60) as world:
+        for n in range(100):
+            await world.post([{"n": n}], wait=None, hang_up_after=0.1)
+        assert world.metric("buffer_bytes") > 100 * 2048
+        world.destination.flush()
+        await asyncio.sleep(10)
+
+
+@on_virtual_time
+async def test_a_file_takes_no_more_than_1_mib_of_column_names():
+    async with World(format="parquet") as world:
+        posts = [world.start([{str(n) * 400_000: 1}], wait=None) for n in range(4)]
+        assert len({path for reply in await asyncio.gather(*posts) for path in reply.paths()}) == 2
 
 
 @on_virtual_time

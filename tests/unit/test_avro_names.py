@@ -43,6 +43,11 @@ def test_names_that_collide_in_one_batch_are_escaped():
     assert docs == ["a-b", None, "a b", None, None]
 
 
+def test_renaming_makes_no_names_that_differ_only_in_case():
+    file = write_file("avro", [{"user-Id": 1, "user_id": 2}])
+    assert read_avro(file) == [{"user_u002DId": 1, "user_id": 2}]
+
+
 @pytest.mark.parametrize("other", ["a_b", "a b", "A_B"])
 def test_another_batch_never_changes_a_name(other):
     first, second = [{"in": [{"a-b": 1}]}], [{"in": [{other: 2}]}]
