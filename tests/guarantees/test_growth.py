@@ -50,10 +50,6 @@ def own_columns():
     return [request(b'{"id":%d,"metric_%d":1}' % (n, n)) for n in range(1200)]
 
 
-def own_long_names():
-    return [request(b'{"N%d%b":1}' % (n, b"n" * 200_000)) for n in range(50)]
-
-
 DECIMALS = [{"name": f"c{n}", "type": "decimal(20,2)"} for n in range(300)]
 REPEATED = pa.repeat("x" * 1000, 40_000)
 
@@ -67,7 +63,6 @@ CASES = {
         lambda: [arrow({"a": [[{"n" * 4000: True}] * 50_000]})] * 4,
         422,
     ),
-    "a long name for each caller": ({"format": "parquet"}, own_long_names, 200),
     "a long name above many columns": (
         {"format": "parquet"},
         lambda: [request(ndjson([{"n" * 300_000: wide(1900)}]))] * 4,
@@ -171,9 +166,11 @@ async def test_the_buffer_counts_the_receipts_of_callers_that_hung_up():
 
 
 @on_virtual_time
-async def test_a_file_takes_no_more_than_1_mib_of_column_names():
+async def test_long_column_names_are_counted_and_a_file_takes_1_mib_of_them():
     async with World(format="parquet") as world:
         posts = [world.start([{str(n) * 400_000: 1}], wait=None) for n in range(4)]
+        await asyncio.sleep(1)
+        assert world.metric("buffer_bytes") > 4 * 8 * 400_000
         assert len({path for reply in await asyncio.gather(*posts) for path in reply.paths()}) == 2
 
 
