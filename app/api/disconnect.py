@@ -33,6 +33,7 @@ class DisconnectWatcher:
 
     def close(self) -> None:
         self._task.cancel()
+        del self._task  # its traceback refers to this object, which would make a cycle
 
     async def _watch(self, receive: Receive) -> None:
         await receive()
