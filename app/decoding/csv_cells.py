@@ -15,7 +15,7 @@ from ..records.rejects import Rejects
 from .csv_dialect import Dialect
 from .csv_grammar import Row, grammar_for
 from .csv_header import TITLE_HINT, utf8_remedy
-from .csv_suspects import RepeatedHeader, check_quotes, may_join_rows
+from .csv_row_checks import RepeatedHeader, check_quotes, may_join_rows
 
 _AS_TEXT = csv.ConvertOptions(
     default_column_type=pa.string(),

@@ -16,7 +16,7 @@ from .csv_cells import CellReader
 from .csv_delimiter import check_separator
 from .csv_dialect import Dialect
 from .csv_grammar import LINE_END, Row, count_lines, grammar_for
-from .csv_suspects import check_quotes
+from .csv_row_checks import check_quotes
 from .text_input import TextWindow, codec_name
 
 MAX_ROW_BYTES = 16 * 2**20

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from ..config.source import AnySource
 from .checkpoints import Checkpoints
 from .control_file import is_control_file
-from .cures import cures_of
 from .database import Database
 from .discovery import File, Listing
 from .failing_files import FailingFiles
@@ -19,6 +18,7 @@ from .marks import Marks
 from .moves import Moves
 from .reader import Reader
 from .runs import Run, Troubles
+from .settings_digest import settings_digest
 from .site import list_files, store_for
 from .stillness import Stillness
 from .tidying import Tidier
@@ -43,8 +43,8 @@ class Engine:
         self.settings = settings
         self._store = store_for(settings)
         self._reader = Reader(settings, self._store, database.spool)
-        cures = cures_of(settings, [outlet.settings for outlet in outlets.values()])
-        self.marks = Marks(database, settings.id, cures, self._reader.grows)
+        digest = settings_digest(settings, [outlet.settings for outlet in outlets.values()])
+        self.marks = Marks(database, settings.id, digest, self._reader.grows)
         if settings.mode != "tail":
             self.marks.reopen_tails()
         sinks = [outlet.sink for outlet in outlets.values()]

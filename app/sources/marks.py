@@ -8,9 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ..decoding.csv_reader import Position
-from .cures import Cures
 from .database import Database
 from .discovery import File, Listing, Version
+from .settings_digest import SettingsDigest
 
 State = Literal["partial", "read", "failed", "skipped"]
 
@@ -68,11 +68,11 @@ _decode = msgspec.json.Decoder(Mark).decode
 
 class Marks:
     def __init__(
-        self, database: Database, source: str, cures: Cures, grows: Callable[[File], bool]
+        self, database: Database, source: str, digest: SettingsDigest, grows: Callable[[File], bool]
     ) -> None:
         self._database = database
         self._source = source
-        self._settings = ":".join(cures)
+        self._settings = ":".join(digest)
         rows = database.read("SELECT path, mark FROM marks WHERE source = ?", source)
         self._marks = {path.decode(errors=_ANY): _decode(mark) for path, mark in rows}
         earlier = database.read("SELECT settings FROM sources WHERE source = ?", source)
@@ -80,8 +80,8 @@ class Marks:
         """Whether the source has never been listed."""
         if earlier and earlier[0][0] != self._settings:
             # The first release stored one digest of all settings, which tells nothing now.
-            if len(parts := earlier[0][0].split(":")) == len(cures):
-                self._retry_failed(Cures(*parts), cures, grows)
+            if len(parts := earlier[0][0].split(":")) == len(digest):
+                self._retry_failed(SettingsDigest(*parts), digest, grows)
             self.note_start()
 
     def get(self, path: str) -> Mark | None:
@@ -124,7 +124,9 @@ class Marks:
         self.is_new = False
         self._database.write("REPLACE INTO sources VALUES (?, ?)", self._source, self._settings)
 
-    def _retry_failed(self, old: Cures, new: Cures, grows: Callable[[File], bool]) -> None:
+    def _retry_failed(
+        self, old: SettingsDigest, new: SettingsDigest, grows: Callable[[File], bool]
+    ) -> None:
         is_only_an_upgrade = old._replace(release=new.release) == new
         for path, mark in list(self.items()):
             # A failure has no time if a retry may repeat records: it was unconfirmed, or the

@@ -21,7 +21,9 @@ _OF_DESTINATION = {
 }
 
 
-class Cures(NamedTuple):
+class SettingsDigest(NamedTuple):
+    """Stored with a source's state. When it differs at a start, failed files are tried again."""
+
     parsing: str
     """How bytes become records. After a change, a position in the file means nothing."""
     checks: str
@@ -29,7 +31,9 @@ class Cures(NamedTuple):
     release: str = __version__
 
 
-def cures_of(source: SourceSettings, destinations: Iterable[AnyDestination]) -> Cures:
+def settings_digest(
+    source: SourceSettings, destinations: Iterable[AnyDestination]
+) -> SettingsDigest:
     parsing = [_given(source, _PARSING)]
     checks: list[Any] = [_given(source, _OF_SOURCE)]
     checks += [_given(destination, _OF_DESTINATION) for destination in destinations]
@@ -39,7 +43,7 @@ def cures_of(source: SourceSettings, destinations: Iterable[AnyDestination]) -> 
         checks.append(_given(source.control_files, {"api_key", "tables"}))
     if source.header is False:  # the declared columns name the cells
         parsing += [[c.name for c in rules.columns or ()] for rules in (source, *tables)]
-    return Cures(_digest(parsing), _digest(checks))
+    return SettingsDigest(_digest(parsing), _digest(checks))
 
 
 def _given(settings: Settings, names: set[str]) -> Any:
