@@ -11,7 +11,7 @@ from .csv_grammar import has_words_above_numbers
 QUOTED = re.compile(rb'"[^"]*+"')
 
 _SAMPLE_LINES = 6
-_MAX_TITLE_LINES = 5
+MAX_TITLE_LINES = 5
 _SAMPLE_BYTES = 2**18
 _USUAL = ",;\t|"
 _CONTROLS = "".join(map(chr, [*range(0x01, 0x09), *range(0x0E, 0x1A), *range(0x1C, 0x20)]))
@@ -31,7 +31,7 @@ def check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> No
         return
     top = top[:_SAMPLE_BYTES]
     bare = QUOTED.sub(b"x", top) if dialect.quoted else top
-    lines = list(filter(None, bare.splitlines()))[: _MAX_TITLE_LINES + _SAMPLE_LINES]
+    lines = list(filter(None, bare.splitlines()))[: MAX_TITLE_LINES + _SAMPLE_LINES]
     first, *below = (line.decode(errors="replace") for line in lines or [b""])
     others = below[: _SAMPLE_LINES - 1]
     own = first.count(dialect.delimiter)
@@ -40,7 +40,7 @@ def check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> No
     if not own and dialect.header and _splits_at_spaces(first, others):
         raise _wrong_separator(" ", dialect)
     may_be_title = not own and len(others) > 1 and not (dialect.quoted and top.startswith(b'"'))
-    marks = set(_CANDIDATE.findall(first + "".join(below[:_MAX_TITLE_LINES])))
+    marks = set(_CANDIDATE.findall(first + "".join(below[:MAX_TITLE_LINES])))
     if own and not dialect.header and (dialect.delimiter != "," or len(declared) == own + 1):
         marks.intersection_update(_USUAL)  # the settings fit, so the `^` of `DOE^JOHN` is text
     # The usual ones come first, and 0x1e last, as it is meant to separate rows.

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..errors import MalformedError, TooLargeError
 from ..records.rows import check_columns
-from .csv_delimiter import QUOTED
+from .csv_delimiter import MAX_TITLE_LINES, QUOTED
 from .csv_dialect import Dialect
 from .csv_grammar import NUMBER, Row, grammar_for, has_words_above_numbers
 
@@ -16,7 +16,6 @@ MAX_NAME_BYTES = 4096
 TITLE_HINT = "if a title stands above the header, give the number of its lines as skipLines"
 """Names no number, for where the row below could be a record, which skipping would lose."""
 
-_MAX_TITLE_ROWS = 5
 _OTHER_FORMAT = re.compile(
     rb'(?P<JSON>\s*+(?:\[\s*+)?\{\s*+"[^"]*+"\s*+:)|(?P<XML>\s*+<\?xml )'
     rb"|(?P<HTML>(?i:\s*+<(?:!doctype html|html[ >])))"
@@ -135,7 +134,7 @@ def _check_title(
     is_header = _is_header(table[start], table[start + 1 :], declared)
     may_be_header = start == 1 or width == 1 or not any(map(NUMBER.fullmatch, table[start]))
     is_table = count > 2 or (len(names) == 1 and count >= min(2, len(table) - 1))
-    if not (is_header or (is_table and may_be_header and start <= _MAX_TITLE_ROWS)):
+    if not (is_header or (is_table and may_be_header and start <= MAX_TITLE_LINES)):
         return
     if not is_header and len(table[start]) == len(names):
         return  # `CellReader` names the blank header cell
@@ -162,7 +161,7 @@ def _is_title(rows: Sequence[Row], above: list[Cells], header: Cells) -> bool:
     """Whether the rows above a header are plainly no table. `rows` are those and the header."""
     if len(above) == 1:
         return True
-    if len(above) > _MAX_TITLE_ROWS or any(NUMBER.fullmatch(cells[0]) for cells in above):
+    if len(above) > MAX_TITLE_LINES or any(NUMBER.fullmatch(cells[0]) for cells in above):
         return False
     is_set_apart = rows[-1].line > rows[-2].line + 1 and not set(above[0]) & set(header) - {b""}
     return is_set_apart or not any(any(cells[1:]) for cells in above)

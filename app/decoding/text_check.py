@@ -55,7 +55,7 @@ _BOMS = {
     name: "\ufeff".encode(name)
     for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 }
-_WIDE = ("utf-16", "utf-32")
+WIDE_CHARSETS = ("utf-16", "utf-32")
 _WESTERN = ("cp1252", "iso8859-1", "iso8859-15", "cp1250", "iso8859-2")
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 _BINARY_CONTROLS = 8
@@ -80,7 +80,7 @@ def check_text(start: bytes, charset: str | None, origin: Origin, *, growing: bo
         if not marked.startswith(stated):
             actual = marked.removesuffix("-le").removesuffix("-be")
             raise _wrong_charset(f"is {actual.upper()}", actual, stated, origin)
-    elif stated.startswith(_WIDE):
+    elif stated.startswith(WIDE_CHARSETS):
         _check_wide(start, stated, origin)
     elif wide := _wide_charset(start):
         raise _wrong_charset(f"looks like {wide[:6].upper()}", wide, stated, origin)
@@ -92,7 +92,7 @@ def check_text(start: bytes, charset: str | None, origin: Origin, *, growing: bo
 
 def check_not_utf8(data: bytes, charset: str, origin: Origin) -> None:
     """Refuses UTF-8 under a charset such as windows-1252, which would turn each `é` into `Ã©`."""
-    if charset.startswith(_WIDE):
+    if charset.startswith(WIDE_CHARSETS):
         return
     text = _RARE.sub("", codecs.getincrementaldecoder("utf-8")("replace").decode(data))
     invalid = text.count("\ufffd")

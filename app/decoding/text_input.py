@@ -8,7 +8,7 @@ from itertools import chain
 from ..errors import MalformedError, UnsupportedError
 from ..records.lines import BLOCK_BYTES
 from .hints import Origin, setting_hint
-from .text_check import SAMPLE_BYTES, check_not_utf8, check_text
+from .text_check import SAMPLE_BYTES, WIDE_CHARSETS, check_not_utf8, check_text
 
 # Python codecs that are not charsets; some take quadratic time.
 _NOT_CHARSETS = {"idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined"}
@@ -58,7 +58,7 @@ def _checked(
     top = first_block(chunks, SAMPLE_BYTES)
     if not charset and top.startswith(_JSON_STARTS):  # most requests; no other format starts so
         return top, chunks
-    is_wide = charset and charset.startswith(("utf-16", "utf-32"))
+    is_wide = charset and charset.startswith(WIDE_CHARSETS)
     if growing and is_wide and len(top) < SAMPLE_BYTES and b"\n" not in top and top.count(0) < 2:
         return b"", iter(())  # too little has been written to judge it
     check_text(top, charset, origin, growing=growing)
