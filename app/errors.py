@@ -16,7 +16,7 @@ class ConfigError(SftpostError):
         self.faults: Sequence[str] = faults
 
 
-class RefusedError(SftpostError):
+class ClientError(SftpostError):
     """The caller's fault: sending the same again would fail again."""
 
     def __init__(self, reason: str, *, record: int | None = None, field: str | None = None) -> None:
@@ -31,64 +31,64 @@ class RefusedError(SftpostError):
             place.append(f"field {self.field!r}")
         return f"{', '.join(place)}: {self.reason}" if place else self.reason
 
-    def copy(self) -> "RefusedError":
+    def copy(self) -> "ClientError":
         """The same refusal without a traceback or a context, which would keep a body alive."""
         return type(self)(self.reason, record=self.record, field=self.field)
 
 
-class MalformedError(RefusedError):
+class MalformedError(ClientError):
     """The input is not what it claims to be."""
 
 
-class UnfitError(RefusedError):
+class InvalidRecordError(ClientError):
     """A well-formed record, prefix or name that the destination cannot take."""
 
 
-class TooLargeError(RefusedError):
+class TooLargeError(ClientError):
     """The input is past a stated limit."""
 
 
-class LengthRequiredError(RefusedError):
+class LengthRequiredError(ClientError):
     """The request does not say where its body ends."""
 
 
-class TooSlowError(RefusedError):
+class TooSlowError(ClientError):
     """The body stopped arriving, or only trickles."""
 
 
-class UnsupportedError(RefusedError):
+class UnsupportedError(ClientError):
     """A media type, charset or content encoding that sftpost does not read."""
 
 
-class NameTakenError(RefusedError):
+class NameTakenError(ClientError):
     """A file with the caller's chosen name exists."""
 
 
-class UnauthorizedError(RefusedError):
+class UnauthorizedError(ClientError):
     """No known token was shown."""
 
 
-class ForbiddenError(RefusedError):
+class ForbiddenError(ClientError):
     """The token or origin may not do this."""
 
 
-class NotFoundError(RefusedError):
+class NotFoundError(ClientError):
     """No such destination or source."""
 
 
-class TryLaterError(SftpostError):
+class RetryableError(SftpostError):
     """Not the caller's fault: the same batch may succeed later."""
 
     retry_after = 5
 
 
-class NoRoomError(TryLaterError):
+class BufferFullError(RetryableError):
     """The destination's buffer is full."""
 
     retry_after = 1
 
 
-class ShuttingDownError(TryLaterError):
+class ShuttingDownError(RetryableError):
     """The process is stopping."""
 
     retry_after = 1
@@ -108,29 +108,40 @@ class Cause(StrEnum):
     """With `ifUnconfirmed: fail`, a file may have landed. Nothing may send its records again."""
 
 
-class RemoteError(TryLaterError):
-    """The server, or the way to it, failed. A permanent failure waits for a person."""
+class RemoteError(RetryableError):
+    """A call to a server failed. Raise one of the two subclasses, which say what is known."""
 
     def __init__(self, message: str, cause: Cause, *, permanent: bool = False) -> None:
         super().__init__(message)
         self.cause = cause
         self.permanent = permanent
+        """Whether a retry would fail too, until someone changes the server or the settings."""
         self.path: str | None = None
         """The file that could not land."""
         if permanent:
             self.retry_after = 30
 
-    @property
-    def unanswered(self) -> bool:
-        """Whether the server may have acted without our hearing of it."""
-        return self.cause in (Cause.CONNECTION, Cause.STALL)
-
     def copy(self) -> "RemoteError":
-        """The same failure without a traceback, which would keep a file's bytes alive."""
-        return RemoteError(str(self), self.cause, permanent=self.permanent)
+        """The same error without a traceback, which would keep a file's bytes in memory."""
+        return remote_error(str(self), self.cause, permanent=self.permanent)
 
-    def advising(self, remedy: str, *, permanent: bool = False) -> "RemoteError":
-        return RemoteError(f"{self}. {remedy}", self.cause, permanent=permanent or self.permanent)
+    def with_hint(self, hint: str, *, permanent: bool = False) -> "RemoteError":
+        """The same error, followed by a sentence that tells the operator what to do."""
+        return remote_error(f"{self}. {hint}", self.cause, permanent=permanent or self.permanent)
+
+
+class ServerRefusalError(RemoteError):
+    """The call is known to have failed: the server refused it, or we refused the server."""
+
+
+class ConnectionLostError(RemoteError):
+    """No response came (`Cause.CONNECTION` or `Cause.STALL`), so the call may have taken effect."""
+
+
+def remote_error(message: str, cause: Cause, *, permanent: bool = False) -> RemoteError:
+    """An error of the subclass that `cause` belongs to."""
+    cls = ConnectionLostError if cause in (Cause.CONNECTION, Cause.STALL) else ServerRefusalError
+    return cls(message, cause, permanent=permanent)
 
 
 def is_unconfirmed(error: BaseException | None) -> bool:

@@ -40,7 +40,7 @@ _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _BYTES = tuple(4**power for power in range(5, 17))
 
 
-class Reason(StrEnum):
+class RotationReason(StrEnum):
     """Why a file was finished."""
 
     SIZE = "size"
@@ -99,7 +99,9 @@ class DestinationMetrics:
         self.records_rejected = one(Counter, "records_rejected", "Left out under maxErrorCount")
         self.records_landed = one(Counter, "records_landed", "Records in files that landed")
         self.bytes_landed = one(Counter, "bytes_landed", "Bytes of files that landed, as stored")
-        self.files_landed = each(Counter, "files_landed", "Files that landed", "reason", Reason)
+        self.files_landed = each(
+            Counter, "files_landed", "Files that landed", "reason", RotationReason
+        )
         self.possible_duplicates = one(
             Counter,
             "possible_duplicate_records",

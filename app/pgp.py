@@ -19,8 +19,8 @@ from typing import Any, TypeVar
 import pysequoia
 from pysequoia.packet import Packet, PacketPile, SignatureType, Tag
 
-from .child import Worker, output_of
 from .errors import SftpostError
+from .subprocess_job import Worker, output_of
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import msgspec
 
-from .errors import RefusedError, RemoteError, SftpostError
+from .errors import ClientError, RemoteError, SftpostError
 from .records.base import Batch
 
 
@@ -27,7 +27,7 @@ class Outcome:
     """The files that landed and stay, even if the batch failed."""
     unconfirmed: Sequence[FileShare] = ()
     """Files of a failed batch that may or may not be on the server."""
-    rejected: Sequence[RefusedError] = ()
+    rejected: Sequence[ClientError] = ()
 
     @property
     def records(self) -> int:
@@ -38,7 +38,7 @@ class Outcome:
 class Series:
     """Batches that must arrive without a gap, such as those of one source file."""
 
-    error: RefusedError | RemoteError | None = None
+    error: ClientError | RemoteError | None = None
     """Set by an `http` destination when a request fails. It sends none of the series after that."""
 
 

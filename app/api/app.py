@@ -12,20 +12,20 @@ from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.types import ASGIApp
 
 from .. import __version__
-from ..runtime import Runtime
+from ..runtime.lifecycle import Runtime
 from . import routes, sources
-from .front import Front
+from .middleware import RequestMiddleware
 from .openapi import complete
-from .problems import PROBLEM_JSON, problem
+from .responses import PROBLEM_JSON, problem
 
 
 def create_app(runtime: Runtime) -> ASGIApp:
     api = _api()
     api.state.runtime = runtime
-    # Starlette's own stack would answer an error with a 500 before `Front` could see it.
+    # Starlette's own stack would answer an error with a 500 before our middleware sees it.
     handlers: dict[Any, Any] = {HTTPException: _as_problem, RequestValidationError: _as_problem}
     api.middleware_stack = ExceptionMiddleware(AsyncExitStackMiddleware(api.router), handlers)
-    return Front(runtime.config, runtime.destinations, api)
+    return RequestMiddleware(runtime.config, runtime.destinations, api)
 
 
 def openapi_document() -> dict[str, Any]:

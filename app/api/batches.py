@@ -10,18 +10,20 @@ import xxhash
 from starlette.types import Receive, Scope
 
 from ..config.root import Token
-from ..decoding import json_body, ndjson, text
-from ..decoding.media import decoder_for
+from ..decoding import text
+from ..decoding.json import body as json_body
+from ..decoding.json import ndjson
 from ..decoding.options import Decoder, Options
-from ..destination.attempts import Attempt
+from ..decoding.registry import decoder_for
 from ..destination.destination import Destination
-from ..destination.preparing import Wishes
-from ..errors import NoRoomError, RefusedError, SftpostError, ShuttingDownError
+from ..destination.idempotency import IdempotencyEntry
+from ..destination.validation import BatchOptions
+from ..errors import BufferFullError, ClientError, SftpostError, ShuttingDownError
 from ..receipts import Outcome, Receipt
 from ..records.base import Batch
-from ..records.json_records import JsonRecords
+from ..records.json.records import JsonRecords
 from ..records.rejects import Rejects
-from .body import Body, HungUpError, read_body, unpack
+from .body import Body, DisconnectedError, read_body, unpack
 from .disconnect import DisconnectWatcher
 from .headers import BatchHeaders
 
@@ -39,7 +41,7 @@ async def post_batch(
     receive: Receive,
     max_body_bytes: int,
 ) -> Outcome:
-    """Returns once the batch has landed or failed. Raises `HungUpError` if the caller leaves."""
+    """Returns once the batch has landed or failed, or raises `DisconnectedError`."""
     is_new = True
     destination.held_requests += 1
     lease = destination.budget.lease()
@@ -58,7 +60,7 @@ async def post_batch(
                 # the same queue, and each would land. It got no 200, so it still has the batch.
                 await client.catch_up()
                 if client.disconnected:
-                    raise HungUpError
+                    raise DisconnectedError
             attempt, is_new = _begin(destination, token, request, body)
             client.on_disconnect(partial(destination.attempts.hung_up, attempt))
             if is_new:
@@ -84,13 +86,13 @@ def _admit(destination: Destination) -> None:
     if destination.draining:
         raise ShuttingDownError("sftpost is shutting down; retry")
     if destination.held_requests > MAX_HELD_REQUESTS:
-        raise NoRoomError(f"{MAX_HELD_REQUESTS} requests are waiting already; retry")
+        raise BufferFullError(f"{MAX_HELD_REQUESTS} requests are waiting already; retry")
 
 
-def _wishes(destination: Destination, token: Token | None, request: BatchHeaders) -> Wishes:
+def _wishes(destination: Destination, token: Token | None, request: BatchHeaders) -> BatchOptions:
     """Refuses a bad name or prefix, before the body is read."""
     tenant = token.prefix if token else ""
-    wishes = Wishes(destination.hold_for(request.wait), tenant, request.file_name)
+    wishes = BatchOptions(destination.hold_for(request.wait), tenant, request.file_name)
     if request.file_name is not None:
         destination.preparer.check_file_name(request.file_name)
     if request.prefix is not None:
@@ -100,7 +102,7 @@ def _wishes(destination: Destination, token: Token | None, request: BatchHeaders
 
 def _begin(
     destination: Destination, token: Token | None, request: BatchHeaders, body: Body
-) -> tuple[Attempt, bool]:
+) -> tuple[IdempotencyEntry, bool]:
     caller = token and token.name
     shape = (caller, request.content_type, request.prefix, request.record_type, request.file_name)
     fingerprint = body.digest(xxhash.xxh3_128(ascii(shape).encode(), _SEED))
@@ -133,7 +135,7 @@ def _decode(
 async def _hold(destination: Destination, receipt: Receipt, client: DisconnectWatcher) -> Outcome:
     """Waits for the outcome or a disconnect, which cancels nothing."""
     if client.disconnected:
-        raise HungUpError
+        raise DisconnectedError
     if receipt.outcome and receipt.outcome.error:
         return receipt.outcome
     loop = asyncio.get_running_loop()
@@ -145,7 +147,7 @@ async def _hold(destination: Destination, receipt: Receipt, client: DisconnectWa
     except asyncio.CancelledError:
         if not client.disconnected:
             raise
-        raise HungUpError from None
+        raise DisconnectedError from None
     destination.metrics.hold_seconds.observe(loop.time() - started)
     return outcome.result()
 
@@ -153,6 +155,6 @@ async def _hold(destination: Destination, receipt: Receipt, client: DisconnectWa
 def _label(outcome: Outcome, *, is_new: bool) -> str:
     if outcome.error is None:
         return "landed" if is_new else "replayed"
-    if isinstance(outcome.error, RefusedError):
+    if isinstance(outcome.error, ClientError):
         return "refused"
-    return "no_room" if isinstance(outcome.error, NoRoomError) else "failed"
+    return "no_room" if isinstance(outcome.error, BufferFullError) else "failed"

@@ -11,10 +11,10 @@ import xxhash
 from starlette.types import Message, Receive, Scope
 
 from ..compression.reading import decompress
-from ..config.values import KIB, MIB, show_size
-from ..destination.budget import Lease
 from ..destination.destination import Destination
+from ..destination.memory_budget import Lease
 from ..errors import TooLargeError, TooSlowError
+from ..units import KIB, MIB, show_size
 
 ARRIVED = "sftpost.arrived"
 """Set in a request's scope once its whole body is in memory, which spares it a timer."""
@@ -34,7 +34,7 @@ _SOCKET_BYTES = 2 * READ_BYTES
 _LIKELY_RATIO = 16
 
 
-class HungUpError(Exception):
+class DisconnectedError(Exception):
     """The caller left before its body had arrived."""
 
 
@@ -59,7 +59,7 @@ class Body:
 
 
 @dataclass(slots=True)
-class _Pace:
+class _MinRate:
     """Seconds of patience, which waiting uses up and arriving bytes restore."""
 
     most: float
@@ -92,7 +92,7 @@ async def _read_as_it_comes(
 ) -> Body:
     clock = asyncio.get_running_loop().time
     body = Body()
-    alive, brisk = _Pace(PAUSE_SECS, SLOWEST_RATE), _Pace(_BRISK_PAUSE_SECS, _BRISK_RATE)
+    alive, brisk = _MinRate(PAUSE_SECS, SLOWEST_RATE), _MinRate(_BRISK_PAUSE_SECS, _BRISK_RATE)
     reserving = declared is not None
     while True:
         reserved = lease.size > body.size
@@ -161,7 +161,7 @@ async def _receive_within(receive: Receive, seconds: float) -> Message | None:
 async def _receive(receive: Receive) -> Message:
     message = await receive()
     if message["type"] == "http.disconnect":
-        raise HungUpError
+        raise DisconnectedError
     return message
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
 
-from ..errors import LengthRequiredError, MalformedError, UnfitError, UnsupportedError
+from ..errors import InvalidRecordError, LengthRequiredError, MalformedError, UnsupportedError
 
 ENCODINGS = {
     "gzip": "gzip",
@@ -98,4 +98,4 @@ def _text(header: bytes | None, name: str) -> str | None:
     try:
         return None if header is None else header.decode()
     except UnicodeDecodeError:
-        raise UnfitError(f"{name} is not valid UTF-8") from None
+        raise InvalidRecordError(f"{name} is not valid UTF-8") from None

@@ -4,10 +4,10 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from ..decoding.media import DECODERS
+from ..decoding.registry import DECODERS
 from .headers import ENCODINGS, MAX_KEY_LENGTH
 from .models import Landed, Problem
-from .problems import PROBLEM_JSON
+from .responses import PROBLEM_JSON
 
 _SCHEMAS = "#/components/schemas/"
 _MEANINGS = {

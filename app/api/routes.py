@@ -9,8 +9,8 @@ from prometheus_client import generate_latest
 from ..config.root import Token
 from ..destination.destination import Destination
 from ..errors import ShuttingDownError
-from ..runtime import Runtime
-from .front import find_destination
+from ..runtime.lifecycle import Runtime
+from .middleware import find_destination
 from .models import Destinations, DestinationStatus, Landed, LastError, Probe
 from .openapi import batches_operation, problems
 

@@ -15,10 +15,10 @@ import uvicorn
 
 from .. import logs
 from ..errors import SftpostError
-from ..runtime import Runtime
+from ..runtime.lifecycle import Runtime
+from ..runtime.malloc_trim import Heap
 from .app import create_app
-from .connection import Connection, Http, Intake
-from .memory import Heap
+from .http_protocol import Http, HttpProtocol, SharedReadBuffer
 
 _BACKLOG = 8192
 _TICKS_A_SECOND = 10
@@ -46,7 +46,7 @@ class Server(uvicorn.Server):
         self._runtime = runtime
         config = uvicorn.Config(
             create_app(runtime),
-            http=cast("type[asyncio.Protocol]", partial(Connection, Intake())),
+            http=cast("type[asyncio.Protocol]", partial(HttpProtocol, SharedReadBuffer())),
             ws="none",
             lifespan="off",
             interface="asgi3",

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Path, Query, Response
 
 from ..errors import ForbiddenError, NotFoundError, ShuttingDownError
-from ..sources.history import Summary
+from ..sources.history import StoredRun
 from ..sources.source import Source
 from .models import LastError, Model
 from .openapi import problems
@@ -150,7 +150,7 @@ async def get_run(
     return _run(source, found[0], skip)
 
 
-def _run(source: Source, summary: Summary, skip: int = 0) -> Run:
+def _run(source: Source, summary: StoredRun, skip: int = 0) -> Run:
     details = source.history.details(summary, PAGE, skip)
     lists = {name: list(map(vars, entries)) for name, entries in vars(details).items()}
     return Run.model_validate(asdict(summary) | lists)

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from ..config.root import Config
-from ..destination.probe import probe as probe_destination
+from ..delivery.sftp.check import probe as probe_destination
 from ..errors import SftpostError
-from ..runtime import load_config
+from ..runtime.lifecycle import load_config
 from ..sources.site import probe as probe_source
 from . import options
 

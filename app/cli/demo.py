@@ -18,8 +18,8 @@ from ..api.server import Server, listen
 from ..config.load import parse
 from ..config.root import Config
 from ..errors import ConfigError, SftpostError
-from ..remote.embedded import HOST, EmbeddedServer, embedded_server
-from ..runtime import Runtime
+from ..remote.sftp.demo_server import HOST, EmbeddedServer, embedded_server
+from ..runtime.lifecycle import Runtime
 from . import options
 
 _DEFAULT_PORT = 8080

@@ -6,7 +6,7 @@ import sys
 
 from ..config.ssh import check_host
 from ..errors import ConfigError
-from ..remote.keyscan import scan
+from ..remote.ssh.keyscan import scan
 from . import options
 
 _PATIENCE_SECS = 30

@@ -12,9 +12,9 @@ import uvloop
 from .. import logs
 from ..client.display import Display, display_for
 from ..config.root import Config
-from ..runtime import Runtime, load_config
-from ..sources.feeding import describe
-from ..sources.history import Details, Summary
+from ..runtime.lifecycle import Runtime, load_config
+from ..sources.history import Details, StoredRun
+from ..sources.pipeline import describe
 from ..sources.source import Source
 from . import options
 
@@ -60,7 +60,7 @@ async def _pull(config: Config, *, again: bool) -> int:
     return 0 if run.summary.state == "succeeded" else 1
 
 
-async def _show_progress(work: asyncio.Task[None], source: Source, summary: Summary) -> None:
+async def _show_progress(work: asyncio.Task[None], source: Source, summary: StoredRun) -> None:
     with ExitStack() as stack:
         display, left = None, 0
         while not (await asyncio.wait([work], timeout=_TICK_SECS))[0]:
@@ -72,7 +72,7 @@ async def _show_progress(work: asyncio.Task[None], source: Source, summary: Summ
             left = pending
 
 
-def _explain(summary: Summary, details: Details) -> None:
+def _explain(summary: StoredRun, details: Details) -> None:
     warn = Display().warn
     failures = [f"{file.path}: {file.error}" for file in details.files if file.error]
     failures += [f"{load.control_file}: {load.error}" for load in details.loads if load.error]
@@ -86,7 +86,7 @@ def _explain(summary: Summary, details: Details) -> None:
         warn("stopped; the next pull goes on from here")
 
 
-def _total(name: str, summary: Summary, seconds: float) -> str:
+def _total(name: str, summary: StoredRun, seconds: float) -> str:
     parts = [f"{_count(summary.records, 'record')} from {_count(summary.files_read, 'file')}"]
     for number, noun, fate in (
         (summary.records_rejected, "record", "rejected"),

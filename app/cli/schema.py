@@ -7,8 +7,8 @@ import sys
 import yaml
 
 from ..client.display import Display
-from ..runtime import load_config
-from ..sources.detecting import sample
+from ..runtime.lifecycle import load_config
+from ..sources.infer_schema import sample
 from . import options
 
 

@@ -9,13 +9,13 @@ from typing import TypeVar
 
 from ..client.batch import MIB
 from ..client.display import Display, display_for, printable
-from ..client.inputs import FORMATS, PACKINGS, Input, Reading
+from ..client.http import ServiceClient
+from ..client.inputs import FORMATS, PACKINGS, Input, InputFormat
+from ..client.ranges import Ranges
+from ..client.report import FileProgress, Report
 from ..client.sender import Plan, Sender
-from ..client.service import Service
-from ..client.spans import Spans
-from ..client.tally import Account, Tally
-from ..config.web import check_header_value, check_url
-from ..decoding.csv_dialect import DELIMITERS, check_delimiter, delimiter_name
+from ..config.urls import check_header_value, check_url
+from ..decoding.csv.dialect import DELIMITERS, check_delimiter, delimiter_name
 from ..decoding.text_input import codec_name
 from ..errors import ConfigError, SftpostError
 from . import options
@@ -72,7 +72,7 @@ def _add_reading(add: Callable[..., object]) -> None:
     add("--skip-lines", type=_number(int, 0, 10**6), metavar="N", help="lines above the CSV header")
     add(
         "--only",
-        type=_checked(Spans.parse),
+        type=_checked(Ranges.parse),
         metavar="RANGES",
         help="send only these lines (records of a JSON array), such as 501-900,2001-",
     )
@@ -114,7 +114,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError("--only takes one file, and neither --whole nor --file-name")
     _check_names(arguments.file_name, sources)
     plan = Plan(arguments.batch_size, arguments.parallel, whole, arguments.file_name)
-    tally = Tally([Account(source, arguments.only or Spans()) for source in sources])
+    tally = Report([FileProgress(source, arguments.only or Ranges()) for source in sources])
     sizes = [source.size for source in sources]
     total = None if None in sizes else sum(size or 0 for size in sizes)
     for number in options.stop_signals():
@@ -138,7 +138,7 @@ def _inputs(arguments: argparse.Namespace) -> list[Input]:
         "skiplines": arguments.skip_lines,
     }
     given = {name: str(value) for name, value in csv.items() if value}
-    reading = Reading(arguments.format, arguments.unpack, arguments.charset, given)
+    reading = InputFormat(arguments.format, arguments.unpack, arguments.charset, given)
     return [Input(name, reading) for name in arguments.files]
 
 
@@ -153,7 +153,7 @@ def _check_names(template: str | None, sources: list[Input]) -> None:
         raise ConfigError("--file-name gives several files one name; put {name} in it")
 
 
-def _service(arguments: argparse.Namespace) -> Service:
+def _service(arguments: argparse.Namespace) -> ServiceClient:
     try:
         token = check_header_value(os.environ.get("SFTPOST_TOKEN", "").strip())
     except ValueError as error:
@@ -164,7 +164,7 @@ def _service(arguments: argparse.Namespace) -> Service:
         "X-Destination-Prefix": arguments.prefix,
         "X-Record-Type": arguments.record_type,
     }
-    return Service(
+    return ServiceClient(
         arguments.url,
         arguments.destination,
         {name: value for name, value in headers.items() if value is not None},
@@ -207,7 +207,8 @@ def _delimiter(text: str) -> str:
 def _size(text: str) -> int:
     from pydantic import TypeAdapter, ValidationError  # slow to load
 
-    from ..config.values import GIB, KIB, Size
+    from ..config.types import Size
+    from ..units import GIB, KIB
 
     try:
         size = TypeAdapter(Size).validate_python(text)

@@ -7,10 +7,10 @@ import socket
 import uvloop
 
 from .. import logs
-from ..api.access import check_listening_host
+from ..api.auth import check_listening_host
 from ..api.server import Server, listen
 from ..config.root import Config
-from ..runtime import Runtime, load_config
+from ..runtime.lifecycle import Runtime, load_config
 from . import options
 
 

@@ -17,7 +17,7 @@ BatchSize = Callable[[], int]
 """Asked before each cut, as a 413 lowers it."""
 
 
-class Layout(ABC):
+class InputLayout(ABC):
     """Where one file's records begin and end. Checking them is left to the service."""
 
     content_type: str
@@ -27,7 +27,7 @@ class Layout(ABC):
     """The lines that `body` puts before the data."""
 
     @abstractmethod
-    def batches(self, size: BatchSize) -> Iterator["Batch"]: ...
+    def batches(self, size: BatchSize) -> Iterator["InputBatch"]: ...
 
     @abstractmethod
     def starts(self, data: bytes) -> list[int]:
@@ -42,8 +42,8 @@ class Layout(ABC):
 
 
 @dataclass(eq=False)
-class Batch:
-    layout: Layout
+class InputBatch:
+    layout: InputLayout
     data: bytes
     line: int
     """The line on which the data starts."""
@@ -60,12 +60,12 @@ class Batch:
         gaps = (self.data[start:end] for start, end in pairwise([0, *self.starts]))
         return list(accumulate(map(self.layout.count_lines, gaps), initial=self.line))[1:]
 
-    def split(self, count: int) -> tuple["Batch", "Batch"]:
+    def split(self, count: int) -> tuple["InputBatch", "InputBatch"]:
         """The first `count` records, and the rest."""
         at, line = self.starts[count], self.lines[count]
         return (
-            Batch(self.layout, self.data[:at], self.line, range(self.span.start, line)),
-            Batch(self.layout, self.data[at:], line, range(line, self.span.stop)),
+            InputBatch(self.layout, self.data[:at], self.line, range(self.span.start, line)),
+            InputBatch(self.layout, self.data[at:], line, range(line, self.span.stop)),
         )
 
     def describe(self, record: int | None) -> str:
@@ -79,11 +79,11 @@ class Batch:
 
 
 def cut(
-    layout: Layout,
+    layout: InputLayout,
     text: TextWindow,
     size: BatchSize,
     whole_length: Callable[[bytes, int, bool], int],
-) -> Iterator[Batch]:
+) -> Iterator[InputBatch]:
     """`whole_length(data, line, final)` measures the whole records that `data` starts with."""
     first, line, window = 1, layout.head_lines + 1, 0
     while True:
@@ -94,7 +94,7 @@ def cut(
             text.skip(length)
             data = data[:length]
             end = line + layout.count_lines(data)
-            yield Batch(layout, data, line, range(first, end))
+            yield InputBatch(layout, data, line, range(first, end))
             first, line, window = end, end, 0
         elif window >= LONGEST_RECORD:
             raise too_long(f"{layout.unit} {line}", window)

@@ -6,16 +6,16 @@ from dataclasses import replace
 from email.utils import quote
 from itertools import chain
 
-from ..decoding.csv_cells import CellReader
-from ..decoding.csv_dialect import delimiter_name, from_parameters
-from ..decoding.csv_grammar import Row, count_lines, grammar_for
-from ..decoding.csv_reader import CsvReader, Position
+from ..decoding.csv.dialect import delimiter_name, from_parameters
+from ..decoding.csv.reader import CsvReader, Position
+from ..decoding.csv.to_table import CellReader
+from ..decoding.csv.tokenizer import Row, count_lines, grammar_for
 from ..decoding.text_input import TextWindow
 from ..records.rejects import Rejects
-from .batch import Batch, BatchSize, Layout, cut
+from .batch import BatchSize, InputBatch, InputLayout, cut
 
 
-class CsvRows(Layout):
+class CsvRows(InputLayout):
     def __init__(self, chunks: Iterable[bytes], parameters: Mapping[str, str]) -> None:
         """`parameters` are those of the media type, and name the delimiter."""
         self.content_type = _content_type(parameters)
@@ -25,7 +25,7 @@ class CsvRows(Layout):
         self._head = b""
         self._names: list[str] = []
 
-    def batches(self, size: BatchSize) -> Iterator[Batch]:
+    def batches(self, size: BatchSize) -> Iterator[InputBatch]:
         seen: list[bytes] = []
         reader = CsvReader(self._dialect, Rejects(sys.maxsize))
         if (start := self._first_row(reader, seen)) is None:

@@ -14,7 +14,7 @@ from typing import IO
 
 from ..decoding.text_input import read_text, with_line_feeds
 from ..errors import ConfigError
-from .batch import MIB, Layout
+from .batch import MIB, InputLayout
 from .json_text import json_layout
 from .lines import Document, TextLines
 
@@ -34,7 +34,7 @@ _ENDINGS = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class InputFormat:
     """How to read every file; None leaves it to the file's name."""
 
     format: str | None = None
@@ -45,7 +45,7 @@ class Reading:
 
 
 class Input:
-    def __init__(self, given: str, reading: Reading) -> None:
+    def __init__(self, given: str, reading: InputFormat) -> None:
         """Raises `ConfigError` if it cannot be sent. `-` is standard input."""
         self._path = path = None if given == "-" else Path(given)
         if not (path or sys.stdin):
@@ -70,7 +70,7 @@ class Input:
             raise ConfigError(f"{self.label}: a zip archive cannot be read from a pipe")
 
     @contextmanager
-    def open(self) -> Iterator[tuple[Layout, IO[bytes]]]:
+    def open(self) -> Iterator[tuple[InputLayout, IO[bytes]]]:
         """Also gives the file itself, whose position shows how far the reading is."""
         with (
             io.FileIO(self._path or sys.stdin.fileno(), closefd=bool(self._path)) as file,
@@ -89,7 +89,7 @@ class Input:
 
         return decompress(self._packing, file)
 
-    def _layout(self, chunks: Iterator[bytes]) -> Layout:
+    def _layout(self, chunks: Iterator[bytes]) -> InputLayout:
         if self._format == "bytes":
             return Document(chunks, "application/octet-stream")
         text = read_text(chunks, self._reading.charset, "send")

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from ..decoding.text_input import TextWindow
-from .batch import LONGEST_RECORD, Batch, BatchSize, Layout, cut, too_long
+from .batch import LONGEST_RECORD, BatchSize, InputBatch, InputLayout, cut, too_long
 
 
-class TextLines(Layout):
+class TextLines(InputLayout):
     content_type = "text/plain"
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._text = TextWindow(chunks)
 
-    def batches(self, size: BatchSize) -> Iterator[Batch]:
+    def batches(self, size: BatchSize) -> Iterator[InputBatch]:
         return cut(self, self._text, size, _whole_lines)
 
     def starts(self, data: bytes) -> list[int]:
@@ -37,14 +37,14 @@ def _whole_lines(data: bytes, _: int, final: bool) -> int:
     return len(data) if final else data.rfind(b"\n") + 1
 
 
-class Document(Layout):
+class Document(InputLayout):
     """One JSON object or envelope, or bytes."""
 
     def __init__(self, chunks: Iterable[bytes], content_type: str) -> None:
         self.content_type = content_type
         self._chunks = chunks
 
-    def batches(self, size: BatchSize) -> Iterator[Batch]:
+    def batches(self, size: BatchSize) -> Iterator[InputBatch]:
         limit = max(size(), LONGEST_RECORD)
         held = io.BytesIO()
         for chunk in self._chunks:
@@ -52,7 +52,7 @@ class Document(Layout):
             if held.tell() > limit:
                 raise too_long("the file cannot be cut between records, and", limit)
         if data := held.getvalue():
-            yield Batch(self, data, 1, range(1, self.count_lines(data) + 1))
+            yield InputBatch(self, data, 1, range(1, self.count_lines(data) + 1))
 
     def starts(self, data: bytes) -> list[int]:
         return []

@@ -13,14 +13,14 @@ from itertools import islice
 from typing import IO
 
 from ..errors import SftpostError, TooLargeError
-from ..remote.replies import Reply
-from . import wording
-from .batch import LONGEST_RECORD, Batch, Layout
+from ..remote.http_responses import Reply
+from . import messages
+from .batch import LONGEST_RECORD, InputBatch, InputLayout
 from .display import Display
+from .http import Request, ServiceClient
 from .lines import Document
-from .service import Request, Service
-from .spans import Spans
-from .tally import Account, Tally
+from .ranges import Ranges
+from .report import FileProgress, Report
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Plan:
 
 
 class Sender:
-    def __init__(self, service: Service, plan: Plan, tally: Tally, display: Display) -> None:
+    def __init__(self, service: ServiceClient, plan: Plan, tally: Report, display: Display) -> None:
         self._service = service
         self._plan = plan
         self._tally = tally
@@ -59,17 +59,17 @@ class Sender:
         with self._lock:
             self._over = True
 
-    def _send_file(self, account: Account) -> None:
+    def _send_file(self, account: FileProgress) -> None:
         try:
             with account.source.open() as (layout, file):
                 self._start_batches(account, self._batches(account, layout), file)
         except SftpostError as error:
-            self._fail(f"{account.source.label}: {wording.with_options(str(error))}")
+            self._fail(f"{account.source.label}: {messages.with_options(str(error))}")
         except OSError as error:
             self._fail(f"{account.source.label}: {error.strerror}")
 
-    def _batches(self, account: Account, layout: Layout) -> Iterator[Batch]:
-        if isinstance(layout, Document) and Spans().minus(account.wanted):
+    def _batches(self, account: FileProgress, layout: InputLayout) -> Iterator[InputBatch]:
+        if isinstance(layout, Document) and Ranges().minus(account.wanted):
             raise SftpostError("the file is sent whole, so --only cannot choose lines of it")
         account.unit, end = layout.unit, 1
         batches = layout.batches(lambda: self._size)
@@ -86,7 +86,9 @@ class Sender:
             yield from account.wanted.select(batch)
         account.end = end
 
-    def _start_batches(self, account: Account, batches: Iterator[Batch], file: IO[bytes]) -> None:
+    def _start_batches(
+        self, account: FileProgress, batches: Iterator[InputBatch], file: IO[bytes]
+    ) -> None:
         first, counted = None, 0
         for batch in batches:
             if first:
@@ -102,7 +104,7 @@ class Sender:
             thread.start()
             first = first or thread
 
-    def _work(self, account: Account, batch: Batch, bytes_read: int) -> None:
+    def _work(self, account: FileProgress, batch: InputBatch, bytes_read: int) -> None:
         try:
             self._deliver(account, batch)
             if len(batch.data) > self._fits:  # so it was halved
@@ -117,7 +119,7 @@ class Sender:
         finally:
             self._slots.release()
 
-    def _deliver(self, account: Account, batch: Batch) -> None:
+    def _deliver(self, account: FileProgress, batch: InputBatch) -> None:
         reply = self._post(account, batch)
         if reply.acknowledges and reply.verdict.records is not None:
             self._landed(account, batch, reply)
@@ -125,7 +127,7 @@ class Sender:
         sent = account.open[batch.span]
         stays_whole = self._plan.whole or sent.in_doubt or sent.repeated
         if reply.status != 413 or stays_whole or len(batch.starts) < 2:
-            raise SftpostError(wording.refusal(account.source.label, batch, reply))
+            raise SftpostError(messages.refusal(account.source.label, batch, reply))
         with self._lock:
             if not self._over:
                 del account.open[batch.span]
@@ -133,7 +135,7 @@ class Sender:
             if not self._tally.faults:
                 self._deliver(account, half)
 
-    def _post(self, account: Account, batch: Batch) -> Reply:
+    def _post(self, account: FileProgress, batch: InputBatch) -> Reply:
         headers = {"Content-Type": batch.layout.content_type}
         if self._plan.file_name is not None:
             headers["X-File-Name"] = self._plan.file_name.replace("{name}", account.source.name)
@@ -144,14 +146,14 @@ class Sender:
             account.open[batch.span] = request
         return self._service.post(request, self._display.retrying)
 
-    def _landed(self, account: Account, batch: Batch, reply: Reply) -> None:
+    def _landed(self, account: FileProgress, batch: InputBatch, reply: Reply) -> None:
         with self._lock:
             if self._over:
                 return
             self._tally.add(account, batch.span, reply.verdict)
             self._fits = max(self._fits, len(batch.data))
         for fault in reply.verdict.rejected:
-            self._display.warn(f"rejected {wording.rejection(account.source.label, batch, fault)}")
+            self._display.warn(f"rejected {messages.rejection(account.source.label, batch, fault)}")
 
     def _fail(self, message: str) -> None:
         with self._lock:

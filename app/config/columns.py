@@ -8,8 +8,9 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from ..units import GIB
 from .sql_names import sql_name_fault
-from .values import GIB, Settings, Text, between
+from .types import Settings, Text, between
 
 MAX_PRECISION = 38
 OWN_KEYS = frozenset({"__destination", "__destination.prefix", "__source", "__source.bytes"})

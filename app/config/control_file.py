@@ -13,7 +13,7 @@ from pydantic import (
 
 from .. import paths
 from .credentials import Credential, CredentialError
-from .values import Settings, made_of
+from .types import Settings, made_of
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _PLACEHOLDERS = ("name", "path", "records", "bytes", "sha256", "recordType")

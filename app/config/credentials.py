@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
 
 from ..errors import SftpostError
-from .values import DEFAULT_SECRETS_DIR, Loading
+from .types import DEFAULT_SECRETS_DIR, Loading
 
 _FORMS = "the name of an environment variable, {file: PATH} or {secret: NAME, version: N}"
 
@@ -19,7 +19,7 @@ class CredentialError(SftpostError, ValueError):
 
 
 @dataclass(frozen=True)
-class SecretPlace:
+class SecretRef:
     place: str | Path = field(repr=False)
     """An environment variable's name, or a file."""
 
@@ -50,7 +50,7 @@ class SecretPlace:
         return re.sub(r"\r?\n\Z", "", text) if isinstance(self.place, Path) else text
 
 
-def _locate(given: Any, info: ValidationInfo) -> SecretPlace:
+def _locate(given: Any, info: ValidationInfo) -> SecretRef:
     folder = info.context.secrets_dir if isinstance(info.context, Loading) else DEFAULT_SECRETS_DIR
     place: str | Path
     match given:
@@ -62,7 +62,7 @@ def _locate(given: Any, info: ValidationInfo) -> SecretPlace:
             place = folder / name / str(rest.get("version", ""))
         case _:
             raise ValueError(f"must be {_FORMS}, never the secret itself")
-    credential = SecretPlace(place)
+    credential = SecretRef(place)
     credential.read_bytes()
     return credential
 
@@ -77,7 +77,7 @@ def _form(required: str, **properties: dict[str, Any]) -> dict[str, Any]:
 
 
 Credential = Annotated[
-    SecretPlace,
+    SecretRef,
     PlainValidator(_locate),
     WithJsonSchema(
         {"anyOf": [{"type": "string"}, _form("file"), _form("secret", version={"type": "integer"})]}

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from .values import Settings
+from .types import Settings
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t"}
 _LINE_ENDS = {"\r\n": "\r\n", "\\r\\n": "\r\n", "crlf": "\r\n", "\n": "\n", "\\n": "\n", "lf": "\n"}

@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 from pydantic import ValidationInfo, field_validator
 
 from .. import paths
+from ..units import MIB, TIB
 from .control_file import ControlFile
 from .output import OutputSettings
 from .ssh import SshSettings
-from .values import MIB, TIB, Id, Size, Text, between
+from .types import Id, Size, Text, between
 
 DEFAULT_HOLD_SECS = 3.0
 _LONGEST_NAME = paths.ID_LENGTH + 33 + 32

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, field_validator
 
+from ..units import GIB, KIB, MIB, TIB
 from .columns import ColumnRules
 from .control_file import SecretValue
-from .credentials import Credential, SecretPlace
+from .credentials import Credential, SecretRef
 from .destination import PoolSettings, SftpDestination
-from .values import GIB, KIB, MIB, TIB, Id, Size, between
-from .web import check_header_value, check_url
+from .types import Id, Size, between
+from .urls import check_header_value, check_url
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OWN_HEADERS = {
@@ -26,7 +27,7 @@ _OWN_HEADERS = {
 }
 
 
-def _sendable(secret: SecretPlace) -> SecretPlace:
+def _sendable(secret: SecretRef) -> SecretRef:
     check_header_value(secret.read().strip())
     return secret
 

@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from ..errors import ConfigError
 from .root import Config
-from .values import DEFAULT_SECRETS_DIR, Loading
+from .types import DEFAULT_SECRETS_DIR, Loading
 
 _WORDING = {
     "missing": "is required",

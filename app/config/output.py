@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from ..units import GIB, KIB, MIB
 from .columns import ColumnRules
 from .credentials import Credential
 from .csv import CsvOptions
-from .values import GIB, KIB, MIB, Settings, Size, Text, between, made_of
+from .types import Settings, Size, Text, between, made_of
 
 FormatName = Literal["ndjson", "json", "parquet", "avro", "csv", "text", "bytes"]
 CompressionName = Literal["none", "gzip", "snappy", "lz4", "zstd", "zip"]

@@ -5,10 +5,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import field_validator, model_validator
 
+from ..units import GIB, KIB, MIB
 from .credentials import Credential
 from .http_destination import AnyDestination
 from .source import AnySource, FolderPrefix
-from .values import DEFAULT_SECRETS_DIR, GIB, KIB, MIB, Id, Settings, Size, Text, between
+from .types import DEFAULT_SECRETS_DIR, Id, Settings, Size, Text, between
 
 
 class Token(Settings):

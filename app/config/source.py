@@ -14,12 +14,13 @@ from pydantic import (
 )
 
 from .. import paths
+from ..units import MIB, TIB
 from .columns import ColumnRules
 from .credentials import Credential
-from .reading import APPENDABLE_FORMATS, FileSettings
+from .source_format import APPENDABLE_FORMATS, FileSettings
 from .sql_names import sql_name_fault
 from .ssh import SshSettings
-from .values import MIB, TIB, Id, Port, Settings, Size, Text, between
+from .types import Id, Port, Settings, Size, Text, between
 
 
 def _whole_folders(prefix: str) -> str:

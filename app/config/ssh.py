@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, field_validator
 
 from .credentials import Credential
-from .values import Port, Settings, Text
+from .types import Port, Settings, Text
 
 _PUBLIC_KEY = re.compile(r"(?:^|\s)((?:ssh|ecdsa|rsa)-[\w-]+)\s+([A-Za-z0-9+/]+=*)(?:\s|$)")
 _FINGERPRINT = re.compile(r"(?:^|\s)(SHA256:[A-Za-z0-9+/]{43})=?(?:\s|$)")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ..records.base import Records
 from ..records.lines import Lines
-from ..records.raw_records import BytesRecord, TextRecords
+from ..records.raw import BytesRecord, TextRecords
 from .options import Options
 from .text_input import line_blocks, read_text, without_boms
 

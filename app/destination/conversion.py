@@ -7,7 +7,7 @@ from functools import partial
 from ..config.destination import PoolSettings
 from ..records.base import Batch
 from ..records.growth import NeedsMemoryError, run_within
-from .preparing import Prepared, Preparer, Wishes
+from .validation import BatchOptions, BatchValidator, ValidatedBatch
 
 
 @dataclass(slots=True)
@@ -17,8 +17,8 @@ class Conversion:
     """Of the body."""
     light: bool
     """Whether `decode` gives about `size` bytes. It is then called only once."""
-    wishes: Wishes
-    preparer: Preparer
+    wishes: BatchOptions
+    preparer: BatchValidator
     settings: PoolSettings
     _batch: Batch | None = None
 
@@ -31,7 +31,7 @@ class Conversion:
             self._batch = self.decode()
         return self._batch
 
-    def run(self, allowed: float) -> Prepared:
+    def run(self, allowed: float) -> ValidatedBatch:
         """Raises `NeedsMemoryError` if it would take more than `allowed` bytes beyond the body."""
         batch = self.decoded() if self.light else run_within(allowed, self.settings, self.decoded)
         grown = 0 if self.light else max(0, batch.size - self.size)

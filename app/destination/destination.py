@@ -7,21 +7,21 @@ from functools import partial
 
 from .. import logs, paths
 from ..config.destination import PoolSettings
-from ..errors import NoRoomError, SftpostError, ShuttingDownError, TryLaterError
-from ..formats.output import Output
-from ..metrics import Reason
+from ..delivery.health import Health
+from ..delivery.uploader import Uploader
+from ..errors import BufferFullError, RetryableError, SftpostError, ShuttingDownError
+from ..formats.pipeline import OutputPipeline
+from ..metrics import RotationReason
 from ..receipts import Outcome, Receipt
 from ..records.base import Batch
 from ..records.growth import UNRESERVED_BYTES, NeedsMemoryError
 from ..threads import WORKERS, Offload
-from .attempts import Attempts
-from .backlog import Backlog
-from .budget import Lease
+from .coalescer import BatchCoalescer
 from .conversion import Conversion
-from .health import Health
-from .lander import Lander
-from .pool import Pool
-from .preparing import Prepared, Preparer, Wishes
+from .idempotency import IdempotencyCache
+from .memory_budget import Lease
+from .validation import BatchOptions, BatchValidator, ValidatedBatch
+from .writer_pool import WriterPool
 
 # Below these sizes, preparing takes less than a millisecond, and a thread would only add to it.
 _INLINE_BYTES_IF_LIGHT = 2**20
@@ -37,12 +37,12 @@ _UNRESERVED_GROWTH = 2
 
 class Destination:
     def __init__(
-        self, settings: PoolSettings, lander: Lander, health: Health, offload: Offload
+        self, settings: PoolSettings, lander: Uploader, health: Health, offload: Offload
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._output = Output(settings)
+        self._output = OutputPipeline(settings)
         self._lander = lander
-        self._pool = Pool(settings, self._output, lander, health, offload)
+        self._pool = WriterPool(settings, self._output, lander, health, offload)
         self._unsettled = 0
         self._background: asyncio.Task[None] | None = None
         self._stopped = False
@@ -54,11 +54,11 @@ class Destination:
         self.health = health
         self.metrics = health.metrics
         self.budget = self._pool.budget
-        self.attempts = Attempts(self._loop.time)
-        self.preparer = Preparer(
+        self.attempts = IdempotencyCache(self._loop.time)
+        self.preparer = BatchValidator(
             self._output, lander.name_growth, file_per_batch=settings.file_per_batch
         )
-        self._backlog = Backlog(self.preparer, self._output, offload, settings)
+        self._backlog = BatchCoalescer(self.preparer, self._output, offload, settings)
         self.needs_originals = self._output.format.needs_originals
         self.max_error_count = settings.max_error_count
         self.draining = False
@@ -91,7 +91,7 @@ class Destination:
 
     async def submit(self, batch: Batch) -> Receipt:
         receipt = Receipt()
-        wishes = Wishes(hold=self.settings.file_interval_secs)
+        wishes = BatchOptions(hold=self.settings.file_interval_secs)
         await self.accept(lambda: batch, batch.size, self.budget.lease(), wishes, receipt)
         return receipt
 
@@ -100,7 +100,7 @@ class Destination:
         decode: Callable[[], Batch],
         size: int,
         lease: Lease,
-        wishes: Wishes,
+        wishes: BatchOptions,
         receipt: Receipt,
         *,
         light: bool = False,
@@ -134,14 +134,14 @@ class Destination:
             receipt.settle(Outcome(error.with_traceback(None)))
         except Exception as error:  # noqa: BLE001 - callers await an answer
             logs.bug("could not prepare a batch", error, destination=self.settings.id)
-            receipt.settle(Outcome(TryLaterError("sftpost failed; its log has the details")))
+            receipt.settle(Outcome(RetryableError("sftpost failed; its log has the details")))
         except asyncio.CancelledError:
             receipt.settle(Outcome(ShuttingDownError("the batch was cancelled; retry")))
             raise
         finally:
             lease.release()
 
-    async def _prepare(self, work: Conversion, lease: Lease) -> Prepared:
+    async def _prepare(self, work: Conversion, lease: Lease) -> ValidatedBatch:
         """If the batch grows past its lease, reserves more of the buffer and starts again."""
         size = work.size
         unreserved = UNRESERVED_BYTES + min(_UNRESERVED_GROWTH * size, _UNCOUNTED_BYTES)
@@ -169,12 +169,12 @@ class Destination:
             work.forget()
 
     def flush(self) -> None:
-        self._pool.files.finish_all(Reason.FLUSH)
+        self._pool.files.finish_all(RotationReason.FLUSH)
 
     async def drain(self) -> None:
         """Lands everything now, and returns when no batch is left. More may still be added."""
         self.draining = True
-        self._pool.files.finish_all(Reason.SHUTDOWN)
+        self._pool.files.finish_all(RotationReason.SHUTDOWN)
         while self._unsettled or self.held_requests:  # noqa: ASYNC110 - only at shutdown
             await asyncio.sleep(0.02)
 
@@ -189,10 +189,12 @@ class Destination:
         if self._stopped:
             raise ShuttingDownError("sftpost is shutting down; retry")
 
-    def _add(self, batch: Prepared, lease: Lease, wishes: Wishes, receipt: Receipt) -> None:
+    def _add(
+        self, batch: ValidatedBatch, lease: Lease, wishes: BatchOptions, receipt: Receipt
+    ) -> None:
         self._raise_if_stopped()
         if receipt.abandoned and lease.waited:  # its retries are likely to be waiting for room too
-            raise NoRoomError("the caller hung up while the batch was waiting for room")
+            raise BufferFullError("the caller hung up while the batch was waiting for room")
         if not batch.pieces:
             receipt.settle(Outcome(rejected=batch.rejected))
             return
@@ -202,7 +204,7 @@ class Destination:
         self.budget.hand_over(lease)
         self._pool.add(batch, overhead, wishes, receipt)
         if self.draining:
-            self._pool.files.finish_all(Reason.SHUTDOWN)
+            self._pool.files.finish_all(RotationReason.SHUTDOWN)
 
     def _settled(self, receipt: Receipt, outcome: Outcome) -> None:
         self._unsettled -= 1

@@ -14,7 +14,7 @@ LARGE_RECORD_BYTES = 4 * 2**20
 """A record cannot be cut into blocks, so the copies that encoding makes of a larger one count."""
 
 
-class Piece(Protocol):
+class Chunk(Protocol):
     """Records that a format has accepted: encoding them cannot fail."""
 
     @property
@@ -25,12 +25,12 @@ class Piece(Protocol):
         """The bytes held, which count against `bufferBytes`."""
 
 
-P = TypeVar("P", bound=Piece)
-P_contra = TypeVar("P_contra", bound=Piece, contravariant=True)
+P = TypeVar("P", bound=Chunk)
+P_contra = TypeVar("P_contra", bound=Chunk, contravariant=True)
 
 
 @dataclass(frozen=True, slots=True)
-class Content:
+class FileBody:
     """A whole file's bytes."""
 
     chunks: list[bytes]
@@ -50,10 +50,10 @@ class Encoder(Protocol[P_contra]):
     def room(self) -> int:
         """How many more bytes of pieces are sure not to fill a file."""
 
-    def write(self, pieces: Sequence[P_contra]) -> list[Content]:
+    def write(self, pieces: Sequence[P_contra]) -> list[FileBody]:
         """Takes more records, and gives the files that they filled."""
 
-    def finish(self) -> list[Content]:
+    def finish(self) -> list[FileBody]:
         """Gives the rest."""
 
 
@@ -89,5 +89,5 @@ class Format(ABC, Generic[P]):
     def encoder(self) -> Encoder[P]: ...
 
     @abstractmethod
-    def empty_file(self, columns: pa.StructType) -> Content:
+    def empty_file(self, columns: pa.StructType) -> FileBody:
         """A valid file with no records. A format with columns gives it those."""

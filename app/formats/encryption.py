@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from .. import pgp
-from ..child import ChildError
 from ..config.credentials import CredentialError
 from ..config.output import Encryption
-from ..errors import ConfigError, TryLaterError
-from .base import Content
+from ..errors import ConfigError, RetryableError
+from ..subprocess_job import ChildError
+from .base import FileBody
 
 _ROOM_FOR_A_LARGER_KEY = 2048
 _ARMOR_LINE, _BYTES_IN_ARMOR_LINE = 65, 48
@@ -31,7 +31,7 @@ class Encryptor:
         self._threads = ThreadPoolExecutor(_PARALLEL_FILES, thread_name_prefix="encrypt")
         try:
             self._empty_size = self._size_of_empty_file()
-        except TryLaterError as error:
+        except RetryableError as error:
             raise ConfigError(str(error)) from None
 
     def inner_limit(self, limit: int) -> int:
@@ -40,7 +40,7 @@ class Encryptor:
         room -= room // 1024  # the lengths of partial packets
         return room * _BYTES_IN_ARMOR_LINE // _ARMOR_LINE if self._settings.armor else room
 
-    async def encrypt(self, content: Content) -> Content:
+    async def encrypt(self, content: FileBody) -> FileBody:
         """Cancelling it ends the child process."""
         loop, abandoned = asyncio.get_running_loop(), threading.Event()
         try:
@@ -49,9 +49,9 @@ class Encryptor:
             )
         finally:
             abandoned.set()
-        encrypted = Content(chunks, content.records, content.unpacked_size)
+        encrypted = FileBody(chunks, content.records, content.unpacked_size)
         if encrypted.size > self._limit:
-            raise TryLaterError(
+            raise RetryableError(
                 "encrypt: the new keys make files larger than maxObjectBytes; restart sftpost"
             )
         return encrypted
@@ -88,4 +88,4 @@ def _blaming(setting: str) -> Iterator[None]:
     try:
         yield
     except (pgp.PgpError, ChildError, CredentialError) as error:
-        raise TryLaterError(f"{setting}: {error}") from None
+        raise RetryableError(f"{setting}: {error}") from None

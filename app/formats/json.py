@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ..records.base import Records
 from ..records.lines import Lines
 from ..records.rejects import Rejects
-from .line_format import Frame, LineFormat
+from .lines import Frame, LineFormat
 
 
 class Ndjson(LineFormat):

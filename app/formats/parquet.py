@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..config.output import OutputSettings
+from ..records.arrow.type_info import Path, survey, values_at
 from ..records.base import Records
 from ..records.lines import BLOCK_BYTES
 from ..records.rejects import Rejects
-from ..records.survey import Path, survey, values_at
-from .base import LARGE_RECORD_BYTES, Content
-from .stored_types import StoredTypes
-from .table_format import Block, TableFormat
+from .base import LARGE_RECORD_BYTES, FileBody
+from .table.base import Block, TableFormat
+from .table.type_mapping import StoredTypes
 
 # The fastest levels whose files stay within 1.25x of the usual tool's default.
 _DEFAULT_LEVELS = {"gzip": 3, "zstd": 1}
@@ -43,7 +43,7 @@ class Parquet(TableFormat):
 
     def write(
         self, chunks: Iterable[pa.StructArray], kind: pa.StructType, *, bare: bool
-    ) -> Content:
+    ) -> FileBody:
         rows = pa.chunked_array(list(chunks), kind)
         sink = _Sink()
         stream = pa.BufferedOutputStream(pa.PythonFile(sink, mode="w"), BLOCK_BYTES)
@@ -57,7 +57,7 @@ class Parquet(TableFormat):
             store_schema=not bare,
         )
         stream.close()
-        return Content(sink.parts, 0, sum(map(len, sink.parts)))
+        return FileBody(sink.parts, 0, sum(map(len, sink.parts)))
 
 
 class _Sink(io.RawIOBase):

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from ..config.output import OutputSettings
-from ..errors import UnfitError
+from ..errors import InvalidRecordError
 from ..records.base import RAW_FIELD, SOURCE_BYTES_FIELD, Records
 from ..records.lines import Lines, convert_values
 from ..records.rejects import Rejects
-from .line_format import LineFormat
+from .lines import LineFormat
 
 
 class Text(LineFormat):
@@ -38,7 +38,9 @@ class Text(LineFormat):
 
     def _on_one_line(self, value: bytes) -> bytes:
         if self._refuse_breaks and (b"\n" in value or b"\r" in value):
-            raise UnfitError("holds a line break, and newlines is refuse", field=self._field)
+            raise InvalidRecordError(
+                "holds a line break, and newlines is refuse", field=self._field
+            )
         return self._with_backslashes(value).replace(b"\n", b"\\n").replace(b"\r", b"\\r")
 
 

@@ -3,8 +3,8 @@
 import struct
 import time
 
-from .base import Content
-from .endings import PGP_ENDINGS
+from ..compression.endings import PGP_ENDINGS
+from .base import FileBody
 
 _GZIP_HEADER, _GZIP_TRAILER = 10, 8
 _OVERHEAD = 1024
@@ -24,7 +24,7 @@ class Zip:
         """The largest gzip stream that is sure to be within `limit` as an archive."""
         return limit - _OVERHEAD
 
-    def wrap(self, content: Content, name: str) -> Content:
+    def wrap(self, content: FileBody, name: str) -> FileBody:
         chunks = list(content.chunks)
         _take(chunks, _GZIP_HEADER, end=0)
         checksum = _take(chunks, _GZIP_TRAILER, end=-1)[:4]
@@ -32,7 +32,7 @@ class Zip:
             if name.lower().endswith(endings):
                 name = name[:-4]
         head, tail = _frame(name.encode(), checksum, sum(map(len, chunks)), content.unpacked_size)
-        return Content([head, *chunks, tail], content.records, content.unpacked_size)
+        return FileBody([head, *chunks, tail], content.records, content.unpacked_size)
 
 
 def _take(chunks: list[bytes], count: int, end: int) -> bytes:

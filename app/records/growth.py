@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ..config.destination import PoolSettings
-from ..config.values import MIB, show_size
 from ..errors import TooLargeError
+from ..units import MIB, show_size
 
 T = TypeVar("T")
 

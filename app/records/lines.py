@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from ..errors import RefusedError
+from ..errors import ClientError
 from .rejects import Rejects
 
 BLOCK_BYTES = 2**20
@@ -56,7 +56,7 @@ def convert_values(
         try:
             changed.append(change(value))
             kept.append(number)
-        except RefusedError as error:
+        except ClientError as error:
             error.record = number
             rejects.add(error)
     return Lines.of(changed, kept)

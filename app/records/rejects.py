@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..errors import RefusedError, UnfitError
+from ..errors import ClientError, InvalidRecordError
 
 _LONGEST_FIELD = 256
 """A longer name is cut, as each rejected record repeats it in memory and in the response."""
@@ -11,11 +11,11 @@ _LONGEST_FIELD = 256
 class Rejects:
     """Collects up to `limit` bad records. One more raises its error."""
 
-    def __init__(self, limit: int = 0, errors: Iterable[RefusedError] = ()) -> None:
+    def __init__(self, limit: int = 0, errors: Iterable[ClientError] = ()) -> None:
         self.limit = limit
         self.errors = list(errors)
 
-    def add(self, error: RefusedError) -> None:
+    def add(self, error: ClientError) -> None:
         if len(self.errors) < self.limit:
             self.errors.append(kept := error.copy())
             if kept.field and len(kept.field) > _LONGEST_FIELD:
@@ -26,6 +26,6 @@ class Rejects:
         raise error
 
 
-def record_too_large(size: int, number: int | None = None) -> UnfitError:
+def record_too_large(size: int, number: int | None = None) -> InvalidRecordError:
     reason = f"its {size} bytes do not fit in maxObjectBytes (for http, maxBatchBytes)"
-    return UnfitError(reason, record=number)
+    return InvalidRecordError(reason, record=number)

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
-from ..errors import Cause, RemoteError
+from ..errors import Cause, ServerRefusalError
 
 
-class Kind(Enum):
+class EntryType(Enum):
     FILE = auto()
     FOLDER = auto()
     SPECIAL = auto()
@@ -17,9 +17,9 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class DirEntry:
     name: str
-    kind: Kind
+    kind: EntryType
     size: int | None
     modified: float | None
     is_link: bool = field(default=False, compare=False)
@@ -28,38 +28,38 @@ class Entry:
     """The server's id of the file, which FTP's MLSD may give."""
 
 
-class MissingError(RemoteError):
+class RemoteNotFoundError(ServerRefusalError):
     """The server answered that there is no such file or folder."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Cause.NO_DIRECTORY, permanent=True)
 
 
-class DeniedError(RemoteError):
+class RemotePermissionError(ServerRefusalError):
     """The server answered that the account may not do that."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Cause.PERMISSION, permanent=True)
 
 
-class ExistsError(RemoteError):
+class RemoteExistsError(ServerRefusalError):
     """The server answered that there is such a file or folder already."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Cause.SERVER)
 
 
-class UnableError(RemoteError):
+class RemoteUnsupportedError(ServerRefusalError):
     """The server answered that it has no such operation."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Cause.SERVER, permanent=True)
 
 
-class TruncatedListingError(RemoteError):
+class TruncatedListingError(ServerRefusalError):
     """The server listed only a part of a folder, which is in `entries`."""
 
-    def __init__(self, message: str, entries: list[Entry]) -> None:
+    def __init__(self, message: str, entries: list[DirEntry]) -> None:
         super().__init__(message, Cause.SERVER)
         self.entries = entries
 

@@ -13,14 +13,14 @@ from pathlib import Path
 
 import httpx
 
-from ..errors import Cause, RemoteError
-from .replies import Reply
+from ..errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
+from .http_responses import Reply
 
 _STEP_BYTES = 2**18
 _MAX_REPLY_BYTES = 2**20
 
 
-class UnreachableError(RemoteError):
+class UnreachableError(ConnectionLostError):
     """Nothing was sent."""
 
 
@@ -58,10 +58,10 @@ class Endpoint:
             raise self._unreachable(error) from None
         except httpx.TimeoutException:
             message = f"{self.name} was silent for {self._patience:g} s (stallAfterSecs)"
-            raise RemoteError(message, Cause.STALL) from None
+            raise ConnectionLostError(message, Cause.STALL) from None
         except (httpx.TransportError, OSError):
             message = f"the connection to {self.name} ended without an HTTP answer"
-            raise RemoteError(message, Cause.CONNECTION) from None
+            raise ConnectionLostError(message, Cause.CONNECTION) from None
         content = await self._read(response)
         return Reply(response.status_code, response.headers.get("retry-after"), content)
 
@@ -81,14 +81,14 @@ class Endpoint:
             await response.aclose()
         return bytes(content)
 
-    def _unreachable(self, error: BaseException) -> UnreachableError:
+    def _unreachable(self, error: BaseException) -> RemoteError:
         reason = "no answer"
         cause: BaseException | None = error
         while cause:
             if isinstance(cause, ssl.SSLCertVerificationError):
                 message = f"the certificate of {self.name} is not trusted: {cause.verify_message}"
                 remedy = "For a private authority, set caFile"
-                return UnreachableError(f"{message}. {remedy}", Cause.HOST_KEY, permanent=True)
+                return ServerRefusalError(f"{message}. {remedy}", Cause.HOST_KEY, permanent=True)
             if isinstance(cause, ssl.SSLError):
                 reason = "TLS failed; check that the port serves https"
                 break

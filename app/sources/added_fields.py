@@ -9,14 +9,14 @@ import msgspec
 import pyarrow as pa
 
 from ..config.columns import Column, ColumnRules
-from ..decoding.parts import Spot
-from ..errors import UnfitError
-from ..records.arrow_records import ArrowRecords
+from ..decoding.base import RecordLocation
+from ..errors import InvalidRecordError
+from ..records.arrow.records import ArrowRecords
 from ..records.base import Records
-from ..records.json_records import JsonRecords
+from ..records.json.records import JsonRecords
 from ..records.lines import Lines
 from ..records.rejects import Rejects
-from .discovery import File
+from .discovery import ListedFile
 from .history import legible
 
 _TYPES = {"path": "string", "modTime": "timestamp", "offset": "int64"}
@@ -34,7 +34,7 @@ def with_added_columns(rules: ColumnRules, fields: Mapping[str, str]) -> ColumnR
 
 
 class AddedFields:
-    def __init__(self, fields: Mapping[str, str], file: File) -> None:
+    def __init__(self, fields: Mapping[str, str], file: ListedFile) -> None:
         time = None
         if file.modified is not None:
             time = datetime.fromtimestamp(file.modified, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -42,17 +42,21 @@ class AddedFields:
         self._facts = {"path": legible(file.name), "modTime": time}
         self._keys = {name: msgspec.json.encode(name) for name in fields}
 
-    def add(self, records: Records, locate: Callable[[int], Spot], rejects: Rejects) -> Records:
+    def add(
+        self, records: Records, locate: Callable[[int], RecordLocation], rejects: Rejects
+    ) -> Records:
         if isinstance(records, ArrowRecords):
             return self._to_table(records, locate)
         blocks = [self._without_clashes(block, rejects) for block in records.json_lines(rejects)]
         return JsonRecords([self._to_lines(block, locate) for block in blocks if block.count])
 
-    def _to_table(self, records: ArrowRecords, locate: Callable[[int], Spot]) -> ArrowRecords:
+    def _to_table(
+        self, records: ArrowRecords, locate: Callable[[int], RecordLocation]
+    ) -> ArrowRecords:
         columns = dict(zip(records.table.column_names, records.table.columns, strict=True))
         for name, fact in self._fields.items():
             if name in columns:
-                raise UnfitError(_TAKEN, field=name)
+                raise InvalidRecordError(_TAKEN, field=name)
             if fact == "offset":
                 columns[name] = pa.array([locate(n).offset for n in records.numbers], pa.int64())
             else:
@@ -60,7 +64,7 @@ class AddedFields:
                 columns[name] = pa.repeat(value, len(records.numbers))
         return replace(records, table=pa.table(columns))
 
-    def _to_lines(self, block: Lines, locate: Callable[[int], Spot]) -> Lines:
+    def _to_lines(self, block: Lines, locate: Callable[[int], RecordLocation]) -> Lines:
         encode = msgspec.json.encode
         members = [
             [b"%b:%b" % (self._keys[name], encode(locate(n).offset)) for n in block.numbers]
@@ -77,7 +81,7 @@ class AddedFields:
     def _without_clashes(self, block: Lines, rejects: Rejects) -> Lines:
         def check(line: bytes) -> bytes:
             if taken := self._keys.keys() & _members(line).keys():
-                raise UnfitError(_TAKEN, field=min(taken))
+                raise InvalidRecordError(_TAKEN, field=min(taken))
             return line
 
         suspects = (b"\\u", b"\\/", *self._keys.values())

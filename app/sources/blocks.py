@@ -4,52 +4,52 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 
-from ..columns import conform
 from ..config.columns import ColumnRules
-from ..decoding.csv_reader import Position
-from ..decoding.parts import FileReader, Reading, Spot
+from ..decoding.base import FileReader, ReadContext, RecordLocation
+from ..decoding.csv.reader import Position
 from ..decoding.streams import without_first
-from ..errors import RefusedError
-from ..records.arrow_records import ArrowRecords
+from ..errors import ClientError
+from ..records.arrow.records import ArrowRecords
 from ..records.base import Records
+from ..schema.apply import conform
 from .added_fields import AddedFields, with_added_columns
-from .discovery import File
-from .history import RejectedRow, legible
+from .discovery import ListedFile
+from .history import RejectedRecord, legible
 from .unpacking import packing_of, unpack
 
 _KEPT_TEXT_BYTES = 2000
 _READERS = {
-    "ndjson": "file_lines.read",
-    "text": "file_lines.read",
-    "json": "file_json.read",
-    "csv": "file_csv.read",
-    "tsv": "file_csv.read",
-    "delimited": "file_csv.read",
-    "blob": "file_bytes.read_blob",
-    "chunks": "file_bytes.read_chunks",
-    "parquet": "file_parquet.read",
-    "avro": "file_avro.read",
+    "ndjson": "lines.read",
+    "text": "lines.read",
+    "json": "json.reader.read",
+    "csv": "csv.file.read",
+    "tsv": "csv.file.read",
+    "delimited": "csv.file.read",
+    "blob": "binary.read_blob",
+    "chunks": "binary.read_chunks",
+    "parquet": "parquet.reader.read",
+    "avro": "avro.reader.read",
 }
 
 
 @dataclass
-class Block:
+class CheckedBlock:
     groups: dict[str, Records]
     end: Position
-    rejected: list[RejectedRow]
-    locate: Callable[[int], Spot]
+    rejected: list[RejectedRecord]
+    locate: Callable[[int], RecordLocation]
     weight: int
     """About the most bytes that its records can come to in a destination."""
 
 
-def first_byte(file: File, reading: Reading) -> int:
+def first_byte(file: ListedFile, reading: ReadContext) -> int:
     """Where in the file, as it is on the server, the chunks must start."""
     return reading.first_byte if packing_of(file.name, reading.settings).is_plain else 0
 
 
 def read_blocks(
-    chunks: Iterable[bytes], file: File, reading: Reading, rules: ColumnRules
-) -> Generator[Block, None, None]:
+    chunks: Iterable[bytes], file: ListedFile, reading: ReadContext, rules: ColumnRules
+) -> Generator[CheckedBlock, None, None]:
     if not file.size:
         return
     settings, rejects = reading.settings, reading.rejects
@@ -66,28 +66,30 @@ def read_blocks(
                 groups[prefix] = fit
         errors, rejects.errors = rejects.errors, []
         rejected = rows_of(errors, file, part.locate)
-        yield Block(groups, part.end, rejected, part.locate, sum(map(_weight, groups.values())))
+        yield CheckedBlock(
+            groups, part.end, rejected, part.locate, sum(map(_weight, groups.values()))
+        )
 
 
 def rows_of(
-    errors: Sequence[RefusedError], file: File, locate: Callable[[int], Spot]
-) -> list[RejectedRow]:
+    errors: Sequence[ClientError], file: ListedFile, locate: Callable[[int], RecordLocation]
+) -> list[RejectedRecord]:
     rows = []
     for error in sorted(errors, key=lambda error: error.record or 0):
-        spot = Spot() if error.record is None else locate(error.record)
+        spot = RecordLocation() if error.record is None else locate(error.record)
         text = spot.text and spot.text[:_KEPT_TEXT_BYTES].decode(errors="backslashreplace")
         field = error.field and legible(error.field)
         cause = legible(error.reason)
         rows.append(
-            RejectedRow(legible(file.name), cause, spot.line, spot.record, field, text or None)
+            RejectedRecord(legible(file.name), cause, spot.line, spot.record, field, text or None)
         )
     return rows
 
 
-def _reader(reading: Reading) -> FileReader:
+def _reader(reading: ReadContext) -> FileReader:
     # Loaded when needed, as the libraries of Parquet and Avro would slow every start.
     settings = reading.settings
-    module, name = _READERS["text" if settings.escaped else settings.format].split(".")
+    module, name = _READERS["text" if settings.escaped else settings.format].rsplit(".", 1)
     reader: FileReader = getattr(import_module(f"..decoding.{module}", __package__), name)
     return reader
 

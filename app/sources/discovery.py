@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from ..errors import RemoteError
+from ..errors import ConnectionLostError, RemoteError
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ Version = tuple[int, float | None]
 """A file's size and modification time."""
 
 
-class File(NamedTuple):
+class ListedFile(NamedTuple):
     path: str
     size: int
     modified: float | None
@@ -40,7 +40,7 @@ def unclaimed(path: str) -> str:
 
 @dataclass
 class Listing:
-    files: dict[str, File] = field(default_factory=dict)
+    files: dict[str, ListedFile] = field(default_factory=dict)
     """By path, in the order in which they are to be read."""
     unreadable: dict[str, str] = field(default_factory=dict)
     """The paths that could not be listed or examined, and why."""
@@ -93,7 +93,7 @@ async def each(work: Callable[[T], Awaitable[object]], items: Iterable[T], at_on
 
 def concerns_server(error: RemoteError) -> bool:
     """Whether the failure is not that of one file or folder."""
-    return error.unanswered or error.cause in ("sign_in", "host_key")
+    return isinstance(error, ConnectionLostError) or error.cause in ("sign_in", "host_key")
 
 
 async def unless_refused(request: Awaitable[T], otherwise: T) -> T:

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..errors import Cause, RemoteError
-from .checkpoints import Checkpoints, SetbackError
-from .discovery import File
-from .marks import Marks
-from .runs import Run, Troubles
+from .ack_tracker import CheckpointTracker, DestinationUnavailableError
+from .discovery import ListedFile
+from .file_state import FileStateStore
+from .runs import ActiveRun, PathBackoff
 
 _FAILURES = 3
 
@@ -27,15 +27,15 @@ class _Failures:
 
 
 class FailingFiles:
-    def __init__(self, marks: Marks, checkpoints: Checkpoints) -> None:
-        self.set_aside = Troubles()
+    def __init__(self, marks: FileStateStore, checkpoints: CheckpointTracker) -> None:
+        self.set_aside = PathBackoff()
         self._marks = marks
         self._checkpoints = checkpoints
         self._failures: dict[str, _Failures] = {}
         self._waiting: list[str] = []
         self._unreported: dict[str, str] = {}
 
-    def note(self, setback: SetbackError) -> None:
+    def note(self, setback: DestinationUnavailableError) -> None:
         error, path = setback.error, setback.control_path or setback.path
         answered = isinstance(error, RemoteError) and error.cause in (
             Cause.SERVER,
@@ -61,7 +61,7 @@ class FailingFiles:
             if self.set_aside.is_news(path, cause):
                 self._unreported[path] = cause
 
-    def review(self, due: Iterable[File], run: Run) -> None:
+    def review(self, due: Iterable[ListedFile], run: ActiveRun) -> None:
         """Call after each listing. Reports files, and forgets those that have moved on."""
         while self._unreported:
             run.unusable(*self._unreported.popitem())
@@ -74,7 +74,7 @@ class FailingFiles:
         }
         self.set_aside.keep_only(self._failures)
 
-    def in_order(self, files: list[File]) -> list[File]:
+    def in_order(self, files: list[ListedFile]) -> list[ListedFile]:
         ahead = [file for file in files if file.path not in self.set_aside]
         self._waiting = [file.path for file in ahead]
         if ahead and self._count(ahead[0].path) >= _FAILURES:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from .database import Database
+from ..state.sqlite import Database
 
 KEPT_RUNS = 1000
 """Of each outcome, so that good runs do not push bad ones out. Runs with loads stay for ever."""
@@ -24,7 +24,7 @@ def legible(text: str) -> str:
 
 
 @dataclass
-class RejectedRow:
+class RejectedRecord:
     file: str
     cause: str
     line: int | None = None
@@ -58,7 +58,7 @@ class LoadReport:
 
 
 @dataclass
-class Summary:
+class StoredRun:
     id: int
     trigger: Trigger
     state: Literal["running", "succeeded", "failed", "interrupted"] = "running"
@@ -77,25 +77,25 @@ class Summary:
 class Details:
     files: list[FileReport]
     loads: list[LoadReport]
-    rejected: list[RejectedRow]
+    rejected: list[RejectedRecord]
 
 
-Entry = FileReport | LoadReport | RejectedRow
+Entry = FileReport | LoadReport | RejectedRecord
 
 
 class History:
     def __init__(self, database: Database, source: str) -> None:
         self._database = database
         self._source = source
-        self._live: dict[int, Summary] = {}
+        self._live: dict[int, StoredRun] = {}
         database.before_commit.append(self._save_live)
         crashed = "SELECT body FROM runs WHERE source = ? AND shelf = 'running'"
         for (body,) in database.read(crashed, source):
-            summary = msgspec.json.decode(body, type=Summary)
+            summary = msgspec.json.decode(body, type=StoredRun)
             summary.state = "interrupted"
             self.save(summary)
 
-    def save(self, summary: Summary) -> None:
+    def save(self, summary: StoredRun) -> None:
         """Gives a new run its id."""
         write = self._database.write
         summary.id = summary.id or write("INSERT INTO runs (source) VALUES (?)", self._source)
@@ -115,22 +115,22 @@ class History:
             )
 
     def add(self, run: int, entry: Entry, replacing: int | None = None) -> int:
-        kind = {LoadReport: "load", RejectedRow: "row"}.get(type(entry), "file")
+        kind = {LoadReport: "load", RejectedRecord: "row"}.get(type(entry), "file")
         if isinstance(entry, FileReport) and entry.state == "failed":
             kind = "failure"
         row = replacing, run, kind, msgspec.json.encode(entry)
         return self._database.write("REPLACE INTO entries VALUES (?, ?, ?, ?)", *row)
 
-    def runs(self, limit: int, before: int | None = None) -> list[Summary]:
+    def runs(self, limit: int, before: int | None = None) -> list[StoredRun]:
         """Newest first."""
         rows = self._database.read(
             "SELECT body FROM runs WHERE source = ? AND id < ? ORDER BY id DESC LIMIT ?",
             *(self._source, before or 2**63 - 1, limit),
         )
-        stored = [msgspec.json.decode(body, type=Summary) for (body,) in rows]
+        stored = [msgspec.json.decode(body, type=StoredRun) for (body,) in rows]
         return [self._live.get(summary.id, summary) for summary in stored]
 
-    def details(self, summary: Summary, limit: int, skip: int = 0) -> Details:
+    def details(self, summary: StoredRun, limit: int, skip: int = 0) -> Details:
         """Each list is cut alike. Failed files come first."""
         run = summary.id
         files = self._entries(run, "failure", limit, skip)
@@ -146,7 +146,7 @@ class History:
         return Details(
             [decode(body, type=FileReport) for body in files],
             loads,
-            [decode(body, type=RejectedRow) for body in self._entries(run, "row", limit, skip)],
+            [decode(body, type=RejectedRecord) for body in self._entries(run, "row", limit, skip)],
         )
 
     def _save_live(self) -> None:

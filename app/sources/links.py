@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping
 
 from ..errors import RemoteError
-from ..remote.base import MissingError
-from ..remote.store import Store
+from ..remote.base import RemoteNotFoundError
+from ..remote.filesystem import FileSystem
 from .discovery import Listing, concerns_server, unless_refused
 
 _MAX_CHAIN = 16
@@ -18,7 +18,7 @@ _Location = tuple[str, str]
 class Links:
     """Asks a server about links, and remembers each folder's identity for one listing."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: FileSystem) -> None:
         self._store = store
         self._identities: dict[str, str] = {}
 
@@ -49,7 +49,7 @@ class Links:
             except RemoteError as error:
                 if concerns_server(error):
                     raise
-                if isinstance(error, MissingError):
+                if isinstance(error, RemoteNotFoundError):
                     return True
         return False
 

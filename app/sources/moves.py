@@ -4,15 +4,15 @@ import posixpath
 from collections import defaultdict
 from contextlib import suppress
 
-from ..remote.store import Store
-from .checkpoints import Checkpoints
-from .discovery import File, Listing, Version, unless_refused
-from .fetching import ChangedError, Download
+from ..remote.filesystem import FileSystem
+from .ack_tracker import CheckpointTracker
+from .discovery import ListedFile, Listing, Version, unless_refused
+from .download import ChangedError, Download
+from .file_state import FileState, FileStateStore
 from .links import Links
-from .marks import Mark, Marks
 
 
-async def is_same_file(store: Store, file: File, mark: Mark) -> bool:
+async def is_same_file(store: FileSystem, file: ListedFile, mark: FileState) -> bool:
     """For files that do not grow: the same size, time and, if the mark has one, fingerprint."""
     if file.version != mark.version:
         return False
@@ -22,7 +22,9 @@ async def is_same_file(store: Store, file: File, mark: Mark) -> bool:
 class Moves:
     """Outside `tail`. A file's path changes with the links that lead to it, or with its folder."""
 
-    def __init__(self, store: Store, marks: Marks, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, store: FileSystem, marks: FileStateStore, checkpoints: CheckpointTracker
+    ) -> None:
         self._store = store
         self._marks = marks
         self._checkpoints = checkpoints
@@ -44,7 +46,9 @@ class Moves:
                     left[file.version].remove(old)
                     break
 
-    async def _has_moved(self, old: str, mark: Mark, file: File, listing: Listing) -> bool:
+    async def _has_moved(
+        self, old: str, mark: FileState, file: ListedFile, listing: Listing
+    ) -> bool:
         """An equal file under a new name is a new delivery, unless a link leads to it."""
         same_name = posixpath.basename(old) == posixpath.basename(file.path)
         linked = file.path in listing.linked

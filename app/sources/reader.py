@@ -11,16 +11,16 @@ from pathlib import Path
 
 from msgspec import structs
 
-from ..child import ChildError
 from ..config.columns import ColumnRules
 from ..config.source import SourceSettings
-from ..decoding.parts import Reading
-from ..errors import Cause, RemoteError
-from ..remote.store import Store
-from .blocks import Block, first_byte, read_blocks
-from .discovery import File
-from .fetching import WHOLE_BYTES, ChangedError, Download
-from .marks import Mark
+from ..decoding.base import ReadContext
+from ..errors import Cause, ServerRefusalError
+from ..remote.filesystem import FileSystem
+from ..subprocess_job import ChildError
+from .blocks import CheckedBlock, first_byte, read_blocks
+from .discovery import ListedFile
+from .download import WHOLE_BYTES, ChangedError, Download
+from .file_state import FileState
 from .unpacking import packing_of, unpack
 
 _INLINE_BYTES = 2**15
@@ -29,12 +29,12 @@ _INLINE_FORMATS = ("ndjson", "json", "text", "blob")
 
 
 @dataclass
-class Opened:
+class OpenedFile:
     download: Download
-    reading: Reading
-    known: Mark | None
+    reading: ReadContext
+    known: FileState | None
     """What was known of the file when it was opened."""
-    start: Mark
+    start: FileState
     """Where this reading starts."""
     data: bytes | None = None
     """All that is to be read, if that is little."""
@@ -42,21 +42,21 @@ class Opened:
     """How far into the file the decoder has been fed."""
 
 
-class Reader:
-    def __init__(self, settings: SourceSettings, store: Store, spool: Path | None) -> None:
+class BlockReader:
+    def __init__(self, settings: SourceSettings, store: FileSystem, spool: Path | None) -> None:
         self._settings = settings
         self._store = store
         self._spool = spool
         # One file is decoded at a time, so one thread also keeps each generator's steps in order.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="source")
 
-    def grows(self, file: File) -> bool:
+    def grows(self, file: ListedFile) -> bool:
         """A compressed file cannot be followed, so even `tail` waits until it stands still."""
         return self._settings.mode == "tail" and packing_of(file.name, self._settings).is_plain
 
     async def open(
-        self, file: File, known: Mark | None, reading: Reading, table: str = ""
-    ) -> Opened:
+        self, file: ListedFile, known: FileState | None, reading: ReadContext, table: str = ""
+    ) -> OpenedFile:
         """`table` is that of the load which names the file."""
         growing = self.grows(file)
         download = Download(self._store, file, growing=growing)
@@ -69,7 +69,7 @@ class Reader:
             resumed = resumed if same else None
         if growing and known and known.fingerprint and not resumed:
             raise ChangedError  # it was rotated just now, and the next listing finds out where to
-        earlier = resumed or Mark(*file.version, "partial")
+        earlier = resumed or FileState(*file.version, "partial")
         reading = replace(
             reading,
             growing=growing,
@@ -80,13 +80,15 @@ class Reader:
         first = first_byte(file, reading)
         data = await download.whole(first) if file.size - first <= WHOLE_BYTES else None
         start = earlier.resumed_in(file, download.fingerprint, known.moved_from if known else None)
-        return Opened(download, reading, known, structs.replace(start, table=table), data, first)
+        return OpenedFile(
+            download, reading, known, structs.replace(start, table=table), data, first
+        )
 
-    async def unpacked_sample(self, file: File, size: int) -> bytes | None:
+    async def unpacked_sample(self, file: ListedFile, size: int) -> bytes | None:
         """The fingerprint that a log had at `size` bytes, if this file is that log compressed."""
-        reading = Reading(self._settings, spool=self._spool)
-        unread = Mark(*file.version, "partial")
-        pipe = _Pipe(Opened(Download(self._store, file), reading, None, unread))
+        reading = ReadContext(self._settings, spool=self._spool)
+        unread = FileState(*file.version, "partial")
+        pipe = _Pipe(OpenedFile(Download(self._store, file), reading, None, unread))
 
         def sample() -> bytes | None:
             chunks = unpack(pipe, packing_of(file.name, self._settings), reading)
@@ -102,7 +104,9 @@ class Reader:
             reading.abandoned.set()
             await pipe.close()
 
-    async def blocks(self, opened: Opened, rules: ColumnRules) -> AsyncGenerator[Block, None]:
+    async def blocks(
+        self, opened: OpenedFile, rules: ColumnRules
+    ) -> AsyncGenerator[CheckedBlock, None]:
         """Each block is decoded while the one before it is being delivered."""
         file, data = opened.download.file, opened.data
         opened.data = None
@@ -132,12 +136,12 @@ class Reader:
     def close(self) -> None:
         self._thread.shutdown(wait=False)
 
-    def _is_light(self, file: File, rules: ColumnRules) -> bool:
+    def _is_light(self, file: ListedFile, rules: ColumnRules) -> bool:
         plain = packing_of(file.name, self._settings).is_plain
         return plain and not rules.columns and self._settings.format in _INLINE_FORMATS
 
 
-def _may_resume(mark: Mark, file: File, table: str, *, growing: bool) -> bool:
+def _may_resume(mark: FileState, file: ListedFile, table: str, *, growing: bool) -> bool:
     if growing:
         return bool(mark.fingerprint and file.size >= mark.size)
     # A failed file is opened only when a load names it again. Another table needs all its rows.
@@ -145,20 +149,20 @@ def _may_resume(mark: Mark, file: File, table: str, *, growing: bool) -> bool:
     return is_unfinished and mark.version == file.version and mark.table in ("", table)
 
 
-def _next(blocks: Generator[Block, None, None], file: File) -> Block | None:
+def _next(blocks: Generator[CheckedBlock, None, None], file: ListedFile) -> CheckedBlock | None:
     try:
         return next(blocks, None)
     except ChildError as error:
-        raise RemoteError(f"could not decode {file.path}: {error}", Cause.SERVER) from None
+        raise ServerRefusalError(f"could not decode {file.path}: {error}", Cause.SERVER) from None
     except OSError as error:
         reason = f"could not use the disk in stateDir for {file.path}: {error.strerror}"
-        raise RemoteError(reason, Cause.SERVER) from None
+        raise ServerRefusalError(reason, Cause.SERVER) from None
 
 
 class _Pipe:
     """Downloads in a task, one run of chunks ahead of the thread that iterates."""
 
-    def __init__(self, opened: Opened) -> None:
+    def __init__(self, opened: OpenedFile) -> None:
         self.failure: Exception | None = None
         self._opened = opened
         self._loop = asyncio.get_running_loop()

@@ -2,9 +2,9 @@
 
 from bisect import bisect
 
-from ..records.arrow_records import ArrowRecords
+from ..records.arrow.records import ArrowRecords
 from ..records.base import Records
-from ..records.json_records import JsonRecords
+from ..records.json.records import JsonRecords
 from ..records.lines import Lines
 from ..records.rejects import Rejects
 

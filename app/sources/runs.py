@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from .. import logs
 from ..metrics import SourceMetrics
-from .history import FileReport, History, LoadReport, RejectedRow, Summary, Trigger, legible
+from .history import FileReport, History, LoadReport, RejectedRecord, StoredRun, Trigger, legible
 
 _FIELD = re.compile(r"""field ('([^'\\]|\\.)*'|"([^"\\]|\\.)*")""")
 """A field's name comes from the file, so it stays out of the log."""
@@ -16,11 +16,11 @@ _FIRST_RETRY_SECS = 1.0
 _LONGEST_RETRY_SECS = 60.0
 
 
-class Run:
+class ActiveRun:
     """Enters the history once it has something to tell, so an idle poll leaves no trace."""
 
     def __init__(self, source: str, history: History, metrics: SourceMetrics, by: Trigger) -> None:
-        self.summary = Summary(0, by)
+        self.summary = StoredRun(0, by)
         self._source = source
         self._history = history
         self._metrics = metrics
@@ -63,7 +63,7 @@ class Run:
             if self._talks:
                 logs.warning("a source needs attention", source=self._source, detail=warning)
 
-    def rejected(self, rows: Sequence[RejectedRow], *, left_out: bool = False) -> None:
+    def rejected(self, rows: Sequence[RejectedRecord], *, left_out: bool = False) -> None:
         """`left_out` says that delivery went on without the rows, rather than failed."""
         if left_out:
             self._metrics.records_rejected.inc(len(rows))
@@ -102,7 +102,7 @@ class Run:
             )
 
 
-class Troubles:
+class PathBackoff:
     """Files that the server refused. A cure such as chmod changes no time, so they are retried."""
 
     def __init__(self) -> None:

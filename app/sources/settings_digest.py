@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from .. import __version__
 from ..config.columns import ColumnRules
 from ..config.http_destination import AnyDestination
-from ..config.reading import FileSettings
 from ..config.source import SourceSettings
-from ..config.values import Settings
+from ..config.source_format import FileSettings
+from ..config.types import Settings
 
 _CHECKS = {*ColumnRules.model_fields, "field", "add_fields", "decrypt"}
 _PARSING = FileSettings.model_fields.keys() - _CHECKS

@@ -2,11 +2,11 @@
 
 import asyncio
 
-from .discovery import File, Listing
-from .engine import Engine
+from .discovery import ListedFile, Listing
+from .glob import split
 from .history import legible
-from .patterns import split
-from .runs import Run
+from .poller import Poller
+from .runs import ActiveRun
 
 _ROUNDS = 10
 """How often it looks at files that keep changing."""
@@ -14,7 +14,7 @@ _SHORTEST_PAUSE_SECS = 0.05
 
 
 class SingleRun:
-    def __init__(self, engine: Engine, run: Run) -> None:
+    def __init__(self, engine: Poller, run: ActiveRun) -> None:
         self._engine = engine
         self._run = run
         self._stillness = engine.stillness(polled=False)
@@ -53,7 +53,7 @@ class SingleRun:
                 f"{legible(path)} keeps changing, so it waits for the next run"
             )
 
-    def _is_wanted(self, file: File) -> bool:
+    def _is_wanted(self, file: ListedFile) -> bool:
         """Whether it was there at the start. A log may have been rotated since."""
         mark, left = self._engine.marks.get(file.path), self._left
         return left is None or file.path in left or bool(mark and mark.moved_from in left)

@@ -3,27 +3,27 @@
 from contextlib import closing
 
 from ..config.source import AnySource, MoveTo, SourceSettings
-from ..decoding.file_csv import dialect_of
+from ..decoding.csv.file import dialect_of
 from ..errors import SftpostError
-from ..remote import ssh
-from ..remote.sftp_store import SftpStore
-from ..remote.store import Store
-from .control_file import is_control_file
+from ..remote.filesystem import FileSystem
+from ..remote.sftp.sftp_fs import SftpFileSystem
+from ..remote.ssh import connect
 from .discovery import Listing
-from .patterns import split
+from .glob import split
+from .loads.control_file import is_control_file
 from .unpacking import decryption_faults
 from .walking import discover
 
 
-def store_for(settings: AnySource) -> Store:
+def store_for(settings: AnySource) -> FileSystem:
     if settings.type == "sftp":
-        return SftpStore(settings)
-    from ..remote.ftp_store import FtpStore
+        return SftpFileSystem(settings)
+    from ..remote.ftp.ftp_fs import FtpFileSystem
 
-    return FtpStore(settings)
+    return FtpFileSystem(settings)
 
 
-async def list_files(store: Store, settings: SourceSettings) -> Listing:
+async def list_files(store: FileSystem, settings: SourceSettings) -> Listing:
     """With `controlFiles`, the files that end in `.ctl` are those of the control folder."""
     skipped = [settings.after_read.move_to] if isinstance(settings.after_read, MoveTo) else []
     chosen = settings.path_regex.search if settings.path_regex else bool
@@ -55,7 +55,7 @@ def faults_of(settings: AnySource) -> list[str]:
     """What is wrong with settings that the configuration's own rules cannot judge."""
     faults = decryption_faults(settings)
     if settings.type == "sftp":
-        faults += ssh.key_faults(settings)
+        faults += connect.key_faults(settings)
     if settings.format in ("csv", "tsv", "delimited"):
         try:
             dialect_of(settings)

@@ -10,14 +10,14 @@ from .. import logs
 from ..config.source import AnySource
 from ..errors import Cause, RemoteError, SftpostError
 from ..metrics import SourceMetrics
-from .checkpoints import SetbackError
-from .database import Database
-from .engine import Engine
-from .feeding import Outlet
-from .history import History, Summary, Trigger, legible
-from .runs import Run
+from ..state.sqlite import Database
+from .ack_tracker import DestinationUnavailableError
+from .history import History, StoredRun, Trigger, legible
+from .pipeline import Outlet
+from .poller import Poller
+from .runs import ActiveRun
 from .single_run import SingleRun
-from .stillness import Stillness
+from .stability import StabilityTracker
 
 _FIRST_PAUSE_SECS = 0.25
 _LONGEST_PAUSE_SECS = 15.0
@@ -42,11 +42,11 @@ class Source:
     ) -> None:
         self.settings = settings
         self.history = History(database, settings.id)
-        self.engine = Engine(settings, outlets, database)
+        self.engine = Poller(settings, outlets, database)
         self.last_error: Failure | None = None
         self._metrics = metrics
         self._checkpoints = self.engine.checkpoints
-        self._requested: Run | None = None
+        self._requested: ActiveRun | None = None
         self._wake = asyncio.Event()
         self._failures = 0
         """In a row, with nothing acknowledged in between."""
@@ -59,10 +59,10 @@ class Source:
     def pending_bytes(self) -> int:
         return sum(self._checkpoints.pending.values())
 
-    def new_run(self, by: Trigger) -> Run:
-        return Run(self.settings.id, self.history, self._metrics, by)
+    def new_run(self, by: Trigger) -> ActiveRun:
+        return ActiveRun(self.settings.id, self.history, self._metrics, by)
 
-    def request_run(self) -> Summary:
+    def request_run(self) -> StoredRun:
         """Requests that come before the run has started share it."""
         self._requested = self._requested or self.new_run("request")
         self._requested.begin()
@@ -91,7 +91,7 @@ class Source:
                 async with asyncio.timeout(pause):
                     await self._wake.wait()
 
-    async def run_once(self, run: Run) -> None:
+    async def run_once(self, run: ActiveRun) -> None:
         """Delivers what is there now, and returns when it has landed. `run` tells how it went."""
         run.begin()
         single, self._failures, over = SingleRun(self.engine, run), 0, False
@@ -114,7 +114,7 @@ class Source:
             self._requested.release(cut_short=True)
         self.engine.close()
 
-    async def _poll(self, stillness: Stillness) -> float:
+    async def _poll(self, stillness: StabilityTracker) -> float:
         """Gives the pause before the next."""
         engine, run, pause = self.engine, self.new_run("poll"), self.settings.poll_interval_secs
         try:
@@ -140,7 +140,7 @@ class Source:
             logs.bug("could not read a source", error, source=self.settings.id)
         elif isinstance(error, RemoteError):
             self.engine.up = False
-        elif isinstance(error, SetbackError):
+        elif isinstance(error, DestinationUnavailableError):
             error = await self._first_setback(error)
             self.engine.failing.note(error)
         failure, earlier = _failure(error), self.last_error
@@ -153,16 +153,18 @@ class Source:
         self._failures = 1 if moved else self._failures + 1
         return min(_FIRST_PAUSE_SECS * 2.0 ** min(self._failures - 1, 16), _LONGEST_PAUSE_SECS)
 
-    async def _first_setback(self, seen: SetbackError) -> SetbackError:
+    async def _first_setback(
+        self, seen: DestinationUnavailableError
+    ) -> DestinationUnavailableError:
         """Waits for all batches, as one that was submitted before `seen` may yet fail."""
         try:
             await self._checkpoints.settle()
-        except SetbackError as first:
+        except DestinationUnavailableError as first:
             return first
         return seen
 
-    def _is_hopeless(self, error: Exception, run: Run) -> bool:
-        if not isinstance(error, SetbackError):
+    def _is_hopeless(self, error: Exception, run: ActiveRun) -> bool:
+        if not isinstance(error, DestinationUnavailableError):
             passing = isinstance(error, RemoteError) and not error.permanent
             return not passing or self._failures >= _ATTEMPTS
         # A destination is awaited without end, unless it needs a person and none is watching.
@@ -177,7 +179,7 @@ def _failure(error: Exception) -> Failure:
     cause, message = "internal", "sftpost failed; its log has the details"
     if isinstance(error, RemoteError):
         cause, message = error.cause, str(error)
-    elif isinstance(error, SetbackError):
+    elif isinstance(error, DestinationUnavailableError):
         cause, message = "destination", str(error)
     elif isinstance(error, SftpostError):
         message = str(error)

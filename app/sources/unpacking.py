@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from ..compression.reading import STEP_BYTES, decompress
 from ..compression.unzip import unzip
-from ..config.reading import Decryption, FileSettings
-from ..decoding.parts import Reading
+from ..config.source_format import Decryption, FileSettings
+from ..decoding.base import ReadContext
 from ..decoding.streams import as_file, spooled
 from ..errors import MalformedError, UnsupportedError
 
 _COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "lz4": "lz4", "sz": "snappy", "zip": "zip"}
 
 
-class Packing(NamedTuple):
+class FileEncoding(NamedTuple):
     encrypted: bool
     compression: str
     inner_name: str
@@ -26,7 +26,7 @@ class Packing(NamedTuple):
         return not self.encrypted and self.compression == "none"
 
 
-def packing_of(name: str, settings: FileSettings) -> Packing:
+def packing_of(name: str, settings: FileSettings) -> FileEncoding:
     stem, _, ending = name.rpartition(".")
     encrypted = ending.lower() in (("pgp", "gpg", "asc") if settings.decrypt else ("pgp", "gpg"))
     if settings.format in ("blob", "chunks") and not settings.decrypt:
@@ -35,10 +35,10 @@ def packing_of(name: str, settings: FileSettings) -> Packing:
     stem, _, ending = name.rpartition(".")
     by_ending = _COMPRESSIONS.get(ending.lower()) if stem else None
     compression = (by_ending or "none") if settings.compression == "auto" else settings.compression
-    return Packing(encrypted, compression, stem if by_ending else name)
+    return FileEncoding(encrypted, compression, stem if by_ending else name)
 
 
-def unpack(chunks: Iterable[bytes], packing: Packing, reading: Reading) -> Iterable[bytes]:
+def unpack(chunks: Iterable[bytes], packing: FileEncoding, reading: ReadContext) -> Iterable[bytes]:
     if packing.encrypted:
         if not reading.settings.decrypt:
             raise UnsupportedError("the file is encrypted; set decrypt on the source")
@@ -67,7 +67,7 @@ def _key(settings: Decryption) -> tuple[bytes, str | None]:
     return settings.private_key.read_bytes(), passphrase
 
 
-def _decrypted(chunks: Iterable[bytes], key: Decryption, reading: Reading) -> Iterator[bytes]:
+def _decrypted(chunks: Iterable[bytes], key: Decryption, reading: ReadContext) -> Iterator[bytes]:
     from .. import pgp  # slow to load
 
     with tempfile.TemporaryDirectory(dir=reading.spool) as folder:

@@ -6,11 +6,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ..errors import RemoteError
-from ..remote.base import DeniedError, Entry, Kind, MissingError, TruncatedListingError, UnableError
-from ..remote.store import Store
-from .discovery import File, Listing, concerns_server, each, unclaimed
+from ..remote.base import (
+    DirEntry,
+    EntryType,
+    RemoteNotFoundError,
+    RemotePermissionError,
+    RemoteUnsupportedError,
+    TruncatedListingError,
+)
+from ..remote.filesystem import FileSystem
+from .discovery import ListedFile, Listing, concerns_server, each, unclaimed
+from .glob import Glob, Places, split
 from .links import Links
-from .patterns import Glob, Places, split
 from .temporary_names import TEMPORARY_FOLDERS, is_temporary
 
 _MAX_DEPTH = 64
@@ -19,7 +26,7 @@ _AT_ONCE = 32
 
 
 async def discover(
-    store: Store,
+    store: FileSystem,
     patterns: Sequence[str],
     skipped_folders: Iterable[str] = (),
     wanted: Callable[[str], object] = bool,
@@ -50,7 +57,7 @@ class _Folder(NamedTuple):
 
 class _Walk:
     def __init__(
-        self, store: Store, wanted: Callable[[str], object], *, claims: bool, confined: bool
+        self, store: FileSystem, wanted: Callable[[str], object], *, claims: bool, confined: bool
     ) -> None:
         self.links = Links(store)
         self.listing = Listing()
@@ -79,23 +86,25 @@ class _Walk:
     async def add(self, pattern: str, *, is_only: bool) -> None:
         self._pattern = pattern
         root, glob = split(pattern)
-        found: list[File] = []
+        found: list[ListedFile] = []
         missing = False
         try:
             top = await self._store.stat(root) if glob.accepts(glob.start) else None
-            if top and top.kind is Kind.FILE:
+            if top and top.kind is EntryType.FILE:
                 if (
                     self._claims
                     and await self.links.identity(posixpath.dirname(root)) in self.skipped
                 ):
-                    raise UnableError(f"{root} is in the moveTo folder already; choose another")
+                    raise RemoteUnsupportedError(
+                        f"{root} is in the moveTo folder already; choose another"
+                    )
                 self._take(root, top, found)
                 if not is_only:  # another of the paths may lead to the same file
                     self._unclear.add(root)
                 await self._add_claimed(root, found)
             else:
                 await self._walk(root, glob, found)
-        except MissingError:
+        except RemoteNotFoundError:
             await self._add_claimed(root, found)
             missing = not found
         except RemoteError as error:
@@ -107,7 +116,7 @@ class _Walk:
         for file in sorted(found):
             self.listing.files.setdefault(file.path, file)
 
-    async def _add_claimed(self, path: str, found: list[File]) -> None:
+    async def _add_claimed(self, path: str, found: list[ListedFile]) -> None:
         """A path that names one file must also find that file under a claim."""
         folder, name = posixpath.split(path)
         glob = Glob([name])
@@ -119,7 +128,7 @@ class _Walk:
             if concerns_server(error):
                 raise
 
-    async def _walk(self, root: str, glob: Glob, found: list[File]) -> None:
+    async def _walk(self, root: str, glob: Glob, found: list[ListedFile]) -> None:
         # Links come last, so that a folder goes by its own name if it has one here.
         folders, links = deque([_Folder(root, glob.start, 0)]), deque[_Folder]()
         seen: set[tuple[str, Places, bool]] = set()
@@ -135,7 +144,9 @@ class _Walk:
             folder = folder._replace(path=self._homes.setdefault(identity, folder.path))
             try:
                 if folder.depth > _MAX_DEPTH:
-                    raise UnableError(f"{folder.path} is more than {_MAX_DEPTH} folders deep")
+                    raise RemoteUnsupportedError(
+                        f"{folder.path} is more than {_MAX_DEPTH} folders deep"
+                    )
                 below, unclear = await self._list(folder, glob, kept)
             except RemoteError as error:
                 if not folder.depth:
@@ -152,7 +163,7 @@ class _Walk:
         links = await self.links.targets(unknown)
         return sorted(one._replace(linked=one.linked or one.path in links) for one in folders)
 
-    async def _entries(self, folder: str) -> list[Entry]:
+    async def _entries(self, folder: str) -> list[DirEntry]:
         try:
             return await self._store.entries(folder)
         except TruncatedListingError as error:
@@ -161,7 +172,7 @@ class _Walk:
             return error.entries
 
     async def _list(
-        self, folder: _Folder, glob: Glob, found: list[File]
+        self, folder: _Folder, glob: Glob, found: list[ListedFile]
     ) -> tuple[list[_Folder], list[_Folder]]:
         """Gives the folders to enter, and the names that could be anything."""
         below: list[_Folder] = []
@@ -174,17 +185,17 @@ class _Walk:
             ):
                 continue
             path = lead + entry.name
-            if entry.kind is not Kind.FILE or entry.size is None:
+            if entry.kind is not EntryType.FILE or entry.size is None:
                 if entry.is_link:
                     self._listed_links.add(path)
                 inner = _Folder(path, places, folder.depth + 1, folder.linked)
-                (below if entry.kind is Kind.FOLDER else unclear).append(inner)
+                (below if entry.kind is EntryType.FOLDER else unclear).append(inner)
             elif glob.accepts(places):
                 self._take(path, entry, found, linked=folder.linked)
         return below, unclear
 
     async def _examine(
-        self, unclear: list[_Folder], glob: Glob, found: list[File]
+        self, unclear: list[_Folder], glob: Glob, found: list[ListedFile]
     ) -> list[_Folder]:
         folders = []
 
@@ -192,21 +203,23 @@ class _Walk:
             try:
                 entry = await self._store.stat(thing.path)
             except RemoteError as error:
-                is_refusal = isinstance(error, DeniedError)
+                is_refusal = isinstance(error, RemotePermissionError)
                 if not (is_refusal and await self.links.is_dangling(thing.path)):
                     self._note(thing.path, error)
                 return
-            if entry.kind is Kind.FOLDER:
+            if entry.kind is EntryType.FOLDER:
                 is_link = thing.path in self._listed_links
                 folders.append(thing._replace(linked=thing.linked or is_link))
-            elif entry.kind is Kind.FILE and glob.accepts(thing.places):
+            elif entry.kind is EntryType.FILE and glob.accepts(thing.places):
                 self._unclear.add(thing.path)
                 self._take(thing.path, entry, found, linked=thing.linked)
 
         await each(examine, unclear, min(_AT_ONCE, len(unclear)))
         return folders
 
-    def _take(self, path: str, entry: Entry, found: list[File], *, linked: bool = False) -> None:
+    def _take(
+        self, path: str, entry: DirEntry, found: list[ListedFile], *, linked: bool = False
+    ) -> None:
         if not self._wanted(unclaimed(path)):
             return
         if is_temporary(unclaimed(entry.name), self._pattern):
@@ -220,10 +233,10 @@ class _Walk:
         if entry.size is None:
             self.listing.unreadable[path] = f"the server does not tell the size of {path}"
         else:
-            found.append(File(path, entry.size, entry.modified))
+            found.append(ListedFile(path, entry.size, entry.modified))
 
     def _note(self, path: str, error: RemoteError) -> None:
         if concerns_server(error):
             raise error
-        if not isinstance(error, MissingError):
+        if not isinstance(error, RemoteNotFoundError):
             self.listing.unreadable[path] = str(error)

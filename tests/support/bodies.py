@@ -5,11 +5,11 @@ from decimal import Decimal
 
 import pyarrow as pa
 
-from app.columns import conform
 from app.config.columns import ColumnRules
-from app.decoding.media import decoder_for
 from app.decoding.options import Options
+from app.decoding.registry import decoder_for
 from app.records.rejects import Rejects
+from app.schema.apply import conform
 
 ARROW = "application/vnd.apache.arrow.stream"
 NDJSON = "application/x-ndjson"

@@ -11,10 +11,10 @@ from avro.datafile import DataFileReader
 from avro.io import DatumReader
 
 from app.config.output import OutputSettings
-from app.decoding import ndjson
+from app.decoding.json import ndjson
 from app.decoding.options import Options
-from app.formats.output import Output
-from app.records.arrow_records import ArrowRecords
+from app.formats.pipeline import OutputPipeline
+from app.records.arrow.records import ArrowRecords
 from app.records.rejects import Rejects
 
 _database = duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
@@ -30,7 +30,7 @@ def records_of(batch):
 
 
 def output_for(kind, **settings):
-    return Output(OutputSettings.model_validate({"format": kind, **settings}))
+    return OutputPipeline(OutputSettings.model_validate({"format": kind, **settings}))
 
 
 def write_files(kind, *batches, rejects=None, **settings):

@@ -1,0 +1,1 @@
+"""Reading Arrow IPC streams."""

@@ -1,0 +1,108 @@
+"""How a CSV body or file is written, and how to tell its sender what to change."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...errors import UnsupportedError
+from ..hints import Origin, setting_hint
+
+DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
+MAX_DELIMITER = 8
+QUOTES_ON = "Content-Type sets quoted to true"
+_CODE_POINT = re.compile(r"U\+((?!D[89A-F])[0-9A-F]{4})", re.IGNORECASE)
+_SWITCHES = {
+    "header": {"present": True, "absent": False, "true": True, "false": False},
+    "quoted": {"true": True, "false": False},
+    "emptyrows": {"skip": False, "keep": True},
+}
+_PARAMETERS = ("charset", "delimiter", "header", "quoted", "skipLines", "emptyRows", "cells")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str = ","
+    """See `check_delimiter`. A `sep=;` line overrides it. In `, ` the space is optional."""
+    header: bool = True
+    quoted: bool = True
+    trusts_quotes: bool = False
+    """Whether `quoted` was set to true, so that a cell may span lines that look like rows."""
+    skip_lines: int = 0
+    charset: str | None = None
+    keep_empty_rows: bool = False
+    """Whether a row with no value is a record of nulls, rather than a spreadsheet's spacing."""
+    cells: int = 0
+    """How many each row has, where no header says so. Nothing is then guessed from the top rows."""
+    from_source: bool = False
+    """Whether messages name a source's settings, rather than Content-Type parameters."""
+
+    @property
+    def origin(self) -> Origin:
+        return "source" if self.from_source else "body"
+
+    def fix(self, name: str, value: str) -> str:
+        """Words a remedy, given as the HTTP parameter."""
+        if name == "delimiter" and not self.from_source:
+            value = delimiter_name(value)
+        return setting_hint(self.origin, name, value)
+
+    def quotes_on(self) -> str:
+        return "the source sets quoted to true" if self.from_source else QUOTES_ON
+
+
+def check_delimiter(given: str) -> str:
+    """The delimiter that `given` is or names. Raises ValueError if it cannot be one."""
+    delimiter = {**DELIMITERS, "\\t": "\t"}.get(given.lower(), given)
+    delimiter = _CODE_POINT.sub(lambda code: chr(int(code[1], 16)), delimiter)
+    if not 0 < len(delimiter) <= MAX_DELIMITER or set(delimiter) & set('"\r\n'):
+        raise ValueError(
+            f"must be {', '.join(DELIMITERS)}, or up to {MAX_DELIMITER} characters "
+            "without a quote or line break"
+        )
+    return delimiter
+
+
+def delimiter_name(delimiter: str) -> str:
+    """As a header can carry it: by name, as itself, or as a code point such as U+001F."""
+    spelled = "".join(
+        c if " " <= c <= "~" or c > "\uffff" else f"U+{ord(c):04X}" for c in delimiter
+    )
+    return next((name for name, mark in DELIMITERS.items() if mark == delimiter), spelled)
+
+
+def from_parameters(parameters: Mapping[str, str], delimiter: str) -> Dialect:
+    """Reads a media type's parameters, whose names are in lower case."""
+    if unknown := parameters.keys() - {name.lower() for name in _PARAMETERS} - {""}:
+        known = ", ".join(_PARAMETERS)
+        raise UnsupportedError(f"Content-Type parameter {min(unknown)!r} is not one of {known}")
+    try:
+        delimiter = check_delimiter(parameters.get("delimiter", delimiter))
+    except ValueError as error:
+        raise UnsupportedError(f'delimiter {error}, as in `; delimiter=";"`') from None
+    header, cells = _switch(parameters, "header", "present"), _count(parameters, "cells", "cells")
+    if header and cells:
+        raise UnsupportedError("Content-Type parameter cells needs header=absent")
+    return Dialect(
+        delimiter,
+        header=header,
+        quoted=_switch(parameters, "quoted", "true"),
+        trusts_quotes=_switch(parameters, "quoted", "false"),
+        skip_lines=_count(parameters, "skipLines", "lines"),
+        charset=parameters.get("charset"),
+        keep_empty_rows=_switch(parameters, "emptyrows", "skip"),
+        cells=cells,
+    )
+
+
+def _count(parameters: Mapping[str, str], name: str, unit: str) -> int:
+    text = parameters.get(name.lower(), "0")
+    if not (text.isdecimal() and len(text) < 10):
+        raise UnsupportedError(f"Content-Type parameter {name} must be a number of {unit}")
+    return int(text)
+
+
+def _switch(parameters: Mapping[str, str], name: str, default: str) -> bool:
+    choices = _SWITCHES[name]
+    if (choice := parameters.get(name, default).lower()) not in choices:
+        raise UnsupportedError(f"Content-Type parameter {name} must be {' or '.join(choices)}")
+    return choices[choice]

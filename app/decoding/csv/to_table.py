@@ -1,0 +1,145 @@
+"""Turns a block of whole CSV rows into a table of text."""
+
+from array import array
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, reduce
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from ...errors import MalformedError
+from ...records.arrow.records import ArrowRecords
+from ...records.rejects import Rejects
+from .dialect import Dialect
+from .header import TITLE_HINT, utf8_remedy
+from .row_checks import RepeatedHeader, check_quotes, may_join_rows
+from .tokenizer import Row, grammar_for
+
+_AS_TEXT = csv.ConvertOptions(
+    default_column_type=pa.string(),
+    null_values=[""],
+    strings_can_be_null=True,
+    quoted_strings_can_be_null=False,
+)
+
+
+class CellReader:
+    def __init__(self, dialect: Dialect, names: Sequence[str], *, keep_originals: bool) -> None:
+        self._dialect = dialect
+        self._grammar = grammar_for(dialect)
+        self._names = list(names)
+        self._named = [index for index, name in enumerate(names) if name]
+        self._unnamed = [index for index, name in enumerate(names) if not name]
+        self._keep_originals = keep_originals
+        self._keeps_blank_lines = dialect.keep_empty_rows and len(names) == 1
+        self._header = RepeatedHeader(dialect, names)
+
+    def records_among(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Leaves out empty rows and repeats of the header, which have no record number."""
+        for row in rows:
+            if self._grammar.has_no_value(row.text):
+                if self._keeps_blank_lines or (self._dialect.keep_empty_rows and row.text):
+                    yield row
+            elif (len(self._names) == 1 or row.text.strip(b" ")) and not self._header.is_skipped(
+                row
+            ):
+                yield row
+
+    def read_plain(self, data: bytes, first: int) -> ArrowRecords | None:
+        """Reads rows that `plain_length` passed; None if any needs a closer look."""
+        parsing = csv.ParseOptions(
+            delimiter=self._dialect.delimiter,
+            quote_char=self._dialect.quoted and '"',
+            newlines_in_values=self._dialect.quoted,
+            ignore_empty_lines=not self._keeps_blank_lines,
+        )
+        reading = csv.ReadOptions(
+            use_threads=False, block_size=len(data) + 1, column_names=self._names
+        )
+        try:
+            table = csv.read_csv(pa.py_buffer(data), reading, parsing, _AS_TEXT)
+        except pa.ArrowInvalid:
+            return None
+        if any(table.column(index).null_count < table.num_rows for index in self._unnamed):
+            return None
+        if self._header.may_be_in(table, data) or (not self._dialect.header and BOM_UTF8 in data):
+            return None
+        if b'"' in data and may_join_rows(table, self._dialect):
+            return None
+        columns = table.columns
+        if not self._dialect.keep_empty_rows and all(column.null_count for column in columns):
+            table = table.filter(reduce(pc.or_, [column.is_valid() for column in columns]))
+        sent = self._row_texts(data, table.num_rows) if self._keep_originals else []
+        return self._records(table, range(first, first + table.num_rows), sent)
+
+    def read_each(
+        self, rows: Sequence[Row], first: int, rejects: Rejects, data: bytes
+    ) -> ArrowRecords:
+        """Reads the rows that `records_among` found in `data`, and hands bad ones to `rejects`."""
+        kept, numbers, sent = [], array("I"), []
+        quoting = cache(lambda: self._grammar.quoting_remedy(data))
+        encoding = cache(lambda: utf8_remedy(data, self._dialect))
+        for number, row in enumerate(rows, first):
+            check_quotes(row, len(self._names), self._dialect, data)
+            # Where files without a header were joined, a row starts with its file's BOM.
+            text = row.text if self._dialect.header else row.text.removeprefix(BOM_UTF8)
+            cells = self._grammar.cells(text) if row.well_quoted else []
+            reason = self._fault(row, len(cells), number, quoting, encoding)
+            if reason := self._header.fault(row) or reason:
+                rejects.add(MalformedError(reason, record=number))
+                continue
+            for index in self._unnamed:
+                if cells[index]:
+                    raise self._no_name(index, row, number)
+            kept.append(cells)
+            numbers.append(number)
+            sent.append(text)
+        columns = zip(*kept, strict=True) if kept else [()] * len(self._names)
+        texts = [pa.array(column, pa.binary()).view(pa.string()) for column in columns]
+        return self._records(pa.Table.from_arrays(texts, self._names), numbers, sent)
+
+    def _row_texts(self, data: bytes, count: int) -> list[bytes]:
+        if len(lines := data.splitlines()) == count:
+            return lines
+        return [row.text for row in self.records_among(self._grammar.rows(data, 1, final=True))]
+
+    def _records(self, table: pa.Table, numbers: Sequence[int], sent: list[bytes]) -> ArrowRecords:
+        originals = pa.chunked_array([sent], pa.binary()) if self._keep_originals else None
+        return ArrowRecords(table.select(self._named), numbers, untyped=True, sent=originals)
+
+    def _fault(
+        self,
+        row: Row,
+        count: int,
+        number: int,
+        quoting: Callable[[], str],
+        encoding: Callable[[], str],
+    ) -> str | None:
+        """The remedies are worked out only when needed, as each searches the whole block."""
+        if not row.well_quoted:
+            return f"line {row.line} has text after a closing quote; {quoting()}"
+        if count != len(self._names):
+            return self._ragged(row, count, number)
+        try:
+            row.text.decode()
+        except UnicodeDecodeError:
+            return f"line {row.line} is not valid UTF-8; {encoding()}"
+        return None
+
+    def _ragged(self, row: Row, count: int, number: int) -> str:
+        cells = "1 cell" if count == 1 else f"{count} cells"
+        reason = f"line {row.line} has {cells}, not {len(self._names)}"
+        if count < len(self._names):
+            ending = ", and the other rows end in a delimiter" if not self._names[-1] else ""
+            return f"{reason}; an empty cell needs its delimiter too{ending}"
+        reason += "; a cell that holds the delimiter needs quotes"
+        if row.text.endswith(self._grammar.mark):
+            return f"{reason}; if every row ends in a delimiter, the header must end in one too"
+        return f"{reason}; {TITLE_HINT}" if number == 1 and self._dialect.header else reason
+
+    def _no_name(self, index: int, row: Row, number: int) -> MalformedError:
+        """The header is at fault, not the row, so the row is not merely left out."""
+        reason = f"header cell {index + 1} is blank, but line {row.line} has a value there; name it"
+        return MalformedError(f"{reason}; {TITLE_HINT}" if number == 1 else reason, record=number)

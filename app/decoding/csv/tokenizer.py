@@ -1,0 +1,144 @@
+"""Where CSV rows and cells begin and end.
+
+Arrow's parser is fast, but takes an unclosed quote or text after a closing one without a word.
+So `plain_length` first proves that a block is well formed, and any other block is read here.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...errors import MalformedError
+from ...records.rows import MAX_COLUMNS, check_columns
+from .dialect import Dialect
+
+LINE_END = re.compile(rb"\r\n?|\n")
+NUMBER = re.compile(rb"[ \"($+-]*+\d[\d\s.,:/%)\"TZ+-]*+")
+"""A number, date or time in any spelling: a value, and hardly the name of a column."""
+_MISSING = re.compile(rb"(?i)#?n/a|na|nan|null|none|unknown|\\N|-+|\?")
+
+
+class Row(NamedTuple):
+    text: bytes
+    """Without its line end."""
+    line: int
+    """The line on which it starts."""
+    start: int
+    end: int
+    """Where the next row starts."""
+    well_quoted: bool
+
+
+def count_lines(data: bytes) -> int:
+    feeds = data.count(b"\n")
+    return feeds + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else feeds
+
+
+def has_words_above_numbers(cells: list[bytes], below: list[list[bytes]]) -> bool:
+    """Whether a row is plainly a header for the rows below it, which have as many cells."""
+    if any(NUMBER.fullmatch(cell) or _MISSING.fullmatch(cell) for cell in cells):
+        return False
+    columns = ([cell for cell in column if cell] for column in zip(*below, strict=True))
+    return any(
+        name and values and all(map(NUMBER.fullmatch, values))
+        for name, values in zip(cells, columns, strict=False)
+    )
+
+
+class Tokenizer:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        delimiter = dialect.delimiter.encode()
+        self._spaced = delimiter[1:] == b" " and delimiter[:1] != b" "
+        self.mark = delimiter[:1] if self._spaced else delimiter
+        self._is_one_byte = len(delimiter) == 1
+        mark = b"".join(b"\\x%02x" % byte for byte in self.mark)
+        gap = mark + b" ?+" if self._spaced else mark
+        pad = b"" if b" " in self.mark else b" *+"
+        inside = rb'[^"]*+(?:""[^"]*+)*+'
+        bare = rb"[^%b\r\n]*+" % mark if len(self.mark) == 1 else rb"(?:(?!%b)[^\r\n])*+" % mark
+        either = rb'%b"%%b"%b|(?!%b")%%b' % (pad, pad, pad)
+        cell = either % (inside, bare) if dialect.quoted else bare
+        self._row = re.compile(rb"(?:(?:%b)%b){0,%d}+(%b)?" % (cell, gap, MAX_COLUMNS, cell))
+        self._cell = re.compile(rb"(?:%b)%b" % (either % (b"(%b)" % inside, b"(%b)" % bare), gap))
+        self._only_gaps = re.compile(rb"(?:%b)*+" % gap)
+        self._spacing = re.compile(rb"(?:(?:%b| )*+(?:\r\n?|\n))*+" % gap)
+        self._quoted_cell = re.compile(
+            rb'(?:\A|%b|[\r\n])"[^"\r\n]*+(?:""[^"\r\n]*+)*+"(?:\Z|%b|[\r\n])' % (gap, mark)
+        )
+        # For RE2, and without the spaces around quotes that Arrow would keep.
+        plain = rb'(?:"(?:[^"]|"")*"|%b(?:[^" %b\r\n][^%b\r\n]*)?)' % (pad[:2], mark, mark)
+        self._plain_rows = (rb"\A(?:%b(?:%b%b)*(?:\r\n?|\n))*" % (plain, mark, plain)).decode()
+
+    def plain_length(self, data: bytes) -> int:
+        """The length of the whole rows at the start of `data` that Arrow's parser reads rightly."""
+        if not self._is_one_byte or data.startswith(b"\xef\xbb\xbf"):
+            return 0
+        if not self._dialect.quoted or b'"' not in data:
+            feed = data.rfind(b"\n")
+            return max(feed, data.rfind(b"\r", feed + 1)) + 1
+        rest = pc.replace_substring_regex(pa.array([data], pa.binary()), self._plain_rows, "")
+        return len(data) - int(pc.binary_length(rest)[0].as_py())
+
+    def rows(self, data: bytes, line: int, *, final: bool) -> Iterator[Row]:
+        """The whole rows of `data`, which starts on `line`. If `final`, it ends in a line end."""
+        start = 0
+        while start < len(data):
+            match = self._row.match(data, start)
+            assert match, "every part of the pattern is optional"
+            if data.startswith(self.mark, match.end()):
+                check_columns(MAX_COLUMNS + 1)
+            end = LINE_END.search(data, match.end())
+            if match[1] is None and final:
+                raise self._lost(line, "has a quote that is never closed", data)
+            if match[1] is None or not end:
+                return
+            text = data[start : end.start()]
+            breaks = count_lines(text) if b'"' in text else 0
+            well_quoted = end.start() == match.end()
+            if not well_quoted and (breaks or text.count(b'"') % 2):
+                raise self._lost(
+                    line, "has a quote that is not closed, or text after a quote", data
+                )
+            yield Row(text, line, start, end.end(), well_quoted)
+            start, line = end.end(), line + breaks + 1
+
+    def cells(self, text: bytes) -> list[bytes | None]:
+        """A well-quoted row's cells. An empty one is None unless it is quoted."""
+        if not self._dialect.quoted or b'"' not in text:
+            text = text.replace(self.mark + b" ", self.mark) if self._spaced else text
+            return [cell or None for cell in text.split(self.mark)]
+        matches = self._cell.finditer(text + self.mark)
+        return [m[2] or None if m[1] is None else m[1].replace(b'""', b'"') for m in matches]
+
+    def has_no_value(self, text: bytes) -> bool:
+        return bool(self._only_gaps.fullmatch(text))
+
+    def spacing_length(self, data: bytes) -> int:
+        """The length of the empty rows at the start of `data`."""
+        match = self._spacing.match(data)
+        return match.end() if match else 0
+
+    def has_quoted_cell(self, data: bytes) -> bool:
+        """Whether some cell stands in quotes within one line, as a CSV writer puts them."""
+        return bool(self._quoted_cell.search(data))
+
+    def quoting_remedy(self, data: bytes) -> str:
+        """Turning quotes off is advised only if it would change no cell of `data`."""
+        rule = (
+            'a cell that starts with a quote must end in one, and a quote inside it is written ""'
+        )
+        if self.has_quoted_cell(data):
+            return rule
+        return f"{rule}; if quotes are ordinary characters, {self._dialect.fix('quoted', 'false')}"
+
+    def _lost(self, line: int, fault: str, data: bytes) -> MalformedError:
+        """Nothing tells where such a row ends, so it cannot be left out alone."""
+        return MalformedError(f"the row on line {line} {fault}; {self.quoting_remedy(data)}")
+
+
+grammar_for = lru_cache(maxsize=64)(Tokenizer)

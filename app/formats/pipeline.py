@@ -1,0 +1,122 @@
+"""Puts a destination's format, columns, zip archive and encryption together."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from ..compression.endings import settings_for_name
+from ..config.output import OutputSettings
+from ..errors import ConfigError, InvalidRecordError
+from ..records.arrow.records import ArrowRecords
+from ..records.base import Records
+from ..records.rejects import Rejects
+from ..schema.apply import conform, conform_together
+from ..schema.parse import kind_of
+from .avro.container import Avro
+from .base import Chunk, FileBody, Format
+from .csv.writer import Csv
+from .encryption import Encryptor
+from .json import JsonArray, Ndjson
+from .parquet import Parquet
+from .table.base import TableFormat
+from .table.chunks import TableChunk
+from .table.coalesce import K, may_share, share_table
+from .table.deferred import DeferredConverter
+from .text import Bytes, Text
+from .zip import Zip
+
+_FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
+    "ndjson": Ndjson,
+    "json": JsonArray,
+    "csv": Csv,
+    "parquet": Parquet,
+    "avro": Avro,
+    "text": Text,
+    "bytes": Bytes,
+}
+
+
+class OutputPipeline:
+    def __init__(self, settings: OutputSettings, encryptor: Encryptor | None = None) -> None:
+        """`encryptor` is given by `for_name`, so that a destination has only one."""
+        self._configured = settings
+        self._by_compression: dict[str, OutputPipeline] = {}
+        self._rules = settings = _with_compression_of_extension(settings)
+        limit = settings.max_object_bytes
+        if settings.encrypt and not encryptor:
+            encryptor = Encryptor(settings.encrypt, limit)
+        self.encryptor = encryptor
+        if self.encryptor:
+            limit = self.encryptor.inner_limit(limit)
+        self._zip = Zip(encrypted=bool(self.encryptor)) if settings.compression == "zip" else None
+        if self._zip:
+            limit = self._zip.inner_limit(limit)
+        self.format = _FORMATS[settings.format](settings, limit)
+        self.extension = self.format.extension + (Encryptor.extension if self.encryptor else "")
+        if settings.extension is not None:
+            self.extension = settings.extension and "." + settings.extension.removeprefix(".")
+        checked = settings.columns is not None or settings.column_names != "any"
+        self.is_light = not self.format.tabular and not checked
+        """Whether preparing costs little more than a pass over the bytes."""
+        self.shares_tables = self.format.tabular and may_share(settings)
+        self._postponer = None
+        if isinstance(self.format, TableFormat):
+            self._postponer = DeferredConverter(settings, self.format, self._prepare_now)
+
+    def for_name(self, name: str | None) -> "OutputPipeline":
+        """The output for a file that its caller has named, whose ending may choose the compression.
+
+        Raises `InvalidRecordError` if the ending names one that the file cannot have.
+        """
+        if name is None:
+            return self
+        settings = settings_for_name(self._configured, name, otherwise="none")
+        if settings.compression == self._rules.compression:
+            return self
+        if settings.compression not in self._by_compression:
+            self._by_compression[settings.compression] = OutputPipeline(settings, self.encryptor)
+        return self._by_compression[settings.compression]
+
+    def shaped(self, groups: dict[str, Records]) -> dict[str, Records]:
+        """A batch's groups, after the part of `prepare` that is cheaper for all of them at once."""
+        return conform_together(groups, self._rules)
+
+    def prepare(self, records: Records, rejects: Rejects) -> list[Chunk]:
+        if self._postponer:
+            return [*self._postponer.prepare(records, rejects)]
+        return self._prepare_now(records, rejects)
+
+    def cells_of(self, pieces: list[Chunk]) -> int:
+        """How many cells, empty ones included, were built for these pieces alone."""
+        return sum(piece.cells for piece in pieces if isinstance(piece, TableChunk))
+
+    def prepare_together(self, groups: Mapping[K, Records]) -> Mapping[K, Chunk]:
+        """Only if `shares_tables`. The groups that it leaves out still need `prepare`."""
+        assert isinstance(self.format, TableFormat)
+        return share_table(groups, self.format, self._prepare_now)
+
+    def _prepare_now(self, records: Records, rejects: Rejects) -> list[Any]:
+        records = conform(records, self._rules, rejects)
+        return [piece for piece in self.format.prepare(records, rejects) if piece.count]
+
+    def empty_file(self, empty: Records) -> FileBody:
+        """A file with no records. It has the declared columns, or else any that `empty` names."""
+        if declared := self._rules.columns:
+            fields = [pa.field(c.name, kind_of(c).type, not c.required) for c in declared]
+        else:
+            fields = list(empty.table.schema) if isinstance(empty, ArrowRecords) else []
+        return self.format.empty_file(pa.struct(fields))
+
+    def wrap(self, content: FileBody, name: str) -> FileBody:
+        """Puts a finished file into its zip archive, if it has one. `name` is its final name."""
+        return self._zip.wrap(content, name) if self._zip else content
+
+
+def _with_compression_of_extension(settings: OutputSettings) -> OutputSettings:
+    if not settings.extension:
+        return settings
+    try:
+        return settings_for_name(settings, f".{settings.extension}", otherwise=settings.compression)
+    except InvalidRecordError as error:
+        raise ConfigError(f"extension: {error}") from None

@@ -1,0 +1,1 @@
+"""What the formats with columns (CSV, Parquet and Avro) share."""

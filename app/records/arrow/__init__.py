@@ -1,0 +1,1 @@
+"""Records held as an Arrow table, and helpers for Arrow arrays."""

@@ -1,0 +1,242 @@
+"""Records held as an Arrow table: from Arrow and CSV, or shaped by declared columns."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...errors import InvalidRecordError
+from ..base import Records, Values
+from ..growth import expect, fits_a_file
+from ..json.records import missing_field
+from ..lines import BLOCK_BYTES, Lines
+from ..rejects import Rejects, record_too_large
+from ..rows import Rows
+from .json_size import NAME_OVERHEAD, escape_bytes, name_bytes
+from .kernels import bytes_of, chained, joined, numbers_at, whole
+from .to_text import faults, has_marks, is_bytes, is_text, json_parts, objects, text_of
+from .type_cache import remembered
+
+_BLOCK_ROWS = 2**16
+_TEXT_COPIES = 3
+
+
+class RowFaults:
+    """The first fault of each row of a block, reported in the order of the rows."""
+
+    def __init__(self, numbers: Sequence[int]) -> None:
+        self._numbers = numbers
+        self._found: dict[int, tuple[str, str]] = {}
+
+    def note(self, index: int, name: str, reason: str) -> None:
+        self._found.setdefault(index, (name, reason))
+
+    def report(self, rejects: Rejects) -> pa.Array | None:
+        """Gives the indexes of the good rows, or None if all are good."""
+        if not self._found:
+            return None
+        for index in sorted(self._found):
+            name, reason = self._found[index]
+            rejects.add(InvalidRecordError(reason, record=self._numbers[index], field=name))
+        good = [index for index in range(len(self._numbers)) if index not in self._found]
+        return pa.array(good, pa.uint32())
+
+
+@dataclass(frozen=True, eq=False)
+class ArrowRecords(Records):
+    """A record for each row. Column names are unique, and none is one of sftpost's own keys."""
+
+    table: pa.Table
+    row_numbers: Sequence[int]
+    """Each row's place in its batch, counted from 1."""
+    untyped: bool = False
+    """Whether these are CSV cells: text that stands for a value of any type."""
+    sent: pa.ChunkedArray | None = None
+    """Each row's own slice of what was sent."""
+    texts: Mapping[str, pa.ChunkedArray] = field(default_factory=dict)
+    """For columns that were parsed from text, that text, so that `1.10` stays `1.10`."""
+    fits: object = None
+    """The column rules that these records are known to meet."""
+
+    @property
+    def numbers(self) -> Sequence[int]:
+        return self.row_numbers
+
+    @cached_property
+    def size(self) -> int:
+        held = [self.table, *self.texts.values(), *([] if self.sent is None else [self.sent])]
+        return sum(part.nbytes for part in held)
+
+    @cached_property
+    def _name_bytes(self) -> int:
+        """What the names add to the records as JSON."""
+        per_row = sum(len(name) + NAME_OVERHEAD for name in self.table.column_names)
+        return len(self.numbers) * per_row + self._nested_name_bytes
+
+    @cached_property
+    def _nested_name_bytes(self) -> int:
+        chunks = (chunk for name in self._nested_columns for chunk in self.table[name].chunks)
+        return sum(map(name_bytes, chunks))
+
+    @property
+    def _nested_columns(self) -> list[str]:
+        return _nested_names(pa.struct(self.table.schema))
+
+    def take(self, indexes: pa.Array | None) -> Self:
+        """The rows at `indexes`; all of them for None."""
+        if indexes is None:
+            return self
+        return replace(
+            self,
+            table=self.table.take(indexes) if self.table.num_columns else self.table,
+            row_numbers=numbers_at(self.numbers, indexes),
+            sent=None if self.sent is None else self.sent.take(indexes),
+            texts={name: texts.take(indexes) for name, texts in self.texts.items()},
+        )
+
+    def slice(self, start: int, count: int) -> Self:
+        return replace(
+            self,
+            table=self.table.slice(start, count),
+            row_numbers=self.numbers[start : start + count],
+            sent=None if self.sent is None else self.sent.slice(start, count),
+            texts={name: texts.slice(start, count) for name, texts in self.texts.items()},
+        )
+
+    def blocks(self) -> Iterator[Self]:
+        """The records in runs that are cheap to turn into text, however uneven the rows are."""
+        count = len(self.numbers)
+        weight = self.size + self._name_bytes
+        limit = max(2 * BLOCK_BYTES, 2**12 * self.table.num_columns)
+        if count <= 1 or (weight <= limit and count <= _BLOCK_ROWS):
+            if count:
+                yield self
+            return
+        step = max(1, min(_BLOCK_ROWS, count * limit * 3 // (4 * max(weight, 1))))
+        for start in range(0, count, step):
+            yield from self.slice(start, step).blocks()
+
+    def typed_rows(self, rejects: Rejects) -> Rows:
+        return Rows(self.table, self.numbers)
+
+    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+        is_text_already = not as_json and _all_text(pa.struct(self.table.schema))
+        if is_text_already:
+            yield from (block.typed_rows(rejects) for block in self.blocks())
+            return
+        size = 0
+        for block in self._blocks_that_fit(self._nested_columns, rejects):
+            found = RowFaults(block.numbers)
+            names = block.table.column_names
+            columns = [block.text(name, found, as_json=name in as_json) for name in names]
+            texts = ArrowRecords(pa.Table.from_arrays(columns, names), block.numbers)
+            expect(kept=(size := size + texts.size))
+            yield texts.take(found.report(rejects)).typed_rows(rejects)
+
+    def json_lines(self, rejects: Rejects) -> list[Lines]:
+        names = self._name_bytes - self._nested_name_bytes
+        expect(kept=names)
+        lines, size, left = [], 0, len(self.numbers)
+        for block in self._blocks_that_fit(self.table.column_names, rejects):
+            lines.append(block._as_lines(rejects))
+            size, left = size + lines[-1].size, left - len(block.numbers)
+            expect(kept=size + names * left // len(self.numbers))
+        return lines
+
+    def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
+        if name not in self.table.column_names:
+            for number in self.numbers:
+                rejects.add(missing_field(name, number))
+            return
+        for block in self._blocks_that_fit({name}.intersection(self._nested_columns), rejects):
+            found = RowFaults(block.numbers)
+            values = whole(block.table[name])
+            if not is_bytes(values.type):
+                values = block.text(name, found)
+            values = values.cast(pa.binary()).fill_null(b"" if self.untyped else b"null")
+            if (good := found.report(rejects)) is None:
+                yield values.to_pylist(), block.numbers
+            else:
+                yield values.take(good).to_pylist(), numbers_at(block.numbers, good)
+
+    def originals(self, rejects: Rejects) -> Iterator[Values]:
+        if self.sent is None:
+            yield from super().originals(rejects)
+            return
+        for block in self.blocks():
+            assert block.sent is not None
+            yield block.sent.to_pylist(), block.numbers
+
+    def text(self, name: str, found: RowFaults, *, as_json: bool = False) -> pa.Array:
+        """One column of a block as exact text."""
+        values = whole(self.table[name])
+        if pa.types.is_dictionary(values.type):
+            values = values.dictionary_decode()
+        if as_json:
+            texts = pc.if_else(values.is_valid(), joined(*self._json_parts(name)), None)
+        else:
+            texts = whole(self.texts[name]) if name in self.texts else text_of(values)
+        if not is_text(values.type):
+            for index, reason in faults(texts):
+                found.note(index, name, reason)
+        return texts
+
+    def _blocks_that_fit(self, as_json: Collection[str], rejects: Rejects) -> Iterator[Self]:
+        """Rejects a large record unwritten if its columns `as_json` would outgrow any file."""
+        for block in self.blocks():
+            if len(block.numbers) == 1 and block.size + block._name_bytes > 2 * BLOCK_BYTES:
+                chunks = [chunk for name in as_json for chunk in block.table[name].chunks]
+                growth = sum(name_bytes(chunk) + escape_bytes(chunk) for chunk in chunks)
+                if not fits_a_file(growth):
+                    rejects.add(record_too_large(growth, block.numbers[0]))
+                    continue
+                expect(working=_TEXT_COPIES * (block.size + growth))
+            yield block
+
+    def _json_parts(self, name: str) -> list[pa.Array | str]:
+        texts = whole(self.texts[name]) if name in self.texts else None
+        return json_parts(whole(self.table[name]), texts)
+
+    def _as_lines(self, rejects: Rejects) -> Lines:
+        names = self.table.column_names
+        if not names or not self.numbers:
+            return Lines(b"{}\n" * len(self.numbers), self.numbers)
+        data = bytes_of(objects(((name, self._json_parts(name)) for name in names), "}\n"))
+        if not has_marks(data):
+            return Lines(data, self.numbers)
+        found = RowFaults(self.numbers)
+        for name in names:
+            self.text(name, found, as_json=True)
+        return self.take(found.report(rejects))._as_lines(rejects)
+
+
+def concatenated(parts: Sequence[ArrowRecords]) -> ArrowRecords:
+    """Joins at least one run of records with the same columns, without copying their values."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    sent = [part.sent for part in parts if part.sent is not None]
+    return replace(
+        first,
+        table=pa.concat_tables([part.table for part in parts]),
+        row_numbers=chained([part.numbers for part in parts]),
+        sent=_chunks(sent) if sent else None,
+        texts={name: _chunks([part.texts[name] for part in parts]) for name in first.texts},
+    )
+
+
+def _chunks(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+    return pa.chunked_array([c for column in columns for c in column.chunks], columns[0].type)
+
+
+@remembered
+def _nested_names(fields: pa.StructType) -> list[str]:
+    return [field.name for field in fields if field.type.num_fields]
+
+
+@remembered
+def _all_text(fields: pa.StructType) -> bool:
+    return all(field.type == pa.string() and field.nullable for field in fields)

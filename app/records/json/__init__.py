@@ -1,0 +1,1 @@
+"""Records held as JSON text, and their conversion to tables."""

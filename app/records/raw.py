@@ -1,0 +1,131 @@
+"""Records that are just bytes: lines of text, or one whole body."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import msgspec
+import pyarrow as pa
+
+from ..errors import InvalidRecordError, MalformedError
+from .arrow.kernels import chained, is_utf8
+from .arrow.records import ArrowRecords
+from .base import RAW_FIELD, Records, Values
+from .growth import expect
+from .json.records import JsonRecords, LineRecords, missing_field
+from .json.split_fields import split_lines
+from .lines import BLOCK_BYTES, Lines
+from .rejects import Rejects
+from .rows import Rows
+
+_COPIES, _OFFSET_BYTES = 3, 4
+
+
+class TextRecords(LineRecords):
+    """Each line is the record `{field: line}`. Only a view that needs text requires UTF-8."""
+
+    def __init__(self, blocks: list[Lines], field: str = RAW_FIELD) -> None:
+        super().__init__(blocks)
+        self._field = field
+
+    def json_lines(self, rejects: Rejects) -> list[Lines]:
+        around = len(self._field) + len('{"":""}')
+        left = self.size + around * len(self.numbers)
+        lines, size = [], 0
+        for block in self.blocks:
+            expect(kept=size + left, working=_COPIES * block.size)
+            lines += (made := self._as_json(block, rejects))
+            size += sum(part.size for part in made)
+            left -= block.size + around * block.count
+        return lines
+
+    def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
+        if name == self._field:
+            yield from self.originals(rejects)
+            return
+        for number in self.numbers:
+            rejects.add(missing_field(name, number))
+
+    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+        if self._field in as_json:
+            yield from JsonRecords(self.json_lines(rejects)).text_rows(rejects, as_json)
+            return
+        expect(working=self.size + _OFFSET_BYTES * len(self.numbers))
+        for block in self.blocks:
+            valid = self._in_utf8(block, rejects)
+            yield Rows(pa.table({self._field: split_lines(valid.data)}), valid.numbers)
+
+    def typed_rows(self, rejects: Rejects) -> Rows:
+        chunks, numbers = [], []
+        for rows in self.text_rows(rejects):
+            chunks += rows.table.column(0).chunks
+            numbers.append(rows.numbers)
+        column = pa.chunked_array(chunks, pa.string())
+        return Rows(pa.table({self._field: column}), chained(numbers), inferred=True)
+
+    def originals(self, rejects: Rejects) -> Iterator[Values]:
+        for block in self.blocks:
+            yield block.values(), block.numbers
+
+    def _as_json(self, block: Lines, rejects: Rejects) -> list[Lines]:
+        block = self._in_utf8(block, rejects)
+        if block.size > 4 * BLOCK_BYTES:  # as a `str`, a long line takes up to four times its size
+            table = pa.table({self._field: split_lines(block.data)})
+            return ArrowRecords(table, block.numbers).json_lines(rejects)
+        lines = block.data.decode().split("\n")[:-1]
+        opening = b"{%b:" % msgspec.json.encode(self._field)
+        strings = msgspec.json.Encoder().encode_lines(lines)
+        data = (opening + strings.replace(b"\n", b"}\n" + opening))[: -len(opening)]
+        return [Lines(data, block.numbers)]
+
+    def _in_utf8(self, block: Lines, rejects: Rejects) -> Lines:
+        return block if is_utf8(block.data) else block.convert(self._require_utf8, rejects)
+
+    def _require_utf8(self, line: bytes) -> bytes:
+        try:
+            line.decode()
+        except UnicodeDecodeError as error:
+            raise not_utf8(error) from None
+        return line
+
+
+class BytesRecord(Records):
+    """One record that has no fields, only its bytes."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    @property
+    def numbers(self) -> Sequence[int]:
+        return (1,)
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    def json_lines(self, rejects: Rejects) -> list[Lines]:
+        raise _needs_bytes_format()
+
+    def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
+        raise _needs_bytes_format()
+
+    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+        raise _needs_bytes_format()
+
+    def typed_rows(self, rejects: Rejects) -> Rows:
+        raise _needs_bytes_format()
+
+    def originals(self, rejects: Rejects) -> Iterator[Values]:
+        yield [self._data], self.numbers
+
+
+def not_utf8(error: UnicodeDecodeError) -> MalformedError:
+    return MalformedError(
+        f"is not valid UTF-8 at its byte {error.start + 1}; send UTF-8, or name the charset"
+    )
+
+
+def _needs_bytes_format() -> InvalidRecordError:
+    return InvalidRecordError(
+        "an application/octet-stream body can only go to a destination with format bytes; "
+        "if it holds JSON, text or CSV, say so in Content-Type",
+        record=1,
+    )

@@ -1,0 +1,42 @@
+"""A server that holds files, as a source sees it."""
+
+from collections.abc import AsyncGenerator, Sequence
+from typing import Protocol
+
+from .base import DirEntry
+
+
+class FileSystem(Protocol):
+    """Connects when needed, and raises only `RemoteError`."""
+
+    async def connect(self) -> None: ...
+
+    async def entries(self, folder: str) -> list[DirEntry]:
+        """What a folder holds. An entry of kind OTHER, or with no size, needs a `stat`.
+
+        Raises `TruncatedListingError` if the server says that it has left entries out.
+        """
+
+    async def links(self, folder: str, names: Sequence[str]) -> dict[str, str]:
+        """The target of each of the names that is a link: absolute, or from `folder`."""
+
+    async def stat(self, path: str) -> DirEntry:
+        """Follows links, so the kind is never OTHER."""
+
+    async def real_path(self, path: str) -> str:
+        """The absolute path, with the links resolved that the server will resolve."""
+
+    async def identity(self, folder: str) -> str:
+        """The same text for every way to the same folder."""
+
+    def read(self, path: str, start: int, end: int) -> AsyncGenerator[bytes, None]:
+        """The bytes from `start` up to `end`; fewer if the file ends sooner."""
+
+    async def remove(self, path: str) -> None: ...
+
+    async def rename(self, old: str, new: str) -> None:
+        """May replace an existing file, or refuse to."""
+
+    async def make_folder(self, path: str) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,80 @@
+"""What the answer to a POST of records means, whichever client sent it."""
+
+import time
+from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
+from functools import cached_property
+from http import HTTPStatus
+
+import msgspec
+
+from ..errors import Cause
+
+LONGEST_RETRY_AFTER = 3600.0
+
+
+class Rejection(msgspec.Struct):
+    record: int | None = None
+    field: str | None = None
+    cause: str = ""
+    detail: str = ""
+
+
+class ResponseFile(msgspec.Struct):
+    path: str
+    records: int
+
+
+class ResponseBody(Rejection):
+    """The members of sftpost's answers, good or bad. Other servers' answers leave them empty."""
+
+    records: int | None = None
+    files: list[ResponseFile] = []
+    rejected: list[Rejection] = []
+    landed: list[ResponseFile] = []
+    unconfirmed: list[ResponseFile] = []
+
+
+@dataclass
+class Reply:
+    status: int
+    retry_after_header: str | None
+    body: bytes
+
+    def __str__(self) -> str:
+        phrases = {status.value: status.phrase for status in HTTPStatus}
+        return f"{self.status} {phrases.get(self.status, '')}".strip()
+
+    @property
+    def acknowledges(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same request may succeed later with nobody's help."""
+        if self.verdict.cause == Cause.UNCONFIRMED:
+            return False
+        return self.status in (408, 425, 429) or (self.status >= 500 and self.status != 501)
+
+    @property
+    def may_have_acted(self) -> bool:
+        """Whether the server may have kept the records although it did not say so."""
+        return self.status >= 500 and self.status not in (501, 503)
+
+    @property
+    def retry_after(self) -> float:
+        """The seconds to wait, from either form of the header; 0 if it gives none."""
+        text = (self.retry_after_header or "").strip()
+        try:
+            date = parsedate_tz(text)
+            seconds = mktime_tz(date) - time.time() if date else float(text)
+        except (ValueError, OverflowError):
+            return 0.0
+        return min(seconds, LONGEST_RETRY_AFTER) if seconds > 0 else 0.0
+
+    @cached_property
+    def verdict(self) -> ResponseBody:
+        try:
+            return msgspec.json.decode(self.body, type=ResponseBody)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            return ResponseBody()

@@ -1,0 +1,1 @@
+"""SFTP over an SSH connection."""

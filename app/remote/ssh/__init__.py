@@ -1,0 +1,1 @@
+"""SSH connections: algorithms, host keys and authentication."""

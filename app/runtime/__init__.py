@@ -1,0 +1,1 @@
+"""The running process: its destinations, its sources and its memory."""

@@ -1,0 +1,1 @@
+"""Declared columns: checks and converts records, for destinations and sources alike."""

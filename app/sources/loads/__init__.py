@@ -1,0 +1,1 @@
+"""Loads: data files that a control file names."""

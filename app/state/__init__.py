@@ -1,0 +1,1 @@
+"""What sftpost stores in `stateDir`."""

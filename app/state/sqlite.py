@@ -1,0 +1,121 @@
+"""The SQLite file in `stateDir`, and the lock that keeps a second process out."""
+
+import asyncio
+import fcntl
+import shutil
+import sqlite3
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from .. import logs
+from ..errors import RetryableError, SftpostError
+
+FORMAT_VERSION = 1
+FILE_NAME = "sources.sqlite"
+
+_COMMIT_SECS = 0.05
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE sources (source TEXT PRIMARY KEY, settings TEXT NOT NULL);
+CREATE TABLE marks (source TEXT, path BLOB, mark BLOB, PRIMARY KEY (source, path)) WITHOUT ROWID;
+CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, source TEXT, shelf TEXT, body BLOB);
+CREATE INDEX runs_by_shelf ON runs (source, shelf, id);
+CREATE INDEX runs_by_source ON runs (source, id);
+CREATE TABLE entries (
+    id INTEGER PRIMARY KEY, run INTEGER REFERENCES runs ON DELETE CASCADE, kind TEXT, body BLOB
+);
+CREATE INDEX entries_by_run ON entries (run, kind);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class Database:
+    """Writes are committed together, a moment later. Losing them only repeats some reading."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.spool = folder / "spool"
+        """For files that have to be on disk to be read."""
+        self.before_commit: list[Callable[[], None]] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._fault: str | None = None
+        try:
+            with ExitStack() as stack:
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                lock = stack.enter_context((folder / "lock").open("a"))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(self.spool, ignore_errors=True)  # what a crash left
+                self.spool.mkdir(mode=0o700, exist_ok=True)
+                (folder / FILE_NAME).touch(mode=0o600)  # it holds rejected rows
+                self._sql = sqlite3.connect(folder / FILE_NAME)
+                stack.callback(self._sql.close)
+                self._set_up()
+                self._resources = stack.pop_all()
+        except BlockingIOError:
+            raise SftpostError(
+                f"stateDir {folder} is in use by another sftpost. Stop that one, "
+                "or ask it for a run with POST /v1/sources/{id}/runs"
+            ) from None
+        except OSError as error:
+            raise SftpostError(f"stateDir {folder} cannot be used: {error.strerror}") from None
+        except sqlite3.Error as error:
+            raise SftpostError(f"{folder / FILE_NAME} cannot be used: {error}") from None
+
+    def read(self, statement: str, *values: object) -> list[Any]:
+        try:
+            return self._sql.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise RetryableError(f"{self.folder / FILE_NAME} cannot be read: {error}") from None
+
+    def write(self, statement: str, *values: object) -> int:
+        """Gives the id of an inserted row. A failure is kept for `commit` to raise."""
+        if not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_COMMIT_SECS, self._commit)
+        try:
+            return self._sql.execute(statement, values).lastrowid or 0
+        except sqlite3.Error as error:
+            self._failed(error)
+            return 0
+
+    def commit(self) -> None:
+        """Raises if anything since the last call could not be saved."""
+        self._commit()
+        fault, self._fault = self._fault, None
+        if fault:
+            raise RetryableError(fault)
+
+    def close(self) -> None:
+        self._commit()
+        self._resources.close()
+
+    def _set_up(self) -> None:
+        [(version,)] = self.read("PRAGMA user_version")
+        if version not in (0, FORMAT_VERSION):
+            raise SftpostError(
+                f"{self.folder / FILE_NAME} has format version {version}, and this sftpost reads "
+                f"version {FORMAT_VERSION}. Run the release that wrote it"
+            )
+        for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
+            self.read(f"PRAGMA {pragma}")
+        if not version:
+            self._sql.executescript(_SCHEMA)
+
+    def _commit(self) -> None:
+        if not self._timer:
+            return
+        for save in self.before_commit:
+            save()
+        self._timer.cancel()
+        self._timer = None
+        try:
+            self._sql.commit()
+        except sqlite3.Error as error:
+            self._failed(error)
+
+    def _failed(self, error: sqlite3.Error) -> None:
+        if not self._fault:
+            self._fault = f"positions could not be saved in stateDir {self.folder}: {error}"
+            logs.warning("could not save state", detail=self._fault)

@@ -1,0 +1,192 @@
+"""Runs functions of ours in a child process, which has its own GIL and can be limited and ended."""
+
+import atexit
+import os
+import pickle
+import selectors
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import IO
+
+from .errors import RetryableError, SftpostError
+
+_CHUNK_BYTES = 2**16
+_LOOK_SECS = 0.1
+_REFUSED = 3
+"""The exit status after an `SftpostError`."""
+
+
+class ChildError(RetryableError):
+    """The process failed, which need not be the fault of what it was given."""
+
+
+def output_of(
+    job: Callable[[], object],
+    refusal: Callable[[str], Exception],
+    *,
+    stall_secs: float,
+    abandoned: threading.Event | None = None,
+    chunks: Iterable[bytes] = (),
+    descriptors: Sequence[int] = (),
+) -> Generator[bytes, None, None]:
+    """What `job` writes to standard output, given `chunks` as standard input. It blocks.
+
+    An `SftpostError` of the job is raised here as a `refusal`.
+    """
+    request = pickle.dumps(job)
+    child = _start("serve_parent()", subprocess.PIPE, descriptors)
+    parts, said = [len(request).to_bytes(4), request, *chunks], b""
+    feeder = threading.Thread(target=_feed, args=(child.stdin, parts))
+    with child:
+        feeder.start()
+        try:
+            for pipe, data in _heard(child, stall_secs, abandoned):
+                if pipe is child.stdout:
+                    yield data
+                else:
+                    said = (said + data)[-_CHUNK_BYTES:]
+        except BaseException:
+            child.kill()
+            raise
+        finally:
+            feeder.join()
+    complaint = said.decode(errors="replace").strip().rpartition("\n")[2]
+    if child.returncode == _REFUSED:
+        raise refusal(complaint)
+    if child.returncode:
+        ending = f"the child process ended with status {child.returncode}"
+        raise ChildError(f"{ending}: {complaint[:200]}" if complaint else ending)
+
+
+class Worker:
+    """One child process that stays and runs short jobs in turn, as a start takes about 0.1 s.
+
+    It starts with the first job, is replaced after a failure, and ends when this process does.
+    """
+
+    def __init__(self, stall_secs: float) -> None:
+        self._stall_secs = stall_secs
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        atexit.register(self._stop)
+
+    def run(self, job: Callable[[], bytes], abandoned: threading.Event) -> bytes:
+        """Blocks until `job` has run. Its `SftpostError` is raised here."""
+        with self._lock:
+            if self._running and self._running[0].poll() is not None:
+                self._stop()
+            try:
+                result = self._exchange(job, abandoned)
+            except (OSError, EOFError):
+                self._stop()
+                raise ChildError("the child process ended before it had finished") from None
+            except BaseException:
+                self._stop()
+                raise
+        if isinstance(result, SftpostError):
+            raise result
+        return result
+
+    def _exchange(
+        self, job: Callable[[], bytes], abandoned: threading.Event
+    ) -> bytes | SftpostError:
+        if self._running is None:
+            ours, theirs = Pipe()
+            with theirs:
+                call = f"serve_jobs({theirs.fileno()})"
+                self._running = _start(call, subprocess.DEVNULL, [theirs.fileno()]), ours
+        _, connection = self._running
+        connection.send(job)
+        since = time.monotonic()
+        while not connection.poll(_LOOK_SECS):
+            _check_progress(since, self._stall_secs, abandoned)
+        result: bytes | SftpostError = connection.recv()
+        return result
+
+    def _stop(self) -> None:
+        if self._running:
+            (child, connection), self._running = self._running, None
+            connection.close()
+            child.kill()
+            child.wait()
+
+
+def _start(call: str, streams: int, descriptors: Sequence[int]) -> "subprocess.Popen[bytes]":
+    """Starts a Python process that makes `call` to a function of this module."""
+    settings = {"RUST_BACKTRACE": "0", "ARROW_DEFAULT_MEMORY_POOL": "system"}
+    try:
+        return subprocess.Popen(  # noqa: S603 - this very module
+            [sys.executable, "-P", "-c", f"import {__name__} as child; child.{call}"],
+            stdin=streams,
+            stdout=streams,
+            stderr=streams,
+            pass_fds=descriptors,
+            env={**os.environ, **settings, "PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,  # Ctrl-C must not end a file that shutdown waits for
+        )
+    except OSError as error:
+        raise ChildError(f"could not start a child process: {error.strerror}") from None
+
+
+def _check_progress(since: float, stall_secs: float, abandoned: threading.Event | None) -> None:
+    if abandoned and abandoned.is_set():
+        raise ChildError("the child process is no longer needed")
+    if time.monotonic() - since > stall_secs:
+        raise ChildError(f"the child process gave nothing for {stall_secs:g} s")
+
+
+def _heard(
+    child: "subprocess.Popen[bytes]", stall_secs: float, abandoned: threading.Event | None
+) -> Iterator[tuple[object, bytes]]:
+    """What comes out of each pipe, until both are closed."""
+    with selectors.DefaultSelector() as selector:
+        for pipe in filter(None, (child.stdout, child.stderr)):
+            selector.register(pipe, selectors.EVENT_READ)
+        since = time.monotonic()
+        while selector.get_map():
+            _check_progress(since, stall_secs, abandoned)
+            for key, _ in selector.select(_LOOK_SECS):
+                if data := os.read(key.fd, _CHUNK_BYTES):
+                    yield key.fileobj, data
+                else:
+                    selector.unregister(key.fileobj)
+                since = time.monotonic()
+
+
+def _feed(pipe: IO[bytes], parts: list[bytes]) -> None:
+    with suppress(BrokenPipeError), pipe:  # the child's exit status tells
+        pipe.writelines(parts)
+
+
+def _read_exactly(count: int) -> bytes:
+    """Unbuffered, as the job reads the rest of the input."""
+    data = b""
+    while len(data) < count and (more := os.read(0, count - len(data))):
+        data += more
+    return data
+
+
+def serve_parent() -> None:
+    """The child's side of `output_of`."""
+    job = pickle.loads(_read_exactly(int.from_bytes(_read_exactly(4))))  # noqa: S301 - our parent's
+    try:
+        job()
+    except SftpostError as error:
+        sys.stderr.write(f"\n{error}")
+        sys.exit(_REFUSED)
+
+
+def serve_jobs(descriptor: int) -> None:
+    """The child's side of `Worker`. It returns when the parent has closed the connection."""
+    with suppress(EOFError, ConnectionError), Connection(descriptor) as parent:
+        while True:
+            job = parent.recv()
+            try:
+                parent.send(job())
+            except SftpostError as error:
+                parent.send(error)

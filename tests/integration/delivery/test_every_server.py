@@ -1,0 +1,182 @@
+"""The one suite that every server, real or imitated, has to pass."""
+
+import hashlib
+import random
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import yaml
+
+from app.paths import is_temporary_name
+from tests.support import imitated_servers
+from tests.support.account import KEY_TYPES
+from tests.support.files import all_files, read_records
+from tests.support.gateway import Gateway, landed_paths, write_config
+from tests.support.openssh import OpenSSH
+from tests.support.other_servers import Dropbear, ProFTPD, Rclone
+from tests.support.programs import LOOPBACK
+from tests.support.service import ndjson
+
+UPLOAD_ONLY = ["<Limit STAT LSTAT OPENDIR READDIR RETR DELE>", "DenyAll", "</Limit>"]
+
+
+class Kind(NamedTuple):
+    make: object
+    needs: dict = {}  # noqa: RUF012 - never changed
+    deletes: bool = True
+
+
+KINDS = {
+    "openssh": Kind(partial(OpenSSH, host_keys=KEY_TYPES)),
+    "openssh-password": Kind(partial(OpenSSH.variant, "password")),
+    "openssh-chrooted": Kind(partial(OpenSSH.variant, "chrooted")),
+    "openssh-upload-only": Kind(partial(OpenSSH.variant, "upload-only"), deletes=False),
+    "openssh-rsa-sha2": Kind(partial(OpenSSH.variant, "rsa-sha2")),
+    "openssh-legacy": Kind(partial(OpenSSH.variant, "legacy"), {"legacyAlgorithms": True}),
+    "proftpd": Kind(partial(ProFTPD, host_keys=KEY_TYPES, client_key="rsa")),
+    "proftpd-password-upload-only-rekeying": Kind(
+        partial(ProFTPD, sign_in="password", config=[*UPLOAD_ONLY, "SFTPRekey required 3600 1"]),
+        deletes=False,
+    ),
+    "dropbear": Kind(partial(Dropbear, host_keys=KEY_TYPES, client_key="ecdsa")),
+    "dropbear-password": Kind(partial(Dropbear, sign_in="password")),
+    "rclone": Kind(partial(Rclone, host_keys=KEY_TYPES)),
+    "rclone-password": Kind(partial(Rclone, sign_in="password")),
+    "like-aws-transfer": Kind(imitated_servers.AwsTransfer),
+    "like-azure-blob": Kind(imitated_servers.AzureBlob),
+    "like-old-windows": Kind(imitated_servers.OldWindows),
+    "like-a-drop-box": Kind(imitated_servers.DropBox, deletes=False),
+    "like-sterling": Kind(imitated_servers.Sterling, {"parallelFiles": 1}),
+    "collects-on-rename": Kind(partial(imitated_servers.Collector, "rename", hidden=False)),
+    "collects-on-close": Kind(
+        partial(imitated_servers.Collector, "close", hidden=True), {"rename": False}
+    ),
+    "like-minio": Kind(imitated_servers.NoRename, {"rename": False}),
+    "like-a-jail": Kind(imitated_servers.Jail),
+}
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def kind(request):
+    return KINDS[request.param]
+
+
+@pytest.fixture(scope="module")
+def server(kind):
+    with kind.make() as started:
+        yield started
+        assert not getattr(started, "offences", None)
+
+
+@pytest.fixture(scope="module")
+def settings(kind, server):
+    # With no retries, a server that only sometimes copes does not pass.
+    return partial(server.settings, retryForSecs=0, **kind.needs)
+
+
+@pytest.fixture(scope="module")
+def received(server):
+    """The folder in which the partner has the files."""
+    return getattr(server, "collected", server.directory)
+
+
+@pytest.fixture(scope="module")
+def plain(settings, tmp_path_factory):
+    with Gateway(write_config(tmp_path_factory.mktemp("plain"), settings())) as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="module")
+def named(settings, tmp_path_factory):
+    control = {"lines": {"sum": "{sha256}"}}
+    chosen = settings(filePerBatch=True, compression="none", controlFile=control)
+    with Gateway(write_config(tmp_path_factory.mktemp("named"), chosen)) as gateway:
+        yield gateway
+
+
+def test_a_batch_lands_in_folders_that_are_made_for_it(plain, received):
+    records = [{"n": n, "city": "Zürich"} for n in range(3)]
+    (path,) = landed_paths(plain.post(records, prefix="new/año 1/"))
+    assert all_files(received / "new") == [received / path]
+    assert read_records(received / path) == records
+
+
+def test_many_small_files_at_once_are_whole(plain, received):
+    """Each one's write, sync and close are sent without waiting between them."""
+    batches = [[{"n": n, "__destination.prefix": f"many/{n % 3}/{n}-"}] for n in range(24)]
+    for n, answer in enumerate(plain.post_together(batches)):
+        (path,) = landed_paths(answer)
+        assert read_records(received / path) == [{"n": n}]
+    assert len(all_files(received / "many")) == len(batches)
+
+
+def test_a_large_file_and_its_control_file_are_exact(named, received):
+    noise = random.Random(1)
+    body = ndjson({"noise": noise.randbytes(50_000).hex()} for _ in range(30))
+    (path,) = landed_paths(named.post(body, prefix="large/"))
+    assert (received / path).read_bytes() == body
+    assert (received / f"{path}.ctl").read_text() == f"sum={hashlib.sha256(body).hexdigest()}\n"
+
+
+def test_a_named_file_is_never_replaced(named, server, received):
+    options = {"prefix": "named/", "name": "PAY 001.ndjson"}
+    (path,) = landed_paths(named.post([{"n": 1}], **options))
+    if received != server.directory:  # the collector has not come by yet
+        (received / path).rename(server.directory / path)
+    second = named.post([{"n": 2}], **options)
+    assert second.status_code == 409, second.text
+    assert read_records(server.directory / path) == [{"n": 1}]
+
+
+def test_check_passes_and_gives_a_collector_nothing(check, kind, settings, server, received):
+    def everything():
+        return {*server.directory.rglob("*"), *received.rglob("*")}
+
+    before = everything()
+    result = check(settings())
+    assert result.status == 0, result
+    assert "ok    destination partner: signed in, wrote" in result.out
+    left = everything() - before
+    assert bool(left) != kind.deletes
+    assert all(is_temporary_name(path.name) and path.name in result.out for path in left)
+
+
+def test_keyscan_prints_settings_that_work(command, check, kind, settings, server):
+    result = command("keyscan", LOOPBACK, "--port", server.port)
+    assert result.status == 0, result
+    found = yaml.safe_load(result.out)
+    assert set(found["hostKey"]) == {key.public for key in server.host_keys.values()}
+    assert all(key.fingerprint in result.out for key in server.host_keys.values())
+    assert found.get("legacyAlgorithms") == kind.needs.get("legacyAlgorithms")
+    assert check(settings(**found)).status == 0
+
+
+def test_each_fingerprint_works_alone_and_a_wrong_one_does_not(check, settings, server):
+    for key in server.host_keys.values():
+        assert check(settings(hostKey=key.fingerprint)).status == 0
+    for wrong in (server.client_key.fingerprint, server.client_key.public):
+        assert "host key is not the one configured" in check(settings(hostKey=wrong)).out
+
+
+def test_a_missing_directory_is_named_and_not_made(fails, settings, server):
+    missing = settings(directory=f"{server.remote_directory}/missing")
+    fails(missing, "no_directory", "file not found", "Create directory on the server")
+    assert not (server.directory / "missing").exists()
+
+
+def test_a_wrong_user_is_named(fails, settings, server):
+    if isinstance(server, Rclone) and server.sign_in == "key":
+        wrong = settings(privateKey={"file": server.host_key.path})  # it takes a key for any user
+    else:
+        wrong = settings(username="stranger")
+    fails(wrong, "sign_in", "the server refused the", "given for user", "Check username")
+
+
+def test_a_dropped_idle_connection_costs_the_caller_nothing(gateway, settings, server, relay_to):
+    relay = relay_to(server)
+    service = gateway(settings(port=relay.port))
+    landed_paths(service.post([{"n": 1}], prefix="idle/"))
+    relay.cut()
+    landed_paths(service.post([{"n": 2}], prefix="idle/"))
+    assert relay.connections == 2

@@ -1,0 +1,32 @@
+"""Servers live for a module, and each test has a folder of its own on them."""
+
+import pytest
+
+from tests.integration.sources.rig import Rig
+from tests.support.ftp_servers import FTP_SERVERS
+from tests.support.openssh import OpenSSH
+from tests.support.receiver import Receiver
+
+SERVERS = {"openssh": OpenSSH, **FTP_SERVERS}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with OpenSSH(unprivileged=True) as started:
+        yield started
+
+
+@pytest.fixture(scope="module", params=SERVERS)
+def any_server(request):
+    with SERVERS[request.param](unprivileged=True) as started:
+        yield started
+
+
+@pytest.fixture
+def rig(server, running, tmp_path):
+    return Rig(server, running(Receiver()), tmp_path)
+
+
+@pytest.fixture
+def any_rig(any_server, running, tmp_path):
+    return Rig(any_server, running(Receiver()), tmp_path)

@@ -1,0 +1,33 @@
+"""Plays many random schedules: `python -m tests.guarantees.simulation`."""
+
+import argparse
+import sys
+import traceback
+from collections import Counter
+
+from tests.simulation.run import play
+from tests.simulation.schedule import random_schedule
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--schedules", type=int, default=12_000)
+    parser.add_argument("--first", type=int, default=0, help="the first schedule's seed")
+    options = parser.parse_args()
+    answers, faults, broken = Counter(), Counter(), []
+    for seed in range(options.first, options.first + options.schedules):
+        schedule = random_schedule(seed)
+        try:
+            answers.update(reply.status or "hung up" for reply in play(schedule).replies)
+        except AssertionError:
+            broken.append(seed)
+            print(schedule, traceback.format_exc(), sep="\n", flush=True)
+        faults.update(fault.operation for fault in schedule.faults for _ in fault.fired)
+    print(f"{answers.total()} requests: {dict(answers.most_common())}")
+    print(f"{faults.total()} faults: {dict(faults.most_common())}")
+    print(f"{len(broken)} of {options.schedules} schedules broke a promise", *broken)
+    return bool(broken)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,69 @@
+"""Plays a schedule, and has the referee watch."""
+
+import asyncio
+import random
+
+from tests.simulation.referee import Referee
+from tests.simulation.server import Server
+from tests.simulation.virtual_time import on_virtual_time
+from tests.simulation.world import World, under
+
+_UNTIL_ALL_HAS_SETTLED = 900
+_UNTIL_ALL_IS_SWEPT = 4 * 3600
+
+
+@on_virtual_time
+async def play(schedule):
+    """Raises `AssertionError` if a promise is broken. Gives the referee, who saw everything."""
+    random.seed(schedule.seed)
+    loop = asyncio.get_running_loop()
+    server = Server()
+    vars(server).update(schedule.server, faults=schedule.faults)
+    server.folders["/tmp"] = 0
+    for moment, event in schedule.events:
+        loop.call_at(moment, getattr(server, event))
+    top = {"shutdownSecs": schedule.shutdown_secs}
+    async with World(server, top=top, shrink=schedule.shrink, **schedule.settings) as world:
+        referee = Referee(world, schedule)
+        parts = [_call(world, referee, *numbered) for numbered in enumerate(schedule.callers)]
+        if schedule.shutdown_at is not None:
+            parts.append(_shut_down(world, schedule))
+        await asyncio.gather(*parts)
+        await asyncio.sleep(_UNTIL_ALL_HAS_SETTLED)
+        if schedule.shutdown_at is None:
+            referee.check_that_all_has_settled()
+            referee.check_that_it_has_recovered()
+            server.faults = []
+            server.disconnect()
+            await asyncio.sleep(_UNTIL_ALL_IS_SWEPT)
+            referee.check_that_nothing_is_left()
+        referee.check_files()
+        referee.check_metrics()
+    return referee
+
+
+async def _shut_down(world, schedule):
+    await asyncio.sleep(schedule.shutdown_at)
+    async with asyncio.timeout(schedule.shutdown_secs + 0.1):
+        await world.runtime.shut_down()
+
+
+async def _call(world, referee, number, caller):
+    dice = random.Random(number)
+    records = [
+        under(prefix, batch=number, n=n, padding=dice.randbytes(caller.padding // 2).hex())
+        for n, prefix in enumerate(caller.prefixes)
+    ]
+
+    async def post(hang_up_after):
+        referee.sender.set(number)
+        reply = await world.post(records, hang_up_after=hang_up_after, **caller.options)
+        referee.check_reply(records, reply)
+        return reply.status
+
+    await asyncio.sleep(caller.start)
+    for hang_up_after in caller.hang_ups:
+        statuses = await asyncio.gather(post(hang_up_after), *([post(None)] if caller.twin else []))
+        if {200, 409} & set(statuses):
+            return
+        await asyncio.sleep(caller.resend_after)

@@ -1,0 +1,81 @@
+"""Draining, on a simulated clock and in the real process."""
+
+import asyncio
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.simulation.virtual_time import now, on_virtual_time
+from tests.simulation.world import World
+from tests.support.files import landed_records
+from tests.support.programs import wait_until
+
+ONE = [{"n": 1}]
+
+
+@on_virtual_time
+async def test_open_files_are_finished_at_once():
+    async with World(holdSecs=60) as world:
+        request = world.start(ONE, wait=None)
+        await asyncio.sleep(1)
+        await world.runtime.shut_down()
+        assert ((await request).status, world.records(), now() < 2) == (200, ONE, True)
+        assert world.metric("files_landed_total", reason="shutdown") == 1
+
+
+@on_virtual_time
+async def test_a_body_that_was_already_arriving_lands_and_a_new_one_is_turned_away():
+    async with World(holdSecs=60) as world:
+        arriving = world.start(ONE, wait=None, parts=3, pause=1)
+        await asyncio.sleep(1.5)
+        draining = asyncio.create_task(world.runtime.shut_down())
+        await asyncio.sleep(0.1)
+        late = await world.post([{"n": 2}])
+        assert (late.status, late.body["cause"]) == (503, "shutting_down")
+        await draining
+        assert ((await arriving).status, world.records(), now() < 4) == (200, ONE, True)
+
+
+@pytest.mark.parametrize("step", ["connect", "open", "write", "sync", "close", "rename"])
+@on_virtual_time
+async def test_what_has_not_landed_as_time_runs_out_gets_503(step):
+    async with World(top={"shutdownSecs": 10}) as world:
+        world.server.inject(step, "freeze")
+        request = world.start(ONE)
+        await asyncio.sleep(1)
+        await world.runtime.shut_down()
+        reply = await request
+        assert (reply.status, reply.body["cause"]) == (503, "shutting_down")
+        assert 10 < reply.seconds < 11
+        assert ("unconfirmed" in reply.body) == (step == "rename")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGQUIT])
+def test_a_stop_signal_turns_readyz_503_answers_held_requests_and_exits_0(imitation, serve, stop):
+    service = serve(imitation, holdSecs=3600, fileIntervalSecs=3600)
+    rename = imitation.hold("rename")
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(service.post, ONE, wait=None)
+        wait_until(lambda: service.metric("sftpost_open_files") == 1)
+        service.process.send_signal(stop)
+        rename.wait()
+        assert service.client.get("/readyz").status_code == 503
+        rename.release()
+        assert answer.result().status_code == 200
+    assert service.process.wait(timeout=60) == 0
+    assert landed_records(imitation.directory) == ONE
+
+
+def test_other_signals_do_not_end_the_service(imitation, serve):
+    service = serve(imitation)
+    rename = imitation.hold("rename")
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(service.post, ONE)
+        rename.wait()
+        for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            service.process.send_signal(number)
+            wait_until(lambda name=number.name: name in service.logs)
+        rename.release()
+        assert answer.result().status_code == 200
+    assert service.post(ONE).status_code == 200

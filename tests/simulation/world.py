@@ -1,0 +1,190 @@
+"""The real product, from the ASGI front to `SftpSession`, on a simulated server."""
+
+import asyncio
+import json
+import logging
+import os
+import random
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from app.api.middleware import RequestMiddleware
+from app.config.load import parse
+from app.delivery.health import Health
+from app.delivery.sftp.uploader import SftpUploader
+from app.destination.destination import Destination
+from app.metrics import DestinationMetrics
+from app.runtime.lifecycle import Runtime
+from tests.simulation.disk import DIRECTORY, wall_clock
+from tests.simulation.server import Server
+from tests.simulation.virtual_time import now
+
+PASSWORD = "SIMULATED_PASSWORD"
+API_KEY = "SIMULATED_API_KEY"
+SECRETS = {PASSWORD: "first-password", API_KEY: "the-partners-api-key", "A": "a", "B": "b"}
+
+_DESTINATION = {
+    "id": "partner",
+    "type": "sftp",
+    "host": "sftp.example.com",
+    "username": "acme",
+    "password": PASSWORD,
+    "hostKey": "SHA256:" + "A" * 43,
+    "directory": DIRECTORY,
+    "prefix": "",
+    "compression": "none",
+}
+
+
+def ndjson(records):
+    return b"".join(json.dumps(record).encode() + b"\n" for record in records)
+
+
+def under(prefix, **fields):
+    return {"__destination": {"prefix": prefix}, **fields}
+
+
+@dataclass
+class Reply:
+    """`status` is None if the caller hung up before there was an answer."""
+
+    sent: float
+    seconds: float = 0
+    status: int | None = None
+    headers: dict = field(default_factory=dict)
+    body: dict = field(default_factory=dict)
+
+    def paths(self, member="files"):
+        return [f"{DIRECTORY}/{file['path']}" for file in self.body.get(member, ())]
+
+
+class World(logging.Handler):
+    """`async with World(retryForSecs=5) as world:`, on virtual time.
+
+    `top` holds top-level settings. `shrink` sets a destination's settings, by their Python names,
+    below their allowed ranges, so that small batches meet the limits.
+    """
+
+    def __init__(self, server=None, *, top=None, shrink=None, **settings):
+        super().__init__()
+        self.server = server or Server()
+        self.logs = []
+        self.bugs = []
+        self._document = {"destinations": [_DESTINATION | settings], **(top or {})}
+        self._shrink = shrink or {}
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self):
+        logger = logging.getLogger("sftpost")
+        for change in (
+            patch.dict(os.environ, SECRETS),
+            patch.multiple(logger, handlers=[self], propagate=False),
+            patch("app.runtime.lifecycle.build_destination", self._build),
+            patch("app.delivery.sftp.sweep.time", SimpleNamespace(time=wall_clock)),
+        ):
+            self._stack.enter_context(change)
+        asyncio.get_running_loop().set_exception_handler(lambda _, what: self.bugs.append(what))
+        config = parse(self._document)
+        self.runtime = await self._stack.enter_async_context(Runtime(config))
+        self._front = RequestMiddleware(config, self.runtime.destinations, None)
+        return self
+
+    async def __aexit__(self, kind, *_):
+        await self._stack.aclose()
+        if kind is None:
+            await asyncio.sleep(0.1)
+            assert not self.bugs
+            assert asyncio.all_tasks() == {asyncio.current_task()}, "a task was left running"
+            assert self.destination.budget.used == 0, "the buffer did not return to zero"
+
+    def emit(self, record):
+        line = {"message": record.getMessage(), **record.fields}
+        (self.bugs if record.levelno >= logging.ERROR else self.logs).append(line)
+
+    def metric(self, name, **labels):
+        return self.metrics()(name, **labels)
+
+    def metrics(self):
+        """Reads them once, and gives a function that sums the series of a name and labels."""
+        samples = [s for family in self.runtime.metrics.registry.collect() for s in family.samples]
+
+        def total(name, **labels):
+            named = [sample for sample in samples if sample.name == f"sftpost_{name}"]
+            assert named, f"no series {name}"
+            return sum(s.value for s in named if labels.items() <= s.labels.items())
+
+        return total
+
+    def records(self):
+        """Of the delivered files, which must be plain NDJSON."""
+        files = self.server.delivered().values()
+        return [json.loads(line) for file in files for line in file.data.splitlines()]
+
+    def start(self, *args, **options):
+        return asyncio.create_task(self.post(*args, **options))
+
+    async def post(self, body, *, wait=0, hang_up_after=None, parts=1, pause=0, **headers):
+        """Sends records or bytes, in `parts` with a `pause` before each. `x_a` is header `X-A`."""
+        body = ndjson(body) if isinstance(body, list) else body
+        usual = {"content_type": "application/x-ndjson", "content_length": len(body)}
+        headers = usual | {"prefer": None if wait is None else f"wait={wait}"} | headers
+        scope = {
+            "type": "http",
+            "method": "POST",
+            "path": "/v1/destinations/partner/batches",
+            "headers": [
+                (name.replace("_", "-").encode(), str(value).encode())
+                for name, value in headers.items()
+                if value is not None
+            ],
+        }
+        reply, messages = Reply(now()), []
+        caller = _Caller(body, parts, pause, hang_up_after)
+
+        async def send(message):
+            messages.append(message)
+
+        await self._front(scope, caller.receive, send)
+        reply.seconds = now() - reply.sent
+        assert len(messages) == 2 or (not messages and caller.left), "not exactly one answer"
+        if messages:
+            reply.status = messages[0]["status"]
+            reply.headers = {k.decode(): v.decode() for k, v in messages[0]["headers"]}
+            reply.body = json.loads(messages[1]["body"])
+        return reply
+
+    def _build(self, settings, metrics):
+        self.settings = settings = settings.model_copy(update=self._shrink)
+        health = Health(settings.id, DestinationMetrics(metrics, settings.id))
+        dial = partial(self.server.dial, settings.stall_after_secs, health)
+        lander = SftpUploader(settings, health, dial, _offload)
+        self.destination = Destination(settings, lander, health, _offload)
+        return self.destination
+
+
+class _Caller:
+    def __init__(self, body, parts, pause, hang_up_after):
+        size = len(body) // parts + 1
+        self._parts = [(now() + (n + 1) * pause, body[n * size :][:size]) for n in range(parts)]
+        self._leaves = None if hang_up_after is None else now() + hang_up_after
+        self.left = False
+
+    async def receive(self):
+        if self._parts and (self._leaves is None or self._parts[0][0] <= self._leaves):
+            await asyncio.sleep(self._parts[0][0] - now())
+            _, part = self._parts.pop(0)
+            return {"type": "http.request", "body": part, "more_body": bool(self._parts)}
+        if self._leaves is None:
+            await asyncio.Future()
+        await asyncio.sleep(self._leaves - now())
+        self.left = True
+        return {"type": "http.disconnect"}
+
+
+async def _offload(work):
+    """Takes a moment, as a thread would, in which anything else may happen."""
+    await asyncio.sleep(random.choice([0, 0.001, 0.02]))
+    return work()

@@ -1,0 +1,79 @@
+"""The product inside the test's process, which starts far faster than `Service`."""
+
+import asyncio
+import json
+import os
+from contextlib import AsyncExitStack
+
+import httpx
+
+from app.api.app import create_app
+from app.runtime.lifecycle import Runtime, load_config
+from tests.support.background import BackgroundLoop
+from tests.support.service import NDJSON, ndjson
+
+
+def write_config(folder, *destinations):
+    """The first destination's id is `partner`, unless it has its own."""
+    path = folder / "config.json"
+    document = {"destinations": [{"id": "partner", **settings} for settings in destinations]}
+    path.write_text(json.dumps(document, default=os.fspath))
+    return path
+
+
+class Gateway:
+    """Serves the file's one destination. `unchecked` sets values outside their allowed range."""
+
+    def __init__(self, config_file, unchecked=None):
+        config = load_config(config_file)
+        (settings,) = config.destinations
+        self._id = settings.id
+        changed = settings.model_copy(update=unchecked)
+        self._config = config.model_copy(update={"destinations": [changed]})
+        self._resources = AsyncExitStack()
+
+    def __enter__(self):
+        self._loop = BackgroundLoop()
+        self._loop.call(self._start)
+        return self
+
+    def __exit__(self, *_):
+        self._loop.call(self._resources.aclose)
+        self._loop.close()
+
+    def get(self, path):
+        return self._loop.call(self._client.get, path)
+
+    def post(self, body, **options):
+        """`body` is bytes, or a list of records. Options are `name`, `prefix` and `headers`."""
+        return self.post_together([body], **options)[0]
+
+    def post_together(self, bodies, **options):
+        return self._loop.call(lambda: asyncio.gather(*(self._post(b, **options) for b in bodies)))
+
+    async def _start(self):
+        runtime = await self._resources.enter_async_context(Runtime(self._config))
+        transport = httpx.ASGITransport(create_app(runtime))
+        client = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
+        self._client = await self._resources.enter_async_context(client)
+
+    async def _post(self, body, name=None, prefix=None, headers=None):
+        sent = {"Content-Type": NDJSON, "Prefer": "wait=0", **(headers or {})}
+        sent |= {"X-File-Name": name, "X-Destination-Prefix": prefix}
+        return await self._client.post(
+            f"/v1/destinations/{self._id}/batches",
+            content=ndjson(body) if isinstance(body, list) else body,
+            headers={key: value.encode() for key, value in sent.items() if value is not None},
+        )
+
+
+def landed_paths(answer):
+    assert answer.status_code == 200, answer.text
+    return [file["path"] for file in answer.json()["files"]]
+
+
+def failure(answer):
+    """The detail of a 503."""
+    assert answer.status_code == 503, answer.text
+    assert int(answer.headers["Retry-After"]) > 0
+    return answer.json()["detail"]
