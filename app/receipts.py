@@ -47,12 +47,11 @@ class Receipt:
 
     __slots__ = ("_listeners", "abandoned", "outcome", "series")
 
-    def __init__(self) -> None:
+    def __init__(self, series: Series | None = None) -> None:
         self.outcome: Outcome | None = None
         self.abandoned = False
         """Whether every caller who waited for it has hung up."""
-        self.series: Series | None = None
-        """Whoever submitted the batch may set this before its next `await`."""
+        self.series = series
         self._listeners: list[Callable[[Outcome], object]] = []
 
     def settle(self, outcome: Outcome) -> None:
@@ -93,7 +92,10 @@ class Sink(Protocol):
     def default_prefix(self) -> str:
         """The prefix, right now, of records that carry none."""
 
-    async def submit(self, batch: Batch) -> Receipt:
+    def validate(self, batch: Batch) -> None:
+        """Raises, or adds to `batch.rejects`, what `submit` would. Delivers nothing."""
+
+    async def submit(self, batch: Batch, series: Series | None = None) -> Receipt:
         """Waits for room, not for the landing. Every failure is in the receipt."""
 
     def flush(self) -> None:

@@ -12,7 +12,7 @@ from ..delivery.uploader import Uploader
 from ..errors import BufferFullError, RetryableError, SftpostError, ShuttingDownError
 from ..formats.pipeline import OutputPipeline
 from ..metrics import RotationReason
-from ..receipts import Outcome, Receipt
+from ..receipts import Outcome, Receipt, Series
 from ..records.base import Batch
 from ..records.growth import UNRESERVED_BYTES, NeedsMemoryError
 from ..threads import WORKERS, Offload
@@ -89,8 +89,11 @@ class Destination:
         growth = _TABLE_GROWTH * size - _UNCOUNTED_BYTES if self._output.format.tabular else 0
         return max(size, min(size + growth, self.budget.limit))
 
-    async def submit(self, batch: Batch) -> Receipt:
-        receipt = Receipt()
+    def validate(self, batch: Batch) -> None:
+        self.preparer.prepare(batch, BatchOptions(hold=0))
+
+    async def submit(self, batch: Batch, series: Series | None = None) -> Receipt:
+        receipt = Receipt(series)
         wishes = BatchOptions(hold=self.settings.file_interval_secs)
         await self.accept(lambda: batch, batch.size, self.budget.lease(), wishes, receipt)
         return receipt

@@ -2,20 +2,17 @@
 
 import asyncio
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Self
 
 from ..config.load import load
 from ..config.root import Config
 from ..destination.factory import build_destination
-from ..destination.validation import BatchOptions
 from ..errors import ConfigError
 from ..formats.pipeline import OutputPipeline
-from ..metrics import Metrics, SourceMetrics
+from ..metrics import Metrics
 from ..remote.ssh import connect
-from ..sources.pipeline import Outlet
-from ..sources.site import faults_of
+from ..sources.factory import build_sources, source_problems
 from ..sources.source import Source
 from ..state.sqlite import Database
 
@@ -37,7 +34,7 @@ def load_config(path: Path) -> Config:
             found += error.faults
         faults += [f"destinations[{index}].{fault}" for fault in found]
     for index, source in enumerate(config.sources):
-        faults += [f"sources[{index}].{fault}" for fault in faults_of(source)]
+        faults += [f"sources[{index}].{fault}" for fault in source_problems(source)]
     if faults:
         raise ConfigError(*faults)
     return config
@@ -57,7 +54,7 @@ class Runtime:
         self._polls: list[asyncio.Task[None]] = []
         self._database = Database(config.state_dir) if config.sources else None
         if self._database:
-            self._add_sources(self._database)
+            self.sources = build_sources(config, self.destinations, self._database, self.metrics)
 
     async def __aenter__(self) -> Self:
         for destination in self.destinations.values():
@@ -87,14 +84,3 @@ class Runtime:
                 await asyncio.gather(*(destination.drain() for destination in destinations))
                 await stopped
         await asyncio.gather(*(destination.stop() for destination in destinations))
-
-    def _add_sources(self, database: Database) -> None:
-        outlets = {}
-        for settings in self.config.destinations:
-            destination = self.destinations[settings.id]
-            check = partial(destination.preparer.prepare, wishes=BatchOptions(hold=0))
-            outlets[settings.id] = Outlet(destination, check, settings)
-        for source in self.config.sources:
-            own = {name: outlets[name] for name in source.destinations}
-            metrics = SourceMetrics(self.metrics, source.id)
-            self.sources[source.id] = Source(source, own, database, metrics)

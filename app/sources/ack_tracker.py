@@ -152,7 +152,6 @@ class CheckpointTracker:
             self._awaited += weight + _STEP_BYTES
             self._unflushed += weight + _STEP_BYTES
             self._submitted += 1
-            step.receipt.series = lane.series
             settled = partial(self._settled, step.flight, self._submitted, weight + _STEP_BYTES)
             step.receipt.when_settled(settled)
         else:

@@ -3,18 +3,15 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from .. import logs
 from ..config.columns import Column, ColumnRules
-from ..config.destination import PoolSettings
-from ..config.http_destination import AnyDestination
 from ..config.source import SourceSettings
 from ..decoding.base import ReadContext
 from ..errors import ClientError, ConnectionLostError, MalformedError, RemoteError, SftpostError
@@ -42,33 +39,20 @@ _Attempt = tuple[ListedFile, int]
 """A file as it was listed, and how far reading it came."""
 
 
-class _Destination(Sink, Protocol):
-    settings: PoolSettings
-
-
-@dataclass(frozen=True)
-class Outlet:
-    sink: _Destination
-    check: Callable[[Batch], object]
-    """Refuses or rejects what the sink would, and delivers nothing."""
-    settings: AnyDestination
-
-
 @dataclass(frozen=True)
 class Target:
     """Where a file's records go, and what they must look like."""
 
     source: SourceSettings
-    outlet: Outlet
+    sink: Sink
     rules: ColumnRules
     max_errors: int
     record_type: str = ""
     control_path: str | None = None
 
     def batch(self, block: CheckedBlock, errors_left: int) -> Batch:
-        sink = self.outlet.sink
         groups = {self.source.prefix + own: records for own, records in block.groups.items()}
-        return Batch(groups, Rejects(max(sink.max_error_count, errors_left)), self.record_type)
+        return Batch(groups, Rejects(max(self.sink.max_error_count, errors_left)), self.record_type)
 
 
 class TooManyErrorsError(ClientError):
@@ -106,7 +90,7 @@ class FilePipeline:
         self._strikes: Counter[_Attempt] = Counter()
 
     async def open(self, route: Target, file: ListedFile) -> OpenedFile:
-        sink, columns = route.outlet.sink, self._in_file(route.rules)
+        sink, columns = route.sink, self._in_file(route.rules)
         reading = ReadContext(self.settings, sink.default_prefix, columns, sink.needs_originals)
         reading.prefix_ignored = None if self.settings.record_prefixes else threading.Event()
         known = self.checkpoints.head(file.path)
@@ -232,7 +216,7 @@ class FilePipeline:
                     mark.delivered, records, batch.rejects
                 )
                 numbers = records.numbers
-            receipt = await route.outlet.sink.submit(batch)
+            receipt = await route.sink.submit(batch, flight.lane.series)
             _raise_if_refused(receipt, flight.file, block)
             rejected = rejected + rows_of(batch.rejects.errors, flight.file, block.locate)
         count = mark.rejected + len(rejected)

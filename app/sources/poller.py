@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 
 from ..config.source import AnySource
+from ..receipts import Sink
 from ..state.sqlite import Database
 from .ack_tracker import CheckpointTracker
 from .after_read import AfterRead
@@ -15,10 +16,10 @@ from .history import legible
 from .loads.control_file import is_control_file
 from .loads.loader import Loader
 from .moves import Moves
-from .pipeline import FilePipeline, Outlet, Target
+from .pipeline import FilePipeline, Target
 from .reader import BlockReader
 from .runs import ActiveRun, PathBackoff
-from .settings_digest import settings_digest
+from .settings_digest import SettingsDigest
 from .site import list_files, store_for
 from .stability import StabilityTracker
 from .tail.log_rotation import LogRotation
@@ -38,22 +39,26 @@ _SKIPPED = (
 
 class Poller:
     def __init__(
-        self, settings: AnySource, outlets: Mapping[str, Outlet], database: Database
+        self,
+        settings: AnySource,
+        sinks: Mapping[str, Sink],
+        digest: SettingsDigest,
+        database: Database,
     ) -> None:
         self.settings = settings
         self._store = store_for(settings)
         self._reader = BlockReader(settings, self._store, database.spool)
-        digest = settings_digest(settings, [outlet.settings for outlet in outlets.values()])
         self.marks = FileStateStore(database, settings.id, digest, self._reader.grows)
         if settings.mode != "tail":
             self.marks.reopen_tails()
-        sinks = [outlet.sink for outlet in outlets.values()]
-        self.checkpoints = CheckpointTracker(self.marks, sinks, settings.read_ahead_bytes)
+        self.checkpoints = CheckpointTracker(
+            self.marks, list(sinks.values()), settings.read_ahead_bytes
+        )
         self.failing = FailingFiles(self.marks, self.checkpoints)
         self.up = False
         self.last_poll: float | None = None
         self.warnings: list[str] = []
-        self._outlets = outlets
+        self._sinks = sinks
         self._troubles = PathBackoff()
         self._unreadable: dict[str, str] = {}
         self._skipped: set[str] = set()
@@ -63,7 +68,7 @@ class Poller:
         self._rotation = LogRotation(
             settings, self._store, self._reader, self.marks, self.checkpoints, self._feeder.skip
         )
-        self._loader = Loader(self._feeder, outlets, self._store, self.marks)
+        self._loader = Loader(self._feeder, sinks, self._store, self.marks)
 
     @property
     def failed_files(self) -> int:
@@ -132,8 +137,8 @@ class Poller:
         if files and self.settings.control_files:
             await self._loader.load(files, listing, run)
         elif files:
-            outlet = self._outlets[str(self.settings.destination)]
-            route = Target(self.settings, outlet, self.settings, self.settings.max_error_count)
+            sink = self._sinks[str(self.settings.destination)]
+            route = Target(self.settings, sink, self.settings, self.settings.max_error_count)
             await self._feeder.feed(files, route, run)
 
     def is_dealt_with(self, file: ListedFile) -> bool:

@@ -10,12 +10,13 @@ from .. import logs
 from ..config.source import AnySource
 from ..errors import Cause, RemoteError, SftpostError
 from ..metrics import SourceMetrics
+from ..receipts import Sink
 from ..state.sqlite import Database
 from .ack_tracker import DestinationUnavailableError
 from .history import History, StoredRun, Trigger, legible
-from .pipeline import Outlet
 from .poller import Poller
 from .runs import ActiveRun
+from .settings_digest import SettingsDigest
 from .single_run import SingleRun
 from .stability import StabilityTracker
 
@@ -36,13 +37,14 @@ class Source:
     def __init__(
         self,
         settings: AnySource,
-        outlets: Mapping[str, Outlet],
+        sinks: Mapping[str, Sink],
+        digest: SettingsDigest,
         database: Database,
         metrics: SourceMetrics,
     ) -> None:
         self.settings = settings
         self.history = History(database, settings.id)
-        self.engine = Poller(settings, outlets, database)
+        self.engine = Poller(settings, sinks, digest, database)
         self.last_error: Failure | None = None
         self._metrics = metrics
         self._checkpoints = self.engine.checkpoints

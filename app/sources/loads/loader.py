@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ...errors import ClientError, MalformedError, RemoteError, TooLargeError
+from ...receipts import Sink
 from ...remote.base import RemoteNotFoundError
 from ...remote.filesystem import FileSystem
 from ...threads import WorkQueue
@@ -15,7 +16,7 @@ from ..discovery import ListedFile, Listing, concerns_server, is_within
 from ..download import ChangedError, Download, ahead
 from ..file_state import FileState, FileStateStore
 from ..history import FileReport, LoadReport, RejectedRecord, legible
-from ..pipeline import FilePipeline, Outlet, Target, TooManyErrorsError, check_allowance, refusal
+from ..pipeline import FilePipeline, Target, TooManyErrorsError, check_allowance, refusal
 from ..runs import ActiveRun
 from .control_file import MAX_BYTES, LoadRequest
 from .resolve import DataFileResolver
@@ -35,12 +36,12 @@ class Loader:
     def __init__(
         self,
         feeder: FilePipeline,
-        outlets: Mapping[str, Outlet],
+        sinks: Mapping[str, Sink],
         store: FileSystem,
         marks: FileStateStore,
     ) -> None:
         self._feeder = feeder
-        self._outlets = outlets
+        self._sinks = sinks
         self._store = store
         self._marks = marks
         self._settings = feeder.settings
@@ -112,9 +113,9 @@ class Loader:
                 f"targetTableName {report.table} is not one of the tables: {known}"
             )
         table = loads.tables[name]
-        outlet = self._outlets[table.destination or str(self._settings.destination)]
+        sink = self._sinks[table.destination or str(self._settings.destination)]
         max_errors = control.max_errors(table.max_error_count)
-        route = Target(self._settings, outlet, table, max_errors, name, load.control.file.path)
+        route = Target(self._settings, sink, table, max_errors, name, load.control.file.path)
         try:
             files = [f for f in uploads.named(control.fields["uploadFilename"]) if self._is_new(f)]
             await self._check_links(files, uploads)
@@ -195,7 +196,7 @@ def _unfit(file: ListedFile, block: CheckedBlock, route: Target) -> list[Rejecte
     """The rows that the destination would leave out."""
     batch = route.batch(block, route.max_errors)
     try:
-        route.outlet.check(batch)
+        route.sink.validate(batch)
     except ClientError as error:
         if not batch.rejects.errors:
             raise refusal(error, file, block) from None

@@ -1,0 +1,26 @@
+"""Puts sources together from their settings."""
+
+from collections.abc import Mapping
+
+from ..config.root import Config
+from ..metrics import Metrics, SourceMetrics
+from ..receipts import Sink
+from ..state.sqlite import Database
+from .settings_digest import settings_digest
+from .site import faults_of
+from .source import Source
+
+source_problems = faults_of
+
+
+def build_sources(
+    config: Config, sinks: Mapping[str, Sink], database: Database, metrics: Metrics
+) -> dict[str, Source]:
+    destinations = {settings.id: settings for settings in config.destinations}
+    sources = {}
+    for settings in config.sources:
+        own_sinks = {name: sinks[name] for name in settings.destinations}
+        digest = settings_digest(settings, [destinations[name] for name in own_sinks])
+        own_metrics = SourceMetrics(metrics, settings.id)
+        sources[settings.id] = Source(settings, own_sinks, digest, database, own_metrics)
+    return sources
