@@ -13,7 +13,7 @@ _SAMPLE_BYTES = 2**17
 _SAMPLE_EVERY_BYTES = 2**25
 
 
-def compressors(name: str, level: int | None) -> Callable[[], Compressor]:
+def compressor_factory(name: str, level: int | None) -> Callable[[], Compressor]:
     """Gives what makes each file's compressor."""
     if level is None and name in _LADDERS:
         return _Tuner(name).compressor

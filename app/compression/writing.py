@@ -44,7 +44,7 @@ def compressor(name: str, level: int | None = None) -> Compressor:
     return _Zstd(level) if name == "zstd" else _Gzip(level)
 
 
-def sure_to_fit(name: str, room: int) -> int:
+def max_input_size(name: str, room: int) -> int:
     """How many bytes can be compressed into `room`, even if they do not shrink at all."""
     return room if name == "none" else room - room // 128 - _STREAM_OVERHEAD
 

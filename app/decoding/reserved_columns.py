@@ -7,11 +7,11 @@ import pyarrow.compute as pc
 
 from ..config.columns import OWN_KEYS
 from ..errors import TooLargeError
-from ..records.arrow.kernels import literal, places, whole
-from ..records.arrow.records import ArrowRecords, RowFaults
+from ..records.arrow.kernels import as_array, literal, true_indexes
+from ..records.arrow.records import ArrowRecords, RowErrors
 from ..records.arrow.to_text import is_text
 from ..records.base import MAX_PREFIXES, Records
-from ..records.growth import expect
+from ..records.growth import expect_memory
 from .arrow.invalid_values import note_invalid_values
 from .options import Options
 
@@ -25,7 +25,7 @@ def by_prefix(records: ArrowRecords, options: Options) -> dict[str, Records]:
     if not records.numbers:
         return {}
     bare = _without_own_columns(records)
-    found = RowFaults(records.numbers)
+    found = RowErrors(records.numbers)
     note_invalid_values(bare, found)
     carried, unfit = _prefix_columns(records.table)
     if options.prefix_ignored:
@@ -33,8 +33,8 @@ def by_prefix(records: ArrowRecords, options: Options) -> dict[str, Records]:
             options.prefix_ignored.set()
         carried = unfit = []
     for column in unfit:
-        for index in places(column.is_valid()):
-            found.note(index, _DOTTED, f"the prefix must be a string, in a column named {_DOTTED}")
+        for index in true_indexes(column.is_valid()):
+            found.add(index, _DOTTED, f"the prefix must be a string, in a column named {_DOTTED}")
     if not carried:
         bare = bare.take(found.report(rejects))
         return {prefix: bare} if bare.numbers else {}
@@ -60,13 +60,13 @@ def _prefix_columns(table: pa.Table) -> tuple[list[pa.Array], list[pa.Array]]:
     """The columns that give prefixes, strongest first, and those that hold no text instead."""
     given, unfit = [], []
     if _ROUTE in table.column_names:
-        route = whole(table[_ROUTE])
+        route = as_array(table[_ROUTE])
         if not pa.types.is_struct(route.type):
             unfit.append(route)
         elif route.type.get_field_index("prefix") >= 0:
             given.append(pc.struct_field(route, "prefix"))
     if _DOTTED in table.column_names:
-        given.append(whole(table[_DOTTED]))
+        given.append(as_array(table[_DOTTED]))
     unfit += [column for column in given if not is_text(column.type)]
     return [column.cast(pa.string()) for column in given if is_text(column.type)], unfit
 
@@ -78,7 +78,7 @@ def _grouped(records: ArrowRecords, prefixes: pa.Array) -> dict[str, Records]:
         reason = f"the batch has more than {MAX_PREFIXES} prefixes; split it"
         raise TooLargeError(reason, record=records.numbers[first])
     if len(coded.dictionary) > 1:
-        expect(working=2 * records.size + _SORTING_BYTES * len(prefixes))
+        expect_memory(working=2 * records.size + _SORTING_BYTES * len(prefixes))
         records = records.take(pc.sort_indices(coded.indices))  # a stable sort
     counts = coded.indices.value_counts().field("counts").to_pylist()
     groups: dict[str, Records] = {}

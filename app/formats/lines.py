@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from ..compression.writing import EXTENSIONS, sure_to_fit
+from ..compression.writing import EXTENSIONS, max_input_size
 from ..config.output import OutputSettings
 from ..records.base import Records
-from ..records.growth import expect
+from ..records.growth import expect_memory
 from ..records.lines import BLOCK_BYTES, Lines
 from ..records.rejects import Rejects, record_too_large
 from .base import LARGE_RECORD_BYTES, FileBody, Format
@@ -38,7 +38,7 @@ class LineFormat(Format[Lines]):
         self._new_stream = streams(settings, limit)
         self.compressor_bytes = compressor_bytes(settings)
         around = len(self.frame.opening) + len(self.frame.closing)
-        self._longest = sure_to_fit(settings.compression, limit) - around
+        self._longest = max_input_size(settings.compression, limit) - around
 
     @abstractmethod
     def lines(self, records: Records, rejects: Rejects) -> Iterable[Lines]:
@@ -53,7 +53,7 @@ class LineFormat(Format[Lines]):
                 kept = Lines(kept.data, range(kept.count))
             pieces.append(kept)
             if (size := size + kept.size) > BLOCK_BYTES:
-                expect(kept=size)
+                expect_memory(kept=size)
         return pieces
 
     def encoding_memory(self, piece: Lines) -> int:

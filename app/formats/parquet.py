@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..config.output import OutputSettings
-from ..records.arrow.type_info import Path, survey, values_at
+from ..records.arrow.type_info import Path, type_info, values_at
 from ..records.base import Records
 from ..records.lines import BLOCK_BYTES
 from ..records.rejects import Rejects
@@ -80,7 +80,7 @@ def _without_large_values(rows: pa.ChunkedArray) -> list[str] | bool:
         return True
     return [
         _column_name(path)
-        for path in survey(rows.type).leaves
+        for path in type_info(rows.type).leaves
         if all(values_at(chunk, path).nbytes <= LARGE_RECORD_BYTES for chunk in large)
     ]
 
@@ -97,7 +97,7 @@ def _repetitive(rows: pa.ChunkedArray) -> list[str]:
     has_more = len(rows) > min(_GLANCE, len(sample[0]))
     return [
         _column_name(path)
-        for path in survey(rows.type).leaves
+        for path in type_info(rows.type).leaves
         if _repeats(values_at(sample[0], path)[:_GLANCE])
         or (has_more and _repeats(pa.concat_arrays([values_at(c, path)[:_SAMPLE] for c in sample])))
     ]

@@ -11,8 +11,8 @@ from ..errors import ConfigError, InvalidRecordError
 from ..records.arrow.records import ArrowRecords
 from ..records.base import Records
 from ..records.rejects import Rejects
-from ..schema.apply import conform, conform_together
-from ..schema.parse import kind_of
+from ..schema.apply import apply_schema, apply_schema_to_groups
+from ..schema.parse import column_type
 from .avro.container import Avro
 from .base import Chunk, FileBody, Format
 from .csv.writer import Csv
@@ -80,7 +80,7 @@ class OutputPipeline:
 
     def shaped(self, groups: dict[str, Records]) -> dict[str, Records]:
         """A batch's groups, after the part of `prepare` that is cheaper for all of them at once."""
-        return conform_together(groups, self._rules)
+        return apply_schema_to_groups(groups, self._rules)
 
     def prepare(self, records: Records, rejects: Rejects) -> list[Chunk]:
         if self._postponer:
@@ -97,13 +97,13 @@ class OutputPipeline:
         return share_table(groups, self.format, self._prepare_now)
 
     def _prepare_now(self, records: Records, rejects: Rejects) -> list[Any]:
-        records = conform(records, self._rules, rejects)
+        records = apply_schema(records, self._rules, rejects)
         return [piece for piece in self.format.prepare(records, rejects) if piece.count]
 
     def empty_file(self, empty: Records) -> FileBody:
         """A file with no records. It has the declared columns, or else any that `empty` names."""
         if declared := self._rules.columns:
-            fields = [pa.field(c.name, kind_of(c).type, not c.required) for c in declared]
+            fields = [pa.field(c.name, column_type(c).type, not c.required) for c in declared]
         else:
             fields = list(empty.table.schema) if isinstance(empty, ArrowRecords) else []
         return self.format.empty_file(pa.struct(fields))

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import zstandard
 
-from ..compression.levels import compressors
-from ..compression.writing import Compressor, sure_to_fit
+from ..compression.levels import compressor_factory
+from ..compression.writing import Compressor, max_input_size
 from ..config.output import OutputSettings
 from .base import LARGE_RECORD_BYTES, FileBody
 
 
 def streams(settings: OutputSettings, limit: int) -> "Callable[[], SizedStream]":
-    new_compressor = compressors(settings.compression, settings.compression_level)
+    new_compressor = compressor_factory(settings.compression, settings.compression_level)
     return lambda: SizedStream(settings.compression, new_compressor(), limit)
 
 
@@ -36,7 +36,7 @@ class SizedStream:
     @property
     def room(self) -> int:
         """How many more bytes are sure to fit."""
-        return sure_to_fit(self._compression, self._limit - self._measured) - self._unmeasured
+        return max_input_size(self._compression, self._limit - self._measured) - self._unmeasured
 
     def write(self, data: bytes) -> None:
         for start in range(0, len(data), LARGE_RECORD_BYTES):

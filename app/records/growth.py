@@ -51,7 +51,7 @@ def run_within(limit: float, settings: PoolSettings, work: Callable[[], T]) -> T
     raise NeedsMemoryError(size)  # a new one, as the first one's traceback holds what was built
 
 
-def expect(*, working: int = 0, kept: int = 0) -> None:
+def expect_memory(*, working: int = 0, kept: int = 0) -> None:
     """Announces memory for one prefix's records, counted from the start of their conversion.
 
     `kept` is the least that will stay until the batch lands; more than `bufferBytes` is a 413.
@@ -69,7 +69,7 @@ def keep(size: int) -> None:
     """Counts one prefix's finished records towards each later `expect`."""
     if allowance := _current.get():
         allowance.kept += size
-        expect()
+        expect_memory()
 
 
 def fits_a_file(size: int) -> bool:

@@ -6,10 +6,10 @@ import msgspec
 import pyarrow as pa
 
 from ..errors import InvalidRecordError, MalformedError
-from .arrow.kernels import chained, is_utf8
+from .arrow.kernels import concat_numbers, is_utf8
 from .arrow.records import ArrowRecords
 from .base import RAW_FIELD, Records, Values
-from .growth import expect
+from .growth import expect_memory
 from .json.records import JsonRecords, LineRecords, missing_field
 from .json.split_fields import split_lines
 from .lines import BLOCK_BYTES, Lines
@@ -31,7 +31,7 @@ class TextRecords(LineRecords):
         left = self.size + around * len(self.numbers)
         lines, size = [], 0
         for block in self.blocks:
-            expect(kept=size + left, working=_COPIES * block.size)
+            expect_memory(kept=size + left, working=_COPIES * block.size)
             lines += (made := self._as_json(block, rejects))
             size += sum(part.size for part in made)
             left -= block.size + around * block.count
@@ -48,7 +48,7 @@ class TextRecords(LineRecords):
         if self._field in as_json:
             yield from JsonRecords(self.json_lines(rejects)).text_rows(rejects, as_json)
             return
-        expect(working=self.size + _OFFSET_BYTES * len(self.numbers))
+        expect_memory(working=self.size + _OFFSET_BYTES * len(self.numbers))
         for block in self.blocks:
             valid = self._in_utf8(block, rejects)
             yield Rows(pa.table({self._field: split_lines(valid.data)}), valid.numbers)
@@ -59,7 +59,7 @@ class TextRecords(LineRecords):
             chunks += rows.table.column(0).chunks
             numbers.append(rows.numbers)
         column = pa.chunked_array(chunks, pa.string())
-        return Rows(pa.table({self._field: column}), chained(numbers), inferred=True)
+        return Rows(pa.table({self._field: column}), concat_numbers(numbers), inferred=True)
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         for block in self.blocks:

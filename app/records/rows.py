@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from ..errors import TooLargeError
-from .growth import expect
+from .growth import expect_memory
 
 MAX_COLUMNS = 2000
 MAX_CELLS = 10_000_000
@@ -46,7 +46,7 @@ def cell_limit(size: int) -> int:
 def check_cells(count: int, size: int) -> None:
     """Call before building a table of `count` cells, empty ones included, from `size` bytes."""
     check_sparse(count, size)
-    expect(working=CELL_BYTES * count)
+    expect_memory(working=CELL_BYTES * count)
 
 
 def check_sparse(count: int, size: int) -> None:

@@ -7,8 +7,8 @@ import pyarrow.compute as pc
 
 from ..config.columns import Column, ColumnRules
 from ..config.sql_names import sql_name_fault
-from ..records.arrow.kernels import places, whole
-from ..records.arrow.records import ArrowRecords, RowFaults
+from ..records.arrow.kernels import as_array, true_indexes
+from ..records.arrow.records import ArrowRecords, RowErrors
 from ..records.arrow.to_text import is_text
 from ..records.json.split_fields import unquoted
 from ..records.rejects import Rejects
@@ -40,7 +40,7 @@ class SchemaApplier:
         self._cells += len(block.numbers) * len(self._declared)
         check_cells(self._cells, self._size)
 
-        found = RowFaults(block.numbers)
+        found = RowErrors(block.numbers)
         kept = [name for name in extras if self._keeps(block, name, found)]
         columns, texts = {}, {name: block.texts[name] for name in kept if name in block.texts}
         for name, column in self._declared.items():
@@ -53,7 +53,7 @@ class SchemaApplier:
         shaped = replace(block, table=table, texts=texts)
         return shaped.take(found.report(self._rejects))
 
-    def _keeps(self, block: ArrowRecords, name: str, found: RowFaults) -> bool:
+    def _keeps(self, block: ArrowRecords, name: str, found: RowErrors) -> bool:
         """Whether an undeclared column is written. If it is refused, so is each value in it."""
         if self._appends:
             reason = self._name_fault(name)
@@ -62,8 +62,8 @@ class SchemaApplier:
         else:
             return False
         if reason:
-            for index in places(whole(block.table[name]).is_valid()):
-                found.note(index, name, reason)
+            for index in true_indexes(as_array(block.table[name]).is_valid()):
+                found.add(index, name, reason)
         return not reason
 
     def _name_fault(self, name: str) -> str | None:
@@ -81,19 +81,19 @@ class SchemaApplier:
 
 
 def _column(
-    block: ArrowRecords, column: Column, found: RowFaults, from_json: bool
+    block: ArrowRecords, column: Column, found: RowErrors, from_json: bool
 ) -> tuple[pa.Array, pa.Array | None]:
     """A declared column's values, and their text if they were parsed."""
-    kind = parse.kind_of(column)
+    kind = parse.column_type(column)
     if block.table.schema.get_field_index(column.name) < 0:
         texts = pa.nulls(len(block.numbers), pa.string())
         parse.check_required(column, texts, found)
         return kind.values(texts), texts
-    given = whole(block.table[column.name])
+    given = as_array(block.table[column.name])
     if given.type == kind.type and column.type not in ("string", "json"):
         parse.check_required(column, given, found)
         parse.check_length(column, given, found)
-        return given, whole(block.texts[column.name]) if column.name in block.texts else None
+        return given, as_array(block.texts[column.name]) if column.name in block.texts else None
 
     is_cell = block.untyped and given.type == pa.string()
     as_json = column.type == "json" and not is_cell and not from_json

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..config.columns import ColumnRules
 from ..errors import ClientError
-from ..records.arrow.records import ArrowRecords, concatenated
+from ..records.arrow.records import ArrowRecords, concat_records
 from ..records.base import Records
 from ..records.json.records import JsonRecords
 from ..records.rejects import Rejects
@@ -12,7 +12,7 @@ from .applier import SchemaApplier
 from .validated_json import ValidatedJson
 
 
-def conform(records: Records, rules: ColumnRules, rejects: Rejects) -> Records:
+def apply_schema(records: Records, rules: ColumnRules, rejects: Rejects) -> Records:
     """Checks every record now, and hands those that do not fit to `rejects`, once each.
 
     The result serves any format: its tables have the declared layout, and JSON that is asked for
@@ -25,7 +25,7 @@ def conform(records: Records, rules: ColumnRules, rejects: Rejects) -> Records:
     shaper = SchemaApplier(rules, rejects, records.size)
     if isinstance(records, ArrowRecords):
         shaped = [shaper.shape(block) for block in records.blocks()]
-        return concatenated(shaped) if shaped else records
+        return concat_records(shaped) if shaped else records
 
     columns = rules.columns or []
     lines = records.json_lines(rejects)
@@ -36,7 +36,7 @@ def conform(records: Records, rules: ColumnRules, rejects: Rejects) -> Records:
     return ValidatedJson(records, lines, shaped, [column.name for column in columns], drops=drops)
 
 
-def conform_together(groups: dict[str, Records], rules: ColumnRules) -> dict[str, Records]:
+def apply_schema_to_groups(groups: dict[str, Records], rules: ColumnRules) -> dict[str, Records]:
     """Shapes a table that was split by prefix in one go, as each go has a cost for each column.
 
     If any record does not fit, the groups are returned as they are, and `conform` reports it.
@@ -48,9 +48,9 @@ def conform_together(groups: dict[str, Records], rules: ColumnRules) -> dict[str
     if any(part.table.schema != first.table.schema for part in others):
         return groups
     count = sum(len(part.numbers) for part in parts)
-    whole = replace(concatenated(parts), row_numbers=range(1, count + 1))
+    whole = replace(concat_records(parts), row_numbers=range(1, count + 1))
     try:
-        shaped = conform(whole, rules, Rejects())
+        shaped = apply_schema(whole, rules, Rejects())
     except ClientError:
         return groups
     assert isinstance(shaped, ArrowRecords)

@@ -7,7 +7,7 @@ from decimal import Context, Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..records.arrow.kernels import places
+from ..records.arrow.kernels import true_indexes
 from .types import ColumnType, ConversionError
 
 _NUMBER = re.compile(r"([+-]?)(?=\.?[0-9])0*+([0-9]*+)(?:\.([0-9]*+))?([eE][+-]?[0-9]{1,9})?")
@@ -60,7 +60,7 @@ def rounded_places(texts: pa.Array) -> list[int]:
 
     A spreadsheet saves 4006381333931 as `4.00638E+12`. `1e3` and `1.5e3` are taken as exact.
     """
-    found = places(pc.match_substring_regex(texts, _SCIENTIFIC))
+    found = true_indexes(pc.match_substring_regex(texts, _SCIENTIFIC))
     values = texts.take(pa.array(found, pa.int64())).to_pylist()
     return [index for index, text in zip(found, values, strict=True) if _may_be_rounded(text)]
 

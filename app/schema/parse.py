@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..config.columns import Column
-from ..records.arrow.kernels import literal, places, rewritten
-from ..records.arrow.records import RowFaults
+from ..records.arrow.kernels import literal, map_selected, true_indexes
+from ..records.arrow.records import RowErrors
 from ..records.arrow.to_text import one_line_json
 from . import numbers, times
 from .types import ColumnType, ConversionError
@@ -56,7 +56,7 @@ _KINDS = {
 
 
 @lru_cache(maxsize=4096)
-def kind_of(column: Column) -> ColumnType:
+def column_type(column: Column) -> ColumnType:
     if column.digits:
         return numbers.decimal(*column.digits)
     if column.type == "date":
@@ -77,78 +77,78 @@ def from_csv(column: Column, texts: pa.Array) -> pa.Array:
     return texts
 
 
-def check_required(column: Column, values: pa.Array, found: RowFaults) -> None:
+def check_required(column: Column, values: pa.Array, found: RowErrors) -> None:
     if column.required and values.null_count:
-        for index in places(values.is_null()):
-            found.note(index, column.name, "is required, but is missing or empty")
+        for index in true_indexes(values.is_null()):
+            found.add(index, column.name, "is required, but is missing or empty")
 
 
-def check_length(column: Column, values: pa.Array, found: RowFaults) -> None:
+def check_length(column: Column, values: pa.Array, found: RowErrors) -> None:
     if column.max_length is None:
         return
     if column.type == "bytes":
         unit, lengths = "bytes", pc.binary_length(values)
     else:
         unit, lengths = "characters", pc.utf8_length(values.cast(pa.string()))
-    for index in places(pc.greater(lengths, pa.scalar(column.max_length, pa.int32()))):
+    for index in true_indexes(pc.greater(lengths, pa.scalar(column.max_length, pa.int32()))):
         reason = f"has {lengths[index]} {unit}; the column's maxLength is {column.max_length}"
-        found.note(index, column.name, reason)
+        found.add(index, column.name, reason)
 
 
-def check_rounding(column: Column, texts: pa.Array, found: RowFaults) -> None:
+def check_rounding(column: Column, texts: pa.Array, found: RowErrors) -> None:
     for index in numbers.rounded_places(texts):
         reason = (
             "is in scientific notation, in which a spreadsheet drops digits; "
             "export the column as text, or with all its digits"
         )
-        found.note(index, column.name, reason)
+        found.add(index, column.name, reason)
 
 
-def parse(column: Column, texts: pa.Array, found: RowFaults) -> tuple[pa.Array, pa.Array]:
+def parse(column: Column, texts: pa.Array, found: RowErrors) -> tuple[pa.Array, pa.Array]:
     """The values and their plain text; both are null where a fault was noted."""
-    kind = kind_of(column)
+    kind = column_type(column)
     if column.type == "string":
         return texts, texts
     if kind.plain:
         with suppress(pa.ArrowInvalid):  # well spelled but impossible, as 30 February is
-            plain = _respelled(column, *_shortcut(kind, texts), found)
+            plain = _normalised(column, *_shortcut(kind, texts), found)
             return kind.values(plain), plain
-    plain = _respelled(column, texts, texts.is_valid(), found)
+    plain = _normalised(column, texts, texts.is_valid(), found)
     return kind.values(plain), plain
 
 
 def _shortcut(kind: ColumnType, texts: pa.Array) -> tuple[pa.Array, pa.Array]:
     """The texts with the usual spellings made plain, and which of them are still not."""
     plain = f"^(?:{kind.plain})$"
-    if kind.always_respell:
+    if kind.always_normalise:
         odd = texts.is_valid()
     else:
         odd = pc.invert(pc.match_substring_regex(texts, plain))
     if not kind.shortcut or not odd.true_count:
         return texts, odd
-    respelled = kind.shortcut(texts)
-    done = pc.and_(odd, pc.match_substring_regex(respelled, plain)).fill_null(False)
-    return pc.if_else(done, respelled, texts), pc.and_not(odd, done)
+    normalised = kind.shortcut(texts)
+    done = pc.and_(odd, pc.match_substring_regex(normalised, plain)).fill_null(False)
+    return pc.if_else(done, normalised, texts), pc.and_not(odd, done)
 
 
-def _respelled(column: Column, texts: pa.Array, chosen: pa.Array, found: RowFaults) -> pa.Array:
-    kind = kind_of(column)
+def _normalised(column: Column, texts: pa.Array, chosen: pa.Array, found: RowErrors) -> pa.Array:
+    kind = column_type(column)
     reasons: dict[str, str] = {}
 
-    def respell(text: str) -> str | None:
+    def normalise(text: str) -> str | None:
         try:
-            return kind.respell(text)
+            return kind.normalise(text)
         except ConversionError as error:
             reasons[text] = f"{error}; expected {kind.expected}"
         except ValueError:  # its message may hold the value
             reasons[text] = f"expected {kind.expected}{_comma_hint(column, text)}"
         return None
 
-    plain = rewritten(texts, chosen, respell)
+    plain = map_selected(texts, chosen, normalise)
     if reasons:
         bad = pc.and_(texts.is_valid(), plain.is_null())
-        for index, text in zip(places(bad), texts.filter(bad).to_pylist(), strict=True):
-            found.note(index, column.name, reasons[text])
+        for index, text in zip(true_indexes(bad), texts.filter(bad).to_pylist(), strict=True):
+            found.add(index, column.name, reasons[text])
     return plain
 
 

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..records.arrow.kernels import joined
+from ..records.arrow.kernels import join_texts
 from . import times_vectorised
 from .types import ColumnType, ConversionError
 
@@ -102,7 +102,7 @@ def _instants(texts: pa.Array) -> pa.Array:
         return texts.cast(_INSTANT)
     except pa.ArrowInvalid:
         zoned = pc.match_substring_regex(texts, _OFFSET + "$")
-        return pc.if_else(zoned, texts, joined(texts, "Z")).cast(_INSTANT)
+        return pc.if_else(zoned, texts, join_texts(texts, "Z")).cast(_INSTANT)
 
 
 def _expected(name: str, example: str, pattern: str | None) -> str:
@@ -118,7 +118,7 @@ def date(pattern: str | None) -> ColumnType:
         _DATE,
         partial(_date, pattern),
         shortcut=times_vectorised.for_dates(pattern),
-        always_respell=bool(pattern),
+        always_normalise=bool(pattern),
     )
 
 
@@ -130,5 +130,5 @@ def timestamp(pattern: str | None, zone: str | None) -> ColumnType:
         partial(_timestamp, pattern, ZoneInfo(zone) if zone else None),
         _instants,
         shortcut=times_vectorised.for_timestamps(pattern, zone),
-        always_respell=bool(pattern),
+        always_normalise=bool(pattern),
     )

@@ -7,7 +7,7 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..records.arrow.kernels import joined
+from ..records.arrow.kernels import join_texts
 from ..records.arrow.to_text import text_of
 
 Shortcut = Callable[[pa.Array], pa.Array]
@@ -51,7 +51,7 @@ def _rearranged(regex: str, with_time: bool, texts: pa.Array) -> pa.Array:
     parts = dict(zip(found.type.names, padded, strict=True))
     year, month, day, hour, minute, second = (parts.get(code, "00") for code in _CODES)
     clock = ("T", hour, ":", minute, ":", second) if with_time else ()
-    return joined(year, "-", month, "-", day, *clock)
+    return join_texts(year, "-", month, "-", day, *clock)
 
 
 def _in_zone(zone: str, texts: pa.Array) -> pa.Array:

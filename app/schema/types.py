@@ -21,13 +21,13 @@ class ColumnType:
     expected: str
     plain: str | None
     """A regular expression for text that is spelled plainly already."""
-    respell: Callable[[str], str]
+    normalise: Callable[[str], str]
     """The plain spelling of any text. Raises ValueError if it is not exactly such a value."""
     convert: Callable[[pa.Array], pa.Array] | None = None
     """Turns plain text into values, where a cast does not."""
     shortcut: Callable[[pa.Array], pa.Array] | None = None
     """Respells the usual other spellings at once; the rest come out null, or not plain."""
-    always_respell: bool = False
+    always_normalise: bool = False
     """Whether text that looks plain may mean something else, as it may under a pattern."""
 
     def values(self, texts: pa.Array) -> pa.Array:

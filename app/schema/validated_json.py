@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 import pyarrow as pa
 
-from ..records.arrow.records import ArrowRecords, concatenated
+from ..records.arrow.records import ArrowRecords, concat_records
 from ..records.base import Records, Values
 from ..records.json.records import JsonRecords, LineRecords
 from ..records.lines import Lines
@@ -67,7 +67,7 @@ class ValidatedJson(LineRecords):
         if not self._shaped:
             return Rows(pa.table({}), ())
         parts = [ArrowRecords(b.table.select(self._declared), b.numbers) for b in self._shaped]
-        declared = concatenated(parts)
+        declared = concat_records(parts)
         names = {name for block in self._shaped for name in block.table.column_names}
         if not (appended := names.difference(self._declared)):
             return declared.typed_rows(rejects)

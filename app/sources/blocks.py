@@ -11,7 +11,7 @@ from ..decoding.streams import without_first
 from ..errors import ClientError
 from ..records.arrow.records import ArrowRecords
 from ..records.base import Records
-from ..schema.apply import conform
+from ..schema.apply import apply_schema
 from .added_fields import AddedFields, with_added_columns
 from .discovery import ListedFile
 from .history import RejectedRecord, legible
@@ -62,7 +62,7 @@ def read_blocks(
         groups = {}
         for prefix, records in part.groups.items():
             whole = added.add(records, part.locate, rejects) if added else records
-            if (fit := conform(whole, rules, rejects)).size or fit.numbers:
+            if (fit := apply_schema(whole, rules, rejects)).size or fit.numbers:
                 groups[prefix] = fit
         errors, rejects.errors = rejects.errors, []
         rejected = rows_of(errors, file, part.locate)

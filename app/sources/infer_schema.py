@@ -14,7 +14,7 @@ from ..records.arrow.records import ArrowRecords
 from ..records.arrow.to_text import is_bytes
 from ..records.base import Records
 from ..records.rejects import Rejects
-from ..schema.apply import conform
+from ..schema.apply import apply_schema
 from .discovery import ListedFile, concerns_server
 from .loads.control_file import is_control_file
 from .reader import BlockReader
@@ -124,7 +124,7 @@ def _fits(values: pa.ChunkedArray, kind: str, *, cells: bool) -> bool:
     """Asks the step that will check them, so that what is printed is sure to be accepted."""
     records = ArrowRecords(pa.table({"value": values}), range(1, len(values) + 1), untyped=cells)
     try:
-        conform(records, ColumnRules(columns=[Column(name="value", type=kind)]), Rejects())
+        apply_schema(records, ColumnRules(columns=[Column(name="value", type=kind)]), Rejects())
     except ClientError:
         return False
     return True

@@ -9,7 +9,7 @@ from app.config.columns import ColumnRules
 from app.decoding.options import Options
 from app.decoding.registry import decoder_for
 from app.records.rejects import Rejects
-from app.schema.apply import conform
+from app.schema.apply import apply_schema
 
 ARROW = "application/vnd.apache.arrow.stream"
 NDJSON = "application/x-ndjson"
@@ -26,7 +26,7 @@ def conformed(body, content_type, columns, rejects=None, **settings):
     rules = ColumnRules.model_validate({"columns": columns, **settings})
     rejects = rejects or Rejects()
     records = decode(body, content_type, rejects=rejects, columns=rules.columns)[""]
-    return conform(records, rules, rejects)
+    return apply_schema(records, rules, rejects)
 
 
 def json_text(records, rejects=None):

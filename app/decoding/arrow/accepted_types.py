@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from ...errors import InvalidRecordError, TooLargeError
-from ...records.arrow.leaves import cast_exactly
-from ...records.arrow.type_cache import remembered
+from ...records.arrow.type_info import cached_by_type
+from ...records.arrow.types import cast_exactly
 from ...records.rows import MAX_DEPTH, check_columns, count_leaves
 
 _VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
@@ -26,7 +26,7 @@ def plain_schema(schema: pa.Schema, *, coded: bool = False) -> pa.Schema:
     return _plain_schemas(pa.struct(schema))[coded]
 
 
-@remembered
+@cached_by_type
 def _plain_schemas(fields: pa.StructType) -> list[pa.Schema]:
     check_columns(count_leaves(fields))
     return [pa.schema(_plain_fields(fields, None, 0, coded)) for coded in (False, True)]

@@ -9,25 +9,25 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...records.arrow.kernels import joined, whole
-from ...records.arrow.records import ArrowRecords, RowFaults
-from ...records.arrow.to_text import MIXED, REPEATED_KEY, faults, json_parts, text_of
-from ...records.arrow.type_cache import remembered
-from ...records.arrow.types import items_of
+from ...records.arrow.kernels import as_array, join_texts
+from ...records.arrow.records import ArrowRecords, RowErrors
+from ...records.arrow.to_text import MIXED, REPEATED_KEY, json_parts, text_of, unwritable_rows
+from ...records.arrow.type_info import cached_by_type
+from ...records.arrow.types import offsets_and_items
 
 
-def note_invalid_values(records: ArrowRecords, found: RowFaults) -> None:
+def note_invalid_values(records: ArrowRecords, found: RowErrors) -> None:
     if records.untyped or not (names := _columns_to_check(pa.struct(records.table.schema))):
         return
     start = 0
     for block in records.blocks():
         for name in names:
-            for index, reason in _invalid(whole(block.table[name])):
-                found.note(start + index, name, reason)
+            for index, reason in _invalid(as_array(block.table[name])):
+                found.add(start + index, name, reason)
         start += len(block.numbers)
 
 
-@remembered
+@cached_by_type
 def _columns_to_check(columns: pa.StructType) -> list[str]:
     return [column.name for column in columns if _needs_check(column.type)]
 
@@ -43,12 +43,12 @@ def _invalid(values: pa.Array) -> Iterator[tuple[int, str]]:
     if not _needs_check(kind):
         return
     if not kind.num_fields:
-        yield from faults(joined(*json_parts(values)))
+        yield from unwritable_rows(join_texts(*json_parts(values)))
     elif pa.types.is_struct(kind):
         for child in values.flatten():
             yield from _invalid(child)
     else:
-        offsets, items = items_of(values)
+        offsets, items = offsets_and_items(values)
         owners = pc.list_parent_indices(pa.ListArray.from_arrays(offsets, items))
         if pa.types.is_map(kind):
             yield from _repeated_keys(owners, items.field(0))

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from ...config.columns import OWN_KEYS
 from ...errors import MalformedError, TooLargeError
 from ...records.arrow.records import ArrowRecords
-from ...records.arrow.types import items_of
+from ...records.arrow.types import offsets_and_items
 from ...records.base import Records
-from ...records.growth import UNRESERVED_BYTES, expect
+from ...records.growth import UNRESERVED_BYTES, expect_memory
 from ...records.rows import MAX_CELLS, check_sparse
 from ..options import Options
 from ..reserved_columns import by_prefix_or_empty
@@ -73,7 +73,7 @@ def _check_lists(batch: pa.RecordBatch) -> None:
     most = sum(map(_most_items, batch.columns))
     if most > MAX_CELLS:
         raise TooLargeError(f"a record's lists hold more than {MAX_CELLS} values; split it")
-    expect(working=_BYTES_PER_ITEM * most)
+    expect_memory(working=_BYTES_PER_ITEM * most)
 
 
 def _most_items(values: pa.Array, ends: pa.Array | None = None) -> int:
@@ -83,7 +83,7 @@ def _most_items(values: pa.Array, ends: pa.Array | None = None) -> int:
     if pa.types.is_struct(values.type):
         return sum(_most_items(child, ends) for child in values.flatten())
     if values.type.num_fields:
-        offsets, items = items_of(values)
+        offsets, items = offsets_and_items(values)
         return _most_items(items, offsets if ends is None else offsets.take(ends))
     return 0 if ends is None else pc.max(pc.subtract(ends[1:], ends[:-1])).as_py() or 0
 
@@ -94,7 +94,7 @@ def _check_size(size: int, options: Options) -> None:
             f"the Arrow stream unpacks to more than {max_bytes(options)} bytes; "
             "send fewer records at a time"
         )
-    expect(working=size)
+    expect_memory(working=size)
 
 
 def _without_values(error: Exception) -> str:

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 
 from ...errors import MalformedError, TooLargeError, UnsupportedError
-from ...records.growth import expect
+from ...records.growth import expect_memory
 from ...units import MIB, show_size
 
 _CONTINUATION = b"\xff\xff\xff\xff"
@@ -101,7 +101,7 @@ def _check_metadata(length: int, left: int) -> None:
     if length > _MAX_METADATA:
         limit = show_size(_MAX_METADATA)
         raise TooLargeError(f"the Arrow schema is larger than {limit}; send fewer columns")
-    expect(working=_SCHEMA_GROWTH * length)
+    expect_memory(working=_SCHEMA_GROWTH * length)
 
 
 def _buffer_sizes(batch: _Table, body: memoryview) -> Iterator[int]:

@@ -13,8 +13,8 @@ import fastavro
 import pyarrow as pa
 
 from ...errors import InvalidRecordError, MalformedError, SftpostError, TooLargeError
+from ...records.avro import varint
 from ...records.lines import BLOCK_BYTES
-from ...records.varint import varint
 from ..arrow.accepted_types import plain_schema
 from ..base import ReadContext, RecordBlock
 from ..streams import as_file

@@ -15,8 +15,8 @@ import msgspec
 import pyarrow as pa
 
 from ...errors import InvalidRecordError
-from ...records.arrow.kernels import joined
-from ...records.arrow.to_text import MIXED, REPEATED_KEY_MARK, json_parts
+from ...records.arrow.kernels import join_texts
+from ...records.arrow.to_text import MIXED, REPEATED_KEY_MARKER, json_parts
 
 
 class AvroType(ABC):
@@ -61,7 +61,7 @@ class Scalar(AvroType):
         return array
 
     def _json(self, values: list[Any]) -> list[str]:
-        return list(joined(*json_parts(self.array(values))).to_pylist())
+        return list(join_texts(*json_parts(self.array(values))).to_pylist())
 
 
 class Array(AvroType):
@@ -177,7 +177,7 @@ def _raw_record(name: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 def _object(members: list[tuple[str, str]]) -> str:
     if len(dict(members)) < len(members):
-        return REPEATED_KEY_MARK
+        return REPEATED_KEY_MARKER
     texts = (f"{msgspec.json.encode(name).decode()}:{text}" for name, text in members)
     return f"{{{','.join(texts)}}}"
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from ...records.arrow.records import ArrowRecords, concatenated
+from ...records.arrow.records import ArrowRecords, concat_records
 from ...records.base import Records
-from ...records.growth import expect
+from ...records.growth import expect_memory
 from ..options import Options
 from ..reserved_columns import by_prefix_or_empty
 from ..table_limits import check_names
@@ -29,8 +29,8 @@ def _decode(chunks: Iterable[bytes], options: Options, delimiter: str) -> dict[s
     for block in reader.blocks(chunks):
         check_names(block.end.count * sum(len(name) + 4 for name in block.end.names), options)
         parts.append(block.records)
-        expect(working=(size := size + block.records.size))
+        expect_memory(working=(size := size + block.records.size))
     if not parts:
         columns = {name: pa.array([], pa.string()) for name in reader.names if name}
         parts = [ArrowRecords(pa.table(columns), [])]
-    return by_prefix_or_empty(concatenated(parts), options)
+    return by_prefix_or_empty(concat_records(parts), options)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import MalformedError
-from ...records.arrow.kernels import bytes_of, literal, whole
+from ...records.arrow.kernels import as_array, bytes_of, literal
 from .dialect import Dialect
 from .tokenizer import NUMBER, Row, grammar_for
 
@@ -57,11 +57,11 @@ class RepeatedHeader:
                 return False
         # With two columns, a `sep=,` line fits the table and leaves the second one empty.
         columns = self._named if len(self._named) > 2 else self._named[:1]
-        if self._has_only_words and any(_is_numeric(whole(table.column(n))) for n in columns):
+        if self._has_only_words and any(_is_numeric(as_array(table.column(n))) for n in columns):
             return False
         names = pc.utf8_lower(pa.array([*self._names, _SEP], pa.string()))
         for index in self._named[:1] + self._named[1:][-1:]:
-            cells = pc.utf8_lower(pc.utf8_trim(whole(table.column(index)), _AROUND_NAME))
+            cells = pc.utf8_lower(pc.utf8_trim(as_array(table.column(index)), _AROUND_NAME))
             if not (found := pc.is_in(cells, names)).true_count:
                 return False
             if pc.index(cells, literal(_SEP)).as_py() >= 0:
@@ -121,7 +121,7 @@ def may_join_rows(table: pa.Table, dialect: Dialect) -> bool:
     """A quick test for `check_quotes`: whether a cell spans lines and holds a row's delimiters."""
     if not dialect.quoted or dialect.trusts_quotes or table.num_columns < 2:
         return False
-    for column in map(whole, table.columns):
+    for column in map(as_array, table.columns):
         text = bytes_of(column)
         if (b"\n" in text or b"\r" in text) and dialect.delimiter.encode() in text:
             if dialect.delimiter == "," and not _COMMA_WITHOUT_SPACE.search(text):

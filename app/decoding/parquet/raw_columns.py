@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InvalidRecordError
-from ...records.arrow.kernels import joined, whole
-from ...records.arrow.leaves import map_leaves
-from ...records.arrow.to_text import MIXED, each_as_text, faults, text_of
+from ...records.arrow.kernels import as_array, join_texts
+from ...records.arrow.to_text import MIXED, each_as_text, text_of, unwritable_rows
+from ...records.arrow.types import map_leaves
 from ...records.rows import count_leaves
 from ..exact_text import decimal_text, interval_text
 from .footer import RawType
@@ -57,7 +57,7 @@ class RawColumns:
     ) -> pa.Table:
         for name in names:
             try:
-                values = _map_numbered(whole(table[name]), self._leaves[name], change)
+                values = _map_numbered(as_array(table[name]), self._leaves[name], change)
             except ValueError:
                 reason = "holds an INT96, ENUM or DECIMAL value that is out of range or not valid"
                 raise InvalidRecordError(reason, field=name) from None
@@ -97,9 +97,9 @@ class RawColumns:
         if number not in self._too_fine:
             return times
         texts = text_of(times)
-        if any(faults(texts)):
+        if any(unwritable_rows(texts)):
             raise ValueError
-        return joined(texts, pc.ascii_lpad(nanos.cast(pa.string()), 3, "0"))
+        return join_texts(texts, pc.ascii_lpad(nanos.cast(pa.string()), 3, "0"))
 
 
 def _map_numbered(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ...errors import TooLargeError
-from ...records.varint import varint
+from ...records.avro import varint
 
 I32, LIST, STRUCT = 5, 9, 12
 _BOOLEANS, _INTEGERS, _BINARY = (1, 2), (4, 5, 6), 8

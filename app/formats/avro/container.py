@@ -8,10 +8,10 @@ import cramjam
 import msgspec
 import pyarrow as pa
 
-from ...compression.levels import compressors
+from ...compression.levels import compressor_factory
 from ...config.output import OutputSettings
 from ...records.arrow.type_info import Path
-from ...records.avro_names import NAME_IN_DOC, avro_name, avro_names
+from ...records.avro import NAME_IN_DOC, avro_name, avro_names
 from ...records.base import Records
 from ...records.rejects import Rejects
 from ..base import FileBody
@@ -32,7 +32,7 @@ class Avro(TableFormat):
     def __init__(self, settings: OutputSettings, limit: int) -> None:
         super().__init__(settings, limit, limit)
         self._compression = settings.compression
-        self._new_compressor = compressors(settings.compression, settings.compression_level)
+        self._new_compressor = compressor_factory(settings.compression, settings.compression_level)
 
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
         return _TYPES.blocks(records, rejects)

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from ...records.avro_names import NAME_IN_DOC, avro_names
+from ...records.avro import NAME_IN_DOC, avro_names
 
 _UNITS = {"ms": "millis", "us": "micros", "ns": "nanos"}
 _PRIMITIVES: dict[pa.DataType, Any] = {

@@ -12,8 +12,8 @@ from pyarrow import types
 
 from ...records.arrow.kernels import bytes_of
 from ...records.arrow.to_text import text_of
-from ...records.arrow.types import items_of
-from ...records.varint import varint
+from ...records.arrow.types import offsets_and_items
+from ...records.avro import varint
 from .schema import is_avro_map
 
 Parts = list[pa.Array | pa.Scalar]
@@ -64,7 +64,7 @@ def _record(values: pa.StructArray, *, nullable: bool) -> Parts:
 
 def _blocks(values: pa.Array, *, nullable: bool) -> Parts:
     """A list or a map is a count and that many items, unless it is empty, and then a zero."""
-    offsets, items = items_of(values)
+    offsets, items = offsets_and_items(values)
     if is_avro_map(values.type):
         parts = _parts(items, nullable=False)
     else:

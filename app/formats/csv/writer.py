@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...compression.writing import EXTENSIONS, sure_to_fit
+from ...compression.writing import EXTENSIONS, max_input_size
 from ...config.output import OutputSettings
-from ...records.arrow.kernels import bytes_of, joined, literal, whole
+from ...records.arrow.kernels import as_array, bytes_of, join_texts, literal
 from ...records.arrow.type_info import Path
 from ...records.base import Records
 from ...records.rejects import Rejects
@@ -22,7 +22,7 @@ _NULL_AS_EMPTY = pc.JoinOptions("replace", "")
 
 class Csv(TableFormat):
     def __init__(self, settings: OutputSettings, limit: int) -> None:
-        super().__init__(settings, limit, sure_to_fit(settings.compression, limit))
+        super().__init__(settings, limit, max_input_size(settings.compression, limit))
         self.extension = ".csv" + EXTENSIONS[settings.compression]
         self._new_stream = streams(settings, limit)
         self._options = settings.csv
@@ -67,7 +67,7 @@ class Csv(TableFormat):
         if b'"' in bytes_of(cells):
             cells = pc.replace_substring(cells, '"', '""')
         if self._options.quote == "all":
-            return joined('"', cells, '"')
+            return join_texts('"', cells, '"')
         return _changed(cells, pc.match_substring_regex(cells, self._needs_quotes), '"', '"')
 
     def _unplain(self, columns: list[pa.Array]) -> list[int]:
@@ -75,7 +75,7 @@ class Csv(TableFormat):
         if self._options.quote == "all":
             return list(range(len(columns)))
         empty = pc.equal(pc.binary_length(pa.chunked_array(columns)), _ZERO)
-        empty, count = whole(empty), len(columns[0])
+        empty, count = as_array(empty), len(columns[0])
         return [
             index
             for index, data in enumerate(map(bytes_of, columns))
@@ -86,7 +86,7 @@ class Csv(TableFormat):
     def _lines(self, columns: list[pa.Array]) -> bytes:
         # Most readers skip an empty line, and would lose the record.
         last = pc.coalesce(columns[-1], literal('""' if len(columns) == 1 else ""))
-        cells = [*columns[:-1], joined(last, self._options.line_end)]
+        cells = [*columns[:-1], join_texts(last, self._options.line_end)]
         delimiter = literal(self._options.delimiter)
         return bytes_of(pc.binary_join_element_wise(*cells, delimiter, options=_NULL_AS_EMPTY))
 
@@ -110,5 +110,5 @@ def _changed(cells: pa.Array, chosen: pa.Array, before: str, after: str) -> pa.A
     if not chosen.true_count:
         return cells
     if chosen.false_count == 0:
-        return joined(before, cells, after)
-    return pc.if_else(chosen, joined(before, cells, after), cells)
+        return join_texts(before, cells, after)
+    return pc.if_else(chosen, join_texts(before, cells, after), cells)

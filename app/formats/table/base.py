@@ -11,13 +11,12 @@ from msgspec.structs import replace
 from ...config.destination import PoolSettings
 from ...config.output import OutputSettings
 from ...errors import InvalidRecordError, TooLargeError
-from ...records.arrow.kernels import places
+from ...records.arrow.kernels import true_indexes
 from ...records.arrow.records import ArrowRecords
-from ...records.arrow.type_cache import remembered
-from ...records.arrow.type_info import Path
-from ...records.arrow.types import conform, retyped, widest_type
+from ...records.arrow.type_info import Path, cached_by_type
+from ...records.arrow.types import cast_nested, replace_type, widest_type
 from ...records.base import Records
-from ...records.growth import expect
+from ...records.growth import expect_memory
 from ...records.lines import BLOCK_BYTES
 from ...records.rejects import Rejects, record_too_large
 from ...records.rows import Rows, check_cells, check_columns
@@ -52,7 +51,7 @@ class TableFormat(Format[AnyPiece]):
         self._limit = limit
         self._capacity = capacity
         self._overhead = lru_cache(maxsize=4)(self.overhead)
-        self._names = remembered(lambda kind: Names.of(kind, self.name_key))
+        self._names = cached_by_type(lambda kind: Names.of(kind, self.name_key))
         self._keep_whole = isinstance(settings, PoolSettings) and settings.file_per_batch
 
     @abstractmethod
@@ -79,7 +78,7 @@ class TableFormat(Format[AnyPiece]):
             return []
         chunks = _in_same_columns([chunk for chunk, _ in blocks], records.size)
         size = sum(map(held_size, chunks))
-        expect(kept=size)
+        expect_memory(kept=size)
         chunks = _compact(chunks, size)
         layout = FileSchema.of(chunks, size, self._names(chunks[0].type), inferred=inferred)
         check_columns(len(layout.leaves))
@@ -139,8 +138,10 @@ class TableFormat(Format[AnyPiece]):
 
     def _file(self, chunks: Iterable[pa.StructArray], kind: pa.StructType, bare: bool) -> FileBody:
         # Few readers know a column without a type.
-        kind = retyped(kind, pa.null(), pa.string()) or pa.struct([(EMPTY_COLUMN, pa.string())])
-        return self.write((conform(chunk, kind) for chunk in chunks), kind, bare=bare)
+        kind = replace_type(kind, pa.null(), pa.string()) or pa.struct(
+            [(EMPTY_COLUMN, pa.string())]
+        )
+        return self.write((cast_nested(chunk, kind) for chunk in chunks), kind, bare=bare)
 
     def _largest_rows(self, chunk: pa.StructArray, room: int) -> tuple[int, list[int]]:
         """The most bytes that any row takes, and the rows that may take more than `room`."""
@@ -152,7 +153,7 @@ class TableFormat(Format[AnyPiece]):
                 parts = [size_bounds(part, self.quoting) for part in slices_of(column)]
                 sizes = pc.add(sizes, pa.concat_arrays(parts))
             largest = max(largest, pc.max(sizes).as_py())
-            doubtful += [start + index for index in places(pc.greater(sizes, _int64(room)))]
+            doubtful += [start + index for index in true_indexes(pc.greater(sizes, _int64(room)))]
         return largest, doubtful
 
     def _that_fit(self, block: Block, doubtful: list[int], rejects: Rejects) -> pa.StructArray:
@@ -187,7 +188,7 @@ def _in_same_columns(chunks: list[pa.StructArray], size: int) -> list[pa.StructA
         return chunks
     kind = widest_type(chunk.type for chunk in chunks)
     check_cells(sum(map(len, chunks)) * kind.num_fields, size)
-    return [conform(chunk, kind) for chunk in chunks]
+    return [cast_nested(chunk, kind) for chunk in chunks]
 
 
 def _compact(chunks: list[pa.StructArray], size: int) -> list[pa.StructArray]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 import pyarrow as pa
 
-from ...records.arrow.type_info import survey
+from ...records.arrow.type_info import type_info
 from ...records.arrow.types import concatenate
 from ...records.base import Records
 from ...records.json.records import JsonRecords
@@ -33,7 +33,7 @@ class TableChunk:
     @property
     def cells(self) -> int:
         """Unlike the layout's, this gives an object in a list only its own columns."""
-        return sum(map(survey(self.layout.kind).count_values, self.chunks)) - self.count
+        return sum(map(type_info(self.layout.kind).count_values, self.chunks)) - self.count
 
 
 class DeferredChunk(msgspec.Struct, frozen=True):

@@ -16,7 +16,7 @@ from ...config.output import OutputSettings
 from ...errors import ClientError, InvalidRecordError
 from ...records.base import Records
 from ...records.json.records import JsonRecords
-from ...records.json.to_table_arrow import fast_rows
+from ...records.json.to_table_arrow import read_with_arrow
 from ...records.lines import Lines
 from ...records.rejects import Rejects
 from ...records.rows import Rows
@@ -36,7 +36,7 @@ class _SameSchemaRecords(JsonRecords):
         An object that is always empty in one batch is text there, whatever the others put in it.
         """
         doubtful = any(map(_may_hold_empty_object, self.blocks))
-        if doubtful or (rows := fast_rows(self.blocks, self.numbers)) is None:
+        if doubtful or (rows := read_with_arrow(self.blocks, self.numbers)) is None:
             raise InvalidRecordError("the batches are not alike")
         return rows
 

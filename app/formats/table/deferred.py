@@ -7,7 +7,7 @@ nothing in it can be refused later, so it must fit the mould of batches that cam
 from contextlib import suppress
 
 from ...config.output import OutputSettings
-from ...records.arrow.type_info import survey
+from ...records.arrow.type_info import type_info
 from ...records.base import Records
 from ...records.json.records import JsonRecords
 from ...records.json.to_table_arrow import count_objects
@@ -39,7 +39,7 @@ class _Shape:
         self._mould = form
         self._room = room
         self._tables = json_converter(prepare)
-        found = survey(layout.kind)
+        found = type_info(layout.kind)
         self._fields = sum(found.values.values())
         self._lists_objects = bool(found.listed)
 

@@ -7,8 +7,13 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...records.arrow.type_info import Path, survey, values_at
-from ...records.arrow.types import common_type, items_of, reaches, running_total
+from ...records.arrow.type_info import Path, type_info, values_at
+from ...records.arrow.types import (
+    any_magnitude_reaches,
+    common_type,
+    offsets_and_items,
+    running_total,
+)
 from ...records.json.to_table_reference import EXACT_INTEGERS
 from ...records.rows import MAX_CELLS, MAX_COLUMNS
 
@@ -36,7 +41,7 @@ class Names(NamedTuple):
     @classmethod
     def of(cls, kind: pa.StructType, key_of: Callable[[str], str]) -> Self:
         by_key: dict[Path, tuple[str, ...]] = {}
-        for path in survey(kind).names:
+        for path in type_info(kind).names:
             name = path[-1] or ""
             key = path if (last := key_of(name)) == name else (*path[:-1], last)
             by_key[key] = tuple(sorted((*by_key.get(key, ()), name)))
@@ -81,7 +86,7 @@ class FileSchema(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, chunks: list[pa.StructArray], size: int, names: Names, *, inferred: bool) -> Self:
         """`chunks` are of one type, and hold `size` bytes."""
-        found = survey(chunks[0].type)
+        found = type_info(chunks[0].type)
         listed = sum(map(found.count_listed, chunks))
         height = sum(map(len, chunks)) + listed
         return cls(
@@ -139,7 +144,9 @@ class FileSchema(msgspec.Struct, frozen=True):
 
 def _large(chunks: list[pa.StructArray], paths: frozenset[Path]) -> frozenset[Path]:
     def any_large(*chosen: Path) -> bool:
-        return reaches([values_at(c, path) for c in chunks for path in chosen], EXACT_INTEGERS)
+        return any_magnitude_reaches(
+            [values_at(c, path) for c in chunks for path in chosen], EXACT_INTEGERS
+        )
 
     return frozenset(filter(any_large, paths) if any_large(*paths) else ())
 
@@ -155,7 +162,7 @@ def size_bounds(array: pa.Array, quoting: int) -> pa.Array:
             sizes = pc.add(sizes, size_bounds(child, quoting))
         return sizes
     if kind.num_fields:
-        offsets, items = items_of(array)
+        offsets, items = offsets_and_items(array)
         ends = running_total(size_bounds(items, quoting)).take(offsets)
         return pc.add(sizes, pc.subtract(ends[1:], ends[:-1]))
     if kind in (pa.string(), pa.binary()):

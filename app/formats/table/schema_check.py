@@ -17,7 +17,7 @@ from msgspec import UNSET, Meta, Raw
 from ...config.columns import Column
 from ...records.arrow.type_info import Path
 from ...records.json.to_table_reference import EXACT_INTEGERS
-from ...schema.parse import kind_of
+from ...schema.parse import column_type
 from .schema import FileSchema
 
 _INT64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -77,7 +77,7 @@ def declared(columns: Sequence[Column]) -> SchemaCheck:
 
 
 def _check_texts(column: Column, field: str, records: list[Any]) -> None:
-    respell = kind_of(column).respell
+    normalise = column_type(column).normalise
     for record in records:
         text = b"null" if (value := getattr(record, field)) is UNSET else bytes(value)
         if text == b"null":
@@ -86,7 +86,7 @@ def _check_texts(column: Column, field: str, records: list[Any]) -> None:
         elif column.max_length and len(text) > column.max_length:
             raise ValueError
         elif column.type != "json":
-            respell(_read_string(text) if text.startswith(b'"') else text.decode())
+            normalise(_read_string(text) if text.startswith(b'"') else text.decode())
 
 
 def _ways_to_objects(kind: pa.DataType, way: Path) -> Iterator[Path]:

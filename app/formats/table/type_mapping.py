@@ -6,9 +6,9 @@ import pyarrow as pa
 from pyarrow import types
 
 from ...errors import InvalidRecordError
-from ...records.arrow.leaves import cast_exactly
 from ...records.arrow.to_text import MIXED
-from ...records.arrow.type_cache import remembered
+from ...records.arrow.type_info import cached_by_type
+from ...records.arrow.types import cast_exactly
 from ...records.base import Records
 from ...records.rejects import Rejects
 from .base import Block, blocks_of
@@ -42,7 +42,7 @@ _AS_THEY_ARE = (
 class StoredTypes:
     def __init__(self, own: Substitutes) -> None:
         """`own` holds the substitutes that only this format needs."""
-        self._stored = remembered(
+        self._stored = cached_by_type(
             lambda kind: pa.struct([f.with_type(_stored(f.type, f.name, own)) for f in kind])
         )
 

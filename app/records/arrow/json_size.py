@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from .kernels import bytes_of
-from .types import items_of
+from .types import offsets_and_items
 
 NAME_OVERHEAD = len('"":,')
 _ESCAPE_GROWTH = len("\\u0001") - 1
@@ -34,7 +34,7 @@ def _parts(values: pa.Array) -> Iterator[pa.Array]:
     if pa.types.is_struct(values.type):
         children = values.flatten()
     elif values.type.num_fields:
-        _, items = items_of(values)
+        _, items = offsets_and_items(values)
         children = items.flatten() if pa.types.is_map(values.type) else [items]
     for child in children:
         yield from _parts(child)

@@ -22,13 +22,13 @@ def _short_literal(text: str) -> pa.Scalar:
     return pa.scalar(text, pa.string())
 
 
-def joined(*parts: pa.Array | str) -> pa.Array:
+def join_texts(*parts: pa.Array | str) -> pa.Array:
     """The parts end to end, row by row; null where any is null."""
     texts = [literal(part) if isinstance(part, str) else part for part in parts]
     return pc.binary_join_element_wise(*texts, literal(""))
 
 
-def whole(column: pa.ChunkedArray) -> pa.Array:
+def as_array(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
@@ -41,7 +41,7 @@ def bytes_of(texts: pa.Array) -> bytes:
     return bytes(memoryview(data)[ends[0] : ends[-1]])
 
 
-def one_text(data: bytes | bytearray) -> pa.Array:
+def single_string(data: bytes | bytearray) -> pa.Array:
     """Valid UTF-8 as an array of one string, without a copy."""
     offsets = pa.py_buffer(array("i", [0, len(data)]))
     return pa.Array.from_buffers(pa.string(), 1, [None, offsets, pa.py_buffer(data)])
@@ -51,7 +51,7 @@ def is_utf8(data: bytes) -> bool:
     """Unlike `data.decode()`, this builds no string, which could take four times the size."""
     try:
         if not data.isascii():
-            one_text(data).validate(full=True)
+            single_string(data).validate(full=True)
     except pa.ArrowInvalid:
         return False
     return True
@@ -59,24 +59,26 @@ def is_utf8(data: bytes) -> bool:
 
 def split_text(data: bytes, separator: bytes) -> pa.Array:
     """Valid UTF-8 as a string array."""
-    return pc.split_pattern(one_text(data), separator).values
+    return pc.split_pattern(single_string(data), separator).values
 
 
-def by_column(cells: pa.Array, rows: int, columns: int) -> pa.Array:
+def transpose(cells: pa.Array, rows: int, columns: int) -> pa.Array:
     """Turns row after row into column after column."""
     if min(rows, columns) < 2:
         return cells
     if len(cells) > _INDEXED_AT_ONCE:
         indexes = (pa.arange(first, len(cells), columns) for first in range(columns))
         return pa.concat_arrays(list(map(cells.take, indexes)))
-    places = pa.arange(0, len(cells) * columns, columns)
-    wraps = pc.divide(places, pa.scalar(len(cells), pa.int64()))
+    true_indexes = pa.arange(0, len(cells) * columns, columns)
+    wraps = pc.divide(true_indexes, pa.scalar(len(cells), pa.int64()))
     return cells.take(
-        pc.subtract(places, pc.multiply(wraps, pa.scalar(len(cells) - 1, pa.int64())))
+        pc.subtract(true_indexes, pc.multiply(wraps, pa.scalar(len(cells) - 1, pa.int64())))
     )
 
 
-def rewritten(texts: pa.Array, chosen: pa.Array, change: Callable[[str], str | None]) -> pa.Array:
+def map_selected(
+    texts: pa.Array, chosen: pa.Array, change: Callable[[str], str | None]
+) -> pa.Array:
     """Changes the chosen values in Python, each distinct one once."""
     if not chosen.true_count:
         return texts
@@ -86,12 +88,12 @@ def rewritten(texts: pa.Array, chosen: pa.Array, change: Callable[[str], str | N
     return pc.replace_with_mask(texts, chosen, changed.take(picked.indices))
 
 
-def places(chosen: pa.Array) -> list[int]:
+def true_indexes(chosen: pa.Array) -> list[int]:
     """Where a boolean array is true."""
     return pc.indices_nonzero(chosen).to_pylist() if chosen.true_count else []
 
 
-def numbers_at(numbers: Sequence[int], indexes: pa.Array) -> Sequence[int]:
+def take_numbers(numbers: Sequence[int], indexes: pa.Array) -> Sequence[int]:
     """`numbers[index]` for each index, without a Python object for each."""
     if not len(indexes):
         return ()
@@ -103,7 +105,7 @@ def numbers_at(numbers: Sequence[int], indexes: pa.Array) -> Sequence[int]:
     return array("I", taken.buffers()[1].to_pybytes()[: 4 * len(taken)])
 
 
-def chained(runs: Sequence[Sequence[int]]) -> Sequence[int]:
+def concat_numbers(runs: Sequence[Sequence[int]]) -> Sequence[int]:
     """Runs of rising record numbers, end to end."""
     runs = [run for run in runs if run]
     if not runs:

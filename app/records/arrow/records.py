@@ -10,28 +10,36 @@ import pyarrow.compute as pc
 
 from ...errors import InvalidRecordError
 from ..base import Records, Values
-from ..growth import expect, fits_a_file
+from ..growth import expect_memory, fits_a_file
 from ..json.records import missing_field
 from ..lines import BLOCK_BYTES, Lines
 from ..rejects import Rejects, record_too_large
 from ..rows import Rows
 from .json_size import NAME_OVERHEAD, escape_bytes, name_bytes
-from .kernels import bytes_of, chained, joined, numbers_at, whole
-from .to_text import faults, has_marks, is_bytes, is_text, json_parts, objects, text_of
-from .type_cache import remembered
+from .kernels import as_array, bytes_of, concat_numbers, join_texts, take_numbers
+from .to_text import (
+    has_error_marker,
+    is_bytes,
+    is_text,
+    json_objects,
+    json_parts,
+    text_of,
+    unwritable_rows,
+)
+from .type_info import cached_by_type
 
 _BLOCK_ROWS = 2**16
 _TEXT_COPIES = 3
 
 
-class RowFaults:
+class RowErrors:
     """The first fault of each row of a block, reported in the order of the rows."""
 
     def __init__(self, numbers: Sequence[int]) -> None:
         self._numbers = numbers
         self._found: dict[int, tuple[str, str]] = {}
 
-    def note(self, index: int, name: str, reason: str) -> None:
+    def add(self, index: int, name: str, reason: str) -> None:
         self._found.setdefault(index, (name, reason))
 
     def report(self, rejects: Rejects) -> pa.Array | None:
@@ -92,7 +100,7 @@ class ArrowRecords(Records):
         return replace(
             self,
             table=self.table.take(indexes) if self.table.num_columns else self.table,
-            row_numbers=numbers_at(self.numbers, indexes),
+            row_numbers=take_numbers(self.numbers, indexes),
             sent=None if self.sent is None else self.sent.take(indexes),
             texts={name: texts.take(indexes) for name, texts in self.texts.items()},
         )
@@ -129,21 +137,21 @@ class ArrowRecords(Records):
             return
         size = 0
         for block in self._blocks_that_fit(self._nested_columns, rejects):
-            found = RowFaults(block.numbers)
+            found = RowErrors(block.numbers)
             names = block.table.column_names
             columns = [block.text(name, found, as_json=name in as_json) for name in names]
             texts = ArrowRecords(pa.Table.from_arrays(columns, names), block.numbers)
-            expect(kept=(size := size + texts.size))
+            expect_memory(kept=(size := size + texts.size))
             yield texts.take(found.report(rejects)).typed_rows(rejects)
 
     def json_lines(self, rejects: Rejects) -> list[Lines]:
         names = self._name_bytes - self._nested_name_bytes
-        expect(kept=names)
+        expect_memory(kept=names)
         lines, size, left = [], 0, len(self.numbers)
         for block in self._blocks_that_fit(self.table.column_names, rejects):
             lines.append(block._as_lines(rejects))
             size, left = size + lines[-1].size, left - len(block.numbers)
-            expect(kept=size + names * left // len(self.numbers))
+            expect_memory(kept=size + names * left // len(self.numbers))
         return lines
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
@@ -152,15 +160,15 @@ class ArrowRecords(Records):
                 rejects.add(missing_field(name, number))
             return
         for block in self._blocks_that_fit({name}.intersection(self._nested_columns), rejects):
-            found = RowFaults(block.numbers)
-            values = whole(block.table[name])
+            found = RowErrors(block.numbers)
+            values = as_array(block.table[name])
             if not is_bytes(values.type):
                 values = block.text(name, found)
             values = values.cast(pa.binary()).fill_null(b"" if self.untyped else b"null")
             if (good := found.report(rejects)) is None:
                 yield values.to_pylist(), block.numbers
             else:
-                yield values.take(good).to_pylist(), numbers_at(block.numbers, good)
+                yield values.take(good).to_pylist(), take_numbers(block.numbers, good)
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         if self.sent is None:
@@ -170,18 +178,18 @@ class ArrowRecords(Records):
             assert block.sent is not None
             yield block.sent.to_pylist(), block.numbers
 
-    def text(self, name: str, found: RowFaults, *, as_json: bool = False) -> pa.Array:
+    def text(self, name: str, found: RowErrors, *, as_json: bool = False) -> pa.Array:
         """One column of a block as exact text."""
-        values = whole(self.table[name])
+        values = as_array(self.table[name])
         if pa.types.is_dictionary(values.type):
             values = values.dictionary_decode()
         if as_json:
-            texts = pc.if_else(values.is_valid(), joined(*self._json_parts(name)), None)
+            texts = pc.if_else(values.is_valid(), join_texts(*self._json_parts(name)), None)
         else:
-            texts = whole(self.texts[name]) if name in self.texts else text_of(values)
+            texts = as_array(self.texts[name]) if name in self.texts else text_of(values)
         if not is_text(values.type):
-            for index, reason in faults(texts):
-                found.note(index, name, reason)
+            for index, reason in unwritable_rows(texts):
+                found.add(index, name, reason)
         return texts
 
     def _blocks_that_fit(self, as_json: Collection[str], rejects: Rejects) -> Iterator[Self]:
@@ -193,27 +201,27 @@ class ArrowRecords(Records):
                 if not fits_a_file(growth):
                     rejects.add(record_too_large(growth, block.numbers[0]))
                     continue
-                expect(working=_TEXT_COPIES * (block.size + growth))
+                expect_memory(working=_TEXT_COPIES * (block.size + growth))
             yield block
 
     def _json_parts(self, name: str) -> list[pa.Array | str]:
-        texts = whole(self.texts[name]) if name in self.texts else None
-        return json_parts(whole(self.table[name]), texts)
+        texts = as_array(self.texts[name]) if name in self.texts else None
+        return json_parts(as_array(self.table[name]), texts)
 
     def _as_lines(self, rejects: Rejects) -> Lines:
         names = self.table.column_names
         if not names or not self.numbers:
             return Lines(b"{}\n" * len(self.numbers), self.numbers)
-        data = bytes_of(objects(((name, self._json_parts(name)) for name in names), "}\n"))
-        if not has_marks(data):
+        data = bytes_of(json_objects(((name, self._json_parts(name)) for name in names), "}\n"))
+        if not has_error_marker(data):
             return Lines(data, self.numbers)
-        found = RowFaults(self.numbers)
+        found = RowErrors(self.numbers)
         for name in names:
             self.text(name, found, as_json=True)
         return self.take(found.report(rejects))._as_lines(rejects)
 
 
-def concatenated(parts: Sequence[ArrowRecords]) -> ArrowRecords:
+def concat_records(parts: Sequence[ArrowRecords]) -> ArrowRecords:
     """Joins at least one run of records with the same columns, without copying their values."""
     first = parts[0]
     if len(parts) == 1:
@@ -222,7 +230,7 @@ def concatenated(parts: Sequence[ArrowRecords]) -> ArrowRecords:
     return replace(
         first,
         table=pa.concat_tables([part.table for part in parts]),
-        row_numbers=chained([part.numbers for part in parts]),
+        row_numbers=concat_numbers([part.numbers for part in parts]),
         sent=_chunks(sent) if sent else None,
         texts={name: _chunks([part.texts[name] for part in parts]) for name in first.texts},
     )
@@ -232,11 +240,11 @@ def _chunks(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
     return pa.chunked_array([c for column in columns for c in column.chunks], columns[0].type)
 
 
-@remembered
+@cached_by_type
 def _nested_names(fields: pa.StructType) -> list[str]:
     return [field.name for field in fields if field.type.num_fields]
 
 
-@remembered
+@cached_by_type
 def _all_text(fields: pa.StructType) -> bool:
     return all(field.type == pa.string() and field.nullable for field in fields)

@@ -16,8 +16,8 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from ..json.split_fields import unquoted
-from .kernels import bytes_of, joined, literal, places, rewritten
-from .types import items_of, null_mask, running_total
+from .kernels import bytes_of, join_texts, literal, map_selected, true_indexes
+from .types import null_mask, offsets_and_items, running_total
 
 MIXED = pa.opaque(pa.string(), "mixed", "sftpost")
 """Values that no one Arrow type holds, such as those of an Avro union, each stored as JSON.
@@ -27,11 +27,11 @@ It differs from Arrow's JSON type only in `text_of`, which gives a string withou
 
 REPEATED_KEY = "holds a map that repeats a key, of whose values readers would keep only one"
 _MARK = "\x01"
-_NOT_FINITE, _NOT_A_TIME, _NOT_JSON, REPEATED_KEY_MARK = (
+_NOT_FINITE, _NOT_A_TIME, _NOT_JSON, REPEATED_KEY_MARKER = (
     f"{_MARK}<{name}>" for name in ("not finite", "not a time", "not JSON", "repeated key")
 )
 _REASONS = {
-    REPEATED_KEY_MARK: REPEATED_KEY,
+    REPEATED_KEY_MARKER: REPEATED_KEY,
     _NOT_FINITE: "holds NaN or Infinity, which JSON cannot; send null or a string instead",
     _NOT_A_TIME: "holds a time outside the years 1 to 9999, which ISO 8601 cannot write",
     _NOT_JSON: "has Arrow's JSON type, but is not valid JSON",
@@ -80,10 +80,10 @@ def json_parts(values: pa.Array, texts: pa.Array | None = None) -> list[pa.Array
     parts = ['"', texts, '"'] if is_quoted(values.type) else [texts]
     if not texts.null_count:
         return parts
-    return [pc.coalesce(joined(*parts) if len(parts) > 1 else texts, literal("null"))]
+    return [pc.coalesce(join_texts(*parts) if len(parts) > 1 else texts, literal("null"))]
 
 
-def objects(members: Iterable[tuple[str, list[pa.Array | str]]], end: str = "}") -> pa.Array:
+def json_objects(members: Iterable[tuple[str, list[pa.Array | str]]], end: str = "}") -> pa.Array:
     """JSON objects, from at least one name and its `json_parts`."""
     parts: list[pa.Array | str] = []
     pending, comma = "{", ""
@@ -96,18 +96,18 @@ def objects(members: Iterable[tuple[str, list[pa.Array | str]]], end: str = "}")
             else:
                 parts += [pa.scalar(pending, pa.string()), part]
                 pending = ""
-    return joined(*parts, pending + end)
+    return join_texts(*parts, pending + end)
 
 
-def has_marks(data: bytes) -> bool:
+def has_error_marker(data: bytes) -> bool:
     return _MARK.encode() in data
 
 
-def faults(texts: pa.Array) -> Iterator[tuple[int, str]]:
+def unwritable_rows(texts: pa.Array) -> Iterator[tuple[int, str]]:
     """Each row that could not be written, and why. Not for the bare text of strings."""
-    if has_marks(bytes_of(texts)):
+    if has_error_marker(bytes_of(texts)):
         for mark, reason in _REASONS.items():
-            for index in places(pc.match_substring(texts, mark)):
+            for index in true_indexes(pc.match_substring(texts, mark)):
                 yield index, reason
 
 
@@ -145,7 +145,7 @@ def _floats(values: pa.Array) -> pa.Array:
     texts = values.cast(pa.string())
     integral = pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-"))
     if integral.true_count:
-        texts = pc.if_else(integral, joined(texts, ".0"), texts)
+        texts = pc.if_else(integral, join_texts(texts, ".0"), texts)
     if b"n" in bytes_of(texts):
         texts = pc.replace_substring(pc.replace_substring(texts, "nan", "NaN"), "inf", "Infinity")
     return texts
@@ -155,7 +155,7 @@ def _decimals(values: pa.Array) -> pa.Array:
     texts = values.cast(pa.string())
     if not 0 <= values.type.scale <= 76 or b"E" not in bytes_of(texts):
         return texts
-    return rewritten(texts, pc.match_substring(texts, "E"), lambda text: f"{Decimal(text):f}")
+    return map_selected(texts, pc.match_substring(texts, "E"), lambda text: f"{Decimal(text):f}")
 
 
 def _in_calendar(values: pa.Array, per_day: int) -> pa.Array:
@@ -175,7 +175,7 @@ def _timestamps(values: pa.Array) -> pa.Array:
     good = _in_calendar(values, _DAY * 10 ** _PLACES[kind.unit])
     if good.false_count:
         values = pc.if_else(good, values, pa.scalar(0, kind))
-    utc = joined(values.view(pa.timestamp(kind.unit)).cast(pa.string()), "Z" if kind.tz else "")
+    utc = join_texts(values.view(pa.timestamp(kind.unit)).cast(pa.string()), "Z" if kind.tz else "")
     texts = utc if kind.tz in (None, "UTC") else _in_zone(values, utc)
     return _marked(pc.binary_replace_slice(texts, 10, 11, "T"), good, _NOT_A_TIME)
 
@@ -198,29 +198,29 @@ def _durations(values: pa.Array) -> pa.Array:
     if digits:
         seconds = pc.binary_replace_slice(seconds, -digits, -digits, ".")
     negative = pc.less(counts, pa.scalar(0, pa.int64()))
-    return joined(pc.if_else(negative, literal("-PT"), literal("PT")), seconds, "S")
+    return join_texts(pc.if_else(negative, literal("-PT"), literal("PT")), seconds, "S")
 
 
 def _structs(values: pa.Array) -> pa.Array:
     names = [field.name for field in values.type]
     members = zip(names, map(json_parts, values.flatten()), strict=True)
-    texts = objects(members) if names else literal("{}")
+    texts = json_objects(members) if names else literal("{}")
     return pc.if_else(values.is_valid(), texts, pa.scalar(None, pa.string()))
 
 
 def _enclosed(lists: pa.Array, items: pa.Array, brackets: str) -> pa.Array:
     offsets = running_total(pc.list_value_length(lists).cast(pa.int32()))
     regrouped = pa.ListArray.from_arrays(offsets, items, mask=lists.is_null())
-    return joined(brackets[0], pc.binary_join(regrouped, literal(",")), brackets[1])
+    return join_texts(brackets[0], pc.binary_join(regrouped, literal(",")), brackets[1])
 
 
 def _lists(values: pa.Array) -> pa.Array:
-    return _enclosed(values, joined(*json_parts(items_of(values)[1])), "[]")
+    return _enclosed(values, join_texts(*json_parts(offsets_and_items(values)[1])), "[]")
 
 
 def _maps(values: pa.Array) -> pa.Array:
     """An object if the keys are strings; else a list of keys and values."""
-    offsets, entries = items_of(values)
+    offsets, entries = offsets_and_items(values)
     pairs = pa.ListArray.from_arrays(
         offsets,
         pa.StructArray.from_arrays(entries.flatten(), ["key", "value"]),
@@ -229,7 +229,7 @@ def _maps(values: pa.Array) -> pa.Array:
     if not is_text(values.type.key_type):
         return _lists(pairs)
     keys, items = entries.flatten()
-    return _enclosed(pairs, joined(*json_parts(keys), ":", *json_parts(items)), "{}")
+    return _enclosed(pairs, join_texts(*json_parts(keys), ":", *json_parts(items)), "{}")
 
 
 def _checked_json(text: str) -> str:
@@ -246,7 +246,7 @@ def _extension(values: pa.Array) -> pa.Array:
         return unquoted(values.storage)
     if values.type == pa.uuid():
         return each_as_text(values.storage, lambda value: str(UUID(bytes=value)))
-    return pc.if_else(values.is_valid(), joined(*json_parts(values.storage)), None)
+    return pc.if_else(values.is_valid(), join_texts(*json_parts(values.storage)), None)
 
 
 _WRITERS: list[tuple[Callable[[pa.DataType], bool], Callable[[pa.Array], pa.Array]]] = [

@@ -1,12 +1,39 @@
 """What a table's type says about it, worked out once for each type that recurs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import pyarrow as pa
 
-from .type_cache import remembered
+T = TypeVar("T")
+
+_LONGEST_REMEMBERED, _ALL_REMEMBERED = 2**14, 2**17
+"""In characters of a type's text. A character stands for up to about 80 bytes of memory."""
+
+
+def cached_by_type(work: Callable[[pa.StructType], T]) -> Callable[[pa.StructType], T]:
+    """Unlike `lru_cache`, this keeps no large type alive."""
+    results: dict[str, tuple[pa.StructType, T]] = {}
+    size = 0
+
+    def recall(kind: pa.StructType) -> T:
+        nonlocal size
+        text = str(kind)
+        known = results.get(text)
+        if known and known[0] == kind:  # odd names can make two types read alike
+            return known[1]
+        result = work(kind)
+        if len(text) <= _LONGEST_REMEMBERED:
+            if (size := size + len(text)) > _ALL_REMEMBERED:
+                results.clear()
+                size = len(text)
+            results[text] = kind, result
+        return result
+
+    return recall
+
 
 Path = tuple[str | None, ...]
 """The way to a nested field: a name for each object, and None for each list."""
@@ -45,8 +72,8 @@ def values_at(rows: pa.Array, path: Path) -> pa.Array:
     return rows
 
 
-@remembered
-def survey(kind: pa.StructType) -> TypeInfo:
+@cached_by_type
+def type_info(kind: pa.StructType) -> TypeInfo:
     nodes = list(_nodes(kind, (), ()))
     leaves = {path: node for path, node, _ in nodes if path and not node.num_fields}
     return TypeInfo(

@@ -1,7 +1,7 @@
 """Nested Arrow arrays and their types: taking them apart, and finding one type for several."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from itertools import accumulate
 
@@ -20,7 +20,7 @@ def null_mask(array: pa.Array) -> pa.Array | None:
     return array.is_null() if array.null_count else None
 
 
-def items_of(lists: pa.Array) -> tuple[pa.Array, pa.Array]:
+def offsets_and_items(lists: pa.Array) -> tuple[pa.Array, pa.Array]:
     """The offsets and the items of a list or a map, without what a null or a slice hides."""
     if pa.types.is_map(lists.type):
         lists = _relabelled(lists, pa.list_(lists.type.field(0)))
@@ -83,7 +83,7 @@ def _common_struct(first: pa.StructType, second: pa.StructType) -> pa.StructType
     return pa.struct(fields + [field.with_nullable(True) for field in others.values()])
 
 
-def conform(array: pa.Array, kind: pa.DataType, *, safe: bool = False) -> pa.Array:
+def cast_nested(array: pa.Array, kind: pa.DataType, *, safe: bool = False) -> pa.Array:
     """Gives an array another type of the same shape; fields that it lacks are null.
 
     `safe` raises `ArrowInvalid` where a number might change. Arrow's own cast is for leaves only:
@@ -94,19 +94,19 @@ def conform(array: pa.Array, kind: pa.DataType, *, safe: bool = False) -> pa.Arr
     if pa.types.is_null(array.type):
         return pa.nulls(len(array), kind)
     if isinstance(array, pa.ExtensionArray) and kind.num_fields:
-        return conform(array.storage, kind, safe=safe)
+        return cast_nested(array.storage, kind, safe=safe)
     if not kind.num_fields:
         return array.cast(options=pc.CastOptions(kind, allow_float_truncate=not safe))
     if pa.types.is_struct(kind):
         own = dict(zip(array.type.names, array.flatten(), strict=True))
         absent = cache(partial(pa.nulls, len(array)))  # fields of one type share their nulls
         children = [
-            conform(own[f.name], f.type, safe=safe) if f.name in own else absent(f.type)
+            cast_nested(own[f.name], f.type, safe=safe) if f.name in own else absent(f.type)
             for f in kind
         ]
         return pa.StructArray.from_arrays(children, type=kind, mask=null_mask(array))
-    offsets, items = items_of(array)
-    items = conform(items, kind.field(0).type, safe=safe)
+    offsets, items = offsets_and_items(array)
+    items = cast_nested(items, kind.field(0).type, safe=safe)
     return _relabelled(pa.ListArray.from_arrays(offsets, items, mask=null_mask(array)), kind)
 
 
@@ -144,33 +144,59 @@ def _among_nulls(parts: list[tuple[int, pa.Array]], length: int, kind: pa.DataTy
     if differ and pa.types.is_list(kind):
         counts = [(start, pc.list_value_length(part)) for start, part in parts]
         lengths = _among_nulls(counts, length, pa.int32())
-        items = _end_to_end([items_of(part)[1] for _, part in parts], kind.value_type)
+        items = _end_to_end([offsets_and_items(part)[1] for _, part in parts], kind.value_type)
         return pa.ListArray.from_arrays(running_total(lengths), items, mask=null_mask(lengths))
     filled, end = [], 0
     for start, part in parts:
         if start > end:
             filled.append(pa.nulls(start - end, kind))
-        filled.append(conform(part, kind))
+        filled.append(cast_nested(part, kind))
         end = start + len(part)
     if end < length or not filled:
         filled.append(pa.nulls(length - end, kind))
     return pa.concat_arrays(filled)
 
 
-def retyped(kind: pa.DataType, old: pa.DataType, new: pa.DataType) -> pa.DataType:
+def replace_type(kind: pa.DataType, old: pa.DataType, new: pa.DataType) -> pa.DataType:
     """A type with `new` wherever it has `old`."""
     if isinstance(kind, pa.StructType):
-        return pa.struct([field.with_type(retyped(field.type, old, new)) for field in kind])
+        return pa.struct([field.with_type(replace_type(field.type, old, new)) for field in kind])
     if isinstance(kind, pa.MapType):
-        return pa.map_(retyped(kind.key_type, old, new), retyped(kind.item_type, old, new))
+        return pa.map_(
+            replace_type(kind.key_type, old, new), replace_type(kind.item_type, old, new)
+        )
     if isinstance(kind, pa.ListType):
-        return pa.list_(retyped(kind.value_type, old, new))
+        return pa.list_(replace_type(kind.value_type, old, new))
     return new if kind == old else kind
 
 
-def reaches(arrays: list[pa.Array], bound: int) -> bool:
+def any_magnitude_reaches(arrays: list[pa.Array], bound: int) -> bool:
     """Whether any number in these arrays of one type is at least `bound` away from 0."""
     if not arrays:
         return False
     ends = pc.min_max(arrays[0] if len(arrays) == 1 else pa.chunked_array(arrays))
     return bool(abs(ends[0].as_py() or 0) >= bound or abs(ends[1].as_py() or 0) >= bound)
+
+
+def map_leaves(values: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Calls `change` once for each array that is not nested, in the order of the fields."""
+    kind = values.type
+    if not kind.num_fields:
+        return change(values)
+    if pa.types.is_struct(kind):
+        children = [map_leaves(child, change) for child in values.flatten()]
+        return pa.StructArray.from_arrays(children, kind.names, mask=null_mask(values))
+    offsets, items = offsets_and_items(values)
+    items = map_leaves(items, change)
+    if pa.types.is_map(kind):
+        return pa.MapArray.from_arrays(offsets, *items.flatten(), mask=null_mask(values))
+    return pa.ListArray.from_arrays(offsets, items, mask=null_mask(values))
+
+
+def cast_exactly(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Casts to a type of the same shape. Raises ArrowInvalid if a value would change."""
+    try:
+        return cast_nested(values, kind, safe=True)
+    except pa.ArrowTypeError:  # Arrow casts between extension types only by way of their storage
+        stored = map_leaves(values, lambda leaf: getattr(leaf, "storage", leaf))
+        return cast_nested(stored, kind, safe=True)

@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 
 from ...errors import InvalidRecordError
-from ..arrow.kernels import chained
+from ..arrow.kernels import concat_numbers
 from ..base import Records, Values
 from ..lines import BLOCK_BYTES, Lines
 from ..rejects import Rejects
 from ..rows import Rows
 from .split_fields import expect_parsing, text_rows, unescaped
-from .to_table_arrow import fast_rows
-from .to_table_reference import exact_rows
+from .to_table_arrow import read_with_arrow
+from .to_table_reference import read_reference
 
 _LONG_BYTES = 4 * BLOCK_BYTES
 _string = msgspec.json.Decoder(str)
@@ -30,7 +30,7 @@ class LineRecords(Records):
     def numbers(self) -> Sequence[int]:
         if len(self.blocks) == 1:
             return self.blocks[0].numbers
-        return chained([block.numbers for block in self.blocks])
+        return concat_numbers([block.numbers for block in self.blocks])
 
     @property
     def size(self) -> int:
@@ -65,7 +65,7 @@ class JsonRecords(LineRecords):
         return text_rows(self.blocks, rejects, as_json)
 
     def typed_rows(self, rejects: Rejects) -> Rows:
-        return fast_rows(self.blocks, self.numbers) or exact_rows(self.blocks, rejects)
+        return read_with_arrow(self.blocks, self.numbers) or read_reference(self.blocks, rejects)
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         if not self._sent:

@@ -16,12 +16,12 @@ from msgspec import Raw
 from msgspec.structs import astuple
 
 from ...errors import InvalidRecordError, TooLargeError
-from ..arrow.kernels import by_column, bytes_of, joined, literal, one_text, split_text
-from ..growth import expect
+from ..arrow.kernels import bytes_of, join_texts, literal, single_string, split_text, transpose
+from ..growth import expect_memory
 from ..lines import BLOCK_BYTES, Lines
 from ..rejects import Rejects
 from ..rows import CELL_BYTES, Rows, check_columns, check_sparse
-from .split_flat import uniform_cells
+from .split_flat import split_flat_objects
 
 MAX_VALUES = 2_000_000
 """How many values one record may hold, as each of them may become a Python object."""
@@ -57,7 +57,7 @@ class CellLimit:
         check_columns(columns)
         self.cells += rows * columns
         check_sparse(self.cells, self.size)
-        expect(working=CELL_BYTES * self.cells + _SPLITTING_BYTES * rows * columns)
+        expect_memory(working=CELL_BYTES * self.cells + _SPLITTING_BYTES * rows * columns)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +103,7 @@ def split_records(
 def split_objects(lines: bytes, count: int, budget: CellLimit) -> Cells:
     """Takes `count` valid JSON objects, one a line."""
     expect_parsing(lines)
-    if uniform := uniform_cells(lines, count):
+    if uniform := split_flat_objects(lines, count):
         budget.spend(count, len(uniform[0]))
         return Cells(uniform[0], _with_nulls(uniform[1]))
     try:
@@ -111,7 +111,7 @@ def split_objects(lines: bytes, count: int, budget: CellLimit) -> Cells:
     except ValueError:
         names, values = _by_any_names(lines, count, budget)
     data = _write_lines(values)
-    texts = by_column(split_lines(data), count, len(names))
+    texts = transpose(split_lines(data), count, len(names))
     if _may_repeat_keys(lines, names, data, texts):
         for line in lines.splitlines():
             _check_keys(line)
@@ -122,7 +122,7 @@ def expect_parsing(lines: bytes) -> None:
     """A record that is longer than a block is parsed in one go, with an object for each value."""
     if len(lines) > 2 * BLOCK_BYTES:
         values = min(lines.count(b","), MAX_VALUES)
-        expect(working=_COPIES * len(lines) + _OBJECT_BYTES * values)
+        expect_memory(working=_COPIES * len(lines) + _OBJECT_BYTES * values)
 
 
 def texts_of(values: Iterable[Raw]) -> pa.Array:
@@ -132,7 +132,7 @@ def texts_of(values: Iterable[Raw]) -> pa.Array:
 
 def as_lines(texts: pa.Array) -> bytes:
     """The values that are not null, each followed by a line feed."""
-    return bytes_of(joined(texts.drop_null(), "\n"))
+    return bytes_of(join_texts(texts.drop_null(), "\n"))
 
 
 def split_lines(data: bytes) -> pa.Array:
@@ -156,7 +156,7 @@ def _unquoted_in_parts(texts: pa.Array) -> pa.Array:
     if half := len(texts) // 2:
         return pa.concat_arrays([unquoted(texts[:half]), unquoted(texts[half:])])
     text = memoryview(texts[0].as_buffer()).cast("B")
-    return one_text(unescaped(text)) if text[0] == ord('"') else texts
+    return single_string(unescaped(text)) if text[0] == ord('"') else texts
 
 
 def unescaped(string: memoryview) -> bytearray:

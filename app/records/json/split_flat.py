@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..arrow.kernels import by_column, bytes_of, split_text
+from ..arrow.kernels import bytes_of, split_text, transpose
 
 _FEWEST_RECORDS = 400
 """For fewer, the calls for each column cost more than they save."""
@@ -22,7 +22,7 @@ _PLAIN_KEY = re.compile(r'[^"\\,:\]}\s][^"\\]*')
 _read_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-def uniform_cells(lines: bytes, count: int) -> tuple[list[str], pa.Array] | None:
+def split_flat_objects(lines: bytes, count: int) -> tuple[list[str], pa.Array] | None:
     """The keys, and each value's JSON, column after column. Takes valid objects, one a line.
 
     Cut at each `":`, every piece must be a value and then the next key. The first key of an inner
@@ -36,7 +36,7 @@ def uniform_cells(lines: bytes, count: int) -> tuple[list[str], pa.Array] | None
         return None
     comma = b', "' if lines.startswith(_KEY_END + b" ", len(opening)) else b',"'
     endings = [*(comma + name.encode() for name in names[1:]), b"}\n" + opening]
-    pieces = by_column(pieces.view(pa.binary()), count, len(names))
+    pieces = transpose(pieces.view(pa.binary()), count, len(names))
     columns = []
     for index, ending in enumerate(endings):
         column = pieces.slice(index * count, count)

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from ..arrow.type_info import TypeInfo, survey, values_at
-from ..arrow.types import common_type, conform, reaches, retyped
-from ..growth import expect
+from ..arrow.type_info import TypeInfo, type_info, values_at
+from ..arrow.types import any_magnitude_reaches, cast_nested, common_type, replace_type
+from ..growth import expect_memory
 from ..lines import BLOCK_BYTES, Lines
 from ..rows import CELL_BYTES, MAX_COLUMNS, MAX_DEPTH, Rows, cell_limit
 from .to_table_reference import EXACT_INTEGERS, may_underflow
@@ -29,7 +29,7 @@ class _InexactError(Exception):
     """Only the exact reader can say what these records are."""
 
 
-def fast_rows(blocks: list[Lines], numbers: Sequence[int]) -> Rows | None:
+def read_with_arrow(blocks: list[Lines], numbers: Sequence[int]) -> Rows | None:
     """What `exact_rows` would give, or None."""
     try:
         chunks = _conformed(blocks)
@@ -60,14 +60,14 @@ def _conformed(blocks: list[Lines]) -> list[pa.Array]:
             chunks.append(chunk)
             height += len(chunk) + found.count_listed(chunk)
             _require(0 < len(whole.leaves) <= MAX_COLUMNS and height * len(whole.leaves) <= limit)
-            expect(working=CELL_BYTES * height * len(whole.leaves))
+            expect_memory(working=CELL_BYTES * height * len(whole.leaves))
     if not whole or whole.depth > MAX_DEPTH or whole.has_empty_object:
         raise _InexactError
     # A safe cast, which fails for an integer that is not sure to be a double.
-    chunks = [conform(chunk, whole.kind, safe=True) for chunk in chunks]
+    chunks = [cast_nested(chunk, whole.kind, safe=True) for chunk in chunks]
     # The parser rounds an integer that stands beside fractions.
     doubles = [values_at(chunk, path) for chunk in chunks for path in whole.doubles]
-    _require(not reaches(doubles, EXACT_INTEGERS))
+    _require(not any_magnitude_reaches(doubles, EXACT_INTEGERS))
     if doubles and pc.index(pa.chunked_array(doubles), _ZERO).as_py() >= 0:
         _require(not any(may_underflow(block.data) for block in blocks))
     return chunks
@@ -78,7 +78,7 @@ def _together(first: TypeInfo, second: TypeInfo) -> TypeInfo:
         return first
     kind = common_type(first.kind, second.kind)
     _require(kind is not None)
-    return survey(kind)
+    return type_info(kind)
 
 
 def _read(lines: bytes, most_rows: int) -> Iterator[tuple[pa.Array, TypeInfo]]:
@@ -142,9 +142,9 @@ def _infer(lines: bytes) -> tuple[pa.Array, TypeInfo]:
     """Arrow takes strings for times if they all look so. A first line without any prevents it."""
     primer, dates = _DATE_VALUE.subn(b'""', lines[: lines.find(b"\n") + 1])
     chunk = _parse(primer + lines)[1:] if dates else _parse(lines)
-    found = survey(chunk.type)
+    found = type_info(chunk.type)
     if found.has_timestamp:
-        found = survey(retyped(found.kind, pa.timestamp("s"), pa.string()))
+        found = type_info(replace_type(found.kind, pa.timestamp("s"), pa.string()))
         chunk = _parse(lines, found.kind)
     return chunk, found
 

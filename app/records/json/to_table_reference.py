@@ -7,7 +7,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..arrow.kernels import chained, literal
+from ..arrow.kernels import concat_numbers, literal
 from ..arrow.types import null_mask
 from ..lines import Lines
 from ..rejects import Rejects
@@ -37,7 +37,7 @@ _MANY_ZEROS = b"0" * 200
 _read_lists = msgspec.json.Decoder(list[msgspec.Raw]).decode_lines
 
 
-def exact_rows(blocks: list[Lines], rejects: Rejects) -> Rows:
+def read_reference(blocks: list[Lines], rejects: Rejects) -> Rows:
     budget = CellLimit(sum(block.size for block in blocks))
     parts, numbers = [], []
     for cells, block in split_records(blocks, rejects, budget):
@@ -45,7 +45,7 @@ def exact_rows(blocks: list[Lines], rejects: Rejects) -> Rows:
         numbers.append(block.numbers)
     fields = _Typing(budget).fields(parts, 1)
     table = pa.table({name: pa.chunked_array(column) for name, column in fields.items()})
-    return Rows(table, chained(numbers), inferred=True)
+    return Rows(table, concat_numbers(numbers), inferred=True)
 
 
 class _Typing:

@@ -5,7 +5,7 @@ import random
 import pytest
 import zstandard
 
-from app.compression.levels import compressors
+from app.compression.levels import compressor_factory
 from tests.benchmarks.shapes import SHAPES
 
 
@@ -22,7 +22,7 @@ def records(shape, count):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_default_files_stay_near_the_size_that_gzip_makes(shape):
-    data, new_compressor = records(shape, 4000), compressors("gzip", None)
+    data, new_compressor = records(shape, 4000), compressor_factory("gzip", None)
     for _ in ("before a sample", "after it"):
         file = packed(new_compressor, data)
         assert gzip.decompress(file) == data
@@ -30,9 +30,9 @@ def test_default_files_stay_near_the_size_that_gzip_makes(shape):
 
 
 def test_the_fastest_level_is_taken_where_it_costs_little():
-    data, new_compressor = records("narrow", 4000), compressors("gzip", None)
+    data, new_compressor = records("narrow", 4000), compressor_factory("gzip", None)
     first, second = packed(new_compressor, data), packed(new_compressor, data)
-    assert first != second == packed(compressors("gzip", 1), data)
+    assert first != second == packed(compressor_factory("gzip", 1), data)
 
 
 def test_zstd_files_stay_near_the_usual_size_when_values_repeat_far_apart():
@@ -41,7 +41,7 @@ def test_zstd_files_stay_near_the_usual_size_when_values_repeat_far_apart():
     data = b"".join(
         b'{"id":%d,"session":"%b"}\n' % (n, rng.choice(sessions)) for n in range(30_000)
     )
-    file = packed(compressors("zstd", None), data)
+    file = packed(compressor_factory("zstd", None), data)
     assert zstandard.get_frame_parameters(file).has_checksum
     assert zstandard.decompress(file, len(data)) == data
     assert len(file) <= 1.25 * len(zstandard.compress(data, 3))

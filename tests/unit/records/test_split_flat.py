@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.records.json.split_flat import uniform_cells
+from app.records.json.split_flat import split_flat_objects
 
 USUAL = '{"a":1,"b":"x","c":null}'
 KEYS = st.sampled_from(["a", "b", "c", "é", "", ",", ":", " ", 'q"', "a,", "\\"])
@@ -23,7 +23,7 @@ STYLES = st.sampled_from([(",", ":"), (",", ":"), (", ", ": "), (" ,", ": "), ("
 def cut(usual, odd):
     """Whether the lines were cut. The odd one comes too late for any sample to show it."""
     lines = [usual] * 1000 + [odd, usual]
-    found = uniform_cells("".join(line + "\n" for line in lines).encode(), len(lines))
+    found = split_flat_objects("".join(line + "\n" for line in lines).encode(), len(lines))
     if found:
         names, texts = found
         records = [msgspec.json.decode(line, type=dict[str, msgspec.Raw]) for line in lines]

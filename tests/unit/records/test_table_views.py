@@ -12,8 +12,8 @@ from app.decoding.options import Options
 from app.errors import InvalidRecordError, MalformedError, TooLargeError
 from app.records.json import to_table_arrow
 from app.records.json.records import JsonRecords
-from app.records.json.to_table_arrow import fast_rows
-from app.records.json.to_table_reference import exact_rows
+from app.records.json.to_table_arrow import read_with_arrow
+from app.records.json.to_table_reference import read_reference
 from app.records.lines import Lines
 from app.records.rejects import Rejects
 from tests.support.tables import READERS, records_of, without_nulls, write_file, write_files
@@ -74,7 +74,7 @@ def says_the_same(found, sent):
 def typed(batch):
     records = records_of(batch)
     table = records.typed_rows(Rejects()).table
-    assert table.equals(exact_rows(records.blocks, Rejects()).table)
+    assert table.equals(read_reference(records.blocks, Rejects()).table)
     return table
 
 
@@ -87,12 +87,12 @@ def texts(batch, rejects=None, as_json=()):
 @given(RECORDS, st.integers(1, 9))
 def test_the_fast_reader_agrees_with_the_exact_one_which_changes_no_value(records, size):
     blocks = in_blocks(records, size)
-    exact = exact_rows(blocks, Rejects())
+    exact = read_reference(blocks, Rejects())
     exact.table.validate(full=True)
     assert exact.count == len(records)
     assert exact.table.column_names == list({name: 0 for record in records for name in record})
     assert all(map(says_the_same, exact.table.to_pylist(), records))
-    if fast := fast_rows(blocks, exact.numbers):
+    if fast := read_with_arrow(blocks, exact.numbers):
         assert fast.table.equals(exact.table)
 
 
@@ -171,7 +171,7 @@ def test_usual_records_take_the_fast_reader_dates_and_all():
     sent[-1] |= {"late": "2027-01-04", "new": True}
     records = records_of(sent)
     assert len(records.blocks) > 1
-    rows = fast_rows(records.blocks, records.numbers)
+    rows = read_with_arrow(records.blocks, records.numbers)
     assert without_nulls(rows.table.to_pylist()) == without_nulls(sent)
 
 

@@ -14,10 +14,10 @@ from pydantic import ValidationError
 
 from app.config.columns import Column, ColumnRules
 from app.errors import InvalidRecordError, TooLargeError
-from app.records.arrow.records import RowFaults
+from app.records.arrow.records import RowErrors
 from app.records.rejects import Rejects
 from app.schema import parse
-from app.schema.apply import conform
+from app.schema.apply import apply_schema
 from tests.support.bodies import (
     ARROW,
     NDJSON,
@@ -182,13 +182,15 @@ def test_the_fast_path_agrees_with_the_exact_one(declared, spellings, data):
     given_texts = pa.array(data.draw(st.lists(spellings | st.none(), max_size=3)), pa.string())
 
     def parsed():
-        rejects, found = Rejects(9), RowFaults(range(9))
+        rejects, found = Rejects(9), RowErrors(range(9))
         values, _ = parse.parse(column, given_texts, found)
         found.report(rejects)
         return values.to_pylist(), list(map(str, rejects.errors))
 
     fast = parsed()
-    with patch.object(parse, "kind_of", return_value=replace(parse.kind_of(column), plain=None)):
+    with patch.object(
+        parse, "column_type", return_value=replace(parse.column_type(column), plain=None)
+    ):
         assert parsed() == fast
 
 
@@ -299,7 +301,7 @@ def test_good_sql_names_change_nothing(body):
     records, plain = conformed(*body, None, columnNames="sql"), decode(*body)[""]
     assert table(records).equals(table(plain))
     assert (json_text(records), texts(records)) == (json_text(plain), texts(plain))
-    assert conform(plain, ColumnRules(), Rejects()) is plain
+    assert apply_schema(plain, ColumnRules(), Rejects()) is plain
 
 
 def test_empty_records_fit_optional_columns():

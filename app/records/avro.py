@@ -46,3 +46,8 @@ def _escaped(name: str) -> str:
         return f"_u{code:04X}" if code <= 0xFFFF else f"_U{code:08X}"
 
     return _ESCAPED.sub(escape, name) or "_"
+
+
+def varint(number: int) -> bytes:
+    """A number that is not negative, seven bits to a byte, the lowest first."""
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
