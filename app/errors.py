@@ -1,6 +1,7 @@
 """Every error that sftpost raises on purpose, split by whose fault it is."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 
 
@@ -142,6 +143,15 @@ def remote_error(message: str, cause: Cause, *, permanent: bool = False) -> Remo
     """An error of the subclass that `cause` belongs to."""
     cls = ConnectionLostError if cause in (Cause.CONNECTION, Cause.STALL) else ServerRefusalError
     return cls(message, cause, permanent=permanent)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The last error of a destination or source, as its status shows it."""
+
+    time: float
+    cause: str
+    message: str
 
 
 def is_unconfirmed(error: BaseException | None) -> bool:
