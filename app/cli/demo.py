@@ -18,7 +18,7 @@ from ..api.server import Server, listen
 from ..config.load import parse
 from ..config.root import Config
 from ..errors import ConfigError, SftpostError
-from ..remote.sftp.demo_server import HOST, EmbeddedServer, embedded_server
+from ..remote.sftp.demo_server import HOST, DemoServer, demo_server
 from ..runtime.lifecycle import Runtime
 from . import options
 
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def _demo(folder: Path, listener: socket.socket, *, once: bool) -> None:
     address = f"http://{HOST}:{listener.getsockname()[1]}"
-    async with embedded_server(folder) as sftp, Runtime(_config(sftp)) as runtime:
+    async with demo_server(folder) as sftp, Runtime(_config(sftp)) as runtime:
         print(f"An SFTP server on port {sftp.port} serves {folder}; sftpost is at {address}.\n")
         server = Server(runtime, stop_on_sighup=True)
         serving = asyncio.create_task(server.serve([listener]))
@@ -72,7 +72,7 @@ async def _demo(folder: Path, listener: socket.socket, *, once: bool) -> None:
             await serving
 
 
-def _config(sftp: EmbeddedServer) -> Config:
+def _config(sftp: DemoServer) -> Config:
     os.environ[_KEY_VARIABLE] = sftp.private_key
     server = {"host": HOST, "port": sftp.port, "hostKey": sftp.host_key}
     account = {"username": "demo", "privateKey": _KEY_VARIABLE}

@@ -58,11 +58,11 @@ class Health:
     def trust(self, path: str) -> None:
         self._doubted.pop(posixpath.dirname(path), None)
 
-    def answered(self, operation: str, seconds: float) -> None:
+    def on_response(self, operation: str, seconds: float) -> None:
         if operation != "list":  # most of a listing's steps are not calls to the server
             self.metrics.operation_seconds[operation].observe(seconds)
 
-    def stalled(self, operation: str) -> None:
+    def on_stall(self, operation: str) -> None:
         self.metrics.stalls[operation].inc()
         self.metrics.stalled.set(1)
 

@@ -8,7 +8,7 @@ from ..compression.writing import compressor
 from ..config.http_destination import HttpDestination
 from ..errors import Cause, ClientError, InvalidRecordError, RemoteError, ServerRefusalError
 from ..receipts import Series
-from ..remote.http import Endpoint, UnreachableError
+from ..remote.http import HttpEndpoint, UnreachableError
 from ..remote.http_responses import Reply
 from ..threads import Offload
 from .health import Health
@@ -27,7 +27,7 @@ class HttpUploader:
         self._health = health
         self._offload = offload
         self._now = asyncio.get_running_loop().time
-        self._endpoint = Endpoint(settings.url, settings.ca_file, settings.stall_after_secs)
+        self._endpoint = HttpEndpoint(settings.url, settings.ca_file, settings.stall_after_secs)
         self._retrier = Retrier(1, settings.retry_for_secs, health)
         self._turn = asyncio.Lock()
         self._quiet_until = 0.0
@@ -122,7 +122,7 @@ class HttpUploader:
             if isinstance(error, UnreachableError | ServerRefusalError):
                 parcel.fate = before
             elif error.cause is Cause.STALL:
-                self._health.stalled("write")
+                self._health.on_stall("write")
             raise
         if not reply.may_have_acted:
             parcel.fate = before

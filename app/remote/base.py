@@ -19,7 +19,7 @@ class EntryType(Enum):
 @dataclass(frozen=True, slots=True)
 class DirEntry:
     name: str
-    kind: EntryType
+    type: EntryType
     size: int | None
     modified: float | None
     is_link: bool = field(default=False, compare=False)
@@ -64,17 +64,17 @@ class TruncatedListingError(ServerRefusalError):
         self.entries = entries
 
 
-class Observer(Protocol):
+class CallObserver(Protocol):
     """Is told how calls to a server go."""
 
-    def answered(self, operation: str, seconds: float) -> None: ...
+    def on_response(self, operation: str, seconds: float) -> None: ...
 
-    def stalled(self, operation: str) -> None: ...
+    def on_stall(self, operation: str) -> None: ...
 
 
-class NoObserver:
-    def answered(self, operation: str, seconds: float) -> None:
+class NullObserver:
+    def on_response(self, operation: str, seconds: float) -> None:
         pass
 
-    def stalled(self, operation: str) -> None:
+    def on_stall(self, operation: str) -> None:
         pass

@@ -1,9 +1,11 @@
 """A server that holds files, as a source sees it."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from itertools import accumulate
 from typing import Protocol
 
-from .base import DirEntry
+from ..errors import ServerRefusalError
+from .base import DirEntry, RemoteNotFoundError
 
 
 class FileSystem(Protocol):
@@ -39,4 +41,31 @@ class FileSystem(Protocol):
 
     async def make_folder(self, path: str) -> None: ...
 
-    def close(self) -> None: ...
+    async def aclose(self) -> None: ...
+
+
+async def exists(filesystem: FileSystem, path: str) -> bool:
+    """Whether `stat` finds `path`. Any other refusal is raised."""
+    try:
+        await filesystem.stat(path)
+    except RemoteNotFoundError:
+        return False
+    return True
+
+
+async def make_folders(
+    make_folder: Callable[[str], Awaitable[None]], folder: str
+) -> dict[str, ServerRefusalError]:
+    """`mkdir -p`: calls `make_folder` on each parent of `folder`, and then on `folder`.
+
+    Returns the refusals since the last folder that was made, by path. They are not raised, because
+    most servers give the same refusal for a folder that exists and for one that is forbidden.
+    """
+    refusals: dict[str, ServerRefusalError] = {}
+    for path in filter(None, accumulate(folder.rstrip("/").split("/"), "{}/{}".format)):
+        try:
+            await make_folder(path)
+            refusals.clear()
+        except ServerRefusalError as error:
+            refusals[path] = error
+    return refusals

@@ -24,7 +24,7 @@ class UnreachableError(ConnectionLostError):
     """Nothing was sent."""
 
 
-class Endpoint:
+class HttpEndpoint:
     def __init__(self, url: str, ca_file: Path | None, patience: float) -> None:
         self._url = httpx.URL(url)
         self._patience = patience

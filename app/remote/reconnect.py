@@ -1,17 +1,19 @@
-"""Keeps one session to a server: one reconnect at a time, and patience after a refused sign-in."""
+"""Keeps one session to a server, and reconnects when it is next needed."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Generic, Protocol, TypeVar
 
+from ..backoff import Backoff
 from ..errors import Cause, RemoteError
 
-FIRST_SIGN_IN_WAIT = 30.0
-LONGEST_SIGN_IN_WAIT = 900.0
-_REDIAL_WAIT = 0.2
+_RECONNECT_SECS = 0.2
+"""The least time from a failed connect to the next. Callers add their own back-off."""
 
 
 class Session(Protocol):
+    """What `ReconnectingSession` needs of a connection."""
+
     @property
     def closed(self) -> bool: ...
 
@@ -22,64 +24,80 @@ S = TypeVar("S", bound=Session)
 
 
 class ReconnectingSession(Generic[S]):
-    def __init__(self, dial: Callable[[], Awaitable[S]], secrets: Callable[[], int]) -> None:
-        """`secrets` gives a value that changes when a credential does."""
-        self._dial = dial
-        self._secrets = secrets
+    """Shares one session, and one attempt to connect, between all callers.
+
+    After the server refuses the credentials, it is left alone for 30 s, doubling to 15 minutes,
+    because partners lock an account after a few failures. Changed credentials are tried at once.
+    """
+
+    def __init__(
+        self, connect: Callable[[], Awaitable[S]], credentials_hash: Callable[[], int]
+    ) -> None:
+        self._open_session = connect
+        self._credentials_hash = credentials_hash
         self._session: S | None = None
-        self._dialling: asyncio.Task[S | RemoteError] | None = None
-        self._dial_after = 0.0
-        self._refusal: RemoteError | None = None
-        self._refused_secrets = 0
-        self._sign_in_wait = 0.0
+        self._connecting: asyncio.Task[S | RemoteError] | None = None
+        self._connect_after = 0.0
+        self._auth_error: RemoteError | None = None
+        self._refused_hash = 0
+        # No jitter: it shortens a delay, and these delays are the least that the manual promises.
+        self._auth_backoff = Backoff(first=30, cap=900, jitter=0)
 
     @property
     def current(self) -> S | None:
+        """The open session, if there is one."""
         return None if self._session is None or self._session.closed else self._session
 
     async def session(self) -> S:
+        """The open session, or a new one. Cancelling this leaves the attempt running for others."""
         if session := self.current:
             return session
-        self.raise_if_locked_out()
-        self._dialling = self._dialling or asyncio.create_task(self._connect())
-        result = await asyncio.shield(self._dialling)
+        self.raise_if_auth_refused()
+        self._connecting = self._connecting or asyncio.create_task(self._connect())
+        result = await asyncio.shield(self._connecting)
         if isinstance(result, RemoteError):
             raise result.copy()
         return result
 
-    def raise_if_locked_out(self) -> None:
-        """Repeats a refused sign-in without asking the server, as partners lock accounts."""
-        if self._refusal is None:
+    def raise_if_auth_refused(self) -> None:
+        """Raises the last authentication error again while its back-off lasts."""
+        if self._auth_error is None:
             return
-        if self._secrets() != self._refused_secrets:
-            self._refusal, self._sign_in_wait, self._dial_after = None, 0.0, 0.0
-        elif asyncio.get_running_loop().time() < self._dial_after:
-            raise self._refusal.copy()
+        if self._credentials_hash() != self._refused_hash:
+            self._auth_error, self._connect_after = None, 0.0
+            self._auth_backoff.reset()
+        elif asyncio.get_running_loop().time() < self._connect_after:
+            raise self._auth_error.copy()
 
-    def close(self) -> None:
-        if self._dialling:
-            self._dialling.cancel()
-        if self._session:
-            self._session.close()
+    async def aclose(self) -> None:
+        """Cancels and awaits an attempt to connect, and drops the session."""
+        try:
+            if connecting := self._connecting:
+                connecting.cancel()
+                await asyncio.wait([connecting])
+        finally:
+            self._connecting = None
+            if self._session:
+                self._session.close()
 
     async def _connect(self) -> S | RemoteError:
+        """Returns its error, so that asyncio logs nothing if every caller has been cancelled."""
         loop = asyncio.get_running_loop()
         if self._session:
             self._session.close()
-        secrets = self._secrets()
+        credentials = self._credentials_hash()
         try:
-            await asyncio.sleep(self._dial_after - loop.time())
-            self._session = await self._dial()
+            await asyncio.sleep(self._connect_after - loop.time())
+            self._session = await self._open_session()
         except RemoteError as error:
-            wait = _REDIAL_WAIT
+            self._auth_error, delay = None, _RECONNECT_SECS
             if error.cause is Cause.SIGN_IN:
-                wait = min(2 * self._sign_in_wait or FIRST_SIGN_IN_WAIT, LONGEST_SIGN_IN_WAIT)
-                self._refusal, self._refused_secrets, self._sign_in_wait = error, secrets, wait
-            else:
-                self._refusal = None
-            self._dial_after = loop.time() + wait
+                self._auth_error, self._refused_hash = error, credentials
+                delay = self._auth_backoff.next_delay()
+            self._connect_after = loop.time() + delay
             return error
         finally:
-            self._dialling = None
-        self._refusal, self._sign_in_wait = None, 0.0
+            self._connecting = None
+        self._auth_error = None
+        self._auth_backoff.reset()
         return self._session

@@ -27,7 +27,7 @@ def load_config(path: Path) -> Config:
     for index, settings in enumerate(config.destinations):
         if settings.type != "sftp":
             continue
-        found = connect.key_faults(settings)
+        found = connect.key_errors(settings)
         try:
             OutputPipeline(settings)
         except ConfigError as error:
@@ -66,7 +66,7 @@ class Runtime:
     async def __aexit__(self, *_: object) -> None:
         await self.shut_down()
         for source in self.sources.values():
-            source.close()
+            await source.aclose()
         if self._database:
             self._database.close()
 

@@ -1,6 +1,6 @@
 """Detects the columns of a source's files, from a sample of them."""
 
-from contextlib import aclosing, closing
+from contextlib import AsyncExitStack, aclosing, closing
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -75,10 +75,9 @@ class Sample:
 async def sample(settings: AnySource) -> Sample:
     found = Sample()
     settings = settings.model_copy(update={"add_fields": {}})
-    with (
-        closing(store_for(settings)) as store,
-        closing(BlockReader(settings, store, None)) as reader,
-    ):
+    async with AsyncExitStack() as stack:
+        store = await stack.enter_async_context(aclosing(store_for(settings)))
+        reader = stack.enter_context(closing(BlockReader(settings, store, None)))
         listing = await list_files(store, settings)
         found.faults += listing.unreadable.values()
         for file in listing.files.values():

@@ -152,9 +152,9 @@ class Poller:
         if not self.settings.control_files or all(map(self.is_dealt_with, due)):
             await self._tidier.tidy(listing, run)
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         self._reader.close()
-        self._store.close()
+        await self._store.aclose()
 
     def _report_skipped(self, listing: Listing, run: ActiveRun) -> None:
         """A finished file may have such a name too. Polls report each once, when it is old."""

@@ -1,6 +1,6 @@
 """A source's server: connecting to it, listing it, and proving that both work."""
 
-from contextlib import closing
+from contextlib import aclosing
 
 from ..config.source import AnySource, MoveTo, SourceSettings
 from ..decoding.csv.file import dialect_of
@@ -55,7 +55,7 @@ def faults_of(settings: AnySource) -> list[str]:
     """What is wrong with settings that the configuration's own rules cannot judge."""
     faults = decryption_faults(settings)
     if settings.type == "sftp":
-        faults += connect.key_faults(settings)
+        faults += connect.key_errors(settings)
     if settings.format in ("csv", "tsv", "delimited"):
         try:
             dialect_of(settings)
@@ -65,7 +65,7 @@ def faults_of(settings: AnySource) -> list[str]:
 
 
 async def probe(settings: AnySource) -> str:
-    with closing(store_for(settings)) as store:
+    async with aclosing(store_for(settings)) as store:
         listing = await list_files(store, settings)
     if listing.truncated:
         raise SftpostError(listing.unreadable[listing.truncated[0]])

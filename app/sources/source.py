@@ -111,10 +111,10 @@ class Source:
         finally:
             run.release(cut_short=not over)
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         if self._requested:
             self._requested.release(cut_short=True)
-        self.engine.close()
+        await self.engine.aclose()
 
     async def _poll(self, stillness: StabilityTracker) -> float:
         """Gives the pause before the next."""

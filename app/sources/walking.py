@@ -90,7 +90,7 @@ class _Walk:
         missing = False
         try:
             top = await self._store.stat(root) if glob.accepts(glob.start) else None
-            if top and top.kind is EntryType.FILE:
+            if top and top.type is EntryType.FILE:
                 if (
                     self._claims
                     and await self.links.identity(posixpath.dirname(root)) in self.skipped
@@ -185,11 +185,11 @@ class _Walk:
             ):
                 continue
             path = lead + entry.name
-            if entry.kind is not EntryType.FILE or entry.size is None:
+            if entry.type is not EntryType.FILE or entry.size is None:
                 if entry.is_link:
                     self._listed_links.add(path)
                 inner = _Folder(path, places, folder.depth + 1, folder.linked)
-                (below if entry.kind is EntryType.FOLDER else unclear).append(inner)
+                (below if entry.type is EntryType.FOLDER else unclear).append(inner)
             elif glob.accepts(places):
                 self._take(path, entry, found, linked=folder.linked)
         return below, unclear
@@ -207,10 +207,10 @@ class _Walk:
                 if not (is_refusal and await self.links.is_dangling(thing.path)):
                     self._note(thing.path, error)
                 return
-            if entry.kind is EntryType.FOLDER:
+            if entry.type is EntryType.FOLDER:
                 is_link = thing.path in self._listed_links
                 folders.append(thing._replace(linked=thing.linked or is_link))
-            elif entry.kind is EntryType.FILE and glob.accepts(thing.places):
+            elif entry.type is EntryType.FILE and glob.accepts(thing.places):
                 self._unclear.add(thing.path)
                 self._take(thing.path, entry, found, linked=thing.linked)
 

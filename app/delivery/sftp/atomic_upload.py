@@ -203,13 +203,13 @@ class AtomicUpload(DirectUpload):
         """
         parcel = self.parcel
         entry = await self._site.examine(session, parcel.path)
-        if not entry or entry.kind is EntryType.FOLDER or entry.size != parcel.content.size:
+        if not entry or entry.type is EntryType.FOLDER or entry.size != parcel.content.size:
             return False
         in_place = temporary_is_gone and self._name_was_new
         if parcel.named or not in_place:
             try:
                 path = self._site.remote(parcel.path)
-                in_place = await session.holds(path, parcel.content.chunks)
+                in_place = await session.starts_with(path, parcel.content.chunks)
             except RemoteError as error:
                 if isinstance(error, ConnectionLostError):
                     raise

@@ -6,8 +6,8 @@ from contextlib import closing, suppress
 from ...config.destination import SftpDestination
 from ...config.http_destination import AnyDestination, HttpDestination
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
-from ...remote.base import NoObserver, RemoteNotFoundError
-from ...remote.sftp.session import Handle, SftpSession
+from ...remote.base import NullObserver, RemoteNotFoundError
+from ...remote.sftp.session import SftpSession, UploadHandle
 from ...remote.ssh import connect
 from .directory import RemoteDirectory
 from .uploader import CONNECT_SECS
@@ -18,14 +18,14 @@ _TEXT = b"A test by sftpost check. It is safe to delete.\n"
 async def probe(settings: AnyDestination) -> str:
     """Says what worked, or raises a `RemoteError` with the remedy."""
     if isinstance(settings, HttpDestination):
-        from ...remote.http import Endpoint  # httpx is slow to import
+        from ...remote.http import HttpEndpoint  # httpx is slow to import
 
-        endpoint = Endpoint(settings.url, settings.ca_file, settings.stall_after_secs)
+        endpoint = HttpEndpoint(settings.url, settings.ca_file, settings.stall_after_secs)
         await endpoint.connect()
         return f"connected to {endpoint.name}; posted nothing, so path and token are not proven"
     stall = settings.stall_after_secs
     with closing(
-        await connect.dial(settings, min(CONNECT_SECS, stall), stall, NoObserver())
+        await connect.open_session(settings, min(CONNECT_SECS, stall), stall, NullObserver())
     ) as link:
         return await _WriteCheck(settings, link).run()
 
@@ -70,7 +70,7 @@ class _WriteCheck:
     async def _is_on_two_disks(self) -> bool:
         folders = map(self._site.remote, (".", self._settings.temp_directory or "."))
         try:
-            return len({await self._session.disk_of(path) for path in folders}) > 1
+            return len({await self._session.filesystem_id(path) for path in folders}) > 1
         except RemoteError:
             return False
 
@@ -105,10 +105,10 @@ class _WriteCheck:
         if self._settings.rename:
             await self._rename(first[0], self._name_in(folder))
 
-    async def _open(self, folder: str) -> tuple[str, Handle]:
+    async def _open(self, folder: str) -> tuple[str, UploadHandle]:
         path = self._name_in(folder)
 
-        async def create() -> Handle:
+        async def create() -> UploadHandle:
             return await self._session.create(self._site.remote(path))
 
         try:
@@ -124,11 +124,11 @@ class _WriteCheck:
         self._made.append(path)
         return path, handle
 
-    async def _write(self, path: str, handle: Handle) -> None:
+    async def _write(self, path: str, handle: UploadHandle) -> None:
         # A server that needs rename: false may take any file as it closes, so leave it none.
         gone = not self._settings.rename and await self._site.try_remove(self._session, path)
         try:
-            await self._session.fill(handle, [_TEXT], len(_TEXT))
+            await self._session.write_and_close(handle, [_TEXT], len(_TEXT))
         except RemoteError as error:
             if not (gone and isinstance(error, RemoteNotFoundError)):
                 raise self._site.with_write_remedy(error, path) from None

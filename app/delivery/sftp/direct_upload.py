@@ -4,7 +4,7 @@ from functools import partial
 
 from ...errors import ConnectionLostError, NameTakenError, RemoteError
 from ...remote.base import RemoteExistsError
-from ...remote.sftp.session import Handle, SftpSession
+from ...remote.sftp.session import SftpSession, UploadHandle
 from ...units import MIB
 from ..uploader import FileStatus, Upload
 from .directory import RemoteDirectory
@@ -61,7 +61,9 @@ class DirectUpload:
                 raise
             return False
 
-    async def _create(self, session: SftpSession, path: str, *, exclusive: bool = False) -> Handle:
+    async def _create(
+        self, session: SftpSession, path: str, *, exclusive: bool = False
+    ) -> UploadHandle:
         create = partial(session.create, self._site.remote(path), exclusive=exclusive)
         try:
             handle = await self._site.in_folder(session, path, create)
@@ -70,10 +72,10 @@ class DirectUpload:
         self.opened = True
         return handle
 
-    async def _fill(self, session: SftpSession, handle: Handle) -> None:
+    async def _fill(self, session: SftpSession, handle: UploadHandle) -> None:
         try:
             window = self._site.settings.in_flight * MIB
-            await session.fill(handle, self.parcel.content.chunks, window)
+            await session.write_and_close(handle, self.parcel.content.chunks, window)
         except RemoteError as error:
             raise self._site.with_write_remedy(error, self.parcel.path) from None
 

@@ -156,7 +156,7 @@ class RemoteDirectory:
 
     async def raise_if_a_file(self, session: SftpSession, folder: str) -> None:
         try:
-            kind = (await session.stat(self.remote(folder))).kind
+            kind = (await session.stat(self.remote(folder))).type
         except RemoteError as error:
             if isinstance(error, ConnectionLostError):
                 raise

@@ -61,7 +61,7 @@ async def _temporary_files(session: SftpSession, site: RemoteDirectory) -> dict[
         below: list[DirEntry] = []
         try:
             async for entry in session.list(site.remote(folder)):
-                if entry.kind is EntryType.FOLDER and "/" not in entry.name:
+                if entry.type is EntryType.FOLDER and "/" not in entry.name:
                     below.append(entry)
                 elif _is_ours(entry) and entry.modified:
                     found[posixpath.join(folder, entry.name)] = entry.modified
@@ -78,7 +78,7 @@ async def _temporary_files(session: SftpSession, site: RemoteDirectory) -> dict[
 
 def _is_ours(entry: DirEntry) -> bool:
     return (
-        entry.kind is EntryType.FILE
+        entry.type is EntryType.FILE
         and "/" not in entry.name
         and paths.is_temporary_name(entry.name)
     )
@@ -92,7 +92,7 @@ async def _server_time(
     handle = None
     try:
         handle = await session.create(site.remote(path))
-        await session.fill(handle, [], 1)
+        await session.write_and_close(handle, [], 1)
         modified = (await session.stat(site.remote(path))).modified
     except RemoteError as error:
         if isinstance(error, ConnectionLostError):

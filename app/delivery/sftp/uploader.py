@@ -42,7 +42,7 @@ Dial = Callable[[], Awaitable[SftpSession]]
 
 def dialler(settings: SftpDestination, health: Health) -> Dial:
     stall = settings.stall_after_secs
-    return partial(connect.dial, settings, min(CONNECT_SECS, stall), stall, health)
+    return partial(connect.open_session, settings, min(CONNECT_SECS, stall), stall, health)
 
 
 class SftpUploader:
@@ -54,7 +54,7 @@ class SftpUploader:
         self._health = health
         self._dial = dial
         self._offload = offload
-        self._link = ReconnectingSession(self._connect, partial(connect.secrets_of, settings))
+        self._link = ReconnectingSession(self._connect, partial(connect.credentials_hash, settings))
         self._site = RemoteDirectory(settings)
         self._orphans = Orphans(self._site, health)
         self._retrier = Retrier(settings.parallel_files, settings.retry_for_secs, health)
@@ -67,7 +67,7 @@ class SftpUploader:
     def raise_if_hopeless(self, prefix: str) -> None:
         if self._bad_folders and (error := self._bad_folders.get(posixpath.dirname(prefix))):
             raise error.copy()
-        self._link.raise_if_locked_out()
+        self._link.raise_if_auth_refused()
 
     async def land(self, parcel: Upload) -> None:
         async with self._turn_at_name(parcel):
@@ -110,7 +110,7 @@ class SftpUploader:
                     async with asyncio.timeout(0 if self._link.current else pause):
                         await self._connected.wait()
         finally:
-            self._link.close()
+            await self._link.aclose()
 
     async def _connect(self) -> SftpSession:
         session = await self._dial()

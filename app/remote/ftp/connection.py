@@ -142,7 +142,7 @@ class FtpConnection:
         name = posixpath.basename(path)
         if self._has_facts:
             entry = entry_of(name, self._or_absent(path, lambda: self._facts_of(path)))
-            if entry.kind is not EntryType.OTHER:
+            if entry.type is not EntryType.OTHER:
                 return entry
         try:
             size = int(self._send("SIZE", path)[4:].partition(" ")[0])

@@ -51,8 +51,8 @@ class FtpFileSystem:
     async def make_folder(self, path: str) -> None:
         await self._call("making the folder", path, FtpConnection.make_folder)
 
-    def close(self) -> None:
-        self._link.close()
+    async def aclose(self) -> None:
+        await self._link.aclose()
 
     async def _call(
         self,

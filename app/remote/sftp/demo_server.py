@@ -11,14 +11,14 @@ HOST = "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class EmbeddedServer:
+class DemoServer:
     port: int
     host_key: str
     private_key: str
 
 
 @asynccontextmanager
-async def embedded_server(folder: Path) -> AsyncIterator[EmbeddedServer]:
+async def demo_server(folder: Path) -> AsyncIterator[DemoServer]:
     """Serves `folder` as its root, to whoever holds the private key."""
     host_key = asyncssh.generate_private_key("ssh-ed25519")
     client_key = asyncssh.generate_private_key("ssh-ed25519")
@@ -34,7 +34,7 @@ async def embedded_server(folder: Path) -> AsyncIterator[EmbeddedServer]:
         sftp_factory=lambda channel: asyncssh.SFTPServer(channel, chroot=bytes(folder)),
     )
     try:
-        yield EmbeddedServer(
+        yield DemoServer(
             server.get_port(),
             host_key.export_public_key().decode(),
             client_key.export_private_key().decode(),

@@ -1,6 +1,7 @@
 """One SFTP session. Every call is watched for a stall, and raises only `RemoteError`."""
 
 import asyncio
+import posixpath
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
@@ -12,9 +13,9 @@ import asyncssh
 
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
 from ..base import (
+    CallObserver,
     DirEntry,
     EntryType,
-    Observer,
     RemoteExistsError,
     RemoteNotFoundError,
     RemotePermissionError,
@@ -54,7 +55,7 @@ class SshConnection(Protocol):
 
 
 @dataclass(frozen=True)
-class Handle:
+class UploadHandle:
     path: str
     file: asyncssh.SFTPClientFile
 
@@ -65,7 +66,7 @@ class SftpSession:
         connection: SshConnection,
         client: asyncssh.SFTPClient,
         stall_after: float,
-        observer: Observer,
+        observer: CallObserver,
     ) -> None:
         self.client = client
         self._connection = connection
@@ -95,15 +96,15 @@ class SftpSession:
     async def remove_folder(self, path: str) -> None:
         await self.call("remove", path, partial(self.client.rmdir, path))
 
-    async def create(self, path: str, *, exclusive: bool = False) -> Handle:
-        """Opens a file for `fill`, which closes it."""
+    async def create(self, path: str, *, exclusive: bool = False) -> UploadHandle:
+        """Opens a file for `write_and_close`, which closes it."""
         # With no block size, each write is one request, sent at once.
         mode = "xb" if exclusive else "wb"
         opening = partial(self.client.open, path, mode, block_size=None)
         others = self._open_uploads
         self._open_uploads += 1
         try:
-            return Handle(path, await self.call("open", path, opening))
+            return UploadHandle(path, await self.call("open", path, opening))
         except RemoteError as error:
             self._open_uploads -= 1
             if (
@@ -114,7 +115,9 @@ class SftpSession:
                 error.args = (f"{error}. {_ONE_FILE_REMEDY}",)
             raise
 
-    async def fill(self, handle: Handle, chunks: Iterable[bytes], window: int) -> None:
+    async def write_and_close(
+        self, handle: UploadHandle, chunks: Iterable[bytes], window: int
+    ) -> None:
         """Writes, syncs and closes, with up to `window` bytes unanswered; checks every answer.
 
         Requests on one handle are served in order, so the sync and close do not wait their turn.
@@ -151,7 +154,7 @@ class SftpSession:
         """Replaces `new` if it exists. May raise `RemoteUnsupportedError`."""
         await self.call("rename", new, partial(self.client.posix_rename, old, new))
 
-    async def holds(self, path: str, chunks: Iterable[bytes]) -> bool:
+    async def starts_with(self, path: str, chunks: Iterable[bytes]) -> bool:
         """Reads the file at `path` back, and says whether it starts with `chunks`."""
         file = await self.call("read", path, partial(self.client.open, path, "rb"))
         read: Callable[[int, int], Awaitable[bytes]] = file.read
@@ -175,7 +178,24 @@ class SftpSession:
         attributes = await self.call("stat", path, partial(self.client.stat, path))
         return _entry(path.rpartition("/")[2], attributes)
 
-    async def disk_of(self, path: str) -> int:
+    async def find(self, path: str) -> DirEntry | None:
+        """Like `stat`, but gives None if there is no such file.
+
+        If the server refuses `stat`, as some do for upload-only accounts, this looks in the
+        folder's listing. Raises `ServerRefusalError` if that is refused too.
+        """
+        folder, name = posixpath.split(path)
+        with suppress(RemoteNotFoundError):
+            try:
+                return await self.stat(path)
+            except RemoteNotFoundError:
+                raise
+            except ServerRefusalError:
+                found = [entry async for entry in self.list(folder) if entry.name == name]
+                return found[0] if found else None
+        return None
+
+    async def filesystem_id(self, path: str) -> int:
         """The id of its file system. Few servers but OpenSSH tell."""
         return (await self.call("stat", path, partial(self.client.statvfs, path))).fsid
 
@@ -200,12 +220,12 @@ class SftpSession:
             raise self._lost(operation, path) from None
         finally:
             seconds = self._watchdog.end(call)
-        self._observer.answered(operation, seconds)
+        self._observer.on_response(operation, seconds)
         return answer
 
     def _stalled(self, call: Call) -> None:
         self._has_stalled = True
-        self._observer.stalled(call.operation)
+        self._observer.on_stall(call.operation)
         self.close()
 
     def _lost(self, operation: str, path: str) -> RemoteError:

@@ -10,7 +10,7 @@ from functools import partial
 
 from ...config.source import SftpSource
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
-from ..base import DirEntry, EntryType, NoObserver
+from ..base import DirEntry, EntryType, NullObserver
 from ..reconnect import ReconnectingSession
 from ..ssh import connect
 
@@ -22,8 +22,8 @@ _PATHS_AT_ONCE = 32
 class SftpFileSystem:
     def __init__(self, settings: SftpSource) -> None:
         limits = settings.connect_timeout_secs, settings.stall_after_secs
-        dial = partial(connect.dial, settings, *limits, NoObserver())
-        self._link = ReconnectingSession(dial, partial(connect.secrets_of, settings))
+        dial = partial(connect.open_session, settings, *limits, NullObserver())
+        self._link = ReconnectingSession(dial, partial(connect.credentials_hash, settings))
 
     async def connect(self) -> None:
         await self._link.session()
@@ -34,7 +34,7 @@ class SftpFileSystem:
 
     async def stat(self, path: str) -> DirEntry:
         entry = await (await self._link.session()).stat(path or ".")
-        if entry.kind is not EntryType.OTHER:
+        if entry.type is not EntryType.OTHER:
             return entry
         # The mode has no file type. Only a folder can be listed, though some servers list a file
         # as itself. A folder that refuses is taken for a file, and reported when reading it fails.
@@ -44,7 +44,7 @@ class SftpFileSystem:
             if isinstance(error, ConnectionLostError):
                 raise
             is_folder = False
-        return replace(entry, kind=EntryType.FOLDER if is_folder else EntryType.FILE)
+        return replace(entry, type=EntryType.FOLDER if is_folder else EntryType.FILE)
 
     async def links(self, folder: str, names: Sequence[str]) -> dict[str, str]:
         parent, found = await self.real_path(folder), {}
@@ -115,8 +115,8 @@ class SftpFileSystem:
     async def make_folder(self, path: str) -> None:
         await (await self._link.session()).make_folder(path)
 
-    def close(self) -> None:
-        self._link.close()
+    async def aclose(self) -> None:
+        await self._link.aclose()
 
 
 def _parts(path: str) -> list[str]:

@@ -8,7 +8,7 @@ import asyncssh
 from ...config.credentials import CredentialError
 from ...config.ssh import SshAccount, SshSettings
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError, remote_error
-from ..base import Observer
+from ..base import CallObserver
 from ..sftp.session import SftpSession
 from .algorithms import KEY_TYPES
 from .auth import Client, read_secrets
@@ -17,8 +17,8 @@ from .host_keys import HostKey, pins_for
 from .keyscan import shown_key
 
 
-async def dial(
-    settings: SshSettings, connect_within: float, stall_after: float, observer: Observer
+async def open_session(
+    settings: SshSettings, connect_within: float, stall_after: float, observer: CallObserver
 ) -> SftpSession:
     started = asyncio.get_running_loop().time()
     tunnel = None
@@ -32,15 +32,15 @@ async def dial(
                 on_failure.callback(connection.abort)
                 client = await _start_sftp(connection)
         except TimeoutError:
-            observer.stalled("connect")
+            observer.on_stall("connect")
             raise _too_slow(settings, connect_within, past_bastion=tunnel is not None) from None
         on_failure.pop_all()
-    observer.answered("connect", asyncio.get_running_loop().time() - started)
+    observer.on_response("connect", asyncio.get_running_loop().time() - started)
     route = _Tunnelled(connection, tunnel) if tunnel else connection
     return SftpSession(route, client, stall_after, observer)
 
 
-def key_faults(account: SshAccount) -> list[str]:
+def key_errors(account: SshAccount) -> list[str]:
     """What is wrong with the account's keys, each as `setting: fault`."""
     faults = []
     try:
@@ -53,11 +53,11 @@ def key_faults(account: SshAccount) -> list[str]:
     except CredentialError as error:
         faults.append(str(error))
     if isinstance(account, SshSettings) and account.jump_host:
-        faults += [f"jumpHost.{fault}" for fault in key_faults(account.jump_host)]
+        faults += [f"jumpHost.{fault}" for fault in key_errors(account.jump_host)]
     return faults
 
 
-def secrets_of(settings: SshSettings) -> int:
+def credentials_hash(settings: SshSettings) -> int:
     """Changes when a credential does."""
     accounts = filter(None, (settings, settings.jump_host))
     places = [place for a in accounts for place in (a.password, a.private_key, a.passphrase)]

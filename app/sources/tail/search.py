@@ -269,9 +269,9 @@ class RotationSearch:
         for path in paths:
             if not (file := self.listing.files.get(path)):
                 entry = (await self._folder_of(path))[path]
-                if entry.kind is EntryType.FILE and entry.size is not None:
+                if entry.type is EntryType.FILE and entry.size is not None:
                     file = ListedFile(path, entry.size, entry.modified)
-                elif entry.kind in (EntryType.FILE, EntryType.OTHER):
+                elif entry.type in (EntryType.FILE, EntryType.OTHER):
                     file = await unless_refused(file_at(self._store, path), None)
             files += [file] if file else []
         return files
@@ -337,6 +337,6 @@ def _after(mark: FileState) -> Age:
 
 async def file_at(store: FileSystem, path: str) -> ListedFile | None:
     with suppress(RemoteNotFoundError):
-        if (entry := await store.stat(path)).kind is EntryType.FILE and entry.size is not None:
+        if (entry := await store.stat(path)).type is EntryType.FILE and entry.size is not None:
             return ListedFile(path, entry.size, entry.modified)
     return None

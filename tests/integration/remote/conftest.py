@@ -16,5 +16,5 @@ async def open_store():
 
     yield start
     for store in stores:
-        store.close()
+        await store.aclose()
     await asyncio.sleep(0)  # sockets close in the loop's next turn

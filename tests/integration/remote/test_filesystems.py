@@ -50,7 +50,7 @@ async def listed(store, folder):
     """By name, with the `stat` that the protocol asks of its callers."""
     entries = {entry.name: entry for entry in await store.entries(folder)}
     for name, entry in entries.items():
-        if entry.kind is EntryType.OTHER or entry.size is None:
+        if entry.type is EntryType.OTHER or entry.size is None:
             entries[name] = await store.stat(f"{folder}/{name}")
     return entries
 
@@ -62,7 +62,7 @@ async def test_a_listing_gives_kind_size_and_time_to_the_second(store, local, re
     os.utime(local / "old.csv", (0, 1_000_000_007))
     entries = await listed(store, remote)
     assert entries.keys() == {"sub", "old.csv"}
-    assert entries["sub"].kind is EntryType.FOLDER
+    assert entries["sub"].type is EntryType.FOLDER
     assert entries["old.csv"] == DirEntry("old.csv", EntryType.FILE, 5, 1_000_000_007)
     assert entries["old.csv"] == await store.stat(f"{remote}/old.csv")
 
@@ -87,7 +87,7 @@ async def test_odd_names(store, local, remote):
         await store.rename(f"{remote}/{name}/{name}", f"{remote}/moved {name}")
         await store.remove(f"{remote}/moved {name}")
     assert sorted(path.name for path in local.rglob("*")) == sorted(["a.csv", *ODD_NAMES])
-    kinds = {name: entry.kind for name, entry in (await listed(store, remote)).items()}
+    kinds = {name: entry.type for name, entry in (await listed(store, remote)).items()}
     assert kinds == {"a.csv": EntryType.FILE} | dict.fromkeys(ODD_NAMES, EntryType.FOLDER)
 
 
@@ -205,7 +205,7 @@ async def test_links_are_followed_and_a_loop_can_be_seen(store, local, remote):
     (local / "link").symlink_to("file")
     (local / "sub/up").symlink_to("..")
     assert (await listed(store, remote))["link"].size == 20
-    assert (await listed(store, f"{remote}/sub"))["up"].kind is EntryType.FOLDER
+    assert (await listed(store, f"{remote}/sub"))["up"].type is EntryType.FOLDER
     assert await store.identity(f"{remote}/sub/up") == await store.identity(remote)
     assert await store.identity(f"{remote}/sub") != await store.identity(remote)
 

@@ -105,7 +105,7 @@ async def test_mlsd_needs_no_request_for_each_file(open_store, running):
     for n in range(300):
         (server.directory / str(n)).write_bytes(bytes(n))
     entries = await open_store(server).entries("inbox")
-    assert {(e.name, e.kind, e.size) for e in entries} == {
+    assert {(e.name, e.type, e.size) for e in entries} == {
         (str(n), EntryType.FILE, n) for n in range(300)
     }
     assert server.commands[-3:] == ["CWD", "PASV", "MLSD"]
