@@ -19,10 +19,10 @@ bench: .venv/.dev ## ARGS=--help lists the suites
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 simulate: .venv/.dev
-	$(BIN)/python -m tests.guarantees.simulation $(ARGS)
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 soak: .venv/.dev
-	$(BIN)/python -m tests.guarantees.soak --faults 500 $(ARGS)
+	$(BIN)/python -m tests.integration.faults.soak --faults 500 $(ARGS)
 
 openapi: .venv/.dev ## rewrite the generated files in openapi/
 	$(BIN)/python -m tests.support.generated

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
-from tests.support.imitation import Imitation
+from tests.support.mock_sftp.server import MockSftp
 from tests.support.openssh import OpenSSH
 from tests.support.relay import Relay
 from tests.support.service import Service
@@ -58,8 +58,8 @@ def openssh(running):
 
 
 @pytest.fixture
-def imitation(running):
-    return running(Imitation())
+def mock_sftp(running):
+    return running(MockSftp())
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 import json
 import subprocess
 
-from tests.benchmarks import shapes
 from tests.benchmarks.peers import rclone_config, sftp, timed
+from tests.support import sample_records
 from tests.support.programs import require
 from tests.support.service import run_cli
 
@@ -12,11 +12,11 @@ from tests.support.service import run_cli
 def write_files(rig, name, shape, input_name, *, copies=1, files=1, records=None):
     """Fills the folder `name`, and gives it, its size and its number of records."""
     folder = rig.empty_folder(name)
-    lines = shapes.lines(shape)[: records and records * files]
+    lines = sample_records.lines(shape)[: records and records * files]
     share = len(lines) // files
     for n in range(files):
         batch = lines[n * share : (n + 1) * share]
-        data = shapes.INPUTS[input_name][1](batch)
+        data = sample_records.INPUTS[input_name][1](batch)
         if input_name == "json":
             data = b"[%b]" % b",".join([data[1:-1]] * copies)
         else:

@@ -1,7 +1,8 @@
 """sftpost alone, across its inputs, formats and sizes. Each function yields one table."""
 
-from tests.benchmarks import commands, shapes
+from tests.benchmarks import commands
 from tests.benchmarks.posting import Load, post
+from tests.support import sample_records
 
 FORMATS = ("ndjson", "json", "text", "bytes", "csv", "parquet", "avro")
 MAIN_FORMATS = ("ndjson", "csv", "parquet", "avro")
@@ -28,7 +29,7 @@ def _rate(rig, format_name, settings=None, **load):
 def inputs(rig):
     """MB/s for each input type and format."""
     yield "input", *FORMATS
-    for name in shapes.INPUTS:
+    for name in sample_records.INPUTS:
         yield (
             name,
             *(
@@ -55,7 +56,7 @@ def compressions(rig):
 def batches(rig):
     """MB/s for each shape of record and size of batch."""
     yield "shape", "records", *MAIN_FORMATS
-    for shape in shapes.SHAPES:
+    for shape in sample_records.SHAPES:
         for size in (1, 10, 1000, 20_000):
             connections = 8 if size == 20_000 else 64
             load = {"shape": shape, "batch": size, "connections": connections}

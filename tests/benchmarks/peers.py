@@ -9,8 +9,8 @@ import duckdb
 import fastavro
 import psutil
 
-from tests.benchmarks import shapes
 from tests.benchmarks.rig import Result
+from tests.support import sample_records
 from tests.support.daemon import Daemon
 from tests.support.files import visible_files
 from tests.support.programs import LOOPBACK, require, wait_until
@@ -82,7 +82,7 @@ def timed(size, work):
 
 def convert_and_put(rig, shape, format_name):
     """DuckDB for Parquet and CSV, fastavro for Avro; then `sftp put`."""
-    lines = shapes.lines(shape)
+    lines = sample_records.lines(shape)
     source = rig.folder / "input.ndjson"
     source.write_bytes(b"".join(lines))
     made = rig.folder / {"csv": "made.csv.gz"}.get(format_name, f"made.{format_name}")

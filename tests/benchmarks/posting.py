@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
-from tests.benchmarks import shapes
 from tests.benchmarks.rig import TOKEN, Result, peak_mib
+from tests.support import sample_records
 
 PATH = "/v1/destinations/partner/batches"
 
@@ -23,15 +23,15 @@ class Load:
     settings: dict = field(default_factory=dict)
 
     def bodies(self):
-        _, encode = shapes.INPUTS[self.input]
-        return list(map(encode, shapes.batches(self.shape, self.batch, self.prefixes)))
+        _, encode = sample_records.INPUTS[self.input]
+        return list(map(encode, sample_records.batches(self.shape, self.batch, self.prefixes)))
 
 
 def post(rig, load):
     plain = load.bodies()
     bodies = [gzip.compress(body, 1) for body in plain] if load.gzipped else plain
     headers = {
-        "Content-Type": shapes.INPUTS[load.input][0],
+        "Content-Type": sample_records.INPUTS[load.input][0],
         "Content-Encoding": "gzip" if load.gzipped else "identity",
         "Prefer": "wait=0",
         "X-Destination-Prefix": "bench/",

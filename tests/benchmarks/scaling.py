@@ -5,9 +5,9 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.benchmarks import shapes
 from tests.benchmarks.peers import timed
 from tests.benchmarks.rig import peak_mib
+from tests.support import sample_records
 
 
 def growth(rig):
@@ -31,7 +31,7 @@ def growth(rig):
 
 
 def _cost(rig, records=10, prefixes=0, requests=1, destinations=1):
-    body = b"".join(shapes.batches("events", records, prefixes)[0])
+    body = b"".join(sample_records.batches("events", records, prefixes)[0])
     with rig.service(destinations=destinations, holdSecs=0) as service:
         names = [destination["id"] for destination in service.config["destinations"]]
         for name in names:
@@ -60,8 +60,8 @@ def responsiveness(rig):
     yield "input", "format", "calls", "99th percentile"
     cases = [("ndjson", kind) for kind in ("ndjson", "csv", "parquet", "avro")]
     for name, kind in [*cases, *((name, "ndjson") for name in ("json", "envelope", "csv"))]:
-        content_type, encode = shapes.INPUTS[name]
-        body = encode(shapes.lines("events"))
+        content_type, encode = sample_records.INPUTS[name]
+        body = encode(sample_records.lines("events"))
         with rig.service(format=kind) as service, ThreadPoolExecutor(2) as callers:
             posts = [callers.submit(service.post, body, None, content_type) for _ in range(6)]
             waits = []

@@ -2,8 +2,9 @@
 
 import statistics
 
-from tests.benchmarks import commands, peers, shapes
+from tests.benchmarks import commands, peers
 from tests.benchmarks.posting import Load, post, size_with_default_hold
+from tests.support import sample_records
 from tests.support.relay import Relay
 
 HEADER = ("work", "peer", "sftpost", "peer's", "ratio", "target", "note")
@@ -40,7 +41,7 @@ def gateway(rig):
 def tables(rig):
     """Parquet, CSV and Avro against a converter followed by `sftp put`."""
     cases = [("parquet", "DuckDB", 2), ("csv", "DuckDB", 3), ("avro", "fastavro", 8)]
-    for shape in shapes.SHAPES:
+    for shape in sample_records.SHAPES:
         for name, peer, target in cases:
             load = Load(shape, settings={"format": name})
             ours = post(rig, load)
@@ -61,7 +62,7 @@ def distance(rig):
         ratio = f"{theirs.median_secs / ours.median_secs:.2f}x"
         yield "one small batch", "rclone, plain", *times, ratio, "1.5x", ""
 
-        body = b"".join(shapes.batches("events", 190_000)[0])
+        body = b"".join(sample_records.batches("events", 190_000)[0])
         local = rig.folder / "large.ndjson"
         local.write_bytes(body)
         with rig.service(**settings) as service:

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.deploy.manual import page
 from tests.deploy.rules import RULE_FILES, RULES
+from tests.support.manual import page
 from tests.support.programs import require
 
 A, B, READER = 'job="sftpost",instance="a"', 'job="sftpost",instance="b"', 'job="sftpost-sources"'

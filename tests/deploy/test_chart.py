@@ -11,8 +11,8 @@ from app import __version__
 from app.config.destination import SftpDestination
 from app.config.root import Config
 from tests.deploy.chart import CHART, NAMESPACE, HelmError, Release, helm
-from tests.deploy.manual import example
 from tests.support.files import landed_records
+from tests.support.manual import example
 from tests.support.programs import LOOPBACK, wait_until
 from tests.support.service import ndjson
 

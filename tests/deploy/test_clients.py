@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from tests.deploy.manual import example
 from tests.deploy.tier import TOKEN, start_replica
 from tests.support.files import landed_records
+from tests.support.manual import example
 from tests.support.programs import require
 
 ORDERS = [{"order": 1}, {"order": 2}]

@@ -15,12 +15,12 @@ import yaml
 
 from app.paths import temporary_name
 from tests.deploy.chart import CHART
-from tests.deploy.manual import example, page
 from tests.deploy.rules import RULE_FILES, RULES
 from tests.deploy.tier import BEARER, start_replica
-from tests.support.crowd import request
 from tests.support.daemon import Daemon
+from tests.support.manual import example, page
 from tests.support.programs import LOOPBACK, require, wait_until
+from tests.support.raw_http import request
 from tests.support.service import ndjson
 
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())

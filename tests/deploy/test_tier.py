@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from tests.deploy.manual import example
 from tests.deploy.tier import TOKEN, HAProxy, Load, start_replica
 from tests.support.files import landed_records, temporary_files
+from tests.support.manual import example
 from tests.support.programs import child_process, require, wait_until
 
 

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from tests.deploy.manual import example
 from tests.support.daemon import Daemon
+from tests.support.manual import example
 from tests.support.programs import LOOPBACK, require, wait_until
 from tests.support.service import NDJSON, ndjson
 

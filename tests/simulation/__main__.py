@@ -1,4 +1,4 @@
-"""Plays many random schedules: `python -m tests.guarantees.simulation`."""
+"""Plays many random schedules: `python -m tests.simulation`."""
 
 import argparse
 import sys

@@ -3,7 +3,7 @@
 import asyncio
 import random
 
-from tests.simulation.referee import Referee
+from tests.simulation.checker import GuaranteeChecker
 from tests.simulation.server import Server
 from tests.simulation.virtual_time import on_virtual_time
 from tests.simulation.world import World, under
@@ -24,22 +24,22 @@ async def play(schedule):
         loop.call_at(moment, getattr(server, event))
     top = {"shutdownSecs": schedule.shutdown_secs}
     async with World(server, top=top, shrink=schedule.shrink, **schedule.settings) as world:
-        referee = Referee(world, schedule)
-        parts = [_call(world, referee, *numbered) for numbered in enumerate(schedule.callers)]
+        checker = GuaranteeChecker(world, schedule)
+        parts = [_call(world, checker, *numbered) for numbered in enumerate(schedule.callers)]
         if schedule.shutdown_at is not None:
             parts.append(_shut_down(world, schedule))
         await asyncio.gather(*parts)
         await asyncio.sleep(_UNTIL_ALL_HAS_SETTLED)
         if schedule.shutdown_at is None:
-            referee.check_that_all_has_settled()
-            referee.check_that_it_has_recovered()
+            checker.check_that_all_has_settled()
+            checker.check_that_it_has_recovered()
             server.faults = []
             server.disconnect()
             await asyncio.sleep(_UNTIL_ALL_IS_SWEPT)
-            referee.check_that_nothing_is_left()
-        referee.check_files()
-        referee.check_metrics()
-    return referee
+            checker.check_that_nothing_is_left()
+        checker.check_files()
+        checker.check_metrics()
+    return checker
 
 
 async def _shut_down(world, schedule):
@@ -48,7 +48,7 @@ async def _shut_down(world, schedule):
         await world.runtime.shut_down()
 
 
-async def _call(world, referee, number, caller):
+async def _call(world, checker, number, caller):
     dice = random.Random(number)
     records = [
         under(prefix, batch=number, n=n, padding=dice.randbytes(caller.padding // 2).hex())
@@ -56,9 +56,9 @@ async def _call(world, referee, number, caller):
     ]
 
     async def post(hang_up_after):
-        referee.sender.set(number)
+        checker.sender.set(number)
         reply = await world.post(records, hang_up_after=hang_up_after, **caller.options)
-        referee.check_reply(records, reply)
+        checker.check_reply(records, reply)
         return reply.status
 
     await asyncio.sleep(caller.start)

@@ -1,15 +1,11 @@
-"""Draining, on a simulated clock and in the real process."""
+"""Draining at shutdown, on a simulated clock and server."""
 
 import asyncio
-import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.simulation.virtual_time import now, on_virtual_time
 from tests.simulation.world import World
-from tests.support.files import landed_records
-from tests.support.programs import wait_until
 
 ONE = [{"n": 1}]
 
@@ -49,33 +45,3 @@ async def test_what_has_not_landed_as_time_runs_out_gets_503(step):
         assert (reply.status, reply.body["cause"]) == (503, "shutting_down")
         assert 10 < reply.seconds < 11
         assert ("unconfirmed" in reply.body) == (step == "rename")
-
-
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGQUIT])
-def test_a_stop_signal_turns_readyz_503_answers_held_requests_and_exits_0(imitation, serve, stop):
-    service = serve(imitation, holdSecs=3600, fileIntervalSecs=3600)
-    rename = imitation.hold("rename")
-    with ThreadPoolExecutor() as threads:
-        answer = threads.submit(service.post, ONE, wait=None)
-        wait_until(lambda: service.metric("sftpost_open_files") == 1)
-        service.process.send_signal(stop)
-        rename.wait()
-        assert service.client.get("/readyz").status_code == 503
-        rename.release()
-        assert answer.result().status_code == 200
-    assert service.process.wait(timeout=60) == 0
-    assert landed_records(imitation.directory) == ONE
-
-
-def test_other_signals_do_not_end_the_service(imitation, serve):
-    service = serve(imitation)
-    rename = imitation.hold("rename")
-    with ThreadPoolExecutor() as threads:
-        answer = threads.submit(service.post, ONE)
-        rename.wait()
-        for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-            service.process.send_signal(number)
-            wait_until(lambda name=number.name: name in service.logs)
-        rename.release()
-        assert answer.result().status_code == 200
-    assert service.post(ONE).status_code == 200

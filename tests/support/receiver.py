@@ -23,7 +23,7 @@ class Post:
 
 
 @dataclass
-class Say:
+class Response:
     """An answer. With no status, the connection is closed instead."""
 
     status: int | None = 200
@@ -34,7 +34,7 @@ class Say:
 class Receiver:
     """Gives the answers of `script` in turn, and then `usual(post)`."""
 
-    def __init__(self, *script, usual=lambda post: Say(), tls=None):
+    def __init__(self, *script, usual=lambda post: Response(), tls=None):
         self.script = list(script)
         self.usual = usual
         self.posts = []

@@ -11,13 +11,13 @@ def bearer(token):
 
 
 @pytest.fixture
-def guarded(imitation, start_service, tmp_path):
+def guarded(mock_sftp, start_service, tmp_path):
     (tmp_path / "token").write_text("first\n")
     tokens = [
         {"name": "admin", "token": {"file": tmp_path / "token"}},
         {"name": "acme", "token": "ACME", "destinations": ["a"], "prefix": "acme/"},
     ]
-    destinations = [{"id": name, **imitation.settings(prefix="in/")} for name in "ab"]
+    destinations = [{"id": name, **mock_sftp.settings(prefix="in/")} for name in "ab"]
     return start_service({"tokens": tokens, "destinations": destinations}, env={"ACME": "s3cret"})
 
 
@@ -46,17 +46,17 @@ def test_a_token_rotates_without_a_restart(guarded, tmp_path):
     assert guarded.post([{}], headers=bearer("first")).status_code == 401
 
 
-def test_without_tokens_a_foreign_web_page_cannot_post(imitation, serve):
-    service = serve(imitation)
+def test_without_tokens_a_foreign_web_page_cannot_post(mock_sftp, serve):
+    service = serve(mock_sftp)
     rebound = {"Origin": "http://evil.example", "Host": "evil.example"}
     for headers in ({"Origin": "https://evil.example"}, {"Origin": "null"}, rebound):
         assert service.post([{}], headers=headers).status_code == 403
     assert service.post([{}], headers={"Origin": service.url}).status_code == 200
 
 
-def test_without_tokens_it_listens_only_on_loopback(imitation, tmp_path):
+def test_without_tokens_it_listens_only_on_loopback(mock_sftp, tmp_path):
     config = tmp_path / "config.json"
-    config.write_text(json.dumps({"destinations": [{"id": "a", **imitation.settings()}]}))
+    config.write_text(json.dumps({"destinations": [{"id": "a", **mock_sftp.settings()}]}))
     result = run_cli("serve", env={"SFTPOST_CONFIG": str(config), "SFTPOST_HOST": "0.0.0.0"})
     assert result.returncode == 2
     assert "auth: none" in result.stderr

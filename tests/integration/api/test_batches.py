@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 from tests.support.files import all_files, read_bytes, read_records
-from tests.support.imitation import Imitation
+from tests.support.mock_sftp.server import MockSftp
 from tests.support.programs import require
 from tests.support.service import Service, ndjson
 
@@ -40,7 +40,7 @@ DESTINATIONS = {
 
 @pytest.fixture(scope="module")
 def server():
-    with Imitation() as server:
+    with MockSftp() as server:
         yield server
 
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.crowd import MIB, head, memory, peak_memory
 from tests.support.files import landed_records, read_records
-from tests.support.imitation import Imitation
+from tests.support.mock_sftp.server import MockSftp
 from tests.support.programs import LOOPBACK, wait_until
+from tests.support.raw_http import MIB, head, memory, peak_memory
 from tests.support.service import Service, ndjson
 
 RECORD = b'{"id":1}\n'
@@ -24,7 +24,7 @@ HEALTH = b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n"
 
 @pytest.fixture(scope="module")
 def service():
-    with Imitation() as server:
+    with MockSftp() as server:
         destination = {"id": "partner", **server.settings(holdSecs=0)}
         with Service({"destinations": [destination], "maxBodyBytes": MIB}) as service:
             service.inbox = server.directory
@@ -94,8 +94,8 @@ def test_a_body_longer_than_declared_is_refused_and_does_not_land(service, wire)
     assert service.metric("sftpost_records_landed_total") == landed + 3
 
 
-def test_a_caller_that_never_waits_for_answers_does_not_fill_the_memory(imitation, serve):
-    service = serve(imitation, holdSecs=0)
+def test_a_caller_that_never_waits_for_answers_does_not_fill_the_memory(mock_sftp, serve):
+    service = serve(mock_sftp, holdSecs=0)
     service.post(RECORD).raise_for_status()
     idle = memory(service)
 
@@ -221,9 +221,9 @@ def test_a_resend_after_a_hang_up_joins_the_first_attempt(openssh, serve, record
 
 
 @pytest.mark.parametrize("size", [100, 3 * MIB])
-def test_callers_that_time_out_while_the_buffer_is_full_leave_no_copies(imitation, serve, size):
-    service = serve(imitation, bufferBytes=4 * MIB, compression="none", stallAfterSecs=120)
-    write, body = imitation.hold("write"), ndjson([{"retried": "x" * size}])
+def test_callers_that_time_out_while_the_buffer_is_full_leave_no_copies(mock_sftp, serve, size):
+    service = serve(mock_sftp, bufferBytes=4 * MIB, compression="none", stallAfterSecs=120)
+    write, body = mock_sftp.hold("write"), ndjson([{"retried": "x" * size}])
 
     def time_out(expected):
         with socket.create_connection((LOOPBACK, service.port)) as connection:
@@ -241,7 +241,7 @@ def test_callers_that_time_out_while_the_buffer_is_full_leave_no_copies(imitatio
         write.release()
         assert filling.result().status_code == last.result().status_code == 200
     wait_until(lambda: not service.metric("sftpost_held_requests"))
-    assert sum("retried" in record for record in landed_records(imitation.directory)) == 1
+    assert sum("retried" in record for record in landed_records(mock_sftp.directory)) == 1
 
 
 def test_a_post_without_a_length_is_not_an_empty_batch(wire):

@@ -31,17 +31,17 @@ AS_TEXT = ["7", "1.10", "2027-02-01", "true", "[1.10]", ""]
 
 
 @pytest.fixture
-def deliver(imitation, start_service):
+def deliver(mock_sftp, start_service):
     """Starts a destination for each format; `post` gives the answer and the file that landed."""
 
     def start(formats, **settings):
-        destinations = [{"id": f, **imitation.settings(format=f, **settings)} for f in formats]
+        destinations = [{"id": f, **mock_sftp.settings(format=f, **settings)} for f in formats]
         service = start_service({"destinations": destinations})
 
         def post(name, body, content_type):
             answer = service.post(body, name, content_type)
             files = answer.json().get("files", [])
-            return answer, [imitation.directory / file["path"] for file in files]
+            return answer, [mock_sftp.directory / file["path"] for file in files]
 
         return post
 
@@ -101,8 +101,8 @@ def test_declared_columns_type_csv_and_shape_json(deliver):
             assert [list(row.items()) for row in read(path)] == [expected], name
 
 
-def test_a_bad_record_refuses_its_own_batch_and_no_other(imitation, serve):
-    service = serve(imitation, format="parquet", columns=COLUMNS[:1], holdSecs=600, prefix="")
+def test_a_bad_record_refuses_its_own_batch_and_no_other(mock_sftp, serve):
+    service = serve(mock_sftp, format="parquet", columns=COLUMNS[:1], holdSecs=600, prefix="")
     with ThreadPoolExecutor() as pool:
         held = pool.submit(service.post, [{"id": 1}], wait=None)
         wait_until(lambda: service.metric("sftpost_open_files") == 1)
@@ -112,7 +112,7 @@ def test_a_bad_record_refuses_its_own_batch_and_no_other(imitation, serve):
     assert refused.status_code == 422
     assert "record 2, field 'id': expected int64" in refused.json()["detail"]
     assert "confidential" not in refused.text + service.logs
-    assert [read(path) for path in visible_files(imitation.directory)] == [[{"id": 1}, {"id": 3}]]
+    assert [read(path) for path in visible_files(mock_sftp.directory)] == [[{"id": 1}, {"id": 3}]]
 
 
 def test_max_error_count_covers_every_kind_of_bad_row(deliver):

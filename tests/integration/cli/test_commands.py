@@ -26,9 +26,9 @@ def test_a_wrong_call_exits_2_without_a_traceback(args, words):
     assert "Traceback" not in result.stderr
 
 
-def test_a_key_that_cannot_be_read_stops_the_start_and_is_not_shown(imitation, tmp_path):
+def test_a_key_that_cannot_be_read_stops_the_start_and_is_not_shown(mock_sftp, tmp_path):
     config = tmp_path / "config.json"
-    destination = {"id": "a", **imitation.settings(privateKey="KEY")}
+    destination = {"id": "a", **mock_sftp.settings(privateKey="KEY")}
     config.write_text(json.dumps({"destinations": [destination]}))
     result = run_cli("serve", "--config", config, env={"KEY": "not-a-key"})
     assert result.returncode == 2
@@ -36,9 +36,9 @@ def test_a_key_that_cannot_be_read_stops_the_start_and_is_not_shown(imitation, t
     assert "not-a-key" not in result.stderr
 
 
-def test_it_starts_and_is_ready_while_the_server_is_down(imitation, serve):
-    imitation.stop()
-    service = serve(imitation)
+def test_it_starts_and_is_ready_while_the_server_is_down(mock_sftp, serve):
+    mock_sftp.stop()
+    service = serve(mock_sftp)
     assert service.client.get("/readyz").status_code == 200
     assert service.metric("sftpost_destination_up") == 0
     assert service.terminate() == 0

@@ -21,7 +21,7 @@ from app.client import http as client
 from tests.support.files import landed_records, visible_files
 from tests.support.openssh import OpenSSH
 from tests.support.programs import LOOPBACK, free_port, wait_until
-from tests.support.receiver import Receiver, Say
+from tests.support.receiver import Receiver, Response
 from tests.support.service import SFTPOST, Service, ndjson, product_environment, run_cli
 
 TOKEN = "send-0123456789abcdef0123456789abcdef"
@@ -197,8 +197,8 @@ def test_a_413_that_is_not_about_size_leaves_the_other_batches_large(send, runni
     def answer(post):
         lines = post.body.split()
         if {b"0000000", b"0000001"} <= set(lines):
-            return Say(413)
-        return Say(body=b'{"records": %d}' % len(lines))
+            return Response(413)
+        return Response(body=b'{"records": %d}' % len(lines))
 
     receiver = running(Receiver(usual=answer))
     name = send.write("a.log", "".join(f"{n:07}\n" for n in range(20_480)))
@@ -211,7 +211,7 @@ def test_a_413_that_is_not_about_size_leaves_the_other_batches_large(send, runni
 
 def test_later_batches_are_cut_to_the_size_that_landed(send, running):
     def answer(post):
-        return Say(413) if len(post.body) > 5000 else Say(body=b'{"records": 512}')
+        return Response(413) if len(post.body) > 5000 else Response(body=b'{"records": 512}')
 
     receiver = running(Receiver(usual=answer))
 
@@ -272,7 +272,11 @@ def test_dropped_connections_lose_and_repeat_nothing(send, relay_to):
 
 def test_429_and_503_are_retried_with_the_same_key(send, running):
     left = json.dumps({"landed": [{"path": "a", "records": 2}]}).encode()
-    busy = [Say(429, {"Retry-After": 1}), Say(503, body=left), Say(body=b'{"records": 3}')]
+    busy = [
+        Response(429, {"Retry-After": 1}),
+        Response(503, body=left),
+        Response(body=b'{"records": 3}'),
+    ]
     receiver = running(Receiver(*busy))
 
     name = send.write("a.log", "a\nb\nc\n")
@@ -286,7 +290,9 @@ def test_429_and_503_are_retried_with_the_same_key(send, running):
     assert receiver.header("X-Record-Type") == ["order"] * 3
 
 
-@pytest.mark.parametrize("say", [Say(body=b"<h1>Welcome</h1>"), Say(308, {"Location": "/"})])
+@pytest.mark.parametrize(
+    "say", [Response(body=b"<h1>Welcome</h1>"), Response(308, {"Location": "/"})]
+)
 def test_another_servers_answer_is_not_taken_for_a_landing(send, running, say):
     receiver = running(Receiver(say))
 
@@ -298,7 +304,7 @@ def test_another_servers_answer_is_not_taken_for_a_landing(send, running, say):
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGQUIT])
 def test_an_interrupt_says_what_is_in_doubt(send, running, stop):
-    receiver = running(Receiver(usual=lambda post: Say(None)))
+    receiver = running(Receiver(usual=lambda post: Response(None)))
 
     with send.start("plain", send.write("a.log", "a\nb\n"), "--url", receiver.url) as run:
         wait_until(lambda: len(receiver.posts) > 1)  # by then it has said that it is retrying

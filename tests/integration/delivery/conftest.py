@@ -3,8 +3,8 @@ from typing import NamedTuple
 import pytest
 
 from app.cli import main
-from tests.support.gateway import Gateway, failure, write_config
 from tests.support.gnupg import GnuPG
+from tests.support.in_process import InProcessService, failure, write_config
 
 
 class Result(NamedTuple):
@@ -33,19 +33,19 @@ def check(command, tmp_path):
 
 
 @pytest.fixture
-def gateway(running, tmp_path):
-    """`gateway(settings)` serves that destination until the test ends."""
+def in_process(running, tmp_path):
+    """`in_process(settings)` serves that destination until the test ends."""
     return lambda settings, **unchecked: running(
-        Gateway(write_config(tmp_path, settings), unchecked)
+        InProcessService(write_config(tmp_path, settings), unchecked)
     )
 
 
 @pytest.fixture
-def fails(gateway, check):
+def fails(in_process, check):
     """`fails(settings, cause, *words)`: both the 503 and `check` say those words."""
 
     def expect(settings, cause, *words, **unchecked):
-        answer = gateway(settings, **unchecked).post([{"n": 1}])
+        answer = in_process(settings, **unchecked).post([{"n": 1}])
         result = check(settings)
         assert result.status == 1, result
         for text in (failure(answer), result.out.partition("FAIL  destination partner: ")[2]):

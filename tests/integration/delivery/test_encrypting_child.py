@@ -14,12 +14,12 @@ ONE = [{"n": 1}]
 
 
 @pytest.fixture
-def frozen(imitation, start_service, gpg):
+def frozen(mock_sftp, start_service, gpg):
     """A service with the destinations `secret` and `plain`, and its encrypting child, stopped."""
     encrypt = {"publicKey": gpg.public(gpg.new_key())}
     destinations = [
-        {"id": "secret", **imitation.settings(encrypt=encrypt, filePerBatch=True)},
-        {"id": "plain", **imitation.settings()},
+        {"id": "secret", **mock_sftp.settings(encrypt=encrypt, filePerBatch=True)},
+        {"id": "plain", **mock_sftp.settings()},
     ]
     service = start_service({"destinations": destinations, "shutdownSecs": 1})
     assert service.post(ONE).status_code == 200
@@ -46,12 +46,12 @@ def test_files_that_wait_for_encryption_hold_up_no_other_destination(frozen):
         assert {answer.result().status_code for answer in answers} == {200}
 
 
-def test_a_child_that_has_died_is_replaced(frozen, imitation, gpg):
+def test_a_child_that_has_died_is_replaced(frozen, mock_sftp, gpg):
     service, child = frozen
     child.kill()
     wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE)
     assert service.post(ONE).status_code == 200
-    assert len([gpg.decrypt(file) for file in all_files(imitation.directory)]) == 2
+    assert len([gpg.decrypt(file) for file in all_files(mock_sftp.directory)]) == 2
 
 
 def test_a_frozen_child_does_not_delay_the_exit(frozen):

@@ -9,10 +9,10 @@ import pytest
 import yaml
 
 from app.paths import is_temporary_name
-from tests.support import imitated_servers
 from tests.support.account import KEY_TYPES
 from tests.support.files import all_files, read_records
-from tests.support.gateway import Gateway, landed_paths, write_config
+from tests.support.in_process import InProcessService, landed_paths, write_config
+from tests.support.mock_sftp import vendors
 from tests.support.openssh import OpenSSH
 from tests.support.other_servers import Dropbear, ProFTPD, Rclone
 from tests.support.programs import LOOPBACK
@@ -43,17 +43,15 @@ KINDS = {
     "dropbear-password": Kind(partial(Dropbear, sign_in="password")),
     "rclone": Kind(partial(Rclone, host_keys=KEY_TYPES)),
     "rclone-password": Kind(partial(Rclone, sign_in="password")),
-    "like-aws-transfer": Kind(imitated_servers.AwsTransfer),
-    "like-azure-blob": Kind(imitated_servers.AzureBlob),
-    "like-old-windows": Kind(imitated_servers.OldWindows),
-    "like-a-drop-box": Kind(imitated_servers.DropBox, deletes=False),
-    "like-sterling": Kind(imitated_servers.Sterling, {"parallelFiles": 1}),
-    "collects-on-rename": Kind(partial(imitated_servers.Collector, "rename", hidden=False)),
-    "collects-on-close": Kind(
-        partial(imitated_servers.Collector, "close", hidden=True), {"rename": False}
-    ),
-    "like-minio": Kind(imitated_servers.NoRename, {"rename": False}),
-    "like-a-jail": Kind(imitated_servers.Jail),
+    "like-aws-transfer": Kind(vendors.AwsTransfer),
+    "like-azure-blob": Kind(vendors.AzureBlob),
+    "like-old-windows": Kind(vendors.OldWindows),
+    "like-a-drop-box": Kind(vendors.DropBox, deletes=False),
+    "like-sterling": Kind(vendors.Sterling, {"parallelFiles": 1}),
+    "collects-on-rename": Kind(partial(vendors.Collector, "rename", hidden=False)),
+    "collects-on-close": Kind(partial(vendors.Collector, "close", hidden=True), {"rename": False}),
+    "like-minio": Kind(vendors.NoRename, {"rename": False}),
+    "like-a-jail": Kind(vendors.Jail),
 }
 
 
@@ -83,16 +81,16 @@ def received(server):
 
 @pytest.fixture(scope="module")
 def plain(settings, tmp_path_factory):
-    with Gateway(write_config(tmp_path_factory.mktemp("plain"), settings())) as gateway:
-        yield gateway
+    with InProcessService(write_config(tmp_path_factory.mktemp("plain"), settings())) as in_process:
+        yield in_process
 
 
 @pytest.fixture(scope="module")
 def named(settings, tmp_path_factory):
     control = {"lines": {"sum": "{sha256}"}}
     chosen = settings(filePerBatch=True, compression="none", controlFile=control)
-    with Gateway(write_config(tmp_path_factory.mktemp("named"), chosen)) as gateway:
-        yield gateway
+    with InProcessService(write_config(tmp_path_factory.mktemp("named"), chosen)) as in_process:
+        yield in_process
 
 
 def test_a_batch_lands_in_folders_that_are_made_for_it(plain, received):
@@ -173,9 +171,9 @@ def test_a_wrong_user_is_named(fails, settings, server):
     fails(wrong, "sign_in", "the server refused the", "given for user", "Check username")
 
 
-def test_a_dropped_idle_connection_costs_the_caller_nothing(gateway, settings, server, relay_to):
+def test_a_dropped_idle_connection_costs_the_caller_nothing(in_process, settings, server, relay_to):
     relay = relay_to(server)
-    service = gateway(settings(port=relay.port))
+    service = in_process(settings(port=relay.port))
     landed_paths(service.post([{"n": 1}], prefix="idle/"))
     relay.cut()
     landed_paths(service.post([{"n": 2}], prefix="idle/"))

@@ -38,11 +38,11 @@ def test_a_batch_lands_through_two_services_and_a_refusal_comes_back(front, open
 
 
 def test_an_unconfirmed_file_is_not_sent_again_through_two_services(
-    imitation, serve, start_service
+    mock_sftp, serve, start_service
 ):
-    back = serve(imitation, ifUnconfirmed="fail")
-    imitation.on("rename", lambda call: imitation.local_path(call.path).unlink())
-    imitation.drop("rename")
+    back = serve(mock_sftp, ifUnconfirmed="fail")
+    mock_sftp.on("rename", lambda call: mock_sftp.local_path(call.path).unlink())
+    mock_sftp.drop("rename")
     onward = {"id": "onward", "type": "http", "url": f"{back.url}/v1/destinations/partner/batches"}
     answer = start_service({"destinations": [onward]}).post([{"n": 1}])
 

@@ -26,7 +26,7 @@ from app.receipts import Receipt
 from app.records.base import Batch
 from app.remote.http_responses import Reply
 from tests.support.programs import LOOPBACK, free_port, require, wait_until
-from tests.support.receiver import Receiver, Say
+from tests.support.receiver import Receiver, Response
 from tests.support.service import ndjson
 
 SECRET = "s3cret-0123456789"
@@ -89,7 +89,7 @@ async def test_records_arrive_in_order_in_bodies_of_at_most_max_batch_bytes(
 
 @pytest.mark.parametrize("name", ["gzip", "zstd"])
 async def test_bodies_are_compressed(running, destination_for, name):
-    receiver = running(Receiver(Say(204)))
+    receiver = running(Receiver(Response(204)))
 
     outcome = await deliver(destination_for(receiver.url, compression=name), numbered(0, 500))
 
@@ -104,7 +104,7 @@ async def test_bodies_are_compressed(running, destination_for, name):
 
 @pytest.mark.parametrize("status", [None, 408, 409, 429, 500, 502, 503])
 async def test_a_retry_repeats_the_key_and_nothing_overtakes_it(running, destination_for, status):
-    receiver = running(Receiver(Say(status), Say(status)))
+    receiver = running(Receiver(Response(status), Response(status)))
     destination = destination_for(receiver.url)
 
     outcomes = await asyncio.gather(*[await submit(destination, [{"n": n}]) for n in (1, 2)])
@@ -116,14 +116,14 @@ async def test_a_retry_repeats_the_key_and_nothing_overtakes_it(running, destina
 
 
 async def test_retry_after_is_waited_out(running, destination_for):
-    receiver = running(Receiver(Say(429, {"Retry-After": 1})))
+    receiver = running(Receiver(Response(429, {"Retry-After": 1})))
 
     assert (await deliver(destination_for(receiver.url), [{}])).records == 1
     assert receiver.posts[1].time - receiver.posts[0].time > 0.95
 
 
 async def test_a_long_retry_after_keeps_later_batches_away_too(running, destination_for):
-    receiver = running(Receiver(Say(503, {"Retry-After": 900})))
+    receiver = running(Receiver(Response(503, {"Retry-After": 900})))
     destination = destination_for(receiver.url)
 
     errors = [(await deliver(destination, [{}])).error for _ in range(2)]
@@ -142,7 +142,7 @@ def test_retry_after_is_read_in_both_forms():
 
 @pytest.mark.parametrize("status", [400, 413, 422])
 async def test_a_refusal_is_final_and_harms_no_other_batch(running, destination_for, status):
-    receiver = running(Receiver(Say(), Say(status)))
+    receiver = running(Receiver(Response(), Response(status)))
     destination = destination_for(receiver.url)
 
     before, refused, after = await asyncio.gather(
@@ -156,7 +156,7 @@ async def test_a_refusal_is_final_and_harms_no_other_batch(running, destination_
 
 
 async def test_giving_up_fails_the_queue_and_says_what_may_have_arrived(running, destination_for):
-    receiver = running(Receiver(usual=lambda post: Say(None)))
+    receiver = running(Receiver(usual=lambda post: Response(None)))
     destination = destination_for(receiver.url, retryForSecs=1)
     waiting = [await submit(destination, [{"n": n}]) for n in range(3)]
 
@@ -165,7 +165,7 @@ async def test_giving_up_fails_the_queue_and_says_what_may_have_arrived(running,
     assert [outcome.error.cause for outcome in outcomes] == [Cause.CONNECTION] * 3
     assert [len(outcome.unconfirmed) for outcome in outcomes] == [1, 0, 0]
     assert {post.records[0]["n"] for post in receiver.posts} == {0}
-    receiver.script.append(Say())
+    receiver.script.append(Response())
     assert (await deliver(destination, [{"n": 3}])).records == 1
 
 
@@ -173,7 +173,7 @@ async def test_a_batch_still_being_prepared_overtakes_none_that_is_given_up(
     running, destination_for
 ):
     answering, decoding = threading.Event(), threading.Event()
-    receiver = running(Receiver(usual=lambda _: answering.wait(60) and Say(503)))
+    receiver = running(Receiver(usual=lambda _: answering.wait(60) and Response(503)))
     destination = destination_for(receiver.url, retryForSecs=0)
     first = await submit(destination, [{"n": 0}])
     await asyncio.to_thread(wait_until, lambda: receiver.posts)
@@ -190,7 +190,7 @@ async def test_a_batch_still_being_prepared_overtakes_none_that_is_given_up(
     await asyncio.sleep(0)  # it has been accepted
     answering.set()
     outcomes = [await first]
-    receiver.usual = lambda _: Say()
+    receiver.usual = lambda _: Response()
     newcomer = await submit(destination, [{"n": 2}])
     decoding.set()
     await accepting
@@ -215,7 +215,7 @@ async def test_neither_redirect_nor_ambient_settings_are_followed(
     running, destination_for, monkeypatch, tmp_path
 ):
     elsewhere = running(Receiver())
-    receiver = running(Receiver(Say(307, {"Location": elsewhere.url})))
+    receiver = running(Receiver(Response(307, {"Location": elsewhere.url})))
     (tmp_path / "netrc").write_text(f"machine {LOOPBACK} login me password {SECRET}\n")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY"):
@@ -259,10 +259,10 @@ async def test_no_secret_or_record_reaches_a_log_or_an_answer(
     like_ours = {"type": "about:blank", "cause": "unauthorized", "detail": f"who is {SECRET}?"}
     receiver = running(
         Receiver(
-            Say(401, body=json.dumps(like_ours).encode()),
-            Say(422, body=b'{"detail": "bad value: private"}'),
-            Say(302, {"Location": f"/{SECRET}"}),
-            Say(None),
+            Response(401, body=json.dumps(like_ours).encode()),
+            Response(422, body=b'{"detail": "bad value: private"}'),
+            Response(302, {"Location": f"/{SECRET}"}),
+            Response(None),
         )
     )
     (secret := tmp_path / "secret").write_text(SECRET)

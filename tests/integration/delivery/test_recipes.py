@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from tests.deploy.manual import page
-from tests.support import imitated_servers
 from tests.support.account import Key
 from tests.support.files import all_files, read_records
+from tests.support.manual import page
+from tests.support.mock_sftp import vendors
 from tests.support.openssh import OpenSSH
 from tests.support.programs import require
 from tests.support.service import Service
@@ -108,18 +108,18 @@ def test_bank(follow, gpg, signer):
 
 
 def test_aws(follow):
-    folder, path = follow("aws", server := imitated_servers.AwsTransfer())
+    folder, path = follow("aws", server := vendors.AwsTransfer())
     assert pq.read_table(folder / path).to_pylist() == [{"order": 1001}]
     assert (all_files(server.home), server.offences) == ([folder / path], [])
 
 
 def test_azure(follow):
-    folder, path = follow("azure", server := imitated_servers.AzureBlob())
+    folder, path = follow("azure", server := vendors.AzureBlob())
     assert read_records(folder / path) == [{"order": 1001}]
     assert (all_files(server.home), server.offences) == ([folder / path], [])
 
 
-def test_the_settings_in_the_page_on_partners_load(imitation, check):
+def test_the_settings_in_the_page_on_partners_load(mock_sftp, check):
     examples = yaml.safe_load("".join(blocks("partners.md", "yaml")))
     assert examples.keys() == {"jumpHost", "encrypt", "controlFile"}
-    assert check(imitation.settings(**examples), "--offline").status == 0
+    assert check(mock_sftp.settings(**examples), "--offline").status == 0

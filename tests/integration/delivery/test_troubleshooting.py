@@ -5,10 +5,10 @@ import re
 import asyncssh
 import pytest
 
-from tests.support import imitated_servers
 from tests.support.files import all_files, landed_records
-from tests.support.gateway import failure, landed_paths
-from tests.support.imitation import STATVFS, Imitation
+from tests.support.in_process import failure, landed_paths
+from tests.support.mock_sftp import vendors
+from tests.support.mock_sftp.server import STATVFS, MockSftp
 from tests.support.openssh import OpenSSH
 from tests.support.programs import LOOPBACK, free_port
 
@@ -27,7 +27,7 @@ def test_another_host_key(openssh, fails):
 
 
 def test_a_host_key_of_a_type_that_the_server_lacks(running, openssh, fails):
-    other = running(Imitation(host_keys=["ecdsa"]))
+    other = running(MockSftp(host_keys=["ecdsa"]))
     settings = openssh.settings(hostKey=other.host_key.public)
     fails(settings, "host_key", "not the one configured", "ssh-ed25519")
 
@@ -44,28 +44,28 @@ def test_a_refused_private_key(openssh, fails):
     fails(settings, "sign_in", "refused the private key given for user partner", "public half")
 
 
-def test_a_closed_port(imitation, fails, command):
+def test_a_closed_port(mock_sftp, fails, command):
     port = free_port()
     words = "Connection refused", f"can reach host {LOOPBACK} on port {port}"
-    fails(imitation.settings(port=port, retryForSecs=0), "connection", *words)
+    fails(mock_sftp.settings(port=port, retryForSecs=0), "connection", *words)
     result = command("keyscan", LOOPBACK, "--port", port)
     assert (result.status, result.out) == (1, "")
     assert all(word in result.err for word in words)
 
 
-def test_a_host_that_says_nothing(imitation, relay_to, fails, monkeypatch):
+def test_a_host_that_says_nothing(mock_sftp, relay_to, fails, monkeypatch):
     for module in ("uploader", "check"):
         monkeypatch.setattr(f"app.delivery.sftp.{module}.CONNECT_SECS", 0.2)
-    relay = relay_to(imitation)
+    relay = relay_to(mock_sftp)
     relay.freeze()
-    settings = imitation.settings(port=relay.port, retryForSecs=0)
+    settings = mock_sftp.settings(port=relay.port, retryForSecs=0)
     fails(settings, "connection", "no connection within 0.2s", f"on port {relay.port}")
 
 
 @pytest.mark.parametrize("operation", ["mkdir", "write", "rename"])
-def test_a_server_that_stops_answering(imitation, gateway, operation):
-    held = imitation.hold(operation, times=None)
-    service = gateway(imitation.settings(retryForSecs=0), stall_after_secs=1)
+def test_a_server_that_stops_answering(mock_sftp, in_process, operation):
+    held = mock_sftp.hold(operation, times=None)
+    service = in_process(mock_sftp.settings(retryForSecs=0), stall_after_secs=1)
     while not held.calls:  # on a busy machine, an earlier step can take that second
         detail = failure(service.post(RECORDS))
     assert re.match("writing /inbox/.*: no answer within 1s.*raise stallAfterSecs", detail)
@@ -77,41 +77,41 @@ def test_an_account_without_sftp(running, fails):
 
 
 @pytest.mark.parametrize("prefix", ["", "%Y/%m/"])
-def test_permission_denied_until_it_is_granted(running, fails, gateway, monkeypatch, prefix):
+def test_permission_denied_until_it_is_granted(running, fails, in_process, monkeypatch, prefix):
     monkeypatch.setattr("app.delivery.sftp.uploader.BAD_FOLDER_SECS", 0)
     server = running(OpenSSH(unprivileged=True))
     server.directory.chmod(0o555)
     fails(server.settings(prefix=prefix), "permission", "permission denied", MAY_WRITE)
-    service = gateway(server.settings(prefix=prefix))
+    service = in_process(server.settings(prefix=prefix))
     failure(service.post(RECORDS))
     server.directory.chmod(0o755)
     landed_paths(service.post(RECORDS))
 
 
-def test_an_account_that_may_not_make_folders(running, fails, gateway):
+def test_an_account_that_may_not_make_folders(running, fails, in_process):
     server = running(OpenSSH(denied="mkdir"))
     fails(server.settings(), "permission", 'set prefix: ""')
-    landed_paths(gateway(server.settings(prefix="")).post(RECORDS))
+    landed_paths(in_process(server.settings(prefix="")).post(RECORDS))
 
 
-def test_an_account_that_may_not_rename(running, fails, gateway):
+def test_an_account_that_may_not_rename(running, fails, in_process):
     server = running(OpenSSH(denied="rename,posix-rename"))
     fails(server.settings(), "permission", "set rename: false")
     assert all_files(server.directory) == []
-    landed_paths(gateway(server.settings(rename=False)).post(RECORDS))
+    landed_paths(in_process(server.settings(rename=False)).post(RECORDS))
     assert landed_records(server.directory) == RECORDS
 
 
 @pytest.mark.parametrize("status", [asyncssh.FX_OP_UNSUPPORTED, asyncssh.FX_FAILURE])
 def test_a_server_that_cannot_rename_gets_the_file_once(running, fails, status):
-    server = running(imitated_servers.NoRename(status))
+    server = running(vendors.NoRename(status))
     fails(server.settings(), "server", "set rename: false")
     assert len([call for call in server.calls_to("write") if ".ndjson" in call.path]) == 1
     assert all_files(server.directory) == []
 
 
-def test_a_partner_who_collects_hidden_files(running, fails, gateway, check):
-    server = running(imitated_servers.Collector("close", hidden=True))
+def test_a_partner_who_collects_hidden_files(running, fails, in_process, check):
+    server = running(vendors.Collector("close", hidden=True))
     answer = fails(server.settings(), "server", "set tempDirectory", "set rename: false")
     assert len(answer.json()["unconfirmed"]) == 1
     assert len(list(server.collected.rglob("*.ndjson*"))) == 1, "it was not uploaded again"
@@ -120,17 +120,19 @@ def test_a_partner_who_collects_hidden_files(running, fails, gateway, check):
     staged = server.settings(tempDirectory="/staging")
     before = all_files(server.collected)
     assert check(staged).status == 0
-    (path,) = landed_paths(gateway(staged).post(RECORDS))
+    (path,) = landed_paths(in_process(staged).post(RECORDS))
     assert all_files(server.directory) == [server.directory / path]
     assert all_files(server.collected) == before
 
 
 @pytest.mark.parametrize("status", [asyncssh.FX_FAILURE, asyncssh.FX_PERMISSION_DENIED])
-def test_a_server_that_allows_one_open_file(running, gateway, check, status):
-    server = running(imitated_servers.Sterling(status))
+def test_a_server_that_allows_one_open_file(running, in_process, check, status):
+    server = running(vendors.Sterling(status))
     assert "set parallelFiles: 1" in check(server.settings()).out
     batch = [{"__destination.prefix": f"{n}-"} for n in range(8)]
-    assert "set parallelFiles: 1" in failure(gateway(server.settings(retryForSecs=0)).post(batch))
+    assert "set parallelFiles: 1" in failure(
+        in_process(server.settings(retryForSecs=0)).post(batch)
+    )
 
 
 def test_a_missing_temp_directory(openssh, fails):
@@ -149,14 +151,14 @@ def test_a_temp_directory_on_another_disk(running, fails, monkeypatch):
         return asyncssh.SFTPVFSAttrs(fsid=int(b"staging" in path))
 
     monkeypatch.setattr(asyncssh.SFTPServer, "statvfs", statvfs)
-    server = running(Imitation(extensions=[STATVFS]))
+    server = running(MockSftp(extensions=[STATVFS]))
     server.fail("rename", times=None, where=lambda call: "staging" not in call.target)
     fails(server.settings(tempDirectory="staging"), "server", "tempDirectory", "on the same disk")
 
 
 @pytest.mark.parametrize("wrong", [{"rename": False}, {"tempDirectory": "~/staging"}])
-def test_a_temp_directory_that_cannot_work_stops_the_start(imitation, check, wrong):
-    result = check(imitation.settings(**{"tempDirectory": "staging"} | wrong))
+def test_a_temp_directory_that_cannot_work_stops_the_start(mock_sftp, check, wrong):
+    result = check(mock_sftp.settings(**{"tempDirectory": "staging"} | wrong))
     assert result.status == 2
     assert "destinations[0].tempDirectory: cannot" in result.err
 
@@ -171,7 +173,7 @@ def test_a_name_that_the_servers_disk_cannot_hold_keeps_the_connection(openssh, 
     assert openssh.logs.count("Accepted publickey") == 2, "one for the batch, one for the check"
 
 
-def test_a_full_disk(imitation, fails):
-    imitation.fail("write", times=None)
-    fails(imitation.settings(retryForSecs=0), "server", "free space and quota")
-    assert all_files(imitation.directory) == []
+def test_a_full_disk(mock_sftp, fails):
+    mock_sftp.fail("write", times=None)
+    fails(mock_sftp.settings(retryForSecs=0), "server", "free space and quota")
+    assert all_files(mock_sftp.directory) == []

@@ -11,8 +11,8 @@ import pytest
 
 from app import pgp
 from tests.support.files import all_files
-from tests.support.gateway import failure, landed_paths
 from tests.support.gnupg import LONG_AGO
+from tests.support.in_process import failure, landed_paths
 from tests.support.programs import require, wait_until
 from tests.support.service import ndjson
 
@@ -31,12 +31,12 @@ def unzip(path):
 
 
 @pytest.fixture
-def land(imitation, gateway):
+def land(mock_sftp, in_process):
     """Posts a body to a destination with those settings, and gives the local files."""
 
     def post(body, name=None, **settings):
-        answer = gateway(imitation.settings(**settings)).post(body, name=name)
-        return [imitation.directory / path for path in landed_paths(answer)]
+        answer = in_process(mock_sftp.settings(**settings)).post(body, name=name)
+        return [mock_sftp.directory / path for path in landed_paths(answer)]
 
     return post
 
@@ -164,15 +164,15 @@ def subkey_revoked(gpg):
         (lambda gpg: gpg.new_key("ed25519", "elg1024"), "ElGamal"),
     ],
 )
-def test_an_unusable_public_key_stops_the_start(imitation, check, gpg, make, words):
+def test_an_unusable_public_key_stops_the_start(mock_sftp, check, gpg, make, words):
     key = make(gpg)
-    result = check(imitation.settings(encrypt={"publicKey": gpg.public(key)}), "--offline")
+    result = check(mock_sftp.settings(encrypt={"publicKey": gpg.public(key)}), "--offline")
     assert result.status == 2
     assert f"destinations[0].encrypt.publicKey: the key {key}" in result.err
     assert words in result.err
 
 
-def test_an_unusable_signing_key_stops_the_start(imitation, check, gpg, key, monkeypatch):
+def test_an_unusable_signing_key_stops_the_start(mock_sftp, check, gpg, key, monkeypatch):
     monkeypatch.setenv("PHRASE", "not-the-phrase")
     locked = gpg.secret(gpg.new_key(passphrase="phrase"), "phrase")
     for signing, words in [
@@ -183,7 +183,7 @@ def test_an_unusable_signing_key_stops_the_start(imitation, check, gpg, key, mon
         ({"signWith": locked, "passphrase": "PHRASE"}, "passphrase does not unlock it"),
     ]:
         encrypt = {"publicKey": gpg.public(key), **signing}
-        result = check(imitation.settings(encrypt=encrypt), "--offline")
+        result = check(mock_sftp.settings(encrypt=encrypt), "--offline")
         assert result.status == 2, words
         assert "encrypt.signWith" in result.err
         assert words in result.err
@@ -198,20 +198,20 @@ def test_a_signing_key_that_expires_while_in_use_is_noticed(gpg, monkeypatch):
         wait_until(lambda: pgp.check_signing_key(signer))
 
 
-def test_a_key_file_is_read_anew_and_a_bad_one_lets_nothing_out(imitation, gateway, gpg, key):
+def test_a_key_file_is_read_anew_and_a_bad_one_lets_nothing_out(mock_sftp, in_process, gpg, key):
     public = gpg.public(key)
-    service = gateway(imitation.settings(encrypt={"publicKey": public}))
+    service = in_process(mock_sftp.settings(encrypt={"publicKey": public}))
     public["file"].write_text("not a key")
     assert "encrypt.publicKey: is not an OpenPGP public key" in failure(service.post(BODY))
     gpg.public(expired(gpg))["file"].replace(public["file"])
     assert "expired on" in failure(service.post(BODY))
-    assert all_files(imitation.directory) == []
+    assert all_files(mock_sftp.directory) == []
 
     renewed = gpg.new_key(subkey=None)
     subkey = gpg.add_subkey(renewed, "cv25519")
     gpg.public(renewed)["file"].replace(public["file"])
     (path,) = landed_paths(service.post(BODY))
-    assert gpg.recipients(imitation.directory / path) == {subkey[-16:]}
+    assert gpg.recipients(mock_sftp.directory / path) == {subkey[-16:]}
 
 
 def test_messages_appended_to_one_file_are_refused_rather_than_read_in_part(gpg, tmp_path):

@@ -11,8 +11,8 @@ import pytest
 
 from tests.simulation.virtual_time import on_virtual_time
 from tests.simulation.world import World, under
-from tests.support.crowd import MIB, Crowd, memory, memory_cap, request
 from tests.support.programs import wait_until
+from tests.support.raw_http import MIB, ConcurrentClients, memory, memory_cap, request
 from tests.support.service import ndjson
 from tests.support.tables import query, read_parquet, write_file
 
@@ -99,7 +99,12 @@ def capped(running, openssh, relay_to, serve):
         relay = relay_to(openssh)
         service = serve(openssh, port=relay.port, **settings)
         service.post([{}], headers={"X-Destination-Prefix": "first/"}).raise_for_status()
-        return service, relay, running(Crowd(service.port)), memory_cap(service, buffer + WORKING)
+        return (
+            service,
+            relay,
+            running(ConcurrentClients(service.port)),
+            memory_cap(service, buffer + WORKING),
+        )
 
     return start
 
@@ -109,25 +114,25 @@ def capped(running, openssh, relay_to, serve):
 def test_batches_that_grow_stay_under_the_cap(capped, case):
     settings, make, status = CASES[case]
     requests = make()
-    service, _, crowd, cap = capped(**settings)
+    service, _, clients, cap = capped(**settings)
     with cap:
-        crowd.call(requests)
-        replies = crowd.wait(300)
+        clients.call(requests)
+        replies = clients.wait(300)
     assert Counter(reply.status for reply in replies) == {status: len(requests)}
     assert service.metric("sftpost_buffer_bytes") == 0
 
 
 def test_the_gauge_counts_the_files_that_wait_for_a_frozen_server(capped):
-    service, relay, crowd, cap = capped()
+    service, relay, clients, cap = capped()
     idle = memory(service)
     body = ndjson([{"__destination.prefix": f"{n}/"} for n in range(1000)])
 
     def have_all_arrived():
-        return service.metric("sftpost_held_requests") + len(crowd.replies) == 100
+        return service.metric("sftpost_held_requests") + len(clients.replies) == 100
 
     relay.freeze()
     with cap:
-        crowd.call([request(body)] * 100)
+        clients.call([request(body)] * 100)
         wait_until(have_all_arrived, 60)
         wait_until(lambda: service.metric("sftpost_buffer_bytes") > BUFFER * 3 // 4, 60)
         assert memory(service) - idle < service.metric("sftpost_buffer_bytes") + 64 * MIB

@@ -8,10 +8,18 @@ import pytest
 import zstandard
 
 from app.api.batches import MAX_HELD_REQUESTS
-from tests.support.crowd import MIB, Crowd, head, memory, peak_memory, probing, request
 from tests.support.files import read_bytes, temporary_sizes, visible_files
 from tests.support.openssh import OpenSSH
 from tests.support.programs import wait_until
+from tests.support.raw_http import (
+    MIB,
+    ConcurrentClients,
+    head,
+    memory,
+    peak_memory,
+    probing,
+    request,
+)
 
 BUFFER = 64 * MIB
 ALLOWANCE = 150 * MIB
@@ -53,13 +61,13 @@ class Siege:
         self.assert_lands("partner")
         self.assert_lands("other")
         self._idle = memory(self.service)
-        self.crowd = running(Crowd(self.service.port))
+        self.clients = running(ConcurrentClients(self.service.port))
 
     def gauge(self, name):
         return self.service.metric(f"sftpost_{name}", destination="partner")
 
     def statuses(self):
-        return Counter(getattr(reply, "status", reply) for reply in list(self.crowd.replies))
+        return Counter(getattr(reply, "status", reply) for reply in list(self.clients.replies))
 
     def assert_lands(self, destination):
         headers = {"X-Destination-Prefix": "single/"}
@@ -69,7 +77,7 @@ class Siege:
         """Every caller is answered, and what landed is exactly what the answers say."""
         self.relay.thaw()
         acknowledged, doubtful = Counter(), Counter()
-        for reply in self.crowd.wait():
+        for reply in self.clients.wait():
             if reply.status in (429, 503):
                 assert int(reply.headers["retry-after"]) > 0
             if reply.status == 200:
@@ -103,7 +111,7 @@ def test_callers_of_a_server_that_stays_frozen_are_told_to_retry(siege):
     body = lines(10 * BUFFER // CALLERS)
     run.relay.freeze()
     with probing(run.service) as probes:
-        run.crowd.call([request(body)] * CALLERS)
+        run.clients.call([request(body)] * CALLERS)
         wait_until(lambda: run.statuses()[429], 60, what="a 429")
         run.assert_lands("other")
         wait_until(lambda: run.statuses()[503], 60, what="a 503")
@@ -128,8 +136,8 @@ def test_memory_is_bounded_under_bodies(siege, wrap, size, callers, alike):
     run = siege(stallAfterSecs=120)
     body = lines(size, alike=alike)
     run.relay.freeze()
-    run.crowd.call([wrap(body)] * callers)
-    wait_until(lambda: run.gauge("held_requests") + len(run.crowd.replies) == callers, 60)
+    run.clients.call([wrap(body)] * callers)
+    wait_until(lambda: run.gauge("held_requests") + len(run.clients.replies) == callers, 60)
     wait_until(lambda: run.gauge("buffer_bytes") > BUFFER // 2, 60, what="a filling buffer")
     run.assert_lands("other")
 
@@ -142,12 +150,12 @@ def test_senders_that_trickle_are_sent_away_and_keep_nobody_out(siege):
     run = siege()
     drops = [b" "] * 120
     start = lines(40_000)
-    run.crowd.call([[head(10 * BUFFER // CALLERS), start, *drops]] * CALLERS, pause=1)
-    run.crowd.call([[head(100), *drops[:99]]] * 10, pause=1)
-    run.crowd.call([[head(100)]] * 10)
-    run.crowd.call([[head(100)[:-4], *drops]] * 10, pause=1)
+    run.clients.call([[head(10 * BUFFER // CALLERS), start, *drops]] * CALLERS, pause=1)
+    run.clients.call([[head(100), *drops[:99]]] * 10, pause=1)
+    run.clients.call([[head(100)]] * 10)
+    run.clients.call([[head(100)[:-4], *drops]] * 10, pause=1)
 
-    wait_until(lambda: run.gauge("held_requests") + len(run.crowd.replies) >= CALLERS + 20, 60)
+    wait_until(lambda: run.gauge("held_requests") + len(run.clients.replies) >= CALLERS + 20, 60)
     run.assert_lands("partner")
 
     run.assert_recovers(0)
@@ -159,11 +167,13 @@ def test_thousands_of_small_requests_are_held_up_to_the_limit(siege):
     run = siege(stallAfterSecs=120)
     run.relay.freeze()
     for held in (5000, MAX_HELD_REQUESTS):
-        run.crowd.call([request(lines(10 * LINE_BYTES))] * (held - int(run.gauge("held_requests"))))
+        run.clients.call(
+            [request(lines(10 * LINE_BYTES))] * (held - int(run.gauge("held_requests")))
+        )
         wait_until(lambda held=held: run.gauge("held_requests") == held, 90, what="held requests")
-    assert run.crowd.replies == []
-    run.crowd.call([request(b"{}")] * 10)
-    wait_until(lambda: len(run.crowd.replies) == 10, what="the refusals")
+    assert run.clients.replies == []
+    run.clients.call([request(b"{}")] * 10)
+    wait_until(lambda: len(run.clients.replies) == 10, what="the refusals")
     run.assert_lands("other")
 
     run.assert_recovers(10)
@@ -176,9 +186,9 @@ def test_large_bodies_leave_room_for_the_tables_that_they_become(openssh, serve,
     service.post([{"id": 1}]).raise_for_status()
     allowed = memory(service) + service.metric("sftpost_buffer_limit_bytes") + ALLOWANCE
     sparse = b"".join(b'{"a":1,"k%d":"x"}\n' % n for n in range(12))
-    crowd = running(Crowd(service.port))
-    crowd.call([request(sparse * (60_000_000 // len(sparse)))] * 4)
+    clients = running(ConcurrentClients(service.port))
+    clients.call([request(sparse * (60_000_000 // len(sparse)))] * 4)
 
     # Each is refused only once its table has grown to the limit on cells, or its wait has run out.
-    assert {413} <= {reply.status for reply in crowd.wait(300)} <= {413, 429}
+    assert {413} <= {reply.status for reply in clients.wait(300)} <= {413, 429}
     assert peak_memory(service) < allowed

@@ -27,22 +27,22 @@ def under(prefix):
     return {"headers": {"X-Destination-Prefix": prefix}}
 
 
-def test_an_upload_held_midway_shows_no_file_and_no_answer_and_then_both(imitation, serve):
-    service, records = serve(imitation, compression="none"), noise(1000, 1000)
-    holds = [imitation.hold("write", skip=2), *map(imitation.hold, ("fsync", "close", "rename"))]
+def test_an_upload_held_midway_shows_no_file_and_no_answer_and_then_both(mock_sftp, serve):
+    service, records = serve(mock_sftp, compression="none"), noise(1000, 1000)
+    holds = [mock_sftp.hold("write", skip=2), *map(mock_sftp.hold, ("fsync", "close", "rename"))]
     with ThreadPoolExecutor() as threads:
         answer = threads.submit(service.post, records)
         for hold in holds:
             hold.wait()
             assert service.metric("sftpost_held_requests") == 1
-            (temporary,) = temporary_files(imitation.directory)
+            (temporary,) = temporary_files(mock_sftp.directory)
             assert temporary.stat().st_size > 0
-            assert not visible_files(imitation.directory)
+            assert not visible_files(mock_sftp.directory)
             assert not answer.done()
             hold.release()
         (file,) = answer.result().json()["files"]
-    assert all_files(imitation.directory) == [imitation.directory / file["path"]]
-    assert landed_records(imitation.directory) == records
+    assert all_files(mock_sftp.directory) == [mock_sftp.directory / file["path"]]
+    assert landed_records(mock_sftp.directory) == records
 
 
 def test_a_link_of_500_kb_a_second_lands_eight_large_files_at_once(openssh, relay_to, serve):
@@ -62,42 +62,42 @@ def test_a_link_of_500_kb_a_second_lands_eight_large_files_at_once(openssh, rela
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_a_rename_whose_answer_is_lost_lands_the_file_once(imitation, serve, when):
-    service = serve(imitation, prefix="")
-    imitation.drop("rename", when=when)
+def test_a_rename_whose_answer_is_lost_lands_the_file_once(mock_sftp, serve, when):
+    service = serve(mock_sftp, prefix="")
+    mock_sftp.drop("rename", when=when)
     assert service.post(ONE).status_code == 200
-    assert (landed_records(imitation.directory), len(imitation.calls_to("open"))) == (ONE, 1)
+    assert (landed_records(mock_sftp.directory), len(mock_sftp.calls_to("open"))) == (ONE, 1)
     assert service.metric("sftpost_retries_total", reason="connection") == 1
 
 
-def test_a_lost_rename_is_not_acknowledged_when_the_directory_has_gone(imitation, serve):
-    service = serve(imitation, prefix="")
-    imitation.on("rename", lambda _: imitation.directory.rename(imitation.home / "unmounted"))
-    imitation.drop("rename")
+def test_a_lost_rename_is_not_acknowledged_when_the_directory_has_gone(mock_sftp, serve):
+    service = serve(mock_sftp, prefix="")
+    mock_sftp.on("rename", lambda _: mock_sftp.directory.rename(mock_sftp.home / "unmounted"))
+    mock_sftp.drop("rename")
     problem = service.post(ONE).json()
     assert (problem["status"], len(problem["unconfirmed"])) == (503, 1)
 
 
-def test_a_file_that_the_server_discards_with_its_session_is_resent(imitation, serve):
-    service = serve(imitation, prefix="")
-    imitation.on("rename", lambda call: imitation.local_path(call.path).unlink())
-    imitation.drop("rename")
+def test_a_file_that_the_server_discards_with_its_session_is_resent(mock_sftp, serve):
+    service = serve(mock_sftp, prefix="")
+    mock_sftp.on("rename", lambda call: mock_sftp.local_path(call.path).unlink())
+    mock_sftp.drop("rename")
     (file,) = service.post(ONE).json()["files"]
-    assert all_files(imitation.directory) == [imitation.directory / file["path"]]
-    assert landed_records(imitation.directory) == ONE
+    assert all_files(mock_sftp.directory) == [mock_sftp.directory / file["path"]]
+    assert landed_records(mock_sftp.directory) == ONE
     assert service.metric("sftpost_possible_duplicate_records_total") == 1
 
 
-def test_a_file_under_both_of_its_names_is_read_back(imitation, serve):
+def test_a_file_under_both_of_its_names_is_read_back(mock_sftp, serve):
     def link(call):
-        imitation.local_path(call.target).hardlink_to(imitation.local_path(call.path))
+        mock_sftp.local_path(call.target).hardlink_to(mock_sftp.local_path(call.path))
 
-    service, records = serve(imitation, prefix="", filePerBatch=True), noise(700, 1000)
-    imitation.on("rename", link)
-    imitation.drop("rename")
+    service, records = serve(mock_sftp, prefix="", filePerBatch=True), noise(700, 1000)
+    mock_sftp.on("rename", link)
+    mock_sftp.drop("rename")
     assert service.post(records, headers={"X-File-Name": "pay.ndjson"}).status_code == 200
-    assert all_files(imitation.directory) == [imitation.directory / "pay.ndjson"]
-    assert len(imitation.calls_to("read")) > 1
+    assert all_files(mock_sftp.directory) == [mock_sftp.directory / "pay.ndjson"]
+    assert len(mock_sftp.calls_to("read")) > 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
@@ -112,51 +112,51 @@ def test_a_partner_that_watches_with_inotify_sees_each_file_move_in(openssh, ser
 
 @pytest.mark.parametrize("status", [asyncssh.FX_FAILURE, asyncssh.FX_PERMISSION_DENIED])
 def test_a_server_that_announces_posix_rename_and_refuses_it_gets_the_plain_one(
-    imitation, serve, status
+    mock_sftp, serve, status
 ):
-    service = serve(imitation, prefix="", retryForSecs=0)
-    refusals = imitation.fail("rename", status, times=None, where=lambda call: call.posix)
+    service = serve(mock_sftp, prefix="", retryForSecs=0)
+    refusals = mock_sftp.fail("rename", status, times=None, where=lambda call: call.posix)
     assert [service.post(ONE).status_code for _ in range(5)] == [200] * 5
-    assert (landed_records(imitation.directory), len(refusals.calls)) == (ONE * 5, 3)
+    assert (landed_records(mock_sftp.directory), len(refusals.calls)) == (ONE * 5, 3)
 
 
-def test_a_server_that_drops_the_connection_on_posix_rename_gets_the_plain_one(imitation, serve):
-    service = serve(imitation)
-    drops = imitation.drop("rename", times=None, where=lambda call: call.posix)
+def test_a_server_that_drops_the_connection_on_posix_rename_gets_the_plain_one(mock_sftp, serve):
+    service = serve(mock_sftp)
+    drops = mock_sftp.drop("rename", times=None, where=lambda call: call.posix)
     assert [service.post(ONE).status_code for _ in range(2)] == [200] * 2
-    assert (landed_records(imitation.directory), len(drops.calls)) == (ONE * 2, 3)
+    assert (landed_records(mock_sftp.directory), len(drops.calls)) == (ONE * 2, 3)
 
 
-def test_half_a_copy_under_the_final_name_is_not_acknowledged(imitation, serve):
-    imitation.extensions = ()
-    service = serve(imitation, retryForSecs=1)
-    imitation.on("rename", lambda call: imitation.local_path(call.target).write_bytes(b"half"))
-    imitation.drop("rename")
+def test_half_a_copy_under_the_final_name_is_not_acknowledged(mock_sftp, serve):
+    mock_sftp.extensions = ()
+    service = serve(mock_sftp, retryForSecs=1)
+    mock_sftp.on("rename", lambda call: mock_sftp.local_path(call.target).write_bytes(b"half"))
+    mock_sftp.drop("rename")
     problem = service.post(ONE).json()
     assert (problem["status"], len(problem["unconfirmed"])) == (503, 1)
 
 
-def test_a_callers_name_never_gets_the_rename_that_replaces(imitation, serve):
-    service = serve(imitation, filePerBatch=True, controlFile={})
+def test_a_callers_name_never_gets_the_rename_that_replaces(mock_sftp, serve):
+    service = serve(mock_sftp, filePerBatch=True, controlFile={})
     assert service.post(ONE, headers={"X-File-Name": "pay"}).status_code == 200
-    assert [call.posix for call in imitation.calls_to("rename")] == [False, False]
+    assert [call.posix for call in mock_sftp.calls_to("rename")] == [False, False]
 
 
-def test_a_server_that_dies_midway_leaves_no_caller_hanging(imitation, serve):
-    service = serve(imitation, retryForSecs=1)
-    write = imitation.hold("write")
+def test_a_server_that_dies_midway_leaves_no_caller_hanging(mock_sftp, serve):
+    service = serve(mock_sftp, retryForSecs=1)
+    write = mock_sftp.hold("write")
     with ThreadPoolExecutor() as threads:
         answer = threads.submit(service.post, ONE)
         write.wait()
-        imitation.stop()
+        mock_sftp.stop()
         assert (answer.result().status_code, answer.result().json()["cause"]) == (503, "connection")
     assert service.metric("sftpost_destination_up") == 0
     assert service.metric("sftpost_orphaned_temp_files") == 1
     write.release()
-    imitation.start()
+    mock_sftp.start()
     assert service.post(ONE).status_code == 200
     wait_until(lambda: service.metric("sftpost_orphaned_temp_files_removed_total") == 1)
-    assert (landed_records(imitation.directory), temporary_files(imitation.directory)) == (ONE, [])
+    assert (landed_records(mock_sftp.directory), temporary_files(mock_sftp.directory)) == (ONE, [])
 
 
 def test_it_recovers_after_an_idle_disconnect(openssh, relay_to, serve):
@@ -186,8 +186,8 @@ def test_a_pinned_rsa_key_works_with_a_server_that_offers_only_sha2(running, ser
     assert landed_records(server.directory) == ONE
 
 
-def test_a_failed_close_is_never_acknowledged(imitation, serve):
-    service = serve(imitation, retryForSecs=0)
-    imitation.fail("close", when="after")
+def test_a_failed_close_is_never_acknowledged(mock_sftp, serve):
+    service = serve(mock_sftp, retryForSecs=0)
+    mock_sftp.fail("close", when="after")
     assert service.post(ONE).status_code == 503
-    assert (all_files(imitation.directory), imitation.calls_to("rename")) == ([], [])
+    assert (all_files(mock_sftp.directory), mock_sftp.calls_to("rename")) == ([], [])

@@ -2,12 +2,9 @@
 
 import pytest
 
-from tests.integration.sources.rig import Rig
-from tests.support.ftp_servers import FTP_SERVERS
+from tests.integration.sources.rig import SERVERS, Rig
 from tests.support.openssh import OpenSSH
 from tests.support.receiver import Receiver
-
-SERVERS = {"openssh": OpenSSH, **FTP_SERVERS}
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,11 @@ from types import SimpleNamespace
 
 from app.config.load import parse
 from app.runtime.lifecycle import Runtime
+from tests.support.ftp_servers import FTP_SERVERS
+from tests.support.openssh import OpenSSH
 from tests.support.service import ndjson, run_cli
 
+SERVERS = {"openssh": OpenSSH, **FTP_SERVERS}
 LONG_AGO = 1_600_000_000
 
 

@@ -18,7 +18,7 @@ from app.config.load import parse
 from app.sources.infer_schema import sample
 from tests.integration.sources.rig import numbered
 from tests.support.programs import child_process, free_port, wait_until
-from tests.support.receiver import Say
+from tests.support.receiver import Response
 from tests.support.service import SFTPOST, product_environment, run_cli
 
 
@@ -38,7 +38,7 @@ def test_pull_reports_skips_what_was_read_and_reads_it_again_on_request(rig):
 def test_pull_shows_a_bar_on_a_terminal_and_repeats_nothing_after_a_signal(rig, stop, request):
     records = numbered(10_000, pad="x" * 1000)
     rig.put("a", records)
-    rig.receiver.usual = lambda _: time.sleep(0.2) or Say()
+    rig.receiver.usual = lambda _: time.sleep(0.2) or Response()
     command = [*SFTPOST, "pull", "in", "--config", rig.config_file(readAheadBytes="1 MiB")]
     ours, theirs = pty.openpty()
     environment = product_environment({"TERM": "xterm", "COLUMNS": "120"})
@@ -55,7 +55,7 @@ def test_pull_shows_a_bar_on_a_terminal_and_repeats_nothing_after_a_signal(rig, 
                 shown += more
         os.close(ours)
         assert (process.wait(60), b"stopped" in shown, b"%" in shown) == (1, True, True)
-    rig.receiver.usual = lambda _: Say()
+    rig.receiver.usual = lambda _: Response()
     assert rig.command("pull", "in").returncode == 0
     assert rig.records == records
 
@@ -70,7 +70,7 @@ async def test_a_pull_gives_up_on_a_lost_server_and_on_a_destination_that_needs_
 ):
     monkeypatch.setattr("app.sources.source._FIRST_PAUSE_SECS", 0.01)
     rig.put("a", numbered(1))
-    rig.receiver.usual = lambda _: Say(401)
+    rig.receiver.usual = lambda _: Response(401)
     assert "the destination failed" in (await rig.pull()).error
     assert "refused" in (await rig.pull(port=free_port())).error
 

@@ -11,7 +11,7 @@ from tests.integration.sources.rig import Rig
 from tests.support.files import landed_records
 from tests.support.ftp_servers import Vsftpd
 from tests.support.programs import wait_until
-from tests.support.receiver import Receiver, Say
+from tests.support.receiver import Receiver, Response
 
 SEED = int(os.environ.get("CRASH_SEED", "1"))
 KILLS = int(os.environ.get("CRASH_KILLS", "3"))
@@ -111,10 +111,10 @@ class Logger(Partner):
 
 def test_no_line_is_lost_or_torn(server, openssh, running, relay_to, start_service, tmp_path):
     chance, lines = random.Random(SEED), []
-    faults = [Say(503), Say(None)]
+    faults = [Response(503), Response(None)]
 
     def answer(post):
-        say = chance.choice(faults + [Say()] * 20)
+        say = chance.choice(faults + [Response()] * 20)
         if say.status == 200:
             lines.extend(record["_raw"] for record in post.records)
         return say

@@ -9,7 +9,7 @@ from app.config.load import parse
 from app.errors import ConfigError
 from app.sources import source as source_module
 from tests.integration.sources.rig import numbered, polls, until
-from tests.support.receiver import Say
+from tests.support.receiver import Response
 from tests.support.service import ndjson
 
 BLOCKS = numbered(3000, pad="x" * 1000)
@@ -27,9 +27,9 @@ def failing(rig, status, marker=b"poison"):
 
     def answer(post):
         if marker and marker in post.body:
-            return Say(status)
+            return Response(status)
         taken.extend(post.records)
-        return Say()
+        return Response()
 
     rig.receiver.usual = answer
     return taken
@@ -71,7 +71,7 @@ async def test_a_service_names_the_file_and_delivers_it_once_the_receiver_is_men
 async def test_an_outage_fails_no_file_and_lets_at_most_one_overtake(rig):
     for n in range(4):
         rig.put(str(n), numbered(1, n))
-    rig.receiver.script = [Say(503)] * 8
+    rig.receiver.script = [Response(503)] * 8
     taken = failing(rig, 503, marker=None)
     run = await rig.pull()
     first, *rest = [record["n"] for record in taken]
@@ -123,16 +123,16 @@ async def test_a_file_with_no_good_record_still_has_none_at_a_retry(rig):
 
 
 async def test_records_that_may_have_landed_are_not_sent_again_where_a_person_decides(
-    rig, imitation
+    rig, mock_sftp
 ):
     rig.put("a", numbered(1))
-    rig.destination = imitation.settings(id="out", ifUnconfirmed="fail")
-    imitation.on("rename", lambda call: imitation.local_path(call.target).unlink(), when="after")
-    imitation.drop("rename", when="after")
+    rig.destination = mock_sftp.settings(id="out", ifUnconfirmed="fail")
+    mock_sftp.on("rename", lambda call: mock_sftp.local_path(call.target).unlink(), when="after")
+    mock_sftp.drop("rename", when="after")
     run = await rig.pull(afterRead="delete")
     assert ("did not confirm" in run.errors["a"], rig.left) == (True, ["a"])
     await rig.pull(afterRead="delete")
-    assert len({call.target for call in imitation.calls_to("rename")}) == 1
+    assert len({call.target for call in mock_sftp.calls_to("rename")}) == 1
     with pytest.raises(ConfigError, match="ifUnconfirmed: fail"):
         parse(rig.config(mode="tail"))
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.integration.sources.conftest import SERVERS
-from tests.integration.sources.rig import Rig, numbered
+from tests.integration.sources.rig import SERVERS, Rig, numbered
 from tests.support.ftp_servers import Vsftpd
 from tests.support.receiver import Receiver
 

@@ -12,7 +12,7 @@ from app.errors import ConfigError
 from tests.integration.sources.rig import polls, until
 from tests.support.files import read_bytes, visible_files
 from tests.support.programs import wait_until
-from tests.support.receiver import Say
+from tests.support.receiver import Response
 from tests.support.tables import read_parquet
 
 KEY = "k3y-0f-the-partner"
@@ -175,7 +175,7 @@ async def test_a_row_that_the_destination_would_refuse_is_found_before_any_is_se
 async def test_a_load_that_the_receiver_refuses_fails(rig):
     rig.put("a.csv", GOOD)
     control(rig, "a", "a.csv")
-    rig.receiver.script = [Say(422)]
+    rig.receiver.script = [Response(422)]
     run = await rig.pull(**loading(rig, deleteAfterDays=0))
     assert (run.loads[0].state, rig.left) == ("failed", ["a.csv", "ctlfile/a.ctl"])
 
@@ -192,8 +192,8 @@ def test_a_crash_is_finished_after_a_restart_and_the_load_is_not_repeated(rig, s
     count, go_on = 100_000, threading.Event()
     rig.put("a.csv", "id,city\n" + "".join(f"{n},Salzburg\n" for n in range(count)))
     control(rig, "a", "a.csv")
-    rig.receiver.script = [Say()] * 2
-    rig.receiver.usual = lambda _: go_on.wait(60) and Say()
+    rig.receiver.script = [Response()] * 2
+    rig.receiver.usual = lambda _: go_on.wait(60) and Response()
     config = rig.config(**loading(rig))
     service = start_service(config)
 

@@ -9,8 +9,8 @@ import sys
 import pytest
 import yaml
 
-from tests.deploy.manual import page
 from tests.support.ftp_servers import Vsftpd
+from tests.support.manual import page
 from tests.support.openssh import OpenSSH
 
 BLOCKS = re.findall(r"^```yaml\n(.*?)^```", page("migrating.md"), re.DOTALL | re.MULTILINE)

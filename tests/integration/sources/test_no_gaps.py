@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.integration.sources.rig import LONG_AGO, numbered
-from tests.support.receiver import Say
+from tests.support.receiver import Response
 from tests.support.service import ndjson
 
 RECORDS = [{"n": str(n), "pad": "x" * 1000} for n in range(3000)]
@@ -23,9 +23,9 @@ def answering(rig, statuses):
     def answer(post):
         records = post.records
         if due := [n for n in statuses if any(record["n"] == n for record in records)]:
-            return Say(statuses.pop(due[0]))
+            return Response(statuses.pop(due[0]))
         taken.extend(records)
-        return Say()
+        return Response()
 
     rig.receiver.usual = answer
     return taken

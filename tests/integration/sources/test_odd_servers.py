@@ -6,8 +6,8 @@ import pytest
 from app.sources.runs import ActiveRun
 from app.sources.temporary_names import is_temporary
 from tests.integration.sources.rig import Rig, numbered, polls
-from tests.support import imitation_session
 from tests.support.ftp_servers import Pyftpdlib
+from tests.support.mock_sftp import session
 from tests.support.receiver import Receiver
 
 LARGE = numbered(6000, pad="x" * 1000)
@@ -20,7 +20,7 @@ def rig_on(running, tmp_path):
 
 
 def spoil_one_read(monkeypatch, change, where):
-    read, done = imitation_session._Files.read, []
+    read, done = session._Files.read, []
 
     async def spoiled(self, file, offset, size):
         data = await read(self, file, offset, size)
@@ -29,7 +29,7 @@ def spoil_one_read(monkeypatch, change, where):
         done.append(offset)
         return change(data)
 
-    monkeypatch.setattr(imitation_session._Files, "read", spoiled)
+    monkeypatch.setattr(session._Files, "read", spoiled)
 
 
 @pytest.mark.parametrize("records", [LARGE[:1000], LARGE], ids=["fetched whole", "streamed"])
@@ -39,9 +39,9 @@ def spoil_one_read(monkeypatch, change, where):
     ids=["too long", "empty"],
 )
 async def test_a_wrong_answer_to_a_read_leaves_the_file_for_the_next_run(
-    imitation, rig_on, monkeypatch, records, change, cause
+    mock_sftp, rig_on, monkeypatch, records, change, cause
 ):
-    rig = rig_on(imitation)
+    rig = rig_on(mock_sftp)
     rig.put("a", records)
     spoil_one_read(monkeypatch, change, lambda offset: 500_000 < offset < 600_000)
     run = await rig.pull(afterRead="delete")
@@ -51,8 +51,8 @@ async def test_a_wrong_answer_to_a_read_leaves_the_file_for_the_next_run(
     assert (rig.left, rig.records == records) == ([], True)
 
 
-async def test_an_empty_answer_is_not_taken_for_a_replaced_file(imitation, rig_on, monkeypatch):
-    rig = rig_on(imitation)
+async def test_an_empty_answer_is_not_taken_for_a_replaced_file(mock_sftp, rig_on, monkeypatch):
+    rig = rig_on(mock_sftp)
     rig.put("a", numbered(2))
     spoil_one_read(monkeypatch, lambda _: b"", lambda _: rig.records)
     for _ in range(2):
@@ -62,13 +62,13 @@ async def test_an_empty_answer_is_not_taken_for_a_replaced_file(imitation, rig_o
 
 @pytest.mark.parametrize("mode", [0o644, None])
 async def test_files_and_folders_are_told_apart_when_modes_have_no_type(
-    imitation, rig_on, monkeypatch, mode
+    mock_sftp, rig_on, monkeypatch, mode
 ):
     def without_type(status):
         return asyncssh.SFTPAttrs(size=status.st_size, permissions=mode, atime=1, mtime=1)
 
     monkeypatch.setattr(asyncssh.SFTPAttrs, "from_local", without_type)
-    rig = rig_on(imitation)
+    rig = rig_on(mock_sftp)
     rig.put("in/a", numbered(1))
     rig.put("in/sub/sub", numbered(1, 1))
     rig.put("kept/c", numbered(1, 2))
@@ -83,11 +83,11 @@ async def test_a_truncated_listing_fails_the_run_and_forgets_no_file(running, ri
     rig = rig_on(running(Pyftpdlib(without=without, listing_reply=TRUNCATED, most_listed=3)))
     rig.put("z", numbered(1))
     await rig.pull()
-    crowd = [rig.put(name, numbered(1, n)) for n, name in enumerate("abcd", 1)]
+    clients = [rig.put(name, numbered(1, n)) for n, name in enumerate("abcd", 1)]
     run = await rig.pull()
     assert (run.state, rig.records) == ("failed", numbered(4))
     assert "cut the listing off after 3 names" in run.errors[rig.folder.name]
-    for path in crowd[:2]:
+    for path in clients[:2]:
         path.unlink()
     assert ((await rig.pull()).state, rig.records) == ("succeeded", numbered(5))
 

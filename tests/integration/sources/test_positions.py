@@ -15,7 +15,7 @@ from app.errors import SftpostError
 from app.sources import history
 from tests.integration.sources.rig import LONG_AGO, Rig, numbered, polls, until
 from tests.support.files import landed_records
-from tests.support.receiver import Receiver, Say
+from tests.support.receiver import Receiver, Response
 from tests.support.service import ndjson
 
 FAR_AHEAD = 4_000_000_000
@@ -24,22 +24,22 @@ STREAMED = numbered(10_000, pad="x" * 1000)
 
 
 @pytest.fixture
-def watched(imitation, running, tmp_path):
+def watched(mock_sftp, running, tmp_path):
     """A rig whose server a test can interfere with."""
-    return Rig(imitation, running(Receiver()), tmp_path)
+    return Rig(mock_sftp, running(Receiver()), tmp_path)
 
 
 def acknowledged(rig):
     """Makes the receiver note what it says yes to, after its script."""
     kept = []
-    rig.receiver.usual = lambda post: kept.extend(post.records) or Say()
+    rig.receiver.usual = lambda post: kept.extend(post.records) or Response()
     return kept
 
 
 async def test_a_destination_that_is_down_holds_the_source_back_and_nothing_is_deleted(rig):
     rig.put("a", BLOCKS)
     rig.put("b", numbered(1, 3000))
-    rig.receiver.usual = lambda _: Say(503)
+    rig.receiver.usual = lambda _: Response(503)
     async with rig.serving(afterRead="delete") as source:
         await until(lambda: source.last_error)
         assert (source.last_error.cause, rig.left) == ("destination", ["a", "b"])
@@ -52,7 +52,7 @@ async def test_a_destination_that_is_down_holds_the_source_back_and_nothing_is_d
 @pytest.mark.parametrize(("name", "pack"), [("a", bytes), ("a.gz", gzip.compress)])
 async def test_reading_goes_back_to_the_last_acknowledged_block(rig, name, pack):
     rig.put(name, pack(ndjson(BLOCKS)))
-    rig.receiver.script = [Say(), Say(503)]
+    rig.receiver.script = [Response(), Response(503)]
     kept = acknowledged(rig)
     run = await rig.pull()
     assert (run.state, run.records) == ("succeeded", len(BLOCKS))
@@ -62,7 +62,7 @@ async def test_reading_goes_back_to_the_last_acknowledged_block(rig, name, pack)
 async def test_a_refused_file_stays_until_it_changes_and_blocks_no_other(rig):
     rig.put("a", numbered(1, 7))
     rig.put("b", numbered(1))
-    rig.receiver.script = [Say(422)]
+    rig.receiver.script = [Response(422)]
     kept = acknowledged(rig)
     run = await rig.pull(afterRead="delete")
     assert (run.state, rig.left, kept) == ("failed", ["a"], numbered(1))
@@ -78,7 +78,7 @@ async def test_a_tailed_file_goes_on_before_the_records_that_were_refused(rig):
     rig.put("log", numbered(1))
     await rig.pull(mode="tail")
     rig.append("log", numbered(1, 1))
-    rig.receiver.script = [Say(400)]
+    rig.receiver.script = [Response(400)]
     assert (await rig.pull(mode="tail")).state == "failed"
     kept = acknowledged(rig)
     rig.append("log", numbered(1, 2))
@@ -106,7 +106,7 @@ async def test_reading_runs_ahead_of_a_long_interval_and_a_clean_stop_repeats_no
 
 async def test_a_stop_in_the_middle_of_a_file_repeats_nothing(rig):
     rig.put("a", STREAMED)
-    rig.receiver.usual = lambda _: time.sleep(0.05) or Say()
+    rig.receiver.usual = lambda _: time.sleep(0.05) or Response()
     async with rig.serving(readAheadBytes="1 MiB"):
         await until(lambda: rig.receiver.posts)
     assert len(rig.records) < len(STREAMED)
@@ -118,10 +118,10 @@ async def test_a_stop_in_the_middle_of_a_file_repeats_nothing(rig):
 async def test_a_file_replaced_by_its_like_before_the_receipt_is_read_again(rig, after):
     after = after if after == "delete" else {"moveTo": f"{rig.remote}/done"}
     rig.put("a", numbered(1))
-    rig.receiver.usual = lambda _: rig.put("a", numbered(1, 1)) and Say()
+    rig.receiver.usual = lambda _: rig.put("a", numbered(1, 1)) and Response()
     await rig.pull(afterRead=after)
     assert rig.left == ["a"]
-    rig.receiver.usual = lambda _: Say()
+    rig.receiver.usual = lambda _: Response()
     await rig.pull(afterRead=after)
     assert (rig.records, "a" in rig.left) == (numbered(2), False)
 

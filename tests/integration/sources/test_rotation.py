@@ -8,9 +8,8 @@ import shutil
 
 import pytest
 
-from tests.integration.sources.conftest import SERVERS
-from tests.integration.sources.rig import LONG_AGO, Rig, polls, until
-from tests.support.receiver import Receiver, Say
+from tests.integration.sources.rig import LONG_AGO, SERVERS, Rig, polls, until
+from tests.support.receiver import Receiver, Response
 
 GLOBS = pytest.mark.parametrize("glob", ["app.log", "app.log*"])
 
@@ -162,8 +161,8 @@ async def test_a_copy_that_lacks_the_last_lines_read_is_not_taken_for_a_missed_f
 
 
 @pytest.mark.parametrize("size", [0, 3])
-async def test_a_log_that_is_rotated_again_just_as_it_is_opened(imitation, running, tmp_path, size):
-    log = Log(Rig(imitation, running(Receiver()), tmp_path), tick=1)
+async def test_a_log_that_is_rotated_again_just_as_it_is_opened(mock_sftp, running, tmp_path, size):
+    log = Log(Rig(mock_sftp, running(Receiver()), tmp_path), tick=1)
     log.write()
     await log.pull()
     log.write()
@@ -175,7 +174,7 @@ async def test_a_log_that_is_rotated_again_just_as_it_is_opened(imitation, runni
         log.write(size)
 
     # The first two opens compare the log with its mark, and the third reads it.
-    hook = imitation.on("open", rotate_once_more, path="*/app.log", skip=2)
+    hook = mock_sftp.on("open", rotate_once_more, path="*/app.log", skip=2)
     await log.pull(parallelFiles=1)
     log.write()
     log.rotate()
@@ -186,13 +185,13 @@ async def test_a_log_that_is_rotated_again_just_as_it_is_opened(imitation, runni
 async def test_a_log_that_is_rotated_while_the_destination_is_down_arrives_whole(rig):
     log = Log(rig, tick=1)
     log.write(2)
-    rig.receiver.usual = lambda _: Say(503)
+    rig.receiver.usual = lambda _: Response(503)
     async with rig.serving(**log.settings) as source:
         await until(lambda: source.last_error)
     log.rotate()
     log.write()
     rig.receiver.posts.clear()
-    rig.receiver.usual = lambda _: Say()
+    rig.receiver.usual = lambda _: Response()
     await log.pull()
     assert log.arrived == log.written
 

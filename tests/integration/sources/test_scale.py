@@ -31,16 +31,16 @@ def test_a_file_larger_than_the_memory_limit_is_read_within_it(rig, openssh):
 
 
 async def test_a_poll_asks_nothing_about_each_file_and_forgets_those_that_vanished(
-    imitation, running, tmp_path
+    mock_sftp, running, tmp_path
 ):
-    rig = Rig(imitation, running(Receiver()), tmp_path)
+    rig = Rig(mock_sftp, running(Receiver()), tmp_path)
     paths = [rig.put(f"{n % 2}/{n}", "") for n in range(200)]
     assert (await rig.pull()).files_read == 200
-    imitation.calls.clear()
+    mock_sftp.calls.clear()
     for path in paths[50:]:
         path.unlink()
     await rig.pull()
-    assert {call.path for call in imitation.calls} == {
+    assert {call.path for call in mock_sftp.calls} == {
         rig.remote,
         f"{rig.remote}/0",
         f"{rig.remote}/1",

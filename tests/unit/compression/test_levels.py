@@ -6,7 +6,7 @@ import pytest
 import zstandard
 
 from app.compression.levels import compressor_factory
-from tests.benchmarks.shapes import SHAPES
+from tests.support.sample_records import SHAPES
 
 
 def packed(new_compressor, data):

@@ -7,7 +7,6 @@ import gzip
 import io
 import json
 import random
-import subprocess
 import zipfile
 
 import pyarrow as pa
@@ -20,7 +19,6 @@ from hypothesis import strategies as st
 from app.errors import MalformedError, TooLargeError, UnsupportedError
 from app.records.raw import BytesRecord
 from app.records.rejects import Rejects
-from tests.support.programs import require
 from tests.support.source_files import originals_in, parts_of, read, reading_for, written
 
 COMPRESSIONS = ["none", "gzip", "snappy", "lz4", "zstd", "zip"]
@@ -150,16 +148,6 @@ def test_a_changed_byte_never_gives_other_records(compression):
         except (MalformedError, UnsupportedError):
             continue
         assert records == FLAT, at
-
-
-@pytest.mark.parametrize(("program", "ending"), [("gzip", "GZ"), ("zstd", "zst"), ("lz4", "lz4")])
-def test_joined_members_from_the_usual_programs(program, ending):
-    def packed(data):
-        command = [require(program, program), "-c"]
-        return subprocess.run(command, input=data, capture_output=True, check=True).stdout
-
-    data = packed(b"a,b\n1,") + packed(b"2\n3,4\n")
-    assert read("csv", data, 7, f"x.{ending}") == [{"a": "1", "b": "2"}, {"a": "3", "b": "4"}]
 
 
 def zipped(files):

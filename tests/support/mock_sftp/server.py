@@ -8,8 +8,8 @@ import asyncssh
 
 from tests.support.account import Account
 from tests.support.background import BackgroundLoop
-from tests.support.hooks import Hooks
-from tests.support.imitation_session import Session
+from tests.support.mock_sftp.hooks import Hooks
+from tests.support.mock_sftp.session import Session
 from tests.support.programs import LOOPBACK, free_port
 
 FSYNC = "fsync@openssh.com"
@@ -18,8 +18,8 @@ POSIX_RENAME = "posix-rename@openssh.com"
 STATVFS = "statvfs@openssh.com"
 
 
-class Imitation(Account, Hooks):
-    """`with Imitation() as server:`. It serves `home` as `/`; see `Hooks` for interfering.
+class MockSftp(Account, Hooks):
+    """`with MockSftp() as server:`. It serves `home` as `/`; see `Hooks` for interfering.
 
     sign_in            `key`, `password` or `keyboard-interactive` (which asks `prompt`)
     extensions         those that it announces; it refuses the others

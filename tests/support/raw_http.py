@@ -61,7 +61,7 @@ async def send(writer, parts, pause=0):
             await asyncio.sleep(pause)
 
 
-class Crowd:
+class ConcurrentClients:
     """Callers connect first and then all send at once. As pools do, they keep their connections.
 
     `replies` grows as they are answered; a caller that gets no answer adds its error.

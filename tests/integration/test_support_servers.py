@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.account import KEY_TYPES
 from tests.support.files import all_files
-from tests.support.imitation import FSYNC, LIMITS, Imitation
+from tests.support.mock_sftp.server import FSYNC, LIMITS, MockSftp
 from tests.support.openssh import VARIANTS, OpenSSH
 from tests.support.other_servers import Dropbear, ProFTPD, Rclone
 
@@ -25,10 +25,10 @@ LEGACY = {
 SERVERS = {
     **{f"openssh-{name}": partial(OpenSSH.variant, name) for name in VARIANTS},
     "openssh-ecdsa": partial(OpenSSH, host_keys=KEY_TYPES[::-1], client_key="ecdsa"),
-    "imitation-keyboard": partial(Imitation, sign_in="keyboard-interactive"),
+    "mocksftp-keyboard": partial(MockSftp, sign_in="keyboard-interactive"),
     **{
         f"{server.__name__.lower()}-{sign_in}": partial(server, sign_in=sign_in)
-        for server in (Imitation, ProFTPD, Dropbear, Rclone)
+        for server in (MockSftp, ProFTPD, Dropbear, Rclone)
         for sign_in in ("key", "password")
     },
 }
@@ -75,7 +75,7 @@ async def test_a_restart_drops_sessions_and_the_same_settings_work_again(running
     assert (server.directory / "second").read_bytes() == b"data"
 
 
-@pytest.mark.parametrize("server_type", [OpenSSH, Imitation, ProFTPD, Dropbear, Rclone])
+@pytest.mark.parametrize("server_type", [OpenSSH, MockSftp, ProFTPD, Dropbear, Rclone])
 async def test_a_wrong_password_is_refused(running, server_type):
     with pytest.raises(asyncssh.PermissionDenied):
         async with connect(running(server_type(sign_in="password")), password="wrong"):
@@ -112,18 +112,18 @@ async def test_an_upload_only_account_cannot_look(running):
                 await look(server.remote_directory)
 
 
-async def test_a_held_rename_acts_on_release_even_if_the_client_has_left(imitation):
-    hold = imitation.hold("rename")
-    acted = imitation.on("rename", lambda _: None, when="after")
-    async with connect(imitation) as sftp:
-        landing = asyncio.create_task(land(sftp, imitation))
+async def test_a_held_rename_acts_on_release_even_if_the_client_has_left(mock_sftp):
+    hold = mock_sftp.hold("rename")
+    acted = mock_sftp.on("rename", lambda _: None, when="after")
+    async with connect(mock_sftp) as sftp:
+        landing = asyncio.create_task(land(sftp, mock_sftp))
         await asyncio.to_thread(hold.wait)
-        assert names(imitation) == [".file.tmp"]
+        assert names(mock_sftp) == [".file.tmp"]
         landing.cancel()
     hold.release()
     assert acted.wait().target == "/inbox/file"
-    assert names(imitation) == ["file"]
-    assert [call.operation for call in imitation.calls] == ["open", "write", "close", "rename"]
+    assert names(mock_sftp) == ["file"]
+    assert [call.operation for call in mock_sftp.calls] == ["open", "write", "close", "rename"]
 
 
 @pytest.mark.parametrize(
@@ -136,28 +136,28 @@ async def test_a_held_rename_acts_on_release_even_if_the_client_has_left(imitati
         ("rename", "after", ["file"]),
     ],
 )
-async def test_a_dropped_call_gets_no_answer_and_is_the_last(imitation, operation, when, left):
-    imitation.drop(operation, when=when)
-    async with connect(imitation) as sftp:
+async def test_a_dropped_call_gets_no_answer_and_is_the_last(mock_sftp, operation, when, left):
+    mock_sftp.drop(operation, when=when)
+    async with connect(mock_sftp) as sftp:
         with pytest.raises(LOST):
-            await land(sftp, imitation, bytes(1_000_000))
-    assert names(imitation) == left
-    assert imitation.calls_to(operation) == imitation.calls[-1:]
+            await land(sftp, mock_sftp, bytes(1_000_000))
+    assert names(mock_sftp) == left
+    assert mock_sftp.calls_to(operation) == mock_sftp.calls[-1:]
 
 
-async def test_a_failure_is_limited_by_path_and_count(imitation):
-    imitation.fail("close", asyncssh.FX_PERMISSION_DENIED, path="*bad*", times=2)
-    async with connect(imitation) as sftp:
-        await land(sftp, imitation, name="good")
+async def test_a_failure_is_limited_by_path_and_count(mock_sftp):
+    mock_sftp.fail("close", asyncssh.FX_PERMISSION_DENIED, path="*bad*", times=2)
+    async with connect(mock_sftp) as sftp:
+        await land(sftp, mock_sftp, name="good")
         for _ in range(2):
             with pytest.raises(asyncssh.SFTPPermissionDenied):
-                await land(sftp, imitation, name="bad")
-        await land(sftp, imitation, name="bad")
+                await land(sftp, mock_sftp, name="bad")
+        await land(sftp, mock_sftp, name="bad")
         assert sorted(await sftp.listdir("/inbox")) == ["bad", "good"]
 
 
-async def test_the_imitation_announces_what_it_is_told_to(running):
-    server = running(Imitation(extensions=[FSYNC, LIMITS], max_write=50_000))
+async def test_the_mock_server_announces_what_it_is_told_to(running):
+    server = running(MockSftp(extensions=[FSYNC, LIMITS], max_write=50_000))
     async with connect(server) as sftp:
         await land(sftp, server, bytes(100_000))
         assert [call.size for call in server.calls_to("write")] == [50_000, 50_000]
@@ -171,33 +171,33 @@ async def test_the_imitation_announces_what_it_is_told_to(running):
             assert await file.read() == b"new"
 
 
-async def test_a_relay_freezes_cuts_and_refuses(imitation, relay_to):
-    relay = relay_to(imitation)
-    async with connect(imitation, relay.port) as sftp:
+async def test_a_relay_freezes_cuts_and_refuses(mock_sftp, relay_to):
+    relay = relay_to(mock_sftp)
+    async with connect(mock_sftp, relay.port) as sftp:
         relay.freeze()
-        landing = asyncio.create_task(land(sftp, imitation))
+        landing = asyncio.create_task(land(sftp, mock_sftp))
         await asyncio.sleep(0.2)
-        assert imitation.calls == []
+        assert mock_sftp.calls == []
         relay.thaw()
         await landing
         relay.cut()
         with pytest.raises(LOST):
-            await land(sftp, imitation, name="lost")
+            await land(sftp, mock_sftp, name="lost")
     relay.refuse()
     with pytest.raises(ConnectionRefusedError):
         await asyncio.open_connection("127.0.0.1", relay.port)
     relay.accept()
-    async with connect(imitation, relay.port) as sftp:
+    async with connect(mock_sftp, relay.port) as sftp:
         assert await sftp.listdir("/inbox") == ["file"]
     assert relay.connections == 2
 
 
 @pytest.mark.parametrize(("fault", "amount"), [("slow", 500_000), ("delay", 0.1)])
-async def test_a_slow_or_distant_link_takes_its_time(imitation, relay_to, fault, amount):
-    relay = relay_to(imitation)
-    async with connect(imitation, relay.port) as sftp:
+async def test_a_slow_or_distant_link_takes_its_time(mock_sftp, relay_to, fault, amount):
+    relay = relay_to(mock_sftp)
+    async with connect(mock_sftp, relay.port) as sftp:
         getattr(relay, fault)(amount)
         started = time.monotonic()
-        await land(sftp, imitation, bytes(200_000))
+        await land(sftp, mock_sftp, bytes(200_000))
         assert time.monotonic() - started > 0.35
-    assert (imitation.directory / "file").read_bytes() == bytes(200_000)
+    assert (mock_sftp.directory / "file").read_bytes() == bytes(200_000)

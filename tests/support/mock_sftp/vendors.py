@@ -5,12 +5,12 @@ from collections import Counter
 
 import asyncssh
 
-from tests.support.imitation import FSYNC, Imitation
+from tests.support.mock_sftp.server import FSYNC, MockSftp
 
 _UNABLE, _DENIED = asyncssh.FX_OP_UNSUPPORTED, asyncssh.FX_PERMISSION_DENIED
 
 
-class Picky(Imitation):
+class StrictServer(MockSftp):
     """Keeps in `offences` the calls that break its rules, so that a retry cannot hide one."""
 
     def __init__(self, **options):
@@ -22,7 +22,7 @@ class Picky(Imitation):
         self.fail(operation, status, times=None, where=where)
 
 
-class AwsTransfer(Picky):
+class AwsTransfer(StrictServer):
     def __init__(self):
         super().__init__(extensions=(), rename_overwrites=True, host_keys=["rsa"])
         writers = {}
@@ -34,7 +34,7 @@ class AwsTransfer(Picky):
         )
 
 
-class AzureBlob(Picky):
+class AzureBlob(StrictServer):
     def __init__(self):
         super().__init__(
             extensions=(), max_write=32 * 1024, host_keys=["ecdsa", "rsa"], sign_in="password"
@@ -48,7 +48,7 @@ class AzureBlob(Picky):
         )
 
 
-class OldWindows(Picky):
+class OldWindows(StrictServer):
     def __init__(self):
         super().__init__(extensions=[FSYNC], max_write=100_000, max_read=10_000)
         self.forbid("write", where=lambda call: call.size > self.max_write)
@@ -61,7 +61,7 @@ class OldWindows(Picky):
         return self
 
 
-class DropBox(Imitation):
+class DropBox(MockSftp):
     """Takes uploads and shows nothing, and changes its keys in the middle of them."""
 
     def __init__(self, **options):
@@ -70,7 +70,7 @@ class DropBox(Imitation):
             self.fail(operation, _DENIED, times=None)
 
 
-class Sterling(Picky):
+class Sterling(StrictServer):
     def __init__(self, status=asyncssh.FX_FAILURE):
         super().__init__(extensions=(), sign_in="keyboard-interactive")
         in_use = set()
@@ -80,7 +80,7 @@ class Sterling(Picky):
         self.on("close", lambda call: in_use.discard(call.path), times=None)
 
 
-class Collector(Imitation):
+class Collector(MockSftp):
     """Moves each file to `collected` on its `close` or `rename`, before it answers.
 
     With `hidden`, it takes dot files too. It leaves folders outside `directory` alone.
@@ -104,13 +104,13 @@ class Collector(Imitation):
             path.rename(target)
 
 
-class NoRename(Picky):
+class NoRename(StrictServer):
     def __init__(self, status=_UNABLE):
         super().__init__(extensions=())
         self.forbid("rename", status)
 
 
-class Jail(Picky):
+class Jail(StrictServer):
     """What lies above `directory` can be neither made nor examined."""
 
     def __init__(self):

@@ -14,7 +14,7 @@ from tests.simulation.world import API_KEY, PASSWORD, SECRETS
 _LONGEST_WAIT = 900
 
 
-class Referee:
+class GuaranteeChecker:
     def __init__(self, world, schedule):
         self.world, self.server, self.settings = world, world.server, world.settings
         self.schedule = schedule

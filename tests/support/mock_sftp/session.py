@@ -7,22 +7,22 @@ import asyncssh
 from asyncssh.sftp import SFTPLimits, SFTPServerHandler
 from asyncssh.stream import SSHServerStreamSession
 
-from tests.support.hooks import Call, DropConnectionError
+from tests.support.mock_sftp.hooks import Call, DropConnectionError
 
 
 class Session(SSHServerStreamSession):
     def __init__(self, server, connection_number):
         super().__init__(None)
-        self._imitation = server
+        self._mock = server
         self._connection_number = connection_number
 
     def subsystem_requested(self, subsystem):
         return subsystem == "sftp"
 
     def session_started(self):
-        files = _Files(self._chan, self._imitation, self._connection_number)
+        files = _Files(self._chan, self._mock, self._connection_number)
         streams = asyncssh.SSHReader(self, self._chan), asyncssh.SSHWriter(self, self._chan)
-        self._conn.create_task(_Protocol(self._imitation, files, *streams).run())
+        self._conn.create_task(_Protocol(self._mock, files, *streams).run())
 
 
 class _Protocol(SFTPServerHandler):
@@ -62,18 +62,18 @@ class _Protocol(SFTPServerHandler):
 class _Files(asyncssh.SFTPServer):
     def __init__(self, channel, server, connection_number):
         super().__init__(channel, chroot=os.fsencode(server.home))
-        self._imitation = server
+        self._mock = server
         self._connection_number = connection_number
         self._paths = {}  # of the open files
 
     @asynccontextmanager
     async def _call(self, operation, path, **details):
         call = Call(operation, os.fsdecode(path), connection=self._connection_number, **details)
-        self._imitation.calls.append(call)
+        self._mock.calls.append(call)
         try:
-            await self._imitation.run_hooks(call, "before")
+            await self._mock.run_hooks(call, "before")
             yield
-            await self._imitation.run_hooks(call, "after")
+            await self._mock.run_hooks(call, "after")
         except DropConnectionError:
             self.connection.abort()
             await self.connection.wait_closed()
@@ -91,13 +91,13 @@ class _Files(asyncssh.SFTPServer):
 
     async def write(self, file, offset, data):
         async with self._call("write", self._paths[file], offset=offset, size=len(data)):
-            if len(data) > self._imitation.max_write:
+            if len(data) > self._mock.max_write:
                 raise asyncssh.SFTPFailure("Write too long")
             return super().write(file, offset, data)
 
     async def read(self, file, offset, size):
         async with self._call("read", self._paths[file], offset=offset, size=size):
-            return super().read(file, offset, min(size, self._imitation.max_read))
+            return super().read(file, offset, min(size, self._mock.max_read))
 
     async def fsync(self, file):
         async with self._call("fsync", self._paths[file]):
@@ -109,7 +109,7 @@ class _Files(asyncssh.SFTPServer):
                 file.close()
 
     async def rename(self, oldpath, newpath):
-        rename = super().posix_rename if self._imitation.rename_overwrites else super().rename
+        rename = super().posix_rename if self._mock.rename_overwrites else super().rename
         async with self._call("rename", oldpath, target=os.fsdecode(newpath)):
             os.lstat(self.map_path(oldpath))  # as on OpenSSH, a missing source is reported first
             rename(oldpath, newpath)

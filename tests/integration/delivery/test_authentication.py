@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from tests.support.account import KEY_TYPES, Key
-from tests.support.gateway import failure, landed_paths
-from tests.support.imitation import Imitation
+from tests.support.in_process import failure, landed_paths
+from tests.support.mock_sftp.server import MockSftp
 from tests.support.openssh import OpenSSH
 from tests.support.programs import LOOPBACK, free_port, require
 
@@ -71,20 +71,20 @@ def test_an_unusable_host_key_stops_the_start(sshd, check, spoil, words):
 
 @pytest.mark.parametrize("form", ["public", "fingerprint"])
 @pytest.mark.parametrize("next_type", ["ed25519", "ecdsa"])
-def test_a_list_carries_over_a_key_rotation(imitation, gateway, tmp_path, form, next_type):
-    keys = [imitation.host_key, Key(tmp_path / "next", next_type)]
-    service = gateway(imitation.settings(hostKey=[getattr(key, form) for key in keys]))
+def test_a_list_carries_over_a_key_rotation(mock_sftp, in_process, tmp_path, form, next_type):
+    keys = [mock_sftp.host_key, Key(tmp_path / "next", next_type)]
+    service = in_process(mock_sftp.settings(hostKey=[getattr(key, form) for key in keys]))
     landed_paths(service.post(RECORDS))
-    imitation.host_keys = {"next": keys[1]}
-    imitation.restart()
+    mock_sftp.host_keys = {"next": keys[1]}
+    mock_sftp.restart()
     landed_paths(service.post(RECORDS))
 
     stranger = Key(tmp_path / "stranger", next_type)
-    imitation.host_keys = {"stranger": stranger}
-    imitation.restart()
-    imitation.sign_ins.clear()
+    mock_sftp.host_keys = {"stranger": stranger}
+    mock_sftp.restart()
+    mock_sftp.sign_ins.clear()
     assert stranger.fingerprint in failure(service.post(RECORDS))
-    assert imitation.sign_ins == []
+    assert mock_sftp.sign_ins == []
 
 
 @pytest.mark.parametrize("passphrase", ["", "pässword one"], ids=["plain", "locked"])
@@ -142,9 +142,9 @@ def test_the_users_own_ssh_files_are_not_used(sshd, check, monkeypatch, tmp_path
 
 
 @pytest.mark.parametrize("prompt", ["Password: ", "Kennwort: ", ""])
-def test_the_password_answers_a_prompt_in_any_language(running, gateway, prompt):
-    server = running(Imitation(sign_in="keyboard-interactive", prompt=prompt))
-    landed_paths(gateway(server.settings()).post(RECORDS))
+def test_the_password_answers_a_prompt_in_any_language(running, in_process, prompt):
+    server = running(MockSftp(sign_in="keyboard-interactive", prompt=prompt))
+    landed_paths(in_process(server.settings()).post(RECORDS))
 
 
 def test_a_server_that_offers_prompts_and_has_none_gets_the_password(running, check):
@@ -153,10 +153,10 @@ def test_a_server_that_offers_prompts_and_has_none_gets_the_password(running, ch
 
 
 @pytest.mark.parametrize("way", ["password", "keyboard-interactive"])
-def test_a_wrong_password_is_shown_once_until_it_is_changed(running, gateway, way):
-    server = running(Imitation(sign_in=way))
+def test_a_wrong_password_is_shown_once_until_it_is_changed(running, in_process, way):
+    server = running(MockSftp(sign_in=way))
     server.password = "the-new-one"
-    service = gateway(server.settings())
+    service = in_process(server.settings())
     for _ in range(3):
         assert "refused the password given for user partner" in failure(service.post(RECORDS))
     assert server.sign_ins == [False]
@@ -193,10 +193,10 @@ def as_bastion(server, **overrides):
     return server.settings(type=None, directory=None, **overrides)
 
 
-def test_files_go_through_a_bastion_also_after_it_restarts(running, sshd, gateway):
+def test_files_go_through_a_bastion_also_after_it_restarts(running, sshd, in_process):
     bastion = running(OpenSSH(sign_in="password"))
     pin = sshd.host_keys["rsa"].fingerprint
-    service = gateway(sshd.settings(hostKey=pin, jumpHost=as_bastion(bastion)))
+    service = in_process(sshd.settings(hostKey=pin, jumpHost=as_bastion(bastion)))
     for _ in range(2):
         (path,) = landed_paths(service.post(RECORDS))
         assert (sshd.directory / path).exists()
@@ -204,16 +204,16 @@ def test_files_go_through_a_bastion_also_after_it_restarts(running, sshd, gatewa
     assert bastion.logs.count("Accepted password") >= 2
 
 
-def test_a_failure_says_whether_it_is_the_bastions(sshd, imitation, fails):
+def test_a_failure_says_whether_it_is_the_bastions(sshd, mock_sftp, fails):
     def through(bastion, **overrides):
-        return imitation.settings(jumpHost=bastion, retryForSecs=0, **overrides)
+        return mock_sftp.settings(jumpHost=bastion, retryForSecs=0, **overrides)
 
     wrong, good = sshd.client_key.public, as_bastion(sshd)
     fails(through(good | {"hostKey": wrong}), "host_key", "jumpHost: the server's host key")
     fails(through(good | {"username": "stranger"}), "sign_in", "jumpHost: the server refused")
     fails(through(good | {"port": free_port()}), "connection", "jumpHost: no connection")
     fails(through(good, port=free_port()), "connection", "jumpHost answered", "can reach host")
-    assert imitation.connections == 0
+    assert mock_sftp.connections == 0
     answer = fails(through(good, hostKey=wrong), "host_key", "not the one configured")
     assert "jumpHost" not in answer.text
 

@@ -21,7 +21,7 @@ def write_config(folder, *destinations):
     return path
 
 
-class Gateway:
+class InProcessService:
     """Serves the file's one destination. `unchecked` sets values outside their allowed range."""
 
     def __init__(self, config_file, unchecked=None):
