@@ -17,12 +17,42 @@ class ConfigError(SftpostError):
         self.faults: Sequence[str] = faults
 
 
+@dataclass(frozen=True)
+class Hint:
+    """A Content-Type parameter that may correct an error, as data for a client to word."""
+
+    parameter: str
+    value: str | None
+    """Null if the client must choose one."""
+    text: str
+    """The words of `detail` that advise it."""
+
+
+class HintedText(str):
+    """Text that carries the hints that it words. `+` keeps them; an f-string would drop them."""
+
+    hints: tuple[Hint, ...] = ()
+
+    @classmethod
+    def of(cls, text: str, *hints: Hint) -> "HintedText":
+        hinted = cls(text)
+        hinted.hints = hints
+        return hinted
+
+    def __add__(self, other: str) -> "HintedText":
+        return self.of(f"{self}{other}", *self.hints, *getattr(other, "hints", ()))
+
+    def __radd__(self, other: str) -> "HintedText":
+        return self.of(f"{other}{self}", *self.hints)
+
+
 class ClientError(SftpostError):
     """The caller's fault: sending the same again would fail again."""
 
     def __init__(self, reason: str, *, record: int | None = None, field: str | None = None) -> None:
         super().__init__(reason)
-        self.reason = reason
+        self.reason = str(reason)
+        self.hints = reason.hints if isinstance(reason, HintedText) else ()
         self.record = record
         self.field = field
 
@@ -34,7 +64,9 @@ class ClientError(SftpostError):
 
     def copy(self) -> "ClientError":
         """The same refusal without a traceback or a context, which would keep a body alive."""
-        return type(self)(self.reason, record=self.record, field=self.field)
+        error = type(self)(self.reason, record=self.record, field=self.field)
+        error.hints = self.hints
+        return error
 
 
 class MalformedError(ClientError):

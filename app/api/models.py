@@ -5,6 +5,8 @@ from datetime import datetime
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
+from ..errors import Hint
+
 
 class Model(BaseModel):
     model_config = ConfigDict(
@@ -27,6 +29,7 @@ class Rejected(Model):
     field: str | None = None
     cause: str
     detail: str
+    hints: list[Hint] = []
 
 
 class Landed(Model):
@@ -48,6 +51,8 @@ class Problem(Model):
     record: int | None = None
     """The record at fault, counted from 1."""
     field: str | None = None
+    hints: list[Hint] = []
+    """The Content-Type parameters that `detail` advises, for a client to word in its own way."""
     landed: list[File] = []
     """Files of a failed batch that stay on the server; a resend repeats their records."""
     unconfirmed: list[File] = []

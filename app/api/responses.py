@@ -97,7 +97,7 @@ def answer_for(outcome: Outcome) -> RawResponse:
 def _place(error: Exception) -> dict[str, object]:
     if not isinstance(error, errors.ClientError):
         return {}
-    place = {"record": error.record, "field": error.field}
+    place = {"record": error.record, "field": error.field, "hints": error.hints or None}
     return {name: value for name, value in place.items() if value is not None}
 
 

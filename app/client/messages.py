@@ -2,20 +2,19 @@
 
 import re
 import shlex
+from collections.abc import Iterable
 
-from ..decoding.csv.dialect import QUOTES_ON
+from ..errors import Hint
 from ..remote.http_responses import Rejection, Reply
 from .batch import InputBatch
 from .http import describe
 
-_PARAMETER = re.compile(r"add `; (\w+)=\"?([^`]*?)\"?` to Content-Type")
-_TITLE_GUESS = re.compile(
-    r"; if (?:line \d+ is the real header.*? to Content-Type|a title .*? skipLines)"
-)
 _OPTIONS = {
-    "header=absent": "use --no-header",
-    "header=present": "leave --no-header out",
-    "quoted=false": "use --no-quotes",
+    ("header", "absent"): "use --no-header",
+    ("header", "present"): "leave --no-header out",
+    ("quoted", "false"): "use --no-quotes",
+    ("quoted", "true"): "--quotes is given",
+    ("skipLines", None): "--skip-lines",
 }
 _ABOUT_RECORDS = (400, 413, 422)
 _REMEDIES = {
@@ -24,15 +23,22 @@ _REMEDIES = {
 }
 
 
-def with_options(text: str) -> str:
-    """Words a remedy as this command's option, rather than a Content-Type parameter."""
+def with_options(text: str, hints: Iterable[Hint]) -> str:
+    """Words each hint in `text` as an option of `send`, in place of a Content-Type parameter."""
+    for hint in hints:
+        name = "skip-lines" if hint.parameter == "skipLines" else hint.parameter
+        usual = f"use --{name} {shlex.quote(hint.value or 'NAME')}"
+        text = text.replace(hint.text, _OPTIONS.get((hint.parameter, hint.value), usual))
+    return text
 
-    def option(match: re.Match[str]) -> str:
-        name = match[1].replace("skipLines", "skip-lines")
-        return _OPTIONS.get(f"{name}={match[2]}", f"use --{name} {shlex.quote(match[2])}")
 
-    text = _PARAMETER.sub(option, text).replace(QUOTES_ON, "--quotes is given")
-    return text.replace("skipLines", "--skip-lines")
+def _without_title_hint(detail: str, hints: Iterable[Hint]) -> str:
+    """Drops the clause that advises `skipLines`."""
+    for hint in hints:
+        before, found, after = detail.rpartition(hint.text)
+        if found and hint.parameter == "skipLines":
+            detail = before.rpartition("; ")[0] + after
+    return detail
 
 
 def rejection(label: str, batch: InputBatch, fault: Rejection) -> str:
@@ -45,8 +51,8 @@ def rejection(label: str, batch: InputBatch, fault: Rejection) -> str:
     place = [] if fault.record is None else [f"record {fault.record}"]
     detail = fault.detail.removeprefix(", ".join(filter(None, [*place, field])) + ": ")
     if batch.span.start > 1:  # the service took the batch's first row for the file's
-        detail = _TITLE_GUESS.sub("", detail)
-    detail = with_options(re.sub(r"(?<=\bline )\d{1,12}\b", in_file, detail))
+        detail = _without_title_hint(detail, fault.hints)
+    detail = with_options(re.sub(r"(?<=\bline )\d{1,12}\b", in_file, detail), fault.hints)
     where = batch.describe(fault.record)
     if detail.startswith(f"{where} "):
         return f"{label}, {detail}"

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
-from ..errors import SftpostError, TooLargeError
+from ..errors import ClientError, SftpostError, TooLargeError
 from ..remote.http_responses import Reply
 from . import messages
 from .batch import LONGEST_RECORD, InputBatch, InputLayout
@@ -64,7 +64,8 @@ class Sender:
             with account.source.open() as (layout, file):
                 self._start_batches(account, self._batches(account, layout), file)
         except SftpostError as error:
-            self._fail(f"{account.source.label}: {messages.with_options(str(error))}")
+            hints = error.hints if isinstance(error, ClientError) else ()
+            self._fail(f"{account.source.label}: {messages.with_options(str(error), hints)}")
         except OSError as error:
             self._fail(f"{account.source.label}: {error.strerror}")
 

@@ -128,7 +128,7 @@ def _describe(kind: str, origin: Origin) -> str:
 
 def _wrong_charset(finding: str, actual: str, stated: str, origin: Origin) -> MalformedError:
     hint = setting_hint(origin, "charset", actual)
-    return MalformedError(f"the text {finding}, not {stated}; {hint}")
+    return MalformedError(f"the text {finding}, not {stated}; " + hint)
 
 
 def _check_wide(start: bytes, stated: str, origin: Origin) -> None:
@@ -144,7 +144,7 @@ def _check_wide(start: bytes, stated: str, origin: Origin) -> None:
         hint = setting_hint(origin, "charset", "NAME")
         raise MalformedError(
             f"the text has neither a byte order mark nor a line end in {stated}; "
-            f"add one, or to name another charset, {hint}"
+            f"add one, or to name another charset, " + hint
         )
 
 

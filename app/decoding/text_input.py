@@ -85,7 +85,7 @@ def _transcoded(
         yield decoder.decode(b"", final=not growing).encode()
     except UnicodeError:
         hint = setting_hint(origin, "charset", "NAME")
-        reason = f"the text is not valid {charset}; to name its charset, {hint}"
+        reason = f"the text is not valid {charset}; to name its charset, " + hint
         raise MalformedError(reason) from None
 
 

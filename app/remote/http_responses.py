@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 import msgspec
 
-from ..errors import Cause
+from ..errors import Cause, Hint
 
 LONGEST_RETRY_AFTER = 3600.0
 
@@ -18,6 +18,7 @@ class Rejection(msgspec.Struct):
     field: str | None = None
     cause: str = ""
     detail: str = ""
+    hints: list[Hint] = []
 
 
 class ResponseFile(msgspec.Struct):

@@ -51,7 +51,10 @@ def check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> No
         if may_be_title and _splits_table(mark, below):
             raise MalformedError(
                 f"the first row is one cell, but {_spoken(mark)} seems to separate those below it; "
-                f"if that row is a title, {dialect.fix('delimiter', mark)}; {_keep_whole(dialect)}"
+                f"if that row is a title, "
+                + dialect.fix("delimiter", mark)
+                + "; "
+                + _keep_whole(dialect)
             )
 
 
@@ -101,7 +104,9 @@ def _whole_separator(mark: str, first: str, others: list[str]) -> str:
 def _wrong_separator(separator: str, dialect: Dialect) -> MalformedError:
     return MalformedError(
         f"the cells seem to be separated by {_spoken(separator)}; "
-        f"{dialect.fix('delimiter', separator)}; {_keep_whole(dialect)}"
+        + dialect.fix("delimiter", separator)
+        + "; "
+        + _keep_whole(dialect)
     )
 
 

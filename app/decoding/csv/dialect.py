@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...errors import UnsupportedError
-from ..hints import Origin, setting_hint
+from ..hints import Origin, parameter_hint, setting_hint
 
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 MAX_DELIMITER = 8
-QUOTES_ON = "Content-Type sets quoted to true"
+QUOTES_ON = parameter_hint("Content-Type sets quoted to true", "quoted", "true")
+SKIP_LINES = parameter_hint("skipLines", "skipLines")
 _CODE_POINT = re.compile(r"U\+((?!D[89A-F])[0-9A-F]{4})", re.IGNORECASE)
 _SWITCHES = {
     "header": {"present": True, "absent": False, "true": True, "false": False},

@@ -8,12 +8,12 @@ from dataclasses import replace
 from ...errors import MalformedError, TooLargeError
 from ...records.rows import check_columns
 from .delimiter import MAX_TITLE_LINES, QUOTED
-from .dialect import Dialect
+from .dialect import SKIP_LINES, Dialect
 from .tokenizer import NUMBER, Row, grammar_for, has_words_above_numbers
 
 SAMPLE_ROWS = 30
 MAX_NAME_BYTES = 4096
-TITLE_HINT = "if a title stands above the header, give the number of its lines as skipLines"
+TITLE_HINT = "if a title stands above the header, give the number of its lines as " + SKIP_LINES
 """Names no number, for where the row below could be a record, which skipping would lose."""
 
 _OTHER_FORMAT = re.compile(
@@ -33,9 +33,9 @@ def utf8_remedy(data: bytes, dialect: Dialect) -> str:
     if len(_UTF8_CHARACTER.findall(text)) >= text.count("\ufffd"):
         return "other text around it is, so correct that line"
     if _OTHER_SCRIPT.search(data):
-        return f"save it as UTF-8, or to name its charset, {dialect.fix('charset', 'NAME')}"
+        return "save it as UTF-8, or to name its charset, " + dialect.fix("charset", "NAME")
     remedy = dialect.fix("charset", "windows-1252")
-    return f"save it as UTF-8, or if it is Western European text from Windows, {remedy}"
+    return "save it as UTF-8, or if it is Western European text from Windows, " + remedy
 
 
 def check_format(top: bytes, dialect: Dialect) -> None:
@@ -51,7 +51,7 @@ def column_names(rows: Sequence[Row], dialect: Dialect, declared: Sequence[str])
         cells = _cells(first, dialect)
         if declared and list(map(_folded, cells)) == [_folded(name.encode()) for name in declared]:
             remedy = dialect.fix("header", "present")
-            raise MalformedError(f"line {first.line} is a header, not a record; {remedy}")
+            raise MalformedError(f"line {first.line} is a header, not a record; " + remedy)
         check_columns(width := dialect.cells or max(1, len(cells)))
         return list(declared) or [f"column{n}" for n in range(1, width + 1)]
 
@@ -65,7 +65,7 @@ def column_names(rows: Sequence[Row], dialect: Dialect, declared: Sequence[str])
         places = [str(n) for n, name in enumerate(names, 1) if name == repeated[0]]
         raise MalformedError(
             f"the header on line {first.line} repeats a name, in cells {' and '.join(places[:2])}; "
-            f"rename one{_record_hint(first, dialect)}"
+            "rename one" + _record_hint(first, dialect)
         )
     return _as_declared(names, declared, rows, dialect) if declared else names
 
@@ -139,14 +139,14 @@ def _check_title(
     if not is_header and len(table[start]) == len(names):
         return  # `CellReader` names the blank header cell
     if not is_header:
-        remedy = f"a cell that holds the delimiter needs quotes; {TITLE_HINT}"
+        remedy = "a cell that holds the delimiter needs quotes; " + TITLE_HINT
     elif _is_title(rows[: start + 1], table[:start], table[start]):
         remedy = _title_remedy(line, dialect)
     else:
-        remedy = f"if they are a second table, send it as a file of its own; {TITLE_HINT}"
+        remedy = "if they are a second table, send it as a file of its own; " + TITLE_HINT
     raise MalformedError(
         f"the rows from line {line} have {len(table[start])} cells, but the header on line "
-        f"{rows[0].line} has {width}; {remedy}"
+        f"{rows[0].line} has {width}; " + remedy
     )
 
 
@@ -169,20 +169,20 @@ def _is_title(rows: Sequence[Row], above: list[Cells], header: Cells) -> bool:
 
 def _title_remedy(header_line: int, dialect: Dialect) -> str:
     remedy = dialect.fix("skipLines", str(header_line - 1))
-    return f"if line {header_line} is the real header and no record is above it, {remedy}"
+    return f"if line {header_line} is the real header and no record is above it, " + remedy
 
 
 def _record_hint(header: Row, dialect: Dialect) -> str:
     """Advises reading the header as a record only if it holds a number, as names seldom do."""
     if any(map(NUMBER.fullmatch, _cells(header, dialect))):
-        return f"; if that line is a record, {dialect.fix('header', 'absent')}"
+        return "; if that line is a record, " + dialect.fix("header", "absent")
     return "; if there is no header, turn the header setting off"
 
 
 def _header_cells(row: Row, dialect: Dialect, sample: bytes) -> list[str]:
     if not row.well_quoted:
         fault = f"the header on line {row.line} has text after a closing quote"
-        raise MalformedError(f"{fault}; {grammar_for(dialect).quoting_remedy(sample)}")
+        raise MalformedError(f"{fault}; " + grammar_for(dialect).quoting_remedy(sample))
     cells = _cells(row, dialect)
     check_columns(len(cells))
     if max(map(len, cells)) > MAX_NAME_BYTES:
@@ -191,7 +191,7 @@ def _header_cells(row: Row, dialect: Dialect, sample: bytes) -> list[str]:
         return [cell.decode() if cell.strip() else "" for cell in cells]
     except UnicodeDecodeError:
         remedy = utf8_remedy(sample, dialect)
-        raise MalformedError(f"line {row.line} is not valid UTF-8; {remedy}") from None
+        raise MalformedError(f"line {row.line} is not valid UTF-8; " + remedy) from None
 
 
 def _as_declared(
@@ -208,7 +208,9 @@ def _as_declared(
     if at and _is_title(rows[: at + 1], table[:at], table[at]):
         remedy = _title_remedy(rows[at].line, dialect)
     else:
-        remedy = f"rename its cells or the columns{_record_hint(rows[0], dialect)}; {TITLE_HINT}"
+        remedy = (
+            "rename its cells or the columns" + _record_hint(rows[0], dialect) + "; " + TITLE_HINT
+        )
     raise MalformedError(
-        f"the header on line {rows[0].line} names none of the declared columns; {remedy}"
+        f"the header on line {rows[0].line} names none of the declared columns; " + remedy
     )

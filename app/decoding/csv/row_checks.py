@@ -154,6 +154,7 @@ def check_quotes(row: Row, width: int, dialect: Dialect, block: bytes) -> None:
         raise MalformedError(
             f"a quote on line {row.line} joins lines {row.line} to {row.line + len(lines) - 1} "
             f"into one row, though they look like rows of their own; "
-            f"{grammar.quoting_remedy(block)}; "
-            f"a cell that does span these lines is read once {dialect.quotes_on()}"
+            + grammar.quoting_remedy(block)
+            + "; "
+            "a cell that does span these lines is read once " + dialect.quotes_on()
         )

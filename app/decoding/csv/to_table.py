@@ -119,13 +119,13 @@ class CellReader:
     ) -> str | None:
         """The remedies are worked out only when needed, as each searches the whole block."""
         if not row.well_quoted:
-            return f"line {row.line} has text after a closing quote; {quoting()}"
+            return f"line {row.line} has text after a closing quote; " + quoting()
         if count != len(self._names):
             return self._ragged(row, count, number)
         try:
             row.text.decode()
         except UnicodeDecodeError:
-            return f"line {row.line} is not valid UTF-8; {encoding()}"
+            return f"line {row.line} is not valid UTF-8; " + encoding()
         return None
 
     def _ragged(self, row: Row, count: int, number: int) -> str:
@@ -137,9 +137,9 @@ class CellReader:
         reason += "; a cell that holds the delimiter needs quotes"
         if row.text.endswith(self._grammar.mark):
             return f"{reason}; if every row ends in a delimiter, the header must end in one too"
-        return f"{reason}; {TITLE_HINT}" if number == 1 and self._dialect.header else reason
+        return f"{reason}; " + TITLE_HINT if number == 1 and self._dialect.header else reason
 
     def _no_name(self, index: int, row: Row, number: int) -> MalformedError:
         """The header is at fault, not the row, so the row is not merely left out."""
         reason = f"header cell {index + 1} is blank, but line {row.line} has a value there; name it"
-        return MalformedError(f"{reason}; {TITLE_HINT}" if number == 1 else reason, record=number)
+        return MalformedError(f"{reason}; " + TITLE_HINT if number == 1 else reason, record=number)

@@ -134,11 +134,11 @@ class Tokenizer:
         )
         if self.has_quoted_cell(data):
             return rule
-        return f"{rule}; if quotes are ordinary characters, {self._dialect.fix('quoted', 'false')}"
+        return f"{rule}; if quotes are ordinary characters, " + self._dialect.fix("quoted", "false")
 
     def _lost(self, line: int, fault: str, data: bytes) -> MalformedError:
         """Nothing tells where such a row ends, so it cannot be left out alone."""
-        return MalformedError(f"the row on line {line} {fault}; {self.quoting_remedy(data)}")
+        return MalformedError(f"the row on line {line} {fault}; " + self.quoting_remedy(data))
 
 
 grammar_for = lru_cache(maxsize=64)(Tokenizer)

@@ -174,6 +174,14 @@ def test_bad_input_is_named_and_writes_nothing(refuse, body, options, status, wo
     assert words in problem["detail"]
 
 
+def test_a_problem_gives_the_parameter_that_it_advises_as_data(service):
+    problem = service.post(b"a;b\n1;2\n", content_type="text/csv").json()
+    (hint,) = problem["hints"]
+    assert (hint["parameter"], hint["value"]) == ("delimiter", "semicolon")
+    assert hint["text"] in problem["detail"]
+    assert "hints" not in service.post(b"{").json()
+
+
 def test_an_empty_batch_is_answered_at_once(service):
     assert service.post(b"\n", wait=None).json() == {"records": 0, "files": []}
 

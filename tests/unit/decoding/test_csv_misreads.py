@@ -27,6 +27,11 @@ def read(body, parameters="", **options):
     return objects(decode(body, f"text/csv; {parameters}", **options)[""])
 
 
+def assert_hints_are_data(error):
+    """Fails if a message was built with an f-string, which drops its hints."""
+    assert not re.search("Content-Type|skipLines", with_options(error.reason, error.hints))
+
+
 def follow_advice(body, parameters="", **options):
     """Applies every parameter that each error spells out. None if the advice runs out."""
     given = dict([parameters.split("=")] if parameters else [])
@@ -35,6 +40,7 @@ def follow_advice(body, parameters="", **options):
             return read(body, "; ".join(map("=".join, given.items())), **options)
         except MalformedError as error:
             assert "maxErrorCount" not in error.reason  # noqa: PT017
+            assert_hints_are_data(error)
             given.update(re.findall(r"`; (\w+)=((?!NAME)[^`]+)`", error.reason))
     return None
 
@@ -64,7 +70,7 @@ def test_another_separator_is_refused_and_the_advised_one_reads_it(mark):
 def test_the_advice_of_send_is_quoted_for_a_shell():
     with pytest.raises(MalformedError) as refused:
         sent("id~amount\n1~2\n")
-    assert "use --delimiter '~';" in with_options(str(refused.value))
+    assert "use --delimiter '~';" in with_options(str(refused.value), refused.value.hints)
 
 
 @pytest.mark.parametrize(
