@@ -12,9 +12,9 @@ class SftpostError(Exception):
 class ConfigError(SftpostError):
     """The operator's fault: the configuration or the command line is wrong."""
 
-    def __init__(self, *faults: str) -> None:
-        super().__init__("\n".join(faults))
-        self.faults: Sequence[str] = faults
+    def __init__(self, *messages: str) -> None:
+        super().__init__("\n".join(messages))
+        self.messages: Sequence[str] = messages
 
 
 @dataclass(frozen=True)

@@ -58,9 +58,9 @@ def find_destination(
     destinations: Mapping[str, Destination], name: str, token: Token | None
 ) -> Destination:
     if name not in destinations:
-        known = [other for other in destinations if not token or token.reaches_destination(other)]
+        known = [other for other in destinations if not token or token.may_use_destination(other)]
         raise NotFoundError(f"there is no destination {name!r}; there are: {', '.join(known)}")
-    if token and not token.reaches_destination(name):
+    if token and not token.may_use_destination(name):
         raise ForbiddenError(f"the token {token.name} may not use the destination {name}")
     return destinations[name]
 

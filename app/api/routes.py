@@ -48,7 +48,7 @@ async def post_batch(name: Id) -> None:
 async def list_destinations(runtime: Running, token: Caller) -> Destinations:
     """The destinations that the token may use."""
     reached = [
-        name for name in runtime.destinations if not token or token.reaches_destination(name)
+        name for name in runtime.destinations if not token or token.may_use_destination(name)
     ]
     return Destinations(destinations=[_status(runtime.destinations[name]) for name in reached])
 

@@ -101,9 +101,9 @@ class Sources(Model):
 
 async def _source(name: Id, runtime: Running, token: Caller) -> Source:
     if name not in runtime.sources:
-        known = [other for other in runtime.sources if not token or token.reaches_source(other)]
+        known = [other for other in runtime.sources if not token or token.may_use_source(other)]
         raise NotFoundError(f"there is no source {name!r}; there are: {', '.join(known) or 'none'}")
-    if token and not token.reaches_source(name):
+    if token and not token.may_use_source(name):
         raise ForbiddenError(f"the token {token.name} may not use the source {name}")
     return runtime.sources[name]
 
@@ -114,7 +114,7 @@ Named = Annotated[Source, Depends(_source)]
 @router.get("/v1/sources", responses=problems(401, 403))
 async def list_sources(runtime: Running, token: Caller) -> Sources:
     """The sources that the token may see."""
-    reached = [s for name, s in runtime.sources.items() if not token or token.reaches_source(name)]
+    reached = [s for name, s in runtime.sources.items() if not token or token.may_use_source(name)]
     return Sources(sources=list(map(_status, reached)))
 
 

@@ -71,7 +71,7 @@ class ServiceClient:
             except _NETWORK as error:
                 trouble, asked = self._describe(error), 0.0
             else:
-                if not reply.may_pass:
+                if not reply.is_retryable:
                     return reply
                 trouble, asked = describe(reply), reply.retry_after
             first_failure = first_failure or time.monotonic()
@@ -117,9 +117,9 @@ class ServiceClient:
             connection.close()
             raise
         self._idle.put(connection)
-        left = sum(file.records for file in reply.verdict.landed + reply.verdict.unconfirmed)
+        left = sum(file.records for file in reply.parsed.landed + reply.parsed.unconfirmed)
         request.repeated += left
-        request.in_doubt = earlier or reply.may_have_acted
+        request.in_doubt = earlier or reply.may_have_landed
         return reply
 
     def _connection(self) -> http.client.HTTPConnection:
@@ -176,5 +176,5 @@ class ServiceClient:
 
 
 def describe(reply: Reply) -> str:
-    detail = reply.verdict.detail
+    detail = reply.parsed.detail
     return f"the service answered {reply}: {detail}" if detail else f"the service answered {reply}"

@@ -60,8 +60,8 @@ def rejection(label: str, batch: InputBatch, fault: Rejection) -> str:
 
 
 def refusal(label: str, batch: InputBatch, reply: Reply) -> str:
-    if reply.status in _ABOUT_RECORDS and reply.verdict.detail:
-        return rejection(label, batch, reply.verdict)
+    if reply.status in _ABOUT_RECORDS and reply.parsed.detail:
+        return rejection(label, batch, reply.parsed)
     if reply.status in _ABOUT_RECORDS:
         return f"{label}, {batch.describe(None)}: {describe(reply)}"
     if reply.status < 400:

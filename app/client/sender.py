@@ -122,7 +122,7 @@ class Sender:
 
     def _deliver(self, account: FileProgress, batch: InputBatch) -> None:
         reply = self._post(account, batch)
-        if reply.acknowledges and reply.verdict.records is not None:
+        if reply.is_success and reply.parsed.records is not None:
             self._landed(account, batch, reply)
             return
         sent = account.open[batch.span]
@@ -151,9 +151,9 @@ class Sender:
         with self._lock:
             if self._over:
                 return
-            self._tally.add(account, batch.span, reply.verdict)
+            self._tally.add(account, batch.span, reply.parsed)
             self._fits = max(self._fits, len(batch.data))
-        for fault in reply.verdict.rejected:
+        for fault in reply.parsed.rejected:
             self._display.warn(f"rejected {messages.rejection(account.source.label, batch, fault)}")
 
     def _fail(self, message: str) -> None:

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 from pydantic import Field, ValidationInfo, field_validator
 
 from ..units import GIB
-from .sql_names import sql_name_fault
+from .sql_names import sql_name_error
 from .types import Settings, Text, between
 
 MAX_PRECISION = 38
@@ -126,7 +126,7 @@ class ColumnRules(Settings):
         names = [column.name for column in columns or ()]
         faults = []
         if info.data.get("column_names") == "sql":
-            faults = [f"{name!r} {fault}" for name in names if (fault := sql_name_fault(name))]
+            faults = [f"{name!r} {fault}" for name in names if (fault := sql_name_error(name))]
             names = [name.lower() for name in names]
         faults += [f"{name!r} is declared twice" for name, n in Counter(names).items() if n > 1]
         if faults:

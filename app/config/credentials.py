@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
 
 from ..errors import SftpostError
-from .types import DEFAULT_SECRETS_DIR, Loading
+from .types import DEFAULT_SECRETS_DIR, LoadContext
 
 _FORMS = "the name of an environment variable, {file: PATH} or {secret: NAME, version: N}"
 
@@ -51,7 +51,9 @@ class SecretRef:
 
 
 def _locate(given: Any, info: ValidationInfo) -> SecretRef:
-    folder = info.context.secrets_dir if isinstance(info.context, Loading) else DEFAULT_SECRETS_DIR
+    folder = (
+        info.context.secrets_dir if isinstance(info.context, LoadContext) else DEFAULT_SECRETS_DIR
+    )
     place: str | Path
     match given:
         case str() if given.isidentifier():

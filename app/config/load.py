@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from ..errors import ConfigError
 from .root import Config
-from .types import DEFAULT_SECRETS_DIR, Loading
+from .types import DEFAULT_SECRETS_DIR, LoadContext
 
 _WORDING = {
     "missing": "is required",
@@ -35,7 +35,7 @@ def load(path: Path) -> Config:
 def parse(document: Any) -> Config:
     if not isinstance(document, dict):
         raise ConfigError("the configuration must be a map with a list of destinations")
-    loading = Loading(Path(str(document.get("secretsDir", DEFAULT_SECRETS_DIR))))
+    loading = LoadContext(Path(str(document.get("secretsDir", DEFAULT_SECRETS_DIR))))
     try:
         return Config.model_validate(document, context=loading)
     except ValidationError as error:
@@ -100,7 +100,7 @@ def _yaml_fault(problem: str) -> str:
     return problem
 
 
-def _describe(fault: ErrorDetails, document: Any, loading: Loading) -> str:
+def _describe(fault: ErrorDetails, document: Any, loading: LoadContext) -> str:
     if fault["type"] == "extra_forbidden":
         message = f"unknown setting; {loading.hints.get(str(fault['loc'][-1]), 'remove it')}"
     elif fault["type"] in _WORDING:

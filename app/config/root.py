@@ -24,10 +24,10 @@ class Token(Settings):
     prefix: FolderPrefix = ""
     """Goes before every prefix that its batches use; ends in /."""
 
-    def reaches_destination(self, name: str) -> bool:
+    def may_use_destination(self, name: str) -> bool:
         return self._unlimited or name in (self.destinations or ())
 
-    def reaches_source(self, name: str) -> bool:
+    def may_use_source(self, name: str) -> bool:
         return self._unlimited or name in (self.sources or ())
 
     @property

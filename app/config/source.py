@@ -18,7 +18,7 @@ from ..units import MIB, TIB
 from .columns import ColumnRules
 from .credentials import Credential
 from .source_format import APPENDABLE_FORMATS, FileSettings
-from .sql_names import sql_name_fault
+from .sql_names import sql_name_error
 from .ssh import SshSettings
 from .types import Id, Port, Settings, Size, Text, between
 
@@ -74,7 +74,7 @@ class ControlFiles(Settings):
     @field_validator("tables")
     @classmethod
     def _names_are_fit(cls, tables: dict[str, Table]) -> dict[str, Table]:
-        faults = [f"{name!r} {fault}" for name in tables if (fault := sql_name_fault(name))]
+        faults = [f"{name!r} {fault}" for name in tables if (fault := sql_name_error(name))]
         if len({name.lower() for name in tables}) < len(tables):
             faults.append("two names differ only in letter case")
         if faults:
@@ -127,7 +127,7 @@ class SourceSettings(FileSettings):
         return list(dict.fromkeys(filter(None, names)))
 
     @property
-    def removes(self) -> bool:
+    def removes_files(self) -> bool:
         """Whether files that were read are ever deleted or moved."""
         expires = self.control_files and self.control_files.delete_after_days is not None
         return self.after_read != "keep" or bool(expires)

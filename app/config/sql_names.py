@@ -23,7 +23,7 @@ _RESERVED = frozenset(_RESERVED_WORDS.split())
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_$]*")
 
 
-def sql_name_fault(name: str) -> str | None:
+def sql_name_error(name: str) -> str | None:
     """Why a table or column cannot have this name, or None if it can."""
     if len(name) > MAX_NAME:
         return f"is longer than {MAX_NAME} characters"

@@ -29,7 +29,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 @dataclass
-class Loading:
+class LoadContext:
     """What validators share while one file is loaded."""
 
     secrets_dir: Path = DEFAULT_SECRETS_DIR
@@ -50,7 +50,7 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _note_unknown_names(cls, given: Any, info: ValidationInfo) -> Any:
-        if isinstance(given, dict) and isinstance(info.context, Loading):
+        if isinstance(given, dict) and isinstance(info.context, LoadContext):
             known = {str(f.alias).lower(): str(f.alias) for f in cls.model_fields.values()}
             for name in map(str, given.keys() - known.values()):
                 nearest = difflib.get_close_matches(name.lower(), known, n=1)

@@ -94,9 +94,9 @@ class HttpUploader:
         await self._keep_quiet(min(time_left, self._settings.retry_for_secs))
         own = own_headers(self._settings)
         reply = await self._post(parcel, usual_headers(self._settings, parcel) | own, body)
-        if reply.acknowledges:
+        if reply.is_success:
             parcel.fate = FileStatus.COMMITTED
-            if left_out := len(reply.verdict.rejected):
+            if left_out := len(reply.parsed.rejected):
                 name = self._settings.id
                 logs.warning("the receiver left records out", destination=name, records=left_out)
             return
@@ -124,6 +124,6 @@ class HttpUploader:
             elif error.cause is Cause.STALL:
                 self._health.on_stall("write")
             raise
-        if not reply.may_have_acted:
+        if not reply.may_have_landed:
             parcel.fate = before
         return reply

@@ -62,10 +62,10 @@ def failure_of(reply: Reply, host: str, secrets: Iterable[str]) -> SftpostError:
     message = f"{host} answered {reply}{_detail(reply, secrets)}"
     if refusal := _REFUSALS.get(reply.status):
         return refusal(f"{message}. Lower maxBatchBytes" if reply.status == 413 else message)
-    if reply.verdict.cause == Cause.UNCONFIRMED:  # another sftpost, with ifUnconfirmed: fail
+    if reply.parsed.cause == Cause.UNCONFIRMED:  # another sftpost, with ifUnconfirmed: fail
         return ServerRefusalError(message, Cause.UNCONFIRMED, permanent=True)
     # With a key, 409 says that an earlier attempt is still being worked on.
-    if reply.may_pass or reply.status == 409:
+    if reply.is_retryable or reply.status == 409:
         return ServerRefusalError(message, Cause.SERVER)
     usual = "Redirects are not followed; set url to the final address"
     cause, remedy = _REMEDIES.get(
@@ -76,7 +76,7 @@ def failure_of(reply: Reply, host: str, secrets: Iterable[str]) -> SftpostError:
 
 def _detail(reply: Reply, secrets: Iterable[str]) -> str:
     """Only another sftpost is quoted: other servers' answers may repeat a record or a header."""
-    verdict = reply.verdict
+    verdict = reply.parsed
     if not (verdict.cause and verdict.detail and b'"about:blank"' in reply.body):
         return ""
     if any(word in verdict.detail for secret in secrets for word in secret.split()[-1:]):

@@ -47,18 +47,18 @@ class Reply:
         return f"{self.status} {phrases.get(self.status, '')}".strip()
 
     @property
-    def acknowledges(self) -> bool:
+    def is_success(self) -> bool:
         return 200 <= self.status < 300
 
     @property
-    def may_pass(self) -> bool:
+    def is_retryable(self) -> bool:
         """Whether the same request may succeed later with nobody's help."""
-        if self.verdict.cause == Cause.UNCONFIRMED:
+        if self.parsed.cause == Cause.UNCONFIRMED:
             return False
         return self.status in (408, 425, 429) or (self.status >= 500 and self.status != 501)
 
     @property
-    def may_have_acted(self) -> bool:
+    def may_have_landed(self) -> bool:
         """Whether the server may have kept the records although it did not say so."""
         return self.status >= 500 and self.status not in (501, 503)
 
@@ -74,7 +74,7 @@ class Reply:
         return min(seconds, LONGEST_RETRY_AFTER) if seconds > 0 else 0.0
 
     @cached_property
-    def verdict(self) -> ResponseBody:
+    def parsed(self) -> ResponseBody:
         try:
             return msgspec.json.decode(self.body, type=ResponseBody)
         except (ValueError, msgspec.DecodeError, RecursionError):

@@ -31,7 +31,7 @@ def load_config(path: Path) -> Config:
         try:
             OutputPipeline(settings)
         except ConfigError as error:
-            found += error.faults
+            found += error.messages
         faults += [f"destinations[{index}].{fault}" for fault in found]
     for index, source in enumerate(config.sources):
         faults += [f"sources[{index}].{fault}" for fault in source_problems(source)]

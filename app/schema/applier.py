@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..config.columns import Column, ColumnRules
-from ..config.sql_names import sql_name_fault
+from ..config.sql_names import sql_name_error
 from ..records.arrow.kernels import as_array, true_indexes
 from ..records.arrow.records import ArrowRecords, RowErrors
 from ..records.arrow.to_text import is_text
@@ -69,7 +69,7 @@ class SchemaApplier:
     def _name_fault(self, name: str) -> str | None:
         if self._rules.column_names != "sql":
             return None
-        fault = sql_name_fault(name)
+        fault = sql_name_error(name)
         if not fault and (other := self._spellings.setdefault(name.lower(), name)) != name:
             fault = f"differs from {other!r} only in letter case"
         return fault and f"this name {fault}, and columnNames is sql"

@@ -44,7 +44,7 @@ class AfterRead:
 
     async def tidy(self, listing: Listing, run: ActiveRun) -> None:
         """Removes only files of the latest `listing`, which shows that they are within `paths`."""
-        if not self._settings.removes:
+        if not self._settings.removes_files:
             return
         loads = self._settings.control_files
         days = loads.delete_after_days if loads and self._settings.after_read == "keep" else 0

@@ -79,7 +79,7 @@ class Poller:
     def stillness(self, *, polled: bool) -> StabilityTracker:
         age = self.settings.minimum_age_secs
         age = min(age, _CONTROL_AGE_SECS) if self.settings.control_files else age
-        doubt = _CLOCK_DOUBT_SECS if self.settings.removes else 0
+        doubt = _CLOCK_DOUBT_SECS if self.settings.removes_files else 0
         return StabilityTracker(age, math.inf if polled else doubt)
 
     def forget_troubles(self) -> None:

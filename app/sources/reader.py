@@ -61,7 +61,7 @@ class BlockReader:
         growing = self.grows(file)
         download = Download(self._store, file, growing=growing)
         resumed = known if known and _may_resume(known, file, table, growing=growing) else None
-        identified = self._settings.mode == "tail" or self._settings.removes
+        identified = self._settings.mode == "tail" or self._settings.removes_files
         if identified and (resumed or file.size > WHOLE_BYTES):
             await download.identify()
         if resumed and resumed.fingerprint:

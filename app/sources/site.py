@@ -28,7 +28,7 @@ async def list_files(store: FileSystem, settings: SourceSettings) -> Listing:
     skipped = [settings.after_read.move_to] if isinstance(settings.after_read, MoveTo) else []
     chosen = settings.path_regex.search if settings.path_regex else bool
     if not (loads := settings.control_files):
-        removes = settings.removes
+        removes = settings.removes_files
         return await discover(
             store, settings.paths, skipped, chosen, claims=removes, confined=removes
         )

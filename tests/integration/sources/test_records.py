@@ -180,7 +180,9 @@ def test_keys_and_the_delimiter_are_checked_at_the_start(rig, tmp_path):
     path = rig.config_file(format="csv", delimiter='"', privateKey=key, decrypt={"privateKey": key})
     with pytest.raises(ConfigError) as caught:
         load_config(path)
-    places = {fault.partition(":")[0].removeprefix("sources[0].") for fault in caught.value.faults}
+    places = {
+        fault.partition(":")[0].removeprefix("sources[0].") for fault in caught.value.messages
+    }
     assert places == {"decrypt.privateKey", "privateKey", "delimiter"}
 
 

@@ -30,7 +30,7 @@ def destination(top=None, **settings):
 def faults(top=None, **settings):
     with pytest.raises(ConfigError) as refused:
         destination(top, **settings)
-    return refused.value.faults
+    return refused.value.messages
 
 
 def test_if_unconfirmed_needs_a_rename():
