@@ -14,18 +14,18 @@ def main():
     parser.add_argument("--schedules", type=int, default=12_000)
     parser.add_argument("--first", type=int, default=0, help="the first schedule's seed")
     options = parser.parse_args()
-    answers, faults, broken = Counter(), Counter(), []
+    statuses, faults, broken = Counter(), Counter(), []
     for seed in range(options.first, options.first + options.schedules):
         schedule = random_schedule(seed)
         try:
-            answers.update(reply.status or "hung up" for reply in play(schedule).replies)
+            statuses.update(reply.status or "disconnected" for reply in play(schedule).replies)
         except AssertionError:
             broken.append(seed)
             print(schedule, traceback.format_exc(), sep="\n", flush=True)
         faults.update(fault.operation for fault in schedule.faults for _ in fault.fired)
-    print(f"{answers.total()} requests: {dict(answers.most_common())}")
+    print(f"{statuses.total()} requests: {dict(statuses.most_common())}")
     print(f"{faults.total()} faults: {dict(faults.most_common())}")
-    print(f"{len(broken)} of {options.schedules} schedules broke a promise", *broken)
+    print(f"{len(broken)} of {options.schedules} schedules broke a guarantee", *broken)
     return bool(broken)
 
 

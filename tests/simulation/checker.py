@@ -1,4 +1,4 @@
-"""Checks the promises, from what the callers heard and what the simulated server holds."""
+"""Checks the guarantees by comparing the responses with the simulated server's files."""
 
 import gzip
 import hashlib
@@ -15,6 +15,8 @@ _LONGEST_WAIT = 900
 
 
 class GuaranteeChecker:
+    """Watches one simulated run. Each `check_` method asserts some of the guarantees."""
+
     def __init__(self, world, schedule):
         self.world, self.server, self.settings = world, world.server, world.settings
         self.schedule = schedule
@@ -35,7 +37,7 @@ class GuaranteeChecker:
         world.destination.accept = noting
 
     def check_reply(self, records, reply):
-        """At the moment of the answer."""
+        """Checks one response against what the server holds at the moment that it arrives."""
         self.replies.append(reply)
         assert self.world.destination.budget.used <= self.settings.buffer_bytes
         assert reply.seconds < _LONGEST_WAIT, "a caller was left hanging"
@@ -45,7 +47,7 @@ class GuaranteeChecker:
             self._check_acknowledged(records, reply)
         elif reply.status == 409:
             assert self.settings.file_per_batch
-        elif reply.status and self._is_mild():
+        elif reply.status and self._has_only_transient_faults():
             assert reply.status == 429, f"a passing fault reached the caller: {reply}"
         for path in reply.paths("landed"):
             assert path in self.server.delivered(), "a file listed as landed is not there"
@@ -80,7 +82,7 @@ class GuaranteeChecker:
             self._check_that_every_copy_was_declared()
         assert not self._not_joined, "a resent batch did not join its attempt in progress"
         for batch, receipts in self._receipts.items():
-            if "idempotency_key" in self.schedule.callers[batch].options:
+            if "idempotency_key" in self.schedule.clients[batch].options:
                 errors = [receipt.outcome.error for receipt in receipts[:-1]]
                 assert all(errors), "a resent batch landed again"
                 assert not any(map(is_unconfirmed, errors)), "an unconfirmed batch was resent"
@@ -98,7 +100,7 @@ class GuaranteeChecker:
         assert metric("files_landed_total") <= len(self.server.appeared), "counted, but never there"
         acknowledged = sum(len(self._read(file)) for file in self._acknowledged)
         assert metric("records_landed_total") >= acknowledged
-        self._check_trouble_metrics(metric)
+        self._check_failure_metrics(metric)
         if self.schedule.shutdown_at is None:
             assert (metric("destination_up"), metric("stalled")) == (1, 0)
             assert self.server.forbidden or metric("orphaned_temp_files") == 0
@@ -108,21 +110,21 @@ class GuaranteeChecker:
             copies = Counter(record for file in stayed for record in self._ids(file))
             surplus = copies.total() - len(copies)
             assert metric("possible_duplicate_records_total") >= surplus
-        told = str([self.world.logs, self.replies])
-        assert SECRETS[API_KEY] not in told
-        assert SECRETS[PASSWORD] not in told
+        logs_and_responses = str([self.world.logs, self.replies])
+        assert SECRETS[API_KEY] not in logs_and_responses
+        assert SECRETS[PASSWORD] not in logs_and_responses
 
-    def _check_trouble_metrics(self, metric):
+    def _check_failure_metrics(self, metric):
         fired = {fault.kind for fault in self.schedule.faults if fault.fired} - {"slow"}
         events = {event for _, event in self.schedule.events} - {"collect"}
         assert metric("retries_total") <= metric("failures_total")
         if "freeze" not in fired:
             assert metric("failures_total", cause="stall") == 0
         if not (fired or events or self.server.read_only or self.server.forbidden):
-            named = self.settings.file_per_batch  # two callers' names may clash at the rename
+            named = self.settings.file_per_batch  # two clients' names may clash at the rename
             assert metric("failures_total") == 0 or named
 
-    def _is_mild(self):
+    def _has_only_transient_faults(self):
         """Whether nothing happens but a few lost connections, which retries must hide."""
         schedule, server = self.schedule, self.server
         breaks = [fault for fault in schedule.faults if fault.kind != "slow"]
@@ -137,7 +139,7 @@ class GuaranteeChecker:
         )
 
     def _can_lack_evidence(self):
-        """Whether a file can be under neither of its names after a rename that got no answer."""
+        """Whether a file can be under neither of its names after a rename that got no response."""
         server = self.server
         collects = any(event == "collect" for _, event in self.schedule.events)
         return collects or server.forbidden or server.discards_uploads or server.loses_directory_for
@@ -163,7 +165,7 @@ class GuaranteeChecker:
         assert sorted(found, key=lambda record: record["n"]) == sent, "records were lost or changed"
 
     def _find(self, path, batch):
-        """A caller's name can be used again once the partner has collected the file."""
+        """The batch's file at `path`. A name can be reused once its file was collected."""
         gone = {file for _, file in self.server.removed}
         files = [file for at, file, *_ in self.server.appeared if at == path and file not in gone]
         assert files, "acknowledged, but not under its final name"

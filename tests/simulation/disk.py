@@ -1,4 +1,4 @@
-"""The files and folders of the simulated server, and a record of all that a partner could see."""
+"""The simulated server's files and folders, and a log of every file that became visible."""
 
 import posixpath
 from dataclasses import dataclass, field
@@ -21,6 +21,8 @@ def is_hidden(path):
 
 @dataclass(eq=False)
 class File:
+    """A file's content, and whether its upload was synced and closed."""
+
     modified: float
     data: bytearray = field(default_factory=bytearray)
     synced: bool = False
@@ -49,7 +51,7 @@ class Disk:
         return [path for path in self.files if is_hidden(path)]
 
     def delivered(self):
-        """What the partner has or can have."""
+        """The files that the partner has collected, and those that it can see."""
         return self.collected | self.visible()
 
     def collect(self):
@@ -64,7 +66,7 @@ class Disk:
                 del self.files[path]
 
     def plant(self, path, data=b"", age=0):
-        """Makes a file and its folders behind the product's back."""
+        """Makes a file and its folders directly, without an SFTP call."""
         folder = path
         while (folder := posixpath.dirname(folder)) not in self.folders:
             self.folders[folder] = self._now() - age

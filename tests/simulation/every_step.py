@@ -1,10 +1,10 @@
-"""Schedules that put each kind of fault at each call of one batch's landing, leaving none out."""
+"""Schedules that inject every kind of fault at every SFTP call of one batch's upload."""
 
 import itertools
 from collections import Counter
 
 from tests.simulation.run import play
-from tests.simulation.schedule import CONTROL_LINES, KINDS, Caller, Schedule, is_fair
+from tests.simulation.schedule import CONTROL_LINES, FAULT_KINDS, Client, Schedule, is_survivable
 from tests.simulation.server import Fault
 
 LAYOUTS = {
@@ -26,17 +26,19 @@ SERVERS = {
 
 
 def schedules(layout, server):
-    """The caller's hang-up moves through the phases as the fault does, at another pace."""
+    """Yields one schedule for each fault. The moment at which the client disconnects varies too."""
     settings = {"holdSecs": 0, **LAYOUTS[layout]}
-    calls = _calls_of_a_clean_landing(settings)
-    hang_ups = itertools.cycle([None, *(moment for moment, *_ in calls), None, 0.1, 20])
-    for (_, operation, skip), kind, when in itertools.product(calls, KINDS, ("before", "after")):
+    calls = _calls_without_faults(settings)
+    disconnects = itertools.cycle([None, *(moment for moment, *_ in calls), None, 0.1, 20])
+    for (_, operation, skip), kind, when in itertools.product(
+        calls, FAULT_KINDS, ("before", "after")
+    ):
         fault = Fault(operation, kind, when, skip)
-        if is_fair(fault, settings, {}):
-            yield _schedule(settings, [fault], next(hang_ups), SERVERS[server])
+        if is_survivable(fault, settings, {}):
+            yield _schedule(settings, [fault], next(disconnects), SERVERS[server])
 
 
-def _calls_of_a_clean_landing(settings):
+def _calls_without_faults(settings):
     """Each call's time and operation, and how many of that operation came before it."""
     calls, seen = [], Counter()
     for moment, operation, _ in play(_schedule(settings, [], None, {})).server.calls:
@@ -47,7 +49,9 @@ def _calls_of_a_clean_landing(settings):
     return calls
 
 
-def _schedule(settings, faults, hang_up, server):
+def _schedule(settings, faults, disconnect_after, server):
     options = {"x_file_name": "pay.csv"} if settings.get("filePerBatch") else {}
-    caller = Caller(["a/"] * 9, hang_ups=[hang_up, None, None], resend_after=11, options=options)
-    return Schedule(0, [caller], settings, server={"max_write": 500, **server}, faults=faults)
+    client = Client(
+        ["a/"] * 9, disconnects=[disconnect_after, None, None], resend_after=11, options=options
+    )
+    return Schedule(0, [client], settings, server={"max_write": 500, **server}, faults=faults)

@@ -1,4 +1,4 @@
-"""Plays a schedule, and has the referee watch."""
+"""Runs one schedule and checks the guarantees during and after it."""
 
 import asyncio
 import random
@@ -8,13 +8,13 @@ from tests.simulation.server import Server
 from tests.simulation.virtual_time import on_virtual_time
 from tests.simulation.world import World, under
 
-_UNTIL_ALL_HAS_SETTLED = 900
-_UNTIL_ALL_IS_SWEPT = 4 * 3600
+_SETTLE_SECS = 900
+_SWEEP_SECS = 4 * 3600
 
 
 @on_virtual_time
 async def play(schedule):
-    """Raises `AssertionError` if a promise is broken. Gives the referee, who saw everything."""
+    """Raises `AssertionError` if a guarantee is broken. Returns the `GuaranteeChecker`."""
     random.seed(schedule.seed)
     loop = asyncio.get_running_loop()
     server = Server()
@@ -25,17 +25,17 @@ async def play(schedule):
     top = {"shutdownSecs": schedule.shutdown_secs}
     async with World(server, top=top, shrink=schedule.shrink, **schedule.settings) as world:
         checker = GuaranteeChecker(world, schedule)
-        parts = [_call(world, checker, *numbered) for numbered in enumerate(schedule.callers)]
+        parts = [_run_client(world, checker, *numbered) for numbered in enumerate(schedule.clients)]
         if schedule.shutdown_at is not None:
             parts.append(_shut_down(world, schedule))
         await asyncio.gather(*parts)
-        await asyncio.sleep(_UNTIL_ALL_HAS_SETTLED)
+        await asyncio.sleep(_SETTLE_SECS)
         if schedule.shutdown_at is None:
             checker.check_that_all_has_settled()
             checker.check_that_it_has_recovered()
             server.faults = []
             server.disconnect()
-            await asyncio.sleep(_UNTIL_ALL_IS_SWEPT)
+            await asyncio.sleep(_SWEEP_SECS)
             checker.check_that_nothing_is_left()
         checker.check_files()
         checker.check_metrics()
@@ -48,22 +48,22 @@ async def _shut_down(world, schedule):
         await world.runtime.shut_down()
 
 
-async def _call(world, checker, number, caller):
-    dice = random.Random(number)
+async def _run_client(world, checker, number, client):
+    rng = random.Random(number)
     records = [
-        under(prefix, batch=number, n=n, padding=dice.randbytes(caller.padding // 2).hex())
-        for n, prefix in enumerate(caller.prefixes)
+        under(prefix, batch=number, n=n, padding=rng.randbytes(client.padding // 2).hex())
+        for n, prefix in enumerate(client.prefixes)
     ]
 
     async def post(hang_up_after):
         checker.sender.set(number)
-        reply = await world.post(records, hang_up_after=hang_up_after, **caller.options)
+        reply = await world.post(records, hang_up_after=hang_up_after, **client.options)
         checker.check_reply(records, reply)
         return reply.status
 
-    await asyncio.sleep(caller.start)
-    for hang_up_after in caller.hang_ups:
-        statuses = await asyncio.gather(post(hang_up_after), *([post(None)] if caller.twin else []))
+    await asyncio.sleep(client.start)
+    for hang_up_after in client.disconnects:
+        statuses = await asyncio.gather(post(hang_up_after), *([post(None)] if client.twin else []))
         if {200, 409} & set(statuses):
             return
-        await asyncio.sleep(caller.resend_after)
+        await asyncio.sleep(client.resend_after)

@@ -24,8 +24,8 @@ class Fault:
     """What goes wrong with the calls that it matches.
 
     kind  `cut` the connection; `exit` the SFTP process but keep the connection; `freeze`;
-          answer `fail` or `deny`; or be `slow` by `seconds`
-    when  `before` the server acts, or `after` it has acted and before it answers
+          respond with `fail` or `deny`; or be `slow` by `seconds`
+    when  `before` the server acts, or `after` it has acted and before it responds
     late  seconds after the connection's end at which the server runs the calls that it still has
     """
 
@@ -39,7 +39,7 @@ class Fault:
     seconds: float = 0
     fired: list[float] = field(default_factory=list)
 
-    def claims(self, operation, path):
+    def fires_on(self, operation, path):
         if operation != self.operation or len(self.fired) >= self.times:
             return False
         if not fnmatchcase(path, self.path):
@@ -51,6 +51,8 @@ class Fault:
 
 
 class Server(Disk):
+    """A `Disk` that is reached over connections, with latency and injected faults."""
+
     def __init__(self):
         super().__init__()
         self.faults = []
@@ -66,7 +68,7 @@ class Server(Disk):
         self.dial_refusal = lambda: None
         self.dials = []
         self.calls = []  # (time, operation, path)
-        self.round_trips = 0  # requests sent when no other was awaiting its answer
+        self.round_trips = 0  # requests sent when no other was awaiting its response
         self.most_unanswered_bytes = 0
         self.connections = []
         self.stalls = Counter()  # of frozen calls on which the client gave up, by operation
@@ -77,7 +79,7 @@ class Server(Disk):
 
     def fault_for(self, operation, path):
         self.calls.append((now(), operation, path))
-        return next((fault for fault in self.faults if fault.claims(operation, path)), None)
+        return next((fault for fault in self.faults if fault.fires_on(operation, path)), None)
 
     def count(self, operation):
         return sum(called == operation for _, called, _ in self.calls)
@@ -108,7 +110,7 @@ class Server(Disk):
         self.connections.append(connection)
         if fault:
             connection.end()
-        return SftpSession(connection, _Client(self, connection), stall_after, observer)
+        return SftpSession(connection, _SftpClient(self, connection), stall_after, observer)
 
 
 @dataclass
@@ -116,10 +118,10 @@ class _Request:
     operation: str
     path: str
     act: object
-    spoil: object
+    corrupt: object
     size: int
     seconds: float
-    answer: asyncio.Future
+    response: asyncio.Future
 
 
 class _Connection:
@@ -147,18 +149,18 @@ class _Connection:
         self._closed.set()
         self._stop_serving()
 
-    async def request(self, operation, path, act, spoil=None, size=0):
+    async def request(self, operation, path, act, corrupt=None, size=0):
         if not self.serving:
             raise asyncssh.SFTPNoConnection("Connection not open")
         seconds = self._server.latency + size / self._server.bytes_per_second
-        request = _Request(operation, path, act, spoil, size, seconds, self._loop.create_future())
+        request = _Request(operation, path, act, corrupt, size, seconds, self._loop.create_future())
         self._queue.append(request)
         unanswered = sum(each.size for each in self._queue)
         self._server.most_unanswered_bytes = max(self._server.most_unanswered_bytes, unanswered)
         if len(self._queue) == 1:
             self._server.round_trips += 1
             self._loop.call_later(seconds, self._receive)
-        return await request.answer
+        return await request.response
 
     def _receive(self):
         if self.serving:
@@ -172,15 +174,15 @@ class _Connection:
         if not self.serving:
             return
         request = self._queue[0]
-        answer = self._act(request) if not fault or fault.when == "after" else None
+        response = self._act(request) if not fault or fault.when == "after" else None
         if fault and fault.kind not in _REFUSALS:
             self._break(fault, request)
             return
         if fault:
-            answer = _REFUSALS[fault.kind]("Failure")
-            if request.spoil:
-                request.spoil()
-        _tell(self._queue.popleft(), answer)
+            response = _REFUSALS[fault.kind]("Failure")
+            if request.corrupt:
+                request.corrupt()
+        _respond(self._queue.popleft(), response)
         if self._queue:
             self._loop.call_later(self._queue[0].seconds, self._receive)
 
@@ -210,24 +212,26 @@ class _Connection:
         self.serving = False
         requests, self._queue = self._queue, deque()
         for request in requests:
-            _tell(request, asyncssh.SFTPConnectionLost("Connection closed"))
+            _respond(request, asyncssh.SFTPConnectionLost("Connection closed"))
         if self._late is not None:
             self._loop.call_later(self._late, lambda: [self._act(each) for each in requests])
 
 
-def _tell(request, answer):
-    if not request.answer.done():
-        failed = isinstance(answer, Exception)
-        (request.answer.set_exception if failed else request.answer.set_result)(answer)
+def _respond(request, response):
+    if not request.response.done():
+        failed = isinstance(response, Exception)
+        (request.response.set_exception if failed else request.response.set_result)(response)
 
 
-class _Client:
+class _SftpClient:
+    """Stands in for `asyncssh.SFTPClient`."""
+
     def __init__(self, server, connection):
         self.limits = SimpleNamespace(max_write_len=server.max_write)
         self._server = server
         self._connection = connection
 
-    def _ask(self, operation, *paths, **options):
+    def _request(self, operation, *paths, **options):
         paths = [posixpath.normpath(path) for path in paths]
         act = partial(getattr(self._server, operation), *paths, **options)
         return self._connection.request(operation, paths[-1], act)
@@ -238,29 +242,29 @@ class _Client:
             return _Reader(
                 self._connection, path, await self._connection.request("read", path, act)
             )
-        file = await self._ask("open", path, exclusive="x" in mode)
+        file = await self._request("open", path, exclusive="x" in mode)
         self._connection.uploads.add(file)
-        return _Handle(self._server, self._connection, path, file)
+        return _Writer(self._server, self._connection, path, file)
 
     async def mkdir(self, path):
-        await self._ask("mkdir", path)
+        await self._request("mkdir", path)
 
     async def rename(self, old, new):
-        await self._ask("rename", old, new)
+        await self._request("rename", old, new)
 
     async def posix_rename(self, old, new):
         if not self._server.offers_posix_rename:
             raise asyncssh.SFTPOpUnsupported("POSIX rename not supported by server")
-        await self._ask("rename", old, new, posix=True)
+        await self._request("rename", old, new, posix=True)
 
     async def remove(self, path):
-        await self._ask("remove", path)
+        await self._request("remove", path)
 
     async def stat(self, path):
-        return await self._ask("stat", path)
+        return await self._request("stat", path)
 
     async def scandir(self, folder):
-        for name in await self._ask("list", folder):
+        for name in await self._request("list", folder):
             yield name
 
 
@@ -276,26 +280,28 @@ class _Reader:
         await self._request(lambda: None)
 
 
-class _Handle:
+class _Writer:
     """A refused write, sync or close loses bytes, as on a full disk or over NFS."""
 
     def __init__(self, server, connection, path, file):
         self._server, self._connection, self._path, self._file = server, connection, path, file
 
     async def write(self, data, offset):
-        await self._ask("write", partial(self._server.write, self._file, data, offset), len(data))
+        await self._request(
+            "write", partial(self._server.write, self._file, data, offset), len(data)
+        )
 
     async def fsync(self):
         if not self._server.offers_sync:
             raise asyncssh.SFTPOpUnsupported("fsync not supported by server")
-        await self._ask("sync", partial(setattr, self._file, "synced", True))
+        await self._request("sync", partial(setattr, self._file, "synced", True))
 
     async def close(self):
-        if self._connection.serving:  # or else asyncssh returns as if all were well
-            await self._ask("close", partial(setattr, self._file, "closed", True))
+        if self._connection.serving:  # on a dead session, asyncssh's close reports no error
+            await self._request("close", partial(setattr, self._file, "closed", True))
 
-    def _ask(self, operation, act, size=0):
-        return self._connection.request(operation, self._path, act, self._spoil, size)
+    def _request(self, operation, act, size=0):
+        return self._connection.request(operation, self._path, act, self._corrupt, size)
 
-    def _spoil(self):
+    def _corrupt(self):
         self._file.data[-8:] = b"\0"

@@ -5,26 +5,30 @@ import functools
 import random
 import selectors
 
-_END_OF_TIME = 3 * 86_400
+_MAX_SECS = 3 * 86_400
 
 
-class _Skipping(selectors.SelectSelector):
+class _ClockSelector(selectors.SelectSelector):
+    """Advances `now` by the timeout instead of waiting for I/O."""
+
     now = 0.0
 
     def select(self, timeout=None):
-        assert timeout is not None, "everything waits, and no timer is set"
-        assert self.now < _END_OF_TIME, "something waits for ever"
+        assert timeout is not None, "deadlock: every task waits, and no timer is set"
+        assert self.now < _MAX_SECS, "still running after three simulated days"
         self.now += timeout
         return []
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
+    """An event loop on the simulated clock. It cannot do real I/O."""
+
     def __init__(self):
-        self._skipping = _Skipping()
-        super().__init__(self._skipping)
+        self._clock = _ClockSelector()
+        super().__init__(self._clock)
 
     def time(self):
-        return self._skipping.now
+        return self._clock.now
 
 
 def now():

@@ -17,7 +17,7 @@ KEY_TYPES = tuple(_ALGORITHMS)
 
 
 class Key:
-    """A fresh key pair: the private half in the file `path`, the line `public` beside it."""
+    """A fresh key pair: the private half in the file `path`, the public line in `public`."""
 
     def __init__(self, path, key_type="ed25519"):
         key = asyncssh.generate_private_key(_ALGORITHMS[key_type])

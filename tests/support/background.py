@@ -7,6 +7,8 @@ from concurrent.futures import Future
 
 
 class BackgroundLoop:
+    """Starts its thread at once; `close` ends it."""
+
     def __init__(self):
         started = Future()
         self._thread = threading.Thread(target=lambda: asyncio.run(_idle(started)), daemon=True)

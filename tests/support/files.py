@@ -1,4 +1,4 @@
-"""Reading what landed, with other readers than the libraries that wrote it."""
+"""Reading what landed, with other libraries than those that wrote it."""
 
 import gzip
 import io
@@ -25,7 +25,11 @@ def temporary_files(folder):
 
 
 def temporary_sizes(folder):
-    """An empty one may stay until a sweep: a dropped connection's open can follow the clean-up."""
+    """The sizes of the temporary files.
+
+    An empty one may stay until the next sweep, because the server can run a dropped
+    connection's `open` after the product has cleaned up.
+    """
     sizes = []
     for path in temporary_files(folder):
         with suppress(FileNotFoundError):

@@ -110,7 +110,7 @@ class Vsftpd(FtpServer):
         return re.findall(r'FTP command: Client "[^"]*", "([^ "]*)', self.logs)
 
     def is_ready(self):
-        """Asked without connecting, which would count against `max_per_ip` for a while."""
+        """Looks for the listening socket, as a connection would count against `max_per_ip`."""
         held = psutil.Process(self.pid).net_connections("tcp")
         return any(socket.status == psutil.CONN_LISTEN for socket in held)
 
@@ -153,7 +153,8 @@ class Pyftpdlib(FtpServer):
 
     without  commands that it answers as unknown
     handler  attributes to set on its FTPHandler, such as `masquerade_address`
-    listing_reply, most_listed  what ends a listing; with a limit, only one that was cut off there
+    listing_reply  the reply that ends a listing, instead of 226
+    most_listed    cuts listings off after so many lines; only those then get `listing_reply`
     """
 
     remote_directory = "/inbox"

@@ -37,7 +37,7 @@ class GnuPG:
         return result
 
     def new_key(self, primary="ed25519", subkey="cv25519", *options, life="never", **run_options):
-        """Gives the fingerprint."""
+        """Generates a key and returns its fingerprint."""
         self._count += 1
         words = ["--quick-generate-key", f"Key {self._count}", primary, "sign,cert", life]
         key = self._created(self.run(*options, *words, **run_options))

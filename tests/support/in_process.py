@@ -22,7 +22,7 @@ def write_config(folder, *destinations):
 
 
 class InProcessService:
-    """Serves the file's one destination. `unchecked` sets values outside their allowed range."""
+    """Serves the file's one destination. `unchecked` overrides settings without validation."""
 
     def __init__(self, config_file, unchecked=None):
         config = load_config(config_file)
@@ -67,13 +67,13 @@ class InProcessService:
         )
 
 
-def landed_paths(answer):
-    assert answer.status_code == 200, answer.text
-    return [file["path"] for file in answer.json()["files"]]
+def landed_paths(response):
+    assert response.status_code == 200, response.text
+    return [file["path"] for file in response.json()["files"]]
 
 
-def failure(answer):
+def failure(response):
     """The detail of a 503."""
-    assert answer.status_code == 503, answer.text
-    assert int(answer.headers["Retry-After"]) > 0
-    return answer.json()["detail"]
+    assert response.status_code == 503, response.text
+    assert int(response.headers["Retry-After"]) > 0
+    return response.json()["detail"]

@@ -1,4 +1,4 @@
-"""Finding, starting and ending the programs that tests run."""
+"""Finding, starting and stopping the programs that tests run."""
 
 import atexit
 import os

@@ -1,31 +1,29 @@
-"""Thousands of callers on plain sockets, and what a service does meanwhile."""
+"""HTTP clients on plain sockets, for load, slow bodies and other things that httpx hides."""
 
 import asyncio
 import json
-import re
 import resource
-import threading
 import time
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
+from app.units import MIB
 from tests.support.background import BackgroundLoop
 from tests.support.programs import LOOPBACK, wait_until
 from tests.support.service import NDJSON
 
-MIB = 2**20
-
 
 @dataclass
 class Reply:
+    """An HTTP response with a JSON body."""
+
     status: int
     headers: dict
     body: dict
 
 
 def head(length, destination="partner", **headers):
-    """A batch request up to its body. `Content_Type="…"` is that header; no length is chunked."""
+    """A batch request's head. `_` in a header's name is `-`; a `length` of None is chunked."""
     framing = {"Transfer_Encoding": "chunked"} if length is None else {"Content_Length": length}
     fields = {"Host": LOOPBACK, "Content_Type": NDJSON, **framing, **headers}
     lines = "".join(f"{name.replace('_', '-')}: {value}\r\n" for name, value in fields.items())
@@ -62,15 +60,15 @@ async def send(writer, parts, pause=0):
 
 
 class ConcurrentClients:
-    """Callers connect first and then all send at once. As pools do, they keep their connections.
+    """Clients that connect first, then all send at once, and keep their connections open.
 
-    `replies` grows as they are answered; a caller that gets no answer adds its error.
+    `replies` grows with each response; a client that gets none adds its error.
     """
 
     def __init__(self, port):
         self.replies = []
         self._port = port
-        self._callers = []
+        self._clients = []
 
     def __enter__(self):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -86,15 +84,17 @@ class ConcurrentClients:
         self._loop.call(self._start, requests, pause)
 
     def wait(self, timeout=120):
-        wait_until(lambda: len(self.replies) == len(self._callers), timeout, what="every answer")
+        wait_until(lambda: len(self.replies) == len(self._clients), timeout, what="every response")
         assert [reply for reply in self.replies if not isinstance(reply, Reply)] == []
         return self.replies
 
     def _start(self, requests, pause):
         together = asyncio.Barrier(len(requests))
-        self._callers += [asyncio.create_task(self._one(r, pause, together)) for r in requests]
+        self._clients += [
+            asyncio.create_task(self._run_client(r, pause, together)) for r in requests
+        ]
 
-    async def _one(self, parts, pause, together):
+    async def _run_client(self, parts, pause, together):
         try:
             async with connection(self._port) as (reader, writer):
                 await together.wait()
@@ -106,42 +106,9 @@ class ConcurrentClients:
             self.replies.append(error)
 
 
-def memory(service, field="VmRSS"):
-    status = Path(f"/proc/{service.pid}/status").read_text()
-    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024
-
-
-def peak_memory(service):
-    """The kernel's own high-water mark, which misses no spike."""
-    return memory(service, "VmHWM")
-
-
-@contextmanager
-def memory_cap(service, above_now):
-    """Kills the service, as a container's limit would, if it grows by more than `above_now`."""
-    start, done, peaks = memory(service), threading.Event(), []
-
-    def watch():
-        while not peaks or not done.is_set():
-            done.wait(0.01)
-            peaks[:] = [peak_memory(service) - start]
-            if peaks[0] > above_now:
-                service.process.kill()
-                return
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield
-    finally:
-        done.set()
-        watcher.join()
-        assert peaks[0] <= above_now, f"killed at {peaks[0] // MIB} MiB above its idle size"
-
-
 @contextmanager
 def probing(service, path="/healthz"):
-    """Gives a list of the seconds that `path` takes to answer, asked again and again."""
+    """Requests `path` every 10 ms, and yields the growing list of response times in seconds."""
     seconds = []
 
     async def probe():

@@ -1,4 +1,4 @@
-"""A web server on loopback that notes each POST and answers from a script."""
+"""A web server on loopback that records each POST and responds from a script."""
 
 import json
 import threading
@@ -12,6 +12,8 @@ from tests.support.programs import LOOPBACK
 
 @dataclass
 class Post:
+    """A request that the receiver got."""
+
     path: str
     headers: Message
     body: bytes
@@ -24,7 +26,7 @@ class Post:
 
 @dataclass
 class Response:
-    """An answer. With no status, the connection is closed instead."""
+    """A scripted response. With no status, the connection is closed instead."""
 
     status: int | None = 200
     headers: dict = field(default_factory=dict)
@@ -32,7 +34,7 @@ class Response:
 
 
 class Receiver:
-    """Gives the answers of `script` in turn, and then `usual(post)`."""
+    """Sends the responses of `script` in order, and then `usual(post)`."""
 
     def __init__(self, *script, usual=lambda post: Response(), tls=None):
         self.script = list(script)
@@ -40,7 +42,7 @@ class Receiver:
         self.posts = []
         self._server = ThreadingHTTPServer((LOOPBACK, 0), _Handler)
         self._server.receiver = self
-        self._server.handle_error = lambda *_: None  # callers hang up
+        self._server.handle_error = lambda *_: None  # clients may disconnect
         if tls:
             self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self.port = self._server.server_port
@@ -67,15 +69,15 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         post = Post(self.path, self.headers, body, time.monotonic())
         receiver.posts.append(post)
-        say = receiver.script.pop(0) if receiver.script else receiver.usual(post)
-        if say.status is None:
+        response = receiver.script.pop(0) if receiver.script else receiver.usual(post)
+        if response.status is None:
             self.close_connection = True
             return
-        self.send_response(say.status)
-        for name, value in {"Content-Length": len(say.body), **say.headers}.items():
+        self.send_response(response.status)
+        for name, value in {"Content-Length": len(response.body), **response.headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(say.body)
+        self.wfile.write(response.body)
 
     def log_message(self, *_):
         pass

@@ -13,7 +13,7 @@ _CHUNK_BYTES = 256 * 1024
 class Relay:
     """`with Relay(server.port) as relay:`, then connect to `server.settings(port=relay.port)`.
 
-    `connections` counts those accepted so far; `sent` and `received`, the clients' bytes.
+    `connections` counts those accepted so far; `sent` and `received` count the clients' bytes.
     """
 
     def __init__(self, target_port):
@@ -115,28 +115,28 @@ class Relay:
                 ways = [(client, server, self._up), (server, client, self._down)]
                 async with asyncio.TaskGroup() as tasks:
                     for source, sink, direction in ways:
-                        on_the_way = asyncio.Queue()
-                        tasks.create_task(self._take(source, on_the_way))
-                        tasks.create_task(self._deliver(on_the_way, sink, direction, flowing))
+                        in_flight = asyncio.Queue()
+                        tasks.create_task(self._take(source, in_flight))
+                        tasks.create_task(self._deliver(in_flight, sink, direction, flowing))
             except* OSError:
                 await flowing.wait()
 
-    async def _take(self, source, on_the_way):
+    async def _take(self, source, in_flight):
         while True:
             # A slow link moves in steps of 20 ms, not in bursts.
             size = min(_CHUNK_BYTES, int((self._bytes_per_second or 2**40) / 50) + 1)
             chunk = await asyncio.get_running_loop().sock_recv(source, size)
-            on_the_way.put_nowait((time.monotonic() + self._latency, chunk))
+            in_flight.put_nowait((time.monotonic() + self._latency, chunk))
             if not chunk:
                 return
             if self._latency:
                 await asyncio.sleep(0)
             else:
-                await on_the_way.join()
+                await in_flight.join()
 
-    async def _deliver(self, on_the_way, sink, direction, flowing):
+    async def _deliver(self, in_flight, sink, direction, flowing):
         while True:
-            due, chunk = await on_the_way.get()
+            due, chunk = await in_flight.get()
             await asyncio.sleep(due - time.monotonic())
             if rate := self._bytes_per_second:
                 await direction.occupy(len(chunk) / rate)
@@ -146,16 +146,18 @@ class Relay:
                 return
             direction.bytes += len(chunk)
             await asyncio.get_running_loop().sock_sendall(sink, chunk)
-            on_the_way.task_done()
+            in_flight.task_done()
 
 
 class _Direction:
+    """The byte count and the rate limit of one direction."""
+
     def __init__(self):
         self.bytes = 0
         self._free_at = 0
 
     async def occupy(self, seconds):
-        """Wait for a turn on the line. A little credit makes up for timers that fire late."""
+        """Wait until the link has carried a chunk. 20 ms of credit makes up for late timers."""
         now = time.monotonic()
         self._free_at = max(self._free_at, now - 0.02) + seconds
         await asyncio.sleep(self._free_at - now)

@@ -1,4 +1,4 @@
-"""The real product in a process of its own."""
+"""`sftpost serve` and the other commands, each in a process of its own."""
 
 import json
 import os

@@ -11,8 +11,8 @@ import psutil
 from tests.support.openssh import OpenSSH
 from tests.support.programs import IS_ROOT, child_process, wait_until
 
-_ROOMY = 2**32
-_MOUNT = f'mount -t tmpfs -o size={_ROOMY} disk "$0" && touch "$0/../mounted" && exec sleep 1d'
+_DISK_BYTES = 2**32
+_MOUNT = f'mount -t tmpfs -o size={_DISK_BYTES} disk "$0" && touch "$0/../mounted" && exec sleep 1d'
 
 
 class SmallDiskOpenSSH(OpenSSH):
@@ -23,31 +23,35 @@ class SmallDiskOpenSSH(OpenSSH):
 
     def prepare(self):
         super().prepare()
-        self._keeper = None
+        self._namespace_holder = None
         self._mounts = ExitStack()
         if IS_ROOT and self._can_mount():
             command = ["unshare", "-m", "sh", "-c", _MOUNT, self.directory]
-            self._keeper = self._mounts.enter_context(child_process(command))
+            self._namespace_holder = self._mounts.enter_context(child_process(command))
             wait_until((self.home / "mounted").exists, what="the tmpfs")
-            self.directory = Path(f"/proc/{self._keeper.pid}/root{self.directory}")
+            self.directory = Path(f"/proc/{self._namespace_holder.pid}/root{self.directory}")
 
     def __exit__(self, *exception):
         self._mounts.close()
         super().__exit__(*exception)
 
     def command(self):
-        start = self._inside() if self._keeper else ["sh", "-c", 'trap "" XFSZ; exec "$@"', "sh"]
+        start = (
+            self._inside()
+            if self._namespace_holder
+            else ["sh", "-c", 'trap "" XFSZ; exec "$@"', "sh"]
+        )
         return [*start, *super().command()]
 
     def fill_disk(self):
-        if self._keeper:
+        if self._namespace_holder:
             wait_until(lambda: self._resize(self._used()), what="a full disk")
         else:
             self._limit_files(64)
 
     def free_disk(self):
-        if self._keeper:
-            assert self._resize(_ROOMY)
+        if self._namespace_holder:
+            assert self._resize(_DISK_BYTES)
         else:
             self._limit_files(resource.RLIM_INFINITY)
 
@@ -57,14 +61,14 @@ class SmallDiskOpenSSH(OpenSSH):
         return run.returncode == 0
 
     def _inside(self):
-        return ["nsenter", "--mount", "--target", str(self._keeper.pid)]
+        return ["nsenter", "--mount", "--target", str(self._namespace_holder.pid)]
 
     def _used(self):
         disk = os.statvfs(self.directory)
         return max(1, disk.f_blocks - disk.f_bfree) * disk.f_frsize
 
     def _resize(self, size):
-        """Fails if a write came first."""
+        """Returns False if the files no longer fit in `size`, as after a concurrent write."""
         command = [*self._inside(), "mount", "-o", f"remount,size={size}", self.remote_directory]
         return subprocess.run(command, capture_output=True, check=False).returncode == 0
 

@@ -11,10 +11,12 @@ from contextlib import suppress
 
 import pytest
 
+from app.units import MIB
 from tests.support.files import landed_records, read_records
+from tests.support.memory import memory, peak_memory
 from tests.support.mock_sftp.server import MockSftp
 from tests.support.programs import LOOPBACK, wait_until
-from tests.support.raw_http import MIB, head, memory, peak_memory
+from tests.support.raw_http import head
 from tests.support.service import Service, ndjson
 
 RECORD = b'{"id":1}\n'

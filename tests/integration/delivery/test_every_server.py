@@ -64,7 +64,7 @@ def kind(request):
 def server(kind):
     with kind.make() as started:
         yield started
-        assert not getattr(started, "offences", None)
+        assert not getattr(started, "violations", None)
 
 
 @pytest.fixture(scope="module")

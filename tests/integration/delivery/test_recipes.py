@@ -110,13 +110,13 @@ def test_bank(follow, gpg, signer):
 def test_aws(follow):
     folder, path = follow("aws", server := vendors.AwsTransfer())
     assert pq.read_table(folder / path).to_pylist() == [{"order": 1001}]
-    assert (all_files(server.home), server.offences) == ([folder / path], [])
+    assert (all_files(server.home), server.violations) == ([folder / path], [])
 
 
 def test_azure(follow):
     folder, path = follow("azure", server := vendors.AzureBlob())
     assert read_records(folder / path) == [{"order": 1001}]
-    assert (all_files(server.home), server.offences) == ([folder / path], [])
+    assert (all_files(server.home), server.violations) == ([folder / path], [])
 
 
 def test_the_settings_in_the_page_on_partners_load(mock_sftp, check):

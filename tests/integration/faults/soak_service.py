@@ -13,8 +13,9 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.cli import main
+from app.units import MIB
+from tests.support.memory import memory
 from tests.support.programs import wait_until
-from tests.support.raw_http import MIB, memory
 from tests.support.service import SFTPOST, Service
 
 _REPORT = "usage.json"

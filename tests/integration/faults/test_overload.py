@@ -8,18 +8,12 @@ import pytest
 import zstandard
 
 from app.api.batches import MAX_HELD_REQUESTS
+from app.units import MIB
 from tests.support.files import read_bytes, temporary_sizes, visible_files
+from tests.support.memory import memory, peak_memory
 from tests.support.openssh import OpenSSH
 from tests.support.programs import wait_until
-from tests.support.raw_http import (
-    MIB,
-    ConcurrentClients,
-    head,
-    memory,
-    peak_memory,
-    probing,
-    request,
-)
+from tests.support.raw_http import ConcurrentClients, head, probing, request
 
 BUFFER = 64 * MIB
 ALLOWANCE = 150 * MIB

@@ -36,7 +36,7 @@ async def polls(source, count=3):
 
 
 class Rig:
-    """`folder` is the local path of what the server calls `remote`."""
+    """Runs a source from `server` to `receiver`. `folder` is the local path of `remote`."""
 
     def __init__(self, server, receiver, scratch):
         self.server = server

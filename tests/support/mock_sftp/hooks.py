@@ -1,4 +1,4 @@
-"""Holding, failing and dropping the calls that an imitation server gets."""
+"""Holding, failing and dropping the calls that a `MockSftp` server receives."""
 
 import asyncio
 import inspect
@@ -33,11 +33,11 @@ class Call:
 class Hook:
     """Acts on the calls that it matches, and keeps them in `calls`.
 
-    when   `before` the server acts, or `after` it has acted and before it answers
+    when   `before` the server acts, or `after` it has acted and before it responds
     times  how many calls to act on; None for all
     skip   how many matching calls to let pass first
     path   a glob for the whole path (or a rename's target), such as `*/bad/*`
-    where  a test of the `Call`
+    where  a predicate on the `Call`
     """
 
     def __init__(self, operation, action, *, when="before", times=1, skip=0, path="*", where=None):
@@ -50,7 +50,7 @@ class Hook:
         self._times, self._skip, self._path, self._where = times, skip, path, where
 
     def wait(self, count=1, timeout=30):
-        """Block until it has met `count` calls, and return the last of those."""
+        """Block until it has matched `count` calls, and return the last of those."""
         wait_until(lambda: len(self.calls) >= count, timeout, what=f"a call at {self._moment}")
         return self.calls[count - 1]
 
@@ -76,11 +76,11 @@ class Hook:
 
 
 class DropConnectionError(Exception):
-    """Raised by an action to end the connection without an answer."""
+    """Raised by an action to end the connection without a response."""
 
 
 class Hooks:
-    """The log of `calls`, and the ways to interfere. Each takes the options of a `Hook`."""
+    """Logs `calls`. `on`, `hold`, `fail` and `drop` add a `Hook`, and take its options."""
 
     def __init__(self):
         super().__init__()
@@ -105,11 +105,11 @@ class Hooks:
         return self._add(hook)
 
     def fail(self, operation, status=asyncssh.FX_FAILURE, reason="Failure", **options):
-        """Answer with an SFTP status, one of asyncssh.FX_*."""
+        """Respond with an SFTP status, one of asyncssh.FX_*."""
         return self.on(operation, _raising(asyncssh.SFTPError, status, reason), **options)
 
     def drop(self, operation, **options):
-        """End the connection in place of an answer."""
+        """End the connection instead of responding."""
         return self.on(operation, _raising(DropConnectionError), **options)
 
     def release_all(self):

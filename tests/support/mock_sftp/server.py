@@ -1,4 +1,4 @@
-"""An SFTP server in a thread, which a test can watch and make misbehave."""
+"""An asyncssh SFTP server in a thread of the test's process, with injectable faults."""
 
 import asyncio
 import tempfile
@@ -19,7 +19,7 @@ STATVFS = "statvfs@openssh.com"
 
 
 class MockSftp(Account, Hooks):
-    """`with MockSftp() as server:`. It serves `home` as `/`; see `Hooks` for interfering.
+    """`with MockSftp() as server:`. It serves `home` as `/`; `Hooks` injects faults.
 
     sign_in            `key`, `password` or `keyboard-interactive` (which asks `prompt`)
     extensions         those that it announces; it refuses the others
@@ -29,7 +29,7 @@ class MockSftp(Account, Hooks):
     ssh_options        more options for `asyncssh.listen`, such as `rekey_bytes`
 
     These and `password` are attributes that a test may change while it runs. `connections`
-    counts those accepted so far, and `sign_ins` the verdict on each credential offered.
+    counts those accepted so far, and `sign_ins` lists whether each credential was accepted.
     """
 
     def __init__(
@@ -117,7 +117,7 @@ class MockSftp(Account, Hooks):
 
 
 async def _set_up_accepted_connections():
-    """That takes a few turns of the loop, however long those are."""
+    """Yields to the loop, which needs a few iterations to set up an accepted connection."""
     for _ in range(5):
         await asyncio.sleep(0)
 

@@ -1,4 +1,4 @@
-"""The SFTP side of the imitation server: each call is logged and passes the hooks."""
+"""The SFTP subsystem of `MockSftp`. It logs each call and runs the hooks on it."""
 
 import os
 from contextlib import asynccontextmanager
@@ -11,6 +11,8 @@ from tests.support.mock_sftp.hooks import Call, DropConnectionError
 
 
 class Session(SSHServerStreamSession):
+    """An SSH session that offers only the SFTP subsystem."""
+
     def __init__(self, server, connection_number):
         super().__init__(None)
         self._mock = server
@@ -26,7 +28,7 @@ class Session(SSHServerStreamSession):
 
 
 class _Protocol(SFTPServerHandler):
-    """asyncssh has no public way to choose a server's extensions and limits."""
+    """Sets the server's extensions and limits, for which asyncssh has no public option."""
 
     def __init__(self, server, files, reader, writer):
         super().__init__(files, reader, writer, sftp_version=3)
@@ -60,6 +62,8 @@ class _Protocol(SFTPServerHandler):
 
 
 class _Files(asyncssh.SFTPServer):
+    """Serves the account's home folder, with the hooks around each operation."""
+
     def __init__(self, channel, server, connection_number):
         super().__init__(channel, chroot=os.fsencode(server.home))
         self._mock = server
@@ -101,7 +105,7 @@ class _Files(asyncssh.SFTPServer):
 
     async def fsync(self, file):
         async with self._call("fsync", self._paths[file]):
-            file.flush()  # no test outlives the page cache
+            file.flush()  # a real fsync would only slow the tests down
 
     async def close(self, file):
         with file:

@@ -1,4 +1,4 @@
-"""Servers that cannot be run here, imitated from what their makers and users report."""
+"""Mocks of servers that tests cannot run, following what their makers and users report."""
 
 import os
 from collections import Counter
@@ -7,22 +7,24 @@ import asyncssh
 
 from tests.support.mock_sftp.server import FSYNC, MockSftp
 
-_UNABLE, _DENIED = asyncssh.FX_OP_UNSUPPORTED, asyncssh.FX_PERMISSION_DENIED
+_UNSUPPORTED, _DENIED = asyncssh.FX_OP_UNSUPPORTED, asyncssh.FX_PERMISSION_DENIED
 
 
 class StrictServer(MockSftp):
-    """Keeps in `offences` the calls that break its rules, so that a retry cannot hide one."""
+    """Keeps in `violations` the calls that break its rules, so that a retry cannot hide one."""
 
     def __init__(self, **options):
         super().__init__(**options)
-        self.offences = []
+        self.violations = []
 
-    def forbid(self, operation, status=_UNABLE, where=None):
-        self.on(operation, self.offences.append, times=None, where=where)
+    def forbid(self, operation, status=_UNSUPPORTED, where=None):
+        self.on(operation, self.violations.append, times=None, where=where)
         self.fail(operation, status, times=None, where=where)
 
 
 class AwsTransfer(StrictServer):
+    """AWS Transfer Family: no setstat or read-write opens, and one connection for each file."""
+
     def __init__(self):
         super().__init__(extensions=(), rename_overwrites=True, host_keys=["rsa"])
         writers = {}
@@ -35,6 +37,8 @@ class AwsTransfer(StrictServer):
 
 
 class AzureBlob(StrictServer):
+    """Azure Blob Storage: writes come in order and hold at most 32 KiB."""
+
     def __init__(self):
         super().__init__(
             extensions=(), max_write=32 * 1024, host_keys=["ecdsa", "rsa"], sign_in="password"
@@ -49,6 +53,8 @@ class AzureBlob(StrictServer):
 
 
 class OldWindows(StrictServer):
+    """An old OpenSSH for Windows: drive letters in paths, and short reads and writes."""
+
     def __init__(self):
         super().__init__(extensions=[FSYNC], max_write=100_000, max_read=10_000)
         self.forbid("write", where=lambda call: call.size > self.max_write)
@@ -62,7 +68,7 @@ class OldWindows(StrictServer):
 
 
 class DropBox(MockSftp):
-    """Takes uploads and shows nothing, and changes its keys in the middle of them."""
+    """A write-only account, on a server that rekeys in the middle of uploads."""
 
     def __init__(self, **options):
         super().__init__(ssh_options={"rekey_bytes": 1024}, **options)
@@ -71,6 +77,8 @@ class DropBox(MockSftp):
 
 
 class Sterling(StrictServer):
+    """IBM Sterling: one open file at a time, which cannot be examined while it is open."""
+
     def __init__(self, status=asyncssh.FX_FAILURE):
         super().__init__(extensions=(), sign_in="keyboard-interactive")
         in_use = set()
@@ -81,7 +89,7 @@ class Sterling(StrictServer):
 
 
 class Collector(MockSftp):
-    """Moves each file to `collected` on its `close` or `rename`, before it answers.
+    """Moves each file to `collected` on its `close` or `rename`, before it responds.
 
     With `hidden`, it takes dot files too. It leaves folders outside `directory` alone.
     """
@@ -105,13 +113,15 @@ class Collector(MockSftp):
 
 
 class NoRename(StrictServer):
-    def __init__(self, status=_UNABLE):
+    """Refuses every rename with `status`."""
+
+    def __init__(self, status=_UNSUPPORTED):
         super().__init__(extensions=())
         self.forbid("rename", status)
 
 
 class Jail(StrictServer):
-    """What lies above `directory` can be neither made nor examined."""
+    """Denies every access outside `directory`, even a `stat` of its parents."""
 
     def __init__(self):
         super().__init__(extensions=())
