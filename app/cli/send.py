@@ -10,13 +10,14 @@ from typing import TypeVar
 from ..client.batch import MIB
 from ..client.display import Display, display_for, printable
 from ..client.http import ServiceClient
-from ..client.inputs import FORMATS, PACKINGS, Input, InputFormat
+from ..client.inputs import FORMATS, Input, InputFormat
 from ..client.ranges import Ranges
 from ..client.report import FileProgress, Report
 from ..client.sender import Plan, Sender
+from ..compression.endings import COMPRESSIONS
+from ..config.charsets import codec_name
 from ..config.urls import check_header_value, check_url
 from ..decoding.csv.dialect import DELIMITERS, check_delimiter, delimiter_name
-from ..decoding.text_input import codec_name
 from ..errors import ConfigError, SftpostError
 from . import options
 
@@ -63,7 +64,7 @@ def _add_landing(add: Callable[..., object]) -> None:
 
 def _add_reading(add: Callable[..., object]) -> None:
     add("--format", choices=FORMATS, help="default: by the file's name; json for standard input")
-    add("--unpack", choices=[*PACKINGS.values(), "none"], help="default: by the file's name")
+    add("--unpack", choices=[*COMPRESSIONS.values(), "none"], help="default: by the file's name")
     add("--charset", type=_checked(codec_name), help="default utf-8")
     add("--delimiter", type=_checked(_delimiter), help=f"or one of {', '.join(DELIMITERS)}")
     add("--no-header", action="store_true", help="the first CSV row is a record")

@@ -6,10 +6,11 @@ from dataclasses import replace
 from email.utils import quote
 from itertools import chain
 
+from ..decoding.base import Position
 from ..decoding.csv.dialect import delimiter_name, from_parameters
-from ..decoding.csv.reader import CsvReader, Position
+from ..decoding.csv.reader import CsvReader
 from ..decoding.csv.to_table import CellReader
-from ..decoding.csv.tokenizer import Row, count_lines, grammar_for
+from ..decoding.csv.tokenizer import Row, count_lines, tokenizer_for
 from ..decoding.text_input import TextWindow
 from ..records.rejects import Rejects
 from .batch import BatchSize, InputBatch, InputLayout, cut
@@ -42,7 +43,7 @@ class CsvRows(InputLayout):
         yield from cut(self, text, size, self._whole_rows)
 
     def starts(self, data: bytes) -> list[int]:
-        rows = grammar_for(self._dialect).rows(data, 1, final=True)
+        rows = tokenizer_for(self._dialect).rows(data, 1, final=True)
         cells = CellReader(self._dialect, self._names, keep_originals=False)
         return [row.start for row in cells.records_among(rows)]
 
@@ -68,7 +69,7 @@ class CsvRows(InputLayout):
 
         It gets as many cells as the rows have, and a lone name gets quotes.
         """
-        grammar, text = grammar_for(self._dialect), header.text
+        grammar, text = tokenizer_for(self._dialect), header.text
         delimiter = self._dialect.delimiter.encode()
         missing = len(self._names) - len(grammar.cells(text))
         text = text.rpartition(grammar.mark)[0] if missing < 0 else text + delimiter * missing
@@ -78,7 +79,7 @@ class CsvRows(InputLayout):
         return above + text + line_end
 
     def _whole_rows(self, data: bytes, line: int, final: bool) -> int:
-        grammar = grammar_for(self._dialect)
+        grammar = tokenizer_for(self._dialect)
         plain = grammar.plain_length(data)
         if plain == len(data) or (plain > len(data) // 2 and not final):
             return plain

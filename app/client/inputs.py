@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+from ..compression.endings import COMPRESSIONS
 from ..decoding.text_input import read_text, with_line_feeds
 from ..errors import ConfigError
 from .batch import MIB, InputLayout
@@ -19,7 +20,6 @@ from .json_text import json_layout
 from .lines import Document, TextLines
 
 FORMATS = ("ndjson", "json", "csv", "tsv", "text", "bytes")
-PACKINGS = {".gz": "gzip", ".zst": "zstd", ".lz4": "lz4", ".sz": "snappy", ".zip": "zip"}
 
 _ENDINGS = {
     ".ndjson": "ndjson",
@@ -54,7 +54,9 @@ class Input:
         self.label = given if path else "standard input"
         self.size = _size_of(path) if path else None
         # A record of bytes is the file as it is.
-        packed = PACKINGS.get(path.suffix.lower()) if path and reading.format != "bytes" else None
+        packed = (
+            COMPRESSIONS.get(path.suffix.lower()) if path and reading.format != "bytes" else None
+        )
         self.name = (path.stem if packed else path.name) if path else "stdin"
         """Without its folder and the ending of its compression."""
         format_ = reading.format or (

@@ -8,15 +8,6 @@ import zstandard
 from isal import isal_zlib
 from zlib_ng import zlib_ng
 
-EXTENSIONS = {
-    "none": "",
-    "gzip": ".gz",
-    "snappy": ".sz",
-    "lz4": ".lz4",
-    "zstd": ".zst",
-    "zip": ".zip",
-}
-
 _GZIP_FRAMING = 31
 _STREAM_OVERHEAD = 256
 _ZSTD_USUAL_REACH = {"window_log": 21, "hash_log": 17}

@@ -1,11 +1,12 @@
 """How a source's files are written: format, compression and encryption."""
 
-import codecs
 from typing import Annotated, Any, Literal
 
 from pydantic import ValidationInfo, field_validator
 
+from ..errors import UnsupportedError
 from ..units import KIB, MIB
+from .charsets import codec_name
 from .columns import OWN_KEYS, ColumnRules
 from .credentials import Credential
 from .types import Settings, Size, Text, between
@@ -16,7 +17,6 @@ SourceFormat = Literal[
 CELL_FORMATS = ("csv", "tsv", "delimited")
 APPENDABLE_FORMATS = ("ndjson", *CELL_FORMATS, "text", "chunks")
 
-_READ_AS_UTF8 = ("utf-8", "utf-8-sig", "ascii")
 _ONLY_WITH = {
     "field": ("text", "blob", "chunks"),
     "chunk_bytes": ("chunks",),
@@ -90,10 +90,9 @@ class FileSettings(ColumnRules):
     @classmethod
     def _is_a_charset(cls, name: str | None) -> str | None:
         try:
-            "a".encode(name or "utf-8")
-        except (LookupError, ValueError):
+            return name if codec_name(name) else None
+        except UnsupportedError:
             raise ValueError("is not a known character set; try windows-1252 or utf-16") from None
-        return None if codecs.lookup(name or "utf-8").name in _READ_AS_UTF8 else name
 
     @field_validator("framing")
     @classmethod

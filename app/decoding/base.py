@@ -14,9 +14,28 @@ from ..config.source_format import CELL_FORMATS, FileSettings
 from ..records.arrow.records import ArrowRecords
 from ..records.base import Records
 from ..records.rejects import Rejects
-from .csv.reader import Position
 from .options import Options
 from .reserved_columns import by_prefix
+
+
+@dataclass(frozen=True)
+class Position:
+    """A place between two records. Sources store it in `stateDir`, so its fields must not change.
+
+    Text formats and chunks resume at `offset`; the others skip `count` records.
+    """
+
+    offset: int
+    """The bytes before it, once converted to UTF-8."""
+    line: int
+    """The number of the next line."""
+    count: int
+    """The records before it, bad ones included."""
+    names: Sequence[str]
+    """The column names of CSV, or the header line of text."""
+    delimiter: str
+    """The delimiter of CSV, or a CR if that alone ends the lines of text or NDJSON."""
+
 
 START = Position(offset=0, line=1, count=0, names=(), delimiter="")
 MAX_WHOLE_BYTES = 32 * 2**20

@@ -11,11 +11,11 @@ from ..errors import MalformedError, TooLargeError
 from ..records.base import RAW_FIELD, Records
 from ..records.lines import BLOCK_BYTES, Lines
 from ..records.raw import TextRecords
-from .base import ReadContext, RecordBlock, RecordLocation
+from .base import Position, ReadContext, RecordBlock, RecordLocation
 from .binary import byte_records, text_records
 from .csv.dialect import DELIMITERS
 from .csv.header import MAX_NAME_BYTES
-from .csv.reader import MAX_ROW_BYTES, Position
+from .csv.reader import MAX_ROW_BYTES
 from .json.parser import JsonParser
 from .text_check import check_text
 from .text_input import TextWindow, cr_to_lf, first_block, has_cr_lines, without_boms

@@ -5,31 +5,16 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from ..errors import MalformedError, UnsupportedError
+from ..config.charsets import codec_name
+from ..errors import MalformedError
 from ..records.lines import BLOCK_BYTES
 from .hints import Origin, setting_hint
 from .text_check import SAMPLE_BYTES, WIDE_CHARSETS, check_not_utf8, check_text
 
-# Python codecs that are not charsets; some take quadratic time.
-_NOT_CHARSETS = {"idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined"}
 _JSON_STARTS = (b'{"', b'[{"')
 _CR_BETWEEN_OBJECTS = re.compile(rb"\}[ \t]*+\r\s*+\{")
 _CTRL_Z = b"\x1a"
 """DOS programs, and `copy` on Windows, end a text file with it."""
-
-
-def codec_name(charset: str | None) -> str | None:
-    """Python's name for a charset, or None for UTF-8. Refuses one that is not known."""
-    if charset is None:
-        return None
-    try:
-        name = codecs.lookup(charset).name
-        if name in _NOT_CHARSETS:
-            raise LookupError
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise UnsupportedError(f"charset {charset!r} is not known") from None
-    return None if name in ("utf-8", "utf-8-sig", "ascii") else name
 
 
 def read_text(chunks: Iterable[bytes], charset: str | None, origin: Origin) -> Iterator[bytes]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from ..compression.writing import EXTENSIONS, max_input_size
+from ..compression.endings import EXTENSIONS
+from ..compression.writing import max_input_size
 from ..config.output import OutputSettings
 from ..records.base import Records
 from ..records.growth import expect_memory

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..compression.endings import settings_for_name
+from ..compression.by_name import settings_for_name
 from ..config.output import OutputSettings
 from ..errors import ConfigError, InvalidRecordError
 from ..records.arrow.records import ArrowRecords

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from ..config.columns import ColumnRules
-from ..decoding.base import FileReader, ReadContext, RecordLocation
-from ..decoding.csv.reader import Position
+from ..decoding.base import FileReader, Position, ReadContext, RecordLocation
 from ..decoding.streams import without_first
 from ..errors import ClientError
 from ..records.arrow.records import ArrowRecords
@@ -15,7 +14,7 @@ from ..schema.apply import apply_schema
 from .added_fields import AddedFields, with_added_columns
 from .discovery import ListedFile
 from .history import RejectedRecord, legible
-from .unpacking import packing_of, unpack
+from .unpacking import encoding_of, unpack
 
 _KEPT_TEXT_BYTES = 2000
 _READERS = {
@@ -44,7 +43,7 @@ class CheckedBlock:
 
 def first_byte(file: ListedFile, reading: ReadContext) -> int:
     """Where in the file, as it is on the server, the chunks must start."""
-    return reading.first_byte if packing_of(file.name, reading.settings).is_plain else 0
+    return reading.first_byte if encoding_of(file.name, reading.settings).is_plain else 0
 
 
 def read_blocks(
@@ -56,7 +55,7 @@ def read_blocks(
     fields = {} if reading.keep_originals else settings.add_fields
     added = AddedFields(fields, file) if fields else None
     rules = with_added_columns(rules, fields)
-    chunks = unpack(chunks, packing_of(file.name, settings), reading)
+    chunks = unpack(chunks, encoding_of(file.name, settings), reading)
     chunks = without_first(reading.first_byte - first_byte(file, reading), chunks)
     for part in _reader(reading)(chunks, reading):
         groups = {}
@@ -65,13 +64,13 @@ def read_blocks(
             if (fit := apply_schema(whole, rules, rejects)).size or fit.numbers:
                 groups[prefix] = fit
         errors, rejects.errors = rejects.errors, []
-        rejected = rows_of(errors, file, part.locate)
+        rejected = rejected_records(errors, file, part.locate)
         yield CheckedBlock(
             groups, part.end, rejected, part.locate, sum(map(_weight, groups.values()))
         )
 
 
-def rows_of(
+def rejected_records(
     errors: Sequence[ClientError], file: ListedFile, locate: Callable[[int], RecordLocation]
 ) -> list[RejectedRecord]:
     rows = []

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from ..decoding.csv.reader import Position
+from ..decoding.base import Position
 from ..state.sqlite import Database
 from .discovery import ListedFile, Listing, Version
 from .settings_digest import SettingsDigest

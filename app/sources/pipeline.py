@@ -19,7 +19,7 @@ from ..receipts import Receipt, Sink
 from ..records.base import Batch
 from ..records.rejects import Rejects
 from .ack_tracker import CheckpointTracker, DestinationUnavailableError, FileRead, PendingCheckpoint
-from .blocks import CheckedBlock, rows_of
+from .blocks import CheckedBlock, rejected_records
 from .discovery import ListedFile, concerns_server
 from .download import ChangedError, ahead
 from .file_state import FileState
@@ -218,7 +218,7 @@ class FilePipeline:
                 numbers = records.numbers
             receipt = await route.sink.submit(batch, flight.lane.series)
             _raise_if_refused(receipt, flight.file, block)
-            rejected = rejected + rows_of(batch.rejects.errors, flight.file, block.locate)
+            rejected = rejected + rejected_records(batch.rejects.errors, flight.file, block.locate)
         count = mark.rejected + len(rejected)
         mark = replace(mark, position=block.end, rejected=count, delivered=0)
         step = PendingCheckpoint(flight, mark, receipt, rejected, left, numbers=numbers)
@@ -233,7 +233,7 @@ def _raise_if_refused(receipt: Receipt, file: ListedFile, block: CheckedBlock) -
 
 
 def refusal(error: ClientError, file: ListedFile, block: CheckedBlock) -> TooManyErrorsError:
-    [row] = rows_of([error], file, block.locate)
+    [row] = rejected_records([error], file, block.locate)
     row.cause = f"the destination refused it: {row.cause}"
     return TooManyErrorsError([row], 0)
 

@@ -21,7 +21,7 @@ from .blocks import CheckedBlock, first_byte, read_blocks
 from .discovery import ListedFile
 from .download import WHOLE_BYTES, ChangedError, Download
 from .file_state import FileState
-from .unpacking import packing_of, unpack
+from .unpacking import encoding_of, unpack
 
 _INLINE_BYTES = 2**15
 """Decoding this little takes less time than handing it to a thread."""
@@ -52,7 +52,7 @@ class BlockReader:
 
     def grows(self, file: ListedFile) -> bool:
         """A compressed file cannot be followed, so even `tail` waits until it stands still."""
-        return self._settings.mode == "tail" and packing_of(file.name, self._settings).is_plain
+        return self._settings.mode == "tail" and encoding_of(file.name, self._settings).is_plain
 
     async def open(
         self, file: ListedFile, known: FileState | None, reading: ReadContext, table: str = ""
@@ -91,7 +91,7 @@ class BlockReader:
         pipe = _Pipe(OpenedFile(Download(self._store, file), reading, None, unread))
 
         def sample() -> bytes | None:
-            chunks = unpack(pipe, packing_of(file.name, self._settings), reading)
+            chunks = unpack(pipe, encoding_of(file.name, self._settings), reading)
             return Download(self._store, file, growing=True).sample_of(chunks, size)
 
         try:
@@ -137,7 +137,7 @@ class BlockReader:
         self._thread.shutdown(wait=False)
 
     def _is_light(self, file: ListedFile, rules: ColumnRules) -> bool:
-        plain = packing_of(file.name, self._settings).is_plain
+        plain = encoding_of(file.name, self._settings).is_plain
         return plain and not rules.columns and self._settings.format in _INLINE_FORMATS
 
 

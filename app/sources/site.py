@@ -3,7 +3,7 @@
 from contextlib import aclosing
 
 from ..config.source import AnySource, MoveTo, SourceSettings
-from ..decoding.csv.file import dialect_of
+from ..decoding.csv.dialect import dialect_of
 from ..errors import SftpostError
 from ..remote.filesystem import FileSystem
 from ..remote.sftp.sftp_fs import SftpFileSystem
@@ -11,7 +11,7 @@ from ..remote.ssh import connect
 from .discovery import Listing
 from .glob import split
 from .loads.control_file import is_control_file
-from .unpacking import decryption_faults
+from .unpacking import decryption_errors
 from .walking import discover
 
 
@@ -53,7 +53,7 @@ async def list_files(store: FileSystem, settings: SourceSettings) -> Listing:
 
 def faults_of(settings: AnySource) -> list[str]:
     """What is wrong with settings that the configuration's own rules cannot judge."""
-    faults = decryption_faults(settings)
+    faults = decryption_errors(settings)
     if settings.type == "sftp":
         faults += connect.key_errors(settings)
     if settings.format in ("csv", "tsv", "delimited"):

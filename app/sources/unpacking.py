@@ -26,7 +26,7 @@ class FileEncoding(NamedTuple):
         return not self.encrypted and self.compression == "none"
 
 
-def packing_of(name: str, settings: FileSettings) -> FileEncoding:
+def encoding_of(name: str, settings: FileSettings) -> FileEncoding:
     stem, _, ending = name.rpartition(".")
     encrypted = ending.lower() in (("pgp", "gpg", "asc") if settings.decrypt else ("pgp", "gpg"))
     if settings.format in ("blob", "chunks") and not settings.decrypt:
@@ -50,7 +50,7 @@ def unpack(chunks: Iterable[bytes], packing: FileEncoding, reading: ReadContext)
     return chunks
 
 
-def decryption_faults(settings: FileSettings) -> list[str]:
+def decryption_errors(settings: FileSettings) -> list[str]:
     if not settings.decrypt:
         return []
     from .. import pgp

@@ -3,9 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ...errors import UnsupportedError
 from ..hints import Origin, parameter_hint, setting_hint
+
+if TYPE_CHECKING:  # `send` starts faster without pydantic
+    from ...config.source_format import FileSettings
 
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 MAX_DELIMITER = 8
@@ -69,6 +73,20 @@ def delimiter_name(delimiter: str) -> str:
         c if " " <= c <= "~" or c > "\uffff" else f"U+{ord(c):04X}" for c in delimiter
     )
     return next((name for name, mark in DELIMITERS.items() if mark == delimiter), spelled)
+
+
+def dialect_of(settings: "FileSettings") -> Dialect:
+    """The dialect that a source sets. Raises ValueError if its delimiter is not valid."""
+    return Dialect(
+        check_delimiter(settings.delimiter or ("\t" if settings.format == "tsv" else ",")),
+        header=settings.header is not False,
+        quoted=settings.quoted is not False,
+        trusts_quotes=bool(settings.quoted),
+        skip_lines=settings.skip_lines,
+        charset=settings.encoding,
+        keep_empty_rows=settings.empty_rows == "keep",
+        from_source=True,
+    )
 
 
 def from_parameters(parameters: Mapping[str, str], delimiter: str) -> Dialect:

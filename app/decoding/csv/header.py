@@ -9,7 +9,7 @@ from ...errors import MalformedError, TooLargeError
 from ...records.rows import check_columns
 from .delimiter import MAX_TITLE_LINES, QUOTED
 from .dialect import SKIP_LINES, Dialect
-from .tokenizer import NUMBER, Row, grammar_for, has_words_above_numbers
+from .tokenizer import NUMBER, Row, has_words_above_numbers, tokenizer_for
 
 SAMPLE_ROWS = 30
 MAX_NAME_BYTES = 4096
@@ -46,7 +46,7 @@ def check_format(top: bytes, dialect: Dialect) -> None:
 
 def column_names(rows: Sequence[Row], dialect: Dialect, declared: Sequence[str]) -> list[str]:
     """A name for each cell of a row, from the first rows; blank where the header has none."""
-    first, grammar = rows[0], grammar_for(dialect)
+    first, grammar = rows[0], tokenizer_for(dialect)
     if not dialect.header:
         cells = _cells(first, dialect)
         if declared and list(map(_folded, cells)) == [_folded(name.encode()) for name in declared]:
@@ -81,7 +81,7 @@ def spaced(header: Row, dialect: Dialect, declared: Sequence[str]) -> Dialect:
 
 
 def _cells(row: Row, dialect: Dialect) -> Cells:
-    cells = grammar_for(dialect).cells(row.text) if row.well_quoted else []
+    cells = tokenizer_for(dialect).cells(row.text) if row.well_quoted else []
     return [cell or b"" for cell in cells]
 
 
@@ -98,7 +98,7 @@ def _with_trailing_cells(names: list[str], rows: Sequence[Row], dialect: Dialect
         return names
     if width < len(names):
         return names if names[-1] or not any(cells[-1] for cells in table) else names[:-1]
-    mark = grammar_for(dialect).mark
+    mark = tokenizer_for(dialect).mark
     if not all(row.text.endswith(mark) for row in rows):
         return names
     if dialect.delimiter == "," and len(names) > 1 and _may_lack_quotes(rows, table):
@@ -182,7 +182,7 @@ def _record_hint(header: Row, dialect: Dialect) -> str:
 def _header_cells(row: Row, dialect: Dialect, sample: bytes) -> list[str]:
     if not row.well_quoted:
         fault = f"the header on line {row.line} has text after a closing quote"
-        raise MalformedError(f"{fault}; " + grammar_for(dialect).quoting_remedy(sample))
+        raise MalformedError(f"{fault}; " + tokenizer_for(dialect).quoting_remedy(sample))
     cells = _cells(row, dialect)
     check_columns(len(cells))
     if max(map(len, cells)) > MAX_NAME_BYTES:

@@ -6,37 +6,25 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 
+from ...config.charsets import codec_name
 from ...config.columns import Column
 from ...errors import TooLargeError
 from ...records.arrow.records import ArrowRecords
 from ...records.lines import BLOCK_BYTES
 from ...records.rejects import Rejects
-from ..text_input import TextWindow, codec_name
+from ..base import Position
+from ..text_input import TextWindow
 from . import header as csv_header
 from .delimiter import check_separator
 from .dialect import Dialect
 from .row_checks import check_quotes
 from .to_table import CellReader
-from .tokenizer import LINE_END, Row, count_lines, grammar_for
+from .tokenizer import LINE_END, Row, count_lines, tokenizer_for
 
 MAX_ROW_BYTES = 16 * 2**20
 
 _TOP_BYTES = 2**13
 _SEP_LINE = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*+(?:\r\n?|\n)', re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Position:
-    """A place between two rows. It is plain data, which a source can store."""
-
-    offset: int
-    """The bytes before it, once converted to UTF-8."""
-    line: int
-    """The number of the next line."""
-    count: int
-    """The records before it, bad ones included."""
-    names: Sequence[str]
-    delimiter: str
 
 
 @dataclass(frozen=True)
@@ -57,7 +45,7 @@ class CsvBlock:
 
     @cached_property
     def _rows(self) -> list[Row]:
-        rows = grammar_for(self._dialect).rows(self._data, self.start.line, final=True)
+        rows = tokenizer_for(self._dialect).rows(self._data, self.start.line, final=True)
         cells = CellReader(self._dialect, self.start.names, keep_originals=False)
         return list(cells.records_among(rows))
 
@@ -105,7 +93,7 @@ class CsvReader:
     def _next_block(
         self, text: TextWindow, size: int, dialect: Dialect, cells: CellReader, start: Position
     ) -> CsvBlock | None:
-        grammar, first = grammar_for(dialect), start.count + 1
+        grammar, first = tokenizer_for(dialect), start.count + 1
         for data, final in _windows(text, size, start.line):
             length = grammar.plain_length(data)
             if length and (records := cells.read_plain(data[:length], first)):
@@ -126,7 +114,7 @@ class CsvReader:
         """Reads as far as the first record; None if there is not even a header yet."""
         dialect, line = _skip_preamble(text, self.dialect)
         declared = [column.name for column in self.columns or ()]
-        grammar = grammar_for(dialect)
+        grammar = tokenizer_for(dialect)
         rows: list[Row] = []
         for data, final in _windows(text, _TOP_BYTES, line):
             whole_lines = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
@@ -174,7 +162,7 @@ def _skip_preamble(text: TextWindow, dialect: Dialect) -> tuple[Dialect, int]:
         elif dialect.keep_empty_rows and not dialect.header:
             length = 0
         else:
-            length = grammar_for(dialect).spacing_length(data)
+            length = tokenizer_for(dialect).spacing_length(data)
         if not length:
             return dialect, line
         text.skip(length)

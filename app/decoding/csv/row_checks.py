@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from ...errors import MalformedError
 from ...records.arrow.kernels import as_array, bytes_of, literal
 from .dialect import Dialect
-from .tokenizer import NUMBER, Row, grammar_for
+from .tokenizer import NUMBER, Row, tokenizer_for
 
 _FILE_BORDER = "\ufeff\x1a"
 """A BOM starts a file and a Ctrl-Z ends one, so either may stand where two files were joined."""
@@ -26,7 +26,7 @@ class RepeatedHeader:
     """Finds the header of a second export, whatever its quotes, letter case and outer spaces."""
 
     def __init__(self, dialect: Dialect, names: Sequence[str]) -> None:
-        self._grammar = grammar_for(dialect)
+        self._grammar = tokenizer_for(dialect)
         self._mark = self._grammar.mark
         self._names = [key for key in map(_key, names) if key] if dialect.header else []
         self._first_name = names[0].strip(_AROUND_NAME)
@@ -139,7 +139,7 @@ def check_quotes(row: Row, width: int, dialect: Dialect, block: bytes) -> None:
     """Refuses a quoted cell whose lines would each be a whole row if its quotes were ordinary."""
     if width < 2 or dialect.trusts_quotes or len(lines := row.text.splitlines()) < 2:
         return
-    grammar = grammar_for(dialect)
+    grammar = tokenizer_for(dialect)
     rows = [line.split(grammar.mark) for line in lines if line]
     whole_rows = sum(len(cells) == width for cells in rows)
     if whole_rows < 2 or grammar.has_quoted_cell(row.text):

@@ -15,7 +15,7 @@ from ...records.rejects import Rejects
 from .dialect import Dialect
 from .header import TITLE_HINT, utf8_remedy
 from .row_checks import RepeatedHeader, check_quotes, may_join_rows
-from .tokenizer import Row, grammar_for
+from .tokenizer import Row, tokenizer_for
 
 _AS_TEXT = csv.ConvertOptions(
     default_column_type=pa.string(),
@@ -28,7 +28,7 @@ _AS_TEXT = csv.ConvertOptions(
 class CellReader:
     def __init__(self, dialect: Dialect, names: Sequence[str], *, keep_originals: bool) -> None:
         self._dialect = dialect
-        self._grammar = grammar_for(dialect)
+        self._grammar = tokenizer_for(dialect)
         self._names = list(names)
         self._named = [index for index, name in enumerate(names) if name]
         self._unnamed = [index for index, name in enumerate(names) if not name]

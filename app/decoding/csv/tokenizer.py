@@ -141,4 +141,4 @@ class Tokenizer:
         return MalformedError(f"the row on line {line} {fault}; " + self.quoting_remedy(data))
 
 
-grammar_for = lru_cache(maxsize=64)(Tokenizer)
+tokenizer_for = lru_cache(maxsize=64)(Tokenizer)

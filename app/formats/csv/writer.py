@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...compression.writing import EXTENSIONS, max_input_size
+from ...compression.endings import EXTENSIONS
+from ...compression.writing import max_input_size
 from ...config.output import OutputSettings
 from ...records.arrow.kernels import as_array, bytes_of, join_texts, literal
 from ...records.arrow.type_info import Path

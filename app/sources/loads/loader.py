@@ -11,7 +11,7 @@ from ...receipts import Sink
 from ...remote.base import RemoteNotFoundError
 from ...remote.filesystem import FileSystem
 from ...threads import WorkQueue
-from ..blocks import CheckedBlock, rows_of
+from ..blocks import CheckedBlock, rejected_records
 from ..discovery import ListedFile, Listing, concerns_server, is_within
 from ..download import ChangedError, Download, ahead
 from ..file_state import FileState, FileStateStore
@@ -201,4 +201,4 @@ def _unfit(file: ListedFile, block: CheckedBlock, route: Target) -> list[Rejecte
         if not batch.rejects.errors:
             raise refusal(error, file, block) from None
         batch.rejects.errors.append(error)
-    return rows_of(batch.rejects.errors, file, block.locate)
+    return rejected_records(batch.rejects.errors, file, block.locate)

@@ -7,7 +7,7 @@ from ...config.source import SourceSettings
 from ...errors import Cause, MalformedError, ServerRefusalError
 from ..discovery import ListedFile, Listing, is_within
 from ..glob import Glob, components, split
-from ..unpacking import packing_of
+from ..unpacking import encoding_of
 from .control_file import is_control_file
 
 
@@ -61,6 +61,6 @@ class DataFileResolver:
         index: dict[str, list[ListedFile]] = {}
         for file in self._files:
             name = posixpath.basename(file.name)
-            for spelling in {name, packing_of(name, self._settings).inner_name}:
+            for spelling in {name, encoding_of(name, self._settings).inner_name}:
                 index.setdefault(spelling, []).append(file)
         return index

@@ -5,7 +5,7 @@ import re
 
 from ...config.source_format import FileSettings
 from ..discovery import ListedFile
-from ..unpacking import packing_of
+from ..unpacking import encoding_of
 
 _DATE = r"(?:(?:19|20)\d\d-?\d\d|\d{10})[-_.:\dTZ]*?"
 _ROTATED = re.compile(rf"(.+?)(?:\.\d+|\.old|[-_.]{_DATE}(\.[A-Za-z]+)?)", re.DOTALL)
@@ -15,7 +15,7 @@ Age = tuple[float, list[int]]
 
 def log_of(path: str, settings: FileSettings) -> str | None:
     """`app.log` for `app.log.1`, `app.log.2.gz`, `app.log-20270104` and `app-2027-01-04.log`."""
-    folder, name = posixpath.split(packing_of(path, settings).inner_name)
+    folder, name = posixpath.split(encoding_of(path, settings).inner_name)
     found = _ROTATED.fullmatch(name)
     return found and posixpath.join(folder, found[1] + (found[2] or ""))
 

@@ -22,7 +22,7 @@ from ..download import ChangedError, Download
 from ..file_state import FileState
 from ..moves import is_same_file
 from ..reader import BlockReader
-from ..unpacking import packing_of
+from ..unpacking import encoding_of
 from .rotated_names import Age, log_of, oldest_first
 
 _DISTINCT_BYTES = 1024
@@ -259,7 +259,7 @@ class RotationSearch:
             self._folders[folder] = held = {posixpath.join(folder, e.name): e for e in wanted}
             for other in held:
                 # While app.log.1 is there, app.log.1.gz is still being written.
-                inner = packing_of(other, self._settings).inner_name
+                inner = encoding_of(other, self._settings).inner_name
                 if inner == other or inner not in held:
                     self._rotated[log_of(other, self._settings)].append(other)
         return self._folders[folder]

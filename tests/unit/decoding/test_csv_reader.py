@@ -11,9 +11,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from app.decoding.base import Position
 from app.decoding.csv import reader as csv_reader
 from app.decoding.csv.dialect import Dialect
-from app.decoding.csv.reader import CsvReader, Position
+from app.decoding.csv.reader import CsvReader
 from app.decoding.csv.tokenizer import Tokenizer
 from app.errors import ClientError, MalformedError
 from app.records.rejects import Rejects
