@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Path, Query, Response
 
 from ..errors import ForbiddenError, NotFoundError, ShuttingDownError
-from ..sources.history import StoredRun
 from ..sources.source import Source
+from ..state.history import StoredRun
 from .models import LastError, Model
 from .openapi import problems
 from .routes import Caller, Id, Running

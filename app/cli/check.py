@@ -9,7 +9,7 @@ from ..config.root import Config
 from ..delivery.sftp.check import probe as probe_destination
 from ..errors import SftpostError
 from ..runtime.lifecycle import load_config
-from ..sources.site import probe as probe_source
+from ..sources.check import check_source
 from . import options
 
 _AT_ONCE = 4  # OpenSSH starts dropping connections when ten are signing in
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _probes(config: Config) -> dict[str, Probe]:
     probes: dict[str, Probe] = {}
     probes |= {f"destination {s.id}": partial(probe_destination, s) for s in config.destinations}
-    probes |= {f"source {s.id}": partial(probe_source, s) for s in config.sources}
+    probes |= {f"source {s.id}": partial(check_source, s) for s in config.sources}
     return probes
 
 

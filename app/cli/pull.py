@@ -13,9 +13,10 @@ from .. import logs
 from ..client.display import Display, display_for
 from ..config.root import Config
 from ..runtime.lifecycle import Runtime, load_config
-from ..sources.history import Details, StoredRun
 from ..sources.pipeline import describe
 from ..sources.source import Source
+from ..state.history import Details, StoredRun
+from ..units import show_count
 from . import options
 
 _TICK_SECS = 0.1
@@ -54,7 +55,7 @@ async def _pull(config: Config, *, again: bool) -> int:
         earlier = source.engine.failed_files - run.summary.files_failed - run.summary.loads_failed
     if earlier > 0:
         Display().warn(
-            f"{_count(earlier, 'file')} failed in earlier runs, and did not change since"
+            f"{show_count(earlier, 'file')} failed in earlier runs, and did not change since"
         )
     print(_total(source.settings.id, run.summary, time.monotonic() - started))
     return 0 if run.summary.state == "succeeded" else 1
@@ -87,15 +88,13 @@ def _explain(summary: StoredRun, details: Details) -> None:
 
 
 def _total(name: str, summary: StoredRun, seconds: float) -> str:
-    parts = [f"{_count(summary.records, 'record')} from {_count(summary.files_read, 'file')}"]
+    parts = [
+        f"{show_count(summary.records, 'record')} from {show_count(summary.files_read, 'file')}"
+    ]
     for number, noun, fate in (
         (summary.records_rejected, "record", "rejected"),
         (summary.files_failed, "file", "failed"),
         (summary.loads_failed, "load", "failed"),
     ):
-        parts += [f"{_count(number, noun)} {fate}"] if number else []
+        parts += [f"{show_count(number, noun)} {fate}"] if number else []
     return f"{name}: {', '.join(parts)}, in {seconds:.1f} s"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

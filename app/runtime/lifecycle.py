@@ -12,7 +12,9 @@ from ..errors import ConfigError
 from ..formats.pipeline import OutputPipeline
 from ..metrics import Metrics
 from ..remote.ssh import connect
-from ..sources.factory import build_sources, source_problems
+from ..sources.check import settings_errors
+from ..sources.clock import SYSTEM_CLOCK, Clock
+from ..sources.factory import build_sources
 from ..sources.source import Source
 from ..state.sqlite import Database
 
@@ -34,7 +36,7 @@ def load_config(path: Path) -> Config:
             found += error.messages
         faults += [f"destinations[{index}].{fault}" for fault in found]
     for index, source in enumerate(config.sources):
-        faults += [f"sources[{index}].{fault}" for fault in source_problems(source)]
+        faults += [f"sources[{index}].{fault}" for fault in settings_errors(source)]
     if faults:
         raise ConfigError(*faults)
     return config
@@ -43,7 +45,9 @@ def load_config(path: Path) -> Config:
 class Runtime:
     """Use as `async with`, inside the event loop."""
 
-    def __init__(self, config: Config, *, polling: bool = True) -> None:
+    def __init__(
+        self, config: Config, *, polling: bool = True, clock: Clock = SYSTEM_CLOCK
+    ) -> None:
         """Without `polling`, a source does nothing until its `run_once` is called."""
         self.config = config
         self.metrics = Metrics()
@@ -54,7 +58,9 @@ class Runtime:
         self._polls: list[asyncio.Task[None]] = []
         self._database = Database(config.state_dir) if config.sources else None
         if self._database:
-            self.sources = build_sources(config, self.destinations, self._database, self.metrics)
+            self.sources = build_sources(
+                config, self.destinations, self._database, self.metrics, clock
+            )
 
     async def __aenter__(self) -> Self:
         for destination in self.destinations.values():

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from ..errors import ClientError, SftpostError, is_unconfirmed
 from ..receipts import Outcome, Receipt, Series, Sink
-from .discovery import ListedFile
+from ..state.history import FileReport, RejectedRecord, escape_surrogates
 from .file_state import FileState, FileStateStore
-from .history import FileReport, RejectedRecord, legible
+from .listing import ListedFile
 from .runs import ActiveRun
 
 _STEP_BYTES = 2**12
@@ -140,7 +140,7 @@ class CheckpointTracker:
         if growing and not self.head(file.path):  # to find it again if it is rotated in an outage
             self._marks.save(file.path, start)
         run.hold()
-        report = FileReport(legible(file.name), size=file.size)
+        report = FileReport(escape_surrogates(file.name), size=file.size)
         return FileRead(file, run, report, lane, growing, start)
 
     def add(self, step: PendingCheckpoint, weight: int = 0) -> None:
@@ -250,7 +250,7 @@ class CheckpointTracker:
         if _is_final(error):
             verb = "refused" if isinstance(error, ClientError) else "did not confirm"
             report.state = "failed"
-            report.error = legible(f"the destination {verb} its records: {error}")
+            report.error = escape_surrogates(f"the destination {verb} its records: {error}")
             failed = flight.saved.as_failed()
             self._marks.save(path, replace(failed, time=0) if is_unconfirmed(error) else failed)
             self.pending[path] = 0

@@ -16,8 +16,8 @@ from ..records.base import Records
 from ..records.json.records import JsonRecords
 from ..records.lines import Lines
 from ..records.rejects import Rejects
-from .discovery import ListedFile
-from .history import legible
+from ..state.history import escape_surrogates
+from .listing import ListedFile
 
 _TYPES = {"path": "string", "modTime": "timestamp", "offset": "int64"}
 _TAKEN = "is in the record already; give addFields another name"
@@ -39,7 +39,7 @@ class AddedFields:
         if file.modified is not None:
             time = datetime.fromtimestamp(file.modified, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         self._fields = fields
-        self._facts = {"path": legible(file.name), "modTime": time}
+        self._facts = {"path": escape_surrogates(file.name), "modTime": time}
         self._keys = {name: msgspec.json.encode(name) for name in fields}
 
     def add(

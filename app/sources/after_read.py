@@ -17,9 +17,9 @@ from ..errors import ConnectionLostError, RemoteError, remote_error
 from ..remote.base import RemoteNotFoundError
 from ..remote.filesystem import FileSystem
 from .ack_tracker import CheckpointTracker
-from .discovery import CLAIM, ListedFile, Listing, concerns_server, each
 from .download import ChangedError, Download
 from .file_state import FileState, FileStateStore
+from .listing import CLAIM, ListedFile, Listing, concerns_server, each
 from .runs import ActiveRun, PathBackoff
 
 _DAY_SECS = 86400

@@ -11,9 +11,9 @@ from ..errors import ClientError
 from ..records.arrow.records import ArrowRecords
 from ..records.base import Records
 from ..schema.apply import apply_schema
+from ..state.history import RejectedRecord, escape_surrogates
 from .added_fields import AddedFields, with_added_columns
-from .discovery import ListedFile
-from .history import RejectedRecord, legible
+from .listing import ListedFile
 from .unpacking import encoding_of, unpack
 
 _KEPT_TEXT_BYTES = 2000
@@ -77,10 +77,12 @@ def rejected_records(
     for error in sorted(errors, key=lambda error: error.record or 0):
         spot = RecordLocation() if error.record is None else locate(error.record)
         text = spot.text and spot.text[:_KEPT_TEXT_BYTES].decode(errors="backslashreplace")
-        field = error.field and legible(error.field)
-        cause = legible(error.reason)
+        field = error.field and escape_surrogates(error.field)
+        cause = escape_surrogates(error.reason)
         rows.append(
-            RejectedRecord(legible(file.name), cause, spot.line, spot.record, field, text or None)
+            RejectedRecord(
+                escape_surrogates(file.name), cause, spot.line, spot.record, field, text or None
+            )
         )
     return rows
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from ..errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError, SftpostError
 from ..remote.base import RemoteNotFoundError
 from ..remote.filesystem import FileSystem
-from .discovery import ListedFile
+from .listing import ListedFile
 
 T = TypeVar("T")
 

@@ -5,16 +5,14 @@ from collections.abc import Mapping
 from ..config.root import Config
 from ..metrics import Metrics, SourceMetrics
 from ..receipts import Sink
+from ..state.settings_digest import settings_digest
 from ..state.sqlite import Database
-from .settings_digest import settings_digest
-from .site import faults_of
+from .clock import Clock
 from .source import Source
-
-source_problems = faults_of
 
 
 def build_sources(
-    config: Config, sinks: Mapping[str, Sink], database: Database, metrics: Metrics
+    config: Config, sinks: Mapping[str, Sink], database: Database, metrics: Metrics, clock: Clock
 ) -> dict[str, Source]:
     destinations = {settings.id: settings for settings in config.destinations}
     sources = {}

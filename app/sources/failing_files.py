@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from ..errors import Cause, RemoteError
 from .ack_tracker import CheckpointTracker, DestinationUnavailableError
-from .discovery import ListedFile
 from .file_state import FileStateStore
+from .listing import ListedFile
 from .runs import ActiveRun, PathBackoff
 
 _FAILURES = 3

@@ -8,9 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ..decoding.base import Position
+from ..state.settings_digest import SettingsDigest
 from ..state.sqlite import Database
-from .discovery import ListedFile, Listing, Version
-from .settings_digest import SettingsDigest
+from .listing import ListedFile, Listing, Version
 
 State = Literal["partial", "read", "failed", "skipped"]
 

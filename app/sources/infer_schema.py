@@ -15,7 +15,7 @@ from ..records.arrow.to_text import is_bytes
 from ..records.base import Records
 from ..records.rejects import Rejects
 from ..schema.apply import apply_schema
-from .discovery import ListedFile, concerns_server
+from .listing import ListedFile, concerns_server
 from .loads.control_file import is_control_file
 from .reader import BlockReader
 from .site import list_files, store_for

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Mapping
 from ..errors import RemoteError
 from ..remote.base import RemoteNotFoundError
 from ..remote.filesystem import FileSystem
-from .discovery import Listing, concerns_server, unless_refused
+from .listing import Listing, concerns_server, unless_refused
 
 _MAX_CHAIN = 16
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from ..remote.filesystem import FileSystem
 from .ack_tracker import CheckpointTracker
-from .discovery import ListedFile, Listing, Version, unless_refused
 from .download import ChangedError, Download
 from .file_state import FileState, FileStateStore
 from .links import Links
+from .listing import ListedFile, Listing, Version, unless_refused
 
 
 async def is_same_file(store: FileSystem, file: ListedFile, mark: FileState) -> bool:

@@ -18,12 +18,12 @@ from ..errors import ClientError, ConnectionLostError, MalformedError, RemoteErr
 from ..receipts import Receipt, Sink
 from ..records.base import Batch
 from ..records.rejects import Rejects
+from ..state.history import FileReport, RejectedRecord, escape_surrogates
 from .ack_tracker import CheckpointTracker, DestinationUnavailableError, FileRead, PendingCheckpoint
 from .blocks import CheckedBlock, rejected_records
-from .discovery import ListedFile, concerns_server
 from .download import ChangedError, ahead
 from .file_state import FileState
-from .history import FileReport, RejectedRecord, legible
+from .listing import ListedFile, concerns_server
 from .reader import BlockReader, OpenedFile
 from .resuming import records_after
 from .runs import ActiveRun, PathBackoff
@@ -189,7 +189,7 @@ class FilePipeline:
         except (ChangedError, RemoteError, DestinationUnavailableError):
             raise
         except SftpostError as error:
-            flight.report.error = legible(str(error))
+            flight.report.error = escape_surrogates(str(error))
             if isinstance(error, TooManyErrorsError):
                 last.rejected = error.rows
         except Exception as error:  # noqa: BLE001 - one file must not stop the others

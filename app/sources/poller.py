@@ -6,20 +6,20 @@ from collections.abc import Mapping
 
 from ..config.source import AnySource
 from ..receipts import Sink
+from ..state.history import escape_surrogates
+from ..state.settings_digest import SettingsDigest
 from ..state.sqlite import Database
 from .ack_tracker import CheckpointTracker
 from .after_read import AfterRead
-from .discovery import ListedFile, Listing
 from .failing_files import FailingFiles
 from .file_state import FileStateStore
-from .history import legible
+from .listing import ListedFile, Listing
 from .loads.control_file import is_control_file
 from .loads.loader import Loader
 from .moves import Moves
 from .pipeline import FilePipeline, Target
 from .reader import BlockReader
 from .runs import ActiveRun, PathBackoff
-from .settings_digest import SettingsDigest
 from .site import list_files, store_for
 from .stability import StabilityTracker
 from .tail.log_rotation import LogRotation
@@ -97,7 +97,7 @@ class Poller:
             listing = await list_files(self._store, self.settings)
             await self._moves.follow(listing)
         self.up, self.last_poll = True, time.time()
-        self.warnings = [legible(warning) for warning in listing.warnings]
+        self.warnings = [escape_surrogates(warning) for warning in listing.warnings]
         self.marks.forget_vanished(listing)
         if self.marks.is_new:
             if self.settings.start_from == "now":

@@ -18,9 +18,9 @@ from ..errors import Cause, ServerRefusalError
 from ..remote.filesystem import FileSystem
 from ..subprocess_job import ChildError
 from .blocks import CheckedBlock, first_byte, read_blocks
-from .discovery import ListedFile
 from .download import WHOLE_BYTES, ChangedError, Download
 from .file_state import FileState
+from .listing import ListedFile
 from .unpacking import encoding_of, unpack
 
 _INLINE_BYTES = 2**15

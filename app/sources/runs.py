@@ -7,7 +7,15 @@ from datetime import UTC, datetime
 
 from .. import logs
 from ..metrics import SourceMetrics
-from .history import FileReport, History, LoadReport, RejectedRecord, StoredRun, Trigger, legible
+from ..state.history import (
+    FileReport,
+    History,
+    LoadReport,
+    RejectedRecord,
+    StoredRun,
+    Trigger,
+    escape_surrogates,
+)
 
 _FIELD = re.compile(r"""field ('([^'\\]|\\.)*'|"([^"\\]|\\.)*")""")
 """A field's name comes from the file, so it stays out of the log."""
@@ -58,7 +66,9 @@ class ActiveRun:
     def warn(self, warning: str) -> None:
         """Reports something that does not fail the run, once for each run."""
         warnings = self.summary.warnings
-        if (warning := legible(warning)) not in warnings and len(warnings) < _MOST_WARNINGS:
+        if (warning := escape_surrogates(warning)) not in warnings and len(
+            warnings
+        ) < _MOST_WARNINGS:
             warnings.append(warning)
             if self._talks:
                 logs.warning("a source needs attention", source=self._source, detail=warning)
@@ -90,7 +100,10 @@ class ActiveRun:
     def unusable(self, path: str, cause: str) -> None:
         """The server would not list, give or remove something."""
         self.summary.files_failed += 1
-        self._history.add(self.begin(), FileReport(legible(path), "failed", error=legible(cause)))
+        self._history.add(
+            self.begin(),
+            FileReport(escape_surrogates(path), "failed", error=escape_surrogates(cause)),
+        )
         self._failed("a file or folder cannot be used", path, cause)
 
     def _failed(self, message: str, path: str, cause: str | None) -> None:

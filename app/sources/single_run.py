@@ -2,9 +2,9 @@
 
 import asyncio
 
-from .discovery import ListedFile, Listing
+from ..state.history import escape_surrogates
 from .glob import split
-from .history import legible
+from .listing import ListedFile, Listing
 from .poller import Poller
 from .runs import ActiveRun
 
@@ -50,7 +50,7 @@ class SingleRun:
         engine.marks.commit()
         for path in sorted(self._left):
             run.summary.warnings.append(
-                f"{legible(path)} keeps changing, so it waits for the next run"
+                f"{escape_surrogates(path)} keeps changing, so it waits for the next run"
             )
 
     def _is_wanted(self, file: ListedFile) -> bool:

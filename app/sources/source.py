@@ -11,12 +11,12 @@ from ..config.source import AnySource
 from ..errors import Cause, RemoteError, SftpostError
 from ..metrics import SourceMetrics
 from ..receipts import Sink
+from ..state.history import History, StoredRun, Trigger, escape_surrogates
+from ..state.settings_digest import SettingsDigest
 from ..state.sqlite import Database
 from .ack_tracker import DestinationUnavailableError
-from .history import History, StoredRun, Trigger, legible
 from .poller import Poller
 from .runs import ActiveRun
-from .settings_digest import SettingsDigest
 from .single_run import SingleRun
 from .stability import StabilityTracker
 
@@ -185,4 +185,4 @@ def _failure(error: Exception) -> Failure:
         cause, message = "destination", str(error)
     elif isinstance(error, SftpostError):
         message = str(error)
-    return Failure(time.time(), cause, legible(message))
+    return Failure(time.time(), cause, escape_surrogates(message))

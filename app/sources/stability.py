@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 
-from .discovery import ListedFile, Version
+from .listing import ListedFile, Version
 
 
 class StabilityTracker:

@@ -10,7 +10,7 @@ from app.errors import MalformedError
 from app.records.base import Records
 from app.records.rejects import Rejects
 from app.sources.blocks import first_byte, read_blocks
-from app.sources.discovery import ListedFile
+from app.sources.listing import ListedFile
 from tests.support.tables import output_for, records_of
 
 

@@ -10,12 +10,12 @@ from ...errors import ClientError, MalformedError, RemoteError, TooLargeError
 from ...receipts import Sink
 from ...remote.base import RemoteNotFoundError
 from ...remote.filesystem import FileSystem
+from ...state.history import FileReport, LoadReport, RejectedRecord, escape_surrogates
 from ...threads import WorkQueue
 from ..blocks import CheckedBlock, rejected_records
-from ..discovery import ListedFile, Listing, concerns_server, is_within
 from ..download import ChangedError, Download, ahead
 from ..file_state import FileState, FileStateStore
-from ..history import FileReport, LoadReport, RejectedRecord, legible
+from ..listing import ListedFile, Listing, concerns_server, is_within
 from ..pipeline import FilePipeline, Target, TooManyErrorsError, check_allowance, refusal
 from ..runs import ActiveRun
 from .control_file import MAX_BYTES, LoadRequest
@@ -54,7 +54,9 @@ class Loader:
         uploads, started = DataFileResolver(self._settings, listing), []
         try:
             for control in controls:
-                load = _Load(Download(self._store, control), LoadReport(legible(control.name)))
+                load = _Load(
+                    Download(self._store, control), LoadReport(escape_surrogates(control.name))
+                )
                 started.append(load)
                 await self._start(load, uploads, run)
             await self._checkpoints.settle()
@@ -71,14 +73,14 @@ class Loader:
         except ChangedError:
             return
         except ClientError as error:
-            report.state, report.error = "failed", legible(str(error))
+            report.state, report.error = "failed", escape_surrogates(str(error))
             report.rejected = len(error.rows) if isinstance(error, TooManyErrorsError) else 0
             run.load(report)
             self._marks.save(control.path, FileState(*control.version, "failed"))
         except RemoteError as error:
             if concerns_server(error):
                 raise
-            report.state, report.error = "failed", legible(str(error))
+            report.state, report.error = "failed", escape_surrogates(str(error))
             if self._troubles.is_news(control.path, report.error):
                 run.load(report)
             return
@@ -121,7 +123,7 @@ class Loader:
             await self._check_links(files, uploads)
         except MalformedError as error:
             raise MalformedError(f"uploadFilename {report.upload_filename} {error}") from None
-        report.files = [legible(file.name) for file in files]
+        report.files = [escape_surrogates(file.name) for file in files]
         return route, files
 
     def _is_new(self, file: ListedFile) -> bool:

@@ -5,8 +5,8 @@ from functools import cached_property
 
 from ...config.source import SourceSettings
 from ...errors import Cause, MalformedError, ServerRefusalError
-from ..discovery import ListedFile, Listing, is_within
 from ..glob import Glob, components, split
+from ..listing import ListedFile, Listing, is_within
 from ..unpacking import encoding_of
 from .control_file import is_control_file
 

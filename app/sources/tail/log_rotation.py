@@ -10,9 +10,9 @@ from ...config.source import SourceSettings
 from ...errors import RemoteError
 from ...remote.filesystem import FileSystem
 from ..ack_tracker import CheckpointTracker
-from ..discovery import ListedFile, Listing, concerns_server
 from ..download import ChangedError
 from ..file_state import FileState, FileStateStore
+from ..listing import ListedFile, Listing, concerns_server
 from ..reader import BlockReader
 from ..site import list_files
 from .rotated_names import log_of, oldest_first

@@ -4,7 +4,7 @@ import posixpath
 import re
 
 from ...config.source_format import FileSettings
-from ..discovery import ListedFile
+from ..listing import ListedFile
 from ..unpacking import encoding_of
 
 _DATE = r"(?:(?:19|20)\d\d-?\d\d|\d{10})[-_.:\dTZ]*?"

@@ -17,9 +17,9 @@ from ...config.source import SourceSettings
 from ...errors import ClientError, RemoteError
 from ...remote.base import DirEntry, EntryType, RemoteNotFoundError, TruncatedListingError
 from ...remote.filesystem import FileSystem
-from ..discovery import ListedFile, Listing, concerns_server, each, unless_refused
 from ..download import ChangedError, Download
 from ..file_state import FileState
+from ..listing import ListedFile, Listing, concerns_server, each, unless_refused
 from ..moves import is_same_file
 from ..reader import BlockReader
 from ..unpacking import encoding_of

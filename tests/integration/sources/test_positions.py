@@ -12,7 +12,7 @@ import asyncssh
 import pytest
 
 from app.errors import SftpostError
-from app.sources import history
+from app.state import history
 from tests.integration.sources.rig import LONG_AGO, Rig, numbered, polls, until
 from tests.support.files import landed_records
 from tests.support.receiver import Receiver, Response

@@ -15,7 +15,7 @@ import pytest
 
 from app.errors import MalformedError
 from app.sources.blocks import read_blocks
-from app.sources.discovery import ListedFile
+from app.sources.listing import ListedFile
 from tests.support.source_files import parts_of, reading_for, records_in
 
 MIB = 2**20

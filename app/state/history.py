@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from ..state.sqlite import Database
+from .sqlite import Database
 
 KEPT_RUNS = 1000
 """Of each outcome, so that good runs do not push bad ones out. Runs with loads stay for ever."""
@@ -18,7 +18,7 @@ def _now() -> datetime:
     return datetime.now(UTC)
 
 
-def legible(text: str) -> str:
+def escape_surrogates(text: str) -> str:
     """For names that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
 
