@@ -103,7 +103,7 @@ class OutputPipeline:
     def empty_file(self, empty: Records) -> FileBody:
         """A file with no records. It has the declared columns, or else any that `empty` names."""
         if declared := self._rules.columns:
-            fields = [pa.field(c.name, column_type(c).type, not c.required) for c in declared]
+            fields = [pa.field(c.name, column_type(c).dtype, not c.required) for c in declared]
         else:
             fields = list(empty.table.schema) if isinstance(empty, ArrowRecords) else []
         return self.format.empty_file(pa.struct(fields))

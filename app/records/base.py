@@ -1,4 +1,4 @@
-"""What formats may ask of records, whatever they were decoded from."""
+"""The interface through which formats read records, whatever those were decoded from."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -17,17 +17,20 @@ Values = tuple[list[bytes], Sequence[int]]
 
 
 class Records(ABC):
-    """Records in order. A view hands each record that it cannot show to `rejects`."""
+    """An ordered group of records, which offers several views of them.
+
+    A view leaves out each record that it cannot represent, and adds its error to `rejects`.
+    """
 
     @property
     @abstractmethod
     def numbers(self) -> Sequence[int]:
-        """Each record's place in its batch, counted from 1."""
+        """Each record's position in its batch, counted from 1."""
 
     @property
     @abstractmethod
     def size(self) -> int:
-        """The bytes held."""
+        """The bytes of memory that the records take."""
 
     @abstractmethod
     def json_lines(self, rejects: Rejects) -> list[Lines]:
@@ -58,15 +61,16 @@ class Records(ABC):
         """
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
-        """Each record's own slice of what was sent."""
+        """Each record's bytes as they arrived."""
         for block in self.json_lines(rejects):
             yield block.values(), block.numbers
 
 
 @dataclass
 class Batch:
+    """The records of one request, or of one block of a source file, grouped by prefix."""
+
     groups: dict[str, Records]
-    """The records by prefix."""
     rejects: Rejects = field(default_factory=Rejects)
     record_type: str = ""
 

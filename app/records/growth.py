@@ -1,9 +1,9 @@
-"""Counts the memory that a batch grows into, before it is built.
+"""Limits the memory that a batch takes while it is converted.
 
-A 200 KB body can become a 500 MB table or text. Code that is about to build something that may be
-far larger than its input calls `expect`. If the batch has not reserved that much of `bufferBytes`,
-the work stops, and the destination runs it again once it has. Outside `run_within`, as when a
-source reads a file, `expect` does nothing.
+A 200 KB body can become 500 MB of table or text, so code calls `expect_memory` before it builds
+anything large. If the batch has not reserved that much of `bufferBytes`, `NeedsMemoryError` stops
+the work, and the destination reserves more and starts again. Outside `run_within`, as when a source
+reads a file, there is no limit.
 """
 
 from collections.abc import Callable
@@ -18,11 +18,11 @@ from ..units import MIB, show_size
 T = TypeVar("T")
 
 UNRESERVED_BYTES = 16 * MIB
-"""What any batch may build before the buffer has counted it."""
+"""The memory that any batch may take without reserving it from `bufferBytes`."""
 
 
 class NeedsMemoryError(Exception):
-    """The work stopped before it would have held `size` bytes."""
+    """The conversion needs `size` bytes, which is more than has been reserved."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
@@ -52,10 +52,10 @@ def run_within(limit: float, settings: PoolSettings, work: Callable[[], T]) -> T
 
 
 def expect_memory(*, working: int = 0, kept: int = 0) -> None:
-    """Announces memory for one prefix's records, counted from the start of their conversion.
+    """Declares the total memory that converting the current prefix's records will take.
 
-    `kept` is the least that will stay until the batch lands; more than `bufferBytes` is a 413.
-    `working` is an estimate of the rest, and never refuses a batch.
+    `kept` is a lower bound on what stays until the batch lands; more than `bufferBytes` is a 413.
+    `working` estimates temporary memory, which must be reserved but never fails a batch.
     """
     if allowance := _current.get():
         kept += allowance.kept
@@ -66,7 +66,7 @@ def expect_memory(*, working: int = 0, kept: int = 0) -> None:
 
 
 def keep(size: int) -> None:
-    """Counts one prefix's finished records towards each later `expect`."""
+    """Adds the size of one prefix's converted records to every later `expect_memory`."""
     if allowance := _current.get():
         allowance.kept += size
         expect_memory()

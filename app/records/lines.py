@@ -15,10 +15,11 @@ BLOCK_BYTES = 2**20
 
 @dataclass(frozen=True, slots=True)
 class Lines:
+    """A block of records, with their positions in the batch (counted from 1) as `numbers`."""
+
     data: bytes
-    """Each record, followed by a line feed. No record holds one."""
+    """Each record, followed by a line feed. No record contains a line feed."""
     numbers: Sequence[int]
-    """Each record's place in its batch, counted from 1."""
 
     @classmethod
     def of(cls, values: Sequence[bytes], numbers: Sequence[int]) -> Self:
@@ -41,7 +42,7 @@ class Lines:
         return self.data.split(b"\n")[:-1]
 
     def convert(self, change: Callable[[bytes], bytes], rejects: Rejects) -> "Lines":
-        """Changes each line, leaving out those for which `change` raises a refusal."""
+        """Applies `change` to each line. A line for which it raises `ClientError` is rejected."""
         return convert_values(self.values(), self.numbers, change, rejects)
 
 

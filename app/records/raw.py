@@ -1,22 +1,23 @@
 """Records that are just bytes: lines of text, or one whole body."""
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import NoReturn
 
 import msgspec
 import pyarrow as pa
 
 from ..errors import InvalidRecordError, MalformedError
-from .arrow.kernels import concat_numbers, is_utf8
+from .arrow.kernels import concat_numbers, is_utf8, split_lines
 from .arrow.records import ArrowRecords
 from .base import RAW_FIELD, Records, Values
 from .growth import expect_memory
-from .json.records import JsonRecords, LineRecords, missing_field
-from .json.split_fields import split_lines
+from .json.records import JsonRecords, LineRecords
 from .lines import BLOCK_BYTES, Lines
-from .rejects import Rejects
+from .rejects import Rejects, missing_field
 from .rows import Rows
 
-_COPIES, _OFFSET_BYTES = 3, 4
+_COPIES = 3  # of a block, while it is turned into JSON
+_OFFSET_BYTES = 4  # for each value of an Arrow string array
 
 
 class TextRecords(LineRecords):
@@ -27,14 +28,14 @@ class TextRecords(LineRecords):
         self._field = field
 
     def json_lines(self, rejects: Rejects) -> list[Lines]:
-        around = len(self._field) + len('{"":""}')
-        left = self.size + around * len(self.numbers)
+        overhead = len(self._field) + len('{"":""}')
+        remaining = self.size + overhead * len(self.numbers)
         lines, size = [], 0
         for block in self.blocks:
-            expect_memory(kept=size + left, working=_COPIES * block.size)
-            lines += (made := self._as_json(block, rejects))
-            size += sum(part.size for part in made)
-            left -= block.size + around * block.count
+            expect_memory(kept=size + remaining, working=_COPIES * block.size)
+            lines += (converted := self._as_json(block, rejects))
+            size += sum(part.size for part in converted)
+            remaining -= block.size + overhead * block.count
         return lines
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
@@ -50,7 +51,7 @@ class TextRecords(LineRecords):
             return
         expect_memory(working=self.size + _OFFSET_BYTES * len(self.numbers))
         for block in self.blocks:
-            valid = self._in_utf8(block, rejects)
+            valid = self._valid_utf8(block, rejects)
             yield Rows(pa.table({self._field: split_lines(valid.data)}), valid.numbers)
 
     def typed_rows(self, rejects: Rejects) -> Rows:
@@ -66,7 +67,7 @@ class TextRecords(LineRecords):
             yield block.values(), block.numbers
 
     def _as_json(self, block: Lines, rejects: Rejects) -> list[Lines]:
-        block = self._in_utf8(block, rejects)
+        block = self._valid_utf8(block, rejects)
         if block.size > 4 * BLOCK_BYTES:  # as a `str`, a long line takes up to four times its size
             table = pa.table({self._field: split_lines(block.data)})
             return ArrowRecords(table, block.numbers).json_lines(rejects)
@@ -76,15 +77,16 @@ class TextRecords(LineRecords):
         data = (opening + strings.replace(b"\n", b"}\n" + opening))[: -len(opening)]
         return [Lines(data, block.numbers)]
 
-    def _in_utf8(self, block: Lines, rejects: Rejects) -> Lines:
-        return block if is_utf8(block.data) else block.convert(self._require_utf8, rejects)
+    def _valid_utf8(self, block: Lines, rejects: Rejects) -> Lines:
+        return block if is_utf8(block.data) else block.convert(_require_utf8, rejects)
 
-    def _require_utf8(self, line: bytes) -> bytes:
-        try:
-            line.decode()
-        except UnicodeDecodeError as error:
-            raise not_utf8(error) from None
-        return line
+
+def _require_utf8(line: bytes) -> bytes:
+    try:
+        line.decode()
+    except UnicodeDecodeError as error:
+        raise not_utf8(error) from None
+    return line
 
 
 class BytesRecord(Records):
@@ -101,17 +103,14 @@ class BytesRecord(Records):
     def size(self) -> int:
         return len(self._data)
 
-    def json_lines(self, rejects: Rejects) -> list[Lines]:
-        raise _needs_bytes_format()
+    def _refuse(self, *_args: object, **_options: object) -> NoReturn:
+        raise InvalidRecordError(
+            "an application/octet-stream body can only go to a destination with format bytes; "
+            "if it holds JSON, text or CSV, say so in Content-Type",
+            record=1,
+        )
 
-    def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
-        raise _needs_bytes_format()
-
-    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
-        raise _needs_bytes_format()
-
-    def typed_rows(self, rejects: Rejects) -> Rows:
-        raise _needs_bytes_format()
+    json_lines = field_values = text_rows = typed_rows = _refuse
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         yield [self._data], self.numbers
@@ -120,12 +119,4 @@ class BytesRecord(Records):
 def not_utf8(error: UnicodeDecodeError) -> MalformedError:
     return MalformedError(
         f"is not valid UTF-8 at its byte {error.start + 1}; send UTF-8, or name the charset"
-    )
-
-
-def _needs_bytes_format() -> InvalidRecordError:
-    return InvalidRecordError(
-        "an application/octet-stream body can only go to a destination with format bytes; "
-        "if it holds JSON, text or CSV, say so in Content-Type",
-        record=1,
     )

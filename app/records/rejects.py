@@ -1,15 +1,19 @@
-"""The one place where a bad record either refuses its batch or is left out."""
+"""Decides whether a bad record fails its batch or is left out of it."""
 
 from collections.abc import Iterable
 
+from .. import logs
 from ..errors import ClientError, InvalidRecordError
 
-_LONGEST_FIELD = 256
+_MAX_FIELD_CHARS = 256
 """A longer name is cut, as each rejected record repeats it in memory and in the response."""
 
 
+_logged_fallbacks: set[tuple[str, type]] = set()
+
+
 class Rejects:
-    """Collects up to `limit` bad records. One more raises its error."""
+    """Collects the errors of up to `limit` bad records. Adding one more raises that error."""
 
     def __init__(self, limit: int = 0, errors: Iterable[ClientError] = ()) -> None:
         self.limit = limit
@@ -18,8 +22,8 @@ class Rejects:
     def add(self, error: ClientError) -> None:
         if len(self.errors) < self.limit:
             self.errors.append(kept := error.copy())
-            if kept.field and len(kept.field) > _LONGEST_FIELD:
-                kept.field = kept.field[:_LONGEST_FIELD] + "..."
+            if kept.field and len(kept.field) > _MAX_FIELD_CHARS:
+                kept.field = kept.field[:_MAX_FIELD_CHARS] + "..."
             return
         if self.limit:
             error.reason += f" (more than maxErrorCount, {self.limit}, records are bad)"
@@ -29,3 +33,15 @@ class Rejects:
 def record_too_large(size: int, number: int | None = None) -> InvalidRecordError:
     reason = f"its {size} bytes do not fit in maxObjectBytes (for http, maxBatchBytes)"
     return InvalidRecordError(reason, record=number)
+
+
+def missing_field(name: str, number: int) -> InvalidRecordError:
+    reason = "is missing; the destination writes this field of each record"
+    return InvalidRecordError(reason, record=number, field=name)
+
+
+def log_fallback(fast_path: str, error: Exception) -> None:
+    """Warns once for each type of error. The error's text is left out, as it may quote a record."""
+    if (key := (fast_path, type(error))) not in _logged_fallbacks:
+        _logged_fallbacks.add(key)
+        logs.warning("a fast path failed; using the slower one", step=key[0], error=key[1].__name__)

@@ -12,19 +12,20 @@ MAX_COLUMNS = 2000
 MAX_CELLS = 10_000_000
 """How many cells any batch may have. A large one may have one for every two of its bytes."""
 CELL_BYTES = 9
-"""What a cell of a typed table takes, even an empty one."""
+"""The memory that a cell of a typed table takes, even if it is null."""
 MAX_DEPTH = 32
-"""How many objects and lists may lie inside one another in a column."""
+"""How deeply objects and lists may nest in a column."""
 
 
 @dataclass(frozen=True, slots=True)
 class Rows:
+    """A table, with its records' positions in the batch (counted from 1) as `numbers`."""
+
     table: pa.Table
     """A row for each record. With no columns its `num_rows` means nothing: use `count`."""
     numbers: Sequence[int]
-    """Each record's place in its batch, counted from 1."""
     inferred: bool = False
-    """Whether the types were found from JSON, so that integers may yet become doubles."""
+    """Whether the types were inferred from JSON. If so, int64 may later be widened to float64."""
 
     @property
     def count(self) -> int:
@@ -58,9 +59,6 @@ def check_sparse(count: int, size: int) -> None:
 
 
 def count_leaves(fields: Iterable[pa.Field]) -> int:
-    """How many columns these are once nested fields are spread out."""
-    return sum(_leaves(field.type) for field in fields)
-
-
-def _leaves(kind: pa.DataType) -> int:
-    return count_leaves(map(kind.field, range(kind.num_fields))) or 1
+    """The number of columns once nested fields are flattened."""
+    types = (field.type for field in fields)
+    return sum(count_leaves(map(dtype.field, range(dtype.num_fields))) or 1 for dtype in types)

@@ -1,45 +1,54 @@
-"""Records in, records that fit the declared columns out."""
+"""Applies `columns`, `extraFields` and `columnNames` to records."""
 
 from dataclasses import replace
 
-from ..config.columns import ColumnRules
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..config.columns import Column, ColumnRules
+from ..config.sql_names import sql_name_error
 from ..errors import ClientError
-from ..records.arrow.records import ArrowRecords, concat_records
+from ..records.arrow.kernels import as_array, true_indexes
+from ..records.arrow.records import ArrowRecords, RowErrors, concat_records
+from ..records.arrow.to_text import is_text
 from ..records.base import Records
 from ..records.json.records import JsonRecords
+from ..records.json.split_fields import unquoted
 from ..records.rejects import Rejects
-from .applier import SchemaApplier
+from ..records.rows import check_cells, check_columns
+from . import numbers, parse
 from .validated_json import ValidatedJson
 
 
 def apply_schema(records: Records, rules: ColumnRules, rejects: Rejects) -> Records:
-    """Checks every record now, and hands those that do not fit to `rejects`, once each.
+    """Checks every record against `rules`, and adds each one that fails to `rejects`.
 
-    The result serves any format: its tables have the declared layout, and JSON that is asked for
-    as JSON keeps its bytes. With nothing declared, the records are returned as they are.
+    The result suits any format: its tables have the declared columns, and JSON records keep their
+    bytes in the JSON views. If `rules` declare nothing, the records are returned unchanged.
     """
     if rules.columns is None and rules.column_names == "any":
         return records
-    if isinstance(records, ArrowRecords) and records.fits is rules:
+    if isinstance(records, ArrowRecords) and records.validated_for is rules:
         return records
-    shaper = SchemaApplier(rules, rejects, records.size)
+    applier = _SchemaApplier(rules, rejects, records.size)
     if isinstance(records, ArrowRecords):
-        shaped = [shaper.shape(block) for block in records.blocks()]
-        return concat_records(shaped) if shaped else records
+        converted = [applier.apply(block) for block in records.blocks()]
+        return concat_records(converted) if converted else records
 
     columns = rules.columns or []
     lines = records.json_lines(rejects)
     as_json = {column.name for column in columns if column.type == "json" or column.is_exact}
     texts = JsonRecords(lines).text_rows(rejects, as_json)
-    shaped = [shaper.shape(ArrowRecords(t.table, t.numbers), from_json=True) for t in texts]
-    drops = rules.extra_fields == "drop" and bool(shaper.extras)
-    return ValidatedJson(records, lines, shaped, [column.name for column in columns], drops=drops)
+    converted = [applier.apply(ArrowRecords(t.table, t.numbers), from_json=True) for t in texts]
+    drop_extras = rules.extra_fields == "drop" and bool(applier.extra_names)
+    declared = [column.name for column in columns]
+    return ValidatedJson(records, lines, converted, declared, drop_extras=drop_extras)
 
 
 def apply_schema_to_groups(groups: dict[str, Records], rules: ColumnRules) -> dict[str, Records]:
-    """Shapes a table that was split by prefix in one go, as each go has a cost for each column.
+    """Converts all prefixes of an Arrow batch in one call, to share the cost for each column.
 
-    If any record does not fit, the groups are returned as they are, and `conform` reports it.
+    If any record fails, returns `groups` unchanged, so that `apply_schema` reports the error later.
     """
     tables = {key: part for key, part in groups.items() if isinstance(part, ArrowRecords)}
     if not rules.columns or len(groups) < 2 or len(tables) < len(groups):
@@ -48,16 +57,116 @@ def apply_schema_to_groups(groups: dict[str, Records], rules: ColumnRules) -> di
     if any(part.table.schema != first.table.schema for part in others):
         return groups
     count = sum(len(part.numbers) for part in parts)
-    whole = replace(concat_records(parts), row_numbers=range(1, count + 1))
+    combined = replace(concat_records(parts), row_numbers=range(1, count + 1))
     try:
-        shaped = apply_schema(whole, rules, Rejects())
+        converted = apply_schema(combined, rules, Rejects())
     except ClientError:
         return groups
-    assert isinstance(shaped, ArrowRecords)
-    done: dict[str, Records] = {}
+    assert isinstance(converted, ArrowRecords)
+    result: dict[str, Records] = {}
     start = 0
     for key, part in tables.items():
-        own = shaped.slice(start, len(part.numbers))
-        done[key] = replace(own, row_numbers=part.numbers, fits=rules)
+        rows = converted.slice(start, len(part.numbers))
+        result[key] = replace(rows, row_numbers=part.numbers, validated_for=rules)
         start += len(part.numbers)
-    return done
+    return result
+
+
+class _SchemaApplier:
+    """Converts the blocks of one batch, and enforces the limits that span them."""
+
+    def __init__(self, rules: ColumnRules, rejects: Rejects, size: int) -> None:
+        """`size` is that of the whole batch, which bounds the cells that may be built."""
+        self._rules = rules
+        self._rejects = rejects
+        self._size = size
+        self._declared = {column.name: column for column in rules.columns or ()}
+        self._required = {name for name, column in self._declared.items() if column.required}
+        self._by_lowercase = {name.lower(): name for name in self._declared}
+        self._appends = rules.columns is None or rules.extra_fields == "append"
+        self._cells = 0
+        self.extra_names: set[str] = set()
+
+    def apply(self, block: ArrowRecords, *, from_json: bool = False) -> ArrowRecords:
+        """`from_json`: the block is from `text_rows`, with json and exact columns as JSON."""
+        extras = [name for name in block.table.column_names if name not in self._declared]
+        self.extra_names.update(extras)
+        check_columns(len(self._declared) + (len(self.extra_names) if self._appends else 0))
+        self._cells += len(block.numbers) * len(self._declared)
+        check_cells(self._cells, self._size)
+
+        errors = RowErrors(block.numbers)
+        kept = [name for name in extras if self._keeps_extra(block, name, errors)]
+        columns, texts = {}, {name: block.texts[name] for name in kept if name in block.texts}
+        for name, column in self._declared.items():
+            columns[name], canonical = _convert_column(block, column, errors, from_json)
+            if canonical is not None and column.type != "string":
+                texts[name] = pa.chunked_array([canonical])
+        columns.update({name: block.table[name] for name in kept})
+        fields = [pa.field(n, c.type, n not in self._required) for n, c in columns.items()]
+        table = pa.Table.from_arrays(list(columns.values()), schema=pa.schema(fields))
+        return replace(block, table=table, texts=texts).take(errors.report(self._rejects))
+
+    def _keeps_extra(self, block: ArrowRecords, name: str, errors: RowErrors) -> bool:
+        """Whether to write an undeclared column. If it is refused, so are rows that use it."""
+        if self._appends:
+            reason = self._sql_name_error(name)
+        elif self._rules.extra_fields == "refuse":
+            reason = self._undeclared_error(name)
+        else:
+            return False
+        if reason:
+            for index in true_indexes(as_array(block.table[name]).is_valid()):
+                errors.add(index, name, reason)
+        return not reason
+
+    def _sql_name_error(self, name: str) -> str | None:
+        if self._rules.column_names != "sql":
+            return None
+        problem = sql_name_error(name)
+        if not problem and (other := self._by_lowercase.setdefault(name.lower(), name)) != name:
+            problem = f"differs from {other!r} only in letter case"
+        return problem and f"this name {problem}, and columnNames is sql"
+
+    def _undeclared_error(self, name: str) -> str:
+        if similar := self._by_lowercase.get(name.strip().lower()):
+            return f"is not a declared column; did you mean {similar!r}?"
+        return "is not a declared column; add it to columns, or set extraFields to append"
+
+
+def _convert_column(
+    block: ArrowRecords, column: Column, errors: RowErrors, from_json: bool
+) -> tuple[pa.Array, pa.Array | None]:
+    """A declared column's values, and their text if they were parsed."""
+    target = parse.column_type(column)
+    if block.table.schema.get_field_index(column.name) < 0:
+        texts = pa.nulls(len(block.numbers), pa.string())
+        parse.check_required(column, texts, errors)
+        return target.values(texts), texts
+    original = as_array(block.table[column.name])
+    if original.type == target.dtype and column.type not in ("string", "json"):
+        parse.check_required(column, original, errors)
+        parse.check_length(column, original, errors)
+        return original, as_array(block.texts[column.name]) if column.name in block.texts else None
+
+    is_csv = block.untyped and original.type == pa.string()
+    as_json = column.type == "json" and not is_csv and not from_json
+    texts = raw_texts = block.text(column.name, errors, as_json=as_json)
+    if is_csv:
+        texts = parse.from_csv(column, texts)
+    elif column.type == "int64" and (from_json or pa.types.is_decimal(original.type)):
+        texts = unquoted(numbers.unambiguous(texts))
+    elif column.is_exact and from_json:
+        texts = unquoted(texts)
+    elif pa.types.is_temporal(original.type):
+        column = column.model_copy(update={"pattern": None})
+    parse.check_required(column, texts, errors)
+    values, canonical = parse.parse(column, texts, errors)
+    parse.check_length(column, values, errors)
+    if column.is_exact and is_text(original.type) and not canonical.equals(texts):
+        # A JSON number is exact as it stands; only text may have come from a spreadsheet.
+        from_text = pc.and_(
+            canonical.is_valid(), pc.starts_with(raw_texts, '"') if from_json else True
+        )
+        parse.check_rounding(column, pc.if_else(from_text, texts, None), errors)
+    return values, canonical

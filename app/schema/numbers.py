@@ -1,4 +1,4 @@
-"""Integers, doubles and decimals from text, only where no digit is lost."""
+"""Parses integers, doubles and decimals from text, and refuses any that would lose a digit."""
 
 import math
 import re
@@ -11,36 +11,34 @@ from ..records.arrow.kernels import true_indexes
 from .types import ColumnType, ConversionError
 
 _NUMBER = re.compile(r"([+-]?)(?=\.?[0-9])0*+([0-9]*+)(?:\.([0-9]*+))?([eE][+-]?[0-9]{1,9})?")
-_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}\.000")
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.000")
 _SCIENTIFIC = r"\d\.?[eE]\+?\d"
-_LONGEST = 2000
-_WIDE = Context(prec=_LONGEST)
+_MAX_CHARS = 2000
+_FULL_PRECISION = Context(prec=_MAX_CHARS)
 
 
 def _as_json(text: str) -> str:
     """The same digits as JSON spells them: no plus sign, no leading zero, no bare point."""
-    match = _NUMBER.fullmatch(text.strip()) if len(text) <= _LONGEST else None
+    match = _NUMBER.fullmatch(text.strip()) if len(text) <= _MAX_CHARS else None
     if not match:
         raise ValueError
-    sign, integer, fraction, exponent = match.groups()
-    return (
-        f"{sign.strip('+')}{integer or 0}{'.' if fraction else ''}{fraction or ''}{exponent or ''}"
-    )
+    sign, integer, fraction, exponent = match.groups("")
+    return sign.strip("+") + (integer or "0") + (f".{fraction}" if fraction else "") + exponent
 
 
 def _fixed(text: str, before: int, after: int) -> str:
-    """A number with at most that many digits before and after the point."""
+    """Formats a number that has at most `before` and `after` digits around its point."""
     value = Decimal(_as_json(text))
     if value and value.adjusted() >= before:
         raise ConversionError("is too large")
-    fixed = value.quantize(Decimal(1).scaleb(-after), context=_WIDE)
+    fixed = value.quantize(Decimal(1).scaleb(-after), context=_FULL_PRECISION)
     if fixed != value:
         raise ConversionError("has too many decimal places" if after else "has a fraction")
     return f"{fixed:f}"
 
 
 def _integer(text: str) -> str:
-    if _GROUPED.fullmatch(text.strip()):
+    if _MAYBE_THOUSANDS.fullmatch(text.strip()):
         raise ConversionError("may hold a thousands separator")
     value = int(_fixed(text, 19, 0))
     if not -(2**63) <= value < 2**63:
@@ -49,37 +47,37 @@ def _integer(text: str) -> str:
 
 
 def unambiguous(values: pa.Array) -> pa.Array:
-    """JSON values in which a number's `.000` can no longer pass for a group of thousands."""
+    """Strips `.000` from JSON numbers, which `_integer` would take for a group of thousands."""
     if not pc.ends_with(values, ".000").true_count:
         return values
     return pc.replace_substring_regex(values, r"\.000$", "")
 
 
-def rounded_places(texts: pa.Array) -> list[int]:
-    """Which of these valid numbers, typed as text, may have lost digits to scientific notation.
+def possibly_rounded(texts: pa.Array) -> list[int]:
+    """The indexes of the valid numbers that may have lost digits to scientific notation.
 
     A spreadsheet saves 4006381333931 as `4.00638E+12`. `1e3` and `1.5e3` are taken as exact.
     """
-    found = true_indexes(pc.match_substring_regex(texts, _SCIENTIFIC))
-    values = texts.take(pa.array(found, pa.int64())).to_pylist()
-    return [index for index, text in zip(found, values, strict=True) if _may_be_rounded(text)]
+    indexes = true_indexes(pc.match_substring_regex(texts, _SCIENTIFIC))
+    values = texts.take(pa.array(indexes, pa.int64())).to_pylist()
+    return [index for index, text in zip(indexes, values, strict=True) if _may_be_rounded(text)]
 
 
 def _may_be_rounded(text: str) -> bool:
     value = Decimal(_as_json(text))
-    _, digits, zeros = value.as_tuple()
+    _, digits, exponent = value.as_tuple()
     is_long = value.adjusted() >= 6 and any(digits[1:])
-    return bool(value) and int(zeros) > 0 and ("E+" in text or is_long)
+    return bool(value) and int(exponent) > 0 and ("E+" in text or is_long)
 
 
 def _double(text: str) -> str:
-    plain = _as_json(text)
-    value, exact = float(plain), Decimal(plain)
+    canonical = _as_json(text)
+    value, exact = float(canonical), Decimal(canonical)
     if math.isinf(value) or (exact and not value):
         raise ConversionError("is out of range")
-    if plain.lstrip("-").isdecimal() and exact not in (Decimal(value), Decimal(repr(value))):
+    if canonical.lstrip("-").isdecimal() and exact not in (Decimal(value), Decimal(repr(value))):
         raise ConversionError("is an integer that a double would round")
-    return plain
+    return canonical
 
 
 def _unpadded(texts: pa.Array) -> pa.Array:
@@ -95,14 +93,14 @@ INT64 = ColumnType(
     "int64, a whole number such as -42",
     r"0|-?(?:[1-9]\d{0,17}|[1-8]\d{18})",
     _integer,
-    shortcut=_unpadded_integers,
+    normalise_array=_unpadded_integers,
 )
 FLOAT64 = ColumnType(
     pa.float64(),
     "float64, a number such as -1234.5",
     r"-?(?:0|[1-9]\d{0,14})(?:\.\d{1,30})?(?:[eE][+-]?\d\d?)?",
     _double,
-    shortcut=_unpadded,
+    normalise_array=_unpadded,
 )
 
 
@@ -115,5 +113,5 @@ def decimal(precision: int, scale: int) -> ColumnType:
         f"and {scale} after it",
         "-?" + integer + (rf"(?:\.\d{{1,{scale}}})?" if scale else ""),
         lambda text: _fixed(text, before, scale),
-        shortcut=_unpadded,
+        normalise_array=_unpadded,
     )

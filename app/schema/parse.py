@@ -15,18 +15,18 @@ from ..records.arrow.to_text import one_line_json
 from . import numbers, times
 from .types import ColumnType, ConversionError
 
-_TRUTH = {
+_BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1"), "true"),
     **dict.fromkeys(("false", "f", "no", "n", "0"), "false"),
 }
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
-_NO_TEXT = pa.scalar(None, pa.string())
+_NULL = pa.scalar(None, pa.string())
 
 
-def _truth(text: str) -> str:
-    if (truth := _TRUTH.get(text.strip().lower())) is None:
+def _boolean(text: str) -> str:
+    if (value := _BOOLEANS.get(text.strip().lower())) is None:
         raise ValueError
-    return truth
+    return value
 
 
 def _base64(text: str) -> str:
@@ -39,11 +39,11 @@ def _from_base64(texts: pa.Array) -> pa.Array:
     return pa.array(values, pa.binary())
 
 
-_KINDS = {
+_SIMPLE_TYPES = {
     "string": ColumnType(pa.string(), "a string", None, str),
     "int64": numbers.INT64,
     "float64": numbers.FLOAT64,
-    "bool": ColumnType(pa.bool_(), "bool: true or false", "true|false", _truth),
+    "bool": ColumnType(pa.bool_(), "bool: true or false", "true|false", _boolean),
     "bytes": ColumnType(
         pa.binary(),
         "bytes, written in base64",
@@ -63,27 +63,27 @@ def column_type(column: Column) -> ColumnType:
         return times.date(column.pattern)
     if column.type == "timestamp":
         return times.timestamp(column.pattern, column.timezone)
-    return _KINDS[column.type]
+    return _SIMPLE_TYPES[column.type]
 
 
 def from_csv(column: Column, texts: pa.Array) -> pa.Array:
-    """CSV cells as other input spells them. Where every cell is quoted, `""` is the only null."""
+    """Makes empty cells null (except optional strings), and replaces a decimal comma."""
     if column.type == "string" and not column.required:
         return texts
     if (empty := pc.equal(texts, literal(""))).true_count:
-        texts = pc.if_else(empty, _NO_TEXT, texts)
+        texts = pc.if_else(empty, _NULL, texts)
     if column.decimal_mark == ",":  # a point would be a thousands separator, and must not parse
         texts = pc.replace_substring(pc.replace_substring(texts, ".", " _"), ",", ".")
     return texts
 
 
-def check_required(column: Column, values: pa.Array, found: RowErrors) -> None:
+def check_required(column: Column, values: pa.Array, errors: RowErrors) -> None:
     if column.required and values.null_count:
         for index in true_indexes(values.is_null()):
-            found.add(index, column.name, "is required, but is missing or empty")
+            errors.add(index, column.name, "is required, but is missing or empty")
 
 
-def check_length(column: Column, values: pa.Array, found: RowErrors) -> None:
+def check_length(column: Column, values: pa.Array, errors: RowErrors) -> None:
     if column.max_length is None:
         return
     if column.type == "bytes":
@@ -92,64 +92,65 @@ def check_length(column: Column, values: pa.Array, found: RowErrors) -> None:
         unit, lengths = "characters", pc.utf8_length(values.cast(pa.string()))
     for index in true_indexes(pc.greater(lengths, pa.scalar(column.max_length, pa.int32()))):
         reason = f"has {lengths[index]} {unit}; the column's maxLength is {column.max_length}"
-        found.add(index, column.name, reason)
+        errors.add(index, column.name, reason)
 
 
-def check_rounding(column: Column, texts: pa.Array, found: RowErrors) -> None:
-    for index in numbers.rounded_places(texts):
+def check_rounding(column: Column, texts: pa.Array, errors: RowErrors) -> None:
+    for index in numbers.possibly_rounded(texts):
         reason = (
             "is in scientific notation, in which a spreadsheet drops digits; "
             "export the column as text, or with all its digits"
         )
-        found.add(index, column.name, reason)
+        errors.add(index, column.name, reason)
 
 
-def parse(column: Column, texts: pa.Array, found: RowErrors) -> tuple[pa.Array, pa.Array]:
-    """The values and their plain text; both are null where a fault was noted."""
-    kind = column_type(column)
+def parse(column: Column, texts: pa.Array, errors: RowErrors) -> tuple[pa.Array, pa.Array]:
+    """Returns the values and their canonical text. Both are null in rows that have an error."""
+    target = column_type(column)
     if column.type == "string":
         return texts, texts
-    if kind.plain:
-        with suppress(pa.ArrowInvalid):  # well spelled but impossible, as 30 February is
-            plain = _normalised(column, *_shortcut(kind, texts), found)
-            return kind.values(plain), plain
-    plain = _normalised(column, texts, texts.is_valid(), found)
-    return kind.values(plain), plain
+    if target.canonical:
+        with suppress(pa.ArrowInvalid):  # canonical but impossible, such as 30 February
+            canonical = _normalise_rest(column, *_normalise_common(target, texts), errors)
+            return target.values(canonical), canonical
+    canonical = _normalise_rest(column, texts, texts.is_valid(), errors)
+    return target.values(canonical), canonical
 
 
-def _shortcut(kind: ColumnType, texts: pa.Array) -> tuple[pa.Array, pa.Array]:
-    """The texts with the usual spellings made plain, and which of them are still not."""
-    plain = f"^(?:{kind.plain})$"
-    if kind.always_normalise:
-        odd = texts.is_valid()
+def _normalise_common(target: ColumnType, texts: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """Normalises the common spellings with Arrow. Also returns a mask of the texts that remain."""
+    regex = f"^(?:{target.canonical})$"
+    if target.always_normalise:
+        pending = texts.is_valid()
     else:
-        odd = pc.invert(pc.match_substring_regex(texts, plain))
-    if not kind.shortcut or not odd.true_count:
-        return texts, odd
-    normalised = kind.shortcut(texts)
-    done = pc.and_(odd, pc.match_substring_regex(normalised, plain)).fill_null(False)
-    return pc.if_else(done, normalised, texts), pc.and_not(odd, done)
+        pending = pc.invert(pc.match_substring_regex(texts, regex))
+    if not target.normalise_array or not pending.true_count:
+        return texts, pending
+    normalised = target.normalise_array(texts)
+    done = pc.and_(pending, pc.match_substring_regex(normalised, regex)).fill_null(False)
+    return pc.if_else(done, normalised, texts), pc.and_not(pending, done)
 
 
-def _normalised(column: Column, texts: pa.Array, chosen: pa.Array, found: RowErrors) -> pa.Array:
-    kind = column_type(column)
+def _normalise_rest(column: Column, texts: pa.Array, mask: pa.Array, errors: RowErrors) -> pa.Array:
+    """Normalises the texts under `mask` in Python, and records an error for each that fails."""
+    target = column_type(column)
     reasons: dict[str, str] = {}
 
     def normalise(text: str) -> str | None:
         try:
-            return kind.normalise(text)
+            return target.normalise(text)
         except ConversionError as error:
-            reasons[text] = f"{error}; expected {kind.expected}"
+            reasons[text] = f"{error}; expected {target.expected}"
         except ValueError:  # its message may hold the value
-            reasons[text] = f"expected {kind.expected}{_comma_hint(column, text)}"
+            reasons[text] = f"expected {target.expected}{_comma_hint(column, text)}"
         return None
 
-    plain = map_selected(texts, chosen, normalise)
+    canonical = map_selected(texts, mask, normalise)
     if reasons:
-        bad = pc.and_(texts.is_valid(), plain.is_null())
+        bad = pc.and_(texts.is_valid(), canonical.is_null())
         for index, text in zip(true_indexes(bad), texts.filter(bad).to_pylist(), strict=True):
-            found.add(index, column.name, reasons[text])
-    return plain
+            errors.add(index, column.name, reasons[text])
+    return canonical
 
 
 def _comma_hint(column: Column, text: str) -> str:

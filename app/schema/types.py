@@ -1,4 +1,4 @@
-"""What the columns step needs from a declared type."""
+"""How text is converted to a declared column type."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,28 +7,25 @@ import pyarrow as pa
 
 
 class ConversionError(ValueError):
-    """Says what was expected, and never holds the value."""
+    """A value cannot be converted exactly. The message says why, and never quotes the value."""
 
 
 @dataclass(frozen=True)
 class ColumnType:
-    """Text reaches a type in two steps: to its plain spelling, and from that to a value.
+    """Converts text in two steps: to its canonical spelling, and from that to a value.
 
-    Arrow's own casts read `0x10` as 16 and wrap long decimals, so they only see plain text.
+    Arrow's casts only ever see canonical text, as they read `0x10` as 16 and wrap long decimals.
     """
 
-    type: pa.DataType
-    expected: str
-    plain: str | None
-    """A regular expression for text that is spelled plainly already."""
+    dtype: pa.DataType
+    expected: str  # describes the type in error messages
+    canonical: str | None  # a regex for text that is canonical already
     normalise: Callable[[str], str]
-    """The plain spelling of any text. Raises ValueError if it is not exactly such a value."""
-    convert: Callable[[pa.Array], pa.Array] | None = None
-    """Turns plain text into values, where a cast does not."""
-    shortcut: Callable[[pa.Array], pa.Array] | None = None
-    """Respells the usual other spellings at once; the rest come out null, or not plain."""
-    always_normalise: bool = False
-    """Whether text that looks plain may mean something else, as it may under a pattern."""
+    """Returns the canonical spelling. Raises ValueError if the text is not exactly such a value."""
+    convert: Callable[[pa.Array], pa.Array] | None = None  # replaces the cast to `dtype`
+    normalise_array: Callable[[pa.Array], pa.Array] | None = None
+    """A fast `normalise` for common spellings. Others come out null or not canonical."""
+    always_normalise: bool = False  # with a date pattern, even canonical text may mean another day
 
     def values(self, texts: pa.Array) -> pa.Array:
-        return self.convert(texts) if self.convert else texts.cast(self.type)
+        return self.convert(texts) if self.convert else texts.cast(self.dtype)

@@ -1,4 +1,4 @@
-"""JSON records that fit the declared columns: shaped as a table, and as sent in any other view."""
+"""JSON records after `apply_schema`."""
 
 from array import array
 from collections.abc import Collection, Iterator, Sequence
@@ -22,29 +22,31 @@ _read_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class ValidatedJson(LineRecords):
+    """Gives the declared columns in its table views, and the original JSON in the others."""
+
     def __init__(
         self,
         source: Records,
         lines: list[Lines],
-        shaped: list[ArrowRecords],
+        converted: list[ArrowRecords],
         declared: Sequence[str],
         *,
-        drops: bool,
+        drop_extras: bool,
     ) -> None:
-        """`shaped` has the declared columns of the good records, then any appended ones as text."""
-        count = sum(len(block.numbers) for block in shaped)
+        """`converted` has the valid records' declared columns, then appended ones as text."""
+        count = sum(len(block.numbers) for block in converted)
         if count < sum(block.count for block in lines):
-            good = _Numbers([block.numbers for block in shaped])
-            lines = [Lines.of(*good.among(block.values(), block.numbers)) for block in lines]
+            valid = _NumberSet([block.numbers for block in converted])
+            lines = [Lines.of(*valid.filter(block.values(), block.numbers)) for block in lines]
         super().__init__([block for block in lines if block.count])
         self._source = source
-        self._shaped = shaped
+        self._converted = converted
         self._declared = declared
         self._names = frozenset(declared)
-        self._drops = drops
+        self._drop_extras = drop_extras
 
     def json_lines(self, rejects: Rejects) -> list[Lines]:
-        if not self._drops:
+        if not self._drop_extras:
             return self.blocks
         return [block.convert(self._only_declared, rejects) for block in self.blocks]
 
@@ -52,28 +54,28 @@ class ValidatedJson(LineRecords):
         return JsonRecords(self.blocks).field_values(name, rejects)
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
-        good = _Numbers([block.numbers for block in self.blocks])
+        valid = _NumberSet([block.numbers for block in self.blocks])
         for values, numbers in self._source.originals(rejects):
-            yield good.among(values, numbers)
+            yield valid.filter(values, numbers)
 
     def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
         if as_json:  # the text of an appended column no longer says which values were strings
             yield from JsonRecords(self.json_lines(rejects)).text_rows(rejects, as_json)
             return
-        for block in self._shaped:
+        for block in self._converted:
             yield from block.text_rows(rejects)
 
     def typed_rows(self, rejects: Rejects) -> Rows:
-        if not self._shaped:
+        if not self._converted:
             return Rows(pa.table({}), ())
-        parts = [ArrowRecords(b.table.select(self._declared), b.numbers) for b in self._shaped]
+        parts = [ArrowRecords(b.table.select(self._declared), b.numbers) for b in self._converted]
         declared = concat_records(parts)
-        names = {name for block in self._shaped for name in block.table.column_names}
+        names = {name for block in self._converted for name in block.table.column_names}
         if not (appended := names.difference(self._declared)):
             return declared.typed_rows(rejects)
         inferred = JsonRecords(self.blocks).typed_rows(rejects)
         if inferred.count < len(declared.numbers):
-            kept, _ = _Numbers([inferred.numbers]).among(range(len(self.numbers)), self.numbers)
+            kept, _ = _NumberSet([inferred.numbers]).filter(range(len(self.numbers)), self.numbers)
             declared = declared.take(pa.array(kept, pa.uint32()))
         if not self._declared:
             names_kept = [name for name in inferred.table.column_names if name in appended]
@@ -90,17 +92,17 @@ class ValidatedJson(LineRecords):
         return line if len(kept) == len(members) else msgspec.json.encode(kept)
 
 
-class _Numbers:
-    """A set of record numbers, at a byte for each."""
+class _NumberSet:
+    """A set of record numbers that takes one byte for each."""
 
-    def __init__(self, runs: Sequence[Sequence[int]]) -> None:
-        runs = [run for run in runs if run]
-        self._held = bytearray(runs[-1][-1] + 1 if runs else 0)
-        for run in runs:
-            for number in run:
-                self._held[number] = 1
+    def __init__(self, parts: Sequence[Sequence[int]]) -> None:
+        parts = [part for part in parts if part]
+        self._present = bytearray(parts[-1][-1] + 1 if parts else 0)
+        for part in parts:
+            for number in part:
+                self._present[number] = 1
 
-    def among(self, values: Sequence[T], numbers: Sequence[int]) -> tuple[list[T], Sequence[int]]:
+    def filter(self, values: Sequence[T], numbers: Sequence[int]) -> tuple[list[T], Sequence[int]]:
         """The values whose numbers are in the set, and those numbers."""
-        good = [number < len(self._held) and self._held[number] for number in numbers]
-        return list(compress(values, good)), array("I", compress(numbers, good))
+        valid = [number < len(self._present) and self._present[number] for number in numbers]
+        return list(compress(values, valid)), array("I", compress(numbers, valid))

@@ -11,13 +11,13 @@ import pyarrow as pa
 from ...compression.levels import compressor_factory
 from ...config.output import OutputSettings
 from ...records.arrow.type_info import Path
-from ...records.avro import NAME_IN_DOC, avro_name, avro_names
+from ...records.avro import NAME_IN_DOC
 from ...records.base import Records
 from ...records.rejects import Rejects
 from ..base import FileBody
 from ..table.base import Block, TableFormat
 from ..table.type_mapping import StoredTypes
-from .schema import schema_of
+from .schema import avro_name, avro_names, schema_of
 from .values import encode, long
 
 _CODECS = {"none": b"null", "gzip": b"deflate", "snappy": b"snappy", "zstd": b"zstandard"}

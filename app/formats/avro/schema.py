@@ -1,5 +1,7 @@
 """The Avro schema of an Arrow type."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from ...records.avro import NAME_IN_DOC, avro_names
+from ...records.avro import NAME_IN_DOC
 
 _UNITS = {"ms": "millis", "us": "micros", "ns": "nanos"}
 _PRIMITIVES: dict[pa.DataType, Any] = {
@@ -21,6 +23,12 @@ _PRIMITIVES: dict[pa.DataType, Any] = {
     pa.time32("ms"): {"type": "int", "logicalType": "time-millis"},
     pa.time64("us"): {"type": "long", "logicalType": "time-micros"},
 }
+_ILLEGAL = re.compile(r"[^A-Za-z0-9_]")
+_ESCAPED = re.compile(r"^[0-9]|[^A-Za-z0-9_]")
+_LEGAL = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_ASCII_WORD = re.compile(r"[A-Za-z0-9]")
+_NOT_LATIN = re.compile(r"[^\W\x00-\u024f\u1e00-\u1eff]")
+"""A letter or digit of another script."""
 
 
 def schema_of(kind: pa.StructType) -> dict[str, Any]:
@@ -68,3 +76,37 @@ def _type(kind: pa.DataType, numbers: Iterator[int]) -> Any:
     return (
         "bytes" if types.is_binary(kind) or types.is_fixed_size_binary(kind) else _PRIMITIVES[kind]
     )
+
+
+def avro_name(name: str) -> str:
+    """Underscores stand for punctuation and accented letters, unless the meaning would be lost."""
+    if _LEGAL.fullmatch(name):
+        return name
+    if _NOT_LATIN.search(name) or not _ASCII_WORD.search(name):
+        return _escaped(name)
+    plain = _ILLEGAL.sub("_", name)
+    return plain if _LEGAL.fullmatch(plain) else "_" + plain
+
+
+def avro_names(names: list[str]) -> list[str]:
+    """For the fields of one record. Of names that collide in any case, illegal ones are escaped."""
+    usual = {name: avro_name(name) for name in names}
+    counts, taken = Counter(map(str.lower, usual.values())), set(usual.values())
+    for name in sorted(names):
+        if usual[name] != name and counts[usual[name].lower()] > 1:
+            escaped = _escaped(name)
+            while escaped in taken:  # only if another field is spelled like an escape
+                escaped += "_"
+            usual[name] = escaped
+            taken.add(escaped)
+    return [usual[name] for name in names]
+
+
+def _escaped(name: str) -> str:
+    """Writes each forbidden character as its code point, as Python does with a backslash."""
+
+    def escape(found: re.Match[str]) -> str:
+        code = ord(found[0])
+        return f"_u{code:04X}" if code <= 0xFFFF else f"_U{code:08X}"
+
+    return _ESCAPED.sub(escape, name) or "_"

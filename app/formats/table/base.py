@@ -11,17 +11,17 @@ from msgspec.structs import replace
 from ...config.destination import PoolSettings
 from ...config.output import OutputSettings
 from ...errors import InvalidRecordError, TooLargeError
-from ...records.arrow.kernels import true_indexes
+from ...records.arrow.kernels import int64, true_indexes
 from ...records.arrow.records import ArrowRecords
 from ...records.arrow.type_info import Path, cached_by_type
-from ...records.arrow.types import cast_nested, replace_type, widest_type
+from ...records.arrow.types import cast_nested, replace_type
 from ...records.base import Records
 from ...records.growth import expect_memory
 from ...records.lines import BLOCK_BYTES
 from ...records.rejects import Rejects, record_too_large
 from ...records.rows import Rows, check_cells, check_columns
 from ..base import LARGE_RECORD_BYTES, FileBody, Format
-from .chunks import AnyPiece, TableChunk, TableSlice
+from .chunks import AnyPiece, TableChunk, TableSlice, widest_type
 from .encoder import TableEncoder, held_size, slices_of
 from .schema import MAX_NAMES_SIZE, QUOTING, VALUE_OVERHEAD, FileSchema, Names, size_bounds
 
@@ -148,12 +148,12 @@ class TableFormat(Format[AnyPiece]):
         largest, doubtful = 0, []
         for start in range(0, len(chunk), _MEASURED_ROWS):
             rows = chunk.slice(start, _MEASURED_ROWS)
-            sizes = pa.repeat(_int64(VALUE_OVERHEAD), len(rows))
+            sizes = pa.repeat(int64(VALUE_OVERHEAD), len(rows))
             for column in rows.flatten():  # in slices, as each item of a list takes 8 bytes
                 parts = [size_bounds(part, self.quoting) for part in slices_of(column)]
                 sizes = pc.add(sizes, pa.concat_arrays(parts))
             largest = max(largest, pc.max(sizes).as_py())
-            doubtful += [start + index for index in true_indexes(pc.greater(sizes, _int64(room)))]
+            doubtful += [start + index for index in true_indexes(pc.greater(sizes, int64(room)))]
         return largest, doubtful
 
     def _that_fit(self, block: Block, doubtful: list[int], rejects: Rejects) -> pa.StructArray:
@@ -197,7 +197,3 @@ def _compact(chunks: list[pa.StructArray], size: int) -> list[pa.StructArray]:
     if whole <= max(2 * size, BLOCK_BYTES // 16):
         return chunks
     return [pa.concat_arrays([chunk]) for chunk in chunks]
-
-
-def _int64(number: int) -> pa.Scalar:
-    return pa.scalar(number, pa.int64())

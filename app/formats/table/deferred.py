@@ -40,13 +40,13 @@ class _Shape:
         self._room = room
         self._tables = json_converter(prepare)
         found = type_info(layout.kind)
-        self._fields = sum(found.values.values())
-        self._lists_objects = bool(found.listed)
+        self._fields = sum(found.value_counts.values())
+        self._lists_objects = bool(found.listed_objects)
 
     def piece(self, lines: Lines) -> DeferredChunk | None:
         if not self._mould.takes(lines.data) or (self.layout.doubles and may_underflow(lines.data)):
             return None
-        objects = count_objects(lines.data, listed=self._lists_objects)
+        objects = count_objects(lines.data, in_lists=self._lists_objects)
         cells = objects * self._fields
         values = cells + lines.data.count(b",")
         largest = 2 * lines.size + _MOST_PER_VALUE * values

@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from ...records.arrow.types import concatenate, widest_type
 from ...records.lines import BLOCK_BYTES
 from ...records.rows import count_leaves
 from ..base import FileBody
-from .chunks import AnyPiece, chunks_of, complete_pieces
+from .chunks import AnyPiece, chunks_of, complete_pieces, concatenate, widest_type
 
 _FULL_ENOUGH, _AIM = 0.85, 0.94
 _SAMPLE_BYTES = 2 * BLOCK_BYTES

@@ -41,7 +41,7 @@ class Names(NamedTuple):
     @classmethod
     def of(cls, kind: pa.StructType, key_of: Callable[[str], str]) -> Self:
         by_key: dict[Path, tuple[str, ...]] = {}
-        for path in type_info(kind).names:
+        for path in type_info(kind).fields:
             name = path[-1] or ""
             key = path if (last := key_of(name)) == name else (*path[:-1], last)
             by_key[key] = tuple(sorted((*by_key.get(key, ()), name)))
@@ -87,15 +87,15 @@ class FileSchema(msgspec.Struct, frozen=True):
     def of(cls, chunks: list[pa.StructArray], size: int, names: Names, *, inferred: bool) -> Self:
         """`chunks` are of one type, and hold `size` bytes."""
         found = type_info(chunks[0].type)
-        listed = sum(map(found.count_listed, chunks))
+        listed = sum(map(found.count_listed_objects, chunks))
         height = sum(map(len, chunks)) + listed
         return cls(
-            found.kind,
+            found.dtype,
             found.leaves,
             _large(chunks, found.integers) if inferred else found.integers,
             found.doubles,
             names,
-            found.widest,
+            found.max_fixed_width,
             height,
             height * len(found.leaves),
             QUOTING * size + VALUE_OVERHEAD * sum(map(found.count_values, chunks)),

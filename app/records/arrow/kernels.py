@@ -1,4 +1,4 @@
-"""Small steps on Arrow arrays that pyarrow.compute lacks."""
+"""Operations on Arrow arrays that pyarrow.compute lacks."""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -7,14 +7,14 @@ from functools import lru_cache
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_LONGEST_CACHED = 256
-_INDEXED_AT_ONCE = 2**19
-"""Reordering all cells in one call takes 32 bytes of indexes for each."""
+_MAX_CACHED_CHARS = 256
+_MAX_CELLS_PER_TAKE = 2**19
+"""`transpose` goes a column at a time above this, as one call needs 32 bytes for each cell."""
 
 
 def literal(text: str) -> pa.Scalar:
-    """A string scalar. Left to infer the type, pyarrow takes longer than a small kernel does."""
-    return _short_literal(text) if len(text) <= _LONGEST_CACHED else pa.scalar(text, pa.string())
+    """A string scalar, with its type given: inferring it takes longer than a small kernel does."""
+    return _short_literal(text) if len(text) <= _MAX_CACHED_CHARS else pa.scalar(text, pa.string())
 
 
 @lru_cache(maxsize=64)
@@ -22,8 +22,12 @@ def _short_literal(text: str) -> pa.Scalar:
     return pa.scalar(text, pa.string())
 
 
+def int64(number: int) -> pa.Scalar:
+    return pa.scalar(number, pa.int64())
+
+
 def join_texts(*parts: pa.Array | str) -> pa.Array:
-    """The parts end to end, row by row; null where any is null."""
+    """Concatenates the parts row by row. A row is null if any of its parts is."""
     texts = [literal(part) if isinstance(part, str) else part for part in parts]
     return pc.binary_join_element_wise(*texts, literal(""))
 
@@ -33,7 +37,7 @@ def as_array(column: pa.ChunkedArray) -> pa.Array:
 
 
 def bytes_of(texts: pa.Array) -> bytes:
-    """Every value of a string array, end to end."""
+    """The values of a string array, concatenated."""
     _, offsets, data = texts.buffers()
     if not len(texts) or data is None:
         return b""
@@ -62,35 +66,35 @@ def split_text(data: bytes, separator: bytes) -> pa.Array:
     return pc.split_pattern(single_string(data), separator).values
 
 
+def split_lines(data: bytes) -> pa.Array:
+    """Lines of valid UTF-8, each ended by a line feed, as a string array."""
+    return split_text(data, b"\n")[:-1]
+
+
 def transpose(cells: pa.Array, rows: int, columns: int) -> pa.Array:
-    """Turns row after row into column after column."""
+    """Reorders cells from row-major to column-major order."""
     if min(rows, columns) < 2:
         return cells
-    if len(cells) > _INDEXED_AT_ONCE:
+    if len(cells) > _MAX_CELLS_PER_TAKE:
         indexes = (pa.arange(first, len(cells), columns) for first in range(columns))
         return pa.concat_arrays(list(map(cells.take, indexes)))
-    true_indexes = pa.arange(0, len(cells) * columns, columns)
-    wraps = pc.divide(true_indexes, pa.scalar(len(cells), pa.int64()))
-    return cells.take(
-        pc.subtract(true_indexes, pc.multiply(wraps, pa.scalar(len(cells) - 1, pa.int64())))
-    )
+    positions = pa.arange(0, len(cells) * columns, columns)
+    wraps = pc.divide(positions, int64(len(cells)))
+    return cells.take(pc.subtract(positions, pc.multiply(wraps, int64(len(cells) - 1))))
 
 
-def map_selected(
-    texts: pa.Array, chosen: pa.Array, change: Callable[[str], str | None]
-) -> pa.Array:
-    """Changes the chosen values in Python, each distinct one once."""
-    if not chosen.true_count:
+def map_selected(texts: pa.Array, mask: pa.Array, change: Callable[[str], str | None]) -> pa.Array:
+    """Applies `change` in Python where `mask` is true, once for each distinct value."""
+    if not mask.true_count:
         return texts
-    chosen = chosen.fill_null(False)
-    picked = texts.filter(chosen).dictionary_encode()
-    changed = pa.array([change(text) for text in picked.dictionary.to_pylist()], pa.string())
-    return pc.replace_with_mask(texts, chosen, changed.take(picked.indices))
+    mask = mask.fill_null(False)
+    selected = texts.filter(mask).dictionary_encode()
+    changed = pa.array([change(text) for text in selected.dictionary.to_pylist()], pa.string())
+    return pc.replace_with_mask(texts, mask, changed.take(selected.indices))
 
 
-def true_indexes(chosen: pa.Array) -> list[int]:
-    """Where a boolean array is true."""
-    return pc.indices_nonzero(chosen).to_pylist() if chosen.true_count else []
+def true_indexes(mask: pa.Array) -> list[int]:
+    return pc.indices_nonzero(mask).to_pylist() if mask.true_count else []
 
 
 def take_numbers(numbers: Sequence[int], indexes: pa.Array) -> Sequence[int]:
@@ -100,20 +104,20 @@ def take_numbers(numbers: Sequence[int], indexes: pa.Array) -> Sequence[int]:
     if isinstance(numbers, range):
         taken = pc.add(indexes.cast(pa.uint32()), pa.scalar(numbers.start, pa.uint32()))
     else:
-        held = pa.py_buffer(numbers if isinstance(numbers, array) else array("I", numbers))
-        taken = pa.Array.from_buffers(pa.uint32(), len(numbers), [None, held]).take(indexes)
+        buffer = pa.py_buffer(numbers if isinstance(numbers, array) else array("I", numbers))
+        taken = pa.Array.from_buffers(pa.uint32(), len(numbers), [None, buffer]).take(indexes)
     return array("I", taken.buffers()[1].to_pybytes()[: 4 * len(taken)])
 
 
-def concat_numbers(runs: Sequence[Sequence[int]]) -> Sequence[int]:
-    """Runs of rising record numbers, end to end."""
-    runs = [run for run in runs if run]
-    if not runs:
+def concat_numbers(parts: Sequence[Sequence[int]]) -> Sequence[int]:
+    """Concatenates ascending record numbers. The result is a `range` if it has no gaps."""
+    parts = [part for part in parts if part]
+    if not parts:
         return ()
-    first, last = runs[0][0], runs[-1][-1]
-    if sum(map(len, runs)) == last - first + 1:
+    first, last = parts[0][0], parts[-1][-1]
+    if sum(map(len, parts)) == last - first + 1:
         return range(first, last + 1)
     numbers = array("I")
-    for run in runs:
-        numbers.extend(run)
+    for part in parts:
+        numbers.extend(part)
     return numbers

@@ -1,4 +1,4 @@
-"""Records held as an Arrow table: from Arrow and CSV, or shaped by declared columns."""
+"""Records held as an Arrow table: decoded from Arrow or CSV, or converted to declared columns."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,46 +11,47 @@ import pyarrow.compute as pc
 from ...errors import InvalidRecordError
 from ..base import Records, Values
 from ..growth import expect_memory, fits_a_file
-from ..json.records import missing_field
 from ..lines import BLOCK_BYTES, Lines
-from ..rejects import Rejects, record_too_large
+from ..rejects import Rejects, missing_field, record_too_large
 from ..rows import Rows
-from .json_size import NAME_OVERHEAD, escape_bytes, name_bytes
 from .kernels import as_array, bytes_of, concat_numbers, join_texts, take_numbers
 from .to_text import (
+    NAME_OVERHEAD,
+    escape_bytes,
     has_error_marker,
     is_bytes,
     is_text,
     json_objects,
     json_parts,
+    name_bytes,
     text_of,
     unwritable_rows,
 )
 from .type_info import cached_by_type
 
 _BLOCK_ROWS = 2**16
-_TEXT_COPIES = 3
+_TEXT_COPIES = 3  # of a large record, while it is turned into text
 
 
 class RowErrors:
-    """The first fault of each row of a block, reported in the order of the rows."""
+    """Collects the first error of each row of a block, to report them in row order."""
 
     def __init__(self, numbers: Sequence[int]) -> None:
         self._numbers = numbers
-        self._found: dict[int, tuple[str, str]] = {}
+        self._first_errors: dict[int, tuple[str, str]] = {}
 
     def add(self, index: int, name: str, reason: str) -> None:
-        self._found.setdefault(index, (name, reason))
+        self._first_errors.setdefault(index, (name, reason))
 
     def report(self, rejects: Rejects) -> pa.Array | None:
-        """Gives the indexes of the good rows, or None if all are good."""
-        if not self._found:
+        """Adds the errors to `rejects`. Returns the valid rows' indexes, or None if all are."""
+        if not self._first_errors:
             return None
-        for index in sorted(self._found):
-            name, reason = self._found[index]
+        for index in sorted(self._first_errors):
+            name, reason = self._first_errors[index]
             rejects.add(InvalidRecordError(reason, record=self._numbers[index], field=name))
-        good = [index for index in range(len(self._numbers)) if index not in self._found]
-        return pa.array(good, pa.uint32())
+        valid = [index for index in range(len(self._numbers)) if index not in self._first_errors]
+        return pa.array(valid, pa.uint32())
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,15 +60,14 @@ class ArrowRecords(Records):
 
     table: pa.Table
     row_numbers: Sequence[int]
-    """Each row's place in its batch, counted from 1."""
     untyped: bool = False
     """Whether these are CSV cells: text that stands for a value of any type."""
     sent: pa.ChunkedArray | None = None
-    """Each row's own slice of what was sent."""
+    """Each row's bytes as they arrived, if the format needs them."""
     texts: Mapping[str, pa.ChunkedArray] = field(default_factory=dict)
     """For columns that were parsed from text, that text, so that `1.10` stays `1.10`."""
-    fits: object = None
-    """The column rules that these records are known to meet."""
+    validated_for: object = None
+    """The `ColumnRules` that have already been applied to these records, if any."""
 
     @property
     def numbers(self) -> Sequence[int]:
@@ -75,12 +75,12 @@ class ArrowRecords(Records):
 
     @cached_property
     def size(self) -> int:
-        held = [self.table, *self.texts.values(), *([] if self.sent is None else [self.sent])]
-        return sum(part.nbytes for part in held)
+        parts = [self.table, *self.texts.values(), *([] if self.sent is None else [self.sent])]
+        return sum(part.nbytes for part in parts)
 
     @cached_property
     def _name_bytes(self) -> int:
-        """What the names add to the records as JSON."""
+        """The bytes that field names would take if the records were written as JSON."""
         per_row = sum(len(name) + NAME_OVERHEAD for name in self.table.column_names)
         return len(self.numbers) * per_row + self._nested_name_bytes
 
@@ -115,15 +115,15 @@ class ArrowRecords(Records):
         )
 
     def blocks(self) -> Iterator[Self]:
-        """The records in runs that are cheap to turn into text, however uneven the rows are."""
+        """Slices of at most about 2 MiB as JSON, or of one row. Wide tables get larger ones."""
         count = len(self.numbers)
-        weight = self.size + self._name_bytes
+        json_size = self.size + self._name_bytes
         limit = max(2 * BLOCK_BYTES, 2**12 * self.table.num_columns)
-        if count <= 1 or (weight <= limit and count <= _BLOCK_ROWS):
+        if count <= 1 or (json_size <= limit and count <= _BLOCK_ROWS):
             if count:
                 yield self
             return
-        step = max(1, min(_BLOCK_ROWS, count * limit * 3 // (4 * max(weight, 1))))
+        step = max(1, min(_BLOCK_ROWS, count * limit * 3 // (4 * max(json_size, 1))))
         for start in range(0, count, step):
             yield from self.slice(start, step).blocks()
 
@@ -131,27 +131,26 @@ class ArrowRecords(Records):
         return Rows(self.table, self.numbers)
 
     def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
-        is_text_already = not as_json and _all_text(pa.struct(self.table.schema))
-        if is_text_already:
+        if not as_json and _all_text(pa.struct(self.table.schema)):
             yield from (block.typed_rows(rejects) for block in self.blocks())
             return
         size = 0
         for block in self._blocks_that_fit(self._nested_columns, rejects):
-            found = RowErrors(block.numbers)
+            errors = RowErrors(block.numbers)
             names = block.table.column_names
-            columns = [block.text(name, found, as_json=name in as_json) for name in names]
+            columns = [block.text(name, errors, as_json=name in as_json) for name in names]
             texts = ArrowRecords(pa.Table.from_arrays(columns, names), block.numbers)
             expect_memory(kept=(size := size + texts.size))
-            yield texts.take(found.report(rejects)).typed_rows(rejects)
+            yield texts.take(errors.report(rejects)).typed_rows(rejects)
 
     def json_lines(self, rejects: Rejects) -> list[Lines]:
         names = self._name_bytes - self._nested_name_bytes
         expect_memory(kept=names)
-        lines, size, left = [], 0, len(self.numbers)
+        lines, size, remaining = [], 0, len(self.numbers)
         for block in self._blocks_that_fit(self.table.column_names, rejects):
             lines.append(block._as_lines(rejects))
-            size, left = size + lines[-1].size, left - len(block.numbers)
-            expect_memory(kept=size + names * left // len(self.numbers))
+            size, remaining = size + lines[-1].size, remaining - len(block.numbers)
+            expect_memory(kept=size + names * remaining // len(self.numbers))
         return lines
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
@@ -160,15 +159,15 @@ class ArrowRecords(Records):
                 rejects.add(missing_field(name, number))
             return
         for block in self._blocks_that_fit({name}.intersection(self._nested_columns), rejects):
-            found = RowErrors(block.numbers)
+            errors = RowErrors(block.numbers)
             values = as_array(block.table[name])
             if not is_bytes(values.type):
-                values = block.text(name, found)
+                values = block.text(name, errors)
             values = values.cast(pa.binary()).fill_null(b"" if self.untyped else b"null")
-            if (good := found.report(rejects)) is None:
+            if (valid := errors.report(rejects)) is None:
                 yield values.to_pylist(), block.numbers
             else:
-                yield values.take(good).to_pylist(), take_numbers(block.numbers, good)
+                yield values.take(valid).to_pylist(), take_numbers(block.numbers, valid)
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         if self.sent is None:
@@ -178,7 +177,7 @@ class ArrowRecords(Records):
             assert block.sent is not None
             yield block.sent.to_pylist(), block.numbers
 
-    def text(self, name: str, found: RowErrors, *, as_json: bool = False) -> pa.Array:
+    def text(self, name: str, errors: RowErrors, *, as_json: bool = False) -> pa.Array:
         """One column of a block as exact text."""
         values = as_array(self.table[name])
         if pa.types.is_dictionary(values.type):
@@ -189,11 +188,11 @@ class ArrowRecords(Records):
             texts = as_array(self.texts[name]) if name in self.texts else text_of(values)
         if not is_text(values.type):
             for index, reason in unwritable_rows(texts):
-                found.add(index, name, reason)
+                errors.add(index, name, reason)
         return texts
 
     def _blocks_that_fit(self, as_json: Collection[str], rejects: Rejects) -> Iterator[Self]:
-        """Rejects a large record unwritten if its columns `as_json` would outgrow any file."""
+        """Like `blocks`, but rejects a record whose `as_json` columns cannot fit in a file."""
         for block in self.blocks():
             if len(block.numbers) == 1 and block.size + block._name_bytes > 2 * BLOCK_BYTES:
                 chunks = [chunk for name in as_json for chunk in block.table[name].chunks]
@@ -215,14 +214,14 @@ class ArrowRecords(Records):
         data = bytes_of(json_objects(((name, self._json_parts(name)) for name in names), "}\n"))
         if not has_error_marker(data):
             return Lines(data, self.numbers)
-        found = RowErrors(self.numbers)
+        errors = RowErrors(self.numbers)
         for name in names:
-            self.text(name, found, as_json=True)
-        return self.take(found.report(rejects))._as_lines(rejects)
+            self.text(name, errors, as_json=True)
+        return self.take(errors.report(rejects))._as_lines(rejects)
 
 
 def concat_records(parts: Sequence[ArrowRecords]) -> ArrowRecords:
-    """Joins at least one run of records with the same columns, without copying their values."""
+    """Concatenates one or more parts with the same columns, without copying their values."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -231,12 +230,12 @@ def concat_records(parts: Sequence[ArrowRecords]) -> ArrowRecords:
         first,
         table=pa.concat_tables([part.table for part in parts]),
         row_numbers=concat_numbers([part.numbers for part in parts]),
-        sent=_chunks(sent) if sent else None,
-        texts={name: _chunks([part.texts[name] for part in parts]) for name in first.texts},
+        sent=_concat_chunked(sent) if sent else None,
+        texts={name: _concat_chunked([part.texts[name] for part in parts]) for name in first.texts},
     )
 
 
-def _chunks(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+def _concat_chunked(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
     return pa.chunked_array([c for column in columns for c in column.chunks], columns[0].type)
 
 

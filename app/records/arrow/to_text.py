@@ -1,8 +1,8 @@
-"""Arrow values as exact text and as JSON, a whole array at a time.
+"""Writes Arrow values as exact text or as JSON, a whole array at a time.
 
-A value that cannot be written is marked by text that starts with a control character, which JSON
-never holds unescaped.
-The mark travels up through lists and objects, and `faults` finds its row.
+A value that cannot be written, such as NaN, becomes an error marker: text that starts with a
+control character, which valid JSON never contains. The marker stays in the text of the enclosing
+lists and objects, where `unwritable_rows` finds it.
 """
 
 from base64 import b64encode
@@ -16,8 +16,8 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from ..json.split_fields import unquoted
-from .kernels import bytes_of, join_texts, literal, map_selected, true_indexes
-from .types import null_mask, offsets_and_items, running_total
+from .kernels import bytes_of, int64, join_texts, literal, map_selected, true_indexes
+from .types import null_mask, offsets_and_items
 
 MIXED = pa.opaque(pa.string(), "mixed", "sftpost")
 """Values that no one Arrow type holds, such as those of an Avro union, each stored as JSON.
@@ -26,9 +26,9 @@ It differs from Arrow's JSON type only in `text_of`, which gives a string withou
 """
 
 REPEATED_KEY = "holds a map that repeats a key, of whose values readers would keep only one"
-_MARK = "\x01"
+_MARKER = "\x01"
 _NOT_FINITE, _NOT_A_TIME, _NOT_JSON, REPEATED_KEY_MARKER = (
-    f"{_MARK}<{name}>" for name in ("not finite", "not a time", "not JSON", "repeated key")
+    f"{_MARKER}<{name}>" for name in ("not finite", "not a time", "not JSON", "repeated key")
 )
 _REASONS = {
     REPEATED_KEY_MARKER: REPEATED_KEY,
@@ -38,29 +38,32 @@ _REASONS = {
 }
 _ESCAPED = b'\\"' + bytes(range(32))  # the backslash first
 _UNESCAPED = bytes(set(range(256)) - set(_ESCAPED))
-_SIFTED_BYTES = 2**23
-"""Sifting is the faster search, but holds the GIL from start to end."""
-_DAY = 86_400
-_FIRST_DAY, _LAST_DAY = -719_162, 2_932_896
-_PLACES = {"s": 0, "ms": 3, "us": 6, "ns": 9}
+_MAX_TRANSLATE_BYTES = 2**23
+"""`bytes.translate` finds escapes fastest, but would hold the GIL too long for more than this."""
+_DAY_SECS = 86_400
+_FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # the years 1 to 9999, in days since 1970
+_FRACTION_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
+NAME_OVERHEAD = len('"":,')
+_ESCAPE_GROWTH = len("\\u0001") - 1
+_NOT_ESCAPED_IN_HEX = bytes(range(32, 256)) + b"\b\t\n\f\r"
 
 
-def is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
+def is_text(dtype: pa.DataType) -> bool:
+    return dtype in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def is_bytes(kind: pa.DataType) -> bool:
-    fixed = types.is_fixed_size_binary(kind)
-    return fixed or kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+def is_bytes(dtype: pa.DataType) -> bool:
+    fixed = types.is_fixed_size_binary(dtype)
+    return fixed or dtype in (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def is_quoted(kind: pa.DataType) -> bool:
+def _is_quoted(dtype: pa.DataType) -> bool:
     """Whether JSON holds such a value as a string."""
-    return is_text(kind) or is_bytes(kind) or types.is_temporal(kind) or kind == pa.uuid()
+    return is_text(dtype) or is_bytes(dtype) or types.is_temporal(dtype) or dtype == pa.uuid()
 
 
 def text_of(values: pa.Array) -> pa.Array:
-    """Each value's text: JSON for all that JSON does not quote, and null for null."""
+    """Each value as text. That is its JSON, but without quotes and escapes. Null stays null."""
     for matches, write in _WRITERS:
         if matches(values.type):
             return write(values)
@@ -68,16 +71,16 @@ def text_of(values: pa.Array) -> pa.Array:
 
 
 def json_parts(values: pa.Array, texts: pa.Array | None = None) -> list[pa.Array | str]:
-    """What gives each value's JSON when joined. `texts` stands in for `text_of(values)`."""
+    """Arguments for `join_texts` that give each value's JSON. `texts` replaces `text_of`."""
     if types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if texts is None:
         texts = values.storage if values.type == MIXED else text_of(values)
         if types.is_floating(values.type):
-            texts = _marked(texts, pc.is_finite(values.cast(pa.float64())), _NOT_FINITE)
+            texts = _mark_invalid(texts, pc.is_finite(values.cast(pa.float64())), _NOT_FINITE)
     if is_text(values.type):
         texts = _escaped(texts)
-    parts = ['"', texts, '"'] if is_quoted(values.type) else [texts]
+    parts = ['"', texts, '"'] if _is_quoted(values.type) else [texts]
     if not texts.null_count:
         return parts
     return [pc.coalesce(join_texts(*parts) if len(parts) > 1 else texts, literal("null"))]
@@ -100,14 +103,14 @@ def json_objects(members: Iterable[tuple[str, list[pa.Array | str]]], end: str =
 
 
 def has_error_marker(data: bytes) -> bool:
-    return _MARK.encode() in data
+    return _MARKER.encode() in data
 
 
 def unwritable_rows(texts: pa.Array) -> Iterator[tuple[int, str]]:
-    """Each row that could not be written, and why. Not for the bare text of strings."""
+    """The index and reason of each error marker. Not for unescaped strings, which may mimic one."""
     if has_error_marker(bytes_of(texts)):
-        for mark, reason in _REASONS.items():
-            for index in true_indexes(pc.match_substring(texts, mark)):
+        for marker, reason in _REASONS.items():
+            for index in true_indexes(pc.match_substring(texts, marker)):
                 yield index, reason
 
 
@@ -119,13 +122,13 @@ def one_line_json(text: str) -> str:
         raise ValueError from None
 
 
-def _marked(texts: pa.Array, good: pa.Array, mark: str) -> pa.Array:
-    return pc.if_else(good, texts, literal(mark)) if good.false_count else texts
+def _mark_invalid(texts: pa.Array, valid: pa.Array, marker: str) -> pa.Array:
+    return pc.if_else(valid, texts, literal(marker)) if valid.false_count else texts
 
 
 def _escaped(texts: pa.Array) -> pa.Array:
     data = bytes_of(texts)
-    if len(data) <= _SIFTED_BYTES:
+    if len(data) <= _MAX_TRANSLATE_BYTES:
         data = data.translate(None, _UNESCAPED)
     for character in [chr(byte) for byte in _ESCAPED if byte in data] if data else ():
         escape = msgspec.json.encode(character)[1:-1].decode()
@@ -160,28 +163,30 @@ def _decimals(values: pa.Array) -> pa.Array:
 
 def _in_calendar(values: pa.Array, per_day: int) -> pa.Array:
     counts = values.view(pa.int32() if values.type.bit_width == 32 else pa.int64()).cast(pa.int64())
-    first = pa.scalar(max(_FIRST_DAY * per_day, -(2**63)), pa.int64())
-    last = pa.scalar(min((_LAST_DAY + 1) * per_day, 2**63) - 1, pa.int64())
+    first = int64(max(_FIRST_DAY * per_day, -(2**63)))
+    last = int64(min((_LAST_DAY + 1) * per_day, 2**63) - 1)
     return pc.and_(pc.greater_equal(counts, first), pc.less_equal(counts, last))
 
 
 def _dates(values: pa.Array) -> pa.Array:
-    good = _in_calendar(values, 1 if values.type == pa.date32() else _DAY * 1000)
-    return _marked(values.cast(pa.string()), good, _NOT_A_TIME)
+    valid = _in_calendar(values, 1 if values.type == pa.date32() else _DAY_SECS * 1000)
+    return _mark_invalid(values.cast(pa.string()), valid, _NOT_A_TIME)
 
 
 def _timestamps(values: pa.Array) -> pa.Array:
-    kind = values.type
-    good = _in_calendar(values, _DAY * 10 ** _PLACES[kind.unit])
-    if good.false_count:
-        values = pc.if_else(good, values, pa.scalar(0, kind))
-    utc = join_texts(values.view(pa.timestamp(kind.unit)).cast(pa.string()), "Z" if kind.tz else "")
-    texts = utc if kind.tz in (None, "UTC") else _in_zone(values, utc)
-    return _marked(pc.binary_replace_slice(texts, 10, 11, "T"), good, _NOT_A_TIME)
+    dtype = values.type
+    valid = _in_calendar(values, _DAY_SECS * 10 ** _FRACTION_DIGITS[dtype.unit])
+    if valid.false_count:
+        values = pc.if_else(valid, values, pa.scalar(0, dtype))
+    utc = join_texts(
+        values.view(pa.timestamp(dtype.unit)).cast(pa.string()), "Z" if dtype.tz else ""
+    )
+    texts = utc if dtype.tz in (None, "UTC") else _in_zone(values, utc)
+    return _mark_invalid(pc.binary_replace_slice(texts, 10, 11, "T"), valid, _NOT_A_TIME)
 
 
 def _in_zone(values: pa.Array, utc: pa.Array) -> pa.Array:
-    """Local time and its offset; UTC where that is not the same instant, as in 1900's zones."""
+    """Local time with its offset, or UTC if the offset would be rounded, as in zones of 1900."""
     local = values.cast(pa.string())
     local = pc.if_else(pc.match_substring_regex(local, r"^\d{4}-.*[+-]\d{4}$"), local, utc)
     try:
@@ -193,43 +198,33 @@ def _in_zone(values: pa.Array, utc: pa.Array) -> pa.Array:
 
 
 def _durations(values: pa.Array) -> pa.Array:
-    counts, digits = values.view(pa.int64()), _PLACES[values.type.unit]
+    counts, digits = values.view(pa.int64()), _FRACTION_DIGITS[values.type.unit]
     seconds = pc.ascii_lpad(pc.ascii_ltrim(counts.cast(pa.string()), "-"), digits + 1, "0")
     if digits:
         seconds = pc.binary_replace_slice(seconds, -digits, -digits, ".")
-    negative = pc.less(counts, pa.scalar(0, pa.int64()))
+    negative = pc.less(counts, int64(0))
     return join_texts(pc.if_else(negative, literal("-PT"), literal("PT")), seconds, "S")
 
 
 def _structs(values: pa.Array) -> pa.Array:
-    names = [field.name for field in values.type]
+    names = values.type.names
     members = zip(names, map(json_parts, values.flatten()), strict=True)
     texts = json_objects(members) if names else literal("{}")
     return pc.if_else(values.is_valid(), texts, pa.scalar(None, pa.string()))
 
 
-def _enclosed(lists: pa.Array, items: pa.Array, brackets: str) -> pa.Array:
-    offsets = running_total(pc.list_value_length(lists).cast(pa.int32()))
-    regrouped = pa.ListArray.from_arrays(offsets, items, mask=lists.is_null())
-    return join_texts(brackets[0], pc.binary_join(regrouped, literal(",")), brackets[1])
-
-
 def _lists(values: pa.Array) -> pa.Array:
-    return _enclosed(values, join_texts(*json_parts(offsets_and_items(values)[1])), "[]")
-
-
-def _maps(values: pa.Array) -> pa.Array:
-    """An object if the keys are strings; else a list of keys and values."""
-    offsets, entries = offsets_and_items(values)
-    pairs = pa.ListArray.from_arrays(
-        offsets,
-        pa.StructArray.from_arrays(entries.flatten(), ["key", "value"]),
-        mask=null_mask(values),
-    )
-    if not is_text(values.type.key_type):
-        return _lists(pairs)
-    keys, items = entries.flatten()
-    return _enclosed(pairs, join_texts(*json_parts(keys), ":", *json_parts(items)), "{}")
+    """Also maps: a JSON object if the keys are strings, and else a list of keys and values."""
+    offsets, items = offsets_and_items(values)
+    if types.is_map(values.type) and is_text(values.type.key_type):
+        keys, items = items.flatten()
+        texts, brackets = join_texts(*json_parts(keys), ":", *json_parts(items)), "{}"
+    else:
+        if types.is_map(values.type):
+            items = pa.StructArray.from_arrays(items.flatten(), ["key", "value"])
+        texts, brackets = join_texts(*json_parts(items)), "[]"
+    lists = pa.ListArray.from_arrays(offsets, texts, mask=null_mask(values))
+    return join_texts(brackets[0], pc.binary_join(lists, literal(",")), brackets[1])
 
 
 def _checked_json(text: str) -> str:
@@ -249,6 +244,34 @@ def _extension(values: pa.Array) -> pa.Array:
     return pc.if_else(values.is_valid(), join_texts(*json_parts(values.storage)), None)
 
 
+def name_bytes(values: pa.Array) -> int:
+    """A lower bound on the bytes that the names of nested fields take in JSON."""
+    return sum(
+        (len(part) - part.null_count) * sum(len(name) + NAME_OVERHEAD for name in part.type.names)
+        for part in _nested_arrays(values)
+        if types.is_struct(part.type)
+    )
+
+
+def escape_bytes(values: pa.Array) -> int:
+    """The bytes that JSON adds by escaping control characters, which take six bytes each."""
+    texts = (bytes_of(part) for part in _nested_arrays(values) if types.is_string(part.type))
+    return _ESCAPE_GROWTH * sum(len(text.translate(None, _NOT_ESCAPED_IN_HEX)) for text in texts)
+
+
+def _nested_arrays(values: pa.Array) -> Iterator[pa.Array]:
+    """The array and its descendants. Skips a map's entry struct, whose names JSON omits."""
+    yield values
+    children = []
+    if types.is_struct(values.type):
+        children = values.flatten()
+    elif values.type.num_fields:
+        _, items = offsets_and_items(values)
+        children = items.flatten() if types.is_map(values.type) else [items]
+    for child in children:
+        yield from _nested_arrays(child)
+
+
 _WRITERS: list[tuple[Callable[[pa.DataType], bool], Callable[[pa.Array], pa.Array]]] = [
     (types.is_string, lambda values: values),
     (types.is_floating, _floats),
@@ -258,8 +281,7 @@ _WRITERS: list[tuple[Callable[[pa.DataType], bool], Callable[[pa.Array], pa.Arra
     (types.is_duration, _durations),
     (is_bytes, _base64),
     (types.is_struct, _structs),
-    (types.is_map, _maps),
     (types.is_nested, _lists),
     (types.is_dictionary, lambda values: text_of(values.dictionary_decode())),
-    (lambda kind: isinstance(kind, pa.BaseExtensionType), _extension),
+    (lambda dtype: isinstance(dtype, pa.BaseExtensionType), _extension),
 ]

@@ -1,4 +1,4 @@
-"""What a table's type says about it, worked out once for each type that recurs."""
+"""Facts about an Arrow struct type, computed once and cached."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -8,81 +8,76 @@ from typing import TypeVar
 import pyarrow as pa
 
 T = TypeVar("T")
+Path = tuple[str | None, ...]
+"""The location of a nested field: a name for each struct on the way, and None for each list."""
 
-_LONGEST_REMEMBERED, _ALL_REMEMBERED = 2**14, 2**17
-"""In characters of a type's text. A character stands for up to about 80 bytes of memory."""
+_MAX_KEY_CHARS, _MAX_CACHE_CHARS = 2**14, 2**17
+"""Limits on the length of `str(dtype)`. A type takes up to 80 bytes for each character of it."""
 
 
-def cached_by_type(work: Callable[[pa.StructType], T]) -> Callable[[pa.StructType], T]:
-    """Unlike `lru_cache`, this keeps no large type alive."""
+def cached_by_type(compute: Callable[[pa.StructType], T]) -> Callable[[pa.StructType], T]:
+    """Memoises `compute`. Unlike `lru_cache`, it bounds the memory that the cached types take."""
     results: dict[str, tuple[pa.StructType, T]] = {}
     size = 0
 
-    def recall(kind: pa.StructType) -> T:
+    def cached(dtype: pa.StructType) -> T:
         nonlocal size
-        text = str(kind)
-        known = results.get(text)
-        if known and known[0] == kind:  # odd names can make two types read alike
-            return known[1]
-        result = work(kind)
-        if len(text) <= _LONGEST_REMEMBERED:
-            if (size := size + len(text)) > _ALL_REMEMBERED:
+        text = str(dtype)
+        entry = results.get(text)
+        if entry and entry[0] == dtype:  # unusual names can give two types one text
+            return entry[1]
+        result = compute(dtype)
+        if len(text) <= _MAX_KEY_CHARS:
+            if (size := size + len(text)) > _MAX_CACHE_CHARS:
                 results.clear()
                 size = len(text)
-            results[text] = kind, result
+            results[text] = dtype, result
         return result
 
-    return recall
-
-
-Path = tuple[str | None, ...]
-"""The way to a nested field: a name for each object, and None for each list."""
+    return cached
 
 
 @dataclass(frozen=True, slots=True)
 class TypeInfo:
-    kind: pa.StructType
+    """The columns of a struct type, by path."""
+
+    dtype: pa.StructType
     leaves: frozenset[Path]
-    integers: frozenset[Path]
-    """The int64 leaves."""
-    doubles: frozenset[Path]
-    listed: list[Path]
-    """The objects that are items of lists, and the nulls there that may yet become objects."""
-    values: dict[Path, int]
-    """For the rows and for each list's items, how many values each is made of."""
+    integers: frozenset[Path]  # the int64 leaves
+    doubles: frozenset[Path]  # the float64 leaves
+    listed_objects: list[Path]  # list items that are structs, or are null and may become structs
+    value_counts: dict[Path, int]  # the values in one row, at (), and in one item of each list
     depth: int
     has_empty_object: bool
     has_timestamp: bool
-    widest: int
-    """The width of the widest fixed-size binary column, whose nulls take that many bytes each."""
-    names: list[Path]
-    """The path of each field, nested or not."""
+    max_fixed_width: int  # of fixed-size binary columns, in which a null takes that many bytes
+    fields: list[Path]  # every named field, nested or not
 
-    def count_listed(self, rows: pa.StructArray) -> int:
-        return sum(len(values_at(rows, path)) for path in self.listed)
+    def count_listed_objects(self, rows: pa.StructArray) -> int:
+        return sum(len(values_at(rows, path)) for path in self.listed_objects)
 
     def count_values(self, rows: pa.StructArray) -> int:
-        return sum(len(values_at(rows, path)) * each for path, each in self.values.items())
+        return sum(len(values_at(rows, path)) * n for path, n in self.value_counts.items())
 
 
 def values_at(rows: pa.Array, path: Path) -> pa.Array:
-    """Inside a list, this includes the items that a slice hides."""
+    """The array at `path`. If `rows` is a slice, lists still give the items of all rows."""
     for step in path:
         rows = rows.values if step is None else rows.field(step)
     return rows
 
 
 @cached_by_type
-def type_info(kind: pa.StructType) -> TypeInfo:
-    nodes = list(_nodes(kind, (), ()))
+def type_info(dtype: pa.StructType) -> TypeInfo:
+    nodes = list(_nodes(dtype, (), ()))
     leaves = {path: node for path, node, _ in nodes if path and not node.num_fields}
     return TypeInfo(
-        kind,
+        dtype,
         frozenset(leaves),
         frozenset(path for path, leaf in leaves.items() if pa.types.is_int64(leaf)),
         frozenset(path for path, leaf in leaves.items() if pa.types.is_float64(leaf)),
-        [path for path, node, home in nodes if home and path == home and _may_be_object(node)],
-        Counter(home for _, _, home in nodes),
+        [path for path, node, _ in nodes if path[-1:] == (None,) and _may_be_object(node)],
+        Counter(items for _, _, items in nodes),
         max(map(len, leaves), default=1) - 1,
         any(map(pa.types.is_struct, leaves.values())),
         any(map(pa.types.is_timestamp, leaves.values())),
@@ -91,15 +86,15 @@ def type_info(kind: pa.StructType) -> TypeInfo:
     )
 
 
-def _may_be_object(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_struct(kind) or pa.types.is_null(kind))
+def _may_be_object(dtype: pa.DataType) -> bool:
+    return bool(pa.types.is_struct(dtype) or pa.types.is_null(dtype))
 
 
-def _nodes(kind: pa.DataType, path: Path, home: Path) -> Iterator[tuple[Path, pa.DataType, Path]]:
-    """Each type within `kind`, its path, and the path of the innermost list's items."""
-    yield path, kind, home
-    if pa.types.is_struct(kind):
-        for field in kind:
-            yield from _nodes(field.type, (*path, field.name), home)
-    elif kind.num_fields:
-        yield from _nodes(kind.field(0).type, (*path, None), (*path, None))
+def _nodes(dtype: pa.DataType, path: Path, items: Path) -> Iterator[tuple[Path, pa.DataType, Path]]:
+    """Each type within `dtype`, its path, and the path of the innermost list's items."""
+    yield path, dtype, items
+    if pa.types.is_struct(dtype):
+        for field in dtype:
+            yield from _nodes(field.type, (*path, field.name), items)
+    elif dtype.num_fields:
+        yield from _nodes(dtype.field(0).type, (*path, None), (*path, None))

@@ -1,9 +1,7 @@
-"""Nested Arrow arrays and their types: taking them apart, and finding one type for several."""
+"""Nested Arrow arrays and their types: unpacking, casting, and finding a type that holds two."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
-from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,24 +19,24 @@ def null_mask(array: pa.Array) -> pa.Array | None:
 
 
 def offsets_and_items(lists: pa.Array) -> tuple[pa.Array, pa.Array]:
-    """The offsets and the items of a list or a map, without what a null or a slice hides."""
+    """Unpacks a list or map array, leaving out the items under a null or outside the slice."""
     if pa.types.is_map(lists.type):
-        lists = _relabelled(lists, pa.list_(lists.type.field(0)))
+        lists = _with_list_type(lists, pa.list_(lists.type.field(0)))
     offsets = running_total(pc.list_value_length(lists).cast(pa.int32()))
-    # With no items, `flatten` builds a new array, which it cannot if that holds a UUID or JSON.
+    # `flatten` fails if there are no items and their type contains a UUID or JSON.
     return offsets, lists.flatten() if offsets[-1].as_py() else lists.values[:0]
 
 
-def _relabelled(lists: pa.Array, kind: pa.DataType) -> pa.Array:
-    """A map as a list, or a list as a map. Arrow's `view` has the same fault as its cast."""
-    own = lists.buffers()[:2]
-    return pa.Array.from_buffers(kind, len(lists), own, -1, lists.offset, [lists.values])
+def _with_list_type(lists: pa.Array, dtype: pa.DataType) -> pa.Array:
+    """Views a map as a list, or a list as a map. Arrow's `view` has the bug in `cast_nested`."""
+    existing = lists.buffers()[:2]
+    return pa.Array.from_buffers(dtype, len(lists), existing, -1, lists.offset, [lists.values])
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     """The type that holds the values of both, if there is one; fields keep their order.
 
-    int64 beside float64 gives float64: the caller must see to it that this is exact.
+    int64 and float64 give float64: the caller must check that no integer is rounded.
     """
     if first == second or pa.types.is_null(second):
         return first
@@ -55,18 +53,6 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     return None
 
 
-def widest_type(kinds: Iterable[pa.DataType]) -> pa.DataType:
-    """The common type of several that are known to have one."""
-    # Merging halves keeps the time near linear when each type adds a field.
-    every = list(kinds)
-    if len(every) < 2:
-        return every[0] if every else pa.null()
-    half = len(every) // 2
-    widest = common_type(widest_type(every[:half]), widest_type(every[half:]))
-    assert widest is not None
-    return widest
-
-
 def _common_struct(first: pa.StructType, second: pa.StructType) -> pa.StructType | None:
     others = dict(zip(second.names, second, strict=True))
     fields = []
@@ -76,102 +62,57 @@ def _common_struct(first: pa.StructType, second: pa.StructType) -> pa.StructType
             fields.append(field.with_nullable(True))
         elif field.equals(other):
             fields.append(field)
-        elif (kind := common_type(field.type, other.type)) is not None:
-            fields.append(pa.field(field.name, kind, field.nullable or other.nullable))
+        elif (dtype := common_type(field.type, other.type)) is not None:
+            fields.append(pa.field(field.name, dtype, field.nullable or other.nullable))
         else:
             return None
     return pa.struct(fields + [field.with_nullable(True) for field in others.values()])
 
 
-def cast_nested(array: pa.Array, kind: pa.DataType, *, safe: bool = False) -> pa.Array:
-    """Gives an array another type of the same shape; fields that it lacks are null.
+def cast_nested(array: pa.Array, dtype: pa.DataType, *, safe: bool = False) -> pa.Array:
+    """Casts an array to a type of the same shape. Fields that the array lacks are null.
 
-    `safe` raises `ArrowInvalid` where a number might change. Arrow's own cast is for leaves only:
-    it gives a null column inside a list the wrong length.
+    With `safe`, raises `ArrowInvalid` if a number might change. Arrow's own cast is used only for
+    leaves, because of a bug: it gives a null column inside a list the wrong length.
     """
-    if array.type == kind:
+    if array.type == dtype:
         return array
     if pa.types.is_null(array.type):
-        return pa.nulls(len(array), kind)
-    if isinstance(array, pa.ExtensionArray) and kind.num_fields:
-        return cast_nested(array.storage, kind, safe=safe)
-    if not kind.num_fields:
-        return array.cast(options=pc.CastOptions(kind, allow_float_truncate=not safe))
-    if pa.types.is_struct(kind):
-        own = dict(zip(array.type.names, array.flatten(), strict=True))
+        return pa.nulls(len(array), dtype)
+    if isinstance(array, pa.ExtensionArray) and dtype.num_fields:
+        return cast_nested(array.storage, dtype, safe=safe)
+    if not dtype.num_fields:
+        return array.cast(options=pc.CastOptions(dtype, allow_float_truncate=not safe))
+    if pa.types.is_struct(dtype):
+        existing = dict(zip(array.type.names, array.flatten(), strict=True))
         absent = cache(partial(pa.nulls, len(array)))  # fields of one type share their nulls
         children = [
-            cast_nested(own[f.name], f.type, safe=safe) if f.name in own else absent(f.type)
-            for f in kind
+            cast_nested(existing[f.name], f.type, safe=safe)
+            if f.name in existing
+            else absent(f.type)
+            for f in dtype
         ]
-        return pa.StructArray.from_arrays(children, type=kind, mask=null_mask(array))
+        return pa.StructArray.from_arrays(children, type=dtype, mask=null_mask(array))
     offsets, items = offsets_and_items(array)
-    items = cast_nested(items, kind.field(0).type, safe=safe)
-    return _relabelled(pa.ListArray.from_arrays(offsets, items, mask=null_mask(array)), kind)
+    items = cast_nested(items, dtype.field(0).type, safe=safe)
+    return _with_list_type(pa.ListArray.from_arrays(offsets, items, mask=null_mask(array)), dtype)
 
 
-def concatenate(arrays: Sequence[pa.Array]) -> pa.Array:
-    """Joins arrays into one of their widest type.
-
-    It works field by field. Conforming each array first would make an Arrow array for every field
-    that it lacks: a million of them for 1,000 rows that each have a field of their own.
-    """
-    if len(arrays) == 1:
-        return arrays[0]
-    if all(array.type == arrays[0].type for array in arrays):
-        return pa.concat_arrays(arrays)
-    return _end_to_end(arrays, widest_type(array.type for array in arrays))
-
-
-def _end_to_end(arrays: Sequence[pa.Array], kind: pa.DataType) -> pa.Array:
-    *starts, length = accumulate(map(len, arrays), initial=0)
-    return _among_nulls(list(zip(starts, arrays, strict=True)), length, kind)
-
-
-def _among_nulls(parts: list[tuple[int, pa.Array]], length: int, kind: pa.DataType) -> pa.Array:
-    """An array that has each part at its start index, and is null everywhere else."""
-    parts = [(start, part) for start, part in parts if not pa.types.is_null(part.type)]
-    differ = any(part.type != kind for _, part in parts)
-    if differ and pa.types.is_struct(kind):
-        fields = defaultdict(list)
-        for start, part in parts:
-            for name, child in zip(part.type.names, part.flatten(), strict=True):
-                fields[name].append((start, child))
-        children = [_among_nulls(fields.pop(f.name, []), length, f.type) for f in kind]
-        nulls = _among_nulls([(start, part.is_null()) for start, part in parts], length, pa.bool_())
-        mask = nulls.fill_null(True) if nulls.false_count < length else None
-        return pa.StructArray.from_arrays(children, type=kind, mask=mask)
-    if differ and pa.types.is_list(kind):
-        counts = [(start, pc.list_value_length(part)) for start, part in parts]
-        lengths = _among_nulls(counts, length, pa.int32())
-        items = _end_to_end([offsets_and_items(part)[1] for _, part in parts], kind.value_type)
-        return pa.ListArray.from_arrays(running_total(lengths), items, mask=null_mask(lengths))
-    filled, end = [], 0
-    for start, part in parts:
-        if start > end:
-            filled.append(pa.nulls(start - end, kind))
-        filled.append(cast_nested(part, kind))
-        end = start + len(part)
-    if end < length or not filled:
-        filled.append(pa.nulls(length - end, kind))
-    return pa.concat_arrays(filled)
-
-
-def replace_type(kind: pa.DataType, old: pa.DataType, new: pa.DataType) -> pa.DataType:
+def replace_type(dtype: pa.DataType, old: pa.DataType, new: pa.DataType) -> pa.DataType:
     """A type with `new` wherever it has `old`."""
-    if isinstance(kind, pa.StructType):
-        return pa.struct([field.with_type(replace_type(field.type, old, new)) for field in kind])
-    if isinstance(kind, pa.MapType):
+    if isinstance(dtype, pa.StructType):
+        return pa.struct([field.with_type(replace_type(field.type, old, new)) for field in dtype])
+    if isinstance(dtype, pa.MapType):
         return pa.map_(
-            replace_type(kind.key_type, old, new), replace_type(kind.item_type, old, new)
+            replace_type(dtype.key_type, old, new), replace_type(dtype.item_type, old, new)
         )
-    if isinstance(kind, pa.ListType):
-        return pa.list_(replace_type(kind.value_type, old, new))
-    return new if kind == old else kind
+    if isinstance(dtype, pa.ListType):
+        return pa.list_(replace_type(dtype.value_type, old, new))
+    return new if dtype == old else dtype
 
 
 def any_magnitude_reaches(arrays: list[pa.Array], bound: int) -> bool:
-    """Whether any number in these arrays of one type is at least `bound` away from 0."""
+    """Whether `abs(value) >= bound` for any value. The arrays must have the same type."""
     if not arrays:
         return False
     ends = pc.min_max(arrays[0] if len(arrays) == 1 else pa.chunked_array(arrays))
@@ -180,23 +121,23 @@ def any_magnitude_reaches(arrays: list[pa.Array], bound: int) -> bool:
 
 def map_leaves(values: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
     """Calls `change` once for each array that is not nested, in the order of the fields."""
-    kind = values.type
-    if not kind.num_fields:
+    dtype = values.type
+    if not dtype.num_fields:
         return change(values)
-    if pa.types.is_struct(kind):
+    if pa.types.is_struct(dtype):
         children = [map_leaves(child, change) for child in values.flatten()]
-        return pa.StructArray.from_arrays(children, kind.names, mask=null_mask(values))
+        return pa.StructArray.from_arrays(children, dtype.names, mask=null_mask(values))
     offsets, items = offsets_and_items(values)
     items = map_leaves(items, change)
-    if pa.types.is_map(kind):
+    if pa.types.is_map(dtype):
         return pa.MapArray.from_arrays(offsets, *items.flatten(), mask=null_mask(values))
     return pa.ListArray.from_arrays(offsets, items, mask=null_mask(values))
 
 
-def cast_exactly(values: pa.Array, kind: pa.DataType) -> pa.Array:
+def cast_exactly(values: pa.Array, dtype: pa.DataType) -> pa.Array:
     """Casts to a type of the same shape. Raises ArrowInvalid if a value would change."""
     try:
-        return cast_nested(values, kind, safe=True)
+        return cast_nested(values, dtype, safe=True)
     except pa.ArrowTypeError:  # Arrow casts between extension types only by way of their storage
-        stored = map_leaves(values, lambda leaf: getattr(leaf, "storage", leaf))
-        return cast_nested(stored, kind, safe=True)
+        storage = map_leaves(values, lambda leaf: getattr(leaf, "storage", leaf))
+        return cast_nested(storage, dtype, safe=True)

@@ -1,1 +1,1 @@
-"""Records held as JSON text, and their conversion to tables."""
+"""Records held as JSON text. Their views, typed tables included, come from `JsonRecords`."""

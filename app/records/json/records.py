@@ -5,19 +5,26 @@ from functools import cache, cached_property
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
 from ...errors import InvalidRecordError
 from ..arrow.kernels import concat_numbers
 from ..base import Records, Values
 from ..lines import BLOCK_BYTES, Lines
-from ..rejects import Rejects
+from ..rejects import Rejects, missing_field
 from ..rows import Rows
-from .split_fields import expect_parsing, text_rows, unescaped
+from .split_fields import (
+    CellLimit,
+    expect_parsing,
+    split_records,
+    unescaped,
+    unquoted,
+)
 from .to_table_arrow import read_with_arrow
 from .to_table_reference import read_reference
 
-_LONG_BYTES = 4 * BLOCK_BYTES
-_string = msgspec.json.Decoder(str)
+_LARGE_BYTES = 4 * BLOCK_BYTES
+_read_string = msgspec.json.Decoder(str).decode
 
 
 class LineRecords(Records):
@@ -38,10 +45,10 @@ class LineRecords(Records):
 
 
 class JsonRecords(LineRecords):
-    """Checked JSON objects, one a line, without sftpost's own keys."""
+    """Valid JSON objects, one a line, with sftpost's reserved keys removed."""
 
     def __init__(self, blocks: list[Lines], sent: list[bytes] | None = None) -> None:
-        """`sent` holds, for each block, its records as they were sent, with NUL between them."""
+        """`sent` has each block's records as they arrived, separated by NUL bytes."""
         super().__init__(blocks)
         self._sent = sent
 
@@ -50,21 +57,26 @@ class JsonRecords(LineRecords):
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
         for block in self.blocks:
-            if block.size > _LONG_BYTES:
+            if block.size > _LARGE_BYTES:
                 expect_parsing(block.data)
-                yield _mixed_values(block, name, rejects)
+                yield _values_of_any_type(block, name, rejects)
                 continue
             try:
                 strings = _field_decoder(name, str).decode_lines(block.data)
             except msgspec.DecodeError:
-                yield _mixed_values(block, name, rejects)
+                yield _values_of_any_type(block, name, rejects)
             else:
                 yield [record.value.encode() for record in strings], block.numbers
 
     def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
-        return text_rows(self.blocks, rejects, as_json)
+        for cells, block in split_records(self.blocks, rejects, CellLimit(self.size)):
+            columns = cells.columns(unquoted(cells.texts))
+            if as_json:
+                columns |= {n: c for n, c in cells.columns(cells.texts).items() if n in as_json}
+            yield Rows(pa.Table.from_arrays(list(columns.values()), list(columns)), block.numbers)
 
     def typed_rows(self, rejects: Rejects) -> Rows:
+        """Tries Arrow's fast parser, and falls back to the reader that defines the types."""
         return read_with_arrow(self.blocks, self.numbers) or read_reference(self.blocks, rejects)
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
@@ -76,34 +88,26 @@ class JsonRecords(LineRecords):
 
 
 @cache
-def _field_decoder(name: str, kind: type) -> msgspec.json.Decoder[Any]:
-    record = msgspec.defstruct("Record", [("value", kind)], rename={"value": name}, gc=False)
+def _field_decoder(name: str, dtype: type) -> msgspec.json.Decoder[Any]:
+    record = msgspec.defstruct("Record", [("value", dtype)], rename={"value": name}, gc=False)
     return msgspec.json.Decoder(record)
 
 
-def _mixed_values(block: Lines, name: str, rejects: Rejects) -> Values:
+def _values_of_any_type(block: Lines, name: str, rejects: Rejects) -> Values:
     decoder = _field_decoder(name, msgspec.Raw)
     values, numbers = [], []
     for number, line in zip(block.numbers, block.split(), strict=True):
         try:
             text = memoryview(decoder.decode(line).value)
-            values.append(_own_text(text) if text[0] == ord('"') else bytes(text))
+            values.append(_string_bytes(text) if text[0] == ord('"') else bytes(text))
             numbers.append(number)
         except msgspec.ValidationError:
             rejects.add(missing_field(name, number))
         except msgspec.DecodeError:
-            rejects.add(
-                InvalidRecordError("holds half of a surrogate pair", record=number, field=name)
-            )
+            reason = "holds half of a surrogate pair"
+            rejects.add(InvalidRecordError(reason, record=number, field=name))
     return values, numbers
 
 
-def _own_text(string: memoryview) -> bytes:
-    return (
-        bytes(unescaped(string)) if len(string) > _LONG_BYTES else _string.decode(string).encode()
-    )
-
-
-def missing_field(name: str, number: int) -> InvalidRecordError:
-    reason = "is missing; the destination writes this field of each record"
-    return InvalidRecordError(reason, record=number, field=name)
+def _string_bytes(string: memoryview) -> bytes:
+    return bytes(unescaped(string)) if len(string) > _LARGE_BYTES else _read_string(string).encode()

@@ -12,34 +12,35 @@ import pyarrow.compute as pc
 
 from ..arrow.kernels import bytes_of, split_text, transpose
 
-_FEWEST_RECORDS = 400
-"""For fewer, the calls for each column cost more than they save."""
+_MIN_RECORDS = 400
+"""With fewer records, the fixed cost of the calls for each column outweighs the gain."""
 _SAMPLE_BYTES = 4096
 _KEY_END = b'":'
 _PLAIN_KEY = re.compile(r'[^"\\,:\]}\s][^"\\]*')
-"""Is written as it reads, and cannot be what stands between two strings."""
+"""A key that needs no escapes, and cannot be mistaken for the text between two strings."""
 
 _read_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def split_flat_objects(lines: bytes, count: int) -> tuple[list[str], pa.Array] | None:
-    """The keys, and each value's JSON, column after column. Takes valid objects, one a line.
+    """Returns the keys and each value's JSON in column-major order, or None if the shape differs.
 
-    Cut at each `":`, every piece must be a value and then the next key. The first key of an inner
-    object follows no comma, and so never passes for one of them.
+    `lines` holds `count` valid objects. It is cut at every `":`, and each segment must be a value
+    followed by a comma and the next key. The first key of a nested object has no comma before it,
+    so nested objects fail that test.
     """
-    if count < _FEWEST_RECORDS or not (names := _likely_keys(lines)):
+    if count < _MIN_RECORDS or not (names := _likely_keys(lines)):
         return None
     opening = b'{"' + names[0].encode()
-    pieces = split_text(lines + opening, _KEY_END)[1:]
-    if len(pieces) != count * len(names) or not lines.startswith(opening + _KEY_END):
+    segments = split_text(lines + opening, _KEY_END)[1:]
+    if len(segments) != count * len(names) or not lines.startswith(opening + _KEY_END):
         return None
     comma = b', "' if lines.startswith(_KEY_END + b" ", len(opening)) else b',"'
     endings = [*(comma + name.encode() for name in names[1:]), b"}\n" + opening]
-    pieces = transpose(pieces.view(pa.binary()), count, len(names))
+    segments = transpose(segments.view(pa.binary()), count, len(names))
     columns = []
     for index, ending in enumerate(endings):
-        column = pieces.slice(index * count, count)
+        column = segments.slice(index * count, count)
         if pc.ends_with(column, ending).false_count:
             return None
         columns.append(pc.binary_slice(column, 0, -len(ending)))
@@ -55,5 +56,5 @@ def _likely_keys(lines: bytes) -> list[str] | None:
     first = lines[: lines.find(b"\n") + 1]
     sample = lines[: lines.rfind(b"\n", 0, _SAMPLE_BYTES) + 1] or first
     names = list(_read_object(first))
-    alike = sample.count(_KEY_END) == sample.count(b"\n") * len(names)
-    return names if alike and all(map(_PLAIN_KEY.fullmatch, names)) else None
+    same_count = sample.count(_KEY_END) == sample.count(b"\n") * len(names)
+    return names if same_count and all(map(_PLAIN_KEY.fullmatch, names)) else None

@@ -18,19 +18,19 @@ from .split_fields import (
     RepeatedKeyError,
     as_lines,
     expect_parsing,
+    raw_to_array,
     split_objects,
     split_records,
-    texts_of,
     unquoted,
 )
 
 EXACT_INTEGERS = 2**53
-"""Every integer smaller than this is a double too."""
+"""A double holds every integer of a smaller magnitude exactly."""
 
 Column = list[pa.Array]
 """A chunk for each block of the batch, so that no call takes long."""
 
-_KINDS = {"{": "object", "[": "list", '"': "string", "t": "bool", "f": "bool"}
+_TYPE_BY_FIRST_CHAR = {"{": "object", "[": "list", '"': "string", "t": "bool", "f": "bool"}
 # A number below 1e-324 has an exponent of -100 or less, or else over 200 zeros after its point.
 _TINY_EXPONENT = re.compile(rb"-(?<=\d[eE]-)\d{3,}+[\s,\]}]")
 _MANY_ZEROS = b"0" * 200
@@ -38,54 +38,58 @@ _read_lists = msgspec.json.Decoder(list[msgspec.Raw]).decode_lines
 
 
 def read_reference(blocks: list[Lines], rejects: Rejects) -> Rows:
-    budget = CellLimit(sum(block.size for block in blocks))
+    limit = CellLimit(sum(block.size for block in blocks))
     parts, numbers = [], []
-    for cells, block in split_records(blocks, rejects, budget):
+    for cells, block in split_records(blocks, rejects, limit):
         parts.append((cells, block.count))
         numbers.append(block.numbers)
-    fields = _Typing(budget).fields(parts, 1)
+    fields = _TypeInference(limit).fields(parts, 1)
     table = pa.table({name: pa.chunked_array(column) for name, column in fields.items()})
     return Rows(table, concat_numbers(numbers), inferred=True)
 
 
-class _Typing:
-    """Empties each list that it is given, so that the text is not held once for each level."""
+class _TypeInference:
+    """Types the columns of one batch. Methods clear the lists passed in, to free their text."""
 
-    def __init__(self, budget: CellLimit) -> None:
-        self._budget = budget
+    def __init__(self, limit: CellLimit) -> None:
+        self._limit = limit
         self._leaves = 0
 
     def fields(self, parts: list[tuple[Cells, int]], depth: int) -> dict[str, Column]:
-        found = [(cells.columns(cells.texts), count) for cells, count in parts]
+        blocks = [(cells.columns(cells.texts), count) for cells, count in parts]
         parts.clear()
-        names = dict.fromkeys(chain.from_iterable(columns for columns, _ in found))
+        names = dict.fromkeys(chain.from_iterable(columns for columns, _ in blocks))
         check_columns(self._leaves + len(names))
-        for columns, count in found:
-            self._budget.spend(count, len(names) - len(columns))
+        for columns, count in blocks:
+            self._limit.add(count, len(names) - len(columns))
         return {
-            name: self._typed([_pop(columns, name, count) for columns, count in found], depth)
+            name: self._convert([_pop(columns, name, count) for columns, count in blocks], depth)
             for name in names
         }
 
-    def _typed(self, column: Column, depth: int) -> Column:
-        kind = _kind(column)
+    def _convert(self, column: Column, depth: int) -> Column:
+        json_type = _json_type(column)
         if depth <= MAX_DEPTH:
-            if kind == "list":
+            if json_type == "list":
                 return self._lists(column, depth)
-            if kind == "object" and (structs := self._structs(column, depth)):
+            if json_type == "object" and (structs := self._structs(column, depth)):
                 return structs
         self._leaves += 1
         check_columns(self._leaves)
-        if kind == "null":
+        if json_type == "null":
             return [pa.nulls(len(texts)) for texts in column]
-        if kind == "bool":
+        if json_type == "bool":
             return [pc.starts_with(texts, "t") for texts in column]
-        return (kind == "number" and _numbers(column)) or list(map(unquoted, column))
+        return (json_type == "number" and _numbers(column)) or list(map(unquoted, column))
 
     def _structs(self, column: Column, depth: int) -> Column | None:
+        """None if the objects are all empty or one repeats a key; the column is then text."""
         try:
             parts = [
-                (split_objects(_filled(texts, "{}"), len(texts), self._budget), len(texts))
+                (
+                    split_objects(_lines_with_default(texts, "{}"), len(texts), self._limit),
+                    len(texts),
+                )
                 for texts in column
             ]
         except RepeatedKeyError:
@@ -107,7 +111,7 @@ class _Typing:
         return [
             pa.ListArray.from_arrays(ends, values, mask=mask)
             for ends, values, mask in zip(
-                offsets, self._typed(items, depth + 1), masks, strict=True
+                offsets, self._convert(items, depth + 1), masks, strict=True
             )
         ]
 
@@ -116,31 +120,31 @@ def _pop(columns: dict[str, pa.Array], name: str, count: int) -> pa.Array:
     return columns.pop(name) if name in columns else pa.nulls(count, pa.string())
 
 
-def _kind(column: Column) -> str:
+def _json_type(column: Column) -> str:
     starts = pc.utf8_slice_codeunits(pa.chunked_array(column), 0, 1).unique().to_pylist()
-    kinds = {_KINDS.get(start, "number") for start in starts if start} or {"null"}
-    return kinds.pop() if len(kinds) == 1 else "mixed"
+    types = {_TYPE_BY_FIRST_CHAR.get(start, "number") for start in starts if start} or {"null"}
+    return types.pop() if len(types) == 1 else "mixed"
 
 
-def _filled(texts: pa.Array, empty: str) -> bytes:
-    return as_lines(pc.coalesce(texts, literal(empty)))
+def _lines_with_default(texts: pa.Array, default: str) -> bytes:
+    return as_lines(pc.coalesce(texts, literal(default)))
 
 
 def _split_lists(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
-    expect_parsing(lines := _filled(texts, "[]"))
+    expect_parsing(lines := _lines_with_default(texts, "[]"))
     lists = _read_lists(lines)
     offsets = pa.array(list(accumulate(map(len, lists), initial=0)), pa.int32())
-    return offsets, texts_of(chain.from_iterable(lists))
+    return offsets, raw_to_array(chain.from_iterable(lists))
 
 
 def _numbers(column: Column) -> Column | None:
     """None if neither int64 nor float64 holds them all."""
-    whole = [texts.filter(pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-"))) for texts in column]
+    integers = [texts.filter(pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-"))) for texts in column]
     try:
-        if sum(map(len, whole)) == sum(len(texts) - texts.null_count for texts in column):
+        if sum(map(len, integers)) == sum(len(texts) - texts.null_count for texts in column):
             return [texts.cast(pa.int64()) for texts in column]
         doubles = [texts.cast(pa.float64()) for texts in column]
-        exact = all(_are_doubles(texts.cast(pa.int64())) for texts in whole)
+        exact = all(_exact_as_doubles(texts.cast(pa.int64())) for texts in integers)
     except pa.ArrowInvalid:
         return None
     return doubles if exact and all(map(_in_range, column, doubles)) else None
@@ -154,10 +158,10 @@ def _in_range(texts: pa.Array, doubles: pa.Array) -> bool:
 
 
 def may_underflow(lines: bytes) -> bool:
-    """True for all JSON that holds a number too small for a double, and for little else."""
+    """Whether a number may be too small for a double. Never misses one; false alarms are rare."""
     return bool(_TINY_EXPONENT.search(lines)) or _MANY_ZEROS in lines
 
 
-def _are_doubles(integers: pa.Array) -> bool:
+def _exact_as_doubles(integers: pa.Array) -> bool:
     large = pc.greater(pc.abs(integers), pa.scalar(EXACT_INTEGERS, pa.int64()))
     return all(float(number) == number for number in integers.filter(large).to_pylist())

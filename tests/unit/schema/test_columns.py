@@ -189,7 +189,7 @@ def test_the_fast_path_agrees_with_the_exact_one(declared, spellings, data):
 
     fast = parsed()
     with patch.object(
-        parse, "column_type", return_value=replace(parse.column_type(column), plain=None)
+        parse, "column_type", return_value=replace(parse.column_type(column), canonical=None)
     ):
         assert parsed() == fast
 
