@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import sys
 
-from ..config.ssh import check_host
+from ..config.urls import check_host
 from ..errors import ConfigError
 from ..remote.ssh.keyscan import scan
 from . import options
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        check_host(arguments.host)
+        check_host(arguments.host, "sftp")
     except ValueError as error:
         raise ConfigError(f"HOST {error}") from None
     found = asyncio.run(scan(arguments.host, arguments.port, _PATIENCE_SECS))

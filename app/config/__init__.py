@@ -1,1 +1,1 @@
-"""The configuration file. One definition of each setting drives parsing, checks and the schema."""
+"""The configuration file. Parsing, the JSON schema and docs/settings.md come from these models."""

@@ -9,39 +9,70 @@ from zoneinfo import ZoneInfo
 from pydantic import Field, ValidationInfo, field_validator
 
 from ..units import GIB
-from .sql_names import sql_name_error
-from .types import Settings, Text, between
+from .types import Between, OnlyWith, Settings, Text
 
 MAX_PRECISION = 38
 OWN_KEYS = frozenset({"__destination", "__destination.prefix", "__source", "__source.bytes"})
-"""The top-level keys that speak to sftpost, and are never written out."""
+"""A record's top-level keys that are instructions to sftpost. They are never written out."""
 
 _TYPES = ("string", "int64", "float64", "bool", "date", "timestamp", "bytes", "json")
+_NUMBERS = ("int64", "float64", "decimal")
 _DECIMAL = re.compile(r"decimal\( *([0-9]{1,9}) *, *([0-9]{1,9}) *\)")
-_ONLY_WITH = {
-    "max_length": ("string", "bytes", "json"),
-    "pattern": ("date", "timestamp"),
-    "timezone": ("timestamp",),
-    "decimal_mark": ("int64", "float64", "decimal"),
-}
 _SAMPLE_TIME = datetime(2027, 11, 23, 15, 46, 57, tzinfo=UTC)
+
+# Amazon Redshift's reserved words.
+_SQL_RESERVED_WORDS = """
+aes128 aes256 all allowoverwrite analyse analyze and any array as asc authorization az64 backup
+between binary blanksasnull both bytedict bzip2 case cast check collate column constraint create
+credentials cross current_date current_time current_timestamp current_user current_user_id default
+deferrable deflate defrag delta delta32k desc disable distinct do else emptyasnull enable encode
+encrypt encryption end except explicit false for foreign freeze from full globaldict256
+globaldict64k grant group gzip having identity ignore ilike in initially inner intersect interval
+into is isnull join leading left like limit localtime localtimestamp lun luns lzo lzop minus
+mostly16 mostly32 mostly8 natural new not notnull null nulls off offline offset oid old on only
+open or order outer overlaps parallel partition percent permissions pivot placing primary raw
+readratio recover references rejectlog resort respect restore right select session_user similar
+snapshot some sysdate system table tag tdes text255 text32k then timestamp to top trailing true
+truncatecolumns union unique unnest unpivot user using verbose wallet when where with without
+"""
+_SQL_RESERVED = frozenset(_SQL_RESERVED_WORDS.split())
+_MAX_SQL_NAME = 127
+_SQL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_$]*")
+
+
+def sql_name_error(name: str) -> str | None:
+    """Why a warehouse would not take this name without quotes, or None if it would."""
+    if len(name) > _MAX_SQL_NAME:
+        return f"is longer than {_MAX_SQL_NAME} characters"
+    if not _SQL_NAME.fullmatch(name):
+        return "must start with a letter or _, and hold only ASCII letters, digits, _ and $"
+    return "is a reserved SQL word" if name.lower() in _SQL_RESERVED else None
 
 
 class Column(Settings):
+    """A declared column."""
+
     name: Text
-    """The top-level field, or the CSV header cell."""
+    """The name of a record's top-level field, or of a column in a CSV header."""
     type: str = "string"
-    """string, int64, float64, decimal(p,s), bool, date, timestamp, bytes or json."""
+    """`string`, `int64`, `float64`, `bool`, `date`, `timestamp`, `bytes`, `json`, or `decimal(p,s)`
+    for up to p digits (at most 38), s of them after the point."""
     required: bool = False
-    """Refuses a record in which the field is missing, null or an empty CSV cell."""
-    max_length: Annotated[int, between(1, GIB)] | None = None
-    """The most characters of a string or json value, or the most bytes of a bytes value."""
-    pattern: Text | None = None
-    """How a date or timestamp is written if not in ISO 8601, in strptime codes: %d/%m/%Y."""
-    timezone: Text | None = None
-    """The zone of timestamps that carry no offset, such as Europe/Paris; by default UTC."""
-    decimal_mark: Literal[".", ","] = "."
-    """What stands before the fraction of a number in CSV input."""
+    """Refuses a record in which the field is missing, null or an empty CSV cell (`""` too), and
+    makes the column not nullable. Otherwise a missing field is null."""
+    max_length: Annotated[
+        Annotated[int, Between(1, GIB)] | None, OnlyWith("type", ("string", "bytes", "json"))
+    ] = None
+    """The most characters in a `string` or `json` value, or the most bytes in a `bytes` value."""
+    pattern: Annotated[Text | None, OnlyWith("type", ("date", "timestamp"))] = None
+    """How the value is written if not in ISO 8601, in Python's `strptime` codes, such as
+    `%d/%m/%Y`. It must give year, month and day. Numbers with no separator need all their digits:
+    `%d%m%Y` takes `01022027` and refuses `1022027`."""
+    timezone: Annotated[Text | None, OnlyWith("type", ("timestamp",))] = None
+    """The zone of timestamps that have no offset, such as `Europe/Paris`; UTC by default. A time
+    that the zone skips or repeats when its clocks change is refused."""
+    decimal_mark: Annotated[Literal[".", ","], OnlyWith("type", _NUMBERS, harmless=".")] = "."
+    """The character before a fraction in CSV input. `","` reads `1,5` and refuses `1.250`."""
 
     @property
     def digits(self) -> tuple[int, int] | None:
@@ -51,7 +82,7 @@ class Column(Settings):
 
     @property
     def is_exact(self) -> bool:
-        """Whether it holds numbers of which every digit counts."""
+        """Whether it holds numbers that must never be rounded."""
         return self.type == "int64" or self.type.startswith("decimal")
 
     @field_validator("name")
@@ -74,14 +105,6 @@ class Column(Settings):
             raise ValueError(f"decimal(p,s) needs p from 1 to {MAX_PRECISION}, and s from 0 to p")
         return f"decimal({precision},{scale})"
 
-    @field_validator(*_ONLY_WITH)
-    @classmethod
-    def _suits_type(cls, value: Any, info: ValidationInfo) -> Any:
-        types = _ONLY_WITH[str(info.field_name)]
-        if value not in (None, ".") and not info.data.get("type", types[0]).startswith(types):
-            raise ValueError(f"applies only to type {' or '.join(types)}")
-        return value
-
     @field_validator("pattern")
     @classmethod
     def _reads_a_whole_date(cls, pattern: str | None) -> str | None:
@@ -90,12 +113,12 @@ class Column(Settings):
         if "%Z" in pattern:
             raise ValueError("zone names (%Z) are ambiguous; use %z, or set timezone")
         try:
-            read = datetime.strptime(_SAMPLE_TIME.strftime(pattern), pattern)  # noqa: DTZ007
+            parsed = datetime.strptime(_SAMPLE_TIME.strftime(pattern), pattern)  # noqa: DTZ007
         except (ValueError, re.error):
-            read = None
-        if read is None or read.date() != _SAMPLE_TIME.date():
+            parsed = None
+        if parsed is None or parsed.date() != _SAMPLE_TIME.date():
             raise ValueError("must give year, month and day in strptime codes, as in '%d/%m/%Y'")
-        if read.hour not in (0, _SAMPLE_TIME.hour):
+        if parsed.hour not in (0, _SAMPLE_TIME.hour):
             raise ValueError("a 12-hour clock (%I) needs %p; %H is the 24-hour clock")
         return pattern
 
@@ -112,25 +135,30 @@ class ColumnRules(Settings):
     """What records must look like; shared by destinations and sources."""
 
     column_names: Literal["any", "sql"] = "any"
-    """sql allows only names that a warehouse takes without quotes, declared or not."""
+    """`sql` allows only names, declared or not, that a warehouse takes without quotes: up to 127
+    ASCII letters, digits, `_` and `$`, starting with a letter or `_`, not reserved in Amazon
+    Redshift, and differing by more than letter case."""
     columns: Annotated[list[Column], Field(min_length=1, max_length=2000)] | None = None
-    """Fixes the columns, their order and their types. Without it they are inferred."""
+    """Up to 2,000 columns. Each record is checked against them, and they fix the order and types in
+    Parquet, Avro and CSV files. Without them, columns are inferred from the records."""
     extra_fields: Literal["refuse", "drop", "append"] = "refuse"
-    """What happens to a field that is not among the declared columns."""
-    max_error_count: Annotated[int, between(0, 1_000_000)] = 0
-    """How many bad records of a batch may be left out and listed, rather than refuse it."""
+    """What happens to a field that is not in `columns`: refuse its record, leave the field out, or
+    write it after the declared columns. An appended column of CSV input is text."""
+    max_error_count: Annotated[int, Between(0, 1_000_000)] = 0
+    """How many bad records of a batch may be left out and listed in the response. One more refuses
+    the whole batch."""
 
     @field_validator("columns")
     @classmethod
-    def _names_are_fit(cls, columns: list[Column] | None, info: ValidationInfo) -> Any:
+    def _names_are_valid(cls, columns: list[Column] | None, info: ValidationInfo) -> Any:
         names = [column.name for column in columns or ()]
-        faults = []
+        errors = []
         if info.data.get("column_names") == "sql":
-            faults = [f"{name!r} {fault}" for name in names if (fault := sql_name_error(name))]
+            errors = [f"{name!r} {error}" for name in names if (error := sql_name_error(name))]
             names = [name.lower() for name in names]
-        faults += [f"{name!r} is declared twice" for name, n in Counter(names).items() if n > 1]
-        if faults:
-            raise ValueError("; ".join(faults))
+        errors += [f"{name!r} is declared twice" for name, n in Counter(names).items() if n > 1]
+        if errors:
+            raise ValueError("; ".join(errors))
         return columns
 
     @field_validator("extra_fields")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
 
 from ..errors import SftpostError
-from .types import DEFAULT_SECRETS_DIR, LoadContext
+from .types import LoadContext, Settings
 
 _FORMS = "the name of an environment variable, {file: PATH} or {secret: NAME, version: N}"
 
@@ -20,11 +20,13 @@ class CredentialError(SftpostError, ValueError):
 
 @dataclass(frozen=True)
 class SecretRef:
+    """Where a secret is kept."""
+
     place: str | Path = field(repr=False)
-    """An environment variable's name, or a file."""
+    """An environment variable's name, or a file. Sources' stored digests include `place`."""
 
     def read_bytes(self) -> bytes:
-        """Reads the secret anew, so that rotation needs no restart."""
+        """Reads the secret at each call, so that changing it needs no restart."""
         if isinstance(self.place, Path):
             try:
                 value = self.place.read_bytes()
@@ -51,9 +53,7 @@ class SecretRef:
 
 
 def _locate(given: Any, info: ValidationInfo) -> SecretRef:
-    folder = (
-        info.context.secrets_dir if isinstance(info.context, LoadContext) else DEFAULT_SECRETS_DIR
-    )
+    context = info.context if isinstance(info.context, LoadContext) else LoadContext()
     place: str | Path
     match given:
         case str() if given.isidentifier():
@@ -61,7 +61,7 @@ def _locate(given: Any, info: ValidationInfo) -> SecretRef:
         case {"file": str(path), **rest} if not rest:
             place = Path(path)
         case {"secret": str(name), **rest} if rest.keys() <= {"version"}:
-            place = folder / name / str(rest.get("version", ""))
+            place = context.secrets_dir / name / str(rest.get("version", ""))
         case _:
             raise ValueError(f"must be {_FORMS}, never the secret itself")
     credential = SecretRef(place)
@@ -85,3 +85,24 @@ Credential = Annotated[
         {"anyOf": [{"type": "string"}, _form("file"), _form("secret", version={"type": "integer"})]}
     ),
 ]
+
+
+class SecretValue(Settings):
+    """A secret in a place where plain text is allowed too."""
+
+    credential: Credential
+    """Where the secret is kept."""
+
+    def read(self) -> str:
+        secret = self.credential.read()
+        if not secret.isprintable():
+            raise CredentialError("must be one line of text")
+        return secret
+
+
+def text_or_secret(given: Any, info: ValidationInfo) -> str | SecretValue:
+    if isinstance(given, dict):
+        return SecretValue.model_validate(given, context=info.context)
+    if isinstance(given, bool) or not isinstance(given, str | int):
+        raise ValueError("must be text in quotes, or {credential: ...}")
+    return str(given)

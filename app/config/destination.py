@@ -68,6 +68,7 @@ class PoolSettings(OutputSettings):
 
 class SftpDestination(PoolSettings, SshSettings):
     type: Literal["sftp"]
+    """Selects SFTP."""
     directory: str = ""
     """The folder to write into, absolute or under the user's home. It must exist."""
     in_flight: Annotated[int, between(1, 64)] = 4

@@ -9,8 +9,7 @@ from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, fiel
 
 from ..units import GIB, KIB, MIB, TIB
 from .columns import ColumnRules
-from .control_file import SecretValue
-from .credentials import Credential, SecretRef
+from .credentials import Credential, SecretRef, SecretValue
 from .destination import PoolSettings, SftpDestination
 from .types import Id, Size, between
 from .urls import check_header_value, check_url
@@ -61,6 +60,7 @@ class _BodyPool(PoolSettings):
 
 class HttpDestination(ColumnRules):
     type: Literal["http"]
+    """Selects HTTP."""
     id: Id
     """The destination's name in URLs, logs and metrics."""
     url: str = Field(repr=False)

@@ -15,7 +15,7 @@ from ..errors import ConfigError
 from .root import Config
 from .types import DEFAULT_SECRETS_DIR, LoadContext
 
-_WORDING = {
+_MESSAGES = {
     "missing": "is required",
     "model_type": "must be a map of settings",
     "model_attributes_type": "must be a map of settings",
@@ -25,7 +25,7 @@ _WORDING = {
     "too_short": "needs at least {min_length} entry",
 }
 _MISREAD_VALUE = re.compile("cannot start|alias|anchor|tag|escape|indicator")
-"""PyYAML's complaints about a value's first character or backslash, which quote the value."""
+"""PyYAML's errors about a value's first character or backslash. They would quote a secret."""
 
 
 def load(path: Path) -> Config:
@@ -35,16 +35,16 @@ def load(path: Path) -> Config:
 def parse(document: Any) -> Config:
     if not isinstance(document, dict):
         raise ConfigError("the configuration must be a map with a list of destinations")
-    loading = LoadContext(Path(str(document.get("secretsDir", DEFAULT_SECRETS_DIR))))
+    context = LoadContext(Path(str(document.get("secretsDir", DEFAULT_SECRETS_DIR))))
     try:
-        return Config.model_validate(document, context=loading)
+        return Config.model_validate(document, context=context)
     except ValidationError as error:
-        faults = [_describe(fault, document, loading) for fault in error.errors()]
-        raise ConfigError(*"\n".join(faults).splitlines()) from None
+        errors = [_describe(details, document, context) for details in error.errors()]
+        raise ConfigError(*"\n".join(errors).splitlines()) from None
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which YAML would let the last one win."""
+    """Refuses a repeated key. PyYAML would silently keep the last value."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -57,7 +57,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_plain_int(self, node: yaml.ScalarNode) -> int | str:
-        """YAML would read the code 0123 as 83, 2027_01 as 202701, and the time 12:30 as 750."""
+        """Keeps 0123, 2027_01 and 12:30 as text. YAML would read 83, 202701 and 750."""
         number = self.construct_yaml_int(node)
         return number if str(number) == node.value else str(node.value)
 
@@ -70,7 +70,7 @@ def _read(path: Path) -> Any:
     try:
         content = path.read_bytes()
         if path.suffix.lower() == ".json":
-            return json.loads(content, object_pairs_hook=lambda pairs: _each_once(pairs, path))
+            return json.loads(content, object_pairs_hook=lambda pairs: _unique_keys(pairs, path))
         return yaml.load(content, _Loader)  # noqa: S506 - a SafeLoader
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
@@ -78,18 +78,18 @@ def _read(path: Path) -> Any:
         raise ConfigError(f"{path}, line {error.lineno}: {error.msg}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}, line {line}: {_yaml_fault(str(error.problem))}") from None
+        raise ConfigError(f"{path}, line {line}: {_yaml_message(str(error.problem))}") from None
     except (yaml.YAMLError, ValueError):
         raise ConfigError(f"{path}: is not YAML or JSON in UTF-8") from None
 
 
-def _each_once(pairs: list[tuple[str, Any]], path: Path) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]], path: Path) -> dict[str, Any]:
     if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ConfigError(*(f"{path}: {key} is set twice" for key in repeated))
     return dict(pairs)
 
 
-def _yaml_fault(problem: str) -> str:
+def _yaml_message(problem: str) -> str:
     if "'\\t' that cannot start" in problem:
         return "has a tab; indent with spaces"
     if _MISREAD_VALUE.search(problem) and not problem.endswith("is set twice"):
@@ -100,27 +100,27 @@ def _yaml_fault(problem: str) -> str:
     return problem
 
 
-def _describe(fault: ErrorDetails, document: Any, loading: LoadContext) -> str:
-    if fault["type"] == "extra_forbidden":
-        message = f"unknown setting; {loading.hints.get(str(fault['loc'][-1]), 'remove it')}"
-    elif fault["type"] in _WORDING:
-        message = _WORDING[fault["type"]].format_map(fault.get("ctx", {}))
+def _describe(details: ErrorDetails, document: Any, context: LoadContext) -> str:
+    if details["type"] == "extra_forbidden":
+        message = f"unknown setting; {context.hints.get(str(details['loc'][-1]), 'remove it')}"
+    elif details["type"] in _MESSAGES:
+        message = _MESSAGES[details["type"]].format_map(details.get("ctx", {}))
     else:
-        message = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    place = _place(fault["loc"], document)
-    return f"{place}: {message}" if place else message
+        message = details["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    path = _setting_path(details["loc"], document)
+    return f"{path}: {message}" if path else message
 
 
-def _place(location: tuple[int | str, ...], node: Any) -> str:
+def _setting_path(location: tuple[int | str, ...], node: Any) -> str:
     """Spells a location as `destinations[0].port`, without the `type` that pydantic puts in."""
-    place = ""
+    path = ""
     for step in location:
         if isinstance(node, list) and isinstance(step, int):
-            place, node = f"{place}[{step}]", node[step]
+            path, node = f"{path}[{step}]", node[step]
         elif not isinstance(node, dict):
             break
         elif step in node or step != node.get("type"):
             first, *rest = str(step).split("_")
             name = step if step in node else first + "".join(map(str.title, rest))
-            place, node = f"{place}.{name}", node.get(step)
-    return place.removeprefix(".")
+            path, node = f"{path}.{name}", node.get(step)
+    return path.removeprefix(".")

@@ -1,5 +1,6 @@
 """The top level of the configuration file."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -9,20 +10,23 @@ from ..units import GIB, KIB, MIB
 from .credentials import Credential
 from .http_destination import AnyDestination
 from .source import AnySource, FolderPrefix
-from .types import DEFAULT_SECRETS_DIR, Id, Settings, Size, Text, between
+from .types import DEFAULT_SECRETS_DIR, Between, Id, Settings, Size, Text
 
 
 class Token(Settings):
+    """A bearer token, and what its holder may use."""
+
     name: Text
-    """Names the caller in logs."""
+    """The client's name in logs. Each token has its own set of idempotency keys."""
     token: Credential
-    """The bearer token."""
+    """What the client sends as `Authorization: Bearer`. No two tokens may hold the same secret."""
     destinations: list[Id] | None = None
-    """The destinations that it may use. With neither list, it may use everything."""
+    """The ids of the destinations that it may use. With neither this list nor `sources`, it may use
+    everything; with either, only what is listed."""
     sources: list[Id] | None = None
-    """The sources that it may see and run."""
+    """The ids of the sources that it may see and run."""
     prefix: FolderPrefix = ""
-    """Goes before every prefix that its batches use; ends in /."""
+    """A folder, ending in `/`, put before the path of all its files. It keeps clients apart."""
 
     def may_use_destination(self, name: str) -> bool:
         return self._unlimited or name in (self.destinations or ())
@@ -37,50 +41,57 @@ class Token(Settings):
     @field_validator("destinations", "sources")
     @classmethod
     def _not_left_blank(cls, names: list[str] | None) -> list[str]:
-        """Taking the last entry off a YAML list must not give the token everything."""
+        """Refuses null, which is what a YAML list becomes when its last entry is removed."""
         if names is None:
             raise ValueError("is blank; list names, write [] for none, or remove the setting")
         return names
 
 
 class Config(Settings):
+    """The whole configuration file."""
+
     destinations: list[AnyDestination]
-    """Where records go."""
+    """Where records are delivered. At least one is needed."""
     sources: list[AnySource] = []
-    """Servers whose files are read and fed to destinations."""
+    """Servers whose files are read, and whose records are delivered to a destination."""
     tokens: list[Token] = []
-    """Who may call. With none, the service listens on loopback only."""
+    """Who may call the API. Without tokens, the service listens on loopback only."""
     auth: Literal["none"] | None = None
-    """`none` lets the service listen beyond loopback without tokens."""
+    """`none` lets `serve --host` name an address other than loopback without any tokens."""
     secrets_dir: Path = DEFAULT_SECRETS_DIR
-    """Where {secret: NAME} credentials are."""
+    """The folder in which `{secret: NAME}` credentials are looked up."""
     state_dir: Path = Path("state")
-    """Where sources keep their positions and history."""
-    max_body_bytes: Annotated[Size, between(KIB, GIB, size=True)] = 64 * MIB
-    """The largest request body, before and after decompression."""
-    shutdown_secs: Annotated[float, between(0, 3600)] = 25
-    """How long held batches have to land after SIGTERM."""
+    """The folder where sources save their progress and history. Not touched without sources."""
+    max_body_bytes: Annotated[Size, Between(KIB, GIB, size=True)] = 64 * MIB
+    """The largest request body, both before and after decompression."""
+    shutdown_secs: Annotated[float, Between(0, 3600)] = 25
+    """How long batches that were already received have to land after SIGTERM."""
 
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
+    def _settings_agree(self) -> Self:
         ids = [destination.id for destination in self.destinations]
-        faults = [] if ids else ["destinations: must list at least one destination"]
-        faults += _repeated("destinations", "id", ids)
-        faults += _repeated("tokens", "name", [token.name for token in self.tokens])
-        faults += _shared_secrets(self.tokens)
+        errors = [] if ids else ["destinations: must list at least one destination"]
+        errors += _repeated("destinations", "id", ids)
+        errors += _repeated("tokens", "name", [token.name for token in self.tokens])
+        errors += _shared_secrets(self.tokens)
         sources = [source.id for source in self.sources]
-        faults += _repeated("sources", "id", sources)
+        errors += _repeated("sources", "id", sources)
         for index, source in enumerate(self.sources):
-            faults += _unknown(f"sources[{index}].destination", source.destinations, ids)
-            faults += _cut_up(f"sources[{index}].destination", source, self.destinations)
-            faults += _resent(f"sources[{index}].destination", source, self.destinations)
+            path = f"sources[{index}].destination"
+            errors += _unknown(path, source.destinations, ids)
+            errors += [
+                f"{path}: {destination.id} has {conflict}; use a destination without it"
+                for destination in self.destinations
+                if destination.id in source.destinations
+                for conflict in _conflicts(source, destination)
+            ]
         for index, token in enumerate(self.tokens):
-            faults += _unknown(f"tokens[{index}].sources", token.sources or [], sources)
-            faults += _unknown(f"tokens[{index}].destinations", token.destinations or [], ids)
+            errors += _unknown(f"tokens[{index}].sources", token.sources or [], sources)
+            errors += _unknown(f"tokens[{index}].destinations", token.destinations or [], ids)
         if self.tokens and self.auth:
-            faults.append("auth: cannot be none when there are tokens")
-        if faults:
-            raise ValueError("\n".join(faults))
+            errors.append("auth: cannot be none when there are tokens")
+        if errors:
+            raise ValueError("\n".join(errors))
         return self
 
 
@@ -93,7 +104,7 @@ def _repeated(section: str, key: str, names: list[str]) -> list[str]:
 
 
 def _shared_secrets(tokens: list[Token]) -> list[str]:
-    """The second caller would pass for the first, and write under its prefix."""
+    """Two tokens with one secret would both be taken for the first, and get its prefix."""
     secrets = [token.token.read_bytes().strip() for token in tokens]
     return [
         f"tokens[{index}].token: holds the same secret as tokens[{first}]; each needs its own"
@@ -102,29 +113,23 @@ def _shared_secrets(tokens: list[Token]) -> list[str]:
     ]
 
 
-def _cut_up(place: str, source: AnySource, destinations: list[AnyDestination]) -> list[str]:
-    """Whoever sets filePerBatch expects a file for a file, and only a blob is one batch."""
-    if source.format == "blob" and not source.escaped:
-        return []
+def _conflicts(source: AnySource, destination: AnyDestination) -> Iterator[str]:
+    """Why `destination` cannot take the records of `source`."""
+    file_is_one_batch = source.format == "blob" and not source.escaped
+    if destination.type == "sftp" and destination.file_per_batch and not file_is_one_batch:
+        yield "filePerBatch, which would cut each file into many of about 1 MiB"
+    if (
+        source.mode == "tail"
+        and destination.type == "sftp"
+        and destination.if_unconfirmed == "fail"
+    ):
+        yield (
+            "ifUnconfirmed: fail, but mode tail sends unconfirmed records "
+            "again as soon as their file grows"
+        )
+
+
+def _unknown(path: str, names: list[str], known: list[str]) -> list[str]:
     return [
-        f"{place}: {other.id} has filePerBatch, which would cut each file into many of about "
-        "1 MiB; use a destination without it"
-        for other in destinations
-        if other.id in source.destinations and other.type == "sftp" and other.file_per_batch
-    ]
-
-
-def _resent(place: str, source: AnySource, destinations: list[AnyDestination]) -> list[str]:
-    return [
-        f"{place}: {other.id} has ifUnconfirmed: fail, but mode tail sends unconfirmed records "
-        "again as soon as their file grows; use a destination without it"
-        for other in destinations
-        if source.mode == "tail" and other.id in source.destinations
-        if other.type == "sftp" and other.if_unconfirmed == "fail"
-    ]
-
-
-def _unknown(place: str, names: list[str], known: list[str]) -> list[str]:
-    return [
-        f"{place}: {name} is not one of {', '.join(known)}" for name in names if name not in known
+        f"{path}: {name} is not one of {', '.join(known)}" for name in names if name not in known
     ]

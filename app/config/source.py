@@ -15,19 +15,19 @@ from pydantic import (
 
 from .. import paths
 from ..units import MIB, TIB
-from .columns import ColumnRules
+from .columns import ColumnRules, sql_name_error
 from .credentials import Credential
 from .source_format import APPENDABLE_FORMATS, FileSettings
-from .sql_names import sql_name_error
 from .ssh import SshSettings
-from .types import Id, Port, Settings, Size, Text, between
+from .types import Between, Id, Port, Settings, Size, Text
+from .urls import check_host
 
 
 def _whole_folders(prefix: str) -> str:
     if prefix and not prefix.endswith("/"):
         raise ValueError("must end in /")
-    if fault := paths.prefix_fault(prefix, 0):
-        raise ValueError(fault)
+    if error := paths.prefix_fault(prefix, 0):
+        raise ValueError(error)
     return prefix
 
 
@@ -36,8 +36,11 @@ FolderPrefix = Annotated[str, AfterValidator(_whole_folders)]
 
 
 class MoveTo(Settings):
+    """Moves each file that was read."""
+
     move_to: Text
-    """The folder that files go into, absolute or under the user's home."""
+    """The folder to move files into, without their subfolders; absolute or under the user's home.
+    It is made if missing. A second `a.csv` becomes `a-2.csv`."""
 
 
 def _after_read(given: Any, info: ValidationInfo) -> str | MoveTo:
@@ -48,37 +51,45 @@ def _after_read(given: Any, info: ValidationInfo) -> str | MoveTo:
     return str(given)
 
 
-_AfterRead = Literal["keep", "delete"] | MoveTo
-AfterRead = Annotated[_AfterRead, PlainValidator(_after_read, json_schema_input_type=_AfterRead)]
+_Action = Literal["keep", "delete"] | MoveTo
+AfterReadAction = Annotated[_Action, PlainValidator(_after_read, json_schema_input_type=_Action)]
 
 
 class Table(ColumnRules):
+    """A table that control files may load rows into."""
+
     destination: Id | None = None
-    """Where its rows go; by default the source's destination."""
+    """The id of the destination for its rows; by default the source's. The table's name is sent as
+    the record type, so each CSV, Parquet or Avro file holds one table."""
     column_names: Literal["any", "sql"] = "sql"
-    """sql allows only names that a warehouse takes without quotes."""
-    max_error_count: Annotated[int, between(0, 1_000_000)] = 1000
-    """How many bad rows a load may leave out, unless its control file says."""
+    """As for other declared columns, but `sql` by default. `any` allows every column name."""
+    max_error_count: Annotated[int, Between(0, 1_000_000)] = 1000
+    """How many bad rows a load may leave out, unless its control file gives a number."""
 
 
 class ControlFiles(Settings):
+    """Loads: the partner uploads data files, then a control file that names them and a table."""
+
     directory: Text
-    """The folder in which .ctl files arrive."""
+    """The folder in which the `.ctl` files arrive. It may lie inside `paths`."""
     api_key: Credential
-    """What userAPIKey must be."""
-    delete_after_days: Annotated[float, between(0, 36500)] | None = None
-    """Removes data and control files this long after they were loaded."""
+    """What `userAPIKey` in each control file must equal. It is in no log, report or stored
+    state."""
+    delete_after_days: Annotated[float, Between(0, 36500)] | None = None
+    """Deletes data and control files this long after they were loaded; by default never. Files that
+    failed, or that no control file named, stay."""
     tables: Annotated[dict[str, Table], Field(min_length=1)]
-    """What targetTableName may name."""
+    """The tables that `targetTableName` in a control file may name. Each table's name must follow
+    the rules of `columnNames: sql`."""
 
     @field_validator("tables")
     @classmethod
-    def _names_are_fit(cls, tables: dict[str, Table]) -> dict[str, Table]:
-        faults = [f"{name!r} {fault}" for name in tables if (fault := sql_name_error(name))]
+    def _names_are_valid(cls, tables: dict[str, Table]) -> dict[str, Table]:
+        errors = [f"{name!r} {error}" for name in tables if (error := sql_name_error(name))]
         if len({name.lower() for name in tables}) < len(tables):
-            faults.append("two names differ only in letter case")
-        if faults:
-            raise ValueError("; ".join(faults))
+            errors.append("two names differ only in letter case")
+        if errors:
+            raise ValueError("; ".join(errors))
         return tables
 
 
@@ -88,37 +99,47 @@ class SourceSettings(FileSettings):
     id: Id
     """The source's name in URLs, logs, metrics and the saved state."""
     destination: Id | None = None
-    """Where its records go. Only tables that name their own need none."""
+    """The id of the destination that gets its records. Required, unless every table in
+    `controlFiles` names its own."""
     prefix: FolderPrefix = ""
-    """Goes before every prefix that its records get at the destination; ends in /."""
+    """A folder, ending in `/`, put before the path of all files that its records land in. With
+    `acme/`, they land under `acme/2027/01/04/09/`."""
     record_prefixes: bool = False
-    """Whether a record's own __destination.prefix chooses its folder, as in a request."""
+    """Whether a record's own `__destination.prefix` chooses its folder, below `prefix`."""
     paths: Annotated[list[Text], Field(min_length=1)]
-    """Globs, taken in order. ** recurses, and a folder means all below it."""
+    """Globs, absolute or under the user's home. `**` matches any number of folders, and a folder
+    means everything below it. Files are read in the order of the globs, then by path."""
     path_regex: re.Pattern[str] | None = None
-    """Keeps only the files in whose full path it is found."""
+    """Keeps only the files in whose full path this is found."""
     mode: Literal["watch", "tail", "once"] = "watch"
-    """watch reads each new or changed file, tail follows growth, once reads on request."""
+    """`watch` reads each file once, and again in full if it changes. `tail` reads what is appended.
+    `once` is like `watch`, but runs only on `sftpost pull` or `POST /v1/sources/{id}/runs`."""
     start_from: Literal["beginning", "now"] = "beginning"
-    """now skips what is there at the first start."""
-    poll_interval_secs: Annotated[float, between(0.01, 86400)] = 1
-    """The pause between two listings."""
-    minimum_age_secs: Annotated[float, between(0, 86400)] = 30
-    """How long a file's size and time must stand still before it is read."""
-    after_read: AfterRead = "keep"
-    """What happens to a file once all its records were acknowledged."""
+    """`now` skips, and never removes, what is on the server when the source first starts."""
+    poll_interval_secs: Annotated[float, Between(0.01, 86400)] = 1
+    """The time between two listings. Raise it for folders with many thousands of files, or with
+    hundreds on an FTP server without `MLSD`, such as vsftpd: that is asked for each matching file's
+    size and time at every poll."""
+    minimum_age_secs: Annotated[float, Between(0, 86400)] = 30
+    """How long a file's size and time must stay the same before it is read, as uploads can
+    pause."""
+    after_read: AfterReadAction = "keep"
+    """What happens to a file on the source's server once all its records have landed."""
     allow_empty: bool = False
-    """Whether a run succeeds, with a warning, when a path is missing or matches no file."""
-    parallel_files: Annotated[int, between(1, 64)] = 10
-    """How many files are fetched at once. Records are still delivered in order."""
-    read_ahead_bytes: Annotated[Size, between(MIB, TIB, size=True)] = 64 * MIB
-    """Memory for records that await acknowledgement. Half of it is the most in one output file."""
-    connect_timeout_secs: Annotated[float, between(0.1, 600)] = 30
-    """How long connecting and signing in may take."""
-    stall_after_secs: Annotated[float, between(0.1, 600)] = 30
-    """How long the server may take to answer a call."""
+    """Whether `pull`, or a run started through the API, succeeds with a warning when a path is
+    missing or matches no file. Otherwise it fails."""
+    parallel_files: Annotated[int, Between(1, 64)] = 10
+    """How many files of up to 4 MiB are downloaded at once. Larger ones stream one at a time.
+    Records are delivered in order either way."""
+    read_ahead_bytes: Annotated[Size, Between(MIB, TIB, size=True)] = 64 * MIB
+    """Memory for records that were read and have not landed. The destination lands its open files
+    each time half of this has been read, so raise it for larger files."""
+    connect_timeout_secs: Annotated[float, Between(0.1, 600)] = 30
+    """How long connecting and authenticating may take."""
+    stall_after_secs: Annotated[float, Between(0.1, 600)] = 30
+    """How long the server may take to respond to each later call."""
     control_files: ControlFiles | None = None
-    """Reads a data file only when a control file names it."""
+    """Reads a data file only when a control file that the partner uploads names it."""
 
     @property
     def destinations(self) -> list[str]:
@@ -133,12 +154,12 @@ class SourceSettings(FileSettings):
         return self.after_read != "keep" or bool(expires)
 
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
+    def _settings_agree(self) -> Self:
         tail, loads = self.mode == "tail", self.control_files
         routed = loads and all(table.destination for table in loads.tables.values())
-        places = [*self.paths, *([loads.directory] if loads else [])]
-        places += [self.after_read.move_to] if isinstance(self.after_read, MoveTo) else []
-        faults = [
+        remote_paths = [*self.paths, *([loads.directory] if loads else [])]
+        remote_paths += [self.after_read.move_to] if isinstance(self.after_read, MoveTo) else []
+        checks = [
             (not self.destination and not routed, "destination is required"),
             (
                 tail and not self.appendable,
@@ -152,7 +173,7 @@ class SourceSettings(FileSettings):
             ),
             (self.format == "delimited" and not self.delimiter, "format delimited needs delimiter"),
             (
-                any(path.partition("/")[0] == "~" for path in places),
+                any(path.partition("/")[0] == "~" for path in remote_paths),
                 "a path starts with ~; leave that out, as relative paths start from the home",
             ),
             (
@@ -160,45 +181,49 @@ class SourceSettings(FileSettings):
                 "paths holds a URL; give host, username and the credential as settings",
             ),
         ]
-        if found := [fault for wrong, fault in faults if wrong]:
+        if found := [error for wrong, error in checks if wrong]:
             raise ValueError("; ".join(found))
         return self
 
 
 class SftpSource(SourceSettings, SshSettings):
+    """A source on an SFTP server."""
+
     type: Literal["sftp"]
+    """Selects SFTP."""
 
 
 class FtpAccount(Settings):
-    host: Text
+    """An account on an FTP server."""
+
+    host: Annotated[Text, AfterValidator(lambda host: check_host(host, "ftp"))]
     """The server's name or address."""
     port: Port | None = None
-    """By default 21, or 990 for implicit TLS."""
+    """The server's port: by default 21, or 990 with `tls: implicit`."""
     username: Text
-    """The user to sign in as."""
+    """The user to authenticate as."""
     password: Credential | None = None
-    """The user's password; anonymous needs none."""
-
-    @field_validator("host")
-    @classmethod
-    def _bare_host(cls, host: str) -> str:
-        if re.search(r"[\s/@]|^[^:]*:[^:]*$", host):
-            raise ValueError("must be a name or address alone, with no ftp://, user or port")
-        return host
+    """The user's password. `username: anonymous` needs none."""
 
 
 class FtpSource(SourceSettings, FtpAccount):
+    """A source on a plain FTP server."""
+
     type: Literal["ftp"]
+    """Selects plain FTP, which encrypts nothing."""
 
 
 class FtpsSource(SourceSettings, FtpAccount):
+    """A source on an FTP server with TLS."""
+
     type: Literal["ftps"]
+    """Selects FTP over TLS."""
     tls: Literal["explicit", "implicit"] = "explicit"
-    """explicit upgrades with AUTH TLS; implicit speaks TLS from the first byte."""
+    """`explicit` connects in plain text and then sends `AUTH TLS`. `implicit` starts with TLS."""
     ca_file: Path | None = None
-    """The certificates to trust, in PEM, in place of the system's."""
+    """A PEM file of the certificates to trust, in place of the system's."""
     verify: bool = True
-    """False accepts any certificate, and so any impostor."""
+    """`false` accepts any certificate, so anyone on the network could pose as the server."""
 
 
 AnySource = Annotated[SftpSource | FtpSource | FtpsSource, Field(discriminator="type")]

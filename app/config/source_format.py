@@ -1,6 +1,6 @@
 """How a source's files are written: format, compression and encryption."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import ValidationInfo, field_validator
 
@@ -9,7 +9,7 @@ from ..units import KIB, MIB
 from .charsets import codec_name
 from .columns import OWN_KEYS, ColumnRules
 from .credentials import Credential
-from .types import Settings, Size, Text, between
+from .types import Between, OnlyWith, Settings, Size, Text
 
 SourceFormat = Literal[
     "ndjson", "json", "csv", "tsv", "delimited", "text", "blob", "chunks", "parquet", "avro"
@@ -17,55 +17,71 @@ SourceFormat = Literal[
 CELL_FORMATS = ("csv", "tsv", "delimited")
 APPENDABLE_FORMATS = ("ndjson", *CELL_FORMATS, "text", "chunks")
 
-_ONLY_WITH = {
-    "field": ("text", "blob", "chunks"),
-    "chunk_bytes": ("chunks",),
-    "delimiter": (*CELL_FORMATS, "text"),
-    "header": (*CELL_FORMATS, "text"),
-    "quoted": CELL_FORMATS,
-    "empty_rows": CELL_FORMATS,
-    "skip_lines": (*CELL_FORMATS, "text", "ndjson"),
-    "encoding": (*CELL_FORMATS, "text", "ndjson", "json"),
-    "framing": ("text", "ndjson", "blob"),
-}
+_DELIMITED = (*CELL_FORMATS, "text")
 
 
 class Decryption(Settings):
+    """The key that decrypts a source's files."""
+
     private_key: Credential
-    """Our OpenPGP private key."""
+    """Your OpenPGP private key."""
     passphrase: Credential | None = None
-    """Unlocks privateKey."""
+    """Unlocks `privateKey`."""
 
 
 class FileSettings(ColumnRules):
+    """How the bytes of a source's files become records."""
+
     format: SourceFormat
-    """What each file holds."""
-    field: Text | None = None
-    """The field that holds a record: by default _raw for text, body for blob and chunks."""
-    chunk_bytes: Annotated[Size, between(1, 16 * MIB, size=True)] = 64 * KIB
-    """The size of each record of the chunks format."""
-    delimiter: Text | None = None
-    """What separates cells, or the records of text."""
-    header: bool | None = None
-    """Whether the first row names the columns; for text, whether to skip the first line."""
-    quoted: bool | None = None
-    """Whether cells may be quoted, as by default. true also lets one span lines like whole rows."""
-    empty_rows: Literal["skip", "keep"] = "skip"
-    """Whether a row with no value is spacing, or a record of nulls."""
-    skip_lines: Annotated[int, between(0, 1_000_000)] = 0
+    """The files' format. A record is a line of `text`, a whole file for `blob`, and `chunkBytes` of
+    a file for `chunks`. `delimited` is CSV with the `delimiter` that you give."""
+    field: Annotated[Text | None, OnlyWith("format", ("text", "blob", "chunks"))] = None
+    """The field that gets each record's content: by default `_raw` for `text`, else `body`."""
+    chunk_bytes: Annotated[
+        Size, Between(1, 16 * MIB, size=True), OnlyWith("format", ("chunks",), harmless=64 * KIB)
+    ] = 64 * KIB
+    """The size of each record."""
+    delimiter: Annotated[Text | None, OnlyWith("format", _DELIMITED)] = None
+    """What separates cells, or the records of `text`. By default a comma for `csv`, a tab for `tsv`
+    and a line break for `text`."""
+    header: Annotated[bool | None, OnlyWith("format", _DELIMITED)] = None
+    """Whether the first row names the columns; true by default, but false for `text`. `text` skips
+    the header, and each later line that equals it, as in joined files. If the header is one word,
+    such a line fails the file unless it starts with a byte order mark."""
+    quoted: Annotated[bool | None, OnlyWith("format", CELL_FORMATS, harmless=True)] = None
+    """Cells may be in quotes unless this is `false`. A quoted cell whose lines look like whole rows
+    is taken for a stray quote and refused, unless this is `true`."""
+    empty_rows: Annotated[Literal["skip", "keep"], OnlyWith("format", CELL_FORMATS, "skip")] = (
+        "skip"
+    )
+    """Whether a row with no values is skipped, or kept as a record of nulls."""
+    skip_lines: Annotated[
+        int, Between(0, 1_000_000), OnlyWith("format", (*_DELIMITED, "ndjson"), harmless=0)
+    ] = 0
     """How many lines, such as a title, come before the header or the first record."""
-    encoding: Text | None = None
-    """The text's character set; by default UTF-8."""
-    framing: Literal["none", "escapedLines"] = "none"
-    """escapedLines reads what the bytes format wrote: a record a line, with its escapes undone."""
+    encoding: Annotated[Text | None, OnlyWith("format", (*_DELIMITED, "ndjson", "json"))] = None
+    """The text's character set, such as `windows-1252` or `utf-16`; UTF-8 by default."""
+    framing: Annotated[
+        Literal["none", "escapedLines"],
+        OnlyWith("format", ("text", "ndjson", "blob"), harmless="none"),
+    ] = "none"
+    """`escapedLines` reads files that a destination wrote with `format: bytes`: one record on each
+    line, with line breaks and backslashes escaped."""
     compression: Literal["auto", "none", "gzip", "zstd", "lz4", "snappy", "zip"] = "auto"
-    """auto goes by the ending: .gz, .zst, .lz4, .sz or .zip."""
+    """`auto` goes by the ending: `.gz`, `.zst`, `.lz4`, `.sz` or `.zip`. A zip must hold one
+    file."""
     decrypt: Decryption | None = None
-    """The key for files that end in .pgp, .gpg or .asc."""
+    """The key for files that end in `.pgp`, `.gpg` or `.asc`. Signatures are not verified, so it
+    proves nothing about the sender. As with `gpg --decrypt`, a message that is only signed is read
+    too; a clear-signed file or a detached signature fails."""
     add_fields: dict[Text, Literal["path", "modTime", "offset"]] = {}
-    """Fields to add to each record, and what each holds."""
-    max_error_count: Annotated[int, between(0, 1_000_000)] = 0
-    """How many bad records of a file may be left out and reported, rather than fail it."""
+    """Fields to add to each record: `{sftp_path: path}` adds the file's path as `sftp_path`.
+    `modTime` is the file's modification time, and `offset` the record's byte offset. `columns` need
+    not list them. A record that already has such a field is rejected. A destination that writes
+    `__source.bytes` (the record as it was read) gets none of them."""
+    max_error_count: Annotated[int, Between(0, 1_000_000)] = 0
+    """How many bad records of a file may be left out; each is kept in the run's report. One more
+    fails the file, and so does a file with bad records and no good one."""
 
     @property
     def escaped(self) -> bool:
@@ -75,16 +91,6 @@ class FileSettings(ColumnRules):
     def appendable(self) -> bool:
         """Whether reading can start at a byte in the middle."""
         return self.format in APPENDABLE_FORMATS or self.escaped
-
-    @field_validator(*_ONLY_WITH)
-    @classmethod
-    def _suits_format(cls, value: Any, info: ValidationInfo) -> Any:
-        name = str(info.field_name)
-        formats = _ONLY_WITH[name]
-        unusual = value != cls.model_fields[name].default and (name, value) != ("quoted", True)
-        if unusual and info.data.get("format", formats[0]) not in formats:
-            raise ValueError(f"applies only to format {', '.join(formats)}")
-        return value
 
     @field_validator("encoding")
     @classmethod

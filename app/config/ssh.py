@@ -1,4 +1,4 @@
-"""How to reach and sign in to an SSH server."""
+"""How to connect and authenticate to an SSH server."""
 
 import base64
 import binascii
@@ -9,15 +9,10 @@ from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, fiel
 
 from .credentials import Credential
 from .types import Port, Settings, Text
+from .urls import check_host
 
 _PUBLIC_KEY = re.compile(r"(?:^|\s)((?:ssh|ecdsa|rsa)-[\w-]+)\s+([A-Za-z0-9+/]+=*)(?:\s|$)")
 _FINGERPRINT = re.compile(r"(?:^|\s)(SHA256:[A-Za-z0-9+/]{43})=?(?:\s|$)")
-
-
-def check_host(host: str) -> str:
-    if not host or re.search(r"[\s/@]|^[^:]*:[^:]*$", host):
-        raise ValueError("must be a name or address alone, with no sftp://, user or port")
-    return host
 
 
 def _host_key(line: str) -> str:
@@ -31,8 +26,8 @@ def _host_key(line: str) -> str:
             blob = base64.b64decode(key[2])
         except binascii.Error:
             raise ValueError("the key is cut off; copy the whole line") from None
-        kind = blob[4 : 4 + int.from_bytes(blob[:4])].decode("ascii", "replace")
-        return f"{kind} {key[2]}"
+        algorithm = blob[4 : 4 + int.from_bytes(blob[:4])].decode("ascii", "replace")
+        return f"{algorithm} {key[2]}"
     raise ValueError(
         "must be the server's public key ('ssh-ed25519 AAAA...') or its fingerprint "
         "('SHA256:...'); `sftpost keyscan HOST` prints both"
@@ -51,31 +46,40 @@ HostKeys = Annotated[
 
 
 class SshAccount(Settings):
-    host: Annotated[Text, AfterValidator(check_host)]
+    """An account on an SSH server."""
+
+    host: Annotated[Text, AfterValidator(lambda host: check_host(host, "sftp"))]
     """The server's name or address."""
     port: Port = 22
     """The server's SSH port."""
     username: Text
-    """The user to sign in as."""
+    """The user to authenticate as."""
     password: Credential | None = None
-    """The user's password, which also answers a keyboard-interactive prompt."""
+    """The user's password. It also answers a single keyboard-interactive prompt, in any language.
+    Set exactly one of `password` and `privateKey`."""
     private_key: Credential | None = Field(None, validate_default=True)
-    """The user's RSA, ed25519 or ECDSA key, in OpenSSH or PEM format."""
+    """The user's ed25519, ECDSA or RSA key, in OpenSSH, PEM or PKCS#8 format."""
     passphrase: Credential | None = None
-    """Unlocks an encrypted privateKey."""
+    """Unlocks an encrypted `privateKey`."""
     host_key: HostKeys
-    """The server's public key or SHA256 fingerprint, or a list of them. No other is trusted."""
+    """The server's public key or `SHA256:` fingerprint; no other server is trusted. `sftpost
+    keyscan HOST` prints both. You can paste whole lines from `ssh-keyscan`, `known_hosts`, a `.pub`
+    file or `ssh-keygen -l`. Before the server changes its key, list both keys."""
     legacy_algorithms: bool = False
-    """Also offers SHA-1 ssh-rsa, CBC ciphers and old key exchanges, for old servers."""
+    """For old servers: also offers SHA-1 signatures, key exchanges and MACs, MD5 MACs, DSA and CBC
+    ciphers. RSA keys work without it if the server has SHA-2."""
 
     @field_validator("private_key")
     @classmethod
-    def _one_way_in(cls, key: object, info: ValidationInfo) -> object:
+    def _password_or_key(cls, key: object, info: ValidationInfo) -> object:
         if "password" in info.data and (info.data["password"] is None) == (key is None):
             raise ValueError("set exactly one of password and privateKey")
         return key
 
 
 class SshSettings(SshAccount):
+    """An SSH account, and the way to its server."""
+
     jump_host: SshAccount | None = None
-    """A bastion to connect through."""
+    """A bastion to connect through, with its own values for the other SSH settings. `sftpost
+    keyscan` cannot go through one, so ask the partner for the inner server's fingerprint."""

@@ -7,19 +7,10 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    ValidatorFunctionWrapHandler,
-    WithJsonSchema,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
+from pydantic_core import CoreSchema, ValidationError, core_schema
+from pydantic_core.core_schema import ValidationInfo, ValidatorFunctionWrapHandler
 
 from ..units import show_size
 
@@ -34,10 +25,12 @@ class LoadContext:
 
     secrets_dir: Path = DEFAULT_SECRETS_DIR
     hints: dict[str, str] = field(default_factory=dict)
-    """What to say of each unknown name."""
+    """For each unknown setting, the hint that its error ends with."""
 
 
 class Settings(BaseModel):
+    """A group of settings. A field's docstring is its description in docs/settings.md."""
+
     model_config = ConfigDict(
         alias_generator=to_camel,
         extra="forbid",
@@ -73,40 +66,79 @@ def _parse_size(given: object) -> int:
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
-def made_of(characters: str) -> WrapValidator:
+class Rule:
+    """A check in a setting's annotation. `str()` words it for docs/settings.md."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
+        return core_schema.with_info_wrap_validator_function(self.check, handler(source))
+
+    def check(self, given: Any, parse: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class MadeOf(Rule):
     """Says in words what the `pattern` before it allows."""
 
-    def check(given: object, read: ValidatorFunctionWrapHandler) -> object:
+    characters: str
+
+    def __str__(self) -> str:
+        return self.characters
+
+    def check(self, given: Any, parse: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
         try:
-            return read(given)
+            return parse(given)
         except ValidationError:
             if isinstance(given, str):
-                raise ValueError(f"must be {characters}") from None
+                raise ValueError(f"must be {self}") from None
             raise
 
-    return WrapValidator(check)
+
+@dataclass(frozen=True)
+class Between(Rule):
+    """A range whose error names both ends."""
+
+    low: float
+    high: float
+    size: bool = False
+
+    def __str__(self) -> str:
+        ends = (show_size(int(end)) if self.size else str(end) for end in (self.low, self.high))
+        return " to ".join(ends)
+
+    def check(self, given: Any, parse: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        value = parse(given)
+        if isinstance(given, bool) or not self.low <= value <= self.high:  # pydantic reads yes as 1
+            raise ValueError(f"must be from {self}")
+        return value
 
 
+@dataclass(frozen=True)
+class OnlyWith(Rule):
+    """Refuses a value other than None or `harmless` unless `setting` is one of `choices`."""
+
+    setting: str
+    choices: tuple[str, ...]
+    harmless: object = None
+
+    def __str__(self) -> str:
+        *others, last = self.choices
+        return f"{self.setting} {', '.join(others)}{' or ' if others else ''}{last}"
+
+    def check(self, given: Any, parse: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        value = parse(given)
+        chosen = info.data.get(self.setting, self.choices[0])  # missing if it has its own error
+        if value not in (None, self.harmless) and chosen.partition("(")[0] not in self.choices:
+            raise ValueError(f"applies only to {self}")
+        return value
+
+
+between, made_of = Between, MadeOf
 Size = Annotated[int, BeforeValidator(_parse_size), WithJsonSchema({"type": ["integer", "string"]})]
 Id = Annotated[
     str,
     Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$"),
-    made_of("up to 128 letters, digits and _.-, starting with a letter or digit"),
+    MadeOf("up to 128 letters, digits and _.-, starting with a letter or digit"),
 ]
 Text = Annotated[str, Field(min_length=1)]
-
-
-def between(low: float, high: float, *, size: bool = False) -> WrapValidator:
-    """A range whose error names both ends."""
-    ends = [show_size(int(end)) if size else f"{end}" for end in (low, high)]
-
-    def check(given: object, read: ValidatorFunctionWrapHandler) -> object:
-        value = read(given)
-        if isinstance(given, bool) or not low <= value <= high:  # pydantic reads `yes` as 1
-            raise ValueError(f"must be from {ends[0]} to {ends[1]}")
-        return value
-
-    return WrapValidator(check)
-
-
-Port = Annotated[int, between(1, 65535)]
+Port = Annotated[int, Between(1, 65535)]

@@ -1,9 +1,16 @@
-"""What a URL and a header's value must look like. No message repeats what was given."""
+"""Checks of hosts, URLs and header values. No message repeats the value, which may be secret."""
 
 import re
 from urllib.parse import SplitResult, urlsplit
 
 _HEADER_VALUE = re.compile(r"(?! )[^\x00-\x1f\x7f\ud800-\udfff]*(?<! )")
+
+
+def check_host(host: str, scheme: str) -> str:
+    """Raises ValueError unless `host` is a name or address, with no `scheme`://, user or port."""
+    if not host or re.search(r"[\s/@]|^[^:]*:[^:]*$", host):
+        raise ValueError(f"must be a name or address alone, with no {scheme}://, user or port")
+    return host
 
 
 def check_url(text: str) -> SplitResult:

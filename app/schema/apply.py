@@ -5,8 +5,7 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..config.columns import Column, ColumnRules
-from ..config.sql_names import sql_name_error
+from ..config.columns import Column, ColumnRules, sql_name_error
 from ..errors import ClientError
 from ..records.arrow.kernels import as_array, true_indexes
 from ..records.arrow.records import ArrowRecords, RowErrors, concat_records

@@ -1,10 +1,11 @@
-"""The generated files in openapi/. Running this module rewrites them."""
+"""The generated files, openapi/* and docs/settings.md. Running this module rewrites them."""
 
 import json
 
 from app.api.app import openapi_document
 from app.config.root import Config
 from tests.support.programs import CHECKOUT
+from tests.support.settings_page import settings_page
 
 
 def generated_files():
@@ -15,7 +16,7 @@ def generated_files():
     return {
         CHECKOUT / "openapi" / name: json.dumps(document, indent=2) + "\n"
         for name, document in documents.items()
-    }
+    } | {CHECKOUT / "docs" / "settings.md": settings_page()}
 
 
 if __name__ == "__main__":

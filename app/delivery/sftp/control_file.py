@@ -3,8 +3,8 @@
 import hashlib
 import posixpath
 
-from ...config.control_file import PLACEHOLDER, ControlFile, SecretValue
-from ...config.credentials import CredentialError
+from ...config.control_file import PLACEHOLDER, ControlFile
+from ...config.credentials import CredentialError, SecretValue
 from ...errors import Cause, InvalidRecordError, ServerRefusalError
 from ...formats.base import FileBody
 from ..uploader import Upload

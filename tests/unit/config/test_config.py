@@ -3,8 +3,10 @@ import json
 import pytest
 
 from app.config.load import load, parse
+from app.config.root import Config
 from app.errors import ConfigError
 from tests.support.generated import generated_files
+from tests.support.settings_page import settings_page
 
 HOST_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIDtm6nK0fyC7mHf0Zt0eXQ0mJ0cM1c3k9m0pVn8qk2Lr"
 DESTINATION = {
@@ -206,3 +208,13 @@ def test_broken_yaml_is_explained_without_quoting_it(tmp_path, text, words):
 def test_the_generated_documents_are_current():
     for path, text in generated_files().items():
         assert path.read_text() == text, f"{path.name} is out of date: run make openapi"
+
+
+def test_every_setting_has_a_description_and_a_row_in_the_reference():
+    schema, page = Config.model_json_schema(), settings_page()
+    rows = [line for line in page.splitlines() if line.startswith("| `")]
+    for group in (schema, *schema["$defs"].values()):
+        for name, setting in group["properties"].items():
+            description = " ".join(setting.get("description", "").split())
+            assert description, f"{group['title']}.{name} has no description"
+            assert any(row.startswith(f"| `{name}` |") and description in row for row in rows), name
