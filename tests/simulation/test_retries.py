@@ -70,7 +70,7 @@ async def test_a_slow_link_that_keeps_moving_never_stalls():
 
 @on_virtual_time
 async def test_a_listing_whose_next_request_queues_behind_uploads_is_no_stall(monkeypatch):
-    scandir = server._Client.scandir
+    scandir = server._SftpClient.scandir
 
     async def in_three_requests(client, folder):
         for _ in range(2):
@@ -78,7 +78,7 @@ async def test_a_listing_whose_next_request_queues_behind_uploads_is_no_stall(mo
         async for name in scandir(client, folder):
             yield name
 
-    monkeypatch.setattr(server._Client, "scandir", in_three_requests)
+    monkeypatch.setattr(server._SftpClient, "scandir", in_three_requests)
     batch = [under(f"{n % 8}-", padding="x" * 10_000) for n in range(2000)]
     async with World(stallAfterSecs=15) as world:
         world.server.max_write, world.server.bytes_per_second = 255 * 1024, 500_000
@@ -95,7 +95,7 @@ async def test_a_listing_that_hangs_while_later_calls_are_answered_is_a_stall(mo
         await client._connection.wait_closed()
         yield await client.stat(DIRECTORY)  # raises, as the connection is gone
 
-    monkeypatch.setattr(server._Client, "scandir", unanswered)
+    monkeypatch.setattr(server._SftpClient, "scandir", unanswered)
     async with World(stallAfterSecs=15) as world:
         for _ in range(20):
             assert (await world.post(ONE)).status == 200

@@ -155,7 +155,7 @@ def test_tables_that_the_buffer_does_not_count_yet_do_not_pile_up(alike, monkeyp
             made.append(weakref.ref(self))
             at_once.append(sum(other() is not None for other in made))
 
-    monkeypatch.setattr(validation, "Prepared", Watched)
+    monkeypatch.setattr(validation, "ValidatedBatch", Watched)
     sparse = [dict.fromkeys(map(str, range(200)), 1), *[{}] * 8000]  # 26 KB that make 13 MB
     body = [*sparse, *batch("a", alike, **under("shared/"))]
     posts = [(body, {"x_destination_prefix": f"{n}/"}) for n in range(8)]
