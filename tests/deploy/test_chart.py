@@ -24,7 +24,7 @@ INGRESS = {"enabled": True, "host": "sftpost.example.com"}
 
 def minimal(destination=None, config=None, **values):
     """The values in the manual's first example, with changes."""
-    first = yaml.safe_load(example("kubernetes.md", "yaml"))
+    first = yaml.safe_load(example("deploying.md", "yaml"))
     first["config"]["destinations"][0].update(destination or {})
     first["config"].update(config or {})
     return first | values

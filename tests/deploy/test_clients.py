@@ -30,13 +30,13 @@ def run(service, tmp_path):
 
 def test_the_curl_example_delivers_once_however_often_it_is_run(run, openssh):
     require("curl", "curl")
-    first, again = (json.loads(run("sh", "-ec", example("clients.md", "sh"))) for _ in range(2))
+    first, again = (json.loads(run("sh", "-ec", example("sending.md", "sh"))) for _ in range(2))
     assert first == again
     assert landed_records(openssh.directory / "orders") == ORDERS
 
 
 def test_the_python_example_delivers(run, openssh):
-    assert ".ndjson.gz" in run(sys.executable, "-c", example("clients.md", "python"))
+    assert ".ndjson.gz" in run(sys.executable, "-c", example("sending.md", "python"))
     assert landed_records(openssh.directory) == ORDERS
 
 

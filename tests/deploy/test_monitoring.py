@@ -37,7 +37,7 @@ class Prometheus(Daemon):
         self._jobs = jobs
 
     def command(self):
-        config = yaml.safe_load(example("monitoring.md", "yaml"))
+        config = yaml.safe_load(example("deploying.md", "yaml", "Monitoring"))
         config |= {"global": {"scrape_interval": "1s"}, "rule_files": list(map(str, RULE_FILES))}
         for job in config["scrape_configs"]:
             targets = [f"{LOOPBACK}:{service.port}" for service in self._jobs[job["job_name"]]]
@@ -81,7 +81,7 @@ def test_promtool_accepts_the_metrics_and_the_manual_lists_them_all(start_reader
     text = start_reader().client.get("/metrics").text
     promtool = require("promtool", "prometheus")
     subprocess.run([promtool, "check", "metrics"], input=text, text=True, check=True)
-    rows = re.findall(r"(?m)^\| `(sftpost_\w+)` \| (\w+) \| (.*)", page("monitoring.md"))
+    rows = re.findall(r"(?m)^\| `(sftpost_\w+)` \| (\w+) \| (.*)", page("deploying.md"))
     assert {row[:2] for row in rows} == set(re.findall(r"# TYPE (sftpost_\w+) (\w+)", text))
     for name, _, meaning in rows:
         values = re.findall(rf'(?m)^{name}(?:_count)?{{.*\b(?:cause|outcome|reason)="(\w+)"', text)

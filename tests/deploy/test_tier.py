@@ -94,7 +94,7 @@ def test_syslog_ng_delivers_every_line_though_the_tier_refuses_at_first(
     (tmp_path / "syslog-ng.conf").write_text(f"""@version: 3.38
         options {{ use-dns(no); }};
         source app {{ file("{tmp_path}/app.log" flags(no-parse) log-iw-size(20000)); }};
-        {example("clients.md", "c")}
+        {example("sending.md", "c")}
         log {{ source(app); destination(partner); flags(flow-control); }};
     """)
     files = {"cfgfile": "conf", "persist-file": "state", "pidfile": "pid", "control": "ctl"}

@@ -34,7 +34,7 @@ class HAProxy(Daemon):
         self.replicas = dict(zip("abc", replicas, strict=True))
 
     def command(self):
-        config = example("kubernetes.md", "haproxy")
+        config = example("deploying.md", "haproxy")
         config = config.replace("bind :8080", f"bind {LOOPBACK}:{self.port}")
         config, servers = re.subn(
             r"(?m)^( +server (\w)) .*",

@@ -4,11 +4,20 @@ import re
 
 from tests.support.programs import CHECKOUT
 
+CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
 
 def page(name):
-    return (CHECKOUT / "docs" / name).read_text()
+    return (CHECKOUT / "docs" / name).read_text(encoding="utf-8")
 
 
-def example(name, language):
-    """A page's first code block in that language."""
-    return re.search(f"^```{language}\n(.*?)^```", page(name), re.DOTALL | re.MULTILINE)[1]
+def examples(name, language, section=None):
+    """A page's code blocks in that language: all of them, or those under one `##` heading."""
+    text = page(name)
+    if section:
+        text = text.split(f"\n## {section}\n")[1].split("\n## ")[0]
+    return [code for label, code in CODE_BLOCK.findall(text) if label == language]
+
+
+def example(name, language, section=None):
+    return examples(name, language, section)[0]

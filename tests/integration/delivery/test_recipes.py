@@ -1,4 +1,4 @@
-"""The examples of docs/recipes.md and docs/partners.md do what those pages say."""
+"""The examples of docs/partners.md do what that page says."""
 
 import json
 import re
@@ -10,20 +10,19 @@ import yaml
 
 from tests.support.account import Key
 from tests.support.files import all_files, read_records
-from tests.support.manual import page
+from tests.support.manual import example, examples
 from tests.support.mock_sftp import vendors
 from tests.support.openssh import OpenSSH
 from tests.support.programs import require
 from tests.support.service import Service
 
-
-def blocks(name, language):
-    return re.findall(f"^```{language}\n(.*?)^```", page(name), re.DOTALL | re.MULTILINE)
-
-
 RECIPES = {
     yaml.safe_load(text)["destinations"][0]["id"]: (text, command)
-    for text, command in zip(blocks("recipes.md", "yaml"), blocks("recipes.md", "sh"), strict=True)
+    for text, command in zip(
+        examples("partners.md", "yaml", "Recipes"),
+        examples("partners.md", "sh", "Recipes"),
+        strict=True,
+    )
 }
 SECRETS = dict.fromkeys(("NITRO_PASSWORD", "AZURE_SFTP_PASSWORD"), OpenSSH.password) | {
     "NITRO_API_KEY": "abcd1234",
@@ -120,6 +119,7 @@ def test_azure(follow):
 
 
 def test_the_settings_in_the_page_on_partners_load(mock_sftp, check):
-    examples = yaml.safe_load("".join(blocks("partners.md", "yaml")))
-    assert examples.keys() == {"jumpHost", "encrypt", "controlFile"}
-    assert check(mock_sftp.settings(**examples), "--offline").status == 0
+    sections = ("Onboarding", "Encryption", "Control files")
+    settings = yaml.safe_load("".join(example("partners.md", "yaml", name) for name in sections))
+    assert settings.keys() == {"jumpHost", "encrypt", "controlFile"}
+    assert check(mock_sftp.settings(**settings), "--offline").status == 0

@@ -1,30 +1,28 @@
 """The examples in the manual, with our servers in place of theirs."""
 
 import json
-import re
 
 import pytest
 import yaml
 
-from tests.support.programs import CHECKOUT
+from tests.support.manual import example
 from tests.support.service import run_cli
 
 
 @pytest.mark.parametrize(
-    ("page", "data", "record"),
+    ("section", "data", "record"),
     [
-        ("sources", "outbox/2027/a.csv", {"id": "1", "city": "Graz"}),
-        ("loads", "upload/stores_1.csv", {"id": 1, "city": "Graz"}),
+        ("A first source", "outbox/2027/a.csv", {"id": "1", "city": "Graz"}),
+        ("Loads", "upload/stores_1.csv", {"id": 1, "city": "Graz"}),
     ],
 )
-def test_the_example_delivers(openssh, rig, page, data, record):
-    text = (CHECKOUT / f"docs/{page}.md").read_text()
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL))
-    files = {data: "id,city\n1,Graz\n", "upload/ctlfile/stores_1.ctl": blocks.get("ini", "")}
+def test_the_example_delivers(openssh, rig, section, data, record):
+    control_file = example("sources.md", "ini")
+    files = {data: "id,city\n1,Graz\n", "upload/ctlfile/stores_1.ctl": control_file}
     for name, content in files.items():
         (openssh.home / name).parent.mkdir(parents=True, exist_ok=True)
         (openssh.home / name).write_text(content)
-    config = yaml.safe_load(blocks["yaml"])
+    config = yaml.safe_load(example("sources.md", "yaml", section))
     [source], [destination] = config["sources"], config["destinations"]
     source |= openssh.settings(directory=None, minimumAgeSecs=0)
     destination["url"] = rig.receiver.url

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 
@@ -10,10 +9,10 @@ import pytest
 import yaml
 
 from tests.support.ftp_servers import Vsftpd
-from tests.support.manual import page
+from tests.support.manual import examples
 from tests.support.openssh import OpenSSH
 
-BLOCKS = re.findall(r"^```yaml\n(.*?)^```", page("migrating.md"), re.DOTALL | re.MULTILINE)
+BLOCKS = examples("migrating.md", "yaml")
 EXAMPLES = {example["id"]: example for example in map(yaml.safe_load, BLOCKS)}
 FILES = {
     "a.csv": "id,city\n1,Köln\n",
