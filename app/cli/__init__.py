@@ -12,16 +12,16 @@ from ..errors import ConfigError, SftpostError
 COMMANDS = {
     "serve": "Run the service.",
     "demo": "Land a sample batch on an embedded SFTP server.",
-    "check": "Validate the configuration, and prove each destination and source.",
-    "keyscan": "Print a server's host keys, ready to paste.",
+    "check": "Validate the configuration, and test each destination and source.",
+    "keyscan": "Print a server's host keys, ready to paste into the configuration.",
     "send": "Post files of any size to a running service.",
-    "pull": "Make one pass over a source.",
+    "pull": "Read a source's files once, deliver their records, and exit.",
     "schema": "Print the columns found in a source's files.",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 done, 1 failed, 2 wrong call or configuration."""
+    """Exit status: 0 done, 1 failed, 2 wrong command line or configuration."""
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="sftpost", description="Delivers records over SFTP.")
     parser.add_argument("--version", action="version", version=f"sftpost {__version__}")

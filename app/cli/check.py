@@ -10,46 +10,50 @@ from ..delivery.sftp.check import probe as probe_destination
 from ..errors import SftpostError
 from ..runtime.lifecycle import load_config
 from ..sources.check import check_source
+from ..tasks import TaskSet
 from . import options
 
-_AT_ONCE = 4  # OpenSSH starts dropping connections when ten are signing in
+_MAX_PARALLEL = 4  # OpenSSH starts to drop connections when ten are authenticating
 
-Probe = Callable[[], Awaitable[str]]
+Check = Callable[[], Awaitable[str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
-    parser.add_argument("--offline", action="store_true", help="connect to no server")
+    parser.add_argument("--offline", action="store_true", help="only validate the configuration")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    probes = _probes(load_config(arguments.config))
+    checks = _checks(load_config(arguments.config))
     print(f"ok    configuration {arguments.config}", flush=True)
-    return 0 if arguments.offline or asyncio.run(_report(probes)) else 1
+    return 0 if arguments.offline or asyncio.run(_report(checks)) else 1
 
 
-def _probes(config: Config) -> dict[str, Probe]:
-    probes: dict[str, Probe] = {}
-    probes |= {f"destination {s.id}": partial(probe_destination, s) for s in config.destinations}
-    probes |= {f"source {s.id}": partial(check_source, s) for s in config.sources}
-    return probes
+def _checks(config: Config) -> dict[str, Check]:
+    checks: dict[str, Check] = {}
+    checks |= {f"destination {s.id}": partial(probe_destination, s) for s in config.destinations}
+    checks |= {f"source {s.id}": partial(check_source, s) for s in config.sources}
+    return checks
 
 
-async def _report(probes: dict[str, Probe]) -> bool:
-    """Prints a line for each, in the file's order, and says whether all passed."""
-    turn = asyncio.Semaphore(_AT_ONCE)
+async def _report(checks: dict[str, Check]) -> bool:
+    """Prints a line for each check, in the file's order, and says whether all passed."""
+    slots, tasks = asyncio.Semaphore(_MAX_PARALLEL), TaskSet()
 
-    async def verdict(name: str, probe: Probe) -> tuple[bool, str]:
+    async def outcome(name: str, check: Check) -> tuple[bool, str]:
         try:
-            async with turn:
-                return True, f"ok    {name}: {await probe()}"
+            async with slots:
+                return True, f"ok    {name}: {await check()}"
         except SftpostError as error:
             return False, f"FAIL  {name}: {error}"
 
     all_passed = True
-    for task in [asyncio.create_task(verdict(*entry)) for entry in probes.items()]:
-        passed, line = await task
-        all_passed &= passed
-        # A server's words must not steer the terminal.
-        print("".join(c if c.isprintable() else " " for c in line), flush=True)
+    try:
+        for task in [tasks.start(outcome(*entry)) for entry in checks.items()]:
+            passed, line = await task
+            all_passed &= passed
+            # Blank out control characters, with which a server could steer the terminal.
+            print("".join(c if c.isprintable() else " " for c in line), flush=True)
+    finally:
+        await tasks.cancel_and_wait()
     return all_passed

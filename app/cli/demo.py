@@ -32,8 +32,10 @@ _SAMPLE = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dir", type=Path, default="inbox", help="where files land (./inbox)")
-    parser.add_argument("--port", type=options.port, help="the HTTP port (8080, or a free one)")
+    parser.add_argument(
+        "--dir", type=Path, default="inbox", help="where files land (default inbox)"
+    )
+    parser.add_argument("--port", type=options.port, help="the HTTP port (default 8080 if free)")
     parser.add_argument("--once", action="store_true", help="exit after the sample batch")
 
 
@@ -63,7 +65,7 @@ async def _demo(folder: Path, listener: socket.socket, *, once: bool) -> None:
         server = Server(runtime, stop_on_sighup=True)
         serving = asyncio.create_task(server.serve([listener]))
         try:
-            await _show_a_landing(f"{address}/v1/destinations/demo/batches", folder)
+            await _post_sample(f"{address}/v1/destinations/demo/batches", folder)
             if not once:
                 print(f"Or open {address}/docs. Ctrl-C stops the demo.", flush=True)
                 await serving
@@ -79,13 +81,13 @@ def _config(sftp: DemoServer) -> Config:
     return parse({"destinations": [{"id": "demo", "type": "sftp", **server, **account}]})
 
 
-async def _show_a_landing(url: str, folder: Path) -> None:
+async def _post_sample(url: str, folder: Path) -> None:
     async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
-        answer = await client.post(url, json=_SAMPLE, headers={"Prefer": "wait=0"})
-    if not answer.is_success:
-        raise SftpostError(f"the sample batch did not land: {answer.json()['detail']}")
-    print(f"POST {url}\n{answer.status_code} {answer.text}\n")
-    for file in answer.json()["files"]:
+        response = await client.post(url, json=_SAMPLE, headers={"Prefer": "wait=0"})
+    if not response.is_success:
+        raise SftpostError(f"the sample batch did not land: {response.json()['detail']}")
+    print(f"POST {url}\n{response.status_code} {response.text}\n")
+    for file in response.json()["files"]:
         path = folder / file["path"]
         print(f"{path} holds:\n{gzip.decompress(path.read_bytes()).decode()}")
     record = json.dumps({"hello": "partner"})

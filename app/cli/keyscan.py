@@ -9,7 +9,7 @@ from ..errors import ConfigError
 from ..remote.ssh.keyscan import scan
 from . import options
 
-_PATIENCE_SECS = 30
+_TIMEOUT_SECS = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
         check_host(arguments.host, "sftp")
     except ValueError as error:
         raise ConfigError(f"HOST {error}") from None
-    found = asyncio.run(scan(arguments.host, arguments.port, _PATIENCE_SECS))
+    found = asyncio.run(scan(arguments.host, arguments.port, _TIMEOUT_SECS))
     print("hostKey:")
     for key in found.keys:
         print(f"  # {key.fingerprint}\n  - {key.line}")

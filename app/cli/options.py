@@ -39,11 +39,9 @@ def source_in(config: "Config", arguments: argparse.Namespace) -> "AnySource":
 
 
 def stop_signals() -> list[signal.Signals]:
-    """The signals on which a one-off command stops and reports. SIGHUP is not one under nohup."""
-    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
-    return (
-        numbers if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [*numbers, signal.SIGHUP]
-    )
+    """The signals on which `send` and `pull` stop and report. Without SIGHUP under nohup."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, *hangup]
 
 
 def port(text: str) -> int:

@@ -14,11 +14,13 @@ _RETRY_NOTICE_SECS = 10.0
 
 
 def printable(text: str) -> str:
-    """A file's name or an answer must not steer the terminal."""
+    """Escapes control characters, so that a name or a response cannot steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 class Display:
+    """Warnings and, if there is one, the progress bar. Safe to use from many threads."""
+
     def __init__(self, bar: "Progress | None" = None) -> None:
         self._bar = bar
         self._lock = threading.Lock()
@@ -30,12 +32,12 @@ class Display:
 
     def warn(self, text: str) -> None:
         with self._lock:
-            sys.stderr.write(f"sftpost: {printable(text)}\n")  # a bar keeps itself below this
+            sys.stderr.write(f"sftpost: {printable(text)}\n")  # rich redraws the bar below this
 
-    def retrying(self, trouble: str) -> None:
+    def retrying(self, reason: str) -> None:
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _RETRY_NOTICE_SECS
-            self.warn(f"retrying, as {trouble}")
+            self.warn(f"retrying, as {reason}")
 
 
 @contextmanager

@@ -1,9 +1,14 @@
-"""Posts one batch to the service until it has a verdict. Safe to use from many threads."""
+"""Posts one batch to the service, with retries. Safe to use from many threads.
+
+It pools `http.client` connections itself because httpx is slow to import. With httpx, `send` took
+75% more CPU time for a file of 10 records (0.20 s against 0.11 s), and 30% more for 190 MB.
+"""
 
 import http.client
-import random
 import select
+import socket
 import ssl
+import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -13,35 +18,37 @@ from queue import Empty, SimpleQueue
 from urllib.parse import SplitResult, quote
 
 from .. import __version__
+from ..backoff import Backoff
 from ..errors import SftpostError
 from ..remote.http_responses import Reply
 
-FIRST_PAUSE = 0.2
-LONGEST_PAUSE = 10.0
-FIRST_CONTACT_SECS = 5.0
-"""How long to try, by default, an address that has never taken a connection: it may be wrong."""
-USUAL_RETRY_SECS = 300.0
+INTERRUPTED = "interrupted"
 
+_RETRY_SECS = 300.0
+_FIRST_CONNECTION_SECS = 5.0
+"""Replaces `_RETRY_SECS` until one connection has succeeded, as the address may be wrong."""
 _MAX_REPLY_BYTES = 2**28
 _STEP_BYTES = 2**18
 _NETWORK = (OSError, http.client.HTTPException)
 
 
 @dataclass
-class Request:
-    """One batch, and what is known of it at every moment, as the user can interrupt."""
+class BatchRequest:
+    """One batch to post. Its fields are kept current during each attempt, for an interrupt."""
 
     headers: dict[str, str]
     body: list[bytes]
     key: str = field(default_factory=lambda: str(uuid.uuid4()))
     in_doubt: bool = False
-    """Whether some attempt may have landed without our hearing of it."""
+    """Whether some attempt may have landed without a response that said so."""
     repeated: int = 0
     """Records that failed attempts left on the server, or may have left there."""
 
 
 @dataclass
 class ServiceClient:
+    """Posts to one destination of a running service."""
+
     url: SplitResult
     destination: str
     headers: Mapping[str, str] = field(repr=False)
@@ -55,46 +62,55 @@ class ServiceClient:
         self._path = f"{base}/v1/destinations/{name}/batches{query}"
         self._tls = ssl.create_default_context() if self.url.scheme == "https" else None
         self._idle: SimpleQueue[http.client.HTTPConnection] = SimpleQueue()
+        self._busy: set[socket.socket] = set()
+        self._aborted = threading.Event()
         self._reached = False
 
-    def post(self, request: Request, on_retry: Callable[[str], None]) -> Reply:
-        """Gives the first answer that a retry would not change; raises when time is up."""
+    def post(self, request: BatchRequest, on_retry: Callable[[str], None]) -> Reply:
+        """Returns the first response that a retry would not change. Raises when time is up."""
         self._prepare(request)
-        first_failure, pause = None, FIRST_PAUSE
+        first_failure, backoff = None, Backoff(first=0.2, cap=10)
         while True:
             try:
                 reply = self._attempt(request)
             except ssl.SSLCertVerificationError as error:
-                fault = f"the certificate of {self.url.netloc} is not trusted"
-                remedy = "for a private authority, set SSL_CERT_FILE"
-                raise SftpostError(f"{fault}: {error.verify_message}; {remedy}") from None
+                reason = f"the certificate of {self.url.netloc} is not trusted"
+                hint = "for a private authority, set SSL_CERT_FILE"
+                raise SftpostError(f"{reason}: {error.verify_message}; {hint}") from None
             except _NETWORK as error:
-                trouble, asked = self._describe(error), 0.0
+                self._raise_if_aborted()
+                reason, retry_after = self._describe(error), 0.0
             else:
                 if not reply.is_retryable:
                     return reply
-                trouble, asked = describe(reply), reply.retry_after
+                reason, retry_after = describe(reply), reply.retry_after
             first_failure = first_failure or time.monotonic()
-            left = first_failure + self._patience - time.monotonic()
-            if left <= asked:
-                remedy = "raise --retry-for to try for longer" if self._reached else "check --url"
-                raise SftpostError(f"{trouble}; {remedy}")
-            on_retry(trouble)
-            time.sleep(min(left, max(asked, pause * random.uniform(0.5, 1))))
-            pause = min(2 * pause, LONGEST_PAUSE)
+            usual_secs = _RETRY_SECS if self._reached else _FIRST_CONNECTION_SECS
+            retry_secs = usual_secs if self.retry_for is None else self.retry_for
+            time_left = first_failure + retry_secs - time.monotonic()
+            if time_left <= retry_after:
+                hint = "raise --retry-for to try for longer" if self._reached else "check --url"
+                raise SftpostError(f"{reason}; {hint}")
+            on_retry(reason)
+            self._raise_if_aborted(wait=min(time_left, max(retry_after, backoff.next_delay())))
+
+    def abort(self) -> None:
+        """Makes every call of `post` raise soon, unless it is blocked in connecting."""
+        self._aborted.set()
+        for sock in self._busy.copy():
+            with suppress(OSError):  # SSLSocket.shutdown would turn TLS off under the other thread
+                socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
     def close(self) -> None:
         with suppress(Empty):
             while True:
                 self._idle.get_nowait().close()
 
-    @property
-    def _patience(self) -> float:
-        if self.retry_for is not None:
-            return self.retry_for
-        return USUAL_RETRY_SECS if self._reached else FIRST_CONTACT_SECS
+    def _raise_if_aborted(self, wait: float = 0) -> None:
+        if self._aborted.wait(wait):
+            raise SftpostError(INTERRUPTED)
 
-    def _prepare(self, request: Request) -> None:
+    def _prepare(self, request: BatchRequest) -> None:
         if self.compression != "none":
             from ..compression.writing import compressor  # slow to load
 
@@ -108,18 +124,22 @@ class ServiceClient:
             "Content-Length": str(sum(map(len, request.body))),
         }
 
-    def _attempt(self, request: Request) -> Reply:
+    def _attempt(self, request: BatchRequest) -> Reply:
         connection = self._connection()
-        earlier, request.in_doubt = request.in_doubt, True
+        self._busy.add(sock := connection.sock)
         try:
+            self._raise_if_aborted()
+            was_in_doubt, request.in_doubt = request.in_doubt, True
             reply = self._exchange(connection, request)
-        except _NETWORK:
+        except BaseException:
             connection.close()
             raise
+        finally:
+            self._busy.remove(sock)
         self._idle.put(connection)
-        left = sum(file.records for file in reply.parsed.landed + reply.parsed.unconfirmed)
-        request.repeated += left
-        request.in_doubt = earlier or reply.may_have_landed
+        files_left = reply.parsed.landed + reply.parsed.unconfirmed
+        request.repeated += sum(file.records for file in files_left)
+        request.in_doubt = was_in_doubt or reply.may_have_landed
         return reply
 
     def _connection(self) -> http.client.HTTPConnection:
@@ -132,7 +152,8 @@ class ServiceClient:
                 if self._tls
                 else http.client.HTTPConnection(netloc, timeout=timeout)
             )
-        # A balancer closes an idle connection. Posting into that would put the batch in doubt.
+        # Reconnect if the other side has closed the idle connection, as load balancers do.
+        # After a failed post into it, we could not tell whether the batch had landed.
         if connection.sock and select.select([connection.sock], [], [], 0)[0]:
             connection.close()
         if connection.sock is None:
@@ -144,27 +165,27 @@ class ServiceClient:
         self._reached = True
         return connection
 
-    def _exchange(self, connection: http.client.HTTPConnection, request: Request) -> Reply:
+    def _exchange(self, connection: http.client.HTTPConnection, request: BatchRequest) -> Reply:
         headers = {
             name: value.encode("latin-1" if name == "Content-Type" else "utf-8")
             for name, value in request.headers.items()
         }
-        # The time limit is for each step, so that a slow link that keeps moving is not given up.
+        # Send 256 KiB at a time. The timeout applies to each step, so a slow link does not hit it.
         steps = (
             memoryview(part)[start : start + _STEP_BYTES]
             for part in request.body
             for start in range(0, len(part), _STEP_BYTES)
         )
-        whole = False
-        # A proxy may answer 413 and hang up while the body is still being sent.
+        sent_all = False
+        # A proxy may respond with 413 and disconnect while the body is still being sent.
         with suppress(ConnectionError, ssl.SSLEOFError):
             connection.request("POST", self._path, steps, headers)
-            whole = True
+            sent_all = True
         with connection.getresponse() as response:
             body = response.read(_MAX_REPLY_BYTES)
             if response.length and response.status < 300:
                 raise http.client.IncompleteRead(b"")
-        if not whole:
+        if not sent_all:
             connection.close()
         return Reply(response.status, response.getheader("Retry-After"), body)
 

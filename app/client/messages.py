@@ -1,10 +1,10 @@
-"""Turns what the service says of a request into what its sender needs to hear of a file."""
+"""Words the service's errors for a user of `send`: with the file's lines and `send`'s options."""
 
 import re
 import shlex
 from collections.abc import Iterable
 
-from ..errors import Hint
+from ..errors import ClientError, Hint
 from ..remote.http_responses import Rejection, Reply
 from .batch import InputBatch
 from .http import describe
@@ -16,8 +16,9 @@ _OPTIONS = {
     ("quoted", "true"): "--quotes is given",
     ("skipLines", None): "--skip-lines",
 }
+_LINE_NUMBERS = re.compile(r"\b(?:line \d{1,12}|lines \d{1,12} to \d{1,12})\b")
 _ABOUT_RECORDS = (400, 413, 422)
-_REMEDIES = {
+_STATUS_HINTS = {
     401: "set SFTPOST_TOKEN to a token that the service knows",
     404: "check the destination's name and --url",
 }
@@ -41,29 +42,37 @@ def _without_title_hint(detail: str, hints: Iterable[Hint]) -> str:
     return detail
 
 
-def rejection(label: str, batch: InputBatch, fault: Rejection) -> str:
-    def in_file(match: re.Match[str]) -> str:
-        below_head = int(match[0]) - batch.layout.head_lines
-        return str(batch.line + below_head - 1) if below_head > 0 else match[0]
+def _with_file_lines(detail: str, batch: InputBatch) -> str:
+    """Renumbers `line N` and `lines N to M`, which the service counts within the request body."""
 
-    # A refusal's detail starts with the record's number in the batch; a rejection's does not.
-    field = "" if fault.field is None else f"field {fault.field!r}"
-    place = [] if fault.record is None else [f"record {fault.record}"]
-    detail = fault.detail.removeprefix(", ".join(filter(None, [*place, field])) + ": ")
-    if batch.span.start > 1:  # the service took the batch's first row for the file's
-        detail = _without_title_hint(detail, fault.hints)
-    detail = with_options(re.sub(r"(?<=\bline )\d{1,12}\b", in_file, detail), fault.hints)
-    where = batch.describe(fault.record)
+    def in_file(number: re.Match[str]) -> str:
+        below_head = int(number[0]) - batch.layout.head_lines
+        return str(batch.line + below_head - 1) if below_head > 0 else number[0]
+
+    return _LINE_NUMBERS.sub(lambda words: re.sub(r"\d+", in_file, words[0]), detail)
+
+
+def rejection(label: str, batch: InputBatch, problem: Rejection) -> str:
+    """Says where in the file `label` a bad record is, and what is wrong with it."""
+    # Drop the record's number within the batch, with which a refused batch's detail starts.
+    prefix = str(ClientError("", record=problem.record, field=problem.field))
+    detail = problem.detail.removeprefix(prefix)
+    if batch.span.start > 1:  # only a file's first batch can start with a title
+        detail = _without_title_hint(detail, problem.hints)
+    detail = with_options(_with_file_lines(detail, batch), problem.hints)
+    field = "" if problem.field is None else f"field {problem.field!r}"
+    where = batch.describe(problem.record)
     if detail.startswith(f"{where} "):
         return f"{label}, {detail}"
     return f"{', '.join(filter(None, [label, where, field]))}: {detail}"
 
 
 def refusal(label: str, batch: InputBatch, reply: Reply) -> str:
+    """Says why the service refused a whole batch."""
     if reply.status in _ABOUT_RECORDS and reply.parsed.detail:
         return rejection(label, batch, reply.parsed)
     if reply.status in _ABOUT_RECORDS:
         return f"{label}, {batch.describe(None)}: {describe(reply)}"
     if reply.status < 400:
         return f"the answer, {reply}, is not sftpost's, and redirects are not followed; check --url"
-    return "; ".join(filter(None, [describe(reply), _REMEDIES.get(reply.status)]))
+    return "; ".join(filter(None, [describe(reply), _STATUS_HINTS.get(reply.status)]))

@@ -12,7 +12,7 @@ _END = sys.maxsize
 
 
 class Ranges:
-    """Adjoining ranges are joined, so a file that lands in good order takes no more memory."""
+    """A set of numbers, by default all. Adjacent ranges are joined, so it stays small."""
 
     def __init__(self, ranges: Iterable[range] = (range(1, _END),)) -> None:
         self.ranges: list[range] = []
@@ -34,7 +34,7 @@ class Ranges:
         return cls(ranges)
 
     def __str__(self) -> str:
-        return ",".join(map(_spelled, self.ranges))
+        return ",".join(map(_format_range, self.ranges))
 
     def __bool__(self) -> bool:
         return bool(self.ranges)
@@ -44,9 +44,9 @@ class Ranges:
 
     def minus(self, other: "Ranges") -> "Ranges":
         left = self.ranges
-        for gone in other.ranges:
-            before = [range(span.start, min(span.stop, gone.start)) for span in left]
-            after = [range(max(span.start, gone.stop), span.stop) for span in left]
+        for removed in other.ranges:
+            before = [range(span.start, min(span.stop, removed.start)) for span in left]
+            after = [range(max(span.start, removed.stop), span.stop) for span in left]
             left = Ranges(before + after).ranges
         return Ranges(left)
 
@@ -54,7 +54,7 @@ class Ranges:
         return self.minus(Ranges([range(stop, _END)]))
 
     def select(self, batch: InputBatch) -> Iterator[InputBatch]:
-        """The parts of a batch whose records start within these spans."""
+        """The parts of a batch whose records start within these ranges."""
         for span in self.ranges:
             if span.start <= batch.span.start and batch.span.stop <= span.stop:
                 yield batch
@@ -65,7 +65,7 @@ class Ranges:
                     yield part.split(first)[1] if first else part
 
 
-def _spelled(span: range) -> str:
+def _format_range(span: range) -> str:
     if span.stop == _END:
         return f"{span.start}-"
     return f"{span.start}-{span.stop - 1}" if len(span) > 1 else f"{span.start}"

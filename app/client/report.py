@@ -1,10 +1,11 @@
-"""What has become of each file's records."""
+"""Which records of each file have landed, and what `send` prints at its end."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..remote.http_responses import ResponseBody
-from .http import Request
+from ..units import show_count
+from .http import BatchRequest
 from .inputs import Input
 from .ranges import Ranges
 
@@ -13,74 +14,69 @@ _PATHS_SHOWN = 5
 
 @dataclass(eq=False)
 class FileProgress:
-    """One file."""
+    """Which lines of one file are wanted, which have landed and which are in flight."""
 
     source: Input
     wanted: Ranges
     unit: str = "line"
     landed: Ranges = field(default_factory=lambda: Ranges([]))
-    open: dict[range, Request] = field(default_factory=dict)
+    pending: dict[range, BatchRequest] = field(default_factory=dict)
     """The batches that were posted and have not landed."""
     end: int | None = None
-    """Where its spans stop, once it has been read to its end."""
-
-    @property
-    def missing(self) -> Ranges:
-        wanted = self.wanted if self.end is None else self.wanted.up_to(self.end)
-        return wanted.minus(self.landed)
+    """One past the last line's number, once the file has been read to its end."""
 
     def state(self) -> str:
-        label, missing = self.source.label, self.missing
-        unsure = Ranges(span for span, sent in self.open.items() if sent.in_doubt or sent.repeated)
+        wanted = self.wanted if self.end is None else self.wanted.up_to(self.end)
+        label, missing = self.source.label, wanted.minus(self.landed)
+        unsure = Ranges(span for span, r in self.pending.items() if r.in_doubt or r.repeated)
         if not missing:
             return f"{label}: all landed"
         if not self.landed and not unsure:
             return f"{label}: nothing landed"
-        said = {"landed": self.landed, "may have landed": unsure}
-        known = "; ".join(f"{self.unit}s {said[verb]} {verb}" for verb in said if said[verb])
+        spans = {"landed": self.landed, "may have landed": unsure}
+        known = "; ".join(f"{self.unit}s {spans[verb]} {verb}" for verb in spans if spans[verb])
         rest = f"; send the rest with --only {missing}" if self.landed else ""
         return f"{label}: {known}{rest}"
 
 
 @dataclass
 class Report:
-    accounts: list[FileProgress]
+    """The outcome of one `send`. `paths` and `errors` are used as ordered sets."""
+
+    files: list[FileProgress]
     records: int = 0
     rejected: int = 0
     repeated: int = 0
     resent: int = 0
-    """Batches that landed after an attempt whose answer was lost."""
+    """Batches that landed after an attempt whose response was lost."""
     paths: dict[str, None] = field(default_factory=dict)
-    faults: dict[str, None] = field(default_factory=dict)
+    errors: dict[str, None] = field(default_factory=dict)
 
-    def add(self, account: FileProgress, span: range, verdict: ResponseBody) -> None:
-        request = account.open.pop(span)
-        account.landed = account.landed.plus(span)
-        self.records += verdict.records or 0
-        self.rejected += len(verdict.rejected)
+    def add(self, progress: FileProgress, span: range, body: ResponseBody) -> None:
+        request = progress.pending.pop(span)
+        progress.landed = progress.landed.plus(span)
+        self.records += body.records or 0
+        self.rejected += len(body.rejected)
         self.repeated += request.repeated
         self.resent += request.in_doubt
         if len(self.paths) <= _PATHS_SHOWN:
-            self.paths |= dict.fromkeys(file.path for file in verdict.files)
+            self.paths |= dict.fromkeys(file.path for file in body.files)
 
     def summary(self) -> Iterator[str]:
         rejected = f", {self.rejected:,} rejected" if self.rejected else ""
-        yield f"{_count(self.records, 'record')} landed{rejected}"
+        yield f"{show_count(self.records, 'record')} landed{rejected}"
         if len(self.paths) <= _PATHS_SHOWN:
             yield from (f"  {path}" for path in self.paths)
 
     def warnings(self) -> Iterator[str]:
         if self.repeated:
-            yield f"failed attempts left {_count(self.repeated, 'record')} that may be there twice"
+            records = show_count(self.repeated, "record")
+            yield f"failed attempts left {records} that may be there twice"
         if self.resent:
             yield (
-                f"{_count(self.resent, 'request')} had to be repeated for want of an answer; "
+                f"{show_count(self.resent, 'request')} had to be repeated for want of an answer; "
                 "records are there twice only if the service restarted or another replica answered"
             )
-        if self.faults:
-            yield from self.faults
-            yield from (account.state() for account in self.accounts)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+        if self.errors:
+            yield from self.errors
+            yield from (progress.state() for progress in self.files)

@@ -1,4 +1,4 @@
-"""What the answer to a POST of records means, whichever client sent it."""
+"""What the response to a POST of records means, whichever client sent it."""
 
 import time
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ LONGEST_RETRY_AFTER = 3600.0
 
 
 class Rejection(msgspec.Struct):
+    """Why sftpost refused a record or a batch."""
+
     record: int | None = None
     field: str | None = None
     cause: str = ""
@@ -22,12 +24,14 @@ class Rejection(msgspec.Struct):
 
 
 class ResponseFile(msgspec.Struct):
+    """A file that a response lists."""
+
     path: str
     records: int
 
 
 class ResponseBody(Rejection):
-    """The members of sftpost's answers, good or bad. Other servers' answers leave them empty."""
+    """The members of any response from sftpost. Other servers' responses leave them empty."""
 
     records: int | None = None
     files: list[ResponseFile] = []
@@ -38,6 +42,8 @@ class ResponseBody(Rejection):
 
 @dataclass
 class Reply:
+    """A response that we received from sftpost or another HTTP server."""
+
     status: int
     retry_after_header: str | None
     body: bytes
@@ -52,7 +58,7 @@ class Reply:
 
     @property
     def is_retryable(self) -> bool:
-        """Whether the same request may succeed later with nobody's help."""
+        """Whether the same request may succeed later, with no change of settings."""
         if self.parsed.cause == Cause.UNCONFIRMED:
             return False
         return self.status in (408, 425, 429) or (self.status >= 500 and self.status != 501)
