@@ -19,12 +19,12 @@ def warning(message: str, **fields: object) -> None:
 
 def bug(message: str, error: BaseException, **fields: object) -> None:
     """Logs where an unexpected error arose, without its text, which may quote a record."""
-    places = []
+    frames = []
     trace = error.__traceback__
     while trace:
-        places.append(f"{trace.tb_frame.f_globals.get('__name__')}:{trace.tb_lineno}")
+        frames.append(f"{trace.tb_frame.f_globals.get('__name__')}:{trace.tb_lineno}")
         trace = trace.tb_next
-    fields |= {"error": type(error).__name__, "trace": places}
+    fields |= {"error": type(error).__name__, "trace": frames}
     _logger.error(message, extra={"fields": fields})
 
 
@@ -51,7 +51,7 @@ class _JsonLines(logging.Formatter):
 
 class _Readable(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        # Values are quoted, so that a caller's text cannot forge a line or steer the terminal.
+        # Values are quoted, so that a client's text cannot forge a line or send escape codes.
         pairs = [f"{name}={json.dumps(v, default=str)}" for name, v in _fields(record).items()]
         time = self.formatTime(record, "%H:%M:%S")
         return " ".join([time, record.levelname.lower().ljust(7), record.getMessage(), *pairs])

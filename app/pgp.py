@@ -21,18 +21,19 @@ from pysequoia.packet import Packet, PacketPile, SignatureType, Tag
 
 from .errors import SftpostError
 from .subprocess_job import Worker, output_of
+from .units import KIB, MIB
 
 T = TypeVar("T")
 
-_SMALL_FILE_BYTES = 2**19
+_SMALL_FILE_BYTES = 512 * KIB
 """Files up to this size share one child process. Each larger one streams through its own."""
-_CHUNK_BYTES = 2**20
+_CHUNK_BYTES = MIB
 _NEVER = datetime.max.replace(tzinfo=UTC)
 _KEY_TAGS = (Tag.PublicKey, Tag.PublicSubkey)
 _SIGNER_SECS = 3600
 _STALL_SECS = 120
 _ARMOR_START = b"-----BEGIN PGP MESSAGE-----"
-_ASK_FOR_ANOTHER = (
+_NEW_KEY_HINT = (
     "ask the partner for a current Curve25519 key, or RSA of 2048 bits or more (ElGamal and "
     "Brainpool are not supported)"
 )
@@ -41,12 +42,12 @@ _worker = Worker(_STALL_SECS)
 
 
 class PgpError(SftpostError):
-    """A key or a message cannot be used. About a key, it reads well after the setting's name."""
+    """A key or a message cannot be used. For a key, the text is to follow the setting's name."""
 
 
 @dataclass(frozen=True)
 class PrivateKey:
-    """A secret key, armored or binary, and what unlocks it."""
+    """A secret key, armored or binary, and its passphrase."""
 
     data: bytes = field(repr=False)
     passphrase: str | None = field(default=None, repr=False)
@@ -78,7 +79,7 @@ def encrypt(
     *,
     armor: bool,
 ) -> list[bytes]:
-    """Blocks until a child process has done it or it is `abandoned`, so call it in a thread."""
+    """Encrypts in a child process. Blocks until done or `abandoned`, so call it in a thread."""
     check_public_key(public_key)
     if sum(map(len, chunks)) <= _SMALL_FILE_BYTES:
         job = partial(encrypt_in_process, b"".join(chunks), public_key, signer, armor=armor)
@@ -93,16 +94,16 @@ def encrypt_in_process(
     data: bytes, public_key: bytes, signer: PrivateKey | None, *, armor: bool
 ) -> bytes:
     """Holds the GIL until it is done."""
-    with _explained("could not encrypt"):
-        return pysequoia.encrypt(data, *_parties(public_key, signer), armor=armor)
+    with _as_pgp_error("could not encrypt"):
+        return pysequoia.encrypt(data, *_recipients_and_signer(public_key, signer), armor=armor)
 
 
 def decrypt_file(
     source: Path, target: Path, key: PrivateKey, abandoned: threading.Event | None = None
 ) -> None:
-    """Leaves `target` only if all of `source` is intact. Signatures are not verified.
+    """Decrypts in a child process, and removes `target` on failure. Does not verify signatures.
 
-    Blocks until it is done or `abandoned`, so call it in a thread.
+    Blocks until done or `abandoned`, so call it in a thread.
     """
     job = partial(_decrypt, str(source), key)
     output = output_of(job, PgpError, stall_secs=_STALL_SECS, abandoned=abandoned)
@@ -115,7 +116,7 @@ def decrypt_file(
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _as_pgp_error(what: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, OSError) as error:
@@ -123,7 +124,7 @@ def _explained(what: str) -> Iterator[None]:
         raise PgpError(f"{what}: {reason}") from None
 
 
-def _parties(public_key: bytes, signer: PrivateKey | None) -> tuple[list[Any], Any]:
+def _recipients_and_signer(public_key: bytes, signer: PrivateKey | None) -> tuple[list[Any], Any]:
     recipients = [certificate for certificate, _ in _recipients(public_key)]
     try:
         return recipients, signer and _signer(signer)
@@ -140,50 +141,50 @@ def _recipients(public_key: bytes) -> list[tuple[pysequoia.Cert, datetime]]:
 
 
 def _usable_until(certificate: pysequoia.Cert) -> datetime:
-    """pysequoia encrypts to expired and revoked keys without a word, so we look for ourselves."""
+    """When the key expires. We check, as pysequoia encrypts to expired and revoked keys."""
     name = f"the key {certificate.fingerprint.upper()}"
     try:
         expiry = certificate.expiration or _NEVER
     except RuntimeError as error:
-        fault = "is self-signed with SHA-1" if "SHA1" in str(error) else "is too weak or not valid"
-        raise PgpError(f"{name} {fault}; {_ASK_FOR_ANOTHER}") from None
+        reason = "is self-signed with SHA-1" if "SHA1" in str(error) else "is too weak or not valid"
+        raise PgpError(f"{name} {reason}; {_NEW_KEY_HINT}") from None
     if certificate.is_revoked:
         raise PgpError(f"{name} is revoked; ask the partner for a current one")
     try:
         sample = pysequoia.encrypt(b"", [certificate], armor=False)
     except RuntimeError:
-        raise PgpError(f"{name} has no usable encryption subkey; {_ASK_FOR_ANOTHER}") from None
+        raise PgpError(f"{name} has no usable encryption subkey; {_NEW_KEY_HINT}") from None
     addressed = b"".join(p.body for p in PacketPile.from_bytes(sample) if p.tag == Tag.PKESK)
-    ends = [end for key_id, end in _subkey_ends(certificate).items() if key_id in addressed]
-    return min(expiry, max(ends, default=_NEVER))
+    expiries = [end for key_id, end in _subkey_expiries(certificate).items() if key_id in addressed]
+    return min(expiry, max(expiries, default=_NEVER))
 
 
-def _subkey_ends(certificate: pysequoia.Cert) -> dict[bytes, datetime]:
+def _subkey_expiries(certificate: pysequoia.Cert) -> dict[bytes, datetime]:
     """When each subkey expires, by its newest binding."""
     bindings = []
     for packet in PacketPile.from_bytes(bytes(certificate)):
         if packet.tag in _KEY_TAGS:
             key = packet
         elif packet.signature_type == SignatureType.SubkeyBinding:
-            life = packet.key_validity_period
-            end = key.key_created + life if life else _NEVER
+            validity = packet.key_validity_period
+            end = key.key_created + validity if validity else _NEVER
             bindings.append((packet.signature_created, bytes.fromhex(key.key_id), end))
     return {key_id: end for _, key_id, end in sorted(bindings)}
 
 
 def _signer(key: PrivateKey) -> pysequoia.PySigner:
-    """Unlocking is slow by design, but only it notices that the key has expired."""
-    return _signer_during(key, time.monotonic() // _SIGNER_SECS)
+    """Caches the unlocked key for an hour: unlocking is slow, but is the only expiry check."""
+    return _cached_signer(key, time.monotonic() // _SIGNER_SECS)
 
 
 @lru_cache(maxsize=64)
-def _signer_during(key: PrivateKey, _period: float) -> pysequoia.PySigner:
-    return _unlock(_secret(key), key, pysequoia.Tsk.signer, "sign")
+def _cached_signer(key: PrivateKey, _period: float) -> pysequoia.PySigner:
+    return _unlock(_parse_secret_key(key), key, pysequoia.Tsk.signer, "sign")
 
 
 def _decryptors(key: PrivateKey) -> Iterator[pysequoia.PyDecryptor]:
-    """pysequoia uses only a key's first subkey, so after that each is offered alone."""
-    secret = _secret(key)
+    """One for the whole key, then one per subkey, as pysequoia tries only the first subkey."""
+    secret = _parse_secret_key(key)
     yield _unlock(secret, key, pysequoia.Tsk.decryptor, "decrypt")
     groups: list[list[Packet]] = [[]]
     for packet in PacketPile.from_bytes(bytes(secret)):
@@ -198,13 +199,13 @@ def _decryptors(key: PrivateKey) -> Iterator[pysequoia.PyDecryptor]:
 
 
 def _encrypt(public_key: bytes, signer: PrivateKey | None, armor: bool) -> None:
-    with _explained("could not encrypt"):
-        parties = _parties(public_key, signer)
-        pysequoia.encrypt_file("/dev/stdin", "/dev/stdout", *parties, armor=armor)
+    with _as_pgp_error("could not encrypt"):
+        keys = _recipients_and_signer(public_key, signer)
+        pysequoia.encrypt_file("/dev/stdin", "/dev/stdout", *keys, armor=armor)
 
 
 def _decrypt(source: str, key: PrivateKey) -> None:
-    with _explained("is damaged, is not OpenPGP, or uses bzip2 or a weak cipher"):
+    with _as_pgp_error("is damaged, is not OpenPGP, or uses bzip2 or a weak cipher"):
         _refuse_several_messages(source)
         for decryptor in _decryptors(key):
             try:
@@ -217,7 +218,7 @@ def _decrypt(source: str, key: PrivateKey) -> None:
 
 
 def _refuse_several_messages(source: str) -> None:
-    """The library reads the first armored message, and passes over the rest without a word."""
+    """Raises if there are several armored messages, as pysequoia would read only the first."""
     with Path(source).open("rb") as file:
         starts = 0
         overlap = b""
@@ -228,7 +229,7 @@ def _refuse_several_messages(source: str) -> None:
         raise PgpError("holds several OpenPGP messages; each needs a file of its own")
 
 
-def _secret(key: PrivateKey) -> pysequoia.Tsk:
+def _parse_secret_key(key: PrivateKey) -> pysequoia.Tsk:
     with suppress(RuntimeError):
         secret = pysequoia.Tsk.from_bytes(key.data.removeprefix(BOM_UTF8))
         if bytes(secret) != bytes(secret.extract_certificate()):

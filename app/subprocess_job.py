@@ -1,4 +1,4 @@
-"""Runs functions of ours in a child process, which has its own GIL and can be limited and ended."""
+"""Runs a function in a child process, which has its own GIL and can be limited and killed."""
 
 import atexit
 import os
@@ -14,57 +14,58 @@ from multiprocessing.connection import Connection, Pipe
 from typing import IO
 
 from .errors import RetryableError, SftpostError
+from .units import KIB
 
-_CHUNK_BYTES = 2**16
-_LOOK_SECS = 0.1
-_REFUSED = 3
-"""The exit status after an `SftpostError`."""
+_CHUNK_BYTES = 64 * KIB
+_POLL_SECS = 0.1
+_SFTPOST_ERROR_STATUS = 3
 
 
 class ChildError(RetryableError):
-    """The process failed, which need not be the fault of what it was given."""
+    """The child process crashed, stalled or could not start. Its input may be valid."""
 
 
 def output_of(
     job: Callable[[], object],
-    refusal: Callable[[str], Exception],
+    error_type: Callable[[str], Exception],
     *,
     stall_secs: float,
     abandoned: threading.Event | None = None,
     chunks: Iterable[bytes] = (),
     descriptors: Sequence[int] = (),
 ) -> Generator[bytes, None, None]:
-    """What `job` writes to standard output, given `chunks` as standard input. It blocks.
+    """Runs `job` in a new process with `chunks` as its stdin, and yields its stdout. It blocks.
 
-    An `SftpostError` of the job is raised here as a `refusal`.
+    An `SftpostError` of the job is raised here as `error_type`. Setting `abandoned` or closing the
+    generator kills the process. The thread that feeds stdin is joined in every case.
     """
     request = pickle.dumps(job)
-    child = _start("serve_parent()", subprocess.PIPE, descriptors)
-    parts, said = [len(request).to_bytes(4), request, *chunks], b""
+    child = _start("run_one_job()", subprocess.PIPE, descriptors)
+    parts, stderr = [len(request).to_bytes(4), request, *chunks], b""
     feeder = threading.Thread(target=_feed, args=(child.stdin, parts))
     with child:
         feeder.start()
         try:
-            for pipe, data in _heard(child, stall_secs, abandoned):
+            for pipe, data in _read_pipes(child, stall_secs, abandoned):
                 if pipe is child.stdout:
                     yield data
                 else:
-                    said = (said + data)[-_CHUNK_BYTES:]
+                    stderr = (stderr + data)[-_CHUNK_BYTES:]
         except BaseException:
             child.kill()
             raise
         finally:
             feeder.join()
-    complaint = said.decode(errors="replace").strip().rpartition("\n")[2]
-    if child.returncode == _REFUSED:
-        raise refusal(complaint)
+    last_line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    if child.returncode == _SFTPOST_ERROR_STATUS:
+        raise error_type(last_line)
     if child.returncode:
-        ending = f"the child process ended with status {child.returncode}"
-        raise ChildError(f"{ending}: {complaint[:200]}" if complaint else ending)
+        message = f"the child process ended with status {child.returncode}"
+        raise ChildError(f"{message}: {last_line[:200]}" if last_line else message)
 
 
 class Worker:
-    """One child process that stays and runs short jobs in turn, as a start takes about 0.1 s.
+    """One long-lived child process for short jobs, because starting one takes about 0.1 s.
 
     It starts with the first job, is replaced after a failure, and ends when this process does.
     """
@@ -98,12 +99,12 @@ class Worker:
         if self._running is None:
             ours, theirs = Pipe()
             with theirs:
-                call = f"serve_jobs({theirs.fileno()})"
+                call = f"run_jobs({theirs.fileno()})"
                 self._running = _start(call, subprocess.DEVNULL, [theirs.fileno()]), ours
         _, connection = self._running
         connection.send(job)
         since = time.monotonic()
-        while not connection.poll(_LOOK_SECS):
+        while not connection.poll(_POLL_SECS):
             _check_progress(since, self._stall_secs, abandoned)
         result: bytes | SftpostError = connection.recv()
         return result
@@ -117,17 +118,17 @@ class Worker:
 
 
 def _start(call: str, streams: int, descriptors: Sequence[int]) -> "subprocess.Popen[bytes]":
-    """Starts a Python process that makes `call` to a function of this module."""
-    settings = {"RUST_BACKTRACE": "0", "ARROW_DEFAULT_MEMORY_POOL": "system"}
+    """Starts a Python process that evaluates `call`, a call to a function of this module."""
+    environment = {"RUST_BACKTRACE": "0", "ARROW_DEFAULT_MEMORY_POOL": "system"}
     try:
-        return subprocess.Popen(  # noqa: S603 - this very module
+        return subprocess.Popen(  # noqa: S603 - a fixed command
             [sys.executable, "-P", "-c", f"import {__name__} as child; child.{call}"],
             stdin=streams,
             stdout=streams,
             stderr=streams,
             pass_fds=descriptors,
-            env={**os.environ, **settings, "PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C must not end a file that shutdown waits for
+            env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,  # Ctrl-C must not kill a job that shutdown waits for
         )
     except OSError as error:
         raise ChildError(f"could not start a child process: {error.strerror}") from None
@@ -140,17 +141,17 @@ def _check_progress(since: float, stall_secs: float, abandoned: threading.Event 
         raise ChildError(f"the child process gave nothing for {stall_secs:g} s")
 
 
-def _heard(
+def _read_pipes(
     child: "subprocess.Popen[bytes]", stall_secs: float, abandoned: threading.Event | None
 ) -> Iterator[tuple[object, bytes]]:
-    """What comes out of each pipe, until both are closed."""
+    """Yields (pipe, data) from stdout and stderr, until both are closed."""
     with selectors.DefaultSelector() as selector:
         for pipe in filter(None, (child.stdout, child.stderr)):
             selector.register(pipe, selectors.EVENT_READ)
         since = time.monotonic()
         while selector.get_map():
             _check_progress(since, stall_secs, abandoned)
-            for key, _ in selector.select(_LOOK_SECS):
+            for key, _ in selector.select(_POLL_SECS):
                 if data := os.read(key.fd, _CHUNK_BYTES):
                     yield key.fileobj, data
                 else:
@@ -159,29 +160,29 @@ def _heard(
 
 
 def _feed(pipe: IO[bytes], parts: list[bytes]) -> None:
-    with suppress(BrokenPipeError), pipe:  # the child's exit status tells
+    with suppress(BrokenPipeError), pipe:  # the exit status reports an early exit
         pipe.writelines(parts)
 
 
 def _read_exactly(count: int) -> bytes:
-    """Unbuffered, as the job reads the rest of the input."""
+    """Reads stdin without a buffer, because the job reads the rest of it."""
     data = b""
     while len(data) < count and (more := os.read(0, count - len(data))):
         data += more
     return data
 
 
-def serve_parent() -> None:
+def run_one_job() -> None:
     """The child's side of `output_of`."""
-    job = pickle.loads(_read_exactly(int.from_bytes(_read_exactly(4))))  # noqa: S301 - our parent's
+    job = pickle.loads(_read_exactly(int.from_bytes(_read_exactly(4))))  # noqa: S301 - from parent
     try:
         job()
     except SftpostError as error:
         sys.stderr.write(f"\n{error}")
-        sys.exit(_REFUSED)
+        sys.exit(_SFTPOST_ERROR_STATUS)
 
 
-def serve_jobs(descriptor: int) -> None:
+def run_jobs(descriptor: int) -> None:
     """The child's side of `Worker`. It returns when the parent has closed the connection."""
     with suppress(EOFError, ConnectionError), Connection(descriptor) as parent:
         while True:

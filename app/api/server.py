@@ -16,7 +16,7 @@ import uvicorn
 from .. import logs
 from ..errors import SftpostError
 from ..runtime.lifecycle import Runtime
-from ..runtime.malloc_trim import Heap
+from ..runtime.malloc_trim import HeapTrimmer
 from .app import create_app
 from .http_protocol import Http, HttpProtocol, SharedReadBuffer
 
@@ -42,7 +42,9 @@ class Server(uvicorn.Server):
     def __init__(self, runtime: Runtime, *, stop_on_sighup: bool = False) -> None:
         """`stop_on_sighup` is for a server that should end with its terminal."""
         self._stop_signals = {signal.SIGQUIT, *([signal.SIGHUP] if stop_on_sighup else [])}
-        self._heap = Heap([destination.budget for destination in runtime.destinations.values()])
+        self._heap = HeapTrimmer(
+            [destination.budget for destination in runtime.destinations.values()]
+        )
         self._runtime = runtime
         config = uvicorn.Config(
             create_app(runtime),
@@ -68,7 +70,7 @@ class Server(uvicorn.Server):
         gc.freeze()  # what start-up made lives for ever, and need not be scanned again
 
     async def on_tick(self, counter: int) -> bool:
-        self._heap.trim_if_crowded()
+        self._heap.trim_if_needed()
         if counter % _TICKS_A_SECOND == 0:
             now = asyncio.get_running_loop().time()
             for connection in list(self.server_state.connections):

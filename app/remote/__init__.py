@@ -1,1 +1,1 @@
-"""Thin transports to partners' servers. Their libraries' errors stop here."""
+"""Clients for partners' servers. They turn their libraries' errors into `RemoteError`."""

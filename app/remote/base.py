@@ -1,4 +1,4 @@
-"""What all transports have in common."""
+"""Directory entries, refusals and the call observer, which SFTP and FTP share."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -8,49 +8,53 @@ from ..errors import Cause, ServerRefusalError
 
 
 class EntryType(Enum):
+    """What a `DirEntry` is."""
+
     FILE = auto()
     FOLDER = auto()
     SPECIAL = auto()
     """A device, a pipe or a socket."""
     OTHER = auto()
-    """A link, or something of which the server does not say."""
+    """A symbolic link, or an entry whose type the server does not give."""
 
 
 @dataclass(frozen=True, slots=True)
 class DirEntry:
+    """One name in a listing, or the result of a `stat`."""
+
     name: str
     type: EntryType
     size: int | None
     modified: float | None
     is_link: bool = field(default=False, compare=False)
-    """Whether the listing says so. Some servers show a link as what it leads to."""
+    """False does not rule out a link: some servers list a link as its target."""
     unique: str | None = field(default=None, compare=False)
     """The server's id of the file, which FTP's MLSD may give."""
 
 
 class RemoteNotFoundError(ServerRefusalError):
-    """The server answered that there is no such file or folder."""
+    """There is no such file or folder."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Cause.NO_DIRECTORY, permanent=True)
 
 
 class RemotePermissionError(ServerRefusalError):
-    """The server answered that the account may not do that."""
+    """The account may not do that."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Cause.PERMISSION, permanent=True)
 
 
 class RemoteExistsError(ServerRefusalError):
-    """The server answered that there is such a file or folder already."""
+    """The file or folder exists already."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Cause.SERVER)
 
 
 class RemoteUnsupportedError(ServerRefusalError):
-    """The server answered that it has no such operation."""
+    """The server does not support the operation."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Cause.SERVER, permanent=True)
@@ -65,7 +69,7 @@ class TruncatedListingError(ServerRefusalError):
 
 
 class CallObserver(Protocol):
-    """Is told how calls to a server go."""
+    """Receives the duration of each successful call to a server, and each stall."""
 
     def on_response(self, operation: str, seconds: float) -> None: ...
 
@@ -73,6 +77,8 @@ class CallObserver(Protocol):
 
 
 class NullObserver:
+    """A `CallObserver` that records nothing."""
+
     def on_response(self, operation: str, seconds: float) -> None:
         pass
 

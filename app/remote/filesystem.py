@@ -1,4 +1,4 @@
-"""A server that holds files, as a source sees it."""
+"""The interface through which sources use an SFTP or FTP server, and helpers for it."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from itertools import accumulate
@@ -9,27 +9,27 @@ from .base import DirEntry, RemoteNotFoundError
 
 
 class FileSystem(Protocol):
-    """Connects when needed, and raises only `RemoteError`."""
+    """A remote file system. It connects when needed, and raises only `RemoteError`."""
 
     async def connect(self) -> None: ...
 
     async def entries(self, folder: str) -> list[DirEntry]:
-        """What a folder holds. An entry of kind OTHER, or with no size, needs a `stat`.
+        """Lists `folder`. An entry of type OTHER, or with no size, needs a `stat`.
 
         Raises `TruncatedListingError` if the server says that it has left entries out.
         """
 
     async def links(self, folder: str, names: Sequence[str]) -> dict[str, str]:
-        """The target of each of the names that is a link: absolute, or from `folder`."""
+        """Maps those of `names` that are links to their targets, absolute or from `folder`."""
 
     async def stat(self, path: str) -> DirEntry:
-        """Follows links, so the kind is never OTHER."""
+        """Follows links, so the type is never OTHER."""
 
     async def real_path(self, path: str) -> str:
-        """The absolute path, with the links resolved that the server will resolve."""
+        """The absolute path, with links resolved as far as the server does that."""
 
     async def identity(self, folder: str) -> str:
-        """The same text for every way to the same folder."""
+        """A string that is equal for all paths that lead to the same folder."""
 
     def read(self, path: str, start: int, end: int) -> AsyncGenerator[bytes, None]:
         """The bytes from `start` up to `end`; fewer if the file ends sooner."""

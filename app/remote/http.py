@@ -1,7 +1,7 @@
-"""Posts to one URL.
+"""The HTTP client behind an HTTP destination.
 
 It uses httpx's transport without its client, so there are no redirects, cookies, proxies or netrc.
-No message holds the URL's path, a header or the library's own text, which can quote either.
+Errors leave out the URL's path, the headers and httpx's own text, which may hold secrets.
 """
 
 import asyncio
@@ -16,18 +16,20 @@ import httpx
 from ..errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
 from .http_responses import Reply
 
-_STEP_BYTES = 2**18
+_CHUNK_BYTES = 2**18
 _MAX_REPLY_BYTES = 2**20
 
 
 class UnreachableError(ConnectionLostError):
-    """Nothing was sent."""
+    """No connection could be made, so nothing was sent."""
 
 
 class HttpEndpoint:
-    def __init__(self, url: str, ca_file: Path | None, patience: float) -> None:
+    """Posts to one URL. `timeout` limits each connect, read and write."""
+
+    def __init__(self, url: str, ca_file: Path | None, timeout: float) -> None:
         self._url = httpx.URL(url)
-        self._patience = patience
+        self._timeout = timeout
         self._tls = None
         if self._url.scheme == "https":
             self._tls = ssl.create_default_context(cafile=ca_file)
@@ -35,10 +37,10 @@ class HttpEndpoint:
         self.name = self._url.netloc.decode()
 
     async def connect(self) -> None:
-        """Proves that the host takes a connection, and sends it no request."""
+        """Checks that the host accepts a connection. Sends no request."""
         port = self._url.port or (443 if self._tls else 80)
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 _, writer = await asyncio.open_connection(self._url.host, port, ssl=self._tls)
         except OSError as error:
             raise self._unreachable(error) from None
@@ -49,32 +51,32 @@ class HttpEndpoint:
             "POST",
             self._url,
             headers=httpx.Headers({**headers, "content-length": str(len(body))}, "utf-8"),
-            content=_in_steps(body),
-            extensions={"timeout": httpx.Timeout(self._patience).as_dict()},
+            content=_chunks(body),
+            extensions={"timeout": httpx.Timeout(self._timeout).as_dict()},
         )
         try:
             response = await self._transport.handle_async_request(request)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise self._unreachable(error) from None
         except httpx.TimeoutException:
-            message = f"{self.name} was silent for {self._patience:g} s (stallAfterSecs)"
+            message = f"{self.name} was silent for {self._timeout:g} s (stallAfterSecs)"
             raise ConnectionLostError(message, Cause.STALL) from None
         except (httpx.TransportError, OSError):
             message = f"the connection to {self.name} ended without an HTTP answer"
             raise ConnectionLostError(message, Cause.CONNECTION) from None
-        content = await self._read(response)
+        content = await self._read_body(response)
         return Reply(response.status_code, response.headers.get("retry-after"), content)
 
     async def close(self) -> None:
         await self._transport.aclose()
 
-    async def _read(self, response: httpx.Response) -> bytes:
-        """The status stands even if the body after it is cut off, slow or endless."""
+    async def _read_body(self, response: httpx.Response) -> bytes:
+        """Reads about 1 MiB at most, and ignores errors: the status has decided the outcome."""
         content = bytearray()
         chunks = response.aiter_raw()
         try:
             with suppress(httpx.TransportError, OSError):
-                async with asyncio.timeout(self._patience):
+                async with asyncio.timeout(self._timeout):
                     while len(content) < _MAX_REPLY_BYTES and (chunk := await anext(chunks, b"")):
                         content += chunk
         finally:
@@ -87,8 +89,8 @@ class HttpEndpoint:
         while cause:
             if isinstance(cause, ssl.SSLCertVerificationError):
                 message = f"the certificate of {self.name} is not trusted: {cause.verify_message}"
-                remedy = "For a private authority, set caFile"
-                return ServerRefusalError(f"{message}. {remedy}", Cause.HOST_KEY, permanent=True)
+                hint = "For a private authority, set caFile"
+                return ServerRefusalError(f"{message}. {hint}", Cause.HOST_KEY, permanent=True)
             if isinstance(cause, ssl.SSLError):
                 reason = "TLS failed; check that the port serves https"
                 break
@@ -98,7 +100,7 @@ class HttpEndpoint:
         return UnreachableError(f"cannot connect to {self.name}: {reason}", Cause.CONNECTION)
 
 
-async def _in_steps(body: bytes) -> AsyncIterator[bytes]:
-    """Each step has its own time limit, so that a slow link that keeps moving never stalls."""
-    for start in range(0, len(body), _STEP_BYTES):
-        yield body[start : start + _STEP_BYTES]
+async def _chunks(body: bytes) -> AsyncIterator[bytes]:
+    """httpx times each chunk separately, so a slow upload that makes progress is no stall."""
+    for start in range(0, len(body), _CHUNK_BYTES):
+        yield body[start : start + _CHUNK_BYTES]

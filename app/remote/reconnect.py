@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Generic, Protocol, TypeVar
 
 from ..backoff import Backoff
+from ..config.credentials import CredentialError, SecretRef
 from ..errors import Cause, RemoteError
 
 _RECONNECT_SECS = 0.2
@@ -101,3 +103,10 @@ class ReconnectingSession(Generic[S]):
         self._auth_error = None
         self._auth_backoff.reset()
         return self._session
+
+
+def hash_secrets(*secrets: SecretRef | None) -> int:
+    """A value that changes when the content of one of the secrets does."""
+    with suppress(CredentialError):
+        return hash(tuple(secret.read_bytes() for secret in secrets if secret))
+    return 0

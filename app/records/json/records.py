@@ -13,13 +13,7 @@ from ..base import Records, Values
 from ..lines import BLOCK_BYTES, Lines
 from ..rejects import Rejects, missing_field
 from ..rows import Rows
-from .split_fields import (
-    CellLimit,
-    expect_parsing,
-    split_records,
-    unescaped,
-    unquoted,
-)
+from .split_fields import CellLimit, expect_parsing, split_records, unescaped, unquoted
 from .to_table_arrow import read_with_arrow
 from .to_table_reference import read_reference
 

@@ -16,14 +16,7 @@ from msgspec import Raw
 from msgspec.structs import astuple
 
 from ...errors import InvalidRecordError, TooLargeError
-from ..arrow.kernels import (
-    bytes_of,
-    join_texts,
-    literal,
-    single_string,
-    split_lines,
-    transpose,
-)
+from ..arrow.kernels import bytes_of, join_texts, literal, single_string, split_lines, transpose
 from ..growth import expect_memory
 from ..lines import BLOCK_BYTES, Lines
 from ..rejects import Rejects

@@ -1,4 +1,4 @@
-"""Connects and signs in to an FTP or FTPS server. Everything here blocks."""
+"""Connects and logs in to an FTP or FTPS server. Everything here blocks."""
 
 import ftplib
 import socket
@@ -8,7 +8,7 @@ from ...config.credentials import CredentialError
 from ...config.source import FtpSource, FtpsSource
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
 
-FAULTS = (ftplib.Error, OSError, EOFError)
+FTP_ERRORS = (ftplib.Error, OSError, EOFError)
 
 
 class _Ftps(ftplib.FTP_TLS):
@@ -36,7 +36,7 @@ class _Ftps(ftplib.FTP_TLS):
 
 
 def to_wire(text: str) -> str:
-    """ftplib is told Latin-1, which passes any bytes, so a name that is not UTF-8 fails nothing."""
+    """UTF-8 bytes as Latin-1 text. ftplib runs in Latin-1, so names need not be valid UTF-8."""
     return text.encode(errors="surrogateescape").decode("latin-1")
 
 
@@ -44,7 +44,7 @@ def from_wire(text: str) -> str:
     return text.encode("latin-1").decode(errors="surrogateescape")
 
 
-def lost(doing: str) -> RemoteError:
+def connection_lost(doing: str) -> RemoteError:
     return ConnectionLostError(f"{doing}: the connection was lost", Cause.CONNECTION)
 
 
@@ -52,63 +52,61 @@ def tls_context(settings: FtpsSource) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=settings.ca_file)
     except OSError as error:
-        fault = "holds no certificate in PEM" if isinstance(error, ssl.SSLError) else error.strerror
-        raise ServerRefusalError(f"caFile: {fault}", Cause.HOST_KEY, permanent=True) from None
+        not_pem = isinstance(error, ssl.SSLError)
+        reason = "holds no certificate in PEM" if not_pem else error.strerror
+        raise ServerRefusalError(f"caFile: {reason}", Cause.HOST_KEY, permanent=True) from None
     if not settings.verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context
 
 
-def dial(settings: FtpSource | FtpsSource, context: ssl.SSLContext | None) -> ftplib.FTP:
-    ftp = ftplib.FTP(encoding="latin-1")  # noqa: S321 - the user chose plain FTP
-    port = 21
-    if isinstance(settings, FtpsSource):
-        ftp = _Ftps(context=context, encoding="latin-1")
-        ftp.implicit = settings.tls == "implicit"
-        port = 990 if ftp.implicit else port
-    port = settings.port or port
+def new_client(settings: FtpSource | FtpsSource, context: ssl.SSLContext | None) -> ftplib.FTP:
+    """A client that is not connected yet."""
+    if not isinstance(settings, FtpsSource):
+        return ftplib.FTP(encoding="latin-1")  # noqa: S321 - the user chose plain FTP
+    ftp = _Ftps(context=context, encoding="latin-1")
+    ftp.implicit = settings.tls == "implicit"
+    return ftp
+
+
+def connect(ftp: ftplib.FTP, settings: FtpSource | FtpsSource) -> None:
+    port = settings.port or (990 if isinstance(ftp, _Ftps) and ftp.implicit else 21)
     try:
         ftp.connect(settings.host, port, settings.connect_timeout_secs)
         if isinstance(ftp, _Ftps) and not ftp.implicit:
             ftp.auth()
-        _sign_in(ftp, settings)
+        _log_in(ftp, settings)
         if isinstance(ftp, _Ftps):
             ftp.prot_p()
         ftp.voidcmd("TYPE I")
-    except (*FAULTS, UnicodeError, RemoteError) as error:
-        ftp.close()
+    except (*FTP_ERRORS, UnicodeError) as error:
         raise _explain(error, settings, port) from None
     assert ftp.sock
     ftp.timeout = settings.stall_after_secs
     ftp.sock.settimeout(ftp.timeout)
     ftp.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return ftp
 
 
-def _sign_in(ftp: ftplib.FTP, settings: FtpSource | FtpsSource) -> None:
+def _log_in(ftp: ftplib.FTP, settings: FtpSource | FtpsSource) -> None:
     password = ""
     try:
         password = to_wire(settings.password.read()) if settings.password else ""
         ftp.login(to_wire(settings.username), password)
+        return
     except CredentialError as error:
-        raise ServerRefusalError(f"password: {error}", Cause.SIGN_IN, permanent=True) from None
+        message = f"password: {error}"
     except ValueError:
-        raise ServerRefusalError(
-            "password: must be one line", Cause.SIGN_IN, permanent=True
-        ) from None
+        message = "password: must be one line"
     except ftplib.error_perm as error:
-        answer = str(error).replace(password, "***") if password else str(error)
-        raise ServerRefusalError(
-            f"the server refused user {settings.username}: {answer[:200]!r}. "
-            "Check username and password, and whether the server wants type ftps",
-            Cause.SIGN_IN,
-            permanent=True,
-        ) from None
+        reply = str(error).replace(password, "***") if password else str(error)
+        message = (
+            f"the server refused user {settings.username}: {reply[:200]!r}. "
+            "Check username and password, and whether the server wants type ftps"
+        )
+    raise ServerRefusalError(message, Cause.SIGN_IN, permanent=True)
 
 
 def _explain(error: Exception, settings: FtpSource | FtpsSource, port: int) -> RemoteError:
-    if isinstance(error, RemoteError):
-        return error
     if isinstance(error, ssl.SSLCertVerificationError):
         return ServerRefusalError(
             f"the server's certificate is not trusted: {error.verify_message}. "

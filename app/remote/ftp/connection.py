@@ -1,4 +1,4 @@
-"""One signed-in FTP connection. Everything here blocks, and `call` raises only `RemoteError`."""
+"""FTP commands on one connection, with workarounds for servers' quirks. Everything here blocks."""
 
 import ftplib
 import posixpath
@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from ...config.source import FtpSource, FtpsSource
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
+from ...units import KIB, MIB
 from ..base import (
     DirEntry,
     EntryType,
@@ -21,81 +23,79 @@ from ..base import (
     RemoteUnsupportedError,
     TruncatedListingError,
 )
-from .connect import FAULTS, from_wire, lost, to_wire
-from .mlsx import (
-    Facts,
-    children_in,
-    entry_of,
-    facts_in,
-    lines_of,
-    links_in,
-    says_truncated,
-    time_in,
-)
+from . import mlsx
+from .connect import FTP_ERRORS, connect, connection_lost, from_wire, to_wire
 
 T = TypeVar("T")
 
 _REFUSALS = (ftplib.error_perm, ftplib.error_temp)
 _UNKNOWN_COMMAND = ("500", "502", "504")
-_ABOUT_THE_SESSION = ("42", "43", "52", "53")
+_SESSION_ERRORS = ("42", "43", "52", "53")
 _SAYS_MISSING = re.compile(r"(no such file or directory|find the \w+ specified)\W*$", re.IGNORECASE)
 _NO_GLOB = re.compile(r"[\w.][\w. ()=+,-]*")
-_STEP_BYTES = 2**20
-_OVERLAP_BYTES = 2**12
-_FEWER_FILES = "The others are not read until the folder holds fewer, or the limit is raised"
-_PASSIVE_PORTS = "Check the server, and that its passive ports can be reached"
+_CHUNK_BYTES = MIB
+_OVERLAP_BYTES = 4 * KIB
+_TRUNCATED_HINT = "The others are not read until the folder holds fewer, or the limit is raised"
+_PORTS_HINT = "Check the server, and that its passive ports can be reached"
 
 
 @dataclass(eq=False)
 class Transfer:
-    """A download, which may go on over another connection."""
+    """The progress of a download, which can resume on another connection."""
 
-    at: int
+    offset: int
     end: int
-    last: bytes = b""
-    """The bytes before `at`. If it is opened again, they show that it is still the same file."""
+    overlap: bytes = b""
+    """The 4 KiB before `offset`. A resumed download rereads them to detect a replaced file."""
 
 
 class FtpConnection:
+    """One FTP control connection. Use its methods through `call`, one thread at a time."""
+
     def __init__(self, ftp: ftplib.FTP) -> None:
         self.closed = False
         self.transfer: Transfer | None = None
         """The download that is open between two calls."""
         self._ftp = ftp
         self._data: socket.socket | None = None
-        self._calling = threading.Lock()
+        self._in_call = threading.Lock()
         self._home = "/"
-        self._has_facts = False
-        self._takes_options: bool | None = None
+        self._has_mlst = False
+        self._accepts_dash_a: bool | None = None
 
-    def greet(self, _: str) -> None:
+    def open(self, settings: FtpSource | FtpsSource) -> None:
+        """Connects, logs in, and finds out what the server supports."""
+        connect(self._ftp, settings)
         self._home = from_wire(self._ftp.pwd()) or "/"
         with suppress(ftplib.error_perm):
-            self._has_facts = "MLST" in self._ftp.sendcmd("FEAT").upper()
+            self._has_mlst = "MLST" in self._ftp.sendcmd("FEAT").upper()
         for option in ("UTF8 ON", "MLST type;size;modify;unique;"):
             with suppress(*_REFUSALS):
                 self._ftp.sendcmd(f"OPTS {option}")
 
     def call(
         self,
-        doing: str,
+        activity: str,
         path: str,
         action: Callable[["FtpConnection", str], T],
         transfer: Transfer | None = None,
     ) -> T:
-        """Breaks off an open download, unless it is `transfer`."""
-        doing = f"{doing} {path or '.'}"
+        """Runs `action` on `path`, and raises only `RemoteError`, which starts with `activity`.
+
+        First it aborts the open download, unless that is `transfer`.
+        """
+        activity = f"{activity} {path or '.'}"
         try:
-            with self._calling:
+            with self._in_call:
                 if self.closed:
-                    raise lost(doing)
+                    raise connection_lost(activity)
                 if self.transfer not in (None, transfer):
-                    self._finish()
+                    self._end_transfer()
                 return action(self, path)
         except _PathError as error:
-            raise error.kind(f"{doing}: {error}") from None
-        except (*FAULTS, ValueError) as error:
-            failure = _explain(error, doing)
+            raise error.make_error(f"{activity}: {error}") from None
+        except (*FTP_ERRORS, ValueError) as error:
+            failure = _explain(error, activity)
             self.closed |= isinstance(failure, ConnectionLostError)
             raise failure from None
         finally:
@@ -105,31 +105,33 @@ class FtpConnection:
     def close(self) -> None:
         """Makes a call in another thread fail now. That thread then frees the sockets."""
         self.closed = True
-        for held in filter(None, (self._data, self._ftp.sock)):
+        for sock in filter(None, (self._data, self._ftp.sock)):
             with suppress(OSError):
-                socket.socket.shutdown(held, socket.SHUT_RDWR)
-        if self._calling.acquire(blocking=False):
+                socket.socket.shutdown(sock, socket.SHUT_RDWR)
+        if self._in_call.acquire(blocking=False):
             if self._data:
                 self._data.close()
             self._ftp.close()
-            self._calling.release()
+            self._in_call.release()
 
     def entries(self, folder: str) -> list[DirEntry]:
-        entries, reply = self._listed(folder)
-        if says_truncated(reply):
-            reason = f"the server cut the listing off after {len(entries):,} names. {_FEWER_FILES}"
+        entries, reply = self._list(folder)
+        if mlsx.is_truncated(reply):
+            reason = (
+                f"the server cut the listing off after {len(entries):,} names. {_TRUNCATED_HINT}"
+            )
             raise _PathError(reason, partial(TruncatedListingError, entries=entries))
         return entries
 
     def links(self, folder: str, names: Sequence[str]) -> dict[str, str]:
-        """Only LIST shows links: NLST has no types, and MLSD may give the target's."""
-        self._or_absent(folder, lambda: self._send("CWD", folder))
+        """Uses LIST, because NLST gives no types and MLSD may give the type of the target."""
+        self._detect_missing(folder, lambda: self._send("CWD", folder))
         with suppress(*_REFUSALS):
-            if self._takes_options is not False and (lines := self._lines("LIST -a")[0]):
-                return links_in(lines)
+            if self._accepts_dash_a is not False and (lines := self._listing("LIST -a")[0]):
+                return mlsx.parse_links(lines)
         with suppress(ftplib.error_perm):
-            return links_in(self._lines("LIST")[0])
-        # Without LIST, a link to a folder still shows on servers whose PWD resolves it.
+            return mlsx.parse_links(self._listing("LIST")[0])
+        # LIST is refused. Enter each name instead: on many servers, PWD then gives the target.
         parent, found = from_wire(self._ftp.pwd()), {}
         for name in names:
             with suppress(ftplib.error_perm, _PathError):
@@ -140,8 +142,8 @@ class FtpConnection:
 
     def stat(self, path: str) -> DirEntry:
         name = posixpath.basename(path)
-        if self._has_facts:
-            entry = entry_of(name, self._or_absent(path, lambda: self._facts_of(path)))
+        if self._has_mlst:
+            entry = mlsx.to_entry(name, self._detect_missing(path, lambda: self._mlst(path)))
             if entry.type is not EntryType.OTHER:
                 return entry
         try:
@@ -149,10 +151,12 @@ class FtpConnection:
         except ftplib.error_perm as error:
             if str(error).startswith(_UNKNOWN_COMMAND):
                 raise
-            self._or_absent(path, lambda: self._send("CWD", path))
+            self._detect_missing(path, lambda: self._send("CWD", path))
             return DirEntry(name, EntryType.FOLDER, None, None)
         try:
-            return DirEntry(name, EntryType.FILE, size, time_in(self._send("MDTM", path)[4:]))
+            return DirEntry(
+                name, EntryType.FILE, size, mlsx.parse_time(self._send("MDTM", path)[4:])
+            )
         except ftplib.error_perm:
             return DirEntry(name, EntryType.FILE, size, None)
 
@@ -165,14 +169,14 @@ class FtpConnection:
         return from_wire(self._ftp.pwd())
 
     def identity(self, folder: str) -> str:
-        unique = self._facts_of(folder).get("unique") if self._has_facts else None
+        unique = self._mlst(folder).get("unique") if self._has_mlst else None
         return unique or self.real_path(folder)
 
     def remove(self, path: str) -> None:
-        self._or_absent(path, lambda: self._send("DELE", path))
+        self._detect_missing(path, lambda: self._send("DELE", path))
 
     def rename(self, old: str, new: str) -> None:
-        self._or_absent(old, lambda: self._send("RNFR", old))
+        self._detect_missing(old, lambda: self._send("RNFR", old))
         self._send("RNTO", new)
 
     def make_folder(self, path: str) -> None:
@@ -181,19 +185,19 @@ class FtpConnection:
     def read(self, path: str, transfer: Transfer) -> bytes:
         """The next bytes. If the file ends early, `transfer.end` is moved there."""
         if not self.transfer:
-            self._or_absent(path, lambda: self._open(path, transfer))
-        wanted = min(_STEP_BYTES, transfer.end - transfer.at)
+            self._detect_missing(path, lambda: self._open(path, transfer))
+        wanted = min(_CHUNK_BYTES, transfer.end - transfer.offset)
         data = self._receive(wanted)
-        transfer.at += len(data)
-        transfer.last = data[-_OVERLAP_BYTES:]
+        transfer.offset += len(data)
+        transfer.overlap = data[-_OVERLAP_BYTES:]
         if len(data) < wanted:
-            transfer.end = transfer.at
-        if self._data and transfer.at == transfer.end:
-            self._finish()
+            transfer.end = transfer.offset
+        if self._data and transfer.offset == transfer.end:
+            self._end_transfer()
         return data
 
     def _open(self, path: str, transfer: Transfer) -> None:
-        command, start = f"RETR {self._wire_path(path)}", transfer.at - len(transfer.last)
+        command, start = f"RETR {self._wire_path(path)}", transfer.offset - len(transfer.overlap)
         try:
             self._data = self._ftp.transfercmd(command, start or None)
         except _REFUSALS as error:
@@ -203,35 +207,35 @@ class FtpConnection:
                 self.closed = True  # the server might apply the offset to the next download
                 if (self.stat(path).size or 0) > start:
                     raise
-            else:  # it has no REST
+            else:  # the server has no REST, so skip to the offset
                 self._data = self._ftp.transfercmd(command)
-                while start and (passed := len(self._receive(min(start, _STEP_BYTES)))):
-                    start -= passed
+                while start and (skipped := len(self._receive(min(start, _CHUNK_BYTES)))):
+                    start -= skipped
         self.transfer = transfer
-        if self._receive(len(transfer.last)) != transfer.last:
+        if self._receive(len(transfer.overlap)) != transfer.overlap:
             self.closed = True
-            raise _PathError("the file changed meanwhile", _passing)
+            raise _PathError("the file changed meanwhile", _temporary_error)
 
     def _receive(self, size: int) -> bytes:
         """Up to `size` bytes of the data connection; fewer only at its end."""
         parts = []
-        while size and self._data and (part := self._data.recv(min(size, _STEP_BYTES))):
+        while size and self._data and (part := self._data.recv(min(size, _CHUNK_BYTES))):
             parts.append(part)
             size -= len(part)
         return b"".join(parts)
 
-    def _finish(self) -> str:
-        """Ends the transfer, whether or not all of it was taken, and gives the server's word."""
+    def _end_transfer(self) -> str:
+        """Closes the data connection. Returns the server's reply, or "" if data was left unread."""
         assert self._data
-        whole = not self._data.recv(1)
-        if whole and isinstance(self._data, ssl.SSLSocket):
+        complete = not self._data.recv(1)
+        if complete and isinstance(self._data, ssl.SSLSocket):
             with suppress(OSError):
                 self._data.unwrap()
         self._data.close()
         self._data = self.transfer = None
-        if whole:
+        if complete:
             return self._ftp.voidresp()
-        # Servers answer a dropped transfer once or twice, so NOOP marks where their answers end.
+        # Servers reply to an aborted transfer once or twice. Send NOOP, and read up to its reply.
         with suppress(*_REFUSALS):
             self._ftp.getresp()
         self._ftp.putcmd("NOOP")
@@ -239,30 +243,29 @@ class FtpConnection:
             pass
         return ""
 
-    def _listed(self, folder: str) -> tuple[list[DirEntry], str]:
-        # Listed by name, a missing or unreadable folder would look empty.
-        self._or_absent(folder, lambda: self._send("CWD", folder))
-        lines, reply = self._lines("MLSD") if self._has_facts else self._names()
-        if self._has_facts:
-            entries = children_in(lines)
+    def _list(self, folder: str) -> tuple[list[DirEntry], str]:
+        # Enter the folder first: if it is only named, a missing or unreadable one looks empty.
+        self._detect_missing(folder, lambda: self._send("CWD", folder))
+        if self._has_mlst:
+            lines, reply = self._listing("MLSD")
+            entries = mlsx.parse_mlsd(lines)
         else:
-            entries = [
-                DirEntry(posixpath.basename(line), EntryType.OTHER, None, None) for line in lines
-            ]
+            lines, reply = self._nlst()
+            entries = [mlsx.to_entry(posixpath.basename(line), {}) for line in lines]
         return [entry for entry in entries if entry.name not in ("", ".", "..")], reply
 
-    def _names(self) -> tuple[list[str], str]:
-        """Some servers hide dot files unless given -a; others take that for a name."""
-        if self._takes_options is not False:
+    def _nlst(self) -> tuple[list[str], str]:
+        """Tries `-a` first: some servers hide dot files without it, others take it for a name."""
+        if self._accepts_dash_a is not False:
             with suppress(*_REFUSALS):
-                if "." in (names := self._lines("NLST -a"))[0]:
-                    self._takes_options = True
+                if "." in (names := self._listing("NLST -a"))[0]:
+                    self._accepts_dash_a = True
                     return names
-        names = self._lines("NLST")
-        self._takes_options = False
+        names = self._listing("NLST")
+        self._accepts_dash_a = False
         return names
 
-    def _lines(self, command: str) -> tuple[list[str], str]:
+    def _listing(self, command: str) -> tuple[list[str], str]:
         """A listing's lines, and the reply that ended it."""
         try:
             self._data = self._ftp.transfercmd(command)
@@ -271,31 +274,34 @@ class FtpConnection:
                 return [], ""
             raise
         listing = self._receive(2**40)
-        if "failed" in (answer := self._finish()):  # how vsftpd lists an unreadable folder
-            raise _PathError(f"the server answered {answer[:200]!r}", RemotePermissionError)
-        return lines_of(listing), answer
+        if "failed" in (reply := self._end_transfer()):  # how vsftpd lists an unreadable folder
+            raise _PathError(f"the server answered {reply[:200]!r}", RemotePermissionError)
+        return mlsx.split_lines(listing), reply
 
-    def _facts_of(self, path: str) -> Facts:
+    def _mlst(self, path: str) -> mlsx.Facts:
         lines = self._send("MLST", path).split("\n")
-        return facts_in(lines[1].lstrip())[1] if len(lines) > 2 else {}
+        return mlsx.parse_facts(lines[1].lstrip())[1] if len(lines) > 2 else {}
 
-    def _or_absent(self, path: str, request: Callable[[], T]) -> T:
-        """FTP has one code for missing and forbidden; its words or the folder tell them apart."""
+    def _detect_missing(self, path: str, request: Callable[[], T]) -> T:
+        """Runs `request`, and reports a 550 as "file not found" if `path` is missing.
+
+        550 also means "forbidden", so the reply's text or the parent's listing decides.
+        """
         try:
             return request()
         except ftplib.error_perm as error:
             folder, name = posixpath.split(posixpath.normpath(posixpath.join(self._home, path)))
             if not name or not str(error).startswith("550"):
                 raise
-            if _SAYS_MISSING.search(str(error)) or not self._holds(folder, name):
+            if _SAYS_MISSING.search(str(error)) or not self._is_listed(folder, name):
                 raise _PathError("file not found", RemoteNotFoundError) from None
             raise
 
-    def _holds(self, folder: str, name: str) -> bool:
-        if self._takes_options and _NO_GLOB.fullmatch(name):  # spares us a large listing
-            self._or_absent(folder, lambda: self._send("CWD", folder))
-            return bool(self._lines(f"NLST -a {to_wire(name)}")[0])
-        return any(entry.name == name for entry in self._listed(folder)[0])
+    def _is_listed(self, folder: str, name: str) -> bool:
+        if self._accepts_dash_a and _NO_GLOB.fullmatch(name):  # avoids a full listing
+            self._detect_missing(folder, lambda: self._send("CWD", folder))
+            return bool(self._listing(f"NLST -a {to_wire(name)}")[0])
+        return any(entry.name == name for entry in self._list(folder)[0])
 
     def _send(self, command: str, path: str) -> str:
         return self._ftp.sendcmd(f"{command} {self._wire_path(path)}")
@@ -307,30 +313,29 @@ class FtpConnection:
 
 
 class _PathError(Exception):
-    """Becomes a `kind` once `call` has said what was being done."""
+    """`call` adds the activity and the path to its message, and raises `make_error(message)`."""
 
-    def __init__(self, reason: str, kind: Callable[[str], RemoteError]) -> None:
+    def __init__(self, reason: str, make_error: Callable[[str], RemoteError]) -> None:
         super().__init__(reason)
-        self.kind = kind
+        self.make_error = make_error
 
 
-def _passing(message: str) -> RemoteError:
+def _temporary_error(message: str) -> RemoteError:
     return ServerRefusalError(message, Cause.SERVER)
 
 
-def _explain(error: Exception, doing: str) -> RemoteError:
+def _explain(error: Exception, activity: str) -> RemoteError:
     if isinstance(error, TimeoutError):
-        return ConnectionLostError(f"{doing}: no answer in time. {_PASSIVE_PORTS}", Cause.STALL)
+        return ConnectionLostError(f"{activity}: no answer in time. {_PORTS_HINT}", Cause.STALL)
     if isinstance(error, ConnectionRefusedError):
-        return ConnectionLostError(
-            f"{doing}: no data connection. {_PASSIVE_PORTS}", Cause.CONNECTION
-        )
+        message = f"{activity}: no data connection. {_PORTS_HINT}"
+        return ConnectionLostError(message, Cause.CONNECTION)
     if not isinstance(error, ftplib.Error):
-        return lost(doing)
+        return connection_lost(activity)
     reply = str(error)
-    answer = f"{doing}: the server answered {from_wire(reply)[:200]!r}"
-    if not isinstance(error, _REFUSALS) or reply.startswith(_ABOUT_THE_SESSION):
-        return ConnectionLostError(answer, Cause.CONNECTION)
+    message = f"{activity}: the server answered {from_wire(reply)[:200]!r}"
+    if not isinstance(error, _REFUSALS) or reply.startswith(_SESSION_ERRORS):
+        return ConnectionLostError(message, Cause.CONNECTION)
     if reply.startswith(_UNKNOWN_COMMAND):
-        return RemoteUnsupportedError(answer)
-    return RemotePermissionError(answer) if reply.startswith("5") else _passing(answer)
+        return RemoteUnsupportedError(message)
+    return RemotePermissionError(message) if reply.startswith("5") else _temporary_error(message)

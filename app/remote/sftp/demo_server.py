@@ -12,6 +12,8 @@ HOST = "127.0.0.1"
 
 @dataclass(frozen=True)
 class DemoServer:
+    """What a client needs to connect to the running server."""
+
     port: int
     host_key: str
     private_key: str

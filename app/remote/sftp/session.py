@@ -1,4 +1,4 @@
-"""One SFTP session. Every call is watched for a stall, and raises only `RemoteError`."""
+"""SFTP operations on one connection, through asyncssh."""
 
 import asyncio
 import posixpath
@@ -7,11 +7,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import asyncssh
 
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
+from ...units import KIB
 from ..base import (
     CallObserver,
     DirEntry,
@@ -21,22 +22,26 @@ from ..base import (
     RemotePermissionError,
     RemoteUnsupportedError,
 )
-from ..watchdog import Call, Watchdog
+from .watchdog import PendingCall, Watchdog
 
 T = TypeVar("T")
 
-_LARGEST_WRITE = 255 * 1024
-_ONE_FILE_REMEDY = "If the server allows one open file at a time, set parallelFiles: 1"
-_LOST = (asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection, asyncssh.SFTPBadMessage)
+MAX_BLOCK_BYTES = 255 * KIB
+_ONE_FILE_HINT = "If the server allows one open file at a time, set parallelFiles: 1"
+_CONNECTION_ERRORS = (
+    asyncssh.SFTPConnectionLost,
+    asyncssh.SFTPNoConnection,
+    asyncssh.SFTPBadMessage,
+)
 _BAD_NAME = "Bad message"  # OpenSSH's words for EINVAL and ENAMETOOLONG
-_EXISTS = ("File already exists", "File exists")  # version 3 has no status for it
-_KINDS = {
+_EXISTS = ("File already exists", "File exists")  # SFTP version 3 has no status code for it
+_ENTRY_TYPES = {
     asyncssh.FILEXFER_TYPE_REGULAR: EntryType.FILE,
     asyncssh.FILEXFER_TYPE_DIRECTORY: EntryType.FOLDER,
     asyncssh.FILEXFER_TYPE_SYMLINK: EntryType.OTHER,
     asyncssh.FILEXFER_TYPE_UNKNOWN: EntryType.OTHER,
 }
-_DOING = {
+_VERBS = {
     "mkdir": "making the folder",
     "rename": "renaming",
     "remove": "removing",
@@ -46,46 +51,46 @@ _DOING = {
 }
 
 
-class SshConnection(Protocol):
-    def abort(self) -> None: ...
-
-    def is_closed(self) -> bool: ...
-
-    async def wait_closed(self) -> None: ...
-
-
 @dataclass(frozen=True)
 class UploadHandle:
+    """A remote file that is open for writing."""
+
     path: str
     file: asyncssh.SFTPClientFile
 
 
 class SftpSession:
+    """One SFTP session. Its calls raise only `RemoteError`, and a stalled call closes it."""
+
     def __init__(
         self,
-        connection: SshConnection,
+        connection: asyncssh.SSHClientConnection,
         client: asyncssh.SFTPClient,
         stall_after: float,
         observer: CallObserver,
+        jump_host: asyncssh.SSHClientConnection | None = None,
     ) -> None:
         self.client = client
         self._connection = connection
+        self._jump_host = jump_host
         self._observer = observer
         self._stall_after = stall_after
-        self._watchdog = Watchdog(stall_after, self._stalled)
+        self._watchdog = Watchdog(stall_after, self._on_stall)
         self._has_stalled = False
-        self._dropped = False
+        self._aborted = False
         self._open_uploads = 0
 
     @property
     def closed(self) -> bool:
-        return self._dropped or self._connection.is_closed()
+        return self._aborted or self._connection.is_closed()
 
     def close(self) -> None:
-        """Drops the connection. A polite goodbye would hang on a frozen server."""
-        self._dropped = True
+        """Aborts the connection, because a clean disconnect would hang on a frozen server."""
+        self._aborted = True
         self._watchdog.stop()
         self._connection.abort()
+        if self._jump_host:
+            self._jump_host.abort()
 
     async def wait_closed(self) -> None:
         await self._connection.wait_closed()
@@ -101,28 +106,25 @@ class SftpSession:
         # With no block size, each write is one request, sent at once.
         mode = "xb" if exclusive else "wb"
         opening = partial(self.client.open, path, mode, block_size=None)
-        others = self._open_uploads
+        others_open = self._open_uploads > 0
         self._open_uploads += 1
         try:
             return UploadHandle(path, await self.call("open", path, opening))
         except RemoteError as error:
             self._open_uploads -= 1
-            if (
-                others
-                and not isinstance(error, ConnectionLostError)
-                and not isinstance(error, RemoteNotFoundError)
-            ):
-                error.args = (f"{error}. {_ONE_FILE_REMEDY}",)
+            if others_open and not isinstance(error, ConnectionLostError | RemoteNotFoundError):
+                error.args = (f"{error}. {_ONE_FILE_HINT}",)
             raise
 
     async def write_and_close(
         self, handle: UploadHandle, chunks: Iterable[bytes], window: int
     ) -> None:
-        """Writes, syncs and closes, with up to `window` bytes unanswered; checks every answer.
+        """Writes, syncs and closes, with up to `window` bytes in flight. Checks every response.
 
-        Requests on one handle are served in order, so the sync and close do not wait their turn.
+        The sync and close are sent without waiting for the writes, as a server handles the requests
+        for one file in order. Cancelling this before they are sent closes the whole session.
         """
-        block_size = min(self.client.limits.max_write_len, _LARGEST_WRITE)
+        block_size = min(self.client.limits.max_write_len, MAX_BLOCK_BYTES)
         sent: deque[asyncio.Task[object]] = deque()
 
         def send(operation: str, request: Callable[[], Awaitable[object]]) -> None:
@@ -138,13 +140,14 @@ class SftpSession:
             send("sync", partial(_sync_if_offered, handle.file))
         finally:
             send("close", handle.file.close)
-            if asyncio.current_task().cancelling():  # type: ignore[union-attr]
-                self.close()
-            answers = await asyncio.gather(*sent, return_exceptions=True)
-            self._open_uploads -= 1
-        for answer in answers:
-            if isinstance(answer, BaseException):
-                raise answer
+            self._close_if_cancelled()
+            try:
+                results = await asyncio.gather(*sent, return_exceptions=True)
+            finally:
+                self._open_uploads -= 1
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
 
     async def rename(self, old: str, new: str) -> None:
         """The plain rename, which most servers refuse if `new` exists."""
@@ -160,13 +163,12 @@ class SftpSession:
         read: Callable[[int, int], Awaitable[bytes]] = file.read
         offset = 0
         try:
-            for block in _blocks(chunks, _LARGEST_WRITE):
+            for block in _blocks(chunks, MAX_BLOCK_BYTES):
                 if await self.call("read", path, partial(read, len(block), offset)) != block:
                     return False
                 offset += len(block)
         finally:
-            if asyncio.current_task().cancelling():  # type: ignore[union-attr]
-                self.close()
+            self._close_if_cancelled()
             with suppress(RemoteError):
                 await self.call("read", path, file.close)
         return True
@@ -185,18 +187,18 @@ class SftpSession:
         folder's listing. Raises `ServerRefusalError` if that is refused too.
         """
         folder, name = posixpath.split(path)
-        with suppress(RemoteNotFoundError):
-            try:
-                return await self.stat(path)
-            except RemoteNotFoundError:
-                raise
-            except ServerRefusalError:
+        try:
+            return await self.stat(path)
+        except RemoteNotFoundError:
+            return None
+        except ServerRefusalError:
+            found = []
+            with suppress(RemoteNotFoundError):
                 found = [entry async for entry in self.list(folder) if entry.name == name]
-                return found[0] if found else None
-        return None
+            return found[0] if found else None
 
     async def filesystem_id(self, path: str) -> int:
-        """The id of its file system. Few servers but OpenSSH tell."""
+        """The id of the file system that holds `path`. Few servers but OpenSSH support this."""
         return (await self.call("stat", path, partial(self.client.statvfs, path))).fsid
 
     async def list(self, folder: str) -> AsyncIterator[DirEntry]:
@@ -207,35 +209,41 @@ class SftpSession:
                 yield _entry(str(name.filename), name.attrs)
 
     async def call(self, operation: str, path: str, request: Callable[[], Awaitable[T]]) -> T:
+        """Awaits `request` under the watchdog, and converts its errors."""
         # asyncssh lets some calls on a dead connection return as if they had succeeded.
         if self.closed:
-            raise self._lost(operation, path)
+            raise self._lost_error(operation, path)
         call = self._watchdog.begin(operation, path)
         try:
-            answer = await request()
+            result = await request()
         except (asyncssh.Error, OSError) as error:
-            if isinstance(error, asyncssh.SFTPError) and _is_an_answer(error):
-                raise _refusal(error, _doing(operation, path)) from None
+            if isinstance(error, asyncssh.SFTPError) and _is_server_status(error):
+                raise _refusal(error, _describe(operation, path)) from None
             self.close()
-            raise self._lost(operation, path) from None
+            raise self._lost_error(operation, path) from None
         finally:
             seconds = self._watchdog.end(call)
         self._observer.on_response(operation, seconds)
-        return answer
+        return result
 
-    def _stalled(self, call: Call) -> None:
+    def _close_if_cancelled(self) -> None:
+        """Makes pending calls fail now, so that a cancelled task does not wait for the server."""
+        if (task := asyncio.current_task()) and task.cancelling():
+            self.close()
+
+    def _on_stall(self, call: PendingCall) -> None:
         self._has_stalled = True
         self._observer.on_stall(call.operation)
         self.close()
 
-    def _lost(self, operation: str, path: str) -> RemoteError:
-        doing = _doing(operation, path)
+    def _lost_error(self, operation: str, path: str) -> RemoteError:
+        action = _describe(operation, path)
         if not self._has_stalled:
-            return ConnectionLostError(f"{doing}: the connection was lost", Cause.CONNECTION)
+            return ConnectionLostError(f"{action}: the connection was lost", Cause.CONNECTION)
         if operation in ("mkdir", "rename"):
-            doing = f"writing {path} ({_DOING[operation]})"
+            action = f"writing {path} ({_VERBS[operation]})"
         return ConnectionLostError(
-            f"{doing}: no answer within {self._stall_after:g}s. "
+            f"{action}: no answer within {self._stall_after:g}s. "
             "The server stopped answering; check it and the network, or raise stallAfterSecs",
             Cause.STALL,
         )
@@ -247,46 +255,47 @@ async def _sync_if_offered(file: asyncssh.SFTPClientFile) -> None:
 
 
 def _blocks(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
-    held: list[memoryview] = []
-    room = size
+    """The same bytes in blocks of `size`. The last may be shorter."""
+    parts: list[memoryview] = []
+    space = size
     for whole in chunks:
         chunk, start = memoryview(whole), 0
-        while len(chunk) - start >= room:
-            yield b"".join([*held, chunk[start : start + room]])
-            held, start, room = [], start + room, size
-        held.append(chunk[start:])
-        room -= len(chunk) - start
-    if room < size:
-        yield b"".join(held)
+        while len(chunk) - start >= space:
+            yield b"".join([*parts, chunk[start : start + space]])
+            parts, start, space = [], start + space, size
+        parts.append(chunk[start:])
+        space -= len(chunk) - start
+    if space < size:
+        yield b"".join(parts)
 
 
-def _doing(operation: str, path: str) -> str:
-    return f"{_DOING.get(operation, 'writing')} {path or '.'}"
+def _describe(operation: str, path: str) -> str:
+    return f"{_VERBS.get(operation, 'writing')} {path or '.'}"
 
 
-def _is_an_answer(error: asyncssh.SFTPError) -> bool:
-    # asyncssh raises SFTPBadMessage for a garbled stream, but also for that status.
-    return not isinstance(error, _LOST) or error.reason == _BAD_NAME
+def _is_server_status(error: asyncssh.SFTPError) -> bool:
+    # asyncssh raises SFTPBadMessage for a garbled stream, and also for a "Bad message" status.
+    return not isinstance(error, _CONNECTION_ERRORS) or error.reason == _BAD_NAME
 
 
-def _refusal(error: asyncssh.SFTPError, doing: str) -> RemoteError:
+def _refusal(error: asyncssh.SFTPError, action: str) -> RemoteError:
     if isinstance(error, asyncssh.SFTPNoSuchFile | asyncssh.SFTPNoSuchPath):
-        return RemoteNotFoundError(f"{doing}: file not found")
+        return RemoteNotFoundError(f"{action}: file not found")
     if isinstance(error, asyncssh.SFTPPermissionDenied | asyncssh.SFTPWriteProtect):
-        return RemotePermissionError(f"{doing}: permission denied")
+        return RemotePermissionError(f"{action}: permission denied")
     if isinstance(error, asyncssh.SFTPOpUnsupported):
-        return RemoteUnsupportedError(f"{doing}: the server does not support that")
+        return RemoteUnsupportedError(f"{action}: the server does not support that")
     if isinstance(error, asyncssh.SFTPFileAlreadyExists) or error.reason in _EXISTS:
-        return RemoteExistsError(f"{doing}: it exists")
+        return RemoteExistsError(f"{action}: it exists")
+    message = f"{action}: the server answered {error.reason[:200]!r}"
     if error.reason == _BAD_NAME:
-        fault = "which often means that a name is too long for it, or holds a forbidden character"
-        return ServerRefusalError(
-            f"{doing}: the server answered {_BAD_NAME!r}, {fault}", Cause.SERVER
+        message += (
+            ", which often means that a name is too long for it, or holds a forbidden character"
         )
-    return ServerRefusalError(f"{doing}: the server answered {error.reason[:200]!r}", Cause.SERVER)
+    return ServerRefusalError(message, Cause.SERVER)
 
 
 def _entry(name: str, attributes: asyncssh.SFTPAttrs) -> DirEntry:
-    kind = _KINDS.get(attributes.type, EntryType.SPECIAL)
+    entry_type = _ENTRY_TYPES.get(attributes.type, EntryType.SPECIAL)
     is_link = attributes.type == asyncssh.FILEXFER_TYPE_SYMLINK
-    return DirEntry(name, kind, attributes.size, attributes.mtime, is_link)
+    return DirEntry(name, entry_type, attributes.size, attributes.mtime, is_link)

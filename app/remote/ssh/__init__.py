@@ -1,1 +1,1 @@
-"""SSH connections: algorithms, host keys and authentication."""
+"""SSH connections: host keys, the handshake, and explanations of its failures."""

@@ -1,4 +1,4 @@
-"""Connects and signs in to an SSH server, using nothing but the configuration."""
+"""Opens an SFTP session: connects, checks the host key and authenticates."""
 
 import asyncio
 from contextlib import ExitStack
@@ -9,77 +9,57 @@ from ...config.credentials import CredentialError
 from ...config.ssh import SshAccount, SshSettings
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError, remote_error
 from ..base import CallObserver
+from ..reconnect import hash_secrets
 from ..sftp.session import SftpSession
-from .algorithms import KEY_TYPES
-from .auth import Client, read_secrets
-from .errors import LEGACY_REMEDY, explain, no_connection, reach_remedy, wrong_host_key
-from .host_keys import HostKey, pins_for
-from .keyscan import shown_key
+from .errors import LEGACY_HINT, explain, no_connection, unreachable_hint, wrong_host_key
+from .handshake import Handshake, read_secrets
+from .host_keys import KEY_TYPES, HostKey, pins_for
+from .keyscan import fetch_host_key
 
 
 async def open_session(
-    settings: SshSettings, connect_within: float, stall_after: float, observer: CallObserver
+    settings: SshSettings, connect_timeout: float, stall_after: float, observer: CallObserver
 ) -> SftpSession:
     started = asyncio.get_running_loop().time()
     tunnel = None
     with ExitStack() as on_failure:
         try:
-            async with asyncio.timeout(connect_within):
+            async with asyncio.timeout(connect_timeout):
                 if settings.jump_host:
-                    tunnel = await _connect_to_bastion(settings.jump_host)
+                    tunnel = await _connect_to_jump_host(settings.jump_host)
                     on_failure.callback(tunnel.abort)
                 connection = await _connect(settings, tunnel)
                 on_failure.callback(connection.abort)
                 client = await _start_sftp(connection)
         except TimeoutError:
             observer.on_stall("connect")
-            raise _too_slow(settings, connect_within, past_bastion=tunnel is not None) from None
+            raise _timeout_error(settings, connect_timeout, tunnel is not None) from None
         on_failure.pop_all()
     observer.on_response("connect", asyncio.get_running_loop().time() - started)
-    route = _Tunnelled(connection, tunnel) if tunnel else connection
-    return SftpSession(route, client, stall_after, observer)
+    return SftpSession(connection, client, stall_after, observer, tunnel)
 
 
 def key_errors(account: SshAccount) -> list[str]:
-    """What is wrong with the account's keys, each as `setting: fault`."""
-    faults = []
+    """What is wrong with the account's keys, each as `setting: reason`."""
+    errors = []
     try:
         if not pins_for(account.host_key).types_left([], legacy=account.legacy_algorithms):
-            faults.append(f"hostKey: is a DSA key. {LEGACY_REMEDY}")
+            errors.append(f"hostKey: is a DSA key. {LEGACY_HINT}")
     except ValueError:
-        faults.append("hostKey: is not a whole public key; `sftpost keyscan HOST` prints it")
+        errors.append("hostKey: is not a whole public key; `sftpost keyscan HOST` prints it")
     try:
         read_secrets(account)
     except CredentialError as error:
-        faults.append(str(error))
+        errors.append(str(error))
     if isinstance(account, SshSettings) and account.jump_host:
-        faults += [f"jumpHost.{fault}" for fault in key_errors(account.jump_host)]
-    return faults
+        errors += [f"jumpHost.{error}" for error in key_errors(account.jump_host)]
+    return errors
 
 
 def credentials_hash(settings: SshSettings) -> int:
-    """Changes when a credential does."""
+    """A value that changes when one of the passwords, private keys or passphrases does."""
     accounts = filter(None, (settings, settings.jump_host))
-    places = [place for a in accounts for place in (a.password, a.private_key, a.passphrase)]
-    try:
-        return hash(tuple(place.read_bytes() for place in places if place))
-    except CredentialError:
-        return 0
-
-
-class _Tunnelled:
-    """A connection and the bastion's that carries it."""
-
-    def __init__(
-        self, inner: asyncssh.SSHClientConnection, outer: asyncssh.SSHClientConnection
-    ) -> None:
-        self._inner, self._outer = inner, outer
-        self.is_closed = inner.is_closed
-        self.wait_closed = inner.wait_closed
-
-    def abort(self) -> None:
-        self._inner.abort()
-        self._outer.abort()
+    return hash_secrets(*(s for a in accounts for s in (a.password, a.private_key, a.passphrase)))
 
 
 async def _connect(
@@ -92,44 +72,47 @@ async def _connect(
     pins, legacy = pins_for(account.host_key), account.legacy_algorithms
     refused: list[HostKey] = []
     while types := pins.types_left(refused, legacy=legacy):
-        client = Client(pins.accepts, *secrets)
+        handshake = Handshake(pins.accepts, *secrets)
         try:
-            return await client.connect(
+            return await handshake.connect(
                 (account.host, account.port), account.username, types, legacy=legacy, tunnel=tunnel
             )
         except (asyncssh.Error, OSError, UnicodeError) as error:
-            if client.was_turned_away(error):
-                raise await _why_turned_away(error, account, refused, tunnel) from None
-            if client.refused_key is None:
-                raise explain(error, account, client, refused) from None
-            refused.append(client.refused_key)
+            if handshake.closed_before_host_key(error):
+                raise await _explain_early_close(error, account, refused, tunnel) from None
+            if handshake.refused_key is None:
+                raise explain(error, account, handshake, refused) from None
+            refused.append(handshake.refused_key)
     raise wrong_host_key(refused)
 
 
-async def _why_turned_away(
+async def _explain_early_close(
     error: Exception,
     account: SshAccount,
     refused: list[HostKey],
     tunnel: asyncssh.SSHClientConnection | None,
 ) -> RemoteError:
-    """Asks once more, for any key by any algorithm, and without signing in."""
+    """Finds out why the server closed before presenting a key.
+
+    It connects again with every key type and algorithm, and does not authenticate.
+    """
     lost = no_connection(error, account.host, account.port)
     pins = pins_for(account.host_key)
     wanted = pins.types_left(refused, legacy=True)
     others = [name for name in KEY_TYPES if name not in (*wanted, *(k.type for k in refused))]
     try:
         address = (account.host, account.port)
-        key = await shown_key(address, wanted + others, legacy=True, tunnel=tunnel)
+        key = await fetch_host_key(address, wanted + others, legacy=True, tunnel=tunnel)
     except (asyncssh.Error, OSError):
         return lost
     if key is None:
         return wrong_host_key(refused) if refused else lost
     if not pins.accepts(key) and (key.type not in wanted or wanted == [key.type]):
         return wrong_host_key([*refused, key])
-    return lost if account.legacy_algorithms else lost.with_hint(LEGACY_REMEDY)
+    return lost if account.legacy_algorithms else lost.with_hint(LEGACY_HINT)
 
 
-async def _connect_to_bastion(account: SshAccount) -> asyncssh.SSHClientConnection:
+async def _connect_to_jump_host(account: SshAccount) -> asyncssh.SSHClientConnection:
     try:
         return await _connect(account, None)
     except RemoteError as error:
@@ -147,12 +130,12 @@ async def _start_sftp(connection: asyncssh.SSHClientConnection) -> asyncssh.SFTP
         ) from None
 
 
-def _too_slow(settings: SshSettings, seconds: float, *, past_bastion: bool) -> RemoteError:
-    fault = f"no connection within {seconds:g}s: connecting and signing in did not finish"
-    if past_bastion:
-        remedy = f"Check that jumpHost can reach host {settings.host} on port {settings.port}"
-    elif bastion := settings.jump_host:
-        fault, remedy = f"jumpHost: {fault}", reach_remedy(bastion.host, bastion.port)
+def _timeout_error(settings: SshSettings, seconds: float, past_jump_host: bool) -> RemoteError:
+    message = f"no connection within {seconds:g}s: connecting and signing in did not finish"
+    if past_jump_host:
+        hint = f"Check that jumpHost can reach host {settings.host} on port {settings.port}"
+    elif jump_host := settings.jump_host:
+        message, hint = f"jumpHost: {message}", unreachable_hint(jump_host.host, jump_host.port)
     else:
-        remedy = reach_remedy(settings.host, settings.port)
-    return ConnectionLostError(f"{fault}. {remedy}", Cause.CONNECTION)
+        hint = unreachable_hint(settings.host, settings.port)
+    return ConnectionLostError(f"{message}. {hint}", Cause.CONNECTION)

@@ -1,4 +1,4 @@
-"""Says why an SSH connection failed, and what cures it."""
+"""Turns a failed SSH connection into an error that says why, and what to change."""
 
 import os
 import re
@@ -8,27 +8,26 @@ import asyncssh
 
 from ...config.ssh import SshAccount
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
-from .algorithms import host_key_algorithms
-from .auth import Client
-from .host_keys import HostKey, pins_for
+from .handshake import Handshake
+from .host_keys import HostKey, host_key_algorithms, pins_for
 
-LEGACY_REMEDY = "For an old server, set legacyAlgorithms: true"
+LEGACY_HINT = "For an old server, set legacyAlgorithms: true"
 _NO_MATCH = re.compile(r"No matching (.+) algorithm found, sent \S+ and received (\S+)")
-_LOCKING_OUT = re.compile(r"authentication fail|too many|locked", re.IGNORECASE)
+_AUTH_DISCONNECT = re.compile(r"authentication fail|too many|locked", re.IGNORECASE)
 
 
 def explain(
-    error: Exception, account: SshAccount, client: Client, refused: Sequence[HostKey]
+    error: Exception, account: SshAccount, handshake: Handshake, refused: Sequence[HostKey]
 ) -> RemoteError:
-    """`refused` are the host keys that the server has shown, none of them pinned."""
+    """`refused` are the host keys that the server has presented so far, none of them pinned."""
     if isinstance(error, asyncssh.HostKeyNotVerifiable):
         return wrong_host_key(refused)
     if isinstance(error, asyncssh.KeyExchangeFailed):
         return _no_common_algorithm(error.reason, account, refused)
     if isinstance(error, asyncssh.PermissionDenied) or (
-        isinstance(error, asyncssh.DisconnectError) and _LOCKING_OUT.search(error.reason)
+        isinstance(error, asyncssh.DisconnectError) and _AUTH_DISCONNECT.search(error.reason)
     ):
-        return ServerRefusalError(_refusal(account, client), Cause.SIGN_IN, permanent=True)
+        return ServerRefusalError(_auth_message(account, handshake), Cause.SIGN_IN, permanent=True)
     if isinstance(error, asyncssh.ChannelOpenError):
         return ConnectionLostError(
             f"no connection: jumpHost answered {error.reason[:200]!r}. Check that it allows TCP "
@@ -43,13 +42,13 @@ def no_connection(error: Exception, host: str, port: int) -> RemoteError:
         reason = os.strerror(error.errno)
     else:
         reason = (getattr(error, "strerror", None) or str(error))[:200]
-    remedy = reach_remedy(host, port)
+    hint = unreachable_hint(host, port)
     if isinstance(error, asyncssh.Error | ConnectionResetError):
-        remedy += ", that it serves SSH there, and that the partner admits this machine's address"
-    return ConnectionLostError(f"no connection: {reason}. {remedy}", Cause.CONNECTION)
+        hint += ", that it serves SSH there, and that the partner admits this machine's address"
+    return ConnectionLostError(f"no connection: {reason}. {hint}", Cause.CONNECTION)
 
 
-def reach_remedy(host: str, port: int) -> str:
+def unreachable_hint(host: str, port: int) -> str:
     return f"Check that this machine can reach host {host} on port {port}"
 
 
@@ -68,30 +67,32 @@ def _no_common_algorithm(
     reason: str, account: SshAccount, refused: Sequence[HostKey]
 ) -> RemoteError:
     found = _NO_MATCH.match(reason)
-    kind, offered = (found[1], found[2][:300]) if found else ("", "")
-    if kind == "host key":
+    step, offered = (found[1], found[2][:300]) if found else ("", "")
+    if step == "host key":
         old_types = pins_for(account.host_key).types_left(refused, legacy=True)
         if set(offered.split(",")).isdisjoint(host_key_algorithms(old_types, legacy=True)):
             return wrong_host_key(refused, offered)
         if refused:
-            return wrong_host_key(refused).with_hint(LEGACY_REMEDY)
-    fault = f"no {kind} algorithm in common: the server offers {offered}" if found else reason[:200]
-    remedy = "Ask the partner for a newer one" if account.legacy_algorithms else LEGACY_REMEDY
-    return ServerRefusalError(f"{fault}. {remedy}", Cause.SERVER, permanent=True)
+            return wrong_host_key(refused).with_hint(LEGACY_HINT)
+    message = (
+        f"no {step} algorithm in common: the server offers {offered}" if found else reason[:200]
+    )
+    hint = "Ask the partner for a newer one" if account.legacy_algorithms else LEGACY_HINT
+    return ServerRefusalError(f"{message}. {hint}", Cause.SERVER, permanent=True)
 
 
-def _refusal(account: SshAccount, client: Client) -> str:
+def _auth_message(account: SshAccount, handshake: Handshake) -> str:
     secret = "password" if account.password else "private key"
     refused = f"the server refused the {secret} given for user {account.username}"
-    if client.password_expired:
+    if handshake.password_expired:
         return f"{refused}: it has expired. Change it, and put the new one in the credential"
-    if client.wanted_more:
+    if handshake.wanted_more:
         return f"{refused}: it asks for more, such as a code. Ask the partner for a privateKey"
-    if account.password and not client.showed_password:
+    if account.password and not handshake.sent_password:
         return f"{refused}: it takes no passwords. Check username, or set privateKey"
-    if not client.key:
+    if not handshake.key:
         return f"{refused}. Check username, and that the credential holds that user's password"
-    advice = "Check username, and that the server has the public half of privateKey for that user"
-    if client.key.get_algorithm() in ("ssh-rsa", "ssh-dss") and not account.legacy_algorithms:
-        advice += f". {LEGACY_REMEDY}"
-    return f"{refused}. {advice}"
+    hint = "Check username, and that the server has the public half of privateKey for that user"
+    if handshake.key.get_algorithm() in ("ssh-rsa", "ssh-dss") and not account.legacy_algorithms:
+        hint += f". {LEGACY_HINT}"
+    return f"{refused}. {hint}"

@@ -1,16 +1,36 @@
-"""Which of a server's keys to ask for, and whether the one it shows is pinned."""
+"""Which of a server's keys to ask for, and whether the one that it presents is pinned."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 import asyncssh
 
-from .algorithms import KEY_TYPES, host_key_algorithms
+KEY_TYPES = (
+    "ssh-ed25519",
+    "ecdsa-sha2-nistp256",
+    "ecdsa-sha2-nistp384",
+    "ecdsa-sha2-nistp521",
+    "ssh-rsa",
+    "ssh-ed448",
+    "ssh-dss",
+)
+"""The types of host key, in order of preference."""
+
+
+def host_key_algorithms(key_types: Iterable[str], *, legacy: bool) -> list[str]:
+    """The signature algorithms by which a server can prove a key of those types."""
+    special = {
+        "ssh-rsa": ["rsa-sha2-512", "rsa-sha2-256", *(["ssh-rsa"] if legacy else [])],
+        "ssh-dss": ["ssh-dss"] if legacy else [],
+    }
+    return [name for key_type in key_types for name in special.get(key_type, [key_type])]
 
 
 @dataclass(frozen=True)
 class HostKey:
+    """A server's public key."""
+
     type: str
     line: str
     """As OpenSSH writes it, without a host name or comment."""
@@ -23,9 +43,10 @@ class HostKey:
 
 
 class PinnedHostKeys:
-    """A server shows one key for each connection, and a fingerprint does not tell its type.
+    """The public keys and fingerprints in a `hostKey` setting.
 
-    So when the key shown is not pinned, the server is asked again for a key of another type.
+    A server presents one key per connection, and a fingerprint does not tell the key's type. So
+    after a key that is not pinned, connect again and ask for one of `types_left`.
     """
 
     def __init__(self, pinned: Sequence[str]) -> None:
@@ -41,7 +62,7 @@ class PinnedHostKeys:
     def accepts(self, key: HostKey) -> bool:
         if key.fingerprint not in self._fingerprints:
             return False
-        self._types.sort(key=lambda key_type: key_type != key.type)  # asked for first next time
+        self._types.sort(key=lambda key_type: key_type != key.type)  # ask for it first next time
         return True
 
     def types_left(self, refused: Sequence[HostKey], *, legacy: bool) -> list[str]:
@@ -51,4 +72,5 @@ class PinnedHostKeys:
 
 @lru_cache(maxsize=1024)
 def pins_for(pinned: tuple[str, ...]) -> PinnedHostKeys:
+    """Cached, so that a reconnect starts with the key type that was accepted last."""
     return PinnedHostKeys(pinned)

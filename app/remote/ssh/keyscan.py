@@ -1,4 +1,4 @@
-"""Asks an SSH server for its host keys, without signing in."""
+"""Asks an SSH server for its host keys, without authenticating."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,25 +7,26 @@ from dataclasses import dataclass
 import asyncssh
 
 from ...errors import Cause, ConnectionLostError, ServerRefusalError
-from .algorithms import KEY_TYPES, host_key_algorithms
-from .auth import Client
-from .errors import no_connection, reach_remedy
-from .host_keys import HostKey
+from .errors import no_connection, unreachable_hint
+from .handshake import Handshake
+from .host_keys import KEY_TYPES, HostKey, host_key_algorithms
 
 
 @dataclass(frozen=True)
-class Scan:
+class ScanResult:
+    """A server's host keys, and whether getting them took `legacyAlgorithms`."""
+
     keys: list[HostKey]
     needs_legacy: bool
 
 
-async def scan(host: str, port: int, patience: float) -> Scan:
+async def scan(host: str, port: int, timeout_secs: float) -> ScanResult:
     try:
         for legacy in (False, True):
-            if keys := await _keys(host, port, patience, legacy=legacy):
-                return Scan(keys, legacy)
+            if keys := await _fetch_all(host, port, timeout_secs, legacy=legacy):
+                return ScanResult(keys, legacy)
     except TimeoutError:
-        message = f"no connection within {patience:g}s. {reach_remedy(host, port)}"
+        message = f"no connection within {timeout_secs:g}s. {unreachable_hint(host, port)}"
         raise ConnectionLostError(message, Cause.CONNECTION) from None
     except (asyncssh.Error, OSError, UnicodeError) as error:
         raise no_connection(error, host, port) from None
@@ -36,31 +37,31 @@ async def scan(host: str, port: int, patience: float) -> Scan:
     )
 
 
-async def shown_key(
+async def fetch_host_key(
     address: tuple[str, int],
     types: Sequence[str],
     *,
     legacy: bool,
     tunnel: asyncssh.SSHClientConnection | None = None,
 ) -> HostKey | None:
-    """The server's key of the first of those types that it has, if it will show one."""
-    client = Client(accepts=lambda _: False)
+    """The server's key of the first of `types` that it has. None if no algorithm matches."""
+    handshake = Handshake(accepts=lambda _: False)
     try:
-        await client.connect(address, "keyscan", types, legacy=legacy, tunnel=tunnel)
+        await handshake.connect(address, "keyscan", types, legacy=legacy, tunnel=tunnel)
     except (asyncssh.Error, OSError) as error:
-        no_match = isinstance(error, asyncssh.KeyExchangeFailed) or client.was_turned_away(error)
-        if client.refused_key is None and not no_match:
+        no_match = isinstance(error, asyncssh.KeyExchangeFailed)
+        if not (handshake.refused_key or no_match or handshake.closed_before_host_key(error)):
             raise
-    return client.refused_key
+    return handshake.refused_key
 
 
-async def _keys(host: str, port: int, patience: float, *, legacy: bool) -> list[HostKey]:
-    """One connection for each key, one after another, as servers ban bursts."""
+async def _fetch_all(host: str, port: int, timeout_secs: float, *, legacy: bool) -> list[HostKey]:
+    """Makes one connection per key, in sequence, because servers ban a burst of connections."""
     keys: list[HostKey] = []
     types = [name for name in KEY_TYPES if host_key_algorithms([name], legacy=legacy)]
     while types:
-        async with asyncio.timeout(patience):
-            key = await shown_key((host, port), types, legacy=legacy)
+        async with asyncio.timeout(timeout_secs):
+            key = await fetch_host_key((host, port), types, legacy=legacy)
         if key is None:
             break
         keys.append(key)

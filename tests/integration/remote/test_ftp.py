@@ -9,7 +9,7 @@ import pytest
 from app.errors import Cause, RemoteError
 from app.remote.base import DirEntry, EntryType, RemoteNotFoundError, RemoteUnsupportedError
 from app.remote.ftp import pool
-from app.remote.ftp.mlsx import children_in, lines_of
+from app.remote.ftp.mlsx import parse_mlsd, split_lines
 from tests.support.filesystems import download, rest_of
 from tests.support.ftp_servers import FTP_SERVERS, Pyftpdlib, Vsftpd, write_certificate
 from tests.support.programs import free_port
@@ -220,7 +220,7 @@ def test_facts_as_other_servers_spell_them():
         b"Type=File;Size=12;Modify=20240102030405.678; a b\n"
         b"type=OS.unix=symlink;size=3; link\n"
     )
-    assert children_in(lines_of(listing)) == [
+    assert parse_mlsd(split_lines(listing)) == [
         DirEntry("a b", EntryType.FILE, 12, 1704164645),
         DirEntry("link", EntryType.OTHER, 3, None),
     ]

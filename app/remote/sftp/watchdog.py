@@ -1,4 +1,4 @@
-"""Notices a call that gets no answer, without mistaking a slow link for a dead one."""
+"""Detects an SFTP call that gets no response."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,38 +6,44 @@ from dataclasses import dataclass
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class PendingCall:
+    """A call that is waiting for its response."""
+
     operation: str
     path: str
     sent: float
     later_requests: int
-    """How many more it may send, each when the one before is answered."""
+    """How many more requests the call may send, each after the response to the one before."""
 
 
 class Watchdog:
-    """Times only the oldest call, from when the calls ahead of it were answered."""
+    """Calls `on_stall` when a call has been the oldest pending one for `limit` seconds.
 
-    def __init__(self, limit: float, on_stall: Callable[[Call], None]) -> None:
+    Time spent behind earlier calls does not count, so a slow link is not taken for a dead one.
+    """
+
+    def __init__(self, limit: float, on_stall: Callable[[PendingCall], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._limit = limit
         self._on_stall = on_stall
-        self._calls: dict[Call, None] = {}
+        self._calls: dict[PendingCall, None] = {}
         self._oldest_since = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    def begin(self, operation: str, path: str) -> Call:
+    def begin(self, operation: str, path: str) -> PendingCall:
         # One step of a listing may open, read and close the folder.
-        call = Call(operation, path, self._loop.time(), 2 if operation == "list" else 0)
+        call = PendingCall(operation, path, self._loop.time(), 2 if operation == "list" else 0)
         if not self._calls:
             self._oldest_since = call.sent
         self._calls[call] = None
         self._timer = self._timer or self._loop.call_later(self._limit, self._check)
         return call
 
-    def end(self, call: Call) -> float:
-        """Gives the seconds that the call took."""
+    def end(self, call: PendingCall) -> float:
+        """Returns the seconds that the call took."""
         now = self._loop.time()
-        # A call that is overtaken has sent its next request, which queues last.
+        # Responses come in order. So an older call that is still pending has had its response and
+        # sent its next request: move it to the back of the queue.
         while (oldest := next(iter(self._calls))) is not call and oldest.later_requests:
             oldest.later_requests -= 1
             self._calls[oldest] = self._calls.pop(oldest)
@@ -55,8 +61,8 @@ class Watchdog:
         self._timer = None
         if not self._calls:
             return
-        left = self._oldest_since + self._limit - self._loop.time()
-        if left > 0.001:
-            self._timer = self._loop.call_later(left, self._check)
+        remaining = self._oldest_since + self._limit - self._loop.time()
+        if remaining > 0.001:
+            self._timer = self._loop.call_later(remaining, self._check)
         else:
             self._on_stall(next(iter(self._calls)))

@@ -1,22 +1,60 @@
-"""Our side of an SSH handshake: judging the host key, and showing a password or private key."""
+"""The client side of an SSH handshake: algorithms, the host key check and authentication."""
 
+import asyncio
 import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
 import asyncssh
 
 from ...config.credentials import CredentialError
 from ...config.ssh import SshAccount
-from ..direct import Direct
-from .algorithms import connection_options
-from .host_keys import HostKey
+from ...write_coalescing import CoalescingProtocol
+from .host_keys import HostKey, host_key_algorithms
 
 _KEEPALIVE_SECS = 30
+_FASTEST_FIRST = (
+    "aes128-gcm@openssh.com,aes256-gcm@openssh.com,chacha20-poly1305@openssh.com,"
+    "aes128-ctr,aes192-ctr,aes256-ctr"
+)
+# SHA-1, MD5, DSA and CBC are offered only with `legacyAlgorithms`.
+_MODERN = {
+    "kex_algs": "-*-sha1",
+    "encryption_algs": _FASTEST_FIRST,
+    "mac_algs": "-hmac-sha1*",
+}
+_LEGACY = {
+    "kex_algs": "+diffie-hellman-group-exchange-sha1,diffie-hellman-group1-sha1",
+    "encryption_algs": f"{_FASTEST_FIRST},aes128-cbc,aes192-cbc,aes256-cbc,3des-cbc",
+    "mac_algs": "+hmac-sha1-96,hmac-md5",
+    "signature_algs": "+ssh-rsa,ssh-dss",
+}
+# Use nothing from ~/.ssh, an SSH agent or Kerberos. Only `Handshake` accepts a host key.
+_NO_AMBIENT_STATE: dict[str, Any] = {
+    "known_hosts": ([], [], []),
+    "config": None,
+    "agent_path": None,
+    "gss_host": None,
+    "x509_trusted_certs": None,
+    "client_host_keysign": False,
+}
 
 
-class Client(asyncssh.SSHClient):
-    """For one connection. What it saw explains a failure."""
+class _CoalescingTunnel:
+    """A `tunnel` for asyncssh that is a plain TCP connection with coalesced writes."""
+
+    async def create_connection(
+        self, session_factory: Callable[[], asyncio.Protocol], host: str, port: int
+    ) -> tuple[asyncio.Transport, asyncio.Protocol]:
+        transport, protocol = await asyncio.get_running_loop().create_connection(
+            lambda: CoalescingProtocol(session_factory()), host, port
+        )
+        return transport, protocol.inner
+
+
+class Handshake(asyncssh.SSHClient):
+    """Makes one connection, and records what the server did, for `errors.explain`."""
 
     def __init__(
         self,
@@ -28,7 +66,7 @@ class Client(asyncssh.SSHClient):
         self._password = password
         self.key = key
         self.refused_key: HostKey | None = None
-        self.showed_password = False
+        self.sent_password = False
         self.password_expired = False
         self.wanted_more = False
         """Whether the server asked for something besides the password."""
@@ -36,14 +74,14 @@ class Client(asyncssh.SSHClient):
         self._saw_key = False
         self._asked_for_prompts = False
 
-    def was_turned_away(self, error: Exception) -> bool:
-        """Whether an SSH server hung up before it showed a key.
+    def closed_before_host_key(self, error: Exception) -> bool:
+        """Whether the server sent its SSH version, and then closed before presenting a key.
 
-        Dropbear and others do so, without a word, when we have no algorithm in common.
+        Dropbear and others do that, with no message, when there is no algorithm in common.
         """
         greeted = self._connection and self._connection.get_extra_info("server_version")
-        hung_up = isinstance(error, asyncssh.ConnectionLost | ConnectionError)
-        return bool(greeted) and hung_up and not self._saw_key
+        closed = isinstance(error, asyncssh.ConnectionLost | ConnectionError)
+        return bool(greeted) and closed and not self._saw_key
 
     async def connect(
         self,
@@ -54,17 +92,20 @@ class Client(asyncssh.SSHClient):
         legacy: bool,
         tunnel: asyncssh.SSHClientConnection | None = None,
     ) -> asyncssh.SSHClientConnection:
-        # asyncssh needs these, even for a nameless UID.
+        # asyncssh fails without these if the UID has no passwd entry, as in a container.
         os.environ.setdefault("USER", "sftpost")
         os.environ.setdefault("HOME", "/nonexistent")
+        options = {**(_LEGACY if legacy else _MODERN), **_NO_AMBIENT_STATE}
         return await asyncssh.connect(
             *address,
-            tunnel=tunnel or Direct(),  # type: ignore[arg-type] # it is never closed
+            tunnel=tunnel or _CoalescingTunnel(),  # type: ignore[arg-type] # needs no close()
             username=username,
             client_factory=lambda: self,
             client_keys=_key_pairs(self.key, legacy=legacy) if self.key else None,
             keepalive_interval=_KEEPALIVE_SECS,
-            **connection_options(key_types, legacy=legacy),
+            server_host_key_algs=host_key_algorithms(key_types, legacy=legacy),
+            compression_algs=["none", "zlib@openssh.com", "zlib"],
+            **options,
         )
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
@@ -73,14 +114,14 @@ class Client(asyncssh.SSHClient):
     def validate_host_public_key(
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
     ) -> bool:
-        shown, self._saw_key = HostKey.of(key), True
-        self.refused_key = None if self._accepts(shown) else shown
+        host_key, self._saw_key = HostKey.of(key), True
+        self.refused_key = None if self._accepts(host_key) else host_key
         return self.refused_key is None
 
     def password_auth_requested(self) -> str | None:
-        # Each sign-in shows the password once: a second refusal would count towards a lock-out.
+        # Send the password once per connection: a second refusal would count towards a lock-out.
         password, self._password = self._password, None
-        self.showed_password |= password is not None
+        self.sent_password |= password is not None
         return password
 
     def password_change_requested(self, prompt: str, lang: str) -> tuple[str, str]:
@@ -88,7 +129,7 @@ class Client(asyncssh.SSHClient):
         return NotImplemented  # type: ignore[no-any-return]
 
     def kbdint_auth_requested(self) -> str | None:
-        # Only once: a server may offer prompts, have none, and go on offering them.
+        # Try keyboard-interactive once: a server may offer it endlessly without sending a prompt.
         asked, self._asked_for_prompts = self._asked_for_prompts, True
         return None if asked or self._password is None else ""
 
@@ -105,15 +146,18 @@ class Client(asyncssh.SSHClient):
 
 
 def read_secrets(account: SshAccount) -> tuple[str | None, asyncssh.SSHKey | None]:
-    """The password or the private key. Errors start with the setting. Unlocking may be slow."""
+    """The password and the private key. An error starts with the name of the setting.
+
+    Unlocking a key may be slow.
+    """
     texts = {}
-    for setting, place in (
+    for setting, secret in (
         ("password", account.password),
         ("privateKey", account.private_key),
         ("passphrase", account.passphrase),
     ):
         try:
-            texts[setting] = place.read() if place else None
+            texts[setting] = secret.read() if secret else None
         except CredentialError as error:
             raise CredentialError(f"{setting}: {error}") from None
     key = texts["privateKey"]
@@ -126,22 +170,23 @@ def _import_key(text: str, passphrase: str | None) -> asyncssh.SSHKey:
         return asyncssh.import_private_key(text.strip() + "\n", passphrase)
     except ValueError as error:
         if "passphrase" in str(error).lower() or "ENCRYPTED" in text:
-            fault = "is encrypted, and passphrase " + (
+            reason = "is encrypted, and passphrase " + (
                 "does not unlock it" if passphrase else "is not set"
             )
         elif text.startswith("PuTTY"):
-            fault = "is a PuTTY key; convert it with `puttygen KEY -O private-openssh -o FILE`"
+            reason = "is a PuTTY key; convert it with `puttygen KEY -O private-openssh -o FILE`"
         elif text.startswith(("ssh-", "ecdsa-")):
-            fault = "is a public key; give the private half, the file without .pub"
+            reason = "is a public key; give the private half, the file without .pub"
         else:
-            fault = "is not an RSA, ed25519 or ECDSA private key in OpenSSH or PEM format"
-        raise CredentialError(f"privateKey: {fault}") from None
+            reason = "is not an RSA, ed25519 or ECDSA private key in OpenSSH or PEM format"
+        raise CredentialError(f"privateKey: {reason}") from None
 
 
 def _key_pairs(key: asyncssh.SSHKey, *, legacy: bool) -> list[asyncssh.SSHKeyPair]:
     pairs = list(asyncssh.load_keypairs([key]))
     if legacy and key.get_algorithm() == "ssh-rsa":
-        # Old servers do not say which signatures they take, so SHA-1 gets a turn of its own.
+        # Offer the key a second time with a SHA-1 signature, as old servers do not say which
+        # signatures they accept. asyncssh has no option for this.
         (with_sha1,) = asyncssh.load_keypairs([key])
         with_sha1.sig_algorithms = [b"ssh-rsa"]
         with_sha1.set_sig_algorithm(b"ssh-rsa")
