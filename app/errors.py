@@ -1,4 +1,4 @@
-"""Every error that sftpost raises on purpose, split by whose fault it is."""
+"""Every error that sftpost raises on purpose, in classes that say who can correct it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ class SftpostError(Exception):
 
 
 class ConfigError(SftpostError):
-    """The operator's fault: the configuration or the command line is wrong."""
+    """The configuration or the command line is wrong."""
 
     def __init__(self, *messages: str) -> None:
         super().__init__("\n".join(messages))
@@ -47,7 +47,7 @@ class HintedText(str):
 
 
 class ClientError(SftpostError):
-    """The caller's fault: sending the same again would fail again."""
+    """The request or file is wrong, so sending it again would fail again."""
 
     def __init__(self, reason: str, *, record: int | None = None, field: str | None = None) -> None:
         super().__init__(reason)
@@ -63,7 +63,7 @@ class ClientError(SftpostError):
         return f"{', '.join(place)}: {self.reason}" if place else self.reason
 
     def copy(self) -> "ClientError":
-        """The same refusal without a traceback or a context, which would keep a body alive."""
+        """The same error without a traceback or a context, which would keep a body alive."""
         error = type(self)(self.reason, record=self.record, field=self.field)
         error.hints = self.hints
         return error
@@ -94,11 +94,11 @@ class UnsupportedError(ClientError):
 
 
 class NameTakenError(ClientError):
-    """A file with the caller's chosen name exists."""
+    """A file with the name that the client chose exists."""
 
 
 class UnauthorizedError(ClientError):
-    """No known token was shown."""
+    """The request has no known token."""
 
 
 class ForbiddenError(ClientError):
@@ -110,7 +110,7 @@ class NotFoundError(ClientError):
 
 
 class RetryableError(SftpostError):
-    """Not the caller's fault: the same batch may succeed later."""
+    """The request is not at fault, so the same batch may succeed later."""
 
     retry_after = 5
 
@@ -128,7 +128,7 @@ class ShuttingDownError(RetryableError):
 
 
 class Cause(StrEnum):
-    """Why talking to a server failed; the `cause` label of the failure metric."""
+    """Why a call to a server failed; the `cause` label of the failure metric."""
 
     HOST_KEY = "host_key"
     SIGN_IN = "sign_in"

@@ -62,27 +62,29 @@ class Metrics:
         self._families: dict[str, MetricWrapperBase] = {}
 
     def series(
-        self, kind: type[M], name: str, text: str, labels: dict[str, str], **options: Any
+        self, cls: type[M], name: str, text: str, labels: dict[str, str], **options: Any
     ) -> M:
         if name not in self._families:
-            self._families[name] = kind(
+            self._families[name] = cls(
                 f"sftpost_{name}", text, list(labels), registry=self.registry, **options
             )
         family = self._families[name]
-        assert isinstance(family, kind)
+        assert isinstance(family, cls)
         return family.labels(**labels)
 
 
 class DestinationMetrics:
+    """The series of one destination."""
+
     def __init__(self, metrics: Metrics, destination: str) -> None:
-        def one(kind: type[M], name: str, text: str, **options: Any) -> M:
-            return metrics.series(kind, name, text, {"destination": destination}, **options)
+        def one(cls: type[M], name: str, text: str, **options: Any) -> M:
+            return metrics.series(cls, name, text, {"destination": destination}, **options)
 
         def each(
-            kind: type[M], name: str, text: str, label: str, values: Iterable[str], **options: Any
+            cls: type[M], name: str, text: str, label: str, values: Iterable[str], **options: Any
         ) -> dict[str, M]:
             labels = {value: {"destination": destination, label: value} for value in values}
-            return {v: metrics.series(kind, name, text, labels[v], **options) for v in labels}
+            return {v: metrics.series(cls, name, text, labels[v], **options) for v in labels}
 
         self.up = one(Gauge, "destination_up", "1 while the server can be reached and signed in to")
         self.stalled = one(Gauge, "stalled", "1 from a stall until the server answers again")
@@ -126,9 +128,11 @@ class DestinationMetrics:
 
 
 class SourceMetrics:
+    """The series of one source."""
+
     def __init__(self, metrics: Metrics, source: str) -> None:
-        def one(kind: type[M], name: str, text: str, **labels: str) -> M:
-            return metrics.series(kind, f"source_{name}", text, {"source": source, **labels})
+        def one(cls: type[M], name: str, text: str, **labels: str) -> M:
+            return metrics.series(cls, f"source_{name}", text, {"source": source, **labels})
 
         self.up = one(Gauge, "up", "1 while the server can be reached and listed")
         self.last_poll = one(Gauge, "last_poll_timestamp_seconds", "When it was last listed")

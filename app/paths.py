@@ -35,10 +35,10 @@ def fill_in_time(template: str, now: float | None = None) -> str:
     return time.strftime(template, time.gmtime(now)) if "%" in template else template
 
 
-def prefix_fault(prefix: str, name_bytes: int) -> str | None:
-    """Why `prefix` cannot go before a file name of `name_bytes` bytes, if it cannot."""
+def prefix_problem(prefix: str, name_bytes: int) -> str | None:
+    """Why `prefix` cannot go before a file name of `name_bytes` bytes, or None if it can."""
     *folders, stem = prefix.split("/")
-    faults = [
+    checks = [
         (prefix.startswith("/"), "starts with /"),
         ("\\" in prefix, "holds a backslash"),
         (_CONTROL_CHARACTER.search(prefix), "holds a control character"),
@@ -54,7 +54,7 @@ def prefix_fault(prefix: str, name_bytes: int) -> str | None:
             f"is too long for the file's temporary name to fit in {MAX_NAME_BYTES} bytes",
         ),
     ]
-    return next((fault for found, fault in faults if found), None)
+    return next((problem for found, problem in checks if found), None)
 
 
 def _size(text: str) -> int:

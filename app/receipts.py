@@ -1,4 +1,4 @@
-"""How whoever hands in a batch learns what became of it."""
+"""Receipts, through which a request or a source learns the outcome of its batch."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -21,6 +21,8 @@ class FileShare(msgspec.Struct, frozen=True, gc=False):
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """What became of a batch."""
+
     error: SftpostError | None = None
     """None if every record, but for those rejected, has landed."""
     files: Sequence[FileShare] = ()
@@ -43,14 +45,14 @@ class Series:
 
 
 class Receipt:
-    """Settles exactly once. Nothing that its holder does can cancel the delivery."""
+    """The future outcome of a batch. It settles once, and its holder cannot cancel the delivery."""
 
     __slots__ = ("_listeners", "abandoned", "outcome", "series")
 
     def __init__(self, series: Series | None = None) -> None:
         self.outcome: Outcome | None = None
         self.abandoned = False
-        """Whether every caller who waited for it has hung up."""
+        """Whether every client that waited for it has disconnected."""
         self.series = series
         self._listeners: list[Callable[[Outcome], object]] = []
 
@@ -68,14 +70,14 @@ class Receipt:
             self._listeners.append(listener)
 
     def future(self) -> "asyncio.Future[Outcome]":
-        """The outcome, to await. Cancelling it harms nobody else."""
+        """The outcome, to await. Cancelling this future does not affect the batch."""
         future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
-        def tell(outcome: Outcome) -> None:
+        def set_result(outcome: Outcome) -> None:
             if not future.done():
                 future.set_result(outcome)
 
-        self.when_settled(tell)
+        self.when_settled(set_result)
         return future
 
 
@@ -96,7 +98,7 @@ class Sink(Protocol):
         """Raises, or adds to `batch.rejects`, what `submit` would. Delivers nothing."""
 
     async def submit(self, batch: Batch, series: Series | None = None) -> Receipt:
-        """Waits for room, not for the landing. Every failure is in the receipt."""
+        """Waits for buffer space, not for the landing. Every failure is in the receipt."""
 
     def flush(self) -> None:
         """Lands what has been submitted without waiting for `fileIntervalSecs`."""

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 T = TypeVar("T")
 _Job = tuple[Callable[[], Any], Future[Any]]
 
-# One more than the cores, as one is often waiting for the GIL. Few on purpose: each thread's
+# One more than the cores, as one is often waiting for the GIL. At most 4, as each thread's
 # working memory comes on top of `bufferBytes`.
 WORKERS = min(4, 1 + (os.cpu_count() or 1))
 """How many threads one destination may use at once."""
@@ -20,12 +20,14 @@ _pool = ThreadPoolExecutor(WORKERS + 1, thread_name_prefix="work")
 
 
 class Offload(Protocol):
+    """Runs a function in a thread."""
+
     def __call__(self, work: Callable[[], T], /) -> Awaitable[T]:
-        """Runs computation off the event loop. It must not wait for I/O."""
+        """`work` must compute and not wait for I/O, as there are few threads."""
 
 
 class WorkQueue:
-    """One destination's `Offload`. It leaves a thread free, and takes turns with other queues.
+    """One destination's `Offload`. It never uses all threads, and alternates with other queues.
 
     So a destination that compresses for seconds does not delay another's small batches.
     """

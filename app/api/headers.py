@@ -1,11 +1,10 @@
-"""The request headers that shape a batch."""
+"""Parses the request headers that describe a batch."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Self
 
+from ..destination.request import BatchHeaders
 from ..errors import InvalidRecordError, LengthRequiredError, MalformedError, UnsupportedError
 
 ENCODINGS = {
@@ -43,52 +42,41 @@ def combine_repeated(lines: Sequence[tuple[bytes, bytes]]) -> dict[bytes, bytes]
     return headers
 
 
-@dataclass(slots=True)
-class BatchHeaders:
-    content_type: str
-    codecs: Sequence[str]
-    """The compressions to undo, in that order."""
-    length: int | None
-    wait: float | None
-    prefix: str | None
-    record_type: str
-    file_name: str | None
-    key: bytes | None
-
-    @classmethod
-    def read(cls, headers: Mapping[bytes, bytes]) -> Self:
-        wait = _WAIT.search(headers.get(b"prefer", b""))
-        key = headers.get(b"idempotency-key") or None
-        if key and len(key) > MAX_KEY_LENGTH:
-            raise MalformedError(f"Idempotency-Key is longer than {MAX_KEY_LENGTH} bytes")
-        length, transfer = headers.get(b"content-length"), headers.get(b"transfer-encoding")
-        if length is None and b"chunked" not in (transfer or b"").lower():
-            raise LengthRequiredError("send Content-Length, or Transfer-Encoding: chunked")
-        return cls(
-            content_type=headers.get(b"content-type", b"").decode("latin-1"),
-            codecs=_codecs(headers.get(b"content-encoding"), transfer),
-            length=None if length is None else int(length),
-            wait=float(wait[1]) if wait else None,
-            prefix=_text(headers.get(b"x-destination-prefix"), "X-Destination-Prefix"),
-            record_type=_text(headers.get(b"x-record-type"), "X-Record-Type") or "",
-            file_name=_text(headers.get(b"x-file-name"), "X-File-Name"),
-            key=key,
-        )
+def batch_headers(headers: Mapping[bytes, bytes]) -> BatchHeaders:
+    wait = _WAIT.search(headers.get(b"prefer", b""))
+    key = headers.get(b"idempotency-key") or None
+    if key and len(key) > MAX_KEY_LENGTH:
+        raise MalformedError(f"Idempotency-Key is longer than {MAX_KEY_LENGTH} bytes")
+    length, transfer = headers.get(b"content-length"), headers.get(b"transfer-encoding")
+    if length is None and b"chunked" not in (transfer or b"").lower():
+        raise LengthRequiredError("send Content-Length, or Transfer-Encoding: chunked")
+    return BatchHeaders(
+        content_type=headers.get(b"content-type", b"").decode("latin-1"),
+        codecs=_codecs(headers.get(b"content-encoding"), transfer),
+        length=None if length is None else int(length),
+        wait=float(wait[1]) if wait else None,
+        prefix=_text(headers.get(b"x-destination-prefix"), "X-Destination-Prefix"),
+        record_type=_text(headers.get(b"x-record-type"), "X-Record-Type") or "",
+        file_name=_text(headers.get(b"x-file-name"), "X-File-Name"),
+        idempotency_key=key,
+    )
 
 
 @lru_cache(maxsize=16)
 def _codecs(content: bytes | None, transfer: bytes | None) -> tuple[str, ...]:
     """A sender applies Content-Encoding first, then Transfer-Encoding, each from left to right."""
     applied = []
-    for header, spelled, undone in (
+    for header, header_name, ignored in (
         (content, "Content-Encoding", ("", "identity")),
         (transfer, "Transfer-Encoding", ("", "identity", "chunked")),
     ):
         for name in map(str.strip, (header or b"").decode("latin-1").lower().split(",")):
             if name in ENCODINGS:
                 applied.append(ENCODINGS[name])
-            elif name not in undone:
-                raise UnsupportedError(f"{spelled} {name!r} is not one of {', '.join(ENCODINGS)}")
+            elif name not in ignored:
+                raise UnsupportedError(
+                    f"{header_name} {name!r} is not one of {', '.join(ENCODINGS)}"
+                )
     if len(applied) > _MAX_CODECS:
         raise UnsupportedError(f"the body is compressed more than {_MAX_CODECS} times")
     return tuple(reversed(applied))

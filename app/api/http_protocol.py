@@ -14,8 +14,9 @@ import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from ..destination.request_body import PAUSE_SECS, READ_BYTES
 from ..units import KIB, MIB, show_size
-from .body import ARRIVED, PAUSE_SECS, READ_BYTES
+from .batches import ARRIVED
 from .responses import problem
 
 KEEP_ALIVE_SECS = 620

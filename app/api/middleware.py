@@ -11,10 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .. import logs
 from ..config.root import Config, Token
 from ..destination.destination import Destination
+from ..destination.request import DisconnectedError
 from ..errors import ForbiddenError, NotFoundError, RemoteError, RetryableError, SftpostError
 from .auth import Authenticator
-from .batches import post_batch
-from .body import DisconnectedError
+from .batches import ARRIVED, AsgiBatchRequest
 from .headers import combine_repeated
 from .responses import answer_for, answer_for_error, cause_of, status_of
 
@@ -108,8 +108,9 @@ class RequestMiddleware:
             return
         destination = find_destination(self._destinations, batches[1], exchange.token)
         exchange.destination = batches[1]
-        limit = self._max_body_bytes
-        outcome = await post_batch(destination, exchange.token, headers, scope, receive, limit)
+        arrived = scope.get(ARRIVED, False)
+        request = AsgiBatchRequest(exchange.token, self._max_body_bytes, arrived, headers, receive)
+        outcome = await destination.ingest(request)
         if outcome.error:
             exchange.log(outcome.error)
         answer = answer_for(outcome)

@@ -1,6 +1,6 @@
 """Status, probes and metrics."""
 
-from datetime import UTC, datetime
+from dataclasses import asdict
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Request, Response
@@ -11,7 +11,7 @@ from ..destination.destination import Destination
 from ..errors import ShuttingDownError
 from ..runtime.lifecycle import Runtime
 from .middleware import find_destination
-from .models import Destinations, DestinationStatus, Landed, LastError, Probe
+from .models import Destinations, DestinationStatus, Landed, Probe
 from .openapi import batches_operation, problems
 
 router = APIRouter()
@@ -80,22 +80,4 @@ async def metrics(runtime: Running) -> Response:
 
 
 def _status(destination: Destination) -> DestinationStatus:
-    state = destination.health
-    error = state.last_error
-    return DestinationStatus(
-        id=destination.settings.id,
-        up=state.up,
-        last_error=error
-        and LastError(time=_utc(error.time), cause=error.cause, message=error.message),
-        last_landing=_utc(state.last_landing) if state.last_landing else None,
-        open_files=destination.open_files,
-        held_requests=destination.held_requests,
-        buffer_bytes=destination.budget.used,
-        buffer_limit_bytes=destination.budget.limit,
-        orphaned_temp_files=state.orphans,
-        sweep=state.sweep,
-    )
-
-
-def _utc(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(timestamp, UTC)
+    return DestinationStatus.model_validate(asdict(destination.status()), by_name=True)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from ..config.root import Config
-from ..delivery.sftp.check import probe as probe_destination
+from ..destination.factory import check_destination
 from ..errors import SftpostError
 from ..runtime.lifecycle import load_config
 from ..sources.check import check_source
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _checks(config: Config) -> dict[str, Check]:
     checks: dict[str, Check] = {}
-    checks |= {f"destination {s.id}": partial(probe_destination, s) for s in config.destinations}
+    checks |= {f"destination {s.id}": partial(check_destination, s) for s in config.destinations}
     checks |= {f"source {s.id}": partial(check_source, s) for s in config.sources}
     return checks
 

@@ -58,6 +58,6 @@ class ControlFile(Settings):
         if folder in (None, "", "."):
             return folder and ""
         prefix = f"{str(folder).removesuffix('/')}/"
-        if error := paths.prefix_fault(prefix, 0):
+        if error := paths.prefix_problem(prefix, 0):
             raise ValueError(f"must be a folder under the destination's directory, but {error}")
         return prefix

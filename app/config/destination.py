@@ -47,21 +47,12 @@ class PoolSettings(OutputSettings):
             return self.file_interval_secs
         return DEFAULT_HOLD_SECS
 
-    @property
-    def merges_batches(self) -> bool:
-        return not self.file_per_batch
-
-    @property
-    def keeps_record_type(self) -> bool:
-        """Whether a file has one record type whatever its format, as something reports it."""
-        return False
-
     @field_validator("prefix")
     @classmethod
     def _usable_prefix(cls, prefix: str) -> str:
         if re.search(r"%(?![YmdHM])", prefix):
             raise ValueError("may hold no % but %Y, %m, %d, %H and %M")
-        if fault := paths.prefix_fault(paths.fill_in_time(prefix), _LONGEST_NAME):
+        if fault := paths.prefix_problem(paths.fill_in_time(prefix), _LONGEST_NAME):
             raise ValueError(fault)
         return prefix
 
@@ -85,10 +76,6 @@ class SftpDestination(PoolSettings, SshSettings):
     """What the sweep does with temporary files that a crash left behind."""
     orphan_after_secs: Annotated[int, between(300, 30 * 86400)] = 7200
     """The age at which a temporary file counts as left behind."""
-
-    @property
-    def keeps_record_type(self) -> bool:
-        return self.control_file is not None
 
     @property
     def orphan_age(self) -> float:

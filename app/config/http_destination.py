@@ -10,7 +10,8 @@ from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, fiel
 from ..units import GIB, KIB, MIB, TIB
 from .columns import ColumnRules
 from .credentials import Credential, SecretRef, SecretValue
-from .destination import PoolSettings, SftpDestination
+from .destination import SftpDestination
+from .output import OutputSettings
 from .types import Id, Size, between
 from .urls import check_header_value, check_url
 
@@ -46,16 +47,10 @@ HeaderValue = Annotated[
 ]
 
 
-class _BodyPool(PoolSettings):
-    """A writer pool whose files are request bodies, each with the records of one batch."""
+class _NdjsonBody(OutputSettings):
+    """The format of a request body, whose size limit may be lower than a file's."""
 
-    @property
-    def merges_batches(self) -> bool:
-        return False
-
-    @property
-    def keeps_record_type(self) -> bool:
-        return True
+    max_object_bytes: Size
 
 
 class HttpDestination(ColumnRules):
@@ -83,16 +78,11 @@ class HttpDestination(ColumnRules):
     """How long a body is posted again after its first failure."""
 
     @property
-    def pool(self) -> PoolSettings:
-        """The same, as the writer pool sees it. The lander compresses, so the pool does not."""
-        shared = PoolSettings.model_fields.keys() & type(self).model_fields.keys()
-        return _BodyPool.model_construct(
-            **{name: getattr(self, name) for name in shared - {"compression"}},
-            compression="none",
-            extension="",
-            prefix="",
-            max_object_bytes=self.max_batch_bytes,
-        )
+    def body_format(self) -> OutputSettings:
+        """Uncompressed, because `maxBatchBytes` counts before the uploader compresses."""
+        rules = {n: getattr(self, n) for n in self.model_fields_set & set(ColumnRules.model_fields)}
+        body = {"compression": "none", "extension": "", "max_object_bytes": self.max_batch_bytes}
+        return _NdjsonBody.model_validate(rules | body, by_name=True)
 
     @field_validator("url")
     @classmethod

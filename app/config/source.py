@@ -26,7 +26,7 @@ from .urls import check_host
 def _whole_folders(prefix: str) -> str:
     if prefix and not prefix.endswith("/"):
         raise ValueError("must end in /")
-    if error := paths.prefix_fault(prefix, 0):
+    if error := paths.prefix_problem(prefix, 0):
         raise ValueError(error)
     return prefix
 

@@ -1,25 +1,18 @@
-"""What is known of a destination's server, for the status page, the metrics and the log."""
+"""The state of a destination's server, as the status, the metrics and the log report it."""
 
-import posixpath
 import time
-from dataclasses import dataclass
 
 from .. import logs
-from ..errors import Cause, RemoteError
+from ..errors import Cause, Failure, RemoteError
 from ..metrics import DestinationMetrics
 
-MAX_DOUBTED_FOLDERS = 4096
-_NEED_A_PERSON = (Cause.HOST_KEY, Cause.SIGN_IN, Cause.NO_DIRECTORY)
-
-
-@dataclass(frozen=True)
-class Failure:
-    time: float
-    cause: Cause
-    message: str
+_PERMANENT_CAUSES = (Cause.HOST_KEY, Cause.SIGN_IN, Cause.NO_DIRECTORY)
+_CAUSES_OF_ONE_FILE = (Cause.PERMISSION, Cause.SERVER, Cause.UNCONFIRMED)
 
 
 class Health:
+    """Records one destination's successes and failures. It is also a `CallObserver`."""
+
     def __init__(self, destination: str, metrics: DestinationMetrics) -> None:
         self.destination = destination
         self.metrics = metrics
@@ -28,58 +21,39 @@ class Health:
         self.last_landing: float | None = None
         self.sweep = "off"
         self.orphans = 0
-        self.retrying = 0
-        """How many files are pausing before another attempt."""
-        self.given_up: RemoteError | None = None
-        """Where order is kept: what fails every batch until none is left that could overtake."""
-        self._doubted: dict[str, None] = {}
         metrics.up.set_function(lambda: self.up)
         metrics.orphans.set_function(lambda: self.orphans)
         metrics.last_landing.set_function(lambda: self.last_landing or 0)
 
     @property
-    def needs_a_person(self) -> bool:
+    def has_permanent_error(self) -> bool:
         """Whether the next file is likely to fail at once, whatever its folder."""
-        return bool(not self.up and self.last_error and self.last_error.cause in _NEED_A_PERSON)
-
-    def raise_if_given_up(self) -> None:
-        if self.given_up:
-            raise self.given_up.copy()
-
-    def doubts(self, path: str) -> bool:
-        """Whether the folder of a path or prefix refused a file, and has taken none since."""
-        return bool(self._doubted) and posixpath.dirname(path) in self._doubted
-
-    def doubt(self, path: str) -> None:
-        self._doubted[posixpath.dirname(path)] = None
-        if len(self._doubted) > MAX_DOUBTED_FOLDERS:
-            del self._doubted[next(iter(self._doubted))]
-
-    def trust(self, path: str) -> None:
-        self._doubted.pop(posixpath.dirname(path), None)
+        return bool(not self.up and self.last_error and self.last_error.cause in _PERMANENT_CAUSES)
 
     def on_response(self, operation: str, seconds: float) -> None:
-        if operation != "list":  # most of a listing's steps are not calls to the server
+        if operation != "list":  # most steps of a listing are not calls to the server
             self.metrics.operation_seconds[operation].observe(seconds)
 
     def on_stall(self, operation: str) -> None:
         self.metrics.stalls[operation].inc()
         self.metrics.stalled.set(1)
 
-    def reached(self) -> None:
+    def mark_up(self) -> None:
         if not self.up:
             logs.info("destination is up", destination=self.destination)
         self.up = True
         self.metrics.stalled.set(0)
 
-    def landed(self) -> None:
-        self.reached()
+    def record_landing(self, records: int, size: int) -> None:
+        self.mark_up()
         self.last_landing = time.time()
+        self.metrics.records_landed.inc(records)
+        self.metrics.bytes_landed.inc(size)
+        self.metrics.file_bytes.observe(size)
 
-    def failed(self, error: RemoteError, path: str | None = None) -> None:
-        """Notes a failed attempt to land the file at `path`, or else to connect."""
-        # One file's or folder's refusal does not mean that the server is down.
-        if error.cause not in (Cause.PERMISSION, Cause.SERVER, Cause.UNCONFIRMED) or path is None:
+    def record_failure(self, error: RemoteError, path: str | None = None) -> None:
+        """Records a failed attempt to land the file at `path` or, without a path, to connect."""
+        if path is None or error.cause not in _CAUSES_OF_ONE_FILE:
             self.up = False
         self.last_error = Failure(time.time(), error.cause, str(error))
         self.metrics.failures[error.cause].inc()

@@ -1,25 +1,51 @@
-"""Lands a file by posting it to a URL: one at a time, in the order of the records."""
+"""Delivers each file as the body of a POST request."""
 
 import asyncio
+from collections.abc import Iterable
 from functools import partial
 
-from .. import logs
+from .. import __version__, logs
+from ..backoff import Backoff
 from ..compression.writing import compressor
 from ..config.http_destination import HttpDestination
-from ..errors import Cause, ClientError, InvalidRecordError, RemoteError, ServerRefusalError
-from ..receipts import Series
+from ..config.urls import check_header_value
+from ..errors import (
+    Cause,
+    ClientError,
+    InvalidRecordError,
+    MalformedError,
+    RemoteError,
+    ServerRefusalError,
+    SftpostError,
+    TooLargeError,
+)
 from ..remote.http import HttpEndpoint, UnreachableError
 from ..remote.http_responses import Reply
 from ..threads import Offload
 from .health import Health
-from .http_request import failure_of, own_headers, usual_headers
 from .retry import Retrier
 from .uploader import FileStatus, Upload
 
-LONGEST_PROBE_PAUSE = 30.0
+_MAX_DETAIL_LENGTH = 500
+_CLIENT_ERRORS = {400: MalformedError, 413: TooLargeError, 422: InvalidRecordError}
+_HINTS = {
+    401: (Cause.SIGN_IN, "Check the token"),
+    403: (Cause.PERMISSION, "Check what the token may do"),
+    404: (Cause.NO_DIRECTORY, "Check the url"),
+    415: (Cause.SERVER, "Check that it takes NDJSON, and this compression"),
+}
+
+
+async def check_http(settings: HttpDestination) -> str:
+    """For `sftpost check`: says what worked, or raises a `RemoteError` with a hint."""
+    endpoint = HttpEndpoint(settings.url, settings.ca_file, settings.stall_after_secs)
+    await endpoint.connect()
+    return f"connected to {endpoint.name}; posted nothing, so path and token are not proven"
 
 
 class HttpUploader:
+    """Posts a file with its name as `Idempotency-Key` and its prefix as `X-Destination-Prefix`."""
+
     name_growth = 0
 
     def __init__(self, settings: HttpDestination, health: Health, offload: Offload) -> None:
@@ -28,102 +54,154 @@ class HttpUploader:
         self._offload = offload
         self._now = asyncio.get_running_loop().time
         self._endpoint = HttpEndpoint(settings.url, settings.ca_file, settings.stall_after_secs)
-        self._retrier = Retrier(1, settings.retry_for_secs, health)
-        self._turn = asyncio.Lock()
-        self._quiet_until = 0.0
-        """When the receiver's Retry-After ends. It holds for every body."""
+        self._uploads = 0
+        self._retry_after_ends = 0.0
+        """When the receiver's last Retry-After ends. No file is posted before then."""
 
-    def raise_if_hopeless(self, prefix: str) -> None:
+    def fail_fast(self, prefix: str) -> None:
         if prefix != prefix.strip(" "):
             reason = "the prefix starts or ends with a space, which a header cannot carry"
             raise InvalidRecordError(reason, field="__destination.prefix")
 
-    async def land(self, parcel: Upload) -> None:
-        async with self._turn:
-            series = parcel.series or Series()
-            if series.error:
-                raise series.error.copy()
-            try:
-                await self._deliver(parcel)
-            except (ClientError, RemoteError) as error:
-                series.error = error.copy()
-                raise
+    async def upload(self, upload: Upload, retrier: Retrier) -> None:
+        self._uploads += 1
+        try:
+            chunks = [chunk async for chunk in upload.body.read()]
+            content = await self._offload(partial(self._compress, chunks))
+            await retrier.run(upload.path, partial(self._attempt, upload, content))
+        except RemoteError:
+            self._health.up = False
+            raise
+        finally:
+            self._uploads -= 1
 
-    async def delete(self, path: str) -> bool:
+    def blames_folder(self, upload: Upload, error: RemoteError) -> bool:
         return False
 
-    async def run(self) -> None:
-        """Connects while the host is not known to listen, so that `up` is true while idle."""
-        pause = 1.0
+    async def delete(self, path: str) -> FileStatus:
+        """A request cannot be undone."""
+        return FileStatus.COMMITTED
+
+    async def maintain(self) -> None:
+        """Connects while the host is not known to listen, so that `up` is right while idle."""
+        backoff = Backoff(first=1.5, cap=30.0, factor=1.5)
         try:
             while True:
                 last = self._health.last_error
                 unreached = last is None or last.cause in (Cause.CONNECTION, Cause.HOST_KEY)
-                if unreached and not self._health.up and not self._turn.locked():
-                    await self._probe()
-                pause = 1.0 if self._health.up else min(1.5 * pause, LONGEST_PROBE_PAUSE)
-                await asyncio.sleep(pause)
+                if unreached and not self._health.up and not self._uploads:
+                    await self._try_to_connect()
+                if self._health.up:
+                    backoff.reset()
+                await asyncio.sleep(backoff.next_delay())
         finally:
             await self._endpoint.close()
 
-    async def _deliver(self, parcel: Upload) -> None:
-        self._health.raise_if_given_up()
-        body = await self._offload(partial(self._body_of, parcel))
-        try:
-            await self._retrier.run(parcel.path, partial(self._attempt, parcel, body))
-        except RemoteError as error:
-            self._health.given_up = error.copy()
-            self._health.up = False
-            raise
-
-    async def _probe(self) -> None:
-        known = self._health.last_error
+    async def _try_to_connect(self) -> None:
+        error_before = self._health.last_error
         try:
             await self._endpoint.connect()
         except RemoteError as error:
-            self._health.failed(error)
+            self._health.record_failure(error)
         else:
-            if self._health.last_error is known:  # or a post has learned more meanwhile
-                self._health.reached()
+            if self._health.last_error is error_before:  # else a POST has failed meanwhile
+                self._health.mark_up()
 
-    def _body_of(self, parcel: Upload) -> bytes:
+    def _compress(self, chunks: list[bytes]) -> bytes:
         stream = compressor(self._settings.compression)
-        return b"".join([*map(stream.compress, parcel.content.chunks), stream.finish()])
+        return b"".join([*map(stream.compress, chunks), stream.finish()])
 
-    async def _attempt(self, parcel: Upload, body: bytes, time_left: float) -> None:
-        await self._keep_quiet(min(time_left, self._settings.retry_for_secs))
-        own = own_headers(self._settings)
-        reply = await self._post(parcel, usual_headers(self._settings, parcel) | own, body)
+    async def _attempt(self, upload: Upload, content: bytes, seconds_left: float) -> None:
+        await self._wait_for_retry_after(min(seconds_left, self._settings.retry_for_secs))
+        configured = _configured_headers(self._settings)
+        reply = await self._post(upload, _headers(self._settings, upload) | configured, content)
         if reply.is_success:
-            parcel.fate = FileStatus.COMMITTED
+            upload.status = FileStatus.COMMITTED
             if left_out := len(reply.parsed.rejected):
                 name = self._settings.id
                 logs.warning("the receiver left records out", destination=name, records=left_out)
             return
-        failure = failure_of(reply, self._endpoint.name, own.values())
-        if isinstance(failure, ClientError):
-            self._health.reached()
+        error = _error_for(reply, self._endpoint.name, configured.values())
+        if isinstance(error, ClientError):
+            self._health.mark_up()
         else:
-            self._quiet_until = self._now() + reply.retry_after
-        raise failure
+            self._retry_after_ends = self._now() + reply.retry_after
+        raise error
 
-    async def _keep_quiet(self, patience: float) -> None:
-        seconds = self._quiet_until - self._now()
-        if seconds > max(0, patience):
+    async def _wait_for_retry_after(self, at_most: float) -> None:
+        seconds = self._retry_after_ends - self._now()
+        if seconds > max(0, at_most):
             asked = f"{self._endpoint.name} asked for no request for another {seconds:.0f} s"
             raise ServerRefusalError(f"{asked} (Retry-After)", Cause.SERVER, permanent=True)
         await asyncio.sleep(seconds)
 
-    async def _post(self, parcel: Upload, headers: dict[str, str], body: bytes) -> Reply:
-        before, parcel.fate = parcel.fate, FileStatus.UNKNOWN
+    async def _post(self, upload: Upload, headers: dict[str, str], content: bytes) -> Reply:
+        status_before, upload.status = upload.status, FileStatus.UNKNOWN
         try:
-            reply = await self._endpoint.post(headers, body)
+            reply = await self._endpoint.post(headers, content)
+        except (UnreachableError, ServerRefusalError):
+            upload.status = status_before
+            raise
         except RemoteError as error:
-            if isinstance(error, UnreachableError | ServerRefusalError):
-                parcel.fate = before
-            elif error.cause is Cause.STALL:
+            if error.cause is Cause.STALL:
                 self._health.on_stall("write")
             raise
         if not reply.may_have_landed:
-            parcel.fate = before
+            upload.status = status_before
         return reply
+
+
+def _headers(settings: HttpDestination, upload: Upload) -> dict[str, str]:
+    headers = {
+        "user-agent": f"sftpost/{__version__}",
+        "accept-encoding": "identity",
+        "content-type": "application/x-ndjson",
+        "content-encoding": "" if settings.compression == "none" else settings.compression,
+        # The next request waits for this response, so a receiving sftpost must not delay it.
+        "prefer": "wait=0",
+        "idempotency-key": upload.name,
+        "x-destination-prefix": upload.prefix,
+        "x-record-type": upload.record_type,
+    }
+    return {name: value for name, value in headers.items() if value}
+
+
+def _configured_headers(settings: HttpDestination) -> dict[str, str]:
+    """The `headers` and `token` settings. Credentials are read each time, as they can rotate."""
+    try:
+        headers = {
+            name.lower(): value if isinstance(value, str) else value.credential.read().strip()
+            for name, value in settings.headers.items()
+        }
+        if settings.token:
+            headers["authorization"] = f"Bearer {settings.token.read().strip()}"
+        return {name: check_header_value(value) for name, value in headers.items()}
+    except ValueError as error:
+        message = f"the credential of the token or a header cannot be used: {error}"
+        raise ServerRefusalError(message, Cause.SIGN_IN, permanent=True) from None
+
+
+def _error_for(reply: Reply, host: str, secrets: Iterable[str]) -> SftpostError:
+    message = f"{host} answered {reply}{_quotable_detail(reply, secrets)}"
+    if cls := _CLIENT_ERRORS.get(reply.status):
+        return cls(f"{message}. Lower maxBatchBytes" if reply.status == 413 else message)
+    if reply.parsed.cause == Cause.UNCONFIRMED:  # another sftpost, with ifUnconfirmed: fail
+        return ServerRefusalError(message, Cause.UNCONFIRMED, permanent=True)
+    # For a request with a key, 409 means that an earlier attempt is still in progress.
+    if reply.is_retryable or reply.status == 409:
+        return ServerRefusalError(message, Cause.SERVER)
+    redirect = "Redirects are not followed; set url to the final address"
+    default = redirect if reply.status < 400 else "Check the url and headers"
+    cause, hint = _HINTS.get(reply.status, (Cause.SERVER, default))
+    return ServerRefusalError(f"{message}. {hint}", cause, permanent=True)
+
+
+def _quotable_detail(reply: Reply, secrets: Iterable[str]) -> str:
+    """Quotes only another sftpost, as other servers' responses may repeat a record or a header."""
+    problem = reply.parsed
+    if not (problem.cause and problem.detail and b'"about:blank"' in reply.body):
+        return ""
+    if any(word in problem.detail for secret in secrets for word in secret.split()[-1:]):
+        return ""
+    counted = ", counting records within one request" if problem.record else ""
+    return f"{counted}: {problem.detail[:_MAX_DETAIL_LENGTH]}"

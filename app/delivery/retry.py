@@ -1,73 +1,78 @@
-"""Upload slots, back-off, and the one clock of an outage."""
+"""Upload slots and retries."""
 
 import asyncio
 import math
-import random
 from collections.abc import Awaitable, Callable
 
+from ..backoff import Backoff
 from ..errors import ConnectionLostError, RemoteError
 from .health import Health
 
-FIRST_PAUSE = 0.1
-LONGEST_PAUSE = 4.0
+Attempt = Callable[[float], Awaitable[None]]
+"""One attempt to upload a file. Its argument is how many seconds are left for retries."""
 
 
 class Retrier:
-    def __init__(self, parallel: int, retry_for: float, health: Health) -> None:
-        self._slots = asyncio.Semaphore(parallel)
-        self._retry_for = retry_for
+    """Runs up to `slots` attempts at once, and retries each file for `retry_for_secs`.
+
+    While the server does not respond, all files share one deadline. Otherwise each file that
+    waits for a slot would start its own `retry_for_secs`, and the last would fail much later.
+    """
+
+    def __init__(self, slots: int, retry_for_secs: float, health: Health) -> None:
+        self.in_backoff = 0
+        """How many files are waiting for their next attempt. They hold no slot."""
+        self._slots = asyncio.Semaphore(slots)
+        self._retry_for_secs = retry_for_secs
         self._health = health
-        self._waiting = 0
-        self._outage_ends = math.inf
-        self._outages = 0
-        """How many outages have run out of time."""
-        self._outage_error: RemoteError | None = None
+        self._files = 0
+        self._outage_deadline = math.inf
+        self._expired_outage: RemoteError | None = None
+        """The error of the last outage that reached its deadline; a new object for each."""
 
-    async def run(self, path: str, attempt: Callable[[float], Awaitable[None]]) -> None:
-        """Calls `attempt`, with the seconds left for retrying, until it succeeds or time is up."""
-        self._waiting += 1
+    async def run(self, path: str, attempt: Attempt) -> None:
+        """Calls `attempt` until it succeeds, its error is permanent, or the time is up."""
+        self._files += 1
         try:
-            await self._keep_trying(path, attempt)
+            await self._retry(path, attempt)
         finally:
-            self._waiting -= 1
-            if not self._waiting:
-                self._outage_ends = math.inf
+            self._files -= 1
+            if not self._files:
+                self._outage_deadline = math.inf
 
-    async def _keep_trying(self, path: str, attempt: Callable[[float], Awaitable[None]]) -> None:
+    async def _retry(self, path: str, attempt: Attempt) -> None:
         now = asyncio.get_running_loop().time
-        outages = self._outages
-        own_end = math.inf
-        pause = FIRST_PAUSE
+        earlier_outage = self._expired_outage
+        deadline = math.inf
+        backoff = Backoff(first=0.1, cap=4.0)
         while True:
-            async with self._slots:  # not held while pausing, so a bad file holds up no other
-                if self._outage_error and outages != self._outages:
-                    raise self._outage_error.copy()
+            async with self._slots:
+                if self._expired_outage and self._expired_outage is not earlier_outage:
+                    raise self._expired_outage.copy()
                 try:
-                    await attempt(min(own_end, self._outage_ends) - now())
+                    await attempt(min(deadline, self._outage_deadline) - now())
                 except RemoteError as error:
-                    self._health.failed(error, path)
-                    own_end = min(own_end, now() + self._retry_for)
-                    left = self._time_left(error, own_end, now())
-                    if error.permanent or left <= 0:
+                    self._health.record_failure(error, path)
+                    deadline = min(deadline, now() + self._retry_for_secs)
+                    seconds_left = self._seconds_left(error, deadline, now())
+                    if error.permanent or seconds_left <= 0:
                         raise
                     self._health.metrics.retries[error.cause].inc()
                 else:
-                    self._outage_ends = math.inf
+                    self._outage_deadline = math.inf
                     return
-            self._health.retrying += 1
+            self.in_backoff += 1
             try:
-                await asyncio.sleep(min(pause * random.uniform(0.5, 1), left))
+                await asyncio.sleep(min(backoff.next_delay(), seconds_left))
             finally:
-                self._health.retrying -= 1
-            pause = min(2 * pause, LONGEST_PAUSE)
+                self.in_backoff -= 1
 
-    def _time_left(self, error: RemoteError, own_end: float, now: float) -> float:
+    def _seconds_left(self, error: RemoteError, deadline: float, now: float) -> float:
         if not isinstance(error, ConnectionLostError):
-            self._outage_ends = math.inf  # even a refusal shows that the server is there
-            return own_end - now
-        self._outage_ends = min(self._outage_ends, now + self._retry_for)
-        if now < self._outage_ends - 0.001:
-            return min(own_end, self._outage_ends) - now
-        self._outages += 1
-        self._outage_ends, self._outage_error = math.inf, error.copy()
+            self._outage_deadline = math.inf  # a refusal shows that the server responds
+            return deadline - now
+        self._outage_deadline = min(self._outage_deadline, now + self._retry_for_secs)
+        if now < self._outage_deadline - 0.001:
+            return min(deadline, self._outage_deadline) - now
+        self._outage_deadline, self._expired_outage = math.inf, error.copy()
         return 0

@@ -1,57 +1,84 @@
-"""What the writer pool needs from whatever puts files in place."""
+"""A file to upload, the result of uploading it, and the interface that each protocol implements."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from ..formats.base import FileBody
-from ..receipts import Series
+from ..errors import RemoteError, SftpostError
+from .body import UploadBody
+from .retry import Retrier
 
 
 class FileStatus(Enum):
+    """What is known of a file under its final name."""
+
     ABSENT = auto()
     UNKNOWN = auto()
-    """The server may have put it in place without our hearing of it."""
+    """A request that would have put it there got no response."""
     LANDED = auto()
+    """It is there, and deleting it would undo the delivery."""
     DELETING = auto()
     COMMITTED = auto()
-    """Landed, and for good."""
+    """It is there, and must not be deleted."""
 
 
-@dataclass(eq=False)
-class Upload:
-    """A finished file on its way."""
+@dataclass(eq=False, slots=True)
+class DeliveryResult:
+    """What became of one file. Even with an `error`, the file may be on the server."""
 
     path: str
-    content: FileBody
-    named: bool = False
-    """Whether a caller chose the name, so that it may be taken."""
+    size: int
+    status: FileStatus
+    error: SftpostError | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Upload:
+    """A file to deliver. The uploader keeps `status` and `resends` up to date."""
+
+    prefix: str
+    name: str
+    body: UploadBody
+    records: int = 0
     record_type: str = ""
-    control_path: str | None = None
-    """Of the control file that will follow it."""
-    series: Series | None = None
-    """Of the batch that the file holds records of, where files do not merge batches."""
+    name_is_random: bool = True
+    """False if a client chose the name, so that another file may have it."""
+    status: FileStatus = FileStatus.ABSENT
+    """True at every moment, because an upload can be cancelled at any `await`."""
     resends: int = 0
-    """How often it was uploaded again though the partner may have had it already."""
-    fate: FileStatus = FileStatus.ABSENT
-    """Kept true by the lander at every moment, as a landing can be cancelled."""
+    """How often the file was uploaded again although the partner may have had it already."""
+
+    @property
+    def path(self) -> str:
+        return self.prefix + self.name
+
+    def result(self, error: SftpostError | None = None) -> DeliveryResult:
+        if isinstance(error, RemoteError):
+            error = error.copy()
+            error.path = self.path
+        elif error:
+            error = error.with_traceback(None)  # its frames would keep the body in memory
+        return DeliveryResult(self.path, self.body.size, self.status, error)
 
 
 class Uploader(Protocol):
-    """Knows nothing of batches."""
+    """Puts files in place over one protocol, such as SFTP or HTTP."""
 
     @property
     def name_growth(self) -> int:
-        """How many bytes it appends to a file's name to name other files."""
+        """How many bytes it appends to a file's name to name a control file."""
 
-    def raise_if_hopeless(self, prefix: str) -> None:
+    def fail_fast(self, prefix: str) -> None:
         """Raises if a file under `prefix` is known to fail right now."""
 
-    async def land(self, parcel: Upload) -> None:
-        """Returns once the file is in place. Retries, and raises when it gives up."""
+    async def upload(self, upload: Upload, retrier: Retrier) -> None:
+        """Makes its attempts through `retrier`. Returns once the file has landed, or raises."""
 
-    async def delete(self, path: str) -> bool | None:
-        """Tries to take a landed file back, and says whether it did; None if it cannot tell."""
+    def blames_folder(self, upload: Upload, error: RemoteError) -> bool:
+        """Whether other files in the folder of `upload` are likely to fail with `error` too."""
 
-    async def run(self) -> None:
-        """Background work, until it is cancelled."""
+    async def delete(self, path: str) -> FileStatus:
+        """Tries to delete a file that has landed. Returns `ABSENT`, `COMMITTED` or `UNKNOWN`."""
+
+    async def maintain(self) -> None:
+        """Keeps the health up to date while no file is uploaded. Runs until it is cancelled."""

@@ -1,1 +1,1 @@
-"""A destination's writer pool: from a checked batch to files under their final names."""
+"""A destination: takes batches of records, gathers them into files, and has those delivered."""

@@ -1,102 +1,100 @@
-"""Turns what became of files into what became of batches. No I/O.
+"""Turns the results of files into the outcomes of batches. No I/O.
 
 Invariants:
-- An account settles once, when every one of its records is in a file whose fate is known.
-- It succeeds only if all those files landed.
+- A batch's receipt settles once, when every one of its records is in a file that has a result.
+- The batch succeeds only if all those files landed.
 - A file is deleted only if all of its batches have failed, and none has been told that it landed.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ..delivery.uploader import FileStatus
+from ..delivery.uploader import DeliveryResult, FileStatus
 from ..errors import ClientError, SftpostError, is_unconfirmed
 from ..receipts import FileShare, Outcome, Receipt
 
 
 @dataclass(eq=False, slots=True)
 class PendingBatch:
-    """One batch."""
+    """A batch that is in the writer pool, and has no outcome yet."""
 
     receipt: Receipt
     outstanding: int
+    """How many of its records are in files that have no result yet."""
     rejected: Sequence[ClientError] = ()
     error: SftpostError | None = None
-    files: list[tuple["FileResult", int]] = field(default_factory=list)
+    files: list[tuple["TrackedFile", int]] = field(default_factory=list)
+    """Each file that has a result, and how many of the batch's records it holds."""
 
 
 @dataclass(slots=True)
 class BatchSlice:
-    """Some of a batch's records, and what they cost the budget."""
+    """Consecutive records of a batch, and the bytes of the buffer that they take."""
 
-    account: PendingBatch
+    batch: PendingBatch
     count: int
     cost: int
 
     def split(self, count: int) -> "BatchSlice":
-        first = BatchSlice(self.account, count, self.cost * count // self.count)
+        """Removes the first `count` records, and returns them."""
+        first = BatchSlice(self.batch, count, self.cost * count // self.count)
         self.count -= first.count
         self.cost -= first.cost
         return first
 
 
 @dataclass(eq=False, slots=True)
-class FileResult:
-    """One file."""
+class TrackedFile:
+    """A file that has a result, and how many records of each batch it holds."""
 
     path: str
     size: int
-    fate: FileStatus
-    accounts: dict[PendingBatch, int] = field(default_factory=dict)
+    status: FileStatus
+    batches: dict[PendingBatch, int] = field(default_factory=dict)
 
 
 class AckTracker:
-    def __init__(self, delete: Callable[[FileResult], None]) -> None:
-        """`delete` starts removing a file, and later calls `deleted`."""
+    """Settles receipts, after it has had the files of a failed batch deleted where that is safe."""
+
+    def __init__(self, delete: Callable[[TrackedFile], None]) -> None:
+        """`delete` starts to delete a file, and later calls `record_deletion`."""
         self._delete = delete
 
-    def record(
-        self, entry: FileResult, shares: Sequence[BatchSlice], error: SftpostError | None
-    ) -> None:
-        assert error or entry.fate in (FileStatus.LANDED, FileStatus.COMMITTED)
-        for share in shares:
-            entry.accounts[share.account] = entry.accounts.get(share.account, 0) + share.count
-        for account, count in entry.accounts.items():
-            account.outstanding -= count
-            if account.error is None or is_unconfirmed(error):
-                account.error = error
-            account.files.append((entry, count))
-        self._conclude_all(entry)
+    def record(self, result: DeliveryResult, slices: Sequence[BatchSlice]) -> None:
+        assert result.error or result.status in (FileStatus.LANDED, FileStatus.COMMITTED)
+        file = TrackedFile(result.path, result.size, result.status)
+        for part in slices:
+            file.batches[part.batch] = file.batches.get(part.batch, 0) + part.count
+        for batch, count in file.batches.items():
+            batch.outstanding -= count
+            if batch.error is None or is_unconfirmed(result.error):
+                batch.error = result.error
+            batch.files.append((file, count))
+        self._settle_complete_batches(file)
 
-    def deleted(self, entry: FileResult, *, gone: bool | None) -> None:
-        entry.fate = {
-            True: FileStatus.ABSENT,
-            False: FileStatus.COMMITTED,
-            None: FileStatus.UNKNOWN,
-        }[gone]
-        self._conclude_all(entry)
+    def record_deletion(self, file: TrackedFile, status: FileStatus) -> None:
+        file.status = status
+        self._settle_complete_batches(file)
 
-    def _conclude_all(self, entry: FileResult) -> None:
-        for account in entry.accounts:
-            if not account.outstanding and account.receipt.outcome is None:
-                self._conclude(account)
+    def _settle_complete_batches(self, file: TrackedFile) -> None:
+        for batch in file.batches:
+            if not batch.outstanding and batch.receipt.outcome is None:
+                self._settle(batch)
 
-    def _conclude(self, account: PendingBatch) -> None:
-        for entry, _ in account.files:
-            if entry.fate is FileStatus.LANDED:
-                unwanted = account.error and all(other.error for other in entry.accounts)
-                entry.fate = FileStatus.DELETING if unwanted else FileStatus.COMMITTED
+    def _settle(self, batch: PendingBatch) -> None:
+        for file, _ in batch.files:
+            if file.status is FileStatus.LANDED:
+                unwanted = batch.error and all(other.error for other in file.batches)
+                file.status = FileStatus.DELETING if unwanted else FileStatus.COMMITTED
                 if unwanted:
-                    self._delete(entry)
-        if any(entry.fate is FileStatus.DELETING for entry, _ in account.files):
+                    self._delete(file)
+        if any(file.status is FileStatus.DELETING for file, _ in batch.files):
             return
-        files, account.files = account.files, []
+        files, batch.files = batch.files, []
 
-        def shares(fate: FileStatus) -> list[FileShare]:
-            return [FileShare(e.path, count, e.size) for e, count in files if e.fate is fate]
+        def shares(status: FileStatus) -> list[FileShare]:
+            return [FileShare(f.path, count, f.size) for f, count in files if f.status is status]
 
-        unconfirmed = shares(FileStatus.UNKNOWN) if account.error else []
-        outcome = Outcome(
-            account.error, shares(FileStatus.COMMITTED), unconfirmed, account.rejected
-        )
-        account.receipt.settle(outcome)
+        landed = shares(FileStatus.COMMITTED)
+        unconfirmed = shares(FileStatus.UNKNOWN) if batch.error else []
+        batch.receipt.settle(Outcome(batch.error, landed, unconfirmed, batch.rejected))

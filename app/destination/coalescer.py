@@ -1,6 +1,6 @@
-"""Batches that wait for a thread at the same time go to it together, so that they can share tables.
+"""Converts the batches that are queued for a thread in one call, to share a table's fixed cost.
 
-None waits for company, and each gets the answer that it would have got alone.
+It adds no delay, and does not change any batch's result.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-from ..config.destination import PoolSettings
+from .. import logs
 from ..errors import ClientError
 from ..formats.base import Chunk
 from ..formats.pipeline import OutputPipeline
@@ -18,13 +18,15 @@ from ..records.base import Batch, Records
 from ..records.growth import UNRESERVED_BYTES, NeedsMemoryError, run_within
 from ..records.lines import BLOCK_BYTES
 from ..records.rejects import Rejects
+from ..tasks import TaskSet
 from ..threads import WORKERS, Offload
-from .validation import BatchOptions, BatchValidator, ValidatedBatch
+from .options import BatchOptions, DestinationOptions
+from .validation import BatchValidator, ValidatedBatch
 
 T = TypeVar("T")
 
-_TOGETHER_BYTES = 2 * BLOCK_BYTES
-_GROWTH = 16
+_MAX_GROUP_BYTES = 2 * BLOCK_BYTES
+_MAX_GROWTH = 16
 """A group of batches may grow to this many times its size, and still fit a file and the buffer."""
 
 
@@ -32,138 +34,151 @@ _GROWTH = 16
 class _Job:
     decode: Callable[[], Batch]
     size: int
-    wishes: BatchOptions
-    result: "asyncio.Future[ValidatedBatch]"
+    options: BatchOptions
+    future: "asyncio.Future[ValidatedBatch]"
 
 
-_Answers = dict[_Job, ValidatedBatch | Exception]
-_Progress = tuple[_Answers, dict[_Job, Batch]]
+_Results = dict[_Job, ValidatedBatch | Exception]
+_Progress = tuple[_Results, dict[_Job, Batch]]
 """The batches that are done, and those that are left."""
 
 
 class BatchCoalescer:
+    """A queue of batches, and the worker tasks that take them to a thread in groups."""
+
     def __init__(
         self,
-        preparer: BatchValidator,
+        options: DestinationOptions,
         output: OutputPipeline,
+        validator: BatchValidator,
         offload: Offload,
-        settings: PoolSettings,
     ) -> None:
-        self._preparer = preparer
+        self._options = options
         self._output = output
+        self._validator = validator
         self._offload = offload
-        self._settings = settings
-        smallest = min(settings.buffer_bytes, settings.max_object_bytes)
-        self._limit = min(_TOGETHER_BYTES, smallest // _GROWTH)
-        self._waiting: deque[_Job] = deque()
-        self._workers: set[asyncio.Task[None] | None] = set()
+        self._enabled = output.shares_tables and options.rotation.shares_files
+        smallest_limit = min(options.buffer_bytes, options.max_object_bytes)
+        self._group_bytes = min(_MAX_GROUP_BYTES, smallest_limit // _MAX_GROWTH)
+        self._queue: deque[_Job] = deque()
+        self._tasks = TaskSet()
+        self._workers = 0
 
     def takes(self, size: int) -> bool:
-        return self._output.shares_tables and 2 * size <= self._limit
+        return self._enabled and 2 * size <= self._group_bytes
 
-    async def prepare(
-        self, decode: Callable[[], Batch], size: int, wishes: BatchOptions
+    async def convert(
+        self, decode: Callable[[], Batch], size: int, options: BatchOptions
     ) -> ValidatedBatch:
-        """What `decode` gives must be about `size` bytes, as many batches are decoded at once."""
-        loop = asyncio.get_running_loop()
-        result: asyncio.Future[ValidatedBatch] = loop.create_future()
-        self._waiting.append(_Job(decode, size, wishes, result))
-        if len(self._workers) < WORKERS - 1:  # the last thread is left for encoding
-            self._workers.add(loop.create_task(self._work()))
-        return await result
+        """What `decode` returns must be about `size` bytes, as many batches are decoded at once."""
+        future: asyncio.Future[ValidatedBatch] = asyncio.get_running_loop().create_future()
+        self._queue.append(_Job(decode, size, options, future))
+        if self._workers < WORKERS - 1:  # the last thread is left for encoding
+            self._workers += 1
+            self._tasks.start(self._work())
+        return await future
+
+    async def wait(self) -> None:
+        """Returns when every queued batch has its result."""
+        await self._tasks.wait()
 
     async def _work(self) -> None:
-        while self._waiting:
-            await self._answer(self._take())
-        self._workers.discard(asyncio.current_task())
+        while self._queue:
+            await self._run(self._take_group())
+        self._workers -= 1
 
-    def _take(self) -> list[_Job]:
-        jobs, room = [], self._limit
-        while self._waiting and self._waiting[0].size <= room:
-            if not (job := self._waiting.popleft()).result.cancelled():
+    def _take_group(self) -> list[_Job]:
+        jobs, capacity = [], self._group_bytes
+        while self._queue and self._queue[0].size <= capacity:
+            if not (job := self._queue.popleft()).future.cancelled():
                 jobs.append(job)
-                room -= job.size
+                capacity -= job.size
         return jobs
 
-    async def _answer(self, jobs: list[_Job]) -> None:
-        step = partial(self._prepare, jobs)
+    async def _run(self, jobs: list[_Job]) -> None:
+        step = partial(self._convert_group, jobs)
         while jobs:
             try:
-                answers, left = await self._offload(step)
-            except Exception as error:  # noqa: BLE001 - callers await an answer
-                answers, left = dict.fromkeys(jobs, error), {}
-            jobs, step = list(left), partial(self._prepare_alone, {}, left)
-            _hand_out(answers)
+                results, left = await self._offload(step)
+            except Exception as error:  # noqa: BLE001 - raised where each future is awaited
+                results, left = dict.fromkeys(jobs, error), {}
+            jobs, step = list(left), partial(self._convert_each, {}, left)
+            _resolve_futures(results)
 
-    def _prepare(self, jobs: list[_Job]) -> _Progress:
-        answers: _Answers = {}
+    def _convert_group(self, jobs: list[_Job]) -> _Progress:
+        results: _Results = {}
         batches = {}
         for job in jobs:
-            if isinstance(batch := _attempt(job.decode), Exception):
-                answers[job] = batch
+            if isinstance(batch := _result_or_error(job.decode), Exception):
+                results[job] = batch
             else:
                 batches[job] = batch
-        shared = self._attempt_unreserved(partial(self._prepare_sharing, batches))
-        if not isinstance(shared, Exception):  # it comes again, for the batch that caused it
-            answers |= shared
-        return self._prepare_alone(answers, batches)
+        shared = self._run_unreserved(partial(self._convert_together, batches))
+        # After an error each batch is converted alone, and only the one that caused it fails.
+        if not isinstance(shared, Exception):
+            results |= shared
+        elif not isinstance(shared, ClientError | NeedsMemoryError):
+            logs.bug("could not convert batches together; converting each alone", shared)
+        return self._convert_each(results, batches)
 
-    def _prepare_alone(self, answers: _Answers, batches: dict[_Job, Batch]) -> _Progress:
-        """A small batch can make a huge table, so it stops for the buffer to count what it made."""
-        room, left = self._limit, {}
+    def _convert_each(self, results: _Results, batches: dict[_Job, Batch]) -> _Progress:
+        """Returns early once the tables are large, so that the buffer can count them first."""
+        capacity, left = self._group_bytes, {}
         for job, batch in batches.items():
-            if job in answers:
+            if job in results:
                 continue
-            if room < 0:
+            if capacity < 0:
                 left[job] = batch
                 continue
-            work = partial(self._preparer.prepare, batch, job.wishes)
-            answers[job] = made = self._attempt_unreserved(work)
-            room -= made.cost if isinstance(made, ValidatedBatch) else 0
-        return answers, left
+            validate = partial(self._validator.validate, batch, job.options)
+            results[job] = result = self._run_unreserved(validate)
+            capacity -= result.cost if isinstance(result, ValidatedBatch) else 0
+        return results, left
 
-    def _attempt_unreserved(self, work: Callable[[], T]) -> T | Exception:
-        return _attempt(partial(run_within, UNRESERVED_BYTES, self._settings, work))
+    def _run_unreserved(self, work: Callable[[], T]) -> T | Exception:
+        return _result_or_error(partial(run_within, UNRESERVED_BYTES, self._options, work))
 
-    def _prepare_sharing(self, batches: dict[_Job, Batch]) -> dict[_Job, ValidatedBatch]:
-        """All the batches that share tables, or none: a refused one must leave no column."""
+    def _convert_together(self, batches: dict[_Job, Batch]) -> dict[_Job, ValidatedBatch]:
+        """All the batches that share tables or none, as a refused one must leave no column."""
         by_file: defaultdict[tuple[str, str], dict[tuple[_Job, str], Records]] = defaultdict(dict)
         for job, batch in batches.items():
             for prefix, records in batch.groups.items():
-                by_file[job.wishes.tenant_prefix + prefix, batch.record_type][job, prefix] = records
-        parts: defaultdict[_Job, dict[str, Chunk]] = defaultdict(dict)
+                by_file[job.options.tenant_prefix + prefix, batch.record_type][job, prefix] = (
+                    records
+                )
+        chunks: defaultdict[_Job, dict[str, Chunk]] = defaultdict(dict)
         for groups in by_file.values():
-            for (job, prefix), part in self._output.prepare_together(groups).items():
-                parts[job][prefix] = part
-        done, room = {}, _GROWTH * self._limit
-        for job, own in parts.items():
-            # Allowing no bad record, so that giving up leaves the batch's own count as it was.
+            for (job, prefix), chunk in self._output.prepare_together(groups).items():
+                chunks[job][prefix] = chunk
+        results, capacity = {}, _MAX_GROWTH * self._group_bytes
+        for job, own_chunks in chunks.items():
+            # A bad record raises here, so that the fallback starts with the batch's own count.
             strict = replace(batches[job], rejects=Rejects(0, batches[job].rejects.errors))
-            done[job] = self._preparer.prepare(strict, job.wishes, own)
-            if (room := room - done[job].cost) < 0:
+            results[job] = self._validator.validate(strict, job.options, own_chunks)
+            if (capacity := capacity - results[job].cost) < 0:
                 return {}
-        return done
+        return results
 
 
-def _attempt(work: Callable[[], T]) -> T | Exception:
+def _result_or_error(work: Callable[[], T]) -> T | Exception:
+    """An expected error loses its traceback, which would keep every batch of the group alive."""
     try:
         return work()
     except ClientError as error:
-        # Its frames hold it, and lead to every other batch.
         return error.with_traceback(None).copy()
     except NeedsMemoryError as error:
         return error.with_traceback(None)
-    except Exception as error:  # noqa: BLE001 - callers await an answer
+    except Exception as error:  # noqa: BLE001 - raised where the job's future is awaited
         return error
 
 
-def _hand_out(answers: _Answers) -> None:
-    """Empties `answers`, which would keep tables that their callers have let go of."""
-    for job, answer in answers.items():
-        if job.result.cancelled():
+def _resolve_futures(results: _Results) -> None:
+    """Also empties `results`, which would otherwise keep the tables in memory."""
+    for job, result in results.items():
+        if job.future.cancelled():
             continue
-        if isinstance(answer, Exception):
-            job.result.set_exception(answer)
+        if isinstance(result, Exception):
+            job.future.set_exception(result)
         else:
-            job.result.set_result(answer)
-    answers.clear()
+            job.future.set_result(result)
+    results.clear()

@@ -1,42 +1,77 @@
-"""Puts a destination together from its settings."""
+"""Builds a destination, with the uploader and the policies that its settings call for."""
 
-import asyncio
-from collections.abc import Callable
-from typing import TypeVar
-
+from ..config.destination import SftpDestination
 from ..config.http_destination import AnyDestination, HttpDestination
+from ..delivery.deliverer import Deliverer
 from ..delivery.health import Health
-from ..delivery.sftp.uploader import SftpUploader, dialler
+from ..delivery.sftp.check import check_sftp
+from ..delivery.sftp.uploader import OpenSession, SftpUploader, open_session
 from ..metrics import DestinationMetrics, Metrics
 from ..threads import Offload, WorkQueue
 from .destination import Destination
+from .options import DestinationOptions
+from .ordering import AnyOrder, StrictOrder
+from .rotation import FilesPerBatch, OneFilePerBatch, RotationPolicy
 
-T = TypeVar("T")
 
-
-def build_destination(settings: AnyDestination, metrics: Metrics) -> Destination:
+def build_destination(
+    settings: AnyDestination,
+    metrics: Metrics,
+    *,
+    offload: Offload | None = None,
+    open_session: OpenSession = open_session,
+) -> Destination:
+    """A simulation replaces the threads with `offload`, and the network with `open_session`."""
     health = Health(settings.id, DestinationMetrics(metrics, settings.id))
-    offload = WorkQueue()
+    offload = offload or WorkQueue()
     if isinstance(settings, HttpDestination):
-        from ..delivery.http import HttpUploader  # httpx is slow to import
-
-        poster = HttpUploader(settings, health, offload)
-        return Destination(settings.pool, poster, health, _InOrder(offload))
-    lander = SftpUploader(settings, health, dialler(settings, health), offload)
-    return Destination(settings, lander, health, offload)
+        return _http_destination(settings, health, offload)
+    return _sftp_destination(settings, health, offload, open_session)
 
 
-class _InOrder:
-    """Offloads work and gives results in the order asked, so no small batch overtakes a large."""
+async def check_destination(settings: AnyDestination) -> str:
+    """For `sftpost check`: says what worked, or raises a `RemoteError` with a hint."""
+    if isinstance(settings, SftpDestination):
+        return await check_sftp(settings)
+    from ..delivery.http import check_http  # httpx is slow to import
 
-    def __init__(self, offload: Offload) -> None:
-        self._offload = offload
-        self._turn = asyncio.Lock()
+    return await check_http(settings)
 
-    async def __call__(self, work: Callable[[], T], /) -> T:
-        result = asyncio.ensure_future(self._offload(work))
-        try:
-            async with self._turn:
-                return await result
-        finally:
-            result.cancel()
+
+def _sftp_destination(
+    settings: SftpDestination, health: Health, offload: Offload, open_session: OpenSession
+) -> Destination:
+    deliverer = Deliverer(
+        SftpUploader(settings, health, offload, open_session),
+        health,
+        parallel_files=settings.parallel_files,
+        retry_for_secs=settings.retry_for_secs,
+    )
+    options = DestinationOptions(
+        output=settings,
+        rotation=OneFilePerBatch() if settings.file_per_batch else RotationPolicy(),
+        buffer_bytes=settings.buffer_bytes,
+        buffer_timeout_secs=settings.stall_after_secs,
+        separates_record_types=settings.control_file is not None,
+        prefix=settings.prefix,
+        hold_secs=settings.hold,
+        interval_secs=settings.file_interval_secs,
+    )
+    return Destination(options, deliverer, AnyOrder(deliverer, offload))
+
+
+def _http_destination(settings: HttpDestination, health: Health, offload: Offload) -> Destination:
+    from ..delivery.http import HttpUploader  # httpx is slow to import
+
+    uploader = HttpUploader(settings, health, offload)
+    deliverer = Deliverer(
+        uploader, health, parallel_files=1, retry_for_secs=settings.retry_for_secs
+    )
+    options = DestinationOptions(
+        output=settings.body_format,
+        rotation=FilesPerBatch(),
+        buffer_bytes=settings.buffer_bytes,
+        buffer_timeout_secs=settings.stall_after_secs,
+        separates_record_types=True,
+    )
+    return Destination(options, deliverer, StrictOrder(deliverer, offload))

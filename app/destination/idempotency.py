@@ -1,4 +1,4 @@
-"""Remembers attempts, so that a repeat joins the first rather than landing twice."""
+"""Recognises a repeated request, so that it waits for the first one's batch and lands only once."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -10,98 +10,101 @@ from ..receipts import Outcome, Receipt
 
 KEY_SECS = 3600.0
 CAPACITY = 50_000
-"""How many answers are kept for their keys; each further file or reject counts as one more."""
+"""How many outcomes are kept for their keys. Each further file or rejected record counts as one."""
 
 
 @dataclass(eq=False, slots=True)
 class IdempotencyEntry:
+    """One batch, which all the requests that repeat it share."""
+
     fingerprint: bytes
-    """Of the token, the body, and the headers that shape the batch."""
+    """A hash of the token, the body, and the headers that describe the batch."""
     key: Hashable | None
     receipt: Receipt
-    callers: int = 1
+    clients: int = 1
     expires: float = 0.0
     weight: int = 0
 
 
 class IdempotencyCache:
+    """Finds a batch by its Idempotency-Key or, if its client has disconnected, by its content."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._keyed: dict[Hashable, IdempotencyEntry] = {}
+        self._by_key: dict[Hashable, IdempotencyEntry] = {}
         self._abandoned: dict[bytes, list[IdempotencyEntry]] = {}
-        """By fingerprint, attempts without a key that have no caller and no outcome yet."""
-        self._answered: OrderedDict[IdempotencyEntry, None] = OrderedDict()
+        """By fingerprint: batches without a key that have no client and no outcome yet."""
+        self._settled: OrderedDict[IdempotencyEntry, None] = OrderedDict()
         self._weight = 0
 
     def begin(self, fingerprint: bytes, key: Hashable | None) -> tuple[IdempotencyEntry, bool]:
-        """Gives the attempt that answers this request, and whether it is a new one."""
-        earlier = self._claim(fingerprint) if key is None else self._by_key(key, fingerprint)
+        """Returns the entry whose outcome is this request's, and whether the entry is new."""
+        earlier = self._take_abandoned(fingerprint) if key is None else self._find(key, fingerprint)
         if earlier:
-            earlier.callers += 1
+            earlier.clients += 1
             earlier.receipt.abandoned = False
             return earlier, False
-        attempt = IdempotencyEntry(fingerprint, key, Receipt())
+        entry = IdempotencyEntry(fingerprint, key, Receipt())
         if key is not None:
-            self._keyed[key] = attempt
-            attempt.receipt.when_settled(partial(self._keep_answer, attempt))
-        return attempt, True
+            self._by_key[key] = entry
+            entry.receipt.when_settled(partial(self._keep_outcome, entry))
+        return entry, True
 
-    def hung_up(self, attempt: IdempotencyEntry) -> None:
-        """Lets an equal batch without a key join the attempt, but only until that has landed.
+    def on_disconnect(self, entry: IdempotencyEntry) -> None:
+        """Lets an equal request without a key take the client's place, until the batch has landed.
 
         After that, an equal batch may be a new event, such as a door that opens again.
         """
-        attempt.callers -= 1
-        attempt.receipt.abandoned = not attempt.callers
-        if attempt.key is None:
-            self._abandoned.setdefault(attempt.fingerprint, []).append(attempt)
-            attempt.receipt.when_settled(lambda _: self._end_abandonment(attempt))
+        entry.clients -= 1
+        entry.receipt.abandoned = not entry.clients
+        if entry.key is None:
+            self._abandoned.setdefault(entry.fingerprint, []).append(entry)
+            entry.receipt.when_settled(lambda _: self._remove_abandoned(entry))
 
-    def _by_key(self, key: Hashable, fingerprint: bytes) -> IdempotencyEntry | None:
-        attempt = self._keyed.get(key)
-        if attempt is None or self._has_expired(attempt):
+    def _find(self, key: Hashable, fingerprint: bytes) -> IdempotencyEntry | None:
+        entry = self._by_key.get(key)
+        if entry is None or self._forget_if_expired(entry):
             return None
-        if attempt.fingerprint != fingerprint:
-            raise InvalidRecordError(
-                "this Idempotency-Key was used for another body, type or prefix"
-            )
-        return attempt
+        if entry.fingerprint != fingerprint:
+            reason = "this Idempotency-Key was used for another body, type or prefix"
+            raise InvalidRecordError(reason)
+        return entry
 
-    def _claim(self, fingerprint: bytes) -> IdempotencyEntry | None:
+    def _take_abandoned(self, fingerprint: bytes) -> IdempotencyEntry | None:
         if fingerprint not in self._abandoned:
             return None
-        attempt = self._abandoned[fingerprint][0]
-        self._end_abandonment(attempt)
-        return attempt
+        entry = self._abandoned[fingerprint][0]
+        self._remove_abandoned(entry)
+        return entry
 
-    def _end_abandonment(self, attempt: IdempotencyEntry) -> None:
-        if attempt in (equal := self._abandoned.get(attempt.fingerprint, [])):
-            equal.remove(attempt)
+    def _remove_abandoned(self, entry: IdempotencyEntry) -> None:
+        if entry in (equal := self._abandoned.get(entry.fingerprint, [])):
+            equal.remove(entry)
             if not equal:
-                del self._abandoned[attempt.fingerprint]
+                del self._abandoned[entry.fingerprint]
 
-    def _keep_answer(self, attempt: IdempotencyEntry, outcome: Outcome) -> None:
-        """A failure frees the key, unless a retry must not write the batch again."""
+    def _keep_outcome(self, entry: IdempotencyEntry, outcome: Outcome) -> None:
+        """A failure frees the key for a retry, unless its cause is `unconfirmed`."""
         if outcome.error and not is_unconfirmed(outcome.error):
-            del self._keyed[attempt.key]
+            del self._by_key[entry.key]
             return
-        attempt.expires = self._clock() + KEY_SECS
-        attempt.weight = max(1, len(outcome.files) + len(outcome.rejected))
-        self._answered[attempt] = None
-        self._weight += attempt.weight
-        while self._answered:
-            oldest = next(iter(self._answered))
+        entry.expires = self._clock() + KEY_SECS
+        entry.weight = max(1, len(outcome.files) + len(outcome.rejected))
+        self._settled[entry] = None
+        self._weight += entry.weight
+        while self._settled:
+            oldest = next(iter(self._settled))
             if self._weight > CAPACITY:
                 self._forget(oldest)
-            elif not self._has_expired(oldest):
+            elif not self._forget_if_expired(oldest):
                 return
 
-    def _has_expired(self, attempt: IdempotencyEntry) -> bool:
-        expired = attempt in self._answered and attempt.expires <= self._clock()
+    def _forget_if_expired(self, entry: IdempotencyEntry) -> bool:
+        expired = entry in self._settled and entry.expires <= self._clock()
         if expired:
-            self._forget(attempt)
+            self._forget(entry)
         return expired
 
-    def _forget(self, attempt: IdempotencyEntry) -> None:
-        del self._answered[attempt], self._keyed[attempt.key]
-        self._weight -= attempt.weight
+    def _forget(self, entry: IdempotencyEntry) -> None:
+        del self._settled[entry], self._by_key[entry.key]
+        self._weight -= entry.weight

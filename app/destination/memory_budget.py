@@ -1,11 +1,13 @@
-"""The `bufferBytes` of one destination, and who waits for them.
+"""Counts one destination's memory against `bufferBytes`, and queues the batches that must wait.
+
+A batch holds a `Lease` while it is read and converted. Its bytes then pass to its files.
 
 Invariants:
-- `used` is never above `limit`. It is what leases hold plus what files hold.
-- Files give their bytes back unaided, so waiting for those is safe.
-- Leases that wait while they hold bytes never hold so much that the oldest could not go on: the
-  youngest are refused first. So half-read bodies cannot block one another. A lease that asks for
-  `up_to` a size gets what those leases leave instead, and nobody is refused for it.
+- `used`, the bytes of all leases and files, is never above `limit`.
+- Files release their bytes when they land or fail, so waiting for those cannot deadlock.
+- Leases that wait while they hold bytes could block each other. If they hold so much that the
+  oldest could never continue, the youngest are refused. A lease that asks for `up_to` a size
+  instead gets what the others leave, and none is refused for its sake.
 """
 
 import asyncio
@@ -14,14 +16,15 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..errors import BufferFullError, SftpostError
+from ..errors import BufferFullError, SftpostError, ShuttingDownError
 from ..records.growth import never_fits
 from ..units import KIB, MIB, show_size
 
 WAITING_BYTES = 48 * MIB
-"""What waiting callers may hold that the budget has no room for, such as their sockets' reads."""
+"""How much memory outside the buffer all waiting batches may hold, such as their sockets' reads."""
 _SMALL_BYTES = 64 * KIB
 _KEPT_FOR_SMALL = 8 * MIB
+"""The part of `WAITING_BYTES` that only batches with up to `_SMALL_BYTES` may use."""
 
 
 @dataclass(eq=False, slots=True)
@@ -29,128 +32,142 @@ class _Waiter:
     lease: "Lease"
     held: int
     need: int
-    outside: int
+    uncounted: int
     up_to: bool
     granted: "asyncio.Future[None]"
     queued: bool = True
 
 
 class MemoryBudget:
-    def __init__(self, limit: int, patience: float, make_room: Callable[[], None]) -> None:
-        """`make_room` is called when somebody has to wait, and finishes the open files."""
+    """The bytes in use, and a queue of leases in which the oldest is served first."""
+
+    def __init__(self, limit: int, timeout: float, free_memory: Callable[[], None]) -> None:
+        """`free_memory` finishes the open files. It is called when a lease has to wait."""
         self.limit = limit
-        self.most_for_estimates = limit * 3 // 4
-        """No estimate takes a lease past this, so that other batches keep some room."""
+        self.max_for_estimates = limit * 3 // 4
+        """No estimate takes a lease past this, so that other batches keep some space."""
         self.used = 0
         self._leased = 0
-        self._patience = patience
-        self._make_room = make_room
+        self._timeout = timeout
+        self._free_memory = free_memory
         self._ages = itertools.count()
-        self._holders: list[_Waiter] = []
-        self._newcomers: dict[_Waiter, None] = {}
-        self._stuck = 0
-        self._outside = 0
-        self._closed: SftpostError | None = None
+        self._waiting_with_bytes: list[_Waiter] = []
+        self._waiting_empty: dict[_Waiter, None] = {}
+        self._held_by_waiters = 0
+        self._uncounted = 0
+        self._closed_because: str | None = None
 
     @property
-    def is_short(self) -> bool:
-        return bool(self._holders or self._newcomers)
+    def has_waiters(self) -> bool:
+        return bool(self._waiting_with_bytes or self._waiting_empty)
 
     def lease(self) -> "Lease":
         return Lease(self, next(self._ages))
 
-    def give_back(self, size: int) -> None:
+    def release(self, size: int) -> None:
         """Frees bytes that a file held."""
         self.used -= size
-        self._serve()
+        self._grant()
 
-    def close(self, error: SftpostError) -> None:
-        self._closed = error
-        for waiter in [*self._holders, *self._newcomers]:
-            self._answer(waiter, error)
+    def close(self, reason: str) -> None:
+        """Fails all waits, now and later, with a `ShuttingDownError`."""
+        self._closed_because = reason
+        for waiter in [*self._waiting_with_bytes, *self._waiting_empty]:
+            self._resolve(waiter, ShuttingDownError(reason))
+
+    def raise_if_closed(self) -> None:
+        if self._closed_because:
+            raise ShuttingDownError(self._closed_because)
 
     def resize(self, lease: "Lease", size: int) -> bool:
-        """Changes a lease if that needs no waiting."""
+        """Changes a lease if that needs no waiting. An empty lease does not pass the queue."""
         need = size - lease.size
         if not need:
             return True
-        if need > 0 and (self.used + need > self.limit or (self.is_short and not lease.size)):
+        if need > 0 and (self.used + need > self.limit or (self.has_waiters and not lease.size)):
             return False
-        self._move(lease, need)
+        self._grow(lease, need)
         if need < 0:
-            self._serve()
+            self._grant()
         return True
 
-    def hand_over(self, lease: "Lease") -> None:
-        """The lease's bytes are now the files'."""
-        self._leased -= lease.size
-        lease.size = 0
+    def transfer_to_files(self, lease: "Lease") -> int:
+        """Empties the lease and returns its size. The bytes stay in use until `release`."""
+        size, lease.size = lease.size, 0
+        self._leased -= size
+        return size
 
-    async def wait_for(self, lease: "Lease", size: int, outside: int, up_to: bool) -> None:
+    async def wait_for(self, lease: "Lease", size: int, uncounted: int, up_to: bool) -> None:
         if size > self.limit:
             raise never_fits(self.limit)
-        if self._closed:
-            raise self._closed
-        self._make_room()
-        room = WAITING_BYTES - (_KEPT_FOR_SMALL if outside > _SMALL_BYTES else 0)
-        if self._outside and self._outside + outside > room:
-            raise self._no_room()
+        self.raise_if_closed()
+        self._free_memory()
+        capacity = WAITING_BYTES - (_KEPT_FOR_SMALL if uncounted > _SMALL_BYTES else 0)
+        if self._uncounted and self._uncounted + uncounted > capacity:
+            raise self._buffer_full()
         loop = asyncio.get_running_loop()
-        waiter = _Waiter(lease, lease.size, size - lease.size, outside, up_to, loop.create_future())
-        self._stuck += waiter.held
-        self._outside += outside
+        waiter = _Waiter(
+            lease, lease.size, size - lease.size, uncounted, up_to, loop.create_future()
+        )
+        self._held_by_waiters += waiter.held
+        self._uncounted += uncounted
         if waiter.held:
-            bisect.insort(self._holders, waiter, key=lambda holder: holder.lease.age)
+            bisect.insort(self._waiting_with_bytes, waiter, key=lambda other: other.lease.age)
         else:
-            self._newcomers[waiter] = None
+            self._waiting_empty[waiter] = None
         started = loop.time()
-        timer = loop.call_later(self._patience - lease.waited, lambda: self._give_up(waiter))
+        timer = loop.call_later(
+            self._timeout - lease.waited, lambda: self._refuse_if_queued(waiter)
+        )
         try:
-            self._serve()
+            self._grant()
             await waiter.granted
         finally:
             timer.cancel()
             lease.waited += loop.time() - started
-            self._give_up(waiter)
+            self._refuse_if_queued(waiter)
 
-    def _serve(self) -> None:
+    def _grant(self) -> None:
         """Grants what fits, oldest first."""
-        if not self.is_short:
+        if not self.has_waiters:
             return
         self._break_deadlock()
         granted = []
-        for waiter in itertools.chain(self._holders, self._newcomers):
+        for waiter in itertools.chain(self._waiting_with_bytes, self._waiting_empty):
             need = self._need(waiter)
             if self.used + need <= self.limit:
-                self._move(waiter.lease, need)
+                self._grow(waiter.lease, need)
                 granted.append(waiter)
                 if need < waiter.need:
-                    break  # it has all the room that there is
+                    break  # it has taken all the space that there is
             elif self._leased + need <= self.limit:
-                break  # landing will make its room, so nobody younger may take it
+                break  # it fits once files have landed, so no younger lease may take the space
         for waiter in granted:
-            self._answer(waiter, None)
+            self._resolve(waiter, None)
 
     def _need(self, waiter: _Waiter) -> int:
-        return min(waiter.need, self.limit - self._stuck) if waiter.up_to else waiter.need
+        return min(waiter.need, self.limit - self._held_by_waiters) if waiter.up_to else waiter.need
 
     def _break_deadlock(self) -> None:
-        while self._holders and self._stuck + self._need(self._holders[0]) > self.limit:
-            self._answer(self._holders[-1], self._no_room())
+        while (
+            self._waiting_with_bytes
+            and self._held_by_waiters + self._need(self._waiting_with_bytes[0]) > self.limit
+        ):
+            self._resolve(self._waiting_with_bytes[-1], self._buffer_full())
 
-    def _give_up(self, waiter: _Waiter) -> None:
+    def _refuse_if_queued(self, waiter: _Waiter) -> None:
         if waiter.queued:
-            self._answer(waiter, self._no_room())
-            self._serve()
+            self._resolve(waiter, self._buffer_full())
+            self._grant()
 
-    def _answer(self, waiter: _Waiter, error: SftpostError | None) -> None:
+    def _resolve(self, waiter: _Waiter, error: SftpostError | None) -> None:
         waiter.queued = False
-        self._stuck -= waiter.held
-        self._outside -= waiter.outside
+        self._held_by_waiters -= waiter.held
+        self._uncounted -= waiter.uncounted
         if waiter.held:
-            self._holders.remove(waiter)
+            self._waiting_with_bytes.remove(waiter)
         else:
-            del self._newcomers[waiter]
+            del self._waiting_empty[waiter]
         if waiter.granted.done():
             return
         if error:
@@ -158,33 +175,33 @@ class MemoryBudget:
         else:
             waiter.granted.set_result(None)
 
-    def _move(self, lease: "Lease", change: int) -> None:
+    def _grow(self, lease: "Lease", change: int) -> None:
         lease.size += change
         self._leased += change
         self.used += change
 
-    def _no_room(self) -> BufferFullError:
+    def _buffer_full(self) -> BufferFullError:
         limit = show_size(self.limit)
         return BufferFullError(f"no room in the destination's buffer (bufferBytes, {limit}); retry")
 
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    """The bytes of a batch that is still being read or prepared."""
+    """The bytes of a batch that is still being read or converted."""
 
     budget: MemoryBudget
     age: int
     size: int = 0
     waited: float = 0.0
-    """Seconds, over all its waits for room."""
+    """The seconds of all its waits together."""
 
     def try_resize(self, size: int) -> bool:
         return self.budget.resize(self, size)
 
-    async def resize(self, size: int, outside: int = 0, *, up_to: bool = False) -> None:
-        """`outside` is the memory that the caller holds beyond its lease while it waits."""
+    async def resize(self, size: int, uncounted: int = 0, *, up_to: bool = False) -> None:
+        """`uncounted` is the memory that the batch holds beyond its lease while it waits."""
         if not self.try_resize(size):
-            await self.budget.wait_for(self, size, outside, up_to)
+            await self.budget.wait_for(self, size, uncounted, up_to)
 
     def release(self) -> None:
         if self.size:

@@ -1,8 +1,8 @@
-"""Which file a piece goes into, and when a file is finished. No I/O, and no clock but `now`.
+"""Which file a batch's records go into, and when a file is finished. No I/O, and no clock.
 
 Invariants:
 - At most `MAX_OPEN` files gather records.
-- A file's shares are in the order of its records, so counting records maps them to batches.
+- A file's slices are in the order of its records, so counting records maps them to batches.
 - A finished file takes no more records.
 """
 
@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from ..errors import InvalidRecordError
 from ..formats.base import Chunk, Encoder, Format
 from ..metrics import RotationReason
 from ..units import MIB
@@ -20,23 +21,27 @@ from .acks import BatchSlice, PendingBatch
 
 MAX_OPEN = 64
 
-# A batch with no hold waits for the file ahead of it to land, or for a free turn, and shares its
-# file with those that arrive meanwhile. It stops waiting when that takes long, or when there is
-# enough to send.
+# Group commit: a batch with no hold waits while an earlier file of its partition is uploading or
+# no upload slot is free, and shares its file with the batches that arrive meanwhile. It waits for
+# at most 1 s, and only until the file has 4 MiB.
 GROUP_COMMIT_SECS = 1.0
 GROUP_COMMIT_BYTES = 4 * MIB
 
 
 class PartitionKey(NamedTuple):
+    """Records may share a file only if these are equal."""
+
     prefix: str
     record_type: str
 
 
 class Deadline(NamedTuple):
+    """When the file that holds some records must be finished."""
+
     time: float
     reason: RotationReason
     eager: bool = False
-    """Whether to finish sooner, as soon as no earlier file of the same key is landing."""
+    """Whether group commit may finish it sooner."""
 
 
 NEVER = Deadline(math.inf, RotationReason.INTERVAL)
@@ -52,13 +57,18 @@ def deadline(now: float, hold: float, interval: float) -> Deadline:
 
 @dataclass(eq=False, slots=True)
 class OpenFile:
-    """Records gathering under one key. The encoder may cut full files off its front."""
+    """The records of one partition that are not being uploaded yet.
+
+    Each time that they fill `maxObjectBytes`, the encoder takes a file off the front.
+    """
 
     key: PartitionKey
     encoder: Encoder[Any]
     name: str | None = None
-    layout: object = None
-    shares: deque[tuple[BatchSlice, Deadline]] = field(default_factory=deque)
+    keep_whole: bool = False
+    """Whether records that do not fit in one file are an error."""
+    schema: object = None
+    slices: deque[tuple[BatchSlice, Deadline]] = field(default_factory=deque)
     cost: int = 0
     unencoded: deque[Chunk] = field(default_factory=deque)
     unencoded_size: int = 0
@@ -66,104 +76,153 @@ class OpenFile:
     eager: bool = False
     finished: RotationReason | None = None
 
-    def add(self, account: PendingBatch, piece: Chunk, cost: int, due: Deadline) -> None:
-        self.shares.append((BatchSlice(account, piece.count, cost), due))
+    def add(self, batch: PendingBatch, chunk: Chunk, cost: int, due: Deadline) -> None:
+        self.slices.append((BatchSlice(batch, chunk.count, cost), due))
         self.cost += cost
-        self.unencoded.append(piece)
-        self.unencoded_size += piece.size
+        self.unencoded.append(chunk)
+        self.unencoded_size += chunk.size
         self.due = min(self.due, due)
         self.eager |= due.eager
 
     def take_unencoded(self, enough: float) -> list[Chunk]:
-        pieces: list[Chunk] = []
+        """Removes chunks from the front, until they hold `enough` bytes or none is left."""
+        chunks: list[Chunk] = []
         rest = self.unencoded_size - enough
         while self.unencoded and self.unencoded_size > rest:
-            pieces.append(self.unencoded.popleft())
-            self.unencoded_size -= pieces[-1].size
-        return pieces
+            chunks.append(self.unencoded.popleft())
+            self.unencoded_size -= chunks[-1].size
+        return chunks
 
-    def cut(self, count: int) -> list[BatchSlice]:
-        """Takes the shares of the first `count` records."""
+    def take_slices(self, count: int) -> list[BatchSlice]:
+        """Removes the slices of the first `count` records."""
         taken = []
         while count:
-            share, _ = self.shares[0]
-            taken.append(self.shares.popleft()[0] if share.count <= count else share.split(count))
+            first, _ = self.slices[0]
+            taken.append(self.slices.popleft()[0] if first.count <= count else first.split(count))
             count -= taken[-1].count
             self.cost -= taken[-1].cost
-        self.due = min((due for _, due in self.shares), default=NEVER)
-        self.eager = any(due.eager for _, due in self.shares)
+        self.due = min((due for _, due in self.slices), default=NEVER)
+        self.eager = any(due.eager for _, due in self.slices)
         return taken
 
 
+class RotationPolicy:
+    """The default policy: batches share files, which `OpenFiles` finishes by size and time."""
+
+    shares_files = True
+
+    def check_may_name_file(self) -> None:
+        raise InvalidRecordError("X-File-Name needs a destination with filePerBatch: true")
+
+    def check_prefix_count(self, count: int) -> None:
+        """Raises if one batch may not have records under `count` prefixes."""
+
+    def own_file(
+        self, key: PartitionKey, format_: Format[Any], name: str | None
+    ) -> OpenFile | None:
+        """A file for one batch's records of one partition, or None if they join an open file."""
+        return None
+
+
+class FilesPerBatch(RotationPolicy):
+    """Each batch gets files of its own at once, as many as its size and prefixes need."""
+
+    shares_files = False
+
+    def own_file(self, key: PartitionKey, format_: Format[Any], name: str | None) -> OpenFile:
+        return OpenFile(key, format_.encoder())
+
+
+class OneFilePerBatch(FilesPerBatch):
+    """`filePerBatch`: each batch becomes exactly one file at once, which its client may name."""
+
+    def check_may_name_file(self) -> None:
+        pass
+
+    def check_prefix_count(self, count: int) -> None:
+        if count > 1:
+            reason = "with filePerBatch, all of a batch's records need the same prefix"
+            raise InvalidRecordError(reason)
+
+    def own_file(self, key: PartitionKey, format_: Format[Any], name: str | None) -> OpenFile:
+        return OpenFile(key, format_.encoder(keep_whole=True), name, keep_whole=True)
+
+
 class OpenFiles:
+    """The files that are gathering records, and the partitions that have files being uploaded."""
+
     def __init__(
-        self, kind: Format[Any], turns: Callable[[], int], on_finish: Callable[[OpenFile], None]
+        self,
+        format_: Format[Any],
+        max_uploading: Callable[[], int],
+        on_finish: Callable[[OpenFile], None],
     ) -> None:
-        """With files of `turns()` keys landing, another would only queue, so it gathers on."""
-        self._turns = turns
-        self._format = kind
+        """While `max_uploading()` partitions are uploading, group commit finishes no more files."""
+        self._format = format_
+        self._max_uploading = max_uploading
         self._on_finish = on_finish
-        self._by_use: dict[OpenFile, None] = {}
-        """Least recently written first."""
+        self._by_last_write: dict[OpenFile, None] = {}
         self._by_key: dict[PartitionKey, list[OpenFile]] = {}
-        self._landing: Counter[PartitionKey] = Counter()
+        self._uploading: Counter[PartitionKey] = Counter()
 
     def __len__(self) -> int:
-        return len(self._by_use)
+        return len(self._by_last_write)
 
     def __contains__(self, key: PartitionKey) -> bool:
         return key in self._by_key
 
-    def file_for(self, key: PartitionKey, piece: Chunk) -> OpenFile:
+    def file_for(self, key: PartitionKey, chunk: Chunk) -> OpenFile:
+        """An open file whose columns `chunk` fits, or else a new one."""
         for file in self._by_key.get(key, ()):
-            if (layout := self._format.join(file.layout, piece)) is not None:
-                del self._by_use[file]
+            if (schema := self._format.join(file.schema, chunk)) is not None:
+                del self._by_last_write[file]
                 break
         else:
-            if len(self._by_use) >= MAX_OPEN:
-                self.finish(next(iter(self._by_use)), RotationReason.OPEN_FILES)
-            file, layout = OpenFile(key, self._format.encoder()), self._format.join(None, piece)
+            if len(self) >= MAX_OPEN:
+                self.finish(next(iter(self._by_last_write)), RotationReason.OPEN_FILES)
+            file, schema = OpenFile(key, self._format.encoder()), self._format.join(None, chunk)
             self._by_key.setdefault(key, []).append(file)
-        file.layout = layout
-        self._by_use[file] = None
+        file.schema = schema
+        self._by_last_write[file] = None
         return file
 
     def finish(self, file: OpenFile, reason: RotationReason) -> None:
-        if file in self._by_use:
-            del self._by_use[file]
+        """The file counts as uploading until its encoding ends with `upload_ended`."""
+        if file in self._by_last_write:
+            del self._by_last_write[file]
             self._by_key[file.key].remove(file)
             if not self._by_key[file.key]:
                 del self._by_key[file.key]
         file.finished = reason
-        self.started_landing(file.key)
+        self.upload_started(file.key)
         self._on_finish(file)
 
     def finish_all(self, reason: RotationReason) -> None:
-        for file in list(self._by_use):
+        for file in list(self._by_last_write):
             self.finish(file, reason)
 
     def finish_due(self, now: float) -> float:
-        """Finishes what is due, and gives the time at which the next will be."""
-        for file in sorted(self._by_use, key=attrgetter("due.time")):
+        """Finishes the files that are due, and returns when the next one will be."""
+        for file in sorted(self._by_last_write, key=attrgetter("due.time")):
             if self.due(file) <= now:
                 self.finish(file, file.due.reason)
         return self._next_due()
 
     def due(self, file: OpenFile) -> float:
-        has_turn = len(self._landing) < self._turns() and file.key not in self._landing
-        if file.eager and (has_turn or file.cost >= GROUP_COMMIT_BYTES):
+        is_free = len(self._uploading) < self._max_uploading() and file.key not in self._uploading
+        if file.eager and (is_free or file.cost >= GROUP_COMMIT_BYTES):
             return 0.0
         return file.due.time
 
-    def started_landing(self, key: PartitionKey) -> None:
-        self._landing[key] += 1
+    def upload_started(self, key: PartitionKey) -> None:
+        self._uploading[key] += 1
 
-    def ended_landing(self, key: PartitionKey) -> float:
-        """Gives the time at which the next file is now due."""
-        self._landing[key] -= 1
-        if not self._landing[key]:
-            del self._landing[key]
+    def upload_ended(self, key: PartitionKey) -> float:
+        """Returns when the next file is now due."""
+        self._uploading[key] -= 1
+        if not self._uploading[key]:
+            del self._uploading[key]
         return self._next_due()
 
     def _next_due(self) -> float:
-        return min(map(self.due, self._by_use), default=math.inf)
+        return min(map(self.due, self._by_last_write), default=math.inf)

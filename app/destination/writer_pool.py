@@ -1,162 +1,178 @@
-"""The writer pool: owns the tasks that encode open files and land them."""
+"""The writer pool: gathers validated batches into files, encodes them, and has them delivered."""
 
 import asyncio
 import math
-from collections.abc import Coroutine
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from .. import logs, paths
-from ..config.destination import PoolSettings
-from ..delivery.health import Health
-from ..delivery.uploader import FileStatus, Upload, Uploader
-from ..errors import RemoteError, RetryableError, SftpostError, ShuttingDownError, TooLargeError
+from ..delivery.body import MemoryBody
+from ..delivery.deliverer import Deliverer
+from ..delivery.uploader import DeliveryResult, FileStatus, Upload
+from ..errors import RetryableError, SftpostError, ShuttingDownError, TooLargeError
 from ..formats.base import LARGE_RECORD_BYTES, Chunk, FileBody
 from ..formats.pipeline import OutputPipeline
 from ..metrics import RotationReason
 from ..receipts import Outcome, Receipt
 from ..records.lines import BLOCK_BYTES
-from ..threads import Offload
-from .acks import AckTracker, BatchSlice, FileResult, PendingBatch
-from .memory_budget import MemoryBudget
+from ..tasks import TaskSet
+from .acks import AckTracker, BatchSlice, PendingBatch, TrackedFile
+from .memory_budget import Lease, MemoryBudget
+from .options import BatchOptions, DestinationOptions
+from .ordering import AnyOrder
 from .rotation import OpenFile, OpenFiles, PartitionKey, deadline
-from .validation import BATCH_OVERHEAD, FILE_OVERHEAD, PIECE_OVERHEAD, BatchOptions, ValidatedBatch
+from .validation import BATCH_OVERHEAD, CHUNK_OVERHEAD, FILE_OVERHEAD, ValidatedBatch
 
-_STEP_BYTES = 8 * BLOCK_BYTES
-"""A backlog encoded in one go would be held twice, and keep a thread from other destinations."""
+_ENCODE_STEP_BYTES = 8 * BLOCK_BYTES
+"""The most to encode in one call. More would be in memory twice, and keep a shared thread busy."""
+_NOT_LANDED = "sftpost is shutting down, and the batch had not landed; retry"
+
+
+@dataclass(slots=True)
+class _EncodedFile:
+    key: PartitionKey
+    name: str
+    name_is_random: bool
+    body: FileBody
 
 
 class WriterPool:
+    """Owns a destination's open files, its memory budget, and the tasks that encode and upload."""
+
     def __init__(
         self,
-        settings: PoolSettings,
+        options: DestinationOptions,
         output: OutputPipeline,
-        lander: Uploader,
-        health: Health,
-        offload: Offload,
+        deliverer: Deliverer,
+        order: AnyOrder,
     ) -> None:
-        self.files = OpenFiles(output.format, self._turns, self._encode_soon)
-        self.budget = MemoryBudget(
-            settings.buffer_bytes,
-            settings.stall_after_secs,
-            partial(self.files.finish_all, RotationReason.BUFFER),
-        )
-        self.landing_secs = 0.0
-        """How long landing has taken lately."""
-        self._settings = settings
+        self._files = OpenFiles(output.format, self._max_uploading, self._start_encoding)
+        free_memory = partial(self._files.finish_all, RotationReason.BUFFER)
+        self.budget = MemoryBudget(options.buffer_bytes, options.buffer_timeout_secs, free_memory)
+        self.draining = False
+        self._options = options
         self._output = output
-        self._lander = lander
-        self._health = health
-        self._offload = offload
+        self._deliverer = deliverer
+        self._order = order
         self._loop = asyncio.get_running_loop()
-        self._ledger = AckTracker(lambda entry: self._spawn(self._delete(entry)))
-        self._keeps_types_apart = output.format.tabular or settings.keeps_record_type
-        self._tasks: dict[asyncio.Task[None], None] = {}
+        self._tasks = TaskSet()
+        self._acks = AckTracker(self._start_deleting)
+        self._separates_types = output.format.tabular or options.separates_record_types
         self._encoding: set[OpenFile] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
         self._stopped = False
 
+    @property
+    def open_files(self) -> int:
+        return len(self._files)
+
     def overhead(self, batch: ValidatedBatch) -> int:
-        """What to reserve beyond the batch's cost: for its receipt, files and large records."""
-        wanted = FILE_OVERHEAD * len(batch.pieces) + BATCH_OVERHEAD + batch.rejects_size
+        """What to reserve beyond `batch.cost`: for its receipt, its files and large records."""
+        wanted = FILE_OVERHEAD * len(batch.chunks) + BATCH_OVERHEAD + batch.rejects_size
         if batch.cost > LARGE_RECORD_BYTES:
-            every = (piece for pieces in batch.pieces.values() for piece in pieces)
+            every = (chunk for chunks in batch.chunks.values() for chunk in chunks)
             wanted += sum(map(self._output.format.encoding_memory, every))
-        return max(0, min(wanted, self.budget.most_for_estimates - batch.cost))
+        return max(0, min(wanted, self.budget.max_for_estimates - batch.cost))
 
     def add(
-        self, batch: ValidatedBatch, overhead: int, wishes: BatchOptions, receipt: Receipt
+        self, batch: ValidatedBatch, lease: Lease, options: BatchOptions, receipt: Receipt
     ) -> None:
-        """Takes a batch whose cost and `overhead` the budget already holds."""
-        doubted = [prefix for prefix in batch.pieces if self._health.doubts(prefix)]
-        if doubted or self._health.needs_a_person:
-            wishes = replace(wishes, hold=0)  # bad news should not wait for company
-        if 0 < len(doubted) < len(batch.pieces):
-            scouts, rest = batch.split(doubted)
-            verdict = Receipt()
-            first = min(overhead, self.overhead(scouts))
-            verdict.when_settled(partial(self._add_after, rest, overhead - first, wishes, receipt))
-            self._add(scouts, first, wishes, PendingBatch(verdict, scouts.count))
+        """Takes over the batch and the bytes of `lease`, which cover its cost and overhead.
+
+        If a folder failed recently, its records are uploaded first, and the rest only if they
+        land. Otherwise each retry by the client would repeat the records of the other folders.
+        """
+        overhead = self.budget.transfer_to_files(lease) - batch.cost
+        failing = [prefix for prefix in batch.chunks if self._deliverer.is_failing(prefix)]
+        if failing or self._deliverer.health.has_permanent_error:
+            options = replace(options, hold=0)  # the client should learn of the error at once
+        if 0 < len(failing) < len(batch.chunks):
+            probe, rest = batch.split(failing)
+            probe_receipt, probe_overhead = Receipt(), min(overhead, self.overhead(probe))
+            add_rest = partial(self._add_rest, rest, overhead - probe_overhead, options, receipt)
+            probe_receipt.when_settled(add_rest)
+            self._add(probe, probe_overhead, options, PendingBatch(probe_receipt, probe.count))
         else:
-            self._add(batch, overhead, wishes, PendingBatch(receipt, batch.count, batch.rejected))
+            self._add(batch, overhead, options, PendingBatch(receipt, batch.count, batch.rejected))
+        if self.draining:
+            self._files.finish_all(RotationReason.SHUTDOWN)
+
+    def flush(self) -> None:
+        self._files.finish_all(RotationReason.FLUSH)
+
+    def drain(self) -> None:
+        """Finishes every open file, and from now on each new one at once."""
+        self.draining = True
+        self._files.finish_all(RotationReason.SHUTDOWN)
 
     async def stop(self) -> None:
         """Fails whatever has not landed."""
         self._stopped = True
-        self.budget.close(_shutting_down())
-        self.files.finish_all(RotationReason.SHUTDOWN)
-        while self._tasks:
-            await asyncio.sleep(0)  # a task cancelled before it starts would not clean up
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+        self.budget.close(_NOT_LANDED)
+        self._files.finish_all(RotationReason.SHUTDOWN)
+        await self._tasks.cancel_and_wait()
         if self._timer:
             self._timer.cancel()
 
-    def _add_after(
+    def _add_rest(
         self,
         rest: ValidatedBatch,
         overhead: int,
-        wishes: BatchOptions,
+        options: BatchOptions,
         receipt: Receipt,
-        first: Outcome,
+        probe: Outcome,
     ) -> None:
-        """Records for a folder in doubt go first, so that retries pile up no copies of the rest."""
-        if first.error:
-            self.budget.give_back(rest.cost + overhead)
-            receipt.settle(first)
-        else:
-            account = PendingBatch(receipt, rest.count, rest.rejected)
-            account.files = [
-                (FileResult(f.path, f.bytes, FileStatus.COMMITTED), f.records) for f in first.files
-            ]
-            self._add(rest, overhead, wishes, account)
+        if probe.error:
+            self.budget.release(rest.cost + overhead)
+            receipt.settle(probe)
+            return
+        landed = [
+            (TrackedFile(f.path, f.bytes, FileStatus.COMMITTED), f.records) for f in probe.files
+        ]
+        pending = PendingBatch(receipt, rest.count, rest.rejected, files=landed)
+        self._add(rest, overhead, options, pending)
 
     def _add(
-        self, batch: ValidatedBatch, overhead: int, wishes: BatchOptions, account: PendingBatch
+        self, batch: ValidatedBatch, overhead: int, options: BatchOptions, pending: PendingBatch
     ) -> None:
-        due = deadline(self._loop.time(), wishes.hold, self._settings.file_interval_secs)
-        record_type = batch.record_type if self._keeps_types_apart else ""
-        keys = [PartitionKey(prefix, record_type) for prefix in batch.pieces]
+        due = deadline(self._loop.time(), options.hold, self._options.interval_secs)
+        record_type = batch.record_type if self._separates_types else ""
+        keys = [PartitionKey(prefix, record_type) for prefix in batch.chunks]
         if batch.empty_file:
-            (key,) = keys
-            parcel = Upload(f"{key.prefix}{wishes.file_name}", batch.empty_file, True, record_type)
-            share = BatchSlice(account, 0, batch.cost + overhead)
-            self._start_landing(parcel, [share], key, RotationReason.BATCH)
+            empty = _EncodedFile(keys[0], str(options.file_name), False, batch.empty_file)
+            slices = [BatchSlice(pending, 0, batch.cost + overhead)]
+            self._start_upload(empty, slices, RotationReason.BATCH)
             return
-        kind, for_receipt = self._output.format, BATCH_OVERHEAD + batch.rejects_size
-        # Files that are open come first, so that opening others does not push them out.
-        keys.sort(key=lambda key: key not in self.files)
+        format_ = self._output.for_name(options.file_name).format
+        for_receipt = BATCH_OVERHEAD + batch.rejects_size
+        # Partitions that have an open file come first, so that opening others does not close it.
+        keys.sort(key=lambda key: key not in self._files)
         for key in keys:
-            own = None
-            if not self._settings.merges_batches:
-                encoder = self._output.for_name(wishes.file_name).format.encoder()
-                own = OpenFile(key, encoder, wishes.file_name)
-            for piece in batch.pieces[key.prefix]:
-                file = own or self.files.file_for(key, piece)
-                cost = piece.size - kind.freed_by_encoding(piece) + PIECE_OVERHEAD
-                extra, for_receipt = for_receipt + (0 if file.shares else FILE_OVERHEAD), 0
-                extra += kind.encoding_memory(piece) if cost > LARGE_RECORD_BYTES else 0
+            own_file = self._options.rotation.own_file(key, format_, options.file_name)
+            for chunk in batch.chunks[key.prefix]:
+                file = own_file or self._files.file_for(key, chunk)
+                cost = chunk.size - format_.freed_by_encoding(chunk) + CHUNK_OVERHEAD
+                extra, for_receipt = for_receipt + (0 if file.slices else FILE_OVERHEAD), 0
+                extra += format_.encoding_memory(chunk) if cost > LARGE_RECORD_BYTES else 0
                 extra = min(extra, overhead)
                 overhead -= extra
-                file.add(account, piece, cost + extra, due)
-            if own:
-                self.files.finish(own, RotationReason.BATCH)
+                file.add(pending, chunk, cost + extra, due)
+            if own_file:
+                self._files.finish(own_file, RotationReason.BATCH)
                 continue
-            self._wake_at(self.files.due(file))
-            if self._worth_encoding(file):
-                self._encode_soon(file)
-        self.budget.give_back(overhead)  # reserved for files that were open already
+            self._wake_at(self._files.due(file))
+            if self._has_enough_to_encode(file):
+                self._start_encoding(file)
+        self.budget.release(overhead)  # it was reserved for files that were open already
         if self._stopped:
-            self.files.finish_all(RotationReason.SHUTDOWN)
-        elif self.budget.is_short:
-            self.files.finish_all(RotationReason.BUFFER)
+            self._files.finish_all(RotationReason.SHUTDOWN)
+        elif self.budget.has_waiters:
+            self._files.finish_all(RotationReason.BUFFER)
 
-    def _turns(self) -> int:
-        """A file that pauses before a retry takes no upload slot, and must hold up no other."""
-        return 2 * self._settings.parallel_files + self._health.retrying
+    def _max_uploading(self) -> int:
+        """A file that waits for its next attempt holds no upload slot, so it is not counted."""
+        return 2 * self._deliverer.parallel_files + self._deliverer.files_in_backoff
 
     def _wake_at(self, time: float) -> None:
         if time < self._timer_due:
@@ -167,128 +183,120 @@ class WriterPool:
     def _finish_due(self) -> None:
         now = max(self._loop.time(), self._timer_due)
         self._timer_due = math.inf
-        self._wake_at(self.files.finish_due(now))
+        self._wake_at(self._files.finish_due(now))
 
-    def _worth_encoding(self, file: OpenFile) -> bool:
-        """An open file gets no compressor that is larger than the records that it has gathered."""
+    def _has_enough_to_encode(self, file: OpenFile) -> bool:
+        """Encoding starts once the records take more memory than a compressor, or fill the file."""
         enough = max(BLOCK_BYTES, self._output.format.compressor_bytes)
         return file.unencoded_size > max(0, min(enough, file.encoder.room))
 
-    def _encode_soon(self, file: OpenFile) -> None:
+    def _start_encoding(self, file: OpenFile) -> None:
         if file not in self._encoding:
             self._encoding.add(file)
-            self._spawn(self._encode(file))
+            self._tasks.start(self._encode(file))
 
     async def _encode(self, file: OpenFile) -> None:
-        """The only task that touches this file's encoder."""
-        step = math.inf if self._settings.file_per_batch else _STEP_BYTES
+        """The only task that uses this file's encoder."""
+        step = math.inf if file.keep_whole else _ENCODE_STEP_BYTES
         try:
             finished = None
-            while not finished and (file.finished or self._worth_encoding(file)):
-                pieces = file.take_unencoded(step)
+            while not finished and (file.finished or self._has_enough_to_encode(file)):
+                chunks = file.take_unencoded(step)
                 finished = None if file.unencoded else file.finished
-                work = partial(self._make_parcels, file, pieces, last=bool(finished))
-                freed = self._freed_by_encoding(pieces)
+                work = partial(self._encode_chunks, file, chunks, last=bool(finished))
+                freed = self._freed_by_encoding(chunks)
                 try:
-                    parcels = await self._offload(work)
+                    encoded = await self._order.offload(work)
                 finally:
-                    self.budget.give_back(freed)
-                for parcel in parcels:
-                    reason = finished if finished and parcel is parcels[-1] else RotationReason.SIZE
-                    self._start_landing(parcel, file.cut(parcel.content.records), file.key, reason)
-            assert not (finished and file.shares), "the encoder lost records"
-        except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - callers await an answer
+                    self.budget.release(freed)
+                for each in encoded:
+                    reason = finished if finished and each is encoded[-1] else RotationReason.SIZE
+                    self._start_upload(each, file.take_slices(each.body.records), reason)
+            assert not (finished and file.slices), "the encoder lost records"
+        except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
             if not file.finished:
-                self.files.finish(file, RotationReason.SIZE)
-            self.budget.give_back(self._freed_by_encoding(file.take_unencoded(math.inf)))
-            shares = file.cut(sum(share.count for share, _ in file.shares))
-            self._record(FileResult("", 0, FileStatus.ABSENT), shares, self._explain(error))
+                self._files.finish(file, RotationReason.SIZE)
+            self.budget.release(self._freed_by_encoding(file.take_unencoded(math.inf)))
+            slices = file.take_slices(sum(part.count for part, _ in file.slices))
+            self._record(DeliveryResult("", 0, FileStatus.ABSENT, self._for_client(error)), slices)
         finally:
             self._encoding.discard(file)
             if file.finished:
-                self._wake_at(self.files.ended_landing(file.key))
+                self._wake_at(self._files.upload_ended(file.key))
 
-    def _freed_by_encoding(self, pieces: list[Chunk]) -> int:
-        return sum(map(self._output.format.freed_by_encoding, pieces))
+    def _freed_by_encoding(self, chunks: list[Chunk]) -> int:
+        return sum(map(self._output.format.freed_by_encoding, chunks))
 
-    def _make_parcels(self, file: OpenFile, pieces: list[Chunk], *, last: bool) -> list[Upload]:
-        contents: list[FileBody] = file.encoder.write(pieces)
-        pieces.clear()
+    def _encode_chunks(self, file: OpenFile, chunks: list[Chunk], last: bool) -> list[_EncodedFile]:
+        """Runs in a thread. Returns the files that are now complete, each with its name."""
+        bodies = file.encoder.write(chunks)
+        chunks.clear()
         if last:
-            contents += file.encoder.finish()
-        if len(contents) > 1 and self._settings.file_per_batch:
+            bodies += file.encoder.finish()
+        if len(bodies) > 1 and file.keep_whole:
             raise TooLargeError("with filePerBatch, the batch must fit in one maxObjectBytes")
-        parcels = []
-        for content in contents:
-            path = file.key.prefix + (file.name or paths.random_id() + self._output.extension)
-            wrapped = self._output.for_name(file.name).wrap(content, path.rpartition("/")[2])
-            parcels.append(Upload(path, wrapped, file.name is not None, file.key.record_type))
-        return parcels
+        output, encoded = self._output.for_name(file.name), []
+        for body in bodies:
+            name = file.name or paths.random_id() + output.extension
+            wrapped = output.wrap(body, file.key.prefix.rpartition("/")[2] + name)
+            encoded.append(_EncodedFile(file.key, name, file.name is None, wrapped))
+        return encoded
 
-    def _start_landing(
-        self, parcel: Upload, shares: list[BatchSlice], key: PartitionKey, reason: RotationReason
+    def _start_upload(
+        self, file: _EncodedFile, slices: list[BatchSlice], reason: RotationReason
     ) -> None:
-        parcel.series = shares[0].account.receipt.series
-        self.files.started_landing(key)
-        self._spawn(self._land(parcel, shares, key, reason))
+        self._files.upload_started(file.key)
+        self._tasks.start(self._upload(file, slices, reason))
 
-    async def _land(
-        self, parcel: Upload, shares: list[BatchSlice], key: PartitionKey, reason: RotationReason
+    async def _upload(
+        self, file: _EncodedFile, slices: list[BatchSlice], reason: RotationReason
     ) -> None:
-        size, started, failure = parcel.content.size, self._loop.time(), None
+        key, body = file.key, file.body
+        upload = Upload(
+            key.prefix,
+            file.name,
+            MemoryBody(body.chunks),
+            body.records,
+            key.record_type,
+            file.name_is_random,
+        )
         try:
             if self._stopped:
-                raise _shutting_down()
+                raise ShuttingDownError(_NOT_LANDED)
             if self._output.encryptor:
-                plain = parcel.content
-                parcel.content = await self._output.encryptor.encrypt(plain)
-                plain.chunks.clear()
-                size = parcel.content.size
-            await self._lander.land(parcel)
-        except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - callers await an answer
-            failure = self._explain(error)
-            if isinstance(failure, RemoteError):
-                failure.path = parcel.path
-        else:
-            self.landing_secs += (self._loop.time() - started - self.landing_secs) / 4
-            self._health.landed()
-            metrics = self._health.metrics
-            metrics.files_landed[reason].inc()
-            metrics.records_landed.inc(parcel.content.records)
-            metrics.bytes_landed.inc(size)
-            metrics.file_bytes.observe(size)
-        parcel.content.chunks.clear()
-        self._record(FileResult(parcel.path, size, parcel.fate), shares, failure)
-        self._wake_at(self.files.ended_landing(key))
+                body = await self._output.encryptor.encrypt(body)
+                file.body.chunks.clear()
+                upload.body = MemoryBody(body.chunks)
+            result = await self._order.deliver(upload, slices[0].batch.receipt.series)
+        except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
+            result = upload.result(self._for_client(error))
+        if not result.error:
+            self._deliverer.health.metrics.files_landed[reason].inc()
+        body.chunks.clear()
+        self._record(result, slices)
+        self._wake_at(self._files.upload_ended(key))
 
-    async def _delete(self, entry: FileResult) -> None:
-        gone = None
+    def _start_deleting(self, file: TrackedFile) -> None:
+        self._tasks.start(self._delete(file))
+
+    async def _delete(self, file: TrackedFile) -> None:
+        status = FileStatus.UNKNOWN
         try:
-            gone = not self._stopped and await self._lander.delete(entry.path)
+            status = (
+                FileStatus.COMMITTED if self._stopped else await self._deliverer.delete(file.path)
+            )
         finally:
-            self._ledger.deleted(entry, gone=gone)
+            self._acks.record_deletion(file, status)
 
-    def _record(
-        self, entry: FileResult, shares: list[BatchSlice], failure: SftpostError | None
-    ) -> None:
-        self.budget.give_back(sum(share.cost for share in shares))
-        self._ledger.record(entry, shares, failure)
+    def _record(self, result: DeliveryResult, slices: list[BatchSlice]) -> None:
+        self.budget.release(sum(part.cost for part in slices))
+        self._acks.record(result, slices)
 
-    def _explain(self, error: BaseException) -> SftpostError:
+    def _for_client(self, error: BaseException) -> SftpostError:
+        """The error to put into receipts. An unexpected one is logged, and replaced."""
         if isinstance(error, asyncio.CancelledError):
-            return _shutting_down()
-        if isinstance(error, RemoteError):
-            return error.copy()
+            return ShuttingDownError(_NOT_LANDED)
         if isinstance(error, SftpostError):
             return error.with_traceback(None)
-        logs.bug("could not write a file", error, destination=self._settings.id)
+        logs.bug("could not write a file", error, destination=self._deliverer.health.destination)
         return RetryableError("sftpost could not write the file; its log has the details")
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(work)
-        self._tasks[task] = None
-        task.add_done_callback(self._tasks.pop)
-
-
-def _shutting_down() -> ShuttingDownError:
-    return ShuttingDownError("sftpost is shutting down, and the batch had not landed; retry")

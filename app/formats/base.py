@@ -86,7 +86,8 @@ class Format(ABC, Generic[P]):
         return 0
 
     @abstractmethod
-    def encoder(self) -> Encoder[P]: ...
+    def encoder(self, *, keep_whole: bool = False) -> Encoder[P]:
+        """With `keep_whole`, it cuts records into several files only if one is proven too large."""
 
     @abstractmethod
     def empty_file(self, columns: pa.StructType) -> FileBody:

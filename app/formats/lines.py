@@ -60,7 +60,7 @@ class LineFormat(Format[Lines]):
     def encoding_memory(self, piece: Lines) -> int:
         return piece.size if piece.size > LARGE_RECORD_BYTES else 0
 
-    def encoder(self) -> "LineEncoder":
+    def encoder(self, *, keep_whole: bool = False) -> "LineEncoder":
         return LineEncoder(self._new_stream, self.frame, self._longest)
 
     def empty_file(self, columns: pa.StructType) -> FileBody:

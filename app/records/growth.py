@@ -9,9 +9,8 @@ reads a file, there is no limit.
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from ..config.destination import PoolSettings
 from ..errors import TooLargeError
 from ..units import MIB, show_size
 
@@ -19,6 +18,16 @@ T = TypeVar("T")
 
 UNRESERVED_BYTES = 16 * MIB
 """The memory that any batch may take without reserving it from `bufferBytes`."""
+
+
+class SizeLimits(Protocol):
+    """A destination's `bufferBytes` and `maxObjectBytes`."""
+
+    @property
+    def buffer_bytes(self) -> int: ...
+
+    @property
+    def max_object_bytes(self) -> int: ...
 
 
 class NeedsMemoryError(Exception):
@@ -32,14 +41,14 @@ class NeedsMemoryError(Exception):
 @dataclass(slots=True)
 class _Allowance:
     limit: float
-    settings: PoolSettings
+    settings: SizeLimits
     kept: int = 0
 
 
 _current: ContextVar[_Allowance | None] = ContextVar("allowance", default=None)
 
 
-def run_within(limit: float, settings: PoolSettings, work: Callable[[], T]) -> T:
+def run_within(limit: float, settings: SizeLimits, work: Callable[[], T]) -> T:
     """Raises `NeedsMemoryError` if `work` expects to take more than `limit` bytes."""
     token = _current.set(_Allowance(limit, settings))
     try:

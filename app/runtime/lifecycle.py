@@ -1,12 +1,15 @@
-"""Builds the parts, owns their tasks, and shuts them down."""
+"""Builds the destinations and sources, starts them, and shuts them down."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from ..config.http_destination import AnyDestination
 from ..config.load import load
 from ..config.root import Config
+from ..destination.destination import Destination
 from ..destination.factory import build_destination
 from ..errors import ConfigError
 from ..formats.pipeline import OutputPipeline
@@ -18,14 +21,14 @@ from ..sources.factory import build_sources
 from ..sources.source import Source
 from ..state.sqlite import Database
 
-_TIME_TO_ANSWER = 0.5
-"""The end of `shutdownSecs` that is kept for telling callers that their batches did not land."""
+_RESPONSE_SECS = 0.5
+"""The last part of `shutdownSecs`, kept for telling clients that their batches did not land."""
 
 
 def load_config(path: Path) -> Config:
-    """Loads the file, and also checks what its credentials hold."""
+    """Loads the file, and also checks that the keys in its credentials can be used."""
     config = load(path)
-    faults = []
+    errors = []
     for index, settings in enumerate(config.destinations):
         if settings.type != "sftp":
             continue
@@ -34,19 +37,24 @@ def load_config(path: Path) -> Config:
             OutputPipeline(settings)
         except ConfigError as error:
             found += error.messages
-        faults += [f"destinations[{index}].{fault}" for fault in found]
+        errors += [f"destinations[{index}].{message}" for message in found]
     for index, source in enumerate(config.sources):
-        faults += [f"sources[{index}].{fault}" for fault in settings_errors(source)]
-    if faults:
-        raise ConfigError(*faults)
+        errors += [f"sources[{index}].{message}" for message in settings_errors(source)]
+    if errors:
+        raise ConfigError(*errors)
     return config
 
 
 class Runtime:
-    """Use as `async with`, inside the event loop."""
+    """All destinations and sources of one configuration. Use it with `async with`."""
 
     def __init__(
-        self, config: Config, *, polling: bool = True, clock: Clock = SYSTEM_CLOCK
+        self,
+        config: Config,
+        *,
+        polling: bool = True,
+        clock: Clock = SYSTEM_CLOCK,
+        build_destination: Callable[[AnyDestination, Metrics], Destination] = build_destination,
     ) -> None:
         """Without `polling`, a source does nothing until its `run_once` is called."""
         self.config = config
@@ -83,10 +91,12 @@ class Runtime:
         self.draining = True
         destinations = self.destinations.values()
         for poll in self._polls:
-            poll.cancel()
+            poll.cancel()  # it ends once the batches that it has submitted have their outcomes
         with suppress(TimeoutError):
-            async with asyncio.timeout(self.config.shutdown_secs - _TIME_TO_ANSWER):
-                stopped = asyncio.gather(*self._polls, return_exceptions=True)
+            async with asyncio.timeout(self.config.shutdown_secs - _RESPONSE_SECS):
                 await asyncio.gather(*(destination.drain() for destination in destinations))
-                await stopped
+                await asyncio.gather(*self._polls, return_exceptions=True)
         await asyncio.gather(*(destination.stop() for destination in destinations))
+        for poll in self._polls:
+            poll.cancel()
+        await asyncio.gather(*self._polls, return_exceptions=True)

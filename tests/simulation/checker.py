@@ -25,7 +25,7 @@ class GuaranteeChecker:
         self._acknowledged = set()  # of files
         self._receipts = defaultdict(list)  # by batch, also of attempts that nobody waits for
         self._not_joined = []  # batches that were accepted while an attempt was in progress
-        accept = world.destination.accept
+        accept = world.ingest.accept
 
         def noting(decode, size, lease, wishes, receipt, **options):
             earlier = self._receipts[self.sender.get()]
@@ -34,7 +34,7 @@ class GuaranteeChecker:
             earlier.append(receipt)
             return accept(decode, size, lease, wishes, receipt, **options)
 
-        world.destination.accept = noting
+        world.ingest.accept = noting
 
     def check_reply(self, records, reply):
         """Checks one response against what the server holds at the moment that it arrives."""

@@ -133,12 +133,12 @@ async def test_callers_that_hang_up_while_waiting_for_room_leave_no_copies(key, 
 async def test_a_retry_joins_an_abandoned_attempt_that_still_waits_for_a_thread():
     batch = [{"text": "x" * 2**20}]
     async with World() as world:
-        world.destination.turn = asyncio.Semaphore(0)
+        world.ingest.converter.thread_slots = asyncio.Semaphore(0)
         tries = []
         for timeout in (1, 1, 1, None):
             tries.append(world.start(batch, hang_up_after=timeout))
             await asyncio.sleep(1.5)
-        world.destination.turn.release()
+        world.ingest.converter.thread_slots.release()
         assert [reply.status for reply in await asyncio.gather(*tries)] == [None, None, None, 200]
         assert world.records() == batch
 

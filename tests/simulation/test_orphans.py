@@ -6,7 +6,7 @@ import math
 import pytest
 
 from app import paths
-from app.delivery.sftp import sweep
+from app.delivery.sftp import orphans
 from tests.simulation.disk import DIRECTORY
 from tests.simulation.server import Server
 from tests.simulation.virtual_time import on_virtual_time
@@ -94,7 +94,7 @@ async def test_the_sweep_spares_a_live_upload_on_a_server_whose_clock_is_behind(
 
 @on_virtual_time
 async def test_the_sweep_is_bounded_and_takes_the_newest_folders_first(monkeypatch):
-    monkeypatch.setattr(sweep, "MAX_FOLDERS", 4)
+    monkeypatch.setattr(orphans, "MAX_SWEPT_FOLDERS", 4)
     server = Server()
     left = [leave_behind(server, f"{DIRECTORY}/{n}", age=(3 + n) * HOUR) for n in range(9)]
     async with World(server):
@@ -107,7 +107,7 @@ async def test_a_server_that_forbids_listing_turns_the_sweep_off():
     async with World() as world:
         world.server.forbidden = {"list"}
         assert (await world.post(ONE)).status == 200
-        assert world.destination.health.sweep == "off: the server forbids listing"
+        assert world.destination.status().sweep == "off: the server forbids listing"
         assert world.metric("failures_total") == 0
 
 
@@ -117,4 +117,4 @@ async def test_a_listing_that_always_stalls_costs_the_connection_only_once_an_ho
         world.server.inject("list", "freeze", times=math.inf)
         await asyncio.sleep(1.5 * HOUR)
         assert world.metric("stalls_total", operation="list") == 2
-        assert world.destination.health.sweep.startswith("failed")
+        assert world.destination.status().sweep.startswith("failed")

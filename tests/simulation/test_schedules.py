@@ -80,7 +80,7 @@ def test_it_notices_a_second_upload_after_a_lost_answer(monkeypatch):
             return await rename(landing, *args)
         except RemoteError as error:
             if isinstance(error, ConnectionLostError):
-                landing._uploaded_on = None
+                landing._temporary = None
             raise
 
     monkeypatch.setattr(AtomicUpload, "_rename", start_afresh)

@@ -9,7 +9,8 @@ from random import Random
 import pytest
 
 from app.destination import validation
-from app.destination.validation import BatchOptions, ValidatedBatch
+from app.destination.options import BatchOptions
+from app.destination.validation import ValidatedBatch
 from app.errors import ShuttingDownError
 from app.formats.table import coalesce
 from app.receipts import Receipt
@@ -187,7 +188,7 @@ async def test_a_body_that_may_grow_is_not_decoded_ahead_of_its_turn():
         to = world.destination
         await asyncio.gather(
             *(
-                to.accept(decode, 10_000, to.budget.lease(), BatchOptions(0), Receipt())
+                world.ingest.accept(decode, 10_000, to.budget.lease(), BatchOptions(0), Receipt())
                 for _ in range(3)
             )
         )
@@ -215,7 +216,7 @@ def test_a_refusal_leaves_no_records_for_the_garbage_collector(line, monkeypatch
 async def test_a_cancelled_batch_leaves_no_column():
     async with World(format="parquet") as world:
         leaving, staying = world.start(batch("a", own=1)), world.start(batch("b"))
-        while len(world.destination._backlog._waiting) < 2:
+        while len(world.ingest.converter.coalescer._queue) < 2:
             await asyncio.sleep(0)
         leaving.cancel()
         assert (await staying).status == 200
@@ -230,7 +231,7 @@ async def test_callers_are_answered_when_no_thread_can_be_had(monkeypatch):
 
     async with World(format="parquet") as world:
         with monkeypatch.context() as change:
-            change.setattr(world.destination._backlog, "_offload", no_thread)
+            change.setattr(world.ingest.converter.coalescer, "_offload", no_thread)
             for _ in range(5):
                 assert (await world.post(batch("a"))).status == 503
         assert (await world.post(batch("a"))).status == 200
@@ -245,8 +246,8 @@ async def test_batches_that_still_queue_at_the_end_of_a_shutdown_are_refused_unr
         to = world.destination
         lease = to.budget.lease()
         await to.stop()
-        await to.accept(
-            lambda: read.append(1), 10_000, lease, BatchOptions(0), receipt, light=light
+        await world.ingest.accept(
+            lambda: read.append(1), 10_000, lease, BatchOptions(0), receipt, cheap=light
         )
     assert (type(receipt.outcome.error), read) == (ShuttingDownError, [])
 

@@ -7,16 +7,12 @@ import os
 import random
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
 from app.api.middleware import RequestMiddleware
 from app.config.load import parse
-from app.delivery.health import Health
-from app.delivery.sftp.uploader import SftpUploader
-from app.destination.destination import Destination
-from app.metrics import DestinationMetrics
+from app.destination.factory import build_destination
 from app.runtime.lifecycle import Runtime
 from tests.simulation.disk import DIRECTORY, wall_clock
 from tests.simulation.server import Server
@@ -82,13 +78,14 @@ class World(logging.Handler):
         for change in (
             patch.dict(os.environ, SECRETS),
             patch.multiple(logger, handlers=[self], propagate=False),
-            patch("app.runtime.lifecycle.build_destination", self._build),
-            patch("app.delivery.sftp.sweep.time", SimpleNamespace(time=wall_clock)),
+            patch("app.delivery.sftp.orphans.time", SimpleNamespace(time=wall_clock)),
         ):
             self._stack.enter_context(change)
         asyncio.get_running_loop().set_exception_handler(lambda _, what: self.bugs.append(what))
         config = parse(self._document)
-        self.runtime = await self._stack.enter_async_context(Runtime(config))
+        self.runtime = await self._stack.enter_async_context(
+            Runtime(config, build_destination=self._build)
+        )
         self._front = RequestMiddleware(config, self.runtime.destinations, None)
         return self
 
@@ -158,10 +155,14 @@ class World(logging.Handler):
 
     def _build(self, settings, metrics):
         self.settings = settings = settings.model_copy(update=self._shrink)
-        health = Health(settings.id, DestinationMetrics(metrics, settings.id))
-        dial = partial(self.server.dial, settings.stall_after_secs, health)
-        lander = SftpUploader(settings, health, dial, _offload)
-        self.destination = Destination(settings, lander, health, _offload)
+
+        async def open_session(settings, observer):
+            return await self.server.dial(settings.stall_after_secs, observer)
+
+        self.destination = build_destination(
+            settings, metrics, offload=_offload, open_session=open_session
+        )
+        self.ingest = self.destination._ingest
         return self.destination
 
 

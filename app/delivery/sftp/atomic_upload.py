@@ -1,8 +1,8 @@
-"""Uploads one file under a temporary name and renames it. What it has achieved survives a retry.
+"""Uploads one file under a temporary name, and renames it to its final name.
 
 Invariants:
-- The rename is sent only after every write, the sync and the close were answered with success.
-- The file counts as landed only on evidence: an answered rename, or our file under the final name.
+- The rename is sent only after the server has confirmed every write, the sync and the close.
+- The file counts as landed only on evidence: a confirmed rename, or our file under the final name.
   A temporary file that is gone proves nothing, as servers also discard uploads and lose folders.
 - Without evidence, `ifUnconfirmed` decides. Only `resend` uploads a file whose rename was sent.
 - Each upload has its own temporary name, so a late request from a dead connection harms nothing.
@@ -10,7 +10,9 @@ Invariants:
 
 import asyncio
 import math
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import partial
 
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
@@ -22,12 +24,13 @@ from ...remote.base import (
 )
 from ...remote.sftp.session import SftpSession
 from ..uploader import FileStatus, Upload
-from .direct_upload import PERHAPS_TAKEN, DirectUpload, name_taken
+from .direct_upload import DirectUpload, name_taken
 from .directory import RemoteDirectory
+from .hints import NAME_MAY_BE_TAKEN, TEMPORARY_FILE_TAKEN
 from .orphans import Orphans
 
-_RENAME_REFUSALS = 3
-_FOR_A_PERSON = (
+_MAX_RENAME_REFUSALS = 3
+_ASK_THE_PARTNER = (
     "Ask the partner whether it arrived before you send it again, as ifUnconfirmed is fail"
 )
 
@@ -35,243 +38,250 @@ _FOR_A_PERSON = (
 class UnconfirmedError(ServerRefusalError):
     """A rename may have worked, and nothing on the server shows whether it did."""
 
-    def __init__(self, site: RemoteDirectory, path: str, reason: str) -> None:
-        message = f"renaming {site.remote(path)}: {reason}. It may have landed"
-        if site.settings.if_unconfirmed == "fail":
-            super().__init__(f"{message}. {_FOR_A_PERSON}", Cause.UNCONFIRMED, permanent=True)
+    def __init__(self, directory: RemoteDirectory, path: str, reason: str) -> None:
+        message = f"renaming {directory.remote(path)}: {reason}. It may have landed"
+        if directory.settings.if_unconfirmed == "fail":
+            super().__init__(f"{message}. {_ASK_THE_PARTNER}", Cause.UNCONFIRMED, permanent=True)
         else:
             super().__init__(message, Cause.SERVER, permanent=True)
 
 
+class _Phase(Enum):
+    OPENING = auto()
+    """The open has been sent, so the file may exist."""
+    WRITING = auto()
+    CLOSED = auto()
+    """The file is complete, and no rename of it can have taken effect."""
+    RENAMING = auto()
+    """A rename has been sent, and may have taken effect or may yet."""
+    RENAMED = auto()
+    """The server has confirmed a rename."""
+
+
+@dataclass(slots=True)
+class _TemporaryFile:
+    path: str
+    session: SftpSession
+    """The session that wrote it."""
+    phase: _Phase = _Phase.OPENING
+    sweepable_at: float = math.inf
+    """From then on, a sweep may have removed it."""
+
+
 class AtomicUpload(DirectUpload):
-    """Under a hidden name, then renamed."""
+    """The state of one file across its attempts, so that a retry continues where the last ended."""
 
     def __init__(
         self,
-        parcel: Upload,
-        site: RemoteDirectory,
+        upload: Upload,
+        directory: RemoteDirectory,
         orphans: Orphans,
+        control_path: str | None = None,
         data_file: Upload | None = None,
     ) -> None:
-        """For a control file, `data_file` is the file that it follows."""
-        super().__init__(parcel, site, orphans)
-        self._data_landing = data_file and AtomicUpload(
-            replace(data_file, fate=FileStatus.ABSENT), site, orphans
+        """If `upload` is a control file, `data_file` is the landed file that it follows."""
+        super().__init__(upload, directory, orphans, control_path)
+        self._data_resend = data_file and AtomicUpload(
+            replace(data_file, status=FileStatus.ABSENT), directory, orphans, upload.path
         )
-        self._clock = asyncio.get_running_loop().time
-        self._temporary: str | None = None
-        """Our temporary file, if the server may hold one."""
-        self._created = False
-        self._uploaded_on: SftpSession | None = None
-        """The session that completed the temporary file; None while it has to be uploaded."""
-        self._sweepable_at = math.inf
-        self._rename_pending = False
-        """Whether a rename of the present temporary file may have taken effect, or yet may."""
+        self._now = asyncio.get_running_loop().time
+        self._temporary: _TemporaryFile | None = None
         self._resending = False
         """Whether a rename of an earlier temporary file may have taken effect."""
-        self._renamed = False
-        """Whether the server answered a rename with success."""
-        self._name_was_new = not parcel.named
+        self._name_was_free = upload.name_is_random
         """Whether the final name is random, or was seen to be free before the first rename."""
-        self._refusals = 0
-        self._took_another_name = False
+        self._rename_refusals = 0
+        self._tried_another_name = False
 
     async def attempt(self, session: SftpSession) -> None:
         while not await self._upload_and_rename(session):
-            self._temporary = self._uploaded_on = None
-            self._rename_pending, self._resending = False, True
-        # Rolling back would not take back a first copy, and could delete another writer's file.
-        is_only_ours = not self._resending and (self._renamed or not self.parcel.named)
-        self.parcel.fate = FileStatus.LANDED if is_only_ours else FileStatus.COMMITTED
+            self._temporary, self._resending = None, True
+        confirmed = self._temporary and self._temporary.phase is _Phase.RENAMED
+        # Deleting the file would not undo an earlier copy. Under a client's name, and with no
+        # confirmed rename, it could also be another writer's file.
+        may_delete = not self._resending and (confirmed or self.upload.name_is_random)
+        self.upload.status = FileStatus.LANDED if may_delete else FileStatus.COMMITTED
 
-    async def give_up(self, session: SftpSession | None) -> None:
-        if self._data_landing:
-            await self._data_landing.give_up(session)
-        if self._temporary:
-            certain = self._created and not self._rename_pending
-            await self._orphans.discard(session, self._temporary, certain=certain)
+    async def clean_up(self, session: SftpSession | None) -> None:
+        if self._data_resend:
+            await self._data_resend.clean_up(session)
+        if file := self._temporary:
+            certain = file.phase in (_Phase.WRITING, _Phase.CLOSED)
+            await self._orphans.discard(session, file.path, certain=certain)
             self._temporary = None
 
     async def _upload_and_rename(self, session: SftpSession) -> bool:
-        """True once the file has landed, and False if it has to be resent."""
-        if not self._uploaded_on:
+        """Returns True if the file has landed, and False if it has to be sent again.
+
+        So do the other methods below that decide what has become of the file.
+        """
+        if (file := self._temporary) is None:
             if self._resending:
                 if await self._is_in_place(session, temporary_is_gone=True):
                     return True
                 await self._resend_data_file_if_gone(session)
-            await self._check_names(session)
-            await self._upload(session)
-        assert self._temporary
-        if self.parcel.named:
-            taken = await self._site.exists(session, self.parcel.path)
+            await self._check_names_are_free(session)
+            file = await self._write_temporary_file(session)
+        if not self.upload.name_is_random:
+            taken = await self._directory.exists(session, self.upload.path)
             if taken:
-                return await self._after_finding_name_taken(session, self._temporary)
-            if self.parcel.fate is FileStatus.ABSENT:
-                self._name_was_new = taken is False
-        return await self._rename(session, self._temporary)
+                return await self._after_finding_name_taken(session, file)
+            if self.upload.status is FileStatus.ABSENT:
+                self._name_was_free = taken is False
+        return await self._rename(session, file)
 
     async def _resend_data_file_if_gone(self, session: SftpSession) -> None:
-        """A control file alone would start a load of nothing, and keep the name taken."""
-        if landing := self._data_landing:
-            if landing.opened or await self._site.exists(session, landing.parcel.path) is False:
-                await landing.attempt(session)
-            self._data_landing = None
+        """A control file without its data file would start a load of nothing."""
+        if data := self._data_resend:
+            if data.opened or await self._directory.exists(session, data.upload.path) is False:
+                await data.attempt(session)
+            self._data_resend = None
 
-    async def _upload(self, session: SftpSession) -> None:
-        self._temporary = path = self._site.temporary(self.parcel.path)
-        self._created = False
+    async def _write_temporary_file(self, session: SftpSession) -> _TemporaryFile:
+        directory, upload = self._directory, self.upload
+        self._temporary = file = _TemporaryFile(directory.temporary_path(upload.path), session)
         try:
-            handle = await self._create(session, path)
-            self._created = True
-            # A sweep goes by the time of the last write, which is later than this.
-            self._sweepable_at = self._clock() + self._site.settings.orphan_age
-            await self._fill(session, handle)
+            handle = await directory.create(session, file.path)
+            self.opened, file.phase = True, _Phase.WRITING
+            # A sweep counts from the last write, so this is earlier than it has to be.
+            file.sweepable_at = self._now() + directory.settings.orphan_age
+            await directory.write(session, handle, upload.path, upload.body)
         except RemoteError as error:
-            if self._created or isinstance(error, ConnectionLostError):
-                await self.give_up(session)
+            if file.phase is _Phase.WRITING or isinstance(error, ConnectionLostError):
+                await self.clean_up(session)
             self._temporary = None
             raise
-        self._uploaded_on = session
-        self.parcel.resends += self._resending
+        file.phase = _Phase.CLOSED
+        upload.resends += self._resending
+        return file
 
-    async def _rename(self, session: SftpSession, temporary: str) -> bool:
-        is_repeat, self._rename_pending = self._rename_pending, True
-        self.parcel.fate = FileStatus.UNKNOWN
+    async def _rename(self, session: SftpSession, file: _TemporaryFile) -> bool:
+        directory, upload = self._directory, self.upload
+        is_repeat = file.phase is _Phase.RENAMING
+        file.phase, upload.status = _Phase.RENAMING, FileStatus.UNKNOWN
+        rename = partial(
+            directory.rename, session, file.path, upload.path, is_random=upload.name_is_random
+        )
         try:
-            await self._send_rename(session, temporary)
-        except RemoteError as error:
-            if isinstance(error, ConnectionLostError):
-                raise
-            return await self._after_refusal(session, temporary, error, is_repeat=is_repeat)
-        self._renamed = True
+            if directory.settings.temp_directory:
+                await directory.with_folders(session, upload.path, rename)
+            else:
+                await rename()
+        except ServerRefusalError as error:
+            return await self._after_refusal(session, file, error, is_repeat=is_repeat)
+        directory.has_renamed, file.phase = True, _Phase.RENAMED
         return True
 
-    async def _send_rename(self, session: SftpSession, temporary: str) -> None:
-        site = self._site
-        rename = partial(
-            site.rename, session, temporary, self.parcel.path, is_random=not self.parcel.named
-        )
-        if site.settings.temp_directory:
-            await site.in_folder(session, self.parcel.path, rename)
-        else:
-            await rename()
-        site.has_renamed = True
-
-    async def _after_finding_name_taken(self, session: SftpSession, temporary: str) -> bool:
-        """The caller's name exists, perhaps through an earlier rename of ours."""
-        if self.parcel.fate is FileStatus.UNKNOWN:
-            gone = await self._site.exists(session, temporary) is False
+    async def _after_finding_name_taken(self, session: SftpSession, file: _TemporaryFile) -> bool:
+        """The client's name exists, perhaps through an earlier rename of ours."""
+        if self.upload.status is FileStatus.UNKNOWN:
+            gone = await self._directory.exists(session, file.path) is False
             if await self._is_in_place(session, temporary_is_gone=gone):
                 return True
-            if gone and self._rename_pending:
-                return self._decide_without_evidence(may_assume=True)
-        raise name_taken(self.parcel.path)
+            if gone and file.phase is _Phase.RENAMING:
+                return self._decide_without_evidence(file, may_assume=True)
+        raise name_taken(self.upload.path)
 
     async def _after_refusal(
-        self, session: SftpSession, temporary: str, error: RemoteError, *, is_repeat: bool
+        self, session: SftpSession, file: _TemporaryFile, error: RemoteError, *, is_repeat: bool
     ) -> bool:
-        """A rename was refused, which can also mean that an earlier one took effect."""
-        staged = bool(self._site.settings.temp_directory)
-        # In one folder, "not found" means that the temporary file is gone, or the whole folder.
-        missing = isinstance(error, RemoteNotFoundError) and not staged
-        still_there = False if missing else await self._site.exists(session, temporary)
+        """The server refused a rename, which can also mean that an earlier one took effect."""
+        two_folders = bool(self._directory.settings.temp_directory)
+        # Within one folder, "not found" means that the temporary file or the folder is gone.
+        not_found = isinstance(error, RemoteNotFoundError) and not two_folders
+        still_there = False if not_found else await self._directory.exists(session, file.path)
         gone = still_there is False
-        in_doubt = gone or is_repeat or self._resending
-        if in_doubt and await self._is_in_place(session, temporary_is_gone=gone):
+        may_have_landed = gone or is_repeat or self._resending
+        if may_have_landed and await self._is_in_place(session, temporary_is_gone=gone):
             return True
-        if gone and (is_repeat or session is not self._uploaded_on):
-            return self._decide_without_evidence(may_assume=is_repeat)
+        if gone and (is_repeat or session is not file.session):
+            return self._decide_without_evidence(file, may_assume=is_repeat)
         if gone:
-            raise _vanished(error)
-        if is_repeat and staged and still_there is None:
-            await self.give_up(session)
-            return self._decide_without_evidence(may_assume=False)
-        self._rename_pending = is_repeat
-        if in_doubt:
-            await self._refuse_if_taken(session)
+            message = f"{error}: something took the temporary file before it was renamed"
+            message = f"{message}. {TEMPORARY_FILE_TAKEN}"
+            raise ServerRefusalError(message, Cause.SERVER, permanent=True)
+        if is_repeat and two_folders and still_there is None:
+            await self.clean_up(session)
+            return self._decide_without_evidence(file, may_assume=False)
+        if not is_repeat:
+            file.phase = _Phase.CLOSED
+        if may_have_landed:
+            await self._check_name_is_free(session, self.upload.path)
         else:
-            self.parcel.fate = FileStatus.ABSENT
-            if await self._may_be_taken(session, error):
-                return await self._try_another_name(session, temporary, error)
-        raise self._refused(error)
+            self.upload.status = FileStatus.ABSENT
+            if await self._name_may_be_taken(session, error):
+                return await self._try_another_name(session, file, error)
+        raise self._rename_error(error)
 
     async def _is_in_place(self, session: SftpSession, *, temporary_is_gone: bool) -> bool:
         """Whether the final name holds our file. If so, a temporary file that is left is removed.
 
-        The size is enough if the name was new and the temporary file is gone. A caller's name is
-        read back all the same where that is allowed, as another replica may have used it since.
+        The size is enough if the name was free and the temporary file is gone. Under a client's
+        name the bytes are compared too, if we may read them: another replica may have used it.
         """
-        parcel = self.parcel
-        entry = await self._site.examine(session, parcel.path)
-        if not entry or entry.type is EntryType.FOLDER or entry.size != parcel.content.size:
+        upload = self.upload
+        entry = await self._directory.stat(session, upload.path)
+        if not entry or entry.type is EntryType.FOLDER or entry.size != upload.body.size:
             return False
-        in_place = temporary_is_gone and self._name_was_new
-        if parcel.named or not in_place:
-            try:
-                path = self._site.remote(parcel.path)
-                in_place = await session.starts_with(path, parcel.content.chunks)
-            except RemoteError as error:
-                if isinstance(error, ConnectionLostError):
-                    raise
+        in_place = temporary_is_gone and self._name_was_free
+        if not (in_place and upload.name_is_random):
+            with suppress(ServerRefusalError):
+                path = self._directory.remote(upload.path)
+                in_place = await session.starts_with(path, upload.body.read())
         if in_place and not temporary_is_gone:  # a rename by link and unlink stopped halfway
-            await self.give_up(session)
+            await self.clean_up(session)
         return in_place
 
-    def _decide_without_evidence(self, *, may_assume: bool) -> bool:
-        """Applies `ifUnconfirmed`: True to count the file as landed, and False to resend it."""
-        choice = self._site.settings.if_unconfirmed
+    def _decide_without_evidence(self, file: _TemporaryFile, *, may_assume: bool) -> bool:
+        """Applies `ifUnconfirmed`. `may_assume` says that a rename of `file` got no response."""
+        choice = self._directory.settings.if_unconfirmed
         if choice == "resend":
             return False
-        if choice == "assumeLanded" and may_assume and self._clock() < self._sweepable_at:
+        if choice == "assumeLanded" and may_assume and self._now() < file.sweepable_at:
             return True
         reason = "the connection broke, and the file cannot be found under either of its names"
-        raise UnconfirmedError(self._site, self.parcel.path, reason)
+        raise UnconfirmedError(self._directory, self.upload.path, reason)
 
     async def _try_another_name(
-        self, session: SftpSession, temporary: str, refusal: RemoteError
+        self, session: SftpSession, file: _TemporaryFile, refusal: RemoteError
     ) -> bool:
-        """A name is taken if the server refuses it both before and after it takes another."""
-        site = self._site
-        if self._took_another_name:
-            raise name_taken(self.parcel.path)
-        if site.settings.temp_directory and not site.has_renamed:
-            raise self._refused(refusal.with_hint(PERHAPS_TAKEN))  # or no file can leave it
-        other = site.temporary(self.parcel.path)
-        try:
-            await session.rename(site.remote(temporary), site.remote(other))
-        except RemoteError as error:
-            if not isinstance(error, ConnectionLostError):
-                raise self._refused(refusal) from None
-            await self._orphans.discard(None, other, certain=False)
-            await self.give_up(None)
-            self._uploaded_on = None
-            raise
-        self._temporary, self._took_another_name = other, True
-        return await self._rename(session, other)
+        """For an account that may not stat or list: finds out whether the client's name is taken.
 
-    def _refused(self, error: RemoteError) -> RemoteError:
-        site, path = self._site, self.parcel.path
-        if isinstance(error, RemoteNotFoundError):
-            return site.with_remedy(error, path)
-        self._refusals += 1
-        persists = error.permanent or self._refusals >= _RENAME_REFUSALS
+        It is if the server renames the file to a new temporary name, and then refuses ours again.
+        """
+        directory = self._directory
+        if self._tried_another_name:
+            raise name_taken(self.upload.path)
+        if directory.settings.temp_directory and not directory.has_renamed:
+            # The test would prove nothing, as the server may refuse every move out of that folder.
+            raise self._rename_error(refusal.with_hint(NAME_MAY_BE_TAKEN))
+        other = directory.temporary_path(self.upload.path)
+        try:
+            await session.rename(directory.remote(file.path), directory.remote(other))
+        except ServerRefusalError:
+            raise self._rename_error(refusal) from None
+        except ConnectionLostError:
+            await self._orphans.discard(None, other, certain=False)
+            await self.clean_up(None)
+            raise
+        file.path, self._tried_another_name = other, True
+        return await self._rename(session, file)
+
+    def _rename_error(self, refusal: RemoteError) -> RemoteError:
+        """Adds the hint to a refused rename, and decides whether it is permanent."""
+        directory, hints, path = self._directory, self._directory.hints, self.upload.path
+        if isinstance(refusal, RemoteNotFoundError):
+            return hints.for_path(refusal, path)
+        self._rename_refusals += 1
+        persists = refusal.permanent or self._rename_refusals >= _MAX_RENAME_REFUSALS
         if self._resending and persists:
             reason = (
                 "the connection broke, and the server now refuses the name, as if it were taken"
             )
-            return UnconfirmedError(site, path, reason)
-        if isinstance(error, RemotePermissionError):
-            return site.with_remedy(error, path).with_hint(site.rename_remedy)
-        # Servers that cannot rename often answer only "failure", as a passing fault does.
-        never = isinstance(error, RemoteUnsupportedError) or (persists and not site.has_renamed)
-        return error.with_hint(site.rename_remedy, permanent=never)
-
-
-def _vanished(error: RemoteError) -> RemoteError:
-    return ServerRefusalError(
-        f"{error}: something took the temporary file before it was renamed. If the partner "
-        "collects hidden files too, set tempDirectory; if the server takes a file when it "
-        "is closed, set rename: false",
-        Cause.SERVER,
-        permanent=True,
-    )
+            return UnconfirmedError(directory, path, reason)
+        if isinstance(refusal, RemotePermissionError):
+            return hints.for_path(refusal, path).with_hint(hints.cannot_rename)
+        # A server that cannot rename often says only "failure", as it does for a transient error.
+        never_worked = persists and not directory.has_renamed
+        permanent = never_worked or isinstance(refusal, RemoteUnsupportedError)
+        return refusal.with_hint(hints.cannot_rename, permanent=permanent)

@@ -1,64 +1,62 @@
-"""Proves a destination without delivering anything."""
+"""`sftpost check` for an SFTP destination: tries an upload's steps without delivering a file."""
 
 import posixpath
 from contextlib import closing, suppress
 
 from ...config.destination import SftpDestination
-from ...config.http_destination import AnyDestination, HttpDestination
-from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
+from ...errors import Cause, RemoteError, ServerRefusalError
 from ...remote.base import NullObserver, RemoteNotFoundError
 from ...remote.sftp.session import SftpSession, UploadHandle
-from ...remote.ssh import connect
+from ..body import MemoryBody
 from .directory import RemoteDirectory
-from .uploader import CONNECT_SECS
+from .hints import TEMPORARY_FILE_TAKEN
+from .uploader import open_session
 
-_TEXT = b"A test by sftpost check. It is safe to delete.\n"
+_BODY = MemoryBody([b"A test by sftpost check. It is safe to delete.\n"])
 
 
-async def probe(settings: AnyDestination) -> str:
-    """Says what worked, or raises a `RemoteError` with the remedy."""
-    if isinstance(settings, HttpDestination):
-        from ...remote.http import HttpEndpoint  # httpx is slow to import
+async def check_sftp(settings: SftpDestination) -> str:
+    """Says what worked, or raises a `RemoteError` with a hint."""
+    with closing(await open_session(settings, NullObserver())) as session:
+        return await _WriteCheck(settings, session).run()
 
-        endpoint = HttpEndpoint(settings.url, settings.ca_file, settings.stall_after_secs)
-        await endpoint.connect()
-        return f"connected to {endpoint.name}; posted nothing, so path and token are not proven"
-    stall = settings.stall_after_secs
-    with closing(
-        await connect.open_session(settings, min(CONNECT_SECS, stall), stall, NullObserver())
-    ) as link:
-        return await _WriteCheck(settings, link).run()
+
+class _NoFolderError(Exception):
+    """A folder under `directory` does not exist yet."""
 
 
 class _WriteCheck:
-    """Goes through a landing's steps under temporary names, and only in tempDirectory if set."""
+    """Writes, renames and deletes files with temporary names; only in `tempDirectory`, if set."""
 
     def __init__(self, settings: SftpDestination, session: SftpSession) -> None:
         self._settings = settings
         self._session = session
-        self._site = RemoteDirectory(settings)
-        self._made: list[str] = []
-        self._left: list[str] = []
+        self._directory = RemoteDirectory(settings)
+        self._hints = self._directory.hints
+        self._created: list[str] = []
+        self._not_removed: list[str] = []
 
     async def run(self) -> str:
         try:
-            notes = await (self._stage() if self._settings.temp_directory else self._go_direct())
+            if self._settings.temp_directory:
+                notes = await self._check_temp_directory()
+            else:
+                notes = await self._check_prefix()
         finally:
-            for path in self._made:
+            for path in self._created:
                 await self._remove(path)
         steps = ["signed in", "wrote"] + ["renamed"] * self._settings.rename
-        if self._left:
-            notes.append(f"the account may not delete, so it keeps {', '.join(self._left)}")
+        if self._not_removed:
+            notes.append(f"the account may not delete, so it keeps {', '.join(self._not_removed)}")
         else:
             steps.append("deleted")
         return "; ".join([", ".join(steps), *notes])
 
-    async def _stage(self) -> list[str]:
-        await self._land_in("")
-        if await self._site.exists(self._session, ".") is False:
-            raise self._site.with_remedy(
-                RemoteNotFoundError("examining directory: file not found"), ""
-            )
+    async def _check_temp_directory(self) -> list[str]:
+        await self._upload_in("")
+        if await self._directory.exists(self._session, ".") is False:
+            missing = RemoteNotFoundError("examining directory: file not found")
+            raise self._hints.for_path(missing, "")
         if await self._is_on_two_disks():
             raise ServerRefusalError(
                 "no file can be renamed into directory, which is on another disk than "
@@ -68,108 +66,93 @@ class _WriteCheck:
         return ["all in tempDirectory, so the move into directory is not proven"]
 
     async def _is_on_two_disks(self) -> bool:
-        folders = map(self._site.remote, (".", self._settings.temp_directory or "."))
+        folders = map(self._directory.remote, (".", self._settings.temp_directory or "."))
         try:
             return len({await self._session.filesystem_id(path) for path in folders}) > 1
         except RemoteError:
             return False
 
-    async def _go_direct(self) -> list[str]:
-        """Works in the deepest of the prefix's folders that exists, as it may make no others."""
+    async def _check_prefix(self) -> list[str]:
+        """Uses the deepest folder of `prefix` that exists, so that the check leaves no folder."""
         wanted = posixpath.dirname(self._settings.prefix)
         folder = posixpath.dirname(self._settings.prefix.partition("%")[0])
-        while not await self._land_if_there(folder):
+        while not await self._upload_if_folder_exists(folder):
             folder = posixpath.dirname(folder)
         if folder != wanted:
-            await self._make_folder_in(folder, wanted)
-        control = self._settings.control_file
-        if control and control.directory and not await self._land_if_there(control.directory):
-            await self._make_folder_in("", control.directory)
-            return [f"controlFile.directory {control.directory} is missing, and will be made"]
+            await self._check_mkdir(folder, wanted)
+        control = self._settings.control_file and self._settings.control_file.directory
+        if control and not await self._upload_if_folder_exists(control):
+            await self._check_mkdir("", control)
+            return [f"controlFile.directory {control} is missing, and will be made"]
         return []
 
-    async def _land_if_there(self, folder: str) -> bool:
+    async def _upload_if_folder_exists(self, folder: str) -> bool:
         try:
-            await self._land_in(folder)
+            await self._upload_in(folder)
         except _NoFolderError:
             return False
         return True
 
-    async def _land_in(self, folder: str) -> None:
-        first = await self._open(folder)
+    async def _upload_in(self, folder: str) -> None:
+        path, handle = await self._create(folder)
         try:
-            if self._settings.parallel_files > 1:
-                await self._write(*await self._open(folder))
+            if self._settings.parallel_files > 1:  # some servers allow only one open file
+                await self._write(*await self._create(folder))
         finally:
-            await self._write(*first)
+            await self._write(path, handle)
         if self._settings.rename:
-            await self._rename(first[0], self._name_in(folder))
+            await self._rename(path, self._new_path(folder))
 
-    async def _open(self, folder: str) -> tuple[str, UploadHandle]:
-        path = self._name_in(folder)
-
-        async def create() -> UploadHandle:
-            return await self._session.create(self._site.remote(path))
-
-        try:
-            if self._settings.temp_directory:
-                handle = await self._site.in_folder(self._session, path, create)
-            else:
-                handle = await create()
-        except RemoteError as error:
-            if folder and isinstance(error, RemoteNotFoundError):
-                await self._site.raise_if_a_file(self._session, folder.removesuffix("/"))
-                raise _NoFolderError from None
-            raise self._site.with_remedy(error, path) from None
-        self._made.append(path)
+    async def _create(self, folder: str) -> tuple[str, UploadHandle]:
+        path = self._new_path(folder)
+        if self._settings.temp_directory:
+            handle = await self._directory.create(self._session, path)
+        else:
+            try:
+                handle = await self._session.create(self._directory.remote(path))
+            except ServerRefusalError as error:
+                if folder and isinstance(error, RemoteNotFoundError):
+                    await self._directory.raise_if_a_file(self._session, folder.removesuffix("/"))
+                    raise _NoFolderError from None
+                raise self._hints.for_path(error, path) from None
+        self._created.append(path)
         return path, handle
 
     async def _write(self, path: str, handle: UploadHandle) -> None:
-        # A server that needs rename: false may take any file as it closes, so leave it none.
-        gone = not self._settings.rename and await self._site.try_remove(self._session, path)
+        # A server that needs `rename: false` may import any file at its close, so remove it first.
+        gone = not self._settings.rename and await self._directory.try_remove(self._session, path)
         try:
-            await self._session.write_and_close(handle, [_TEXT], len(_TEXT))
-        except RemoteError as error:
-            if not (gone and isinstance(error, RemoteNotFoundError)):
-                raise self._site.with_write_remedy(error, path) from None
+            await self._directory.write(self._session, handle, path, _BODY)
+        except ServerRefusalError as error:
+            if not (gone and error.cause is Cause.NO_DIRECTORY):
+                raise
 
     async def _rename(self, old: str, new: str) -> None:
         try:
-            await self._site.rename(self._session, old, new, is_random=True)
+            await self._directory.rename(self._session, old, new, is_random=True)
         except RemoteNotFoundError as error:
-            raise error.with_hint(
-                "If the partner collects hidden files too, set tempDirectory; if the server "
-                "takes a file when it is closed, set rename: false"
-            ) from None
-        except RemoteError as error:
-            if isinstance(error, ConnectionLostError):
-                raise
-            raise self._site.with_remedy(error, old).with_hint(self._site.rename_remedy) from None
-        self._made[self._made.index(old)] = new
+            raise error.with_hint(TEMPORARY_FILE_TAKEN) from None
+        except ServerRefusalError as error:
+            raise self._hints.for_path(error, old).with_hint(self._hints.cannot_rename) from None
+        self._created[self._created.index(old)] = new
 
-    async def _make_folder_in(self, folder: str, wanted: str) -> None:
-        path = self._name_in(folder)
+    async def _check_mkdir(self, parent: str, wanted: str) -> None:
+        path = self._new_path(parent)
         try:
-            await self._session.make_folder(self._site.remote(path))
-        except RemoteError as error:
-            if isinstance(error, ConnectionLostError):
-                raise
-            raise self._site.with_folder_remedy(error, wanted.removesuffix("/")) from None
+            await self._session.make_folder(self._directory.remote(path))
+        except ServerRefusalError as error:
+            raise self._hints.for_mkdir(error, wanted.removesuffix("/")) from None
         try:
-            await self._session.remove_folder(self._site.remote(path))
+            await self._session.remove_folder(self._directory.remote(path))
         except RemoteError:
-            self._left.append(path)
+            self._not_removed.append(path)
 
     async def _remove(self, path: str) -> None:
         try:
             with suppress(RemoteNotFoundError):
-                await self._session.remove(self._site.remote(path))
+                await self._session.remove(self._directory.remote(path))
         except RemoteError:
-            self._left.append(path)
+            self._not_removed.append(path)
 
-    def _name_in(self, folder: str) -> str:
-        return self._site.temporary(posixpath.join(folder, "sftpost-check"))
-
-
-class _NoFolderError(Exception):
-    """A folder under `directory` is not there yet."""
+    def _new_path(self, folder: str) -> str:
+        return self._directory.temporary_path(posixpath.join(folder, "sftpost-check"))

@@ -1,105 +1,83 @@
-"""Uploads one file straight to its final name. What it has achieved survives a retry."""
+"""Uploads one file straight to its final name, for `rename: false`."""
 
-from functools import partial
-
-from ...errors import ConnectionLostError, NameTakenError, RemoteError
+from ...errors import NameTakenError, RemoteError, ServerRefusalError
 from ...remote.base import RemoteExistsError
-from ...remote.sftp.session import SftpSession, UploadHandle
-from ...units import MIB
+from ...remote.sftp.session import SftpSession
 from ..uploader import FileStatus, Upload
 from .directory import RemoteDirectory
+from .hints import NAME_MAY_BE_TAKEN
 from .orphans import Orphans
-
-PERHAPS_TAKEN = "A file of that name may exist, but the account may not look"
 
 
 class DirectUpload:
-    """Straight to the final name, for `rename: false`; the base of `RenamedLanding`."""
+    """The state of one file across its attempts. `AtomicUpload` inherits the checks of names."""
 
-    def __init__(self, parcel: Upload, site: RemoteDirectory, orphans: Orphans) -> None:
-        self.parcel = parcel
+    def __init__(
+        self, upload: Upload, directory: RemoteDirectory, orphans: Orphans, control_path: str | None
+    ) -> None:
+        """`control_path` is the path of the control file that will follow this file."""
+        self.upload = upload
         self.opened = False
-        """Whether the server has answered an open, in any attempt."""
-        self._site = site
+        """Whether the server has confirmed an open, in any attempt."""
+        self._directory = directory
         self._orphans = orphans
+        self._control_path = control_path
 
     async def attempt(self, session: SftpSession) -> None:
-        parcel = self.parcel
-        exclusive = parcel.named and not await self._is_ours(session)
+        upload = self.upload
+        exclusive = not upload.name_is_random and not await self._created_earlier(session)
         if exclusive:
-            await self._check_names(session)
-        parcel.resends += self.opened  # some servers take a file when its connection ends
-        before, parcel.fate = parcel.fate, FileStatus.UNKNOWN
+            await self._check_names_are_free(session)
+        upload.resends += self.opened  # some servers take a file when its connection ends
+        status_before, upload.status = upload.status, FileStatus.UNKNOWN
         try:
-            handle = await self._create(session, parcel.path, exclusive=exclusive)
-        except RemoteError as error:
-            if not isinstance(error, ConnectionLostError):
-                parcel.fate = before
-                if exclusive and await self._may_be_taken(session, error):
-                    raise error.with_hint(PERHAPS_TAKEN) from None
+            handle = await self._directory.create(session, upload.path, exclusive=exclusive)
+        except ServerRefusalError as error:
+            upload.status = status_before
+            if exclusive and await self._name_may_be_taken(session, error):
+                raise error.with_hint(NAME_MAY_BE_TAKEN) from None
             raise
-        await self._fill(session, handle)
-        parcel.fate = FileStatus.LANDED
+        self.opened = True
+        await self._directory.write(session, handle, upload.path, upload.body)
+        upload.status = FileStatus.LANDED
 
-    async def give_up(self, session: SftpSession | None) -> None:
-        """Cleans up, as far as `session` allows. With None, it does not wait."""
-        parcel = self.parcel
-        if self.opened and session and await self._site.try_remove(session, parcel.path):
-            parcel.fate = FileStatus.ABSENT
-        elif parcel.fate is FileStatus.UNKNOWN and not parcel.named:
-            # By a later connection, a caller's name could belong to an acknowledged file.
-            self._orphans.track(parcel.path, certain=self.opened, remove=True)
+    async def clean_up(self, session: SftpSession | None) -> None:
+        """Removes what failed attempts left. Without a session, that is left to a later one."""
+        upload = self.upload
+        if self.opened and session and await self._directory.try_remove(session, upload.path):
+            upload.status = FileStatus.ABSENT
+        elif upload.status is FileStatus.UNKNOWN and upload.name_is_random:
+            # A client's name is never removed later: by then an acknowledged file could have it.
+            self._orphans.track(upload.path, certain=self.opened, remove=True)
 
-    async def _is_ours(self, session: SftpSession) -> bool:
-        """Whether an earlier attempt made the file. An unanswered open leaves an empty one."""
-        if self.opened or self.parcel.fate is FileStatus.ABSENT:
+    async def _created_earlier(self, session: SftpSession) -> bool:
+        """Whether an earlier attempt made the file. An open with no response leaves it empty."""
+        if self.opened or self.upload.status is FileStatus.ABSENT:
             return self.opened
         try:
-            return (await session.stat(self._site.remote(self.parcel.path))).size == 0
-        except RemoteError as error:
-            if isinstance(error, ConnectionLostError):
-                raise
+            return (await session.stat(self._directory.remote(self.upload.path))).size == 0
+        except ServerRefusalError:
             return False
 
-    async def _create(
-        self, session: SftpSession, path: str, *, exclusive: bool = False
-    ) -> UploadHandle:
-        create = partial(session.create, self._site.remote(path), exclusive=exclusive)
-        try:
-            handle = await self._site.in_folder(session, path, create)
-        except RemoteError as error:
-            raise self._site.with_remedy(error, path) from None
-        self.opened = True
-        return handle
+    async def _check_names_are_free(self, session: SftpSession) -> None:
+        """Checks the control file's name too, as an old one would mark the new file complete."""
+        await self._check_name_is_free(session, self.upload.path)
+        if self._control_path:
+            await self._check_name_is_free(session, self._control_path)
 
-    async def _fill(self, session: SftpSession, handle: UploadHandle) -> None:
-        try:
-            window = self._site.settings.in_flight * MIB
-            await session.write_and_close(handle, self.parcel.content.chunks, window)
-        except RemoteError as error:
-            raise self._site.with_write_remedy(error, self.parcel.path) from None
+    async def _check_name_is_free(self, session: SftpSession, path: str) -> None:
+        if not self.upload.name_is_random and await self._directory.exists(session, path):
+            raise name_taken(path)
 
-    async def _check_names(self, session: SftpSession) -> None:
-        """An old control file would vouch for the new data file, so its name must be free too."""
-        await self._refuse_if_taken(session)
-        control = self.parcel.control_path
-        if self.parcel.named and control and await self._site.exists(session, control):
-            raise name_taken(control)
-
-    async def _refuse_if_taken(self, session: SftpSession) -> None:
-        if self.parcel.named and await self._site.exists(session, self.parcel.path):
-            raise name_taken(self.parcel.path)
-
-    async def _may_be_taken(self, session: SftpSession, refusal: RemoteError) -> bool:
-        """Raises if the name is taken. True if that could be the reason, but we may not look."""
-        if not self.parcel.named:
+    async def _name_may_be_taken(self, session: SftpSession, refusal: RemoteError) -> bool:
+        """Raises if the name is taken. True if that may explain `refusal`, but we cannot check."""
+        upload = self.upload
+        if upload.name_is_random:
             return False
-        taken = await self._site.exists(session, self.parcel.path)
-        # After an unanswered open, the file that exists may be our own empty one.
-        if taken or (
-            isinstance(refusal, RemoteExistsError) and self.parcel.fate is FileStatus.ABSENT
-        ):
-            raise name_taken(self.parcel.path)
+        taken = await self._directory.exists(session, upload.path)
+        # After an open with no response, the file that exists may be our own empty one.
+        if taken or (isinstance(refusal, RemoteExistsError) and upload.status is FileStatus.ABSENT):
+            raise name_taken(upload.path)
         return taken is None and not refusal.permanent
 
 

@@ -1,13 +1,13 @@
-"""Lands files on an SFTP server, over one connection that it keeps up."""
+"""Delivers files to an SFTP server, over one connection that it keeps open."""
 
 import asyncio
 import math
-import posixpath
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
+from ...backoff import Backoff
 from ...config.destination import SftpDestination
 from ...errors import (
     Cause,
@@ -17,6 +17,7 @@ from ...errors import (
     is_unconfirmed,
     remote_error,
 )
+from ...remote.base import CallObserver
 from ...remote.reconnect import ReconnectingSession
 from ...remote.sftp.session import SftpSession
 from ...remote.ssh import connect
@@ -25,186 +26,185 @@ from ..health import Health
 from ..retry import Retrier
 from ..uploader import FileStatus, Upload
 from .atomic_upload import AtomicUpload, UnconfirmedError
-from .control_file import control_parcel
+from .control_file import ControlFileTemplate
 from .direct_upload import DirectUpload
 from .directory import RemoteDirectory
 from .orphans import Orphans
-from .sweep import sweep
 
 CONNECT_SECS = 30
-BAD_FOLDER_SECS = 10.0
-SWEEP_EVERY_SECS = 3600.0
-LONGEST_RECONNECT_PAUSE = 30.0
-_LEAST_CONNECT_PATIENCE = 2.0
+_MIN_CONNECT_SECS = 2.0
+_MAX_RECONNECT_DELAY_SECS = 30.0
+_SWEEP_INTERVAL_SECS = 3600.0
+_SWEEP_RETRY_SECS = 60.0
 
-Dial = Callable[[], Awaitable[SftpSession]]
+OpenSession = Callable[[SftpDestination, CallObserver], Awaitable[SftpSession]]
 
 
-def dialler(settings: SftpDestination, health: Health) -> Dial:
-    stall = settings.stall_after_secs
-    return partial(connect.open_session, settings, min(CONNECT_SECS, stall), stall, health)
+async def open_session(settings: SftpDestination, observer: CallObserver) -> SftpSession:
+    stall_secs = settings.stall_after_secs
+    return await connect.open_session(settings, min(CONNECT_SECS, stall_secs), stall_secs, observer)
 
 
 class SftpUploader:
+    """The `Uploader` for SFTP. It lands each file, and then its control file if there is one."""
+
     def __init__(
-        self, settings: SftpDestination, health: Health, dial: Dial, offload: Offload
+        self,
+        settings: SftpDestination,
+        health: Health,
+        offload: Offload,
+        open_session: OpenSession,
     ) -> None:
         self.name_growth = len(settings.control_file.extension) if settings.control_file else 0
         self._settings = settings
         self._health = health
-        self._dial = dial
         self._offload = offload
-        self._link = ReconnectingSession(self._connect, partial(connect.credentials_hash, settings))
-        self._site = RemoteDirectory(settings)
-        self._orphans = Orphans(self._site, health)
-        self._retrier = Retrier(settings.parallel_files, settings.retry_for_secs, health)
-        self._bad_folders: dict[str, RemoteError] = {}
-        self._names_in_use: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._open_session = open_session
+        self._connection = ReconnectingSession(
+            self._connect, partial(connect.credentials_hash, settings)
+        )
+        self._directory = RemoteDirectory(settings)
+        self._orphans = Orphans(self._directory, health)
+        self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._connected = asyncio.Event()
-        self._sweep_at = math.inf if settings.orphans == "ignore" or not settings.rename else 0.0
-        health.sweep = "pending" if self._sweep_at == 0 else "off"
+        self._next_sweep = math.inf if settings.orphans == "ignore" or not settings.rename else 0.0
+        health.sweep = "pending" if self._next_sweep == 0 else "off"
 
-    def raise_if_hopeless(self, prefix: str) -> None:
-        if self._bad_folders and (error := self._bad_folders.get(posixpath.dirname(prefix))):
-            raise error.copy()
-        self._link.raise_if_auth_refused()
+    def fail_fast(self, prefix: str) -> None:
+        self._connection.raise_if_auth_refused()
 
-    async def land(self, parcel: Upload) -> None:
-        async with self._turn_at_name(parcel):
-            try:
-                await self._land_with_control_file(parcel)
-            except UnconfirmedError:
-                raise
-            except RemoteError as error:
-                # A caller's own name may be what was refused, which says nothing of its folder.
-                refused = error.cause in (Cause.PERMISSION, Cause.SERVER) and not parcel.named
-                if refused and self._link.current:
-                    self._remember_bad_folder(parcel.path, error)
-                raise
-            finally:
-                self._health.metrics.possible_duplicates.inc(
-                    parcel.resends * parcel.content.records
-                )
-        self._health.trust(parcel.path)
+    async def upload(self, upload: Upload, retrier: Retrier) -> None:
+        async with self._lock_name(upload.path, upload.name_is_random):
+            if self._settings.control_file is None:
+                await self._land(upload, retrier)
+            else:
+                template = ControlFileTemplate(self._settings.control_file, upload)
+                await self._land_with_control_file(upload, template, retrier)
 
-    async def delete(self, path: str) -> bool | None:
-        if (session := self._link.current) is None:
-            return False
-        return await self._site.try_remove(session, path) or (None if session.closed else False)
+    def blames_folder(self, upload: Upload, error: RemoteError) -> bool:
+        # If a client chose the name, the server may have refused the name and not the folder.
+        refused = error.cause in (Cause.PERMISSION, Cause.SERVER) and upload.name_is_random
+        connected = self._connection.current is not None
+        return refused and connected and not isinstance(error, UnconfirmedError)
 
-    async def run(self) -> None:
-        """Stays connected, so that `up` is true while idle, and tidies up on each connection."""
-        loop = asyncio.get_running_loop()
-        pause = 1.0
+    async def delete(self, path: str) -> FileStatus:
+        if (session := self._connection.current) is None:
+            return FileStatus.COMMITTED
+        if await self._directory.try_remove(session, path):
+            return FileStatus.ABSENT
+        return FileStatus.UNKNOWN if session.closed else FileStatus.COMMITTED
+
+    async def maintain(self) -> None:
+        """Stays connected, so that `up` is right while idle, and removes orphaned files."""
+        now = asyncio.get_running_loop().time
+        backoff = Backoff(first=1.5, cap=_MAX_RECONNECT_DELAY_SECS, factor=1.5)
         try:
             while True:
-                started = loop.time()
+                started = now()
                 try:
-                    await self._tend(await self._link.session())
+                    await self._sweep_until_closed(await self._connection.session())
                 except RemoteError as error:
-                    self._health.failed(error)
-                lasted = loop.time() - started > LONGEST_RECONNECT_PAUSE
-                pause = 1.0 if lasted else min(1.5 * pause, LONGEST_RECONNECT_PAUSE)
+                    self._health.record_failure(error)
+                if now() - started > _MAX_RECONNECT_DELAY_SECS:
+                    backoff.reset()
+                delay = backoff.next_delay()
                 self._connected.clear()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(0 if self._link.current else pause):
+                with suppress(TimeoutError):  # an upload may reconnect sooner
+                    async with asyncio.timeout(0 if self._connection.current else delay):
                         await self._connected.wait()
         finally:
-            await self._link.aclose()
+            await self._connection.aclose()
 
     async def _connect(self) -> SftpSession:
-        session = await self._dial()
-        self._health.reached()
+        session = await self._open_session(self._settings, self._health)
+        self._health.mark_up()
         self._connected.set()
         return session
 
-    async def _tend(self, session: SftpSession) -> None:
-        loop = asyncio.get_running_loop()
+    async def _sweep_until_closed(self, session: SftpSession) -> None:
+        now = asyncio.get_running_loop().time
         while not session.closed:
             await self._orphans.remove_all(session)
-            if loop.time() >= self._sweep_at:
-                self._sweep_at = loop.time() + SWEEP_EVERY_SECS
+            if now() >= self._next_sweep:
+                self._next_sweep = now() + _SWEEP_INTERVAL_SECS
                 try:
-                    await sweep(session, self._site, self._orphans, self._health)
+                    await self._orphans.sweep(session)
                 except RemoteError as error:
                     self._health.sweep = f"failed: {error}"
-                    if error.cause is not Cause.STALL:  # a stall holds up the landings too
-                        self._sweep_at = loop.time() + SWEEP_EVERY_SECS / 60
+                    # A sweep that stalls delays the uploads too, so it is not retried early.
+                    if error.cause is not Cause.STALL:
+                        self._next_sweep = now() + _SWEEP_RETRY_SECS
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(SWEEP_EVERY_SECS, self._sweep_at - loop.time())):
+                async with asyncio.timeout(min(_SWEEP_INTERVAL_SECS, self._next_sweep - now())):
                     await session.wait_closed()
 
-    async def _land_with_control_file(self, parcel: Upload) -> None:
-        if self._settings.control_file is None:
-            await self._land_one(parcel)
-            return
-        control = await self._offload(partial(control_parcel, self._settings.control_file, parcel))
-        parcel.control_path = control.path
-        async with self._turn_at_name(control):
-            await self._land_one(parcel)
+    def _lock_name(self, path: str, is_random: bool) -> AbstractAsyncContextManager[None]:
+        """Uploads to one name run one after the other, so that the second finds the first file."""
+        return nullcontext() if is_random else self._name_locks.setdefault(path, asyncio.Lock())
+
+    async def _land_with_control_file(
+        self, data: Upload, template: ControlFileTemplate, retrier: Retrier
+    ) -> None:
+        async with self._lock_name(template.path, data.name_is_random):
+            await self._land(data, retrier, control_path=template.path)
+            control = await template.render(self._offload)
             try:
-                await self._land_one(control, data_file=parcel)
+                await self._land(control, retrier, data_file=data)
             finally:
-                parcel.resends += control.resends  # a second trigger can load the data twice
-                if control.fate is not FileStatus.ABSENT:
-                    parcel.fate = FileStatus.COMMITTED  # the partner may already be loading it
+                data.resends += control.resends  # a second control file can load the data twice
+                if control.status is not FileStatus.ABSENT:
+                    data.status = FileStatus.COMMITTED  # the partner may be loading it already
 
-    def _turn_at_name(self, parcel: Upload) -> AbstractAsyncContextManager[None]:
-        """Two files with one name take turns, so that the second finds the first."""
-        if not parcel.named:
-            return nullcontext()
-        return self._names_in_use.setdefault(parcel.path, asyncio.Lock())
-
-    async def _land_one(self, parcel: Upload, data_file: Upload | None = None) -> None:
+    async def _land(
+        self,
+        upload: Upload,
+        retrier: Retrier,
+        *,
+        control_path: str | None = None,
+        data_file: Upload | None = None,
+    ) -> None:
+        steps: DirectUpload
         if self._settings.rename:
-            landing: DirectUpload = AtomicUpload(parcel, self._site, self._orphans, data_file)
+            steps = AtomicUpload(upload, self._directory, self._orphans, control_path, data_file)
         else:
-            landing = DirectUpload(parcel, self._site, self._orphans)
+            steps = DirectUpload(upload, self._directory, self._orphans, control_path)
         try:
-            await self._retrier.run(parcel.path, partial(self._attempt, landing))
+            await retrier.run(upload.path, partial(self._attempt, steps))
         except SftpostError as error:
-            await landing.give_up(self._link.current)
+            await steps.clean_up(self._connection.current)
             if not is_unconfirmed(error):
-                self._raise_if_left_to_a_person(parcel, f"given up after: {error}")
+                self._raise_if_unconfirmed(upload, f"given up after: {error}")
             raise
         except asyncio.CancelledError:
-            await landing.give_up(None)
-            self._raise_if_left_to_a_person(parcel, "sftpost shut down before it had the answer")
+            await steps.clean_up(None)
+            self._raise_if_unconfirmed(upload, "sftpost shut down before it had the answer")
             raise
 
-    def _raise_if_left_to_a_person(self, parcel: Upload, reason: str) -> None:
-        """With `ifUnconfirmed: fail`, no error invites a retry of a file that may have landed."""
-        if parcel.fate is FileStatus.UNKNOWN and self._settings.if_unconfirmed == "fail":
-            error = UnconfirmedError(self._site, parcel.path, reason)
-            self._health.failed(error, parcel.path)
+    def _raise_if_unconfirmed(self, upload: Upload, reason: str) -> None:
+        """With `ifUnconfirmed: fail`, a file that may have landed never gets a retryable error."""
+        if upload.status is FileStatus.UNKNOWN and self._settings.if_unconfirmed == "fail":
+            error = UnconfirmedError(self._directory, upload.path, reason)
+            self._health.record_failure(error, upload.path)
             raise error from None
 
-    async def _attempt(self, landing: DirectUpload, time_left: float) -> None:
-        if session := self._link.current:
+    async def _attempt(self, steps: DirectUpload, seconds_left: float) -> None:
+        if session := self._connection.current:
             try:
-                return await landing.attempt(session)
-            except RemoteError as error:
-                # A connection that died while idle is not this file's failure.
-                if error.cause is not Cause.CONNECTION or landing.opened:
+                return await steps.attempt(session)
+            except ConnectionLostError as error:
+                # A connection that died while idle does not count as this file's failed attempt.
+                if error.cause is not Cause.CONNECTION or steps.opened:
                     raise
-        return await landing.attempt(await self._session_within(time_left))
+        return await steps.attempt(await self._session_within(seconds_left))
 
     async def _session_within(self, seconds: float) -> SftpSession:
-        patience = None if math.isinf(seconds) else max(seconds, _LEAST_CONNECT_PATIENCE)
+        timeout = None if math.isinf(seconds) else max(seconds, _MIN_CONNECT_SECS)
         try:
-            async with asyncio.timeout(patience):
-                return await self._link.session()
+            async with asyncio.timeout(timeout):
+                return await self._connection.session()
         except TimeoutError:
             last = self._health.last_error
             if last and last.cause in (Cause.CONNECTION, Cause.STALL):
-                raise remote_error(last.message, last.cause) from None
-            raise ConnectionLostError(
-                "no connection within retryForSecs", Cause.CONNECTION
-            ) from None
-
-    def _remember_bad_folder(self, path: str, error: RemoteError) -> None:
-        self._health.doubt(path)
-        folder = posixpath.dirname(path)
-        if folder not in self._bad_folders:
-            self._bad_folders[folder] = error.copy()
-            asyncio.get_running_loop().call_later(BAD_FOLDER_SECS, self._bad_folders.pop, folder)
+                raise remote_error(last.message, Cause(last.cause)) from None
+            message = "no connection within retryForSecs"
+            raise ConnectionLostError(message, Cause.CONNECTION) from None

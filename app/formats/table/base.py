@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from ...config.destination import PoolSettings
 from ...config.output import OutputSettings
 from ...errors import InvalidRecordError, TooLargeError
 from ...records.arrow.kernels import int64, true_indexes
@@ -52,7 +51,6 @@ class TableFormat(Format[AnyPiece]):
         self._capacity = capacity
         self._overhead = lru_cache(maxsize=4)(self.overhead)
         self._names = cached_by_type(lambda kind: Names.of(kind, self.name_key))
-        self._keep_whole = isinstance(settings, PoolSettings) and settings.file_per_batch
 
     @abstractmethod
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
@@ -125,8 +123,8 @@ class TableFormat(Format[AnyPiece]):
     def freed_by_encoding(self, piece: AnyPiece) -> int:
         return piece.lines.size if isinstance(piece, TableSlice) else 0
 
-    def encoder(self) -> TableEncoder:
-        return TableEncoder(self._file, self._limit, self.joins_below, keep_whole=self._keep_whole)
+    def encoder(self, *, keep_whole: bool = False) -> TableEncoder:
+        return TableEncoder(self._file, self._limit, self.joins_below, keep_whole=keep_whole)
 
     def empty_file(self, columns: pa.StructType) -> FileBody:
         # A row of nulls goes through `blocks`, so that the types are those of a file with records.

@@ -11,7 +11,6 @@ from typing import TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...config.destination import PoolSettings
 from ...config.output import OutputSettings
 from ...errors import ClientError, InvalidRecordError
 from ...records.base import Records
@@ -47,8 +46,6 @@ def _may_hold_empty_object(lines: Lines) -> bool:
 
 def may_share(settings: OutputSettings) -> bool:
     """Where columns are both checked and inferred, `_SameSchemaRecords` decides no type."""
-    if isinstance(settings, PoolSettings) and not settings.merges_batches:
-        return False
     if settings.columns is None:
         return settings.column_names == "any"
     return settings.extra_fields != "append"

@@ -3,7 +3,7 @@
 import asyncio
 import posixpath
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -117,7 +117,7 @@ class SftpSession:
             raise
 
     async def write_and_close(
-        self, handle: UploadHandle, chunks: Iterable[bytes], window: int
+        self, handle: UploadHandle, chunks: AsyncIterable[bytes], window: int
     ) -> None:
         """Writes, syncs and closes, with up to `window` bytes in flight. Checks every response.
 
@@ -132,7 +132,7 @@ class SftpSession:
 
         offset = 0
         try:
-            for block in _blocks(chunks, block_size):
+            async for block in in_blocks(chunks, block_size):
                 if len(sent) * block_size >= window:
                     await sent.popleft()
                 send("write", partial(handle.file.write, block, offset))
@@ -157,13 +157,13 @@ class SftpSession:
         """Replaces `new` if it exists. May raise `RemoteUnsupportedError`."""
         await self.call("rename", new, partial(self.client.posix_rename, old, new))
 
-    async def starts_with(self, path: str, chunks: Iterable[bytes]) -> bool:
+    async def starts_with(self, path: str, chunks: AsyncIterable[bytes]) -> bool:
         """Reads the file at `path` back, and says whether it starts with `chunks`."""
         file = await self.call("read", path, partial(self.client.open, path, "rb"))
         read: Callable[[int, int], Awaitable[bytes]] = file.read
         offset = 0
         try:
-            for block in _blocks(chunks, MAX_BLOCK_BYTES):
+            async for block in in_blocks(chunks, MAX_BLOCK_BYTES):
                 if await self.call("read", path, partial(read, len(block), offset)) != block:
                     return False
                 offset += len(block)
@@ -254,11 +254,11 @@ async def _sync_if_offered(file: asyncssh.SFTPClientFile) -> None:
         await file.fsync()
 
 
-def _blocks(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
+async def in_blocks(chunks: AsyncIterable[bytes], size: int) -> AsyncIterator[bytes]:
     """The same bytes in blocks of `size`. The last may be shorter."""
     parts: list[memoryview] = []
     space = size
-    for whole in chunks:
+    async for whole in chunks:
         chunk, start = memoryview(whole), 0
         while len(chunk) - start >= space:
             yield b"".join([*parts, chunk[start : start + space]])

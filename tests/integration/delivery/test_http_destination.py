@@ -19,7 +19,7 @@ from app.config.http_destination import AnyDestination
 from app.decoding.json import ndjson as ndjson_decoder
 from app.decoding.options import Options
 from app.destination.factory import build_destination
-from app.destination.validation import BatchOptions
+from app.destination.options import BatchOptions
 from app.errors import Cause, ClientError, RemoteError
 from app.metrics import Metrics
 from app.receipts import Receipt
@@ -152,7 +152,7 @@ async def test_a_refusal_is_final_and_harms_no_other_batch(running, destination_
     assert isinstance(refused.error, ClientError)
     assert f"answered {status}" in str(refused.error)
     assert (before.records, refused.records, after.records, len(receiver.posts)) == (1, 0, 1, 3)
-    assert destination.health.up
+    assert destination.status().up
 
 
 async def test_giving_up_fails_the_queue_and_says_what_may_have_arrived(running, destination_for):
@@ -179,7 +179,7 @@ async def test_a_batch_still_being_prepared_overtakes_none_that_is_given_up(
     await asyncio.to_thread(wait_until, lambda: receiver.posts)
     batch, slow = batch_of(destination, [{"n": 1}]), Receipt()
     accepting = asyncio.create_task(
-        destination.accept(
+        destination._ingest.accept(
             lambda: decoding.wait(60) and batch,
             2**20,
             destination.budget.lease(),
@@ -276,7 +276,7 @@ async def test_no_secret_or_record_reaches_a_log_or_an_answer(
     assert all(errors)
     assert errors[0].cause is errors[4].cause is Cause.SIGN_IN
     shown = (
-        f"{errors} {[vars(record) for record in caplog.records]} {destination.health.last_error}"
+        f"{errors} {[vars(record) for record in caplog.records]} {destination.status().last_error}"
     )
     assert SECRET not in shown
     assert "private" not in shown
@@ -289,10 +289,10 @@ async def test_up_is_known_before_the_first_batch(running, destination_for):
         destination_for(f"http://{LOOPBACK}:{free_port()}"),
     )
 
-    await asyncio.to_thread(wait_until, lambda: there.health.up and absent.health.last_error)
+    await asyncio.to_thread(wait_until, lambda: there.status().up and absent.status().last_error)
 
-    assert "Connection refused" in absent.health.last_error.message
-    assert (absent.health.up, receiver.posts) == (False, [])
+    assert "Connection refused" in absent.status().last_error.message
+    assert (absent.status().up, receiver.posts) == (False, [])
 
 
 async def test_https_needs_a_trusted_certificate(running, destination_for, tmp_path):

@@ -54,8 +54,7 @@ def test_a_closed_port(mock_sftp, fails, command):
 
 
 def test_a_host_that_says_nothing(mock_sftp, relay_to, fails, monkeypatch):
-    for module in ("uploader", "check"):
-        monkeypatch.setattr(f"app.delivery.sftp.{module}.CONNECT_SECS", 0.2)
+    monkeypatch.setattr("app.delivery.sftp.uploader.CONNECT_SECS", 0.2)
     relay = relay_to(mock_sftp)
     relay.freeze()
     settings = mock_sftp.settings(port=relay.port, retryForSecs=0)
@@ -78,7 +77,7 @@ def test_an_account_without_sftp(running, fails):
 
 @pytest.mark.parametrize("prefix", ["", "%Y/%m/"])
 def test_permission_denied_until_it_is_granted(running, fails, in_process, monkeypatch, prefix):
-    monkeypatch.setattr("app.delivery.sftp.uploader.BAD_FOLDER_SECS", 0)
+    monkeypatch.setattr("app.delivery.deliverer.FAIL_FAST_SECS", 0)
     server = running(OpenSSH(unprivileged=True))
     server.directory.chmod(0o555)
     fails(server.settings(prefix=prefix), "permission", "permission denied", MAY_WRITE)

@@ -8,7 +8,7 @@ import pytest
 import zstandard
 from tests.support.memory import memory, peak_memory
 
-from app.api.batches import MAX_HELD_REQUESTS
+from app.destination.ingest import MAX_HELD_REQUESTS
 from app.units import MIB
 from tests.support.files import read_bytes, temporary_sizes, visible_files
 from tests.support.openssh import OpenSSH

@@ -9,10 +9,10 @@ from app.destination.memory_budget import WAITING_BYTES, MemoryBudget
 from app.errors import BufferFullError, ShuttingDownError, TooLargeError
 
 
-def filled(limit=100, files=100, patience=600, make_room=lambda: None):
-    budget = MemoryBudget(limit, patience, make_room)
+def filled(limit=100, files=100, timeout=600, make_room=lambda: None):
+    budget = MemoryBudget(limit, timeout, make_room)
     lease = holding(budget, files)
-    budget.hand_over(lease)
+    budget.transfer_to_files(lease)
     return budget
 
 
@@ -22,8 +22,8 @@ def holding(budget, size):
     return lease
 
 
-async def asking(lease, size, outside=0):
-    task = asyncio.create_task(lease.resize(size, outside))
+async def asking(lease, size, uncounted=0):
+    task = asyncio.create_task(lease.resize(size, uncounted))
     await asyncio.sleep(0)
     return task
 
@@ -34,28 +34,28 @@ async def test_waiting_finishes_the_open_files_and_ends_when_they_land():
     waiting = await asking(budget.lease(), 30)
     assert (calls, waiting.done()) == (["finish"], False)
 
-    budget.give_back(30)
+    budget.release(30)
 
     await waiting
     assert budget.used == 100
 
 
 async def test_patience_ends_in_a_refusal():
-    budget = filled(patience=0.01)
+    budget = filled(timeout=0.01)
     with pytest.raises(BufferFullError, match="bufferBytes"):
         await budget.lease().resize(1)
-    assert not budget.is_short
+    assert not budget.has_waiters
 
 
 async def test_a_batch_has_one_patience_for_all_its_waits(monkeypatch):
     loop = asyncio.get_running_loop()
     clock, skipped = loop.time, []
     monkeypatch.setattr(loop, "time", lambda: clock() + sum(skipped))
-    budget = filled(patience=600)
+    budget = filled(timeout=600)
     lease = budget.lease()
     first = await asking(lease, 1)
     skipped.append(400)
-    budget.give_back(1)
+    budget.release(1)
     await first
 
     second = await asking(lease, 2)
@@ -76,7 +76,7 @@ async def test_small_batches_do_not_starve_a_large_one():
     small = await asking(budget.lease(), 20)
     assert not small.done()
 
-    budget.give_back(60)
+    budget.release(60)
 
     await large
     assert not small.done()
@@ -102,8 +102,8 @@ async def test_what_waiting_callers_hold_outside_the_buffer_is_bounded():
     budget = filled()
     first = await asking(budget.lease(), 1, WAITING_BYTES)
     with pytest.raises(BufferFullError):
-        await budget.lease().resize(1, outside=1)
-    budget.give_back(1)
+        await budget.lease().resize(1, uncounted=1)
+    budget.release(1)
     await first
 
 
@@ -112,7 +112,7 @@ async def test_large_bodies_leave_small_ones_a_place_to_wait():
     large = [await asking(budget.lease(), 1, 2**19) for _ in range(100)]
     small = await asking(budget.lease(), 1, 1000)
 
-    budget.give_back(100)
+    budget.release(100)
 
     await small
     outcomes = await asyncio.gather(*large, return_exceptions=True)
@@ -135,11 +135,11 @@ async def test_any_crowd_gets_through_without_patience_running_out(seed):
                 await lease.resize(chance.randint(lease.size + 1, size))
                 assert budget.used <= budget.limit
                 await turns()
-            budget.hand_over(lease)
+            budget.transfer_to_files(lease)
         finally:
             lease.release()
         await turns()
-        budget.give_back(size)
+        budget.release(size)
 
     callers = [asyncio.create_task(caller()) for _ in range(30)]
     async with asyncio.timeout(60):
@@ -147,7 +147,7 @@ async def test_any_crowd_gets_through_without_patience_running_out(seed):
 
     assert outcomes[0] is None, "the oldest is never refused"
     assert all(outcome is None or isinstance(outcome, BufferFullError) for outcome in outcomes)
-    assert (budget.used, budget.is_short) == (0, False)
+    assert (budget.used, budget.has_waiters) == (0, False)
 
 
 async def test_leases_that_ask_up_to_a_size_take_turns_and_none_is_refused():

@@ -1,0 +1,99 @@
+"""The bytes of a file to upload: in memory, on disk, or still arriving from a stream."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from typing import IO, Any, Protocol, TypeVar
+
+from ..errors import ClientError, RetryableError, SftpostError
+from ..units import MIB
+
+T = TypeVar("T")
+
+
+class UploadBody(Protocol):
+    """Bytes that can be read from their start again for each attempt."""
+
+    @property
+    def size(self) -> int:
+        """For a stream, how many bytes have arrived so far."""
+
+    def read(self) -> AsyncIterator[bytes]:
+        """Never raises `RemoteError`, which an uploader would take for a failure of its server."""
+
+
+class MemoryBody:
+    """A file that is held as a list of byte strings."""
+
+    def __init__(self, chunks: Sequence[bytes]) -> None:
+        self._chunks = chunks
+        self.size = sum(map(len, chunks))
+
+    async def read(self) -> AsyncIterator[bytes]:
+        for chunk in self._chunks:
+            yield chunk
+
+
+class DiskBody:
+    """An open local file, up to the size that it has now. Whoever opened it closes it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        file.flush()
+        self._descriptor = file.fileno()
+        self.size = os.fstat(self._descriptor).st_size
+
+    async def read(self) -> AsyncIterator[bytes]:
+        offset = 0
+        while offset < self.size:
+            chunk = await _on_disk(os.pread, self._descriptor, min(MIB, self.size - offset), offset)
+            if not chunk:
+                raise RetryableError("the local file became shorter while it was being uploaded")
+            offset += len(chunk)
+            yield chunk
+
+
+class StreamBody(DiskBody):
+    """Bytes that are uploaded as they arrive, and copied to the empty file `spool`.
+
+    A retry reads the copy and then continues with the stream, so the sender never has to resend.
+    """
+
+    def __init__(self, stream: AsyncIterable[bytes], spool: IO[bytes]) -> None:
+        super().__init__(spool)
+        self._stream = aiter(stream)
+        self._spool = spool
+        self._error: SftpostError | None = None
+
+    async def read(self) -> AsyncIterator[bytes]:
+        async for chunk in super().read():
+            yield chunk
+        while (arrived := await self._receive()) is not None:
+            yield arrived
+
+    async def _receive(self) -> bytes | None:
+        if self._error:
+            raise self._error
+        # Stays set unless this call succeeds, as a stream that failed would next look complete.
+        self._error = RetryableError("the stream that the file comes from broke off")
+        try:
+            chunk = await anext(self._stream, None)
+        except ClientError:
+            raise
+        except Exception as error:
+            raise self._error from error
+        if chunk:
+            await _on_disk(self._append, chunk)
+            self.size += len(chunk)
+        self._error = None
+        return chunk
+
+    def _append(self, chunk: bytes) -> None:
+        self._spool.write(chunk)
+        self._spool.flush()
+
+
+async def _on_disk(call: Callable[..., T], *arguments: Any) -> T:
+    try:
+        return await asyncio.to_thread(call, *arguments)
+    except OSError as error:
+        raise RetryableError(f"the local copy of the file failed: {error.strerror}") from None

@@ -1,0 +1,261 @@
+"""The one way into a destination: reserve memory, recognise a repeat, decode, validate, submit."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from functools import partial
+
+import xxhash
+
+from .. import logs, paths
+from ..decoding import text
+from ..decoding.json import body as json_body
+from ..decoding.json import ndjson
+from ..decoding.options import Decoder, Options
+from ..decoding.registry import decoder_for
+from ..delivery.deliverer import Deliverer
+from ..errors import BufferFullError, ClientError, RetryableError, SftpostError, ShuttingDownError
+from ..formats.pipeline import OutputPipeline
+from ..receipts import Outcome, Receipt
+from ..records.base import Batch
+from ..records.json.records import JsonRecords
+from ..records.rejects import Rejects
+from ..tasks import TaskSet
+from .conversion import Converter
+from .idempotency import IdempotencyCache, IdempotencyEntry
+from .memory_budget import Lease
+from .options import BatchOptions, DestinationOptions
+from .ordering import AnyOrder
+from .request import BatchHeaders, BatchRequest, DisconnectedError, DisconnectWatcher
+from .request_body import RequestBody, decompress_body, read_body
+from .validation import BatchValidator, ValidatedBatch
+from .writer_pool import WriterPool
+
+MAX_HELD_REQUESTS = 10_000
+
+_CHEAP_DECODERS = (ndjson.decode, json_body.decode, text.decode_lines, text.decode_bytes)
+_FINGERPRINT_SEED = secrets.randbits(64)
+
+
+class Ingest:
+    """Takes batches from HTTP requests (`handle`) and from sources (`accept`) to the pool."""
+
+    def __init__(
+        self,
+        options: DestinationOptions,
+        output: OutputPipeline,
+        pool: WriterPool,
+        deliverer: Deliverer,
+        order: AnyOrder,
+    ) -> None:
+        self.held_requests = 0
+        self.validator = BatchValidator(output, options.rotation, deliverer.name_growth)
+        self.converter = Converter(options, output, self.validator, pool.budget, order.offload)
+        self._options = options
+        self._needs_originals = output.format.needs_originals
+        self._pool = pool
+        self._deliverer = deliverer
+        self._order = order
+        self._metrics = deliverer.health.metrics
+        self._now = asyncio.get_running_loop().time
+        self._idempotency = IdempotencyCache(self._now)
+        self._watchers = TaskSet()
+        self._unsettled_batches = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._unsettled_batches or self.held_requests)
+
+    def default_prefix(self) -> str:
+        return paths.fill_in_time(self._options.prefix)
+
+    async def stop(self) -> None:
+        await self._watchers.cancel_and_wait()
+        await self.converter.coalescer.wait()
+
+    async def handle(self, request: BatchRequest) -> Outcome:
+        """Returns once the batch has landed or failed. A disconnect does not cancel the batch."""
+        is_new = True
+        self.held_requests += 1
+        lease = self._pool.budget.lease()
+        try:
+            self._admit()
+            headers = request.headers()
+            decoder, parameters = decoder_for(headers.content_type)
+            options = self._batch_options(request, headers)
+            body = await read_body(request, headers.length, lease, self.converter)
+            with closing(DisconnectWatcher(request, self._watchers)) as client:
+                limit = request.max_body_bytes
+                for codec in headers.codecs if body.size else ():
+                    body = await decompress_body(body, codec, limit, lease, self.converter)
+                if lease.waited:
+                    # A client that timed out during the wait has probably sent a retry, and both
+                    # would land. It got no 200, so it still has the batch, and this one is dropped.
+                    await client.catch_up()
+                    if client.disconnected:
+                        raise DisconnectedError
+                entry, is_new = self._recognise(request, headers, body)
+                client.on_disconnect(partial(self._idempotency.on_disconnect, entry))
+                if is_new:
+                    decode = partial(self._decode, headers, decoder, parameters, body, limit)
+                    cheap = decoder in _CHEAP_DECODERS
+                    await self.accept(decode, body.size, lease, options, entry.receipt, cheap=cheap)
+                body.chunks.clear()
+                lease.release()
+                outcome = await self._wait_for_outcome(entry.receipt, client)
+        except SftpostError as error:
+            outcome = Outcome(error.with_traceback(None))
+        finally:
+            lease.release()
+            self.held_requests -= 1
+        self._metrics.batches[_outcome_label(outcome, is_new=is_new)].inc()
+        return outcome
+
+    async def accept(
+        self,
+        decode: Callable[[], Batch],
+        size: int,
+        lease: Lease,
+        options: BatchOptions,
+        receipt: Receipt,
+        *,
+        cheap: bool = False,
+    ) -> None:
+        """Validates a whole batch and gives it to the pool. Any failure settles `receipt`.
+
+        `cheap` says that `decode` is one pass over the `size` bytes. Any other `decode` is called
+        again if it stopped for lack of memory.
+        """
+        self._unsettled_batches += 1
+        receipt.when_settled(partial(self._on_settled, receipt))
+
+        def decode_unless_stopped() -> Batch:
+            self._pool.budget.raise_if_closed()  # a long queue must not delay the shutdown
+            return decode()
+
+        try:
+            self._order.fail_fast()
+            batch = await self.converter.convert(decode_unless_stopped, size, lease, options, cheap)
+            if not lease.try_resize(wanted := batch.cost + self._pool.overhead(batch)):
+                uncounted = max(0, batch.cost + batch.rejects_size - lease.size)
+                await lease.resize(max(lease.size, batch.cost), uncounted)
+                await lease.resize(wanted, up_to=True)
+            self._submit(batch, lease, options, receipt)
+        except SftpostError as error:
+            receipt.settle(Outcome(error.with_traceback(None)))
+        except Exception as error:  # noqa: BLE001 - the client must get a response
+            destination = self._deliverer.health.destination
+            logs.bug("could not prepare a batch", error, destination=destination)
+            receipt.settle(Outcome(RetryableError("sftpost failed; its log has the details")))
+        except asyncio.CancelledError:
+            receipt.settle(Outcome(ShuttingDownError("the batch was cancelled; retry")))
+            raise
+        finally:
+            lease.release()
+
+    def _admit(self) -> None:
+        if self._pool.draining:
+            raise ShuttingDownError("sftpost is shutting down; retry")
+        if self.held_requests > MAX_HELD_REQUESTS:
+            raise BufferFullError(f"{MAX_HELD_REQUESTS} requests are waiting already; retry")
+
+    def _batch_options(self, request: BatchRequest, headers: BatchHeaders) -> BatchOptions:
+        """Also refuses a bad name or prefix, before the body is read."""
+        hold = self._options.hold_secs
+        if headers.wait is not None:  # leave time to land within the wait that the client prefers
+            hold = min(hold, 0.75 * headers.wait - 2 * self._deliverer.recent_secs)
+        options = BatchOptions(
+            hold, request.token.prefix if request.token else "", headers.file_name
+        )
+        if headers.file_name is not None:
+            self.validator.check_file_name(headers.file_name)
+        if headers.prefix is not None:
+            self.validator.check_prefix(headers.prefix, options, "X-Destination-Prefix")
+        return options
+
+    def _recognise(
+        self, request: BatchRequest, headers: BatchHeaders, body: RequestBody
+    ) -> tuple[IdempotencyEntry, bool]:
+        token, key = request.token and request.token.name, headers.idempotency_key
+        meaning = (
+            token,
+            headers.content_type,
+            headers.prefix,
+            headers.record_type,
+            headers.file_name,
+        )
+        fingerprint = xxhash.xxh3_128(ascii(meaning).encode(), _FINGERPRINT_SEED)
+        for chunk in body.chunks:
+            fingerprint.update(chunk)
+        return self._idempotency.begin(fingerprint.digest(), (token, key) if key else None)
+
+    def _decode(
+        self,
+        headers: BatchHeaders,
+        decoder: Decoder,
+        parameters: Mapping[str, str],
+        body: RequestBody,
+        limit: int,
+    ) -> Batch:
+        options = Options(
+            prefix=self.default_prefix() if headers.prefix is None else headers.prefix,
+            rejects=Rejects(self._options.output.max_error_count),
+            parameters=parameters,
+            keep_originals=self._needs_originals,
+            columns=self._options.output.columns,
+            max_bytes=limit,
+        )
+        # CSV and Arrow can grow, and are read again if they must first reserve more memory.
+        chunks = body.consume() if decoder in _CHEAP_DECODERS else iter(body.chunks)
+        groups = decoder(chunks, options) or {options.prefix: JsonRecords([])}
+        body.chunks.clear()
+        return Batch(groups, options.rejects, headers.record_type)
+
+    def _submit(
+        self, batch: ValidatedBatch, lease: Lease, options: BatchOptions, receipt: Receipt
+    ) -> None:
+        self._pool.budget.raise_if_closed()
+        if receipt.abandoned and lease.waited:  # the client's retries are probably waiting too
+            raise BufferFullError("the caller hung up while the batch was waiting for room")
+        if not batch.chunks:
+            receipt.settle(Outcome(rejected=batch.rejected))
+            return
+        for prefix in batch.chunks:
+            self._deliverer.fail_fast(prefix)
+        self._pool.add(batch, lease, options, receipt)
+
+    async def _wait_for_outcome(self, receipt: Receipt, client: DisconnectWatcher) -> Outcome:
+        if client.disconnected:
+            raise DisconnectedError
+        if receipt.outcome and receipt.outcome.error:
+            return receipt.outcome
+        started = self._now()
+        outcome = receipt.future()
+        client.on_disconnect(outcome.cancel)
+        try:
+            await outcome
+        except asyncio.CancelledError:
+            if not client.disconnected:
+                raise
+            raise DisconnectedError from None
+        self._metrics.hold_seconds.observe(self._now() - started)
+        return outcome.result()
+
+    def _on_settled(self, receipt: Receipt, outcome: Outcome) -> None:
+        self._unsettled_batches -= 1
+        if not self._unsettled_batches:
+            self._order.on_idle()
+        if outcome.error or receipt.abandoned:  # the client will probably send these again
+            files = [*outcome.files, *outcome.unconfirmed]
+            self._metrics.possible_duplicates.inc(sum(file.records for file in files))
+        if outcome.rejected and not outcome.error:
+            self._metrics.records_rejected.inc(len(outcome.rejected))
+
+
+def _outcome_label(outcome: Outcome, *, is_new: bool) -> str:
+    if outcome.error is None:
+        return "landed" if is_new else "replayed"
+    if isinstance(outcome.error, ClientError):
+        return "refused"
+    return "no_room" if isinstance(outcome.error, BufferFullError) else "failed"

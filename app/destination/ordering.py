@@ -1,0 +1,75 @@
+"""Whether a destination's batches may overtake each other on their way to the partner."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..delivery.deliverer import Deliverer
+from ..delivery.uploader import DeliveryResult, Upload
+from ..errors import ClientError, RemoteError
+from ..receipts import Series
+from ..threads import Offload
+
+T = TypeVar("T")
+
+
+class AnyOrder:
+    """Converts and uploads in parallel. SFTP destinations use it."""
+
+    def __init__(self, deliverer: Deliverer, offload: Offload) -> None:
+        self.offload = offload
+        """Runs the conversion and encoding of batches."""
+        self._deliverer = deliverer
+
+    def fail_fast(self) -> None:
+        """Raises if a new batch would overtake one that has failed."""
+
+    def on_idle(self) -> None:
+        """Called when every batch that was accepted has its outcome."""
+
+    async def deliver(self, upload: Upload, series: Series | None) -> DeliveryResult:
+        return await self._deliverer.deliver(upload)
+
+
+class StrictOrder(AnyOrder):
+    """Delivers one file at a time, in the order of the batches. HTTP destinations use it.
+
+    After a delivery has run out of retries, all batches that are in progress or arrive fail with
+    its error, so that none is delivered out of order. That ends when no batch is left.
+    """
+
+    def __init__(self, deliverer: Deliverer, offload: Offload) -> None:
+        super().__init__(deliverer, self._offload_in_order)
+        self._offload = offload
+        self._results = asyncio.Lock()
+        self._deliveries = asyncio.Lock()
+        self._error: RemoteError | None = None
+
+    def fail_fast(self) -> None:
+        if self._error:
+            raise self._error.copy()
+
+    def on_idle(self) -> None:
+        self._error = None
+
+    async def deliver(self, upload: Upload, series: Series | None) -> DeliveryResult:
+        series = series or Series()
+        async with self._deliveries:
+            series.error = series.error or self._error
+            if series.error:
+                return upload.result(series.error.copy())
+            result = await self._deliverer.deliver(upload)
+            if isinstance(result.error, ClientError | RemoteError):
+                series.error = result.error.copy()
+            if isinstance(result.error, RemoteError):
+                self._error = result.error.copy()
+            return result
+
+    async def _offload_in_order(self, work: Callable[[], T]) -> T:
+        """Runs in parallel but returns in call order, so a small batch cannot pass a large one."""
+        result = asyncio.ensure_future(self._offload(work))
+        try:
+            async with self._results:
+                return await result
+        finally:
+            result.cancel()
