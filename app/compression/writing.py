@@ -1,5 +1,7 @@
-"""Compressors that write one stream for a whole file, and can be measured midway."""
+"""Streaming compressors, and the choice of a level when `compressionLevel` is not set."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import cramjam
@@ -8,23 +10,32 @@ import zstandard
 from isal import isal_zlib
 from zlib_ng import zlib_ng
 
+GZIP_HEADER_BYTES, GZIP_TRAILER_BYTES = 10, 8
 _GZIP_FRAMING = 31
 _STREAM_OVERHEAD = 256
-_ZSTD_USUAL_REACH = {"window_log": 21, "hash_log": 17}
-"""Level 3's. With its own, level 1 misses repeats that lie too far apart for a sample to show."""
+_ZSTD_LEVEL_3_WINDOW = {"window_log": 21, "hash_log": 17}
+"""Also used at level 1, whose own window misses distant repeats that no sample would reveal."""
+_LEVELS_TO_TRY = {"gzip": (1, 3, 4, 6), "zip": (1, 3, 4, 6), "zstd": (1, 3)}
+"""Fastest first. The last is the default of the `gzip` or `zstd` command."""
+_TOLERANCE = 1.21
+"""Files should be at most 1.25 times their size at that default; 0.04 is for sampling error."""
+_SAMPLE_BYTES = 2**17
+_SAMPLE_EVERY_BYTES = 2**25
 
 
 class Compressor(Protocol):
+    """Writes one compressed stream."""
+
     def compress(self, data: bytes) -> bytes: ...
 
     def flush(self) -> bytes:
-        """Gives all that is held back, and leaves the stream open."""
+        """Returns all buffered output, and leaves the stream open."""
 
     def finish(self) -> bytes: ...
 
 
 def compressor(name: str, level: int | None = None) -> Compressor:
-    """For `zip` this is gzip, whose deflate data the zip wrapper takes over. No level: fastest."""
+    """With no `level`, the fastest. `zip` gives gzip, which `gzip_to_zip` later repackages."""
     if name == "none":
         return _Plain()
     if name == "snappy":
@@ -35,9 +46,9 @@ def compressor(name: str, level: int | None = None) -> Compressor:
     return _Zstd(level) if name == "zstd" else _Gzip(level)
 
 
-def max_input_size(name: str, room: int) -> int:
-    """How many bytes can be compressed into `room`, even if they do not shrink at all."""
-    return room if name == "none" else room - room // 128 - _STREAM_OVERHEAD
+def max_input_size(name: str, limit: int) -> int:
+    """The most input that is sure to fit in `limit` bytes, even if it does not compress."""
+    return limit if name == "none" else limit - limit // 128 - _STREAM_OVERHEAD
 
 
 class _Plain:
@@ -69,9 +80,9 @@ class _Gzip:
 
 class _Zstd:
     def __init__(self, level: int) -> None:
-        reach = _ZSTD_USUAL_REACH if level == 1 else {}
+        window = _ZSTD_LEVEL_3_WINDOW if level == 1 else {}
         parameters = zstandard.ZstdCompressionParameters.from_level(
-            level, write_checksum=True, **reach
+            level, write_checksum=True, **window
         )
         self._stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
 
@@ -113,3 +124,59 @@ class _Snappy(_Plain):
         if framed:
             self._skip = self._IDENTIFIER_BYTES
         return framed
+
+
+def compressor_factory(name: str, level: int | None) -> Callable[[], Compressor]:
+    """Returns a function that makes a compressor for each file of one destination."""
+    if level is None and name in _LEVELS_TO_TRY:
+        return _LevelTuner(name).compressor
+    return partial(compressor, name, level)
+
+
+class _LevelTuner:
+    """Picks the fastest level within `_TOLERANCE`, from a 128 KiB sample of every 32 MiB.
+
+    Threads share it without a lock, as a race only causes an extra sample.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._level = _LEVELS_TO_TRY[name][-2]
+        self._until_sample = 0
+        self._sample = bytearray()
+
+    def compressor(self) -> Compressor:
+        return _SampledCompressor(compressor(self._name, self._level), self._observe)
+
+    def _observe(self, data: bytes) -> None:
+        self._until_sample -= len(data)
+        if self._until_sample < 0:
+            self._sample += data[:_SAMPLE_BYTES]
+            if len(self._sample) >= _SAMPLE_BYTES:
+                sample, self._sample = bytes(self._sample), bytearray()
+                self._until_sample = _SAMPLE_EVERY_BYTES
+                self._level = self._fastest_for(sample)
+
+    def _fastest_for(self, sample: bytes) -> int:
+        def size(level: int) -> int:
+            stream = compressor(self._name, level)
+            return len(stream.compress(sample)) + len(stream.finish())
+
+        *faster, default = _LEVELS_TO_TRY[self._name]
+        max_size = _TOLERANCE * size(default)
+        return next((level for level in faster if size(level) <= max_size), default)
+
+
+class _SampledCompressor:
+    def __init__(self, inner: Compressor, observe: Callable[[bytes], None]) -> None:
+        self._inner, self._observe = inner, observe
+
+    def compress(self, data: bytes) -> bytes:
+        self._observe(data)
+        return self._inner.compress(data)
+
+    def flush(self) -> bytes:
+        return self._inner.flush()
+
+    def finish(self) -> bytes:
+        return self._inner.finish()

@@ -1,1 +1,1 @@
-"""Batches to files: a file for each format, and no I/O."""
+"""Turns records into files. Nothing here uses the network."""

@@ -1,4 +1,4 @@
-"""What the writer pool needs from a format."""
+"""The interface between the writer pool and a file format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from ..records.base import Records
 from ..records.rejects import Rejects
 
 LARGE_RECORD_BYTES = 4 * 2**20
-"""A record cannot be cut into blocks, so the copies that encoding makes of a larger one count."""
+"""Encoding copies a record whole. Above this size, the copies count against `bufferBytes`."""
 
 
 class Chunk(Protocol):
-    """Records that a format has accepted: encoding them cannot fail."""
+    """Records that a format has validated and converted. Encoding them cannot fail."""
 
     @property
     def count(self) -> int: ...
@@ -25,8 +25,8 @@ class Chunk(Protocol):
         """The bytes held, which count against `bufferBytes`."""
 
 
-P = TypeVar("P", bound=Chunk)
-P_contra = TypeVar("P_contra", bound=Chunk, contravariant=True)
+C = TypeVar("C", bound=Chunk)
+C_contra = TypeVar("C_contra", bound=Chunk, contravariant=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,51 +43,49 @@ class FileBody:
         return sum(map(len, self.chunks))
 
 
-class Encoder(Protocol[P_contra]):
-    """Pieces in, whole files out, with records in order. Used by one thread at a time."""
+class Encoder(Protocol[C_contra]):
+    """Turns chunks into finished files, keeping their order. Not thread-safe."""
 
     @property
     def room(self) -> int:
-        """How many more bytes of pieces are sure not to fill a file."""
+        """How many more bytes of chunks can be written without filling a file."""
 
-    def write(self, pieces: Sequence[P_contra]) -> list[FileBody]:
-        """Takes more records, and gives the files that they filled."""
+    def write(self, chunks: Sequence[C_contra]) -> list[FileBody]:
+        """Adds chunks, and returns the files that became full."""
 
     def finish(self) -> list[FileBody]:
-        """Gives the rest."""
+        """Returns the remaining records as files."""
 
 
-class Format(ABC, Generic[P]):
-    extension: str
-    """The ending of file names, with that of any stream compression."""
-    tabular = False
-    """Whether files have columns, so that record types are kept apart."""
-    needs_originals = False
-    compressor_bytes = 0
-    """What an open file holds once its encoder has taken records."""
+class Format(ABC, Generic[C]):
+    """A file format, configured for one destination."""
+
+    extension: str  # includes the ending of any stream compression
+    tabular = False  # whether files have columns; if so, each record type gets its own files
+    needs_originals = False  # whether decoders must keep each record's bytes as they arrived
+    compressor_bytes = 0  # the memory that an open file's compressor takes
 
     @abstractmethod
-    def prepare(self, records: Records, rejects: Rejects) -> Sequence[P]:
-        """Checks and converts one prefix's records of one batch. Pure; raises every refusal."""
+    def prepare(self, records: Records, rejects: Rejects) -> Sequence[C]:
+        """Validates and converts the records of one prefix. Raises every `ClientError` here."""
 
-    def join(self, layout: object, piece: P) -> object | None:
-        """An open file's layout once it holds `piece`, or None if the piece needs another file.
+    def join(self, schema: object, chunk: C) -> object | None:
+        """An open file's schema after adding `chunk`, or None if the chunk needs another file.
 
-        The layout of an empty file is None, and takes any piece. Runs on the event loop.
+        An empty file's schema is None, and accepts any chunk. Runs on the event loop.
         """
         return ()
 
-    def encoding_memory(self, piece: P) -> int:
-        """What encoding takes beyond the piece's size, if it has a record of many blocks."""
+    def encoding_memory(self, chunk: C) -> int:
+        """The extra memory needed to encode a chunk with a record over `LARGE_RECORD_BYTES`."""
         return 0
 
-    def freed_by_encoding(self, piece: P) -> int:
-        """How much of the piece's size is free again once an encoder has taken it."""
+    def freed_by_encoding(self, chunk: C) -> int:
+        """How much of `chunk.size` is released once an encoder has taken the chunk."""
         return 0
 
     @abstractmethod
-    def encoder(self, *, keep_whole: bool = False) -> Encoder[P]:
-        """With `keep_whole`, it cuts records into several files only if one is proven too large."""
+    def encoder(self) -> Encoder[C]: ...
 
     @abstractmethod
     def empty_file(self, columns: pa.StructType) -> FileBody:

@@ -13,7 +13,7 @@ from ..errors import ConfigError, RetryableError
 from ..subprocess_job import ChildError
 from .base import FileBody
 
-_ROOM_FOR_A_LARGER_KEY = 2048
+_KEY_ROTATION_MARGIN = 2048  # bytes, in case a larger key replaces the one read at the start
 _ARMOR_LINE, _BYTES_IN_ARMOR_LINE = 65, 48
 _PARALLEL_FILES = 2
 
@@ -36,55 +36,55 @@ class Encryptor:
 
     def inner_limit(self, limit: int) -> int:
         """The largest content that is sure to be within `limit` once encrypted."""
-        room = limit - self._empty_size - _ROOM_FOR_A_LARGER_KEY
-        room -= room // 1024  # the lengths of partial packets
-        return room * _BYTES_IN_ARMOR_LINE // _ARMOR_LINE if self._settings.armor else room
+        size = limit - self._empty_size - _KEY_ROTATION_MARGIN
+        size -= size // 1024  # the lengths of partial packets
+        return size * _BYTES_IN_ARMOR_LINE // _ARMOR_LINE if self._settings.armor else size
 
-    async def encrypt(self, content: FileBody) -> FileBody:
+    async def encrypt(self, body: FileBody) -> FileBody:
         """Cancelling it ends the child process."""
-        loop, abandoned = asyncio.get_running_loop(), threading.Event()
+        loop, cancelled = asyncio.get_running_loop(), threading.Event()
         try:
             chunks = await loop.run_in_executor(
-                self._threads, self._encrypt, content.chunks, abandoned
+                self._threads, self._encrypt, body.chunks, cancelled
             )
         finally:
-            abandoned.set()
-        encrypted = FileBody(chunks, content.records, content.unpacked_size)
+            cancelled.set()
+        encrypted = FileBody(chunks, body.records, body.unpacked_size)
         if encrypted.size > self._limit:
             raise RetryableError(
                 "encrypt: the new keys make files larger than maxObjectBytes; restart sftpost"
             )
         return encrypted
 
-    def _encrypt(self, chunks: list[bytes], abandoned: threading.Event) -> list[bytes]:
+    def _encrypt(self, chunks: list[bytes], cancelled: threading.Event) -> list[bytes]:
         keys = self._read_keys()
-        with _blaming("encrypt"):
-            return pgp.encrypt(chunks, *keys, abandoned, armor=self._settings.armor)
+        with _errors_of_setting("encrypt"):
+            return pgp.encrypt(chunks, *keys, cancelled, armor=self._settings.armor)
 
     def _size_of_empty_file(self) -> int:
-        """Also proves that the keys work."""
+        """Encrypts an empty file to measure the overhead, which also checks the keys."""
         public_key, signer = self._read_keys()
         if signer:
-            with _blaming("encrypt.signWith"):
+            with _errors_of_setting("encrypt.signWith"):
                 pgp.check_signing_key(signer)
-        with _blaming("encrypt"):
+        with _errors_of_setting("encrypt"):
             return len(pgp.encrypt_in_process(b"", public_key, signer, armor=self._settings.armor))
 
     def _read_keys(self) -> tuple[bytes, pgp.PrivateKey | None]:
         settings = self._settings
-        with _blaming("encrypt.publicKey"):
+        with _errors_of_setting("encrypt.publicKey"):
             public_key = settings.public_key.read_bytes()
             pgp.check_public_key(public_key)
-        with _blaming("encrypt.passphrase"):
+        with _errors_of_setting("encrypt.passphrase"):
             passphrase = settings.passphrase.read() if settings.passphrase else None
         if settings.sign_with is None:
             return public_key, None
-        with _blaming("encrypt.signWith"):
+        with _errors_of_setting("encrypt.signWith"):
             return public_key, pgp.PrivateKey(settings.sign_with.read_bytes(), passphrase)
 
 
 @contextmanager
-def _blaming(setting: str) -> Iterator[None]:
+def _errors_of_setting(setting: str) -> Iterator[None]:
     try:
         yield
     except (pgp.PgpError, ChildError, CredentialError) as error:

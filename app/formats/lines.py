@@ -1,4 +1,4 @@
-"""What the formats with a record a line share: the size check, and cutting files between lines."""
+"""The formats that have one record a line: `ndjson`, `json`, `text` and `bytes`."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,12 +9,13 @@ import pyarrow as pa
 from ..compression.endings import EXTENSIONS
 from ..compression.writing import max_input_size
 from ..config.output import OutputSettings
-from ..records.base import Records
+from ..errors import InvalidRecordError
+from ..records.base import RAW_FIELD, SOURCE_BYTES_FIELD, Records
 from ..records.growth import expect_memory
-from ..records.lines import BLOCK_BYTES, Lines
+from ..records.lines import BLOCK_BYTES, Lines, convert_values
 from ..records.rejects import Rejects, record_too_large
 from .base import LARGE_RECORD_BYTES, FileBody, Format
-from .sized_stream import SizedStream, compressor_bytes, streams
+from .sized_stream import SizedStream, compressor_bytes, stream_factory
 
 _SHORT_LINE_BYTES = 32
 """Shorter lines drop their record numbers, which take 4 bytes each and are no longer needed."""
@@ -22,46 +23,47 @@ _SHORT_LINE_BYTES = 32
 
 @dataclass(frozen=True)
 class Frame:
-    """What goes around a file's lines."""
+    """The text around a file's lines."""
 
     opening: bytes = b""
     closing: bytes = b""
-    unwanted_end: bytes = b""
-    """How every line ends that the file's last line must not."""
+    separator: bytes = b""  # ends every line, and is removed from the last line of a file
 
 
 class LineFormat(Format[Lines]):
-    own_extension: str
+    """Base of the line formats. Rejects a line that could not fit in an empty file."""
+
+    base_extension: str
     frame = Frame()
 
     def __init__(self, settings: OutputSettings, limit: int) -> None:
-        self.extension = self.own_extension + EXTENSIONS[settings.compression]
-        self._new_stream = streams(settings, limit)
+        self.extension = self.base_extension + EXTENSIONS[settings.compression]
+        self._new_stream = stream_factory(settings, limit)
         self.compressor_bytes = compressor_bytes(settings)
         around = len(self.frame.opening) + len(self.frame.closing)
-        self._longest = max_input_size(settings.compression, limit) - around
+        self._max_line_bytes = max_input_size(settings.compression, limit) - around
 
     @abstractmethod
     def lines(self, records: Records, rejects: Rejects) -> Iterable[Lines]:
-        """The records as they will stand in the file."""
+        """The records as they will appear in the file."""
 
     def prepare(self, records: Records, rejects: Rejects) -> list[Lines]:
-        pieces, size = [], 0
+        chunks, size = [], 0
         for block in self.lines(records, rejects):
-            fits = block.size <= self._longest
+            fits = block.size <= self._max_line_bytes
             kept = block if fits else block.convert(self._check_length, rejects)
             if kept.size < _SHORT_LINE_BYTES * kept.count:
                 kept = Lines(kept.data, range(kept.count))
-            pieces.append(kept)
+            chunks.append(kept)
             if (size := size + kept.size) > BLOCK_BYTES:
                 expect_memory(kept=size)
-        return pieces
+        return chunks
 
-    def encoding_memory(self, piece: Lines) -> int:
-        return piece.size if piece.size > LARGE_RECORD_BYTES else 0
+    def encoding_memory(self, chunk: Lines) -> int:
+        return chunk.size if chunk.size > LARGE_RECORD_BYTES else 0
 
-    def encoder(self, *, keep_whole: bool = False) -> "LineEncoder":
-        return LineEncoder(self._new_stream, self.frame, self._longest)
+    def encoder(self) -> "LineEncoder":
+        return LineEncoder(self._new_stream, self.frame, self._max_line_bytes)
 
     def empty_file(self, columns: pa.StructType) -> FileBody:
         stream = self._new_stream()
@@ -69,7 +71,7 @@ class LineFormat(Format[Lines]):
         return stream.finish(0)
 
     def _check_length(self, line: bytes) -> bytes:
-        if len(line) >= self._longest:
+        if len(line) >= self._max_line_bytes:
             raise record_too_large(len(line))
         return line
 
@@ -85,11 +87,8 @@ class LineEncoder:
         self._capacity = capacity
         self.room = capacity
 
-    def write(self, pieces: Sequence[Lines]) -> list[FileBody]:
-        files: list[FileBody] = []
-        for data, count in _joined(pieces):
-            files += self._write(data, count)
-        return files
+    def write(self, chunks: Sequence[Lines]) -> list[FileBody]:
+        return [file for data, count in _concatenated(chunks) for file in self._write(data, count)]
 
     def finish(self) -> list[FileBody]:
         stream, count = self._stream, self._count
@@ -105,40 +104,102 @@ class LineEncoder:
         while start < len(data):
             end = data.rfind(b"\n", start, start + max(0, self.room)) + 1
             if end:
-                whole = end - start == len(data)
-                self._add(data[start:end], count if whole else data.count(b"\n", start, end))
+                is_all = end - start == len(data)
+                self._add(data[start:end], count if is_all else data.count(b"\n", start, end))
                 start = end
                 continue
             assert self._stream, "prepare() lets no line through that an empty file cannot take"
-            if self._stream.measure():
-                self._note_room(self._stream)
+            if self._stream.flush():
+                self._update_room(self._stream)
             else:
                 yield from self.finish()
 
     def _add(self, data: bytes, count: int) -> None:
         frame = self._frame
-        lead = frame.unwanted_end if self._stream else frame.opening
+        start = frame.separator if self._stream else frame.opening
         self._stream = self._stream or self._new_stream()
-        self._stream.write(lead + data.removesuffix(frame.unwanted_end))
+        self._stream.write(start + data.removesuffix(frame.separator))
         self._count += count
-        self._note_room(self._stream)
+        self._update_room(self._stream)
 
-    def _note_room(self, stream: SizedStream) -> None:
+    def _update_room(self, stream: SizedStream) -> None:
         self.room = stream.room - len(self._frame.closing)
 
 
-def _joined(pieces: Sequence[Lines]) -> Iterator[tuple[bytes, int]]:
-    """Joins small pieces, as each call to a compressor has to win the GIL back."""
-    held: list[bytes] = []
+def _concatenated(chunks: Sequence[Lines]) -> Iterator[tuple[bytes, int]]:
+    """Joins small chunks to about 1 MiB, as each compressor call must reacquire the GIL."""
+    pending: list[bytes] = []
     size = count = 0
-    for piece in pieces:
-        if held and piece.size > LARGE_RECORD_BYTES:
-            yield b"".join(held), count
-            held, size, count = [], 0, 0
-        held.append(piece.data)
-        size += piece.size
-        count += piece.count
+    for chunk in chunks:
+        if pending and chunk.size > LARGE_RECORD_BYTES:
+            yield b"".join(pending), count
+            pending, size, count = [], 0, 0
+        pending.append(chunk.data)
+        size += chunk.size
+        count += chunk.count
         if size >= BLOCK_BYTES:
-            yield b"".join(held), count
-            held, size, count = [], 0, 0
-    yield b"".join(held), count
+            yield b"".join(pending), count
+            pending, size, count = [], 0, 0
+    yield b"".join(pending), count
+
+
+class Ndjson(LineFormat):
+    """JSON records as they were sent, one a line."""
+
+    base_extension = ".ndjson"
+
+    def lines(self, records: Records, rejects: Rejects) -> Iterable[Lines]:
+        return records.json_lines(rejects)
+
+
+class JsonArray(LineFormat):
+    """One JSON array for each file, with a record on each line."""
+
+    base_extension = ".json"
+    frame = Frame(opening=b"[\n", closing=b"\n]\n", separator=b",\n")
+
+    def lines(self, records: Records, rejects: Rejects) -> Iterable[Lines]:
+        for block in records.json_lines(rejects):
+            yield Lines(block.data.replace(b"\n", b",\n"), block.numbers)
+
+
+class Text(LineFormat):
+    """One field of each record, with line breaks escaped or refused."""
+
+    base_extension = ".txt"
+    default_field = RAW_FIELD
+
+    def __init__(self, settings: OutputSettings, limit: int) -> None:
+        super().__init__(settings, limit)
+        self._field = settings.field or self.default_field
+        self._refuse_breaks = settings.newlines == "refuse"
+        self._escape_backslash = settings.format == "bytes" and not self._refuse_breaks
+        self.needs_originals = self._field == SOURCE_BYTES_FIELD
+
+    def lines(self, records: Records, rejects: Rejects) -> Iterable[Lines]:
+        if self.needs_originals:
+            blocks = records.originals(rejects)
+        else:
+            blocks = records.field_values(self._field, rejects)
+        for values, numbers in blocks:
+            block = Lines.of(values, numbers)
+            if b"\r" in block.data or block.data.count(b"\n") > block.count:
+                yield convert_values(values, numbers, self._escape_line_breaks, rejects)
+            else:
+                yield Lines(self._escape_backslashes(block.data), numbers)
+
+    def _escape_backslashes(self, data: bytes) -> bytes:
+        return data.replace(b"\\", b"\\\\") if self._escape_backslash else data
+
+    def _escape_line_breaks(self, value: bytes) -> bytes:
+        if self._refuse_breaks and (b"\n" in value or b"\r" in value):
+            reason = "holds a line break, and newlines is refuse"
+            raise InvalidRecordError(reason, field=self._field)
+        return self._escape_backslashes(value).replace(b"\n", b"\\n").replace(b"\r", b"\\r")
+
+
+class Bytes(Text):
+    """Like `Text`, but by default each record's original bytes, with backslashes escaped too."""
+
+    base_extension = ".bin"
+    default_field = SOURCE_BYTES_FIELD

@@ -17,14 +17,12 @@ from .avro.container import Avro
 from .base import Chunk, FileBody, Format
 from .csv.writer import Csv
 from .encryption import Encryptor
-from .json import JsonArray, Ndjson
+from .lines import Bytes, JsonArray, Ndjson, Text
 from .parquet import Parquet
 from .table.base import TableFormat
 from .table.chunks import TableChunk
-from .table.coalesce import K, may_share, share_table
-from .table.deferred import DeferredConverter
-from .text import Bytes, Text
-from .zip import Zip
+from .table.convert import K, TableConverter
+from .zip import ZIP_OVERHEAD, gzip_to_zip
 
 _FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
     "ndjson": Ndjson,
@@ -49,9 +47,8 @@ class OutputPipeline:
         self.encryptor = encryptor
         if self.encryptor:
             limit = self.encryptor.inner_limit(limit)
-        self._zip = Zip(encrypted=bool(self.encryptor)) if settings.compression == "zip" else None
-        if self._zip:
-            limit = self._zip.inner_limit(limit)
+        if settings.compression == "zip":
+            limit -= ZIP_OVERHEAD
         self.format = _FORMATS[settings.format](settings, limit)
         self.extension = self.format.extension + (Encryptor.extension if self.encryptor else "")
         if settings.extension is not None:
@@ -59,10 +56,10 @@ class OutputPipeline:
         checked = settings.columns is not None or settings.column_names != "any"
         self.is_light = not self.format.tabular and not checked
         """Whether preparing costs little more than a pass over the bytes."""
-        self.shares_tables = self.format.tabular and may_share(settings)
-        self._postponer = None
+        self._tables = None
         if isinstance(self.format, TableFormat):
-            self._postponer = DeferredConverter(settings, self.format, self._prepare_now)
+            self._tables = TableConverter(settings, self.format, self._prepare_now)
+        self.shares_tables = bool(self._tables and self._tables.can_coalesce)
 
     def for_name(self, name: str | None) -> "OutputPipeline":
         """The output for a file that its caller has named, whose ending may choose the compression.
@@ -83,22 +80,21 @@ class OutputPipeline:
         return apply_schema_to_groups(groups, self._rules)
 
     def prepare(self, records: Records, rejects: Rejects) -> list[Chunk]:
-        if self._postponer:
-            return [*self._postponer.prepare(records, rejects)]
+        if self._tables:
+            return [*self._tables.convert(records, rejects)]
         return self._prepare_now(records, rejects)
 
-    def cells_of(self, pieces: list[Chunk]) -> int:
+    def cells_of(self, chunks: list[Chunk]) -> int:
         """How many cells, empty ones included, were built for these pieces alone."""
-        return sum(piece.cells for piece in pieces if isinstance(piece, TableChunk))
+        return sum(chunk.cells for chunk in chunks if isinstance(chunk, TableChunk))
 
     def prepare_together(self, groups: Mapping[K, Records]) -> Mapping[K, Chunk]:
         """Only if `shares_tables`. The groups that it leaves out still need `prepare`."""
-        assert isinstance(self.format, TableFormat)
-        return share_table(groups, self.format, self._prepare_now)
+        return self._tables.coalesce(groups) if self._tables else {}
 
     def _prepare_now(self, records: Records, rejects: Rejects) -> list[Any]:
         records = apply_schema(records, self._rules, rejects)
-        return [piece for piece in self.format.prepare(records, rejects) if piece.count]
+        return [chunk for chunk in self.format.prepare(records, rejects) if chunk.count]
 
     def empty_file(self, empty: Records) -> FileBody:
         """A file with no records. It has the declared columns, or else any that `empty` names."""
@@ -110,7 +106,9 @@ class OutputPipeline:
 
     def wrap(self, content: FileBody, name: str) -> FileBody:
         """Puts a finished file into its zip archive, if it has one. `name` is its final name."""
-        return self._zip.wrap(content, name) if self._zip else content
+        if self._rules.compression != "zip":
+            return content
+        return gzip_to_zip(content, name, encrypted=bool(self.encryptor))
 
 
 def _with_compression_of_extension(settings: OutputSettings) -> OutputSettings:

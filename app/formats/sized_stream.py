@@ -1,22 +1,21 @@
-"""A file under construction: one compressed stream that is measured, never predicted."""
+"""Compresses a file as one stream, while keeping it within a size limit."""
 
 from collections.abc import Callable
 
 import zstandard
 
-from ..compression.levels import compressor_factory
-from ..compression.writing import Compressor, max_input_size
+from ..compression.writing import Compressor, compressor_factory, max_input_size
 from ..config.output import OutputSettings
 from .base import LARGE_RECORD_BYTES, FileBody
 
 
-def streams(settings: OutputSettings, limit: int) -> "Callable[[], SizedStream]":
+def stream_factory(settings: OutputSettings, limit: int) -> "Callable[[], SizedStream]":
     new_compressor = compressor_factory(settings.compression, settings.compression_level)
     return lambda: SizedStream(settings.compression, new_compressor(), limit)
 
 
 def compressor_bytes(settings: OutputSettings) -> int:
-    """Only zstd's high levels take much: about 80 MiB at level 19."""
+    """A compressor's memory. Only zstd's high levels matter: about 80 MiB at level 19."""
     if settings.compression != "zstd" or settings.compression_level is None:
         return 0
     parameters = zstandard.ZstdCompressionParameters.from_level(settings.compression_level)
@@ -24,39 +23,44 @@ def compressor_bytes(settings: OutputSettings) -> int:
 
 
 class SizedStream:
+    """Assumes that input does not shrink, until `flush` shows its true compressed size."""
+
     def __init__(self, compression: str, compressor: Compressor, limit: int) -> None:
         self._compression = compression
         self._compressor = compressor
         self._limit = limit
-        self._chunks: list[bytes] = []
-        self._measured = 0
-        self._unmeasured = 0
-        self._taken = 0
+        self._parts: list[bytes] = []
+        self._flushed_size = 0
+        self._unflushed_input = 0
+        self._total_input = 0
 
     @property
     def room(self) -> int:
         """How many more bytes are sure to fit."""
-        return max_input_size(self._compression, self._limit - self._measured) - self._unmeasured
+        return (
+            max_input_size(self._compression, self._limit - self._flushed_size)
+            - self._unflushed_input
+        )
 
     def write(self, data: bytes) -> None:
         for start in range(0, len(data), LARGE_RECORD_BYTES):
-            self._keep(self._compressor.compress(data[start : start + LARGE_RECORD_BYTES]))
-        self._unmeasured += len(data)
-        self._taken += len(data)
+            self._append(self._compressor.compress(data[start : start + LARGE_RECORD_BYTES]))
+        self._unflushed_input += len(data)
+        self._total_input += len(data)
 
-    def measure(self) -> bool:
-        """Learns the true size so far; says whether that made more room."""
-        if not self._unmeasured:
+    def flush(self) -> bool:
+        """Flushes the compressor to learn the true size. Returns whether more now fits."""
+        if not self._unflushed_input:
             return False
         before = self.room
-        self._keep(self._compressor.flush())
-        self._measured, self._unmeasured = sum(map(len, self._chunks)), 0
+        self._append(self._compressor.flush())
+        self._flushed_size, self._unflushed_input = sum(map(len, self._parts)), 0
         return self.room > before
 
     def finish(self, records: int) -> FileBody:
-        self._keep(self._compressor.finish())
-        return FileBody(self._chunks, records, self._taken)
+        self._append(self._compressor.finish())
+        return FileBody(self._parts, records, self._total_input)
 
-    def _keep(self, chunk: bytes) -> None:
-        if chunk:
-            self._chunks.append(chunk)
+    def _append(self, part: bytes) -> None:
+        if part:
+            self._parts.append(part)

@@ -12,7 +12,7 @@ from app.destination import validation
 from app.destination.options import BatchOptions
 from app.destination.validation import ValidatedBatch
 from app.errors import ShuttingDownError
-from app.formats.table import coalesce
+from app.formats.table import convert
 from app.receipts import Receipt
 from app.records.base import Batch
 from app.records.json.records import JsonRecords
@@ -31,8 +31,10 @@ def batch(name, count=COUNT, **fields):
 @pytest.fixture
 def shared(monkeypatch):
     """The rows of each part that was cut from a shared table."""
-    rows, cut = [], coalesce._part
-    monkeypatch.setattr(coalesce, "_part", lambda *part: rows.append(len(part[1])) or cut(*part))
+    rows, cut = [], convert.TableSlice
+    monkeypatch.setattr(
+        convert, "TableSlice", lambda *part: rows.append(len(part[1])) or cut(*part)
+    )
     return rows
 
 
@@ -142,7 +144,7 @@ def test_a_batch_is_charged_by_its_bytes_rather_than_its_rows():
     groups = {"long": records_of([{"id": "x" * 500_000}]), "many": records_of(batch("a"))}
     parts = output_for("parquet").prepare_together(groups)
     long, many = (parts[key].size - records.size for key, records in groups.items())
-    assert long + many == parts["long"].whole.size
+    assert long + many == parts["long"].table.size
     assert many < 2 * groups["many"].size
 
 

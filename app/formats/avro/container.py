@@ -8,34 +8,29 @@ import cramjam
 import msgspec
 import pyarrow as pa
 
-from ...compression.levels import compressor_factory
+from ...compression.writing import GZIP_HEADER_BYTES, GZIP_TRAILER_BYTES, compressor_factory
 from ...config.output import OutputSettings
 from ...records.arrow.type_info import Path
 from ...records.avro import NAME_IN_DOC
-from ...records.base import Records
-from ...records.rejects import Rejects
 from ..base import FileBody
-from ..table.base import Block, TableFormat
-from ..table.type_mapping import StoredTypes
+from ..table.type_mapping import TypedFormat
 from .schema import avro_name, avro_names, schema_of
 from .values import encode, long
 
 _CODECS = {"none": b"null", "gzip": b"deflate", "snappy": b"snappy", "zstd": b"zstandard"}
-_TYPES = StoredTypes({pa.uint64(): pa.decimal128(20, 0), pa.time64("ns"): pa.time64("us")})
-_GZIP_HEADER, _GZIP_TRAILER = 10, 8
 _FILE_OVERHEAD, _COLUMN_OVERHEAD, _LEVEL_OVERHEAD = 256, 72, 104
 
 
-class Avro(TableFormat):
+class Avro(TypedFormat):
+    """The `avro` format."""
+
     extension = ".avro"
+    substitutes = ((pa.uint64(), pa.decimal128(20, 0)), (pa.time64("ns"), pa.time64("us")))
 
     def __init__(self, settings: OutputSettings, limit: int) -> None:
-        super().__init__(settings, limit, limit)
+        super().__init__(settings, limit)
         self._compression = settings.compression
         self._new_compressor = compressor_factory(settings.compression, settings.compression_level)
-
-    def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
-        return _TYPES.blocks(records, rejects)
 
     def name_key(self, name: str) -> str:
         return avro_name(name).lower()
@@ -51,24 +46,24 @@ class Avro(TableFormat):
         return size
 
     def write(
-        self, chunks: Iterable[pa.StructArray], kind: pa.StructType, *, bare: bool
+        self, arrays: Iterable[pa.StructArray], dtype: pa.StructType, *, minimal: bool
     ) -> FileBody:
-        compression = "none" if bare else self._compression
+        compression = "none" if minimal else self._compression
         sync = os.urandom(16)
-        schema = msgspec.json.encode(schema_of(kind))
+        schema = msgspec.json.encode(schema_of(dtype))
         metadata = (b"avro.schema", schema, b"avro.codec", _CODECS[compression])
-        parts = [b"".join([b"Obj\x01", long(2), *map(_sized, metadata), long(0), sync])]
-        for chunk in chunks:
-            data = encode(chunk) if bare else self._compressed(encode(chunk))
-            parts += [long(len(chunk)) + long(len(data)), data, sync]
+        parts = [b"".join([b"Obj\x01", long(2), *map(_with_length, metadata), long(0), sync])]
+        for array in arrays:
+            data = encode(array) if minimal else self._compressed(encode(array))
+            parts += [long(len(array)) + long(len(data)), data, sync]
         return FileBody(parts, 0, sum(map(len, parts)))
 
     def _compressed(self, data: bytes) -> bytes:
         if self._compression == "snappy":
             return bytes(cramjam.snappy.compress_raw(data)) + zlib.crc32(data).to_bytes(4)
         stream = self._new_compressor()
-        packed = stream.compress(data) + stream.finish()
-        return packed[_GZIP_HEADER:-_GZIP_TRAILER] if self._compression == "gzip" else packed
+        out = stream.compress(data) + stream.finish()
+        return out[GZIP_HEADER_BYTES:-GZIP_TRAILER_BYTES] if self._compression == "gzip" else out
 
 
 def _names_by_record(leaves: frozenset[Path]) -> dict[Path, list[str]]:
@@ -79,5 +74,5 @@ def _names_by_record(leaves: frozenset[Path]) -> dict[Path, list[str]]:
     return records
 
 
-def _sized(data: bytes) -> bytes:
+def _with_length(data: bytes) -> bytes:
     return long(len(data)) + data

@@ -1,4 +1,4 @@
-"""The Avro schema of an Arrow type."""
+"""The Avro schema of an Arrow type, with legal names for fields whose own names Avro forbids."""
 
 import re
 from collections import Counter
@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
+from ...records.arrow.to_text import is_bytes
 from ...records.avro import NAME_IN_DOC
 
 _UNITS = {"ms": "millis", "us": "micros", "ns": "nanos"}
@@ -24,27 +25,27 @@ _PRIMITIVES: dict[pa.DataType, Any] = {
     pa.time64("us"): {"type": "long", "logicalType": "time-micros"},
 }
 _ILLEGAL = re.compile(r"[^A-Za-z0-9_]")
-_ESCAPED = re.compile(r"^[0-9]|[^A-Za-z0-9_]")
+_NEEDS_ESCAPE = re.compile(r"^[0-9]|[^A-Za-z0-9_]")
 _LEGAL = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]")
 _NOT_LATIN = re.compile(r"[^\W\x00-\u024f\u1e00-\u1eff]")
 """A letter or digit of another script."""
 
 
-def schema_of(kind: pa.StructType) -> dict[str, Any]:
-    return _record(kind, count(1))
+def schema_of(dtype: pa.StructType) -> dict[str, Any]:
+    return _record(dtype, count(1))
 
 
-def is_avro_map(kind: pa.DataType) -> bool:
+def is_avro_map(dtype: pa.DataType) -> bool:
     """Avro's maps have string keys. Any other is a list of records with a key and a value."""
-    return bool(types.is_map(kind) and kind.key_type == pa.string())
+    return bool(types.is_map(dtype) and dtype.key_type == pa.string())
 
 
-def _record(kind: pa.StructType, numbers: Iterator[int]) -> dict[str, Any]:
-    number = next(numbers)
+def _record(dtype: pa.StructType, counter: Iterator[int]) -> dict[str, Any]:
+    number = next(counter)
     fields = []
-    for field, name in zip(kind, avro_names(kind.names), strict=True):
-        entry = {"name": name, "type": _field_type(field, numbers)}
+    for field, name in zip(dtype, avro_names(dtype.names), strict=True):
+        entry = {"name": name, "type": _field_type(field, counter)}
         if field.nullable:
             entry["default"] = None
         if name != field.name:
@@ -53,60 +54,58 @@ def _record(kind: pa.StructType, numbers: Iterator[int]) -> dict[str, Any]:
     return {"type": "record", "name": f"Record{number if number > 1 else ''}", "fields": fields}
 
 
-def _field_type(field: pa.Field, numbers: Iterator[int]) -> Any:
-    schema = _type(field.type, numbers)
+def _field_type(field: pa.Field, counter: Iterator[int]) -> Any:
+    schema = _type(field.type, counter)
     return ["null", schema] if field.nullable else schema
 
 
-def _type(kind: pa.DataType, numbers: Iterator[int]) -> Any:
-    if types.is_struct(kind):
-        return _record(kind, numbers)
-    if is_avro_map(kind):
-        return {"type": "map", "values": _field_type(kind.item_field, numbers)}
-    if kind.num_fields:
-        return {"type": "array", "items": _field_type(kind.field(0), numbers)}
-    if types.is_timestamp(kind):
-        name = f"{'' if kind.tz else 'local-'}timestamp-{_UNITS[kind.unit]}"
+def _type(dtype: pa.DataType, counter: Iterator[int]) -> Any:
+    if types.is_struct(dtype):
+        return _record(dtype, counter)
+    if is_avro_map(dtype):
+        return {"type": "map", "values": _field_type(dtype.item_field, counter)}
+    if dtype.num_fields:
+        return {"type": "array", "items": _field_type(dtype.field(0), counter)}
+    if types.is_timestamp(dtype):
+        name = f"{'' if dtype.tz else 'local-'}timestamp-{_UNITS[dtype.unit]}"
         return {"type": "long", "logicalType": name}
-    if types.is_decimal(kind):
-        digits = {"precision": kind.precision, "scale": kind.scale}
+    if types.is_decimal(dtype):
+        digits = {"precision": dtype.precision, "scale": dtype.scale}
         return {"type": "bytes", "logicalType": "decimal", **digits}
-    if isinstance(kind, pa.BaseExtensionType):
-        return {"type": "string", "logicalType": "uuid"} if kind == pa.uuid() else "string"
-    return (
-        "bytes" if types.is_binary(kind) or types.is_fixed_size_binary(kind) else _PRIMITIVES[kind]
-    )
+    if isinstance(dtype, pa.BaseExtensionType):
+        return {"type": "string", "logicalType": "uuid"} if dtype == pa.uuid() else "string"
+    return "bytes" if is_bytes(dtype) else _PRIMITIVES[dtype]
 
 
 def avro_name(name: str) -> str:
-    """Underscores stand for punctuation and accented letters, unless the meaning would be lost."""
+    """Replaces forbidden characters by `_`, or by escapes if no readable name would remain."""
     if _LEGAL.fullmatch(name):
         return name
     if _NOT_LATIN.search(name) or not _ASCII_WORD.search(name):
         return _escaped(name)
-    plain = _ILLEGAL.sub("_", name)
-    return plain if _LEGAL.fullmatch(plain) else "_" + plain
+    replaced = _ILLEGAL.sub("_", name)
+    return replaced if _LEGAL.fullmatch(replaced) else "_" + replaced
 
 
 def avro_names(names: list[str]) -> list[str]:
-    """For the fields of one record. Of names that collide in any case, illegal ones are escaped."""
-    usual = {name: avro_name(name) for name in names}
-    counts, taken = Counter(map(str.lower, usual.values())), set(usual.values())
+    """Names one record's fields. If replaced names collide, ignoring case, they are escaped."""
+    result = {name: avro_name(name) for name in names}
+    counts, taken = Counter(map(str.lower, result.values())), set(result.values())
     for name in sorted(names):
-        if usual[name] != name and counts[usual[name].lower()] > 1:
+        if result[name] != name and counts[result[name].lower()] > 1:
             escaped = _escaped(name)
             while escaped in taken:  # only if another field is spelled like an escape
                 escaped += "_"
-            usual[name] = escaped
+            result[name] = escaped
             taken.add(escaped)
-    return [usual[name] for name in names]
+    return [result[name] for name in names]
 
 
 def _escaped(name: str) -> str:
-    """Writes each forbidden character as its code point, as Python does with a backslash."""
+    """Writes each forbidden character as its code point: `é` becomes `_u00E9`."""
 
-    def escape(found: re.Match[str]) -> str:
-        code = ord(found[0])
+    def escape(match: re.Match[str]) -> str:
+        code = ord(match[0])
         return f"_u{code:04X}" if code <= 0xFFFF else f"_U{code:08X}"
 
-    return _ESCAPED.sub(escape, name) or "_"
+    return _NEEDS_ESCAPE.sub(escape, name) or "_"

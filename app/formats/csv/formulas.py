@@ -32,8 +32,8 @@ _FORMULA = (
 )
 
 
-def _base64(digit: str) -> str:
-    """Without padding, the last digit must be one that an encoder can end with."""
+def _base64_regex(digit: str) -> str:
+    """Matches base64. Without padding, the last digit must be one that an encoder can end with."""
     digit = rf"(?:{digit}(?:\r?\n)?)"
     last = f"{digit}{{2}}==|{digit}{{3}}=|{digit}[AQgw]|{digit}{{2}}[AEIMQUYcgkosw048]"
     return rf"(?:{digit}{{4}})*(?:{last})?(?:\r?\n)?"
@@ -42,9 +42,9 @@ def _base64(digit: str) -> str:
 _PHONE = r"\+(?:[-./() ]*\d){7,}(?: *(?i:x|ext\.?) *\d+)?"
 _DATE = r"[-+]\d{4,}-\d\d-\d\d"
 _HANDLE = r"@[\w.-]+"
-_ORDINARY_VALUES = (_base64("[A-Za-z0-9+/]"), _base64(r"[\w-]"), _PHONE, _DATE, _HANDLE)
+_ORDINARY_VALUES = (_base64_regex("[A-Za-z0-9+/]"), _base64_regex(r"[\w-]"), _PHONE, _DATE, _HANDLE)
 _ORDINARY = f"^(?:{'|'.join(_ORDINARY_VALUES)})$"
-"""Values that may read as arithmetic. None of them can call a function or hold a link."""
+"""Never escaped, though they may look like arithmetic: none can call a function or link."""
 
 _SIGN_BYTES = {sign.encode()[:1] for sign in _SIGNS}
 _FIRST_BYTES = {*_SIGNS[:4].encode(), *range(0x21), *b"\xc2\xe2\xe3\xef"}
@@ -60,10 +60,10 @@ def formulas(cells: pa.Array) -> pa.Array:
     texts = cells.filter(signed)
     if pc.string_is_ascii(texts).false_count:
         texts = pc.utf8_normalize(texts, "NFKC")  # full-width characters become ASCII
-    found = pc.match_substring_regex(texts, _FORMULA)
-    if found.true_count:
-        found = pc.and_not(found, pc.match_substring_regex(texts, _ORDINARY))
-    return pc.replace_with_mask(signed, signed, found)
+    matches = pc.match_substring_regex(texts, _FORMULA)
+    if matches.true_count:
+        matches = pc.and_not(matches, pc.match_substring_regex(texts, _ORDINARY))
+    return pc.replace_with_mask(signed, signed, matches)
 
 
 def may_hold_formula(cells: pa.Array) -> bool:
@@ -74,7 +74,7 @@ def may_hold_formula(cells: pa.Array) -> bool:
     firsts = _first_bytes(cells).translate(None, _OTHER_BYTES)
     if not firsts:
         return False
-    # Numbers: apart from digits and points, there is only a minus at the start of some cells.
+    # A column of numbers is safe: it has only digits, points, and a minus at the start of a cell.
     return bool(firsts.strip(b"-")) or data.translate(None, b"0123456789.") != firsts
 
 

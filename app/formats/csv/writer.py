@@ -13,7 +13,7 @@ from ...records.arrow.type_info import Path
 from ...records.base import Records
 from ...records.rejects import Rejects
 from ..base import FileBody
-from ..sized_stream import streams
+from ..sized_stream import stream_factory
 from ..table.base import Block, TableFormat, blocks_of
 from .formulas import formulas, may_hold_formula
 
@@ -22,14 +22,16 @@ _NULL_AS_EMPTY = pc.JoinOptions("replace", "")
 
 
 class Csv(TableFormat):
+    """The `csv` format."""
+
     def __init__(self, settings: OutputSettings, limit: int) -> None:
         super().__init__(settings, limit, max_input_size(settings.compression, limit))
         self.extension = ".csv" + EXTENSIONS[settings.compression]
-        self._new_stream = streams(settings, limit)
+        self._new_stream = stream_factory(settings, limit)
         self._options = settings.csv
-        marks = '"\r\n' + settings.csv.delimiter
-        self._marks = [mark.encode() for mark in marks]
-        self._needs_quotes = "^$|[" + "".join(f"\\x{{{ord(mark):x}}}" for mark in marks) + "]"
+        special = '"\r\n' + settings.csv.delimiter
+        self._special = [char.encode() for char in special]
+        self._needs_quotes = "^$|[" + "".join(f"\\x{{{ord(char):x}}}" for char in special) + "]"
 
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
         return [block for rows in records.text_rows(rejects) for block in blocks_of(rows)], False
@@ -40,18 +42,18 @@ class Csv(TableFormat):
     def overhead(self, leaves: frozenset[Path]) -> int:
         names = [str(name) for (name,) in leaves]
         header = 2 * len("".join(names).encode()) if self._options.header else 0
-        return 32 + header + len(names) * (3 + 2 * len(self._marks[-1]))
+        return 32 + header + len(names) * (3 + 2 * len(self._special[-1]))
 
     def write(
-        self, chunks: Iterable[pa.StructArray], kind: pa.StructType, *, bare: bool
+        self, arrays: Iterable[pa.StructArray], dtype: pa.StructType, *, minimal: bool
     ) -> FileBody:
         stream = self._new_stream()
         if self._options.header:
-            (names,) = self._cells([pa.array(kind.names, pa.string())])
+            (names,) = self._cells([pa.array(dtype.names, pa.string())])
             header = self._options.delimiter.join(names.to_pylist()) + self._options.line_end
             stream.write(header.encode())
-        for chunk in chunks:
-            stream.write(self._lines(self._cells(chunk.flatten())))
+        for array in arrays:
+            stream.write(self._lines(self._cells(array.flatten())))
         return stream.finish(0)
 
     def empty_file(self, columns: pa.StructType) -> FileBody:
@@ -60,18 +62,18 @@ class Csv(TableFormat):
     def _cells(self, columns: list[pa.Array]) -> list[pa.Array]:
         """The columns as they are written: formulas escaped, and quotes added."""
         if self._options.formulas == "escape":
-            chosen = [index for index, cells in enumerate(columns) if may_hold_formula(cells)]
-            columns = _in_one_call(_escaped, columns, chosen)
-        return _in_one_call(self._quoted, columns, self._unplain(columns))
+            selected = [index for index, cells in enumerate(columns) if may_hold_formula(cells)]
+            columns = _map_columns(_escaped, columns, selected)
+        return _map_columns(self._quoted, columns, self._columns_to_quote(columns))
 
     def _quoted(self, cells: pa.Array) -> pa.Array:
         if b'"' in bytes_of(cells):
             cells = pc.replace_substring(cells, '"', '""')
         if self._options.quote == "all":
             return join_texts('"', cells, '"')
-        return _changed(cells, pc.match_substring_regex(cells, self._needs_quotes), '"', '"')
+        return _surround(cells, pc.match_substring_regex(cells, self._needs_quotes), '"', '"')
 
-    def _unplain(self, columns: list[pa.Array]) -> list[int]:
+    def _columns_to_quote(self, columns: list[pa.Array]) -> list[int]:
         """The columns in which some cell may need quotes."""
         if self._options.quote == "all":
             return list(range(len(columns)))
@@ -80,7 +82,7 @@ class Csv(TableFormat):
         return [
             index
             for index, data in enumerate(map(bytes_of, columns))
-            if any(map(data.__contains__, self._marks))
+            if any(map(data.__contains__, self._special))
             or empty.slice(index * count, count).true_count
         ]
 
@@ -92,24 +94,24 @@ class Csv(TableFormat):
         return bytes_of(pc.binary_join_element_wise(*cells, delimiter, options=_NULL_AS_EMPTY))
 
 
-def _in_one_call(
-    change: Callable[[pa.Array], pa.Array], columns: list[pa.Array], chosen: list[int]
+def _map_columns(
+    change: Callable[[pa.Array], pa.Array], columns: list[pa.Array], selected: list[int]
 ) -> list[pa.Array]:
-    """Changes the chosen columns as one array, as each call has a fixed cost."""
-    if not chosen:
+    """Applies `change` to the selected columns as one array, as each call has a fixed cost."""
+    if not selected:
         return columns
-    cells, count = change(pa.concat_arrays([columns[index] for index in chosen])), len(columns[0])
-    done = {index: cells.slice(at * count, count) for at, index in enumerate(chosen)}
-    return [done.get(index, column) for index, column in enumerate(columns)]
+    cells, count = change(pa.concat_arrays([columns[index] for index in selected])), len(columns[0])
+    changed = {index: cells.slice(at * count, count) for at, index in enumerate(selected)}
+    return [changed.get(index, column) for index, column in enumerate(columns)]
 
 
 def _escaped(cells: pa.Array) -> pa.Array:
-    return _changed(cells, formulas(cells), "'", "")
+    return _surround(cells, formulas(cells), "'", "")
 
 
-def _changed(cells: pa.Array, chosen: pa.Array, before: str, after: str) -> pa.Array:
-    if not chosen.true_count:
+def _surround(cells: pa.Array, selected: pa.Array, before: str, after: str) -> pa.Array:
+    if not selected.true_count:
         return cells
-    if chosen.false_count == 0:
+    if selected.false_count == 0:
         return join_texts(before, cells, after)
-    return pc.if_else(chosen, join_texts(before, cells, after), cells)
+    return pc.if_else(selected, join_texts(before, cells, after), cells)

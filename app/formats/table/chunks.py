@@ -1,4 +1,4 @@
-"""Records that a format with columns has accepted."""
+"""The three kinds of chunk that a table format holds, and how they become Arrow arrays."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,37 +23,37 @@ from ...records.lines import BLOCK_BYTES, Lines
 from ...records.rejects import Rejects
 from .schema import FileSchema
 
-MIXED_FRACTION = 4
-"""A table of several batches is never cut between files, so it may take only a quarter of one."""
+Convert = Callable[[Records, Rejects], list["TableChunk"]]
 
 
 @dataclass(frozen=True, slots=True)
 class TableChunk:
-    chunks: list[pa.StructArray]
-    layout: FileSchema
+    """Records that have been converted to Arrow arrays."""
+
+    arrays: list[pa.StructArray]
+    schema: FileSchema
     size: int
-    bound: int
-    """The rows take no more bytes than this in a file, uncompressed."""
+    max_bytes: int  # an upper bound for all the rows in a file, uncompressed
 
     @property
     def count(self) -> int:
-        return sum(map(len, self.chunks))
+        return sum(map(len, self.arrays))
 
     @property
     def cells(self) -> int:
-        """Unlike the layout's, this gives an object in a list only its own columns."""
-        return sum(map(type_info(self.layout.kind).count_values, self.chunks)) - self.count
+        """Unlike `FileSchema.cells`, counts only its own columns for an object in a list."""
+        return sum(map(type_info(self.schema.dtype).count_values, self.arrays)) - self.count
 
 
 class DeferredChunk(msgspec.Struct, frozen=True):
-    """JSON that is known to fit `layout`. Its table may turn out to need less than that."""
+    """JSON text that is known to fit `schema`, and is converted when its file is encoded."""
 
     lines: Lines
-    layout: FileSchema
+    schema: FileSchema
     size: int
-    tables: Callable[[Lines], list[TableChunk]]
-    mixed_limit: int
-    """How large `layout.largest` may add up to, over the batches that are converted at once."""
+    convert: Convert
+    passed_check: object  # only chunks that passed the same `SchemaCheck` are converted together
+    shared_limit: int  # for the sum of `schema.max_row_bytes` over chunks converted together
 
     @property
     def count(self) -> int:
@@ -68,76 +68,68 @@ class TableSlice:
     Otherwise, as when one of them gets 429 or 503, the others are converted again from `lines`.
     """
 
-    whole: TableChunk
+    table: TableChunk
     rows: range
-    layout: FileSchema
+    schema: FileSchema
     size: int
     lines: Lines
-    tables: Callable[[Lines], list[TableChunk]]
+    convert: Convert
 
     @property
     def count(self) -> int:
         return len(self.rows)
 
 
-AnyPiece = TableChunk | DeferredChunk | TableSlice
-Prepare = Callable[[Records, Rejects], list[TableChunk]]
+AnyChunk = TableChunk | DeferredChunk | TableSlice
 
 
-def complete_pieces(pieces: Sequence[AnyPiece]) -> int:
-    """How many pieces come before a shared table whose last batch has yet to arrive."""
-    end = len(pieces)
-    if end and isinstance(last := pieces[-1], TableSlice) and last.rows.stop < last.whole.count:
-        while (
-            end and isinstance(piece := pieces[end - 1], TableSlice) and piece.whole is last.whole
-        ):
+def count_ready(chunks: Sequence[AnyChunk]) -> int:
+    """The number of chunks, less any trailing slices of a table whose last slice is missing."""
+    end = len(chunks)
+    if end and isinstance(last := chunks[-1], TableSlice) and last.rows.stop < last.table.count:
+        while end and isinstance(c := chunks[end - 1], TableSlice) and c.table is last.table:
             end -= 1
     return end
 
 
-def chunks_of(pieces: Iterable[AnyPiece]) -> Iterator[tuple[pa.StructArray, bool]]:
-    """The rows, in order, and whether several batches gave them their type.
+def to_arrays(chunks: Iterable[AnyChunk]) -> Iterator[tuple[pa.StructArray, bool]]:
+    """Yields the rows in order, each array with whether several batches share its type.
 
-    Neighbours that belong together are converted at once.
+    Adjacent deferred chunks, and adjacent slices of one table, are converted together.
     """
-    run: list[AnyPiece] = []
-    size = bound = 0
-    for piece in pieces:
-        if run and not _continues(run[-1], piece, size, bound):
-            yield from _chunks(run)
-            run, size, bound = [], 0, 0
-        run.append(piece)
-        size += piece.size
-        bound += piece.layout.largest
-    if run:
-        yield from _chunks(run)
+    group: list[AnyChunk] = []
+    size = max_bytes = 0
+    for chunk in chunks:
+        if group and not _belongs_with(group[-1], chunk, size, max_bytes):
+            yield from _convert_group(group)
+            group, size, max_bytes = [], 0, 0
+        group.append(chunk)
+        size += chunk.size
+        max_bytes += chunk.schema.max_row_bytes
+    if group:
+        yield from _convert_group(group)
 
 
-def _continues(last: AnyPiece, piece: AnyPiece, size: int, bound: int) -> bool:
-    if isinstance(last, DeferredChunk) and isinstance(piece, DeferredChunk):
-        fits = size < 2 * BLOCK_BYTES and bound + piece.layout.largest <= piece.mixed_limit
-        return fits and piece.tables == last.tables
-    if isinstance(last, TableSlice) and isinstance(piece, TableSlice):
-        return piece.whole is last.whole and piece.rows.start == last.rows.stop
+def _belongs_with(last: AnyChunk, chunk: AnyChunk, size: int, max_bytes: int) -> bool:
+    if isinstance(last, DeferredChunk) and isinstance(chunk, DeferredChunk):
+        fits = max_bytes + chunk.schema.max_row_bytes <= chunk.shared_limit
+        return fits and size < 2 * BLOCK_BYTES and chunk.passed_check is last.passed_check
+    if isinstance(last, TableSlice) and isinstance(chunk, TableSlice):
+        return chunk.table is last.table and chunk.rows.start == last.rows.stop
     return False
 
 
-def _chunks(run: list[AnyPiece]) -> list[tuple[pa.StructArray, bool]]:
-    first, count = run[0], sum(piece.count for piece in run)
+def _convert_group(group: list[AnyChunk]) -> list[tuple[pa.StructArray, bool]]:
+    first, count = group[0], sum(chunk.count for chunk in group)
     if isinstance(first, TableChunk):
         tables = [first]
-    elif isinstance(first, TableSlice) and count == first.whole.count:
-        tables = [first.whole]
+    elif isinstance(first, TableSlice) and count == first.table.count:
+        tables = [first.table]
     else:
-        data = b"".join(piece.lines.data for piece in run if not isinstance(piece, TableChunk))
-        tables = first.tables(Lines(data, range(1, count + 1)))
-    chunks = [chunk for table in tables for chunk in table.chunks if len(chunk)]
-    return [(concatenate(chunks), True)] if len(run) > 1 else [(chunk, False) for chunk in chunks]
-
-
-def json_converter(prepare: Prepare) -> Callable[[Lines], list[TableChunk]]:
-    """Converts JSON that is known to hold no bad record."""
-    return lambda lines: prepare(JsonRecords([lines]), Rejects())
+        data = b"".join(chunk.lines.data for chunk in group if not isinstance(chunk, TableChunk))
+        tables = first.convert(JsonRecords([Lines(data, range(1, count + 1))]), Rejects())
+    arrays = [array for table in tables for array in table.arrays if len(array)]
+    return [(concatenate(arrays), True)] if len(group) > 1 else [(a, False) for a in arrays]
 
 
 def widest_type(dtypes: Iterable[pa.DataType]) -> pa.DataType:
@@ -155,22 +147,22 @@ def widest_type(dtypes: Iterable[pa.DataType]) -> pa.DataType:
 def concatenate(arrays: Sequence[pa.Array]) -> pa.Array:
     """Joins arrays into one of their widest type.
 
-    It works field by field. Conforming each array first would make an Arrow array for every field
+    It works field by field. Casting each array first would make an Arrow array for every field
     that it lacks: a million of them for 1,000 rows that each have a field of their own.
     """
     if len(arrays) == 1:
         return arrays[0]
     if all(array.type == arrays[0].type for array in arrays):
         return pa.concat_arrays(arrays)
-    return _end_to_end(arrays, widest_type(array.type for array in arrays))
+    return _concatenate_as(arrays, widest_type(array.type for array in arrays))
 
 
-def _end_to_end(arrays: Sequence[pa.Array], dtype: pa.DataType) -> pa.Array:
+def _concatenate_as(arrays: Sequence[pa.Array], dtype: pa.DataType) -> pa.Array:
     *starts, length = accumulate(map(len, arrays), initial=0)
-    return _among_nulls(list(zip(starts, arrays, strict=True)), length, dtype)
+    return _scatter(list(zip(starts, arrays, strict=True)), length, dtype)
 
 
-def _among_nulls(parts: list[tuple[int, pa.Array]], length: int, dtype: pa.DataType) -> pa.Array:
+def _scatter(parts: list[tuple[int, pa.Array]], length: int, dtype: pa.DataType) -> pa.Array:
     """An array that has each part at its start index, and is null everywhere else."""
     parts = [(start, part) for start, part in parts if not pa.types.is_null(part.type)]
     differ = any(part.type != dtype for _, part in parts)
@@ -179,14 +171,14 @@ def _among_nulls(parts: list[tuple[int, pa.Array]], length: int, dtype: pa.DataT
         for start, part in parts:
             for name, child in zip(part.type.names, part.flatten(), strict=True):
                 fields[name].append((start, child))
-        children = [_among_nulls(fields.pop(f.name, []), length, f.type) for f in dtype]
-        nulls = _among_nulls([(start, part.is_null()) for start, part in parts], length, pa.bool_())
+        children = [_scatter(fields.pop(f.name, []), length, f.type) for f in dtype]
+        nulls = _scatter([(start, part.is_null()) for start, part in parts], length, pa.bool_())
         mask = nulls.fill_null(True) if nulls.false_count < length else None
         return pa.StructArray.from_arrays(children, type=dtype, mask=mask)
     if differ and pa.types.is_list(dtype):
         counts = [(start, pc.list_value_length(part)) for start, part in parts]
-        lengths = _among_nulls(counts, length, pa.int32())
-        items = _end_to_end([offsets_and_items(part)[1] for _, part in parts], dtype.value_type)
+        lengths = _scatter(counts, length, pa.int32())
+        items = _concatenate_as([offsets_and_items(part)[1] for _, part in parts], dtype.value_type)
         return pa.ListArray.from_arrays(running_total(lengths), items, mask=null_mask(lengths))
     filled, end = [], 0
     for start, part in parts:

@@ -1,7 +1,8 @@
-"""A quick proof that JSON records fit known columns, without building a table of them.
+"""Checks quickly that JSON records fit known columns, without building a table.
 
-A mould may turn away records that would fit. It never takes one that would be refused, or that
-would need a wider type than its own.
+The check may fail for records that would fit. It never passes one that conversion would refuse or
+would need a wider type for. It restates the rules of `to_table_reference` and `apply_schema`, and
+property tests compare it with them. Building a check raises ValueError if a name needs escapes.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from msgspec import UNSET, Meta, Raw
 
 from ...config.columns import Column
 from ...records.arrow.type_info import Path
+from ...records.json.split_fields import record_struct
 from ...records.json.to_table_reference import EXACT_INTEGERS
 from ...schema.parse import column_type
 from .schema import FileSchema
@@ -36,44 +38,48 @@ _write_lines = msgspec.json.Encoder().encode_lines
 
 
 class SchemaCheck:
+    """Decodes records as the msgspec struct `record`, and runs further `checks` on them."""
+
     def __init__(self, record: type, checks: Sequence[Callable[[list[Any]], None]] = ()) -> None:
         """Each of `checks` raises ValueError for records that do not fit."""
         self._read: Callable[[bytes], list[Any]] = msgspec.json.Decoder(record).decode_lines
         self._checks = checks
 
-    def takes(self, lines: bytes) -> bool:
+    def accepts(self, lines: bytes) -> bool:
         try:
             records = self._read(lines)
             for check in self._checks:
                 check(records)
         except (ValueError, RecursionError):
             return False
-        # A repeated key loses its quotes on the way.
+        # Decoding drops a repeated key, so the re-encoded records would have fewer quotes.
         quotes = lines.count(b'"') + (lines.count(b"\\u0022") if b"\\" in lines else 0)
         return quotes == _write_lines(records).count(b'"')
 
 
-def inferred(layout: FileSchema) -> SchemaCheck:
-    """Like the others, raises ValueError for a name that JSON must escape."""
-    checks = [partial(_check_objects, way) for way in _ways_to_objects(layout.kind, ()) if way]
-    return SchemaCheck(_type_of(layout.kind, (), layout.integers), checks)
+def for_inferred_types(schema: FileSchema) -> SchemaCheck:
+    checks = [
+        partial(_check_not_all_empty, steps)
+        for steps in _paths_to_objects(schema.dtype, ())
+        if steps
+    ]
+    return SchemaCheck(_type_of(schema.dtype, (), schema.integers), checks)
 
 
-def untyped(names: Iterable[str]) -> SchemaCheck:
+def for_names(names: Iterable[str]) -> SchemaCheck:
     return SchemaCheck(_record(dict.fromkeys(names, Raw)))
 
 
-def declared(columns: Sequence[Column]) -> SchemaCheck:
+def for_declared_columns(columns: Sequence[Column]) -> SchemaCheck:
     types, checks = {}, []
     for index, column in enumerate(columns):
         string = Annotated[str, Meta(max_length=column.max_length)]
-        kind: Any = {"string": string, "int64": _INT64, "bool": bool}.get(column.type)
-        if kind is None:
+        dtype: Any = {"string": string, "int64": _INT64, "bool": bool}.get(column.type)
+        if dtype is None:
             checks.append(partial(_check_texts, column, f"field{index}"))
-        types[column.name] = Raw if kind is None else kind if column.required else kind | None
-    return SchemaCheck(
-        _record(types, {column.name for column in columns if column.required}), checks
-    )
+        types[column.name] = Raw if dtype is None else dtype if column.required else dtype | None
+    required = [column.name for column in columns if column.required]
+    return SchemaCheck(_record(types, required), checks)
 
 
 def _check_texts(column: Column, field: str, records: list[Any]) -> None:
@@ -89,43 +95,37 @@ def _check_texts(column: Column, field: str, records: list[Any]) -> None:
             normalise(_read_string(text) if text.startswith(b'"') else text.decode())
 
 
-def _ways_to_objects(kind: pa.DataType, way: Path) -> Iterator[Path]:
-    """A way has an attribute for each object, and None for each list."""
-    if pa.types.is_list(kind):
-        yield from _ways_to_objects(kind.value_type, (*way, None))
-    elif pa.types.is_struct(kind):
-        yield way
-        for index, field in enumerate(kind):
-            yield from _ways_to_objects(field.type, (*way, f"field{index}"))
+def _paths_to_objects(dtype: pa.DataType, steps: Path) -> Iterator[Path]:
+    """Each path has a struct attribute for each object on the way, and None for each list."""
+    if pa.types.is_list(dtype):
+        yield from _paths_to_objects(dtype.value_type, (*steps, None))
+    elif pa.types.is_struct(dtype):
+        yield steps
+        for index, field in enumerate(dtype):
+            yield from _paths_to_objects(field.type, (*steps, f"field{index}"))
 
 
-def _check_objects(way: Path, values: list[Any]) -> None:
-    """An object that is always empty would be text."""
-    for step in way:
+def _check_not_all_empty(steps: Path, values: list[Any]) -> None:
+    """Conversion turns a column of only empty objects into text, so they do not fit a struct."""
+    for step in steps:
         inner = map(attrgetter(step), values) if step else chain.from_iterable(values)
         values = [value for value in inner if value is not None and value is not UNSET]
     if values and values.count(type(values[0])()) == len(values):
         raise ValueError
 
 
-def _type_of(kind: pa.DataType, path: Path, large: frozenset[Path]) -> Any:
+def _type_of(dtype: pa.DataType, path: Path, large_integers: frozenset[Path]) -> Any:
     def inner(field: pa.Field, step: str | None) -> Any:
-        found = _type_of(field.type, (*path, step), large)
-        return found and found | None
+        item_type = _type_of(field.type, (*path, step), large_integers)
+        return item_type and item_type | None
 
-    if pa.types.is_struct(kind):
-        return _record({field.name: inner(field, field.name) for field in kind})
-    if pa.types.is_list(kind):
-        return list[inner(kind.field(0), None)]  # type: ignore[misc]
-    return _INT64 if path in large else _INFERRED[kind]
+    if pa.types.is_struct(dtype):
+        return _record({field.name: inner(field, field.name) for field in dtype})
+    if pa.types.is_list(dtype):
+        return list[inner(dtype.field(0), None)]  # type: ignore[misc]
+    return _INT64 if path in large_integers else _INFERRED[dtype]
 
 
 def _record(types: dict[str, Any], required: Iterable[str] = ()) -> type:
-    names = {f"field{index}": name for index, name in enumerate(types)}
-    fields = [
-        (field, types[name], msgspec.NODEFAULT if name in required else UNSET)
-        for field, name in names.items()
-    ]
-    return msgspec.defstruct(
-        "Record", fields, rename=names, forbid_unknown_fields=True, kw_only=True, gc=False
-    )
+    defaults = dict.fromkeys(required, msgspec.NODEFAULT)
+    return record_struct([(name, types[name], defaults.get(name, UNSET)) for name in types])

@@ -1,4 +1,9 @@
-"""Splits JSON objects into their fields' text, without parsing the values."""
+"""Splits JSON objects into their fields' text, without parsing the values.
+
+There are three ways, fastest first. `split_flat_objects` needs records with the same keys in the
+same order and no nested object, as most exports and logs have; it makes no Python objects and
+releases the GIL. `_by_known_names` needs every key to appear early. `_by_any_names` takes the rest.
+"""
 
 import json
 import re
@@ -16,17 +21,24 @@ from msgspec import Raw
 from msgspec.structs import astuple
 
 from ...errors import InvalidRecordError, TooLargeError
-from ..arrow.kernels import bytes_of, join_texts, literal, single_string, split_lines, transpose
+from ..arrow.kernels import (
+    bytes_of,
+    join_texts,
+    literal,
+    single_string,
+    split_lines,
+    split_text,
+    transpose,
+)
 from ..growth import expect_memory
 from ..lines import BLOCK_BYTES, Lines
 from ..rejects import Rejects
 from ..rows import CELL_BYTES, check_columns, check_sparse
-from .split_flat import split_flat_objects
 
 MAX_VALUES = 2_000_000
 """How many values one record may hold, as each of them may become a Python object."""
 
-_SAMPLE_BYTES = 4096
+
 _SPLITTING_BYTES = 16  # temporary memory for each cell
 _OBJECT_BYTES = 200  # temporary memory for each parsed value
 _COPIES = 3  # of a large record, while it is parsed
@@ -41,6 +53,12 @@ _STRING_PART = re.compile(
 _read_objects = msgspec.json.Decoder(dict[str, Raw]).decode_lines
 _read_strings = msgspec.json.Decoder(str).decode_lines
 _write_lines = msgspec.json.Encoder().encode_lines
+_MIN_FLAT_RECORDS = 400
+"""With fewer records, the fixed cost of the calls for each column outweighs the gain."""
+_SAMPLE_BYTES = 4096
+_KEY_END = b'":'
+_PLAIN_KEY = re.compile(r'[^"\\,:\]}\s][^"\\]*')
+"""A key that needs no escapes, and cannot be mistaken for the text between two strings."""
 
 
 class RepeatedKeyError(InvalidRecordError):
@@ -228,3 +246,41 @@ def _check_values(line: bytes) -> bytes:
         if bytes_of(no_strings).count(b",") > MAX_VALUES:
             raise TooLargeError(f"holds more than {MAX_VALUES} values; send it as several records")
     return line
+
+
+def split_flat_objects(lines: bytes, count: int) -> tuple[list[str], pa.Array] | None:
+    """Returns the keys and each value's JSON in column-major order, or None if the shape differs.
+
+    `lines` holds `count` valid objects. It is cut at every `":`, and each segment must be a value
+    followed by a comma and the next key. The first key of a nested object has no comma before it,
+    so nested objects fail that test.
+    """
+    if count < _MIN_FLAT_RECORDS or not (names := _likely_keys(lines)):
+        return None
+    opening = b'{"' + names[0].encode()
+    segments = split_text(lines + opening, _KEY_END)[1:]
+    if len(segments) != count * len(names) or not lines.startswith(opening + _KEY_END):
+        return None
+    comma = b', "' if lines.startswith(_KEY_END + b" ", len(opening)) else b',"'
+    endings = [*(comma + name.encode() for name in names[1:]), b"}\n" + opening]
+    segments = transpose(segments.view(pa.binary()), count, len(names))
+    columns = []
+    for index, ending in enumerate(endings):
+        column = segments.slice(index * count, count)
+        if pc.ends_with(column, ending).false_count:
+            return None
+        columns.append(pc.binary_slice(column, 0, -len(ending)))
+    texts = pa.concat_arrays(columns).view(pa.string())
+    data = bytes_of(texts)
+    if b"\t" in data or b"\r" in data or b" :" in data:
+        return None  # white space before its colon may have hidden a key
+    return names, pc.ascii_trim_whitespace(texts) if b" " in data else texts
+
+
+def _likely_keys(lines: bytes) -> list[str] | None:
+    """The first record's keys, if the next few records have as many."""
+    first = lines[: lines.find(b"\n") + 1]
+    sample = lines[: lines.rfind(b"\n", 0, _SAMPLE_BYTES) + 1] or first
+    names = list(_read_objects(first)[0])
+    same_count = sample.count(_KEY_END) == sample.count(b"\n") * len(names)
+    return names if same_count and all(map(_PLAIN_KEY.fullmatch, names)) else None

@@ -5,7 +5,7 @@ import random
 import pytest
 import zstandard
 
-from app.compression.levels import compressor_factory
+from app.compression.writing import compressor_factory
 from tests.support.sample_records import SHAPES
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.records.json.split_flat import split_flat_objects
+from app.records.json.split_fields import split_flat_objects
 
 USUAL = '{"a":1,"b":"x","c":null}'
 KEYS = st.sampled_from(["a", "b", "c", "é", "", ",", ":", " ", 'q"', "a,", "\\"])

@@ -1,0 +1,190 @@
+"""Converts batches to tables, and spreads the fixed cost of a table over several JSON batches.
+
+Building a table costs about as much for one record as for a hundred. There are two ways to share
+that cost, and neither changes any batch's result:
+
+- Deferring. A batch of up to 32 KiB stays text until its file is encoded, and is then converted
+  with its neighbours. It cannot be refused by then, so it must first pass the `SchemaCheck` of an
+  earlier batch. For larger batches that check costs more than it saves.
+- Coalescing. Batches over 8 KiB that are queued at the same time are parsed as one table, and each
+  gets a slice of it. If one has an error, or their types differ, each is converted alone instead.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import accumulate, pairwise
+from typing import TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...config.destination import PoolSettings
+from ...config.output import OutputSettings
+from ...errors import ClientError, InvalidRecordError
+from ...records.arrow.type_info import type_info
+from ...records.base import Records
+from ...records.json.records import JsonRecords
+from ...records.json.to_table_arrow import count_objects, read_with_arrow
+from ...records.json.to_table_reference import may_underflow
+from ...records.lines import Lines
+from ...records.rejects import Rejects
+from ...records.rows import CELL_BYTES, Rows
+from ...units import KIB
+from . import schema_check
+from .base import TableFormat
+from .chunks import Convert, DeferredChunk, TableChunk, TableSlice
+from .schema import FileSchema
+
+K = TypeVar("K")
+
+_MAX_DEFERRED_BYTES = 32 * KIB
+_MIN_COALESCED_BYTES = 8 * KIB  # smaller batches gain more by deferring, which gathers more of them
+_MIN_TABLES_PER_FILE = 4  # a shared table is never split, so it may fill only a quarter of a file
+_MAX_KNOWN_SCHEMAS = 8
+_MAX_DEFERRED_COLUMNS = 400  # a `SchemaCheck` for more takes too long to build
+_MAX_DEFERRED_BRACKETS = 500  # however deeply these nest, they cannot overflow a thread's stack
+_MAX_CELLS_PER_BYTE = 4  # a sparser batch is converted at once, where its memory is checked
+_MEMORY_PER_VALUE, _MAX_FILE_BYTES_PER_VALUE = 4, 64
+
+
+class TableConverter:
+    """Chooses how a destination's batches become tables. Thread-safe."""
+
+    def __init__(self, settings: OutputSettings, table: TableFormat, convert: Convert) -> None:
+        """`convert` is the plain way: it applies the declared columns, and builds a table."""
+        self._settings = settings
+        self._format = table
+        self._convert = convert
+        self._known: list[_KnownSchema] = []
+        # With `columnNames: sql`, two names that are each allowed may be refused together.
+        any_names = settings.column_names == "any"
+        self._can_defer = bool(settings.columns) or any_names
+        # Where columns are both checked and inferred, `_SameSchemaRecords.typed_rows` is bypassed.
+        same_types = any_names if settings.columns is None else settings.extra_fields != "append"
+        merges_batches = not isinstance(settings, PoolSettings) or settings.merges_batches
+        self.can_coalesce = same_types and merges_batches
+
+    def convert(self, records: Records, rejects: Rejects) -> list[TableChunk] | list[DeferredChunk]:
+        """Defers the records if it can, and otherwise converts them now."""
+        is_small_json = isinstance(records, JsonRecords) and records.size <= _MAX_DEFERRED_BYTES
+        if not (self._can_defer and is_small_json):
+            return self._convert(records, rejects)
+        data = b"".join(block.data for block in records.json_lines(rejects))
+        lines = Lines(data, records.numbers)
+        for known in self._known:
+            if deferred := known.defer(lines, self._convert):
+                return [deferred]
+        chunks = self._convert(records, rejects)
+        for chunk in chunks:
+            self._remember(chunk.schema)
+        return chunks
+
+    def coalesce(self, groups: Mapping[K, Records]) -> dict[K, TableSlice]:
+        """Converts groups bound for one file as one table. Any left out still need `convert`."""
+        sharing = {
+            key: records
+            for key, records in groups.items()
+            if isinstance(records, JsonRecords) and records.size > _MIN_COALESCED_BYTES
+        }
+        if len(sharing) < 2:
+            return {}
+        counts = [len(records.numbers) for records in sharing.values()]
+        texts = [b"".join(block.data for block in records.blocks) for records in sharing.values()]
+        if not (table := self._shared_table(Lines(b"".join(texts), range(1, sum(counts) + 1)))):
+            return {}
+        ranges = [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+        sizes = _apportion(table.size, list(map(len, texts)))
+        objects = _apportion(table.schema.objects, counts)
+        common, slices = table.schema, {}
+        for key, rows, text, size, own in zip(sharing, ranges, texts, sizes, objects, strict=True):
+            schema = common.with_rows(own, common.max_row_bytes, common.max_listed)
+            lines = Lines(text, rows)
+            slices[key] = TableSlice(table, rows, schema, size + len(text), lines, self._convert)
+        return slices
+
+    def _shared_table(self, lines: Lines) -> TableChunk | None:
+        try:
+            (table,) = self._convert(_SameSchemaRecords([lines]), Rejects())
+        except ClientError as error:
+            error.with_traceback(None)  # or a reference cycle would keep every body in memory
+            return None
+        is_sparse = table.schema.cells > lines.size  # as when unrelated batches pad each other
+        fits = table.max_bytes <= self._format.row_capacity(table.schema) // _MIN_TABLES_PER_FILE
+        return table if fits and not is_sparse and not table.schema.names.collisions else None
+
+    def _remember(self, schema: FileSchema) -> None:
+        """Adds a known schema, or widens one that has more than half of its columns in common."""
+        others = self._known
+        for known in others:
+            merged = known.schema.merged(schema)
+            if merged and 2 * len(known.schema.leaves & schema.leaves) > len(merged.leaves):
+                if (merged.dtype, merged.integers) == (known.schema.dtype, known.schema.integers):
+                    return
+                schema, others = merged, [other for other in others if other is not known]
+                break
+        # A schema with both `userId` and `userid` would put a batch of each into one table.
+        if 0 < len(schema.leaves) <= _MAX_DEFERRED_COLUMNS and not schema.names.collisions:
+            with suppress(ValueError):  # no check can be built, so such batches are not deferred
+                new = _KnownSchema(schema, self._check(schema), self._format.row_capacity(schema))
+                self._known = [new, *others][:_MAX_KNOWN_SCHEMAS]
+
+    def _check(self, schema: FileSchema) -> schema_check.SchemaCheck:
+        if columns := self._settings.columns:
+            if schema.dtype.num_fields > len(columns):
+                raise ValueError("some columns were appended")
+            return schema_check.for_declared_columns(columns)
+        if self._settings.format == "csv":
+            return schema_check.for_names(schema.dtype.names)
+        return schema_check.for_inferred_types(schema)
+
+
+class _KnownSchema:
+    """The columns of earlier batches. A batch that fits them can be deferred."""
+
+    def __init__(self, schema: FileSchema, check: schema_check.SchemaCheck, capacity: int) -> None:
+        self.schema = schema.with_rows(0, 0, 0)
+        self._check = check
+        self._capacity = capacity
+        info = type_info(schema.dtype)
+        self._fields = sum(info.value_counts.values())
+        self._has_listed_objects = bool(info.listed_objects)
+
+    def defer(self, lines: Lines, convert: Convert) -> DeferredChunk | None:
+        data = lines.data
+        if not self._check.accepts(data) or (self.schema.doubles and may_underflow(data)):
+            return None
+        objects = count_objects(data, in_lists=self._has_listed_objects)
+        cells = objects * self._fields
+        values = cells + data.count(b",")
+        max_bytes = 2 * lines.size + _MAX_FILE_BYTES_PER_VALUE * values
+        if (
+            max_bytes > self._capacity
+            or cells > _MAX_CELLS_PER_BYTE * lines.size
+            or objects + data.count(b"[") - lines.count > _MAX_DEFERRED_BRACKETS
+        ):
+            return None
+        schema = self.schema.with_rows(objects, max_bytes, objects - lines.count)
+        size = max(lines.size + _MEMORY_PER_VALUE * values, CELL_BYTES * cells)
+        shared_limit = self._capacity // _MIN_TABLES_PER_FILE
+        return DeferredChunk(lines, schema, size, convert, self._check, shared_limit)
+
+
+class _SameSchemaRecords(JsonRecords):
+    """The records of several batches, which are refused unless each keeps its own types.
+
+    The reference reader is not used, as it would make text of a field whose type differs between
+    batches. `{}` is refused, as a batch in which an object is always empty stores it as text.
+    """
+
+    def typed_rows(self, rejects: Rejects) -> Rows:
+        texts = (pa.scalar(block.data, pa.binary()) for block in self.blocks)
+        has_empty = any(pc.match_substring_regex(text, r"\{\s*\}").as_py() for text in texts)
+        if has_empty or (rows := read_with_arrow(self.blocks, self.numbers)) is None:
+            raise InvalidRecordError("the batches are not alike")
+        return rows
+
+
+def _apportion(total: int, weights: list[int]) -> list[int]:
+    """Whole numbers in these proportions that add up to `total`."""
+    ends = list(accumulate(weights, initial=0))
+    return [total * end // ends[-1] - total * start // ends[-1] for start, end in pairwise(ends)]
