@@ -37,9 +37,7 @@ class Parquet(TypedFormat):
         names = 2 * len("".join(steps).encode()) + _LEVEL_OVERHEAD * len(steps)
         return _FILE_OVERHEAD + _COLUMN_OVERHEAD * len(leaves) + names
 
-    def write(
-        self, arrays: Iterable[pa.StructArray], dtype: pa.StructType, *, minimal: bool
-    ) -> FileBody:
+    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, *, minimal: bool) -> FileBody:
         rows = pa.chunked_array(list(arrays), dtype)
         sink = _Sink()
         stream = pa.BufferedOutputStream(pa.PythonFile(sink, mode="w"), BLOCK_BYTES)
@@ -105,6 +103,5 @@ def _has_repeats(values: pa.Array) -> bool:
     if isinstance(values, pa.ExtensionArray):
         values = values.storage
     count = len(values) - values.null_count
-    return bool(
-        count and len(values.unique()) - bool(values.null_count) <= _MAX_DISTINCT_RATIO * count
-    )
+    distinct = len(values.unique()) - bool(values.null_count) if count else 0
+    return bool(0 < distinct <= _MAX_DISTINCT_RATIO * count)

@@ -37,10 +37,8 @@ class SizedStream:
     @property
     def room(self) -> int:
         """How many more bytes are sure to fit."""
-        return (
-            max_input_size(self._compression, self._limit - self._flushed_size)
-            - self._unflushed_input
-        )
+        free = self._limit - self._flushed_size
+        return max_input_size(self._compression, free) - self._unflushed_input
 
     def write(self, data: bytes) -> None:
         for start in range(0, len(data), LARGE_RECORD_BYTES):

@@ -39,17 +39,8 @@ def _frame(name: bytes, checksum: bytes, compressed: int, size: int) -> tuple[by
     sizes = (_IN_ZIP64, _IN_ZIP64) if large else (compressed, size)
     year, month, day, hour, minute, second = time.gmtime()[:6]
     dos_time = (hour << 11 | minute << 5 | second // 2, year - 1980 << 9 | month << 5 | day)
-    entry = struct.pack(
-        "<5H4s2I2H",
-        version,
-        _UTF8_NAME,
-        _DEFLATE,
-        *dos_time,
-        checksum,
-        *sizes,
-        len(name),
-        len(extra),
-    )
+    entry = struct.pack("<5H4s", version, _UTF8_NAME, _DEFLATE, *dos_time, checksum)
+    entry += struct.pack("<2I2H", *sizes, len(name), len(extra))
     head = b"PK\x03\x04" + entry + name + extra
     index = b"PK\x01\x02" + struct.pack("<H", _UNIX | version) + entry
     index += struct.pack("<3H2I", 0, 0, 0, _REGULAR_FILE, 0) + name + extra

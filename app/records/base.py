@@ -22,10 +22,8 @@ class Records(ABC):
     A view leaves out each record that it cannot represent, and adds its error to `rejects`.
     """
 
-    @property
-    @abstractmethod
-    def numbers(self) -> Sequence[int]:
-        """Each record's position in its batch, counted from 1."""
+    numbers: Sequence[int]
+    """Each record's position in its batch, counted from 1."""
 
     @property
     @abstractmethod

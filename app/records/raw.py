@@ -1,6 +1,6 @@
 """Records that are just bytes: lines of text, or one whole body."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import NoReturn
 
 import msgspec
@@ -94,10 +94,7 @@ class BytesRecord(Records):
 
     def __init__(self, data: bytes) -> None:
         self._data = data
-
-    @property
-    def numbers(self) -> Sequence[int]:
-        return (1,)
+        self.numbers = (1,)
 
     @property
     def size(self) -> int:

@@ -56,7 +56,7 @@ def apply_schema_to_groups(groups: dict[str, Records], rules: ColumnRules) -> di
     if any(part.table.schema != first.table.schema for part in others):
         return groups
     count = sum(len(part.numbers) for part in parts)
-    combined = replace(concat_records(parts), row_numbers=range(1, count + 1))
+    combined = replace(concat_records(parts), numbers=range(1, count + 1))
     try:
         converted = apply_schema(combined, rules, Rejects())
     except ClientError:
@@ -66,7 +66,7 @@ def apply_schema_to_groups(groups: dict[str, Records], rules: ColumnRules) -> di
     start = 0
     for key, part in tables.items():
         rows = converted.slice(start, len(part.numbers))
-        result[key] = replace(rows, row_numbers=part.numbers, validated_for=rules)
+        result[key] = replace(rows, numbers=part.numbers, validated_for=rules)
         start += len(part.numbers)
     return result
 
@@ -164,8 +164,7 @@ def _convert_column(
     parse.check_length(column, values, errors)
     if column.is_exact and is_text(original.type) and not canonical.equals(texts):
         # A JSON number is exact as it stands; only text may have come from a spreadsheet.
-        from_text = pc.and_(
-            canonical.is_valid(), pc.starts_with(raw_texts, '"') if from_json else True
-        )
+        was_string = pc.starts_with(raw_texts, '"') if from_json else True
+        from_text = pc.and_(canonical.is_valid(), was_string)
         parse.check_rounding(column, pc.if_else(from_text, texts, None), errors)
     return values, canonical

@@ -45,9 +45,7 @@ class Avro(TypedFormat):
                     size += len(msgspec.json.encode({"doc": name, NAME_IN_DOC: True}))
         return size
 
-    def write(
-        self, arrays: Iterable[pa.StructArray], dtype: pa.StructType, *, minimal: bool
-    ) -> FileBody:
+    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, *, minimal: bool) -> FileBody:
         compression = "none" if minimal else self._compression
         sync = os.urandom(16)
         schema = msgspec.json.encode(schema_of(dtype))

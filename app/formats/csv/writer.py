@@ -44,9 +44,7 @@ class Csv(TableFormat):
         header = 2 * len("".join(names).encode()) if self._options.header else 0
         return 32 + header + len(names) * (3 + 2 * len(self._special[-1]))
 
-    def write(
-        self, arrays: Iterable[pa.StructArray], dtype: pa.StructType, *, minimal: bool
-    ) -> FileBody:
+    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, *, minimal: bool) -> FileBody:
         stream = self._new_stream()
         if self._options.header:
             (names,) = self._cells([pa.array(dtype.names, pa.string())])

@@ -70,9 +70,7 @@ class TableFormat(Format[AnyChunk]):
         """An upper bound on the size of a minimal file with these columns and one row of nulls."""
 
     @abstractmethod
-    def write(
-        self, arrays: Iterable[pa.StructArray], dtype: pa.StructType, *, minimal: bool
-    ) -> FileBody:
+    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, *, minimal: bool) -> FileBody:
         """Encodes a whole file. `minimal` turns off internal compression and optional metadata."""
 
     def name_key(self, name: str) -> str:
@@ -149,7 +147,7 @@ class TableFormat(Format[AnyChunk]):
         return self._write_file(arrays, arrays[0].type, False)
 
     def _write_file(
-        self, arrays: Iterable[pa.StructArray], dtype: pa.StructType, minimal: bool
+        self, arrays: Iterable[pa.Array], dtype: pa.StructType, minimal: bool
     ) -> FileBody:
         # Few readers support the null type, so a column of only nulls is written as strings.
         dtype = replace_type(dtype, pa.null(), pa.string()) or _PLACEHOLDER_COLUMN

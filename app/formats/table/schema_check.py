@@ -58,11 +58,8 @@ class SchemaCheck:
 
 
 def for_inferred_types(schema: FileSchema) -> SchemaCheck:
-    checks = [
-        partial(_check_not_all_empty, steps)
-        for steps in _paths_to_objects(schema.dtype, ())
-        if steps
-    ]
+    paths = _paths_to_objects(schema.dtype, ())
+    checks = [partial(_check_not_all_empty, path) for path in paths if path]
     return SchemaCheck(_type_of(schema.dtype, (), schema.integers), checks)
 
 

@@ -14,19 +14,8 @@ from ..growth import expect_memory, fits_a_file
 from ..lines import BLOCK_BYTES, Lines
 from ..rejects import Rejects, missing_field, record_too_large
 from ..rows import Rows
+from . import to_text
 from .kernels import as_array, bytes_of, concat_numbers, join_texts, take_numbers
-from .to_text import (
-    NAME_OVERHEAD,
-    escape_bytes,
-    has_error_marker,
-    is_bytes,
-    is_text,
-    json_objects,
-    json_parts,
-    name_bytes,
-    text_of,
-    unwritable_rows,
-)
 from .type_info import cached_by_type
 
 _BLOCK_ROWS = 2**16
@@ -59,7 +48,7 @@ class ArrowRecords(Records):
     """A record for each row. Column names are unique, and none is one of sftpost's own keys."""
 
     table: pa.Table
-    row_numbers: Sequence[int]
+    numbers: Sequence[int]
     untyped: bool = False
     """Whether these are CSV cells: text that stands for a value of any type."""
     sent: pa.ChunkedArray | None = None
@@ -69,10 +58,6 @@ class ArrowRecords(Records):
     validated_for: object = None
     """The `ColumnRules` that have already been applied to these records, if any."""
 
-    @property
-    def numbers(self) -> Sequence[int]:
-        return self.row_numbers
-
     @cached_property
     def size(self) -> int:
         parts = [self.table, *self.texts.values(), *([] if self.sent is None else [self.sent])]
@@ -81,13 +66,13 @@ class ArrowRecords(Records):
     @cached_property
     def _name_bytes(self) -> int:
         """The bytes that field names would take if the records were written as JSON."""
-        per_row = sum(len(name) + NAME_OVERHEAD for name in self.table.column_names)
+        per_row = sum(len(name) + to_text.NAME_OVERHEAD for name in self.table.column_names)
         return len(self.numbers) * per_row + self._nested_name_bytes
 
     @cached_property
     def _nested_name_bytes(self) -> int:
         chunks = (chunk for name in self._nested_columns for chunk in self.table[name].chunks)
-        return sum(map(name_bytes, chunks))
+        return sum(map(to_text.name_bytes, chunks))
 
     @property
     def _nested_columns(self) -> list[str]:
@@ -100,7 +85,7 @@ class ArrowRecords(Records):
         return replace(
             self,
             table=self.table.take(indexes) if self.table.num_columns else self.table,
-            row_numbers=take_numbers(self.numbers, indexes),
+            numbers=take_numbers(self.numbers, indexes),
             sent=None if self.sent is None else self.sent.take(indexes),
             texts={name: texts.take(indexes) for name, texts in self.texts.items()},
         )
@@ -109,7 +94,7 @@ class ArrowRecords(Records):
         return replace(
             self,
             table=self.table.slice(start, count),
-            row_numbers=self.numbers[start : start + count],
+            numbers=self.numbers[start : start + count],
             sent=None if self.sent is None else self.sent.slice(start, count),
             texts={name: texts.slice(start, count) for name, texts in self.texts.items()},
         )
@@ -161,7 +146,7 @@ class ArrowRecords(Records):
         for block in self._blocks_that_fit({name}.intersection(self._nested_columns), rejects):
             errors = RowErrors(block.numbers)
             values = as_array(block.table[name])
-            if not is_bytes(values.type):
+            if not to_text.is_bytes(values.type):
                 values = block.text(name, errors)
             values = values.cast(pa.binary()).fill_null(b"" if self.untyped else b"null")
             if (valid := errors.report(rejects)) is None:
@@ -185,9 +170,9 @@ class ArrowRecords(Records):
         if as_json:
             texts = pc.if_else(values.is_valid(), join_texts(*self._json_parts(name)), None)
         else:
-            texts = as_array(self.texts[name]) if name in self.texts else text_of(values)
-        if not is_text(values.type):
-            for index, reason in unwritable_rows(texts):
+            texts = as_array(self.texts[name]) if name in self.texts else to_text.text_of(values)
+        if not to_text.is_text(values.type):
+            for index, reason in to_text.unwritable_rows(texts):
                 errors.add(index, name, reason)
         return texts
 
@@ -196,7 +181,7 @@ class ArrowRecords(Records):
         for block in self.blocks():
             if len(block.numbers) == 1 and block.size + block._name_bytes > 2 * BLOCK_BYTES:
                 chunks = [chunk for name in as_json for chunk in block.table[name].chunks]
-                growth = sum(name_bytes(chunk) + escape_bytes(chunk) for chunk in chunks)
+                growth = sum(to_text.name_bytes(c) + to_text.escape_bytes(c) for c in chunks)
                 if not fits_a_file(growth):
                     rejects.add(record_too_large(growth, block.numbers[0]))
                     continue
@@ -205,14 +190,15 @@ class ArrowRecords(Records):
 
     def _json_parts(self, name: str) -> list[pa.Array | str]:
         texts = as_array(self.texts[name]) if name in self.texts else None
-        return json_parts(as_array(self.table[name]), texts)
+        return to_text.json_parts(as_array(self.table[name]), texts)
 
     def _as_lines(self, rejects: Rejects) -> Lines:
         names = self.table.column_names
         if not names or not self.numbers:
             return Lines(b"{}\n" * len(self.numbers), self.numbers)
-        data = bytes_of(json_objects(((name, self._json_parts(name)) for name in names), "}\n"))
-        if not has_error_marker(data):
+        members = ((name, self._json_parts(name)) for name in names)
+        data = bytes_of(to_text.json_objects(members, "}\n"))
+        if not to_text.has_error_marker(data):
             return Lines(data, self.numbers)
         errors = RowErrors(self.numbers)
         for name in names:
@@ -229,7 +215,7 @@ def concat_records(parts: Sequence[ArrowRecords]) -> ArrowRecords:
     return replace(
         first,
         table=pa.concat_tables([part.table for part in parts]),
-        row_numbers=concat_numbers([part.numbers for part in parts]),
+        numbers=concat_numbers([part.numbers for part in parts]),
         sent=_concat_chunked(sent) if sent else None,
         texts={name: _concat_chunked([part.texts[name] for part in parts]) for name in first.texts},
     )

@@ -178,9 +178,8 @@ def _timestamps(values: pa.Array) -> pa.Array:
     valid = _in_calendar(values, _DAY_SECS * 10 ** _FRACTION_DIGITS[dtype.unit])
     if valid.false_count:
         values = pc.if_else(valid, values, pa.scalar(0, dtype))
-    utc = join_texts(
-        values.view(pa.timestamp(dtype.unit)).cast(pa.string()), "Z" if dtype.tz else ""
-    )
+    naive = values.view(pa.timestamp(dtype.unit)).cast(pa.string())
+    utc = join_texts(naive, "Z" if dtype.tz else "")
     texts = utc if dtype.tz in (None, "UTC") else _in_zone(values, utc)
     return _mark_invalid(pc.binary_replace_slice(texts, 10, 11, "T"), valid, _NOT_A_TIME)
 

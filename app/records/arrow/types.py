@@ -29,8 +29,8 @@ def offsets_and_items(lists: pa.Array) -> tuple[pa.Array, pa.Array]:
 
 def _with_list_type(lists: pa.Array, dtype: pa.DataType) -> pa.Array:
     """Views a map as a list, or a list as a map. Arrow's `view` has the bug in `cast_nested`."""
-    existing = lists.buffers()[:2]
-    return pa.Array.from_buffers(dtype, len(lists), existing, -1, lists.offset, [lists.values])
+    own = lists.buffers()[:2]
+    return pa.Array.from_buffers(dtype, len(lists), own, -1, lists.offset, [lists.values])
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
@@ -84,12 +84,10 @@ def cast_nested(array: pa.Array, dtype: pa.DataType, *, safe: bool = False) -> p
     if not dtype.num_fields:
         return array.cast(options=pc.CastOptions(dtype, allow_float_truncate=not safe))
     if pa.types.is_struct(dtype):
-        existing = dict(zip(array.type.names, array.flatten(), strict=True))
+        own = dict(zip(array.type.names, array.flatten(), strict=True))
         absent = cache(partial(pa.nulls, len(array)))  # fields of one type share their nulls
         children = [
-            cast_nested(existing[f.name], f.type, safe=safe)
-            if f.name in existing
-            else absent(f.type)
+            cast_nested(own[f.name], f.type, safe=safe) if f.name in own else absent(f.type)
             for f in dtype
         ]
         return pa.StructArray.from_arrays(children, type=dtype, mask=null_mask(array))

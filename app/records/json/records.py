@@ -28,7 +28,7 @@ class LineRecords(Records):
         self.blocks = blocks
 
     @cached_property
-    def numbers(self) -> Sequence[int]:
+    def numbers(self) -> Sequence[int]:  # type: ignore[override]
         if len(self.blocks) == 1:
             return self.blocks[0].numbers
         return concat_numbers([block.numbers for block in self.blocks])

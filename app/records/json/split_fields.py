@@ -37,28 +37,29 @@ from ..rows import CELL_BYTES, check_columns, check_sparse
 
 MAX_VALUES = 2_000_000
 """How many values one record may hold, as each of them may become a Python object."""
-
-
 _SPLITTING_BYTES = 16  # temporary memory for each cell
 _OBJECT_BYTES = 200  # temporary memory for each parsed value
 _COPIES = 3  # of a large record, while it is parsed
 _MISSING = Raw(b"n")  # an absent field; `_mark_nulls` treats all that starts with "n" as null
 _MISSING_TEXT = literal("n")
 
+_STRING = r'"(?:[^"\\]|\\.)*"'
 _STRING_PART = re.compile(
     rb"(?:[^\\]{1,4096}+[\x80-\xbf]*+|\\u[dD][89abAB]..\\u....|\\u....|\\.){1,256}+"
 )
 """Up to 1 MiB of a JSON string, ending after a whole character, escape or surrogate pair."""
 
-_read_objects = msgspec.json.Decoder(dict[str, Raw]).decode_lines
-_read_strings = msgspec.json.Decoder(str).decode_lines
-_write_lines = msgspec.json.Encoder().encode_lines
 _MIN_FLAT_RECORDS = 400
 """With fewer records, the fixed cost of the calls for each column outweighs the gain."""
 _SAMPLE_BYTES = 4096
 _KEY_END = b'":'
 _PLAIN_KEY = re.compile(r'[^"\\,:\]}\s][^"\\]*')
 """A key that needs no escapes, and cannot be mistaken for the text between two strings."""
+
+
+_read_objects = msgspec.json.Decoder(dict[str, Raw]).decode_lines
+_read_strings = msgspec.json.Decoder(str).decode_lines
+_write_lines = msgspec.json.Encoder().encode_lines
 
 
 class RepeatedKeyError(InvalidRecordError):
@@ -84,13 +85,13 @@ class Cells:
     """The fields of a block of JSON objects."""
 
     names: list[str]
+    count: int  # of objects
     texts: pa.Array
     """The JSON of every cell, in column-major order. Null and missing fields are null."""
 
     def columns(self, texts: pa.Array) -> dict[str, pa.Array]:
         """Cuts `texts`, or an array made from it, into columns."""
-        rows = len(texts) // max(1, len(self.names))
-        return {name: texts.slice(index * rows, rows) for index, name in enumerate(self.names)}
+        return {name: texts.slice(i * self.count, self.count) for i, name in enumerate(self.names)}
 
 
 def split_records(
@@ -112,11 +113,11 @@ def split_records(
 
 
 def split_objects(lines: bytes, count: int, limit: CellLimit) -> Cells:
-    """Splits `count` valid JSON objects, one a line, by the fastest of three ways that applies."""
+    """Splits `count` valid JSON objects, one a line."""
     expect_parsing(lines)
     if flat := split_flat_objects(lines, count):
         limit.add(count, len(flat[0]))
-        return Cells(flat[0], _mark_nulls(flat[1]))
+        return Cells(flat[0], count, _mark_nulls(flat[1]))
     try:
         names, values = _by_known_names(lines, count, limit)
     except ValueError:
@@ -126,7 +127,7 @@ def split_objects(lines: bytes, count: int, limit: CellLimit) -> Cells:
     if _may_repeat_keys(lines, names, data, texts):
         for line in lines.splitlines():
             _check_keys(line)
-    return Cells(names, _mark_nulls(texts))
+    return Cells(names, count, _mark_nulls(texts))
 
 
 def expect_parsing(lines: bytes) -> None:
@@ -240,9 +241,7 @@ def _check_keys(line: bytes) -> bytes:
 
 def _check_values(line: bytes) -> bytes:
     if len(line) > 2 * MAX_VALUES and line.count(b",") > MAX_VALUES:
-        no_strings = pc.replace_substring_regex(
-            pa.array([line], pa.binary()), r'"(?:[^"\\]|\\.)*"', ""
-        )
+        no_strings = pc.replace_substring_regex(pa.array([line], pa.binary()), _STRING, "")
         if bytes_of(no_strings).count(b",") > MAX_VALUES:
             raise TooLargeError(f"holds more than {MAX_VALUES} values; send it as several records")
     return line

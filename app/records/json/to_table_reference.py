@@ -41,7 +41,7 @@ def read_reference(blocks: list[Lines], rejects: Rejects) -> Rows:
     limit = CellLimit(sum(block.size for block in blocks))
     parts, numbers = [], []
     for cells, block in split_records(blocks, rejects, limit):
-        parts.append((cells, block.count))
+        parts.append(cells)
         numbers.append(block.numbers)
     fields = _TypeInference(limit).fields(parts, 1)
     table = pa.table({name: pa.chunked_array(column) for name, column in fields.items()})
@@ -55,8 +55,8 @@ class _TypeInference:
         self._limit = limit
         self._leaves = 0
 
-    def fields(self, parts: list[tuple[Cells, int]], depth: int) -> dict[str, Column]:
-        blocks = [(cells.columns(cells.texts), count) for cells, count in parts]
+    def fields(self, parts: list[Cells], depth: int) -> dict[str, Column]:
+        blocks = [(cells.columns(cells.texts), cells.count) for cells in parts]
         parts.clear()
         names = dict.fromkeys(chain.from_iterable(columns for columns, _ in blocks))
         check_columns(self._leaves + len(names))
@@ -85,16 +85,10 @@ class _TypeInference:
     def _structs(self, column: Column, depth: int) -> Column | None:
         """None if the objects are all empty or one repeats a key; the column is then text."""
         try:
-            parts = [
-                (
-                    split_objects(_lines_with_default(texts, "{}"), len(texts), self._limit),
-                    len(texts),
-                )
-                for texts in column
-            ]
+            parts = [split_objects(_lines_or(t, "{}"), len(t), self._limit) for t in column]
         except RepeatedKeyError:
             return None
-        if not any(cells.names for cells, _ in parts):
+        if not any(cells.names for cells in parts):
             return None
         masks = list(map(null_mask, column))
         column.clear()
@@ -108,12 +102,8 @@ class _TypeInference:
         masks = list(map(null_mask, column))
         offsets, items = map(list, zip(*map(_split_lists, column), strict=True))
         column.clear()
-        return [
-            pa.ListArray.from_arrays(ends, values, mask=mask)
-            for ends, values, mask in zip(
-                offsets, self._convert(items, depth + 1), masks, strict=True
-            )
-        ]
+        parts = zip(offsets, self._convert(items, depth + 1), masks, strict=True)
+        return [pa.ListArray.from_arrays(ends, values, mask=mask) for ends, values, mask in parts]
 
 
 def _pop(columns: dict[str, pa.Array], name: str, count: int) -> pa.Array:
@@ -126,12 +116,13 @@ def _json_type(column: Column) -> str:
     return types.pop() if len(types) == 1 else "mixed"
 
 
-def _lines_with_default(texts: pa.Array, default: str) -> bytes:
+def _lines_or(texts: pa.Array, default: str) -> bytes:
+    """The values as lines, with `default` for each null."""
     return as_lines(pc.coalesce(texts, literal(default)))
 
 
 def _split_lists(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
-    expect_parsing(lines := _lines_with_default(texts, "[]"))
+    expect_parsing(lines := _lines_or(texts, "[]"))
     lists = _read_lists(lines)
     offsets = pa.array(list(accumulate(map(len, lists), initial=0)), pa.int32())
     return offsets, raw_to_array(chain.from_iterable(lists))
