@@ -57,7 +57,7 @@ class BatchCoalescer:
         self._output = output
         self._validator = validator
         self._offload = offload
-        self._enabled = output.shares_tables and options.rotation.shares_files
+        self._enabled = output.can_coalesce and options.rotation.shares_files
         smallest_limit = min(options.buffer_bytes, options.max_object_bytes)
         self._group_bytes = min(_MAX_GROUP_BYTES, smallest_limit // _MAX_GROWTH)
         self._queue: deque[_Job] = deque()
@@ -148,7 +148,7 @@ class BatchCoalescer:
                 )
         chunks: defaultdict[_Job, dict[str, Chunk]] = defaultdict(dict)
         for groups in by_file.values():
-            for (job, prefix), chunk in self._output.prepare_together(groups).items():
+            for (job, prefix), chunk in self._output.coalesce(groups).items():
                 chunks[job][prefix] = chunk
         results, capacity = {}, _MAX_GROWTH * self._group_bytes
         for job, own_chunks in chunks.items():

@@ -81,7 +81,7 @@ class Converter:
     ) -> ValidatedBatch:
         """`cheap_to_decode` says that `decode` is one pass over `size` bytes, and does not grow."""
         await lease.resize(self.reservation_for(size))
-        if cheap_to_decode and self._output.is_light and size <= _INLINE_BYTES_IF_CHEAP:
+        if cheap_to_decode and self._output.is_cheap_to_prepare and size <= _INLINE_BYTES_IF_CHEAP:
             return self._validator.validate(decode(), options)  # it grows by 12 MiB at most
         conversion = _Conversion(decode, size, cheap_to_decode, options)
         try:

@@ -174,13 +174,16 @@ class OpenFiles:
     def file_for(self, key: PartitionKey, chunk: Chunk) -> OpenFile:
         """An open file whose columns `chunk` fits, or else a new one."""
         for file in self._by_key.get(key, ()):
-            if (schema := self._format.join(file.schema, chunk)) is not None:
+            if (schema := self._format.merge_schema(file.schema, chunk)) is not None:
                 del self._by_last_write[file]
                 break
         else:
             if len(self) >= MAX_OPEN:
                 self.finish(next(iter(self._by_last_write)), RotationReason.OPEN_FILES)
-            file, schema = OpenFile(key, self._format.encoder()), self._format.join(None, chunk)
+            file, schema = (
+                OpenFile(key, self._format.encoder()),
+                self._format.merge_schema(None, chunk),
+            )
             self._by_key.setdefault(key, []).append(file)
         file.schema = schema
         self._by_last_write[file] = None

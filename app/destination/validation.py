@@ -120,7 +120,7 @@ class BatchValidator:
     ) -> dict[str, list[Chunk]]:
         output = self._output.for_name(options.file_name)
         by_prefix, cells, size = {}, 0, batch.size if len(batch.groups) > 1 else 0
-        for prefix, records in output.shaped(batch.groups).items():
+        for prefix, records in output.apply_schema_to_groups(batch.groups).items():
             try:
                 self.check_prefix(prefix, options, "__destination.prefix")
             except InvalidRecordError as error:
@@ -134,7 +134,7 @@ class BatchValidator:
             elif records.numbers and (chunks := output.prepare(records, batch.rejects)):
                 by_prefix[options.tenant_prefix + prefix] = chunks
                 if len(batch.groups) > 1:  # `prepare` applies the limits to one prefix only
-                    check_sparse(cells := cells + output.cells_of(chunks), size)
+                    check_sparse(cells := cells + output.count_cells(chunks), size)
                     for chunk in chunks:
                         growth.keep(chunk.size)
         return by_prefix

@@ -188,7 +188,7 @@ class WriterPool:
     def _has_enough_to_encode(self, file: OpenFile) -> bool:
         """Encoding starts once the records take more memory than a compressor, or fill the file."""
         enough = max(BLOCK_BYTES, self._output.format.compressor_bytes)
-        return file.unencoded_size > max(0, min(enough, file.encoder.room))
+        return file.unencoded_size > max(0, min(enough, file.encoder.free_bytes))
 
     def _start_encoding(self, file: OpenFile) -> None:
         if file not in self._encoding:
@@ -255,7 +255,7 @@ class WriterPool:
         upload = Upload(
             key.prefix,
             file.name,
-            MemoryBody(body.chunks),
+            MemoryBody(body.parts),
             body.records,
             key.record_type,
             file.name_is_random,
@@ -265,14 +265,14 @@ class WriterPool:
                 raise ShuttingDownError(_NOT_LANDED)
             if self._output.encryptor:
                 body = await self._output.encryptor.encrypt(body)
-                file.body.chunks.clear()
-                upload.body = MemoryBody(body.chunks)
+                file.body.parts.clear()
+                upload.body = MemoryBody(body.parts)
             result = await self._order.deliver(upload, slices[0].batch.receipt.series)
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
             result = upload.result(self._for_client(error))
         if not result.error:
             self._deliverer.health.metrics.files_landed[reason].inc()
-        body.chunks.clear()
+        body.parts.clear()
         self._record(result, slices)
         self._wake_at(self._files.upload_ended(key))
 

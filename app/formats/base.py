@@ -33,21 +33,20 @@ C_contra = TypeVar("C_contra", bound=Chunk, contravariant=True)
 class FileBody:
     """A whole file's bytes."""
 
-    chunks: list[bytes]
+    parts: list[bytes]
     records: int
-    unpacked_size: int = 0
-    """The size before stream compression."""
+    uncompressed_size: int = 0  # before stream compression
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.chunks))
+        return sum(map(len, self.parts))
 
 
 class Encoder(Protocol[C_contra]):
     """Turns chunks into finished files, keeping their order. Not thread-safe."""
 
     @property
-    def room(self) -> int:
+    def free_bytes(self) -> int:
         """How many more bytes of chunks can be written without filling a file."""
 
     def write(self, chunks: Sequence[C_contra]) -> list[FileBody]:
@@ -69,7 +68,7 @@ class Format(ABC, Generic[C]):
     def prepare(self, records: Records, rejects: Rejects) -> Sequence[C]:
         """Validates and converts the records of one prefix. Raises every `ClientError` here."""
 
-    def join(self, schema: object, chunk: C) -> object | None:
+    def merge_schema(self, schema: object, chunk: C) -> object | None:
         """An open file's schema after adding `chunk`, or None if the chunk needs another file.
 
         An empty file's schema is None, and accepts any chunk. Runs on the event loop.
@@ -85,7 +84,8 @@ class Format(ABC, Generic[C]):
         return 0
 
     @abstractmethod
-    def encoder(self) -> Encoder[C]: ...
+    def encoder(self, *, keep_whole: bool = False) -> Encoder[C]:
+        """With `keep_whole`, records are split into files only if one file proves too large."""
 
     @abstractmethod
     def empty_file(self, columns: pa.StructType) -> FileBody:

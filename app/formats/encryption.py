@@ -44,22 +44,20 @@ class Encryptor:
         """Cancelling it ends the child process."""
         loop, cancelled = asyncio.get_running_loop(), threading.Event()
         try:
-            chunks = await loop.run_in_executor(
-                self._threads, self._encrypt, body.chunks, cancelled
-            )
+            parts = await loop.run_in_executor(self._threads, self._encrypt, body.parts, cancelled)
         finally:
             cancelled.set()
-        encrypted = FileBody(chunks, body.records, body.unpacked_size)
+        encrypted = FileBody(parts, body.records, body.uncompressed_size)
         if encrypted.size > self._limit:
             raise RetryableError(
                 "encrypt: the new keys make files larger than maxObjectBytes; restart sftpost"
             )
         return encrypted
 
-    def _encrypt(self, chunks: list[bytes], cancelled: threading.Event) -> list[bytes]:
+    def _encrypt(self, parts: list[bytes], cancelled: threading.Event) -> list[bytes]:
         keys = self._read_keys()
         with _errors_of_setting("encrypt"):
-            return pgp.encrypt(chunks, *keys, cancelled, armor=self._settings.armor)
+            return pgp.encrypt(parts, *keys, cancelled, armor=self._settings.armor)
 
     def _size_of_empty_file(self) -> int:
         """Encrypts an empty file to measure the overhead, which also checks the keys."""

@@ -62,7 +62,7 @@ class LineFormat(Format[Lines]):
     def encoding_memory(self, chunk: Lines) -> int:
         return chunk.size if chunk.size > LARGE_RECORD_BYTES else 0
 
-    def encoder(self) -> "LineEncoder":
+    def encoder(self, *, keep_whole: bool = False) -> "LineEncoder":
         return LineEncoder(self._new_stream, self.frame, self._max_line_bytes)
 
     def empty_file(self, columns: pa.StructType) -> FileBody:
@@ -85,14 +85,14 @@ class LineEncoder:
         self._stream: SizedStream | None = None
         self._count = 0
         self._capacity = capacity
-        self.room = capacity
+        self.free_bytes = capacity
 
     def write(self, chunks: Sequence[Lines]) -> list[FileBody]:
         return [file for data, count in _concatenated(chunks) for file in self._write(data, count)]
 
     def finish(self) -> list[FileBody]:
         stream, count = self._stream, self._count
-        self._stream, self._count, self.room = None, 0, self._capacity
+        self._stream, self._count, self.free_bytes = None, 0, self._capacity
         if stream is None:
             return []
         if self._frame.closing:
@@ -102,7 +102,7 @@ class LineEncoder:
     def _write(self, data: bytes, count: int) -> Iterator[FileBody]:
         start = 0
         while start < len(data):
-            end = data.rfind(b"\n", start, start + max(0, self.room)) + 1
+            end = data.rfind(b"\n", start, start + max(0, self.free_bytes)) + 1
             if end:
                 is_all = end - start == len(data)
                 self._add(data[start:end], count if is_all else data.count(b"\n", start, end))
@@ -110,7 +110,7 @@ class LineEncoder:
                 continue
             assert self._stream, "prepare() lets no line through that an empty file cannot take"
             if self._stream.flush():
-                self._update_room(self._stream)
+                self._update_free_bytes(self._stream)
             else:
                 yield from self.finish()
 
@@ -120,10 +120,10 @@ class LineEncoder:
         self._stream = self._stream or self._new_stream()
         self._stream.write(start + data.removesuffix(frame.separator))
         self._count += count
-        self._update_room(self._stream)
+        self._update_free_bytes(self._stream)
 
-    def _update_room(self, stream: SizedStream) -> None:
-        self.room = stream.room - len(self._frame.closing)
+    def _update_free_bytes(self, stream: SizedStream) -> None:
+        self.free_bytes = stream.free_bytes - len(self._frame.closing)
 
 
 def _concatenated(chunks: Sequence[Lines]) -> Iterator[tuple[bytes, int]]:

@@ -28,7 +28,7 @@ class Parquet(TypedFormat):
     concat_below = 2048  # low, as the writer holds every concatenated copy at the same time
 
     def __init__(self, settings: OutputSettings, limit: int) -> None:
-        super().__init__(settings, limit)
+        super().__init__(limit)
         self._compression = settings.compression  # Arrow's lz4 is LZ4_RAW
         self._level = settings.compression_level or _DEFAULT_LEVELS.get(settings.compression)
 

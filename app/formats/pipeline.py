@@ -1,6 +1,7 @@
-"""Puts a destination's format, columns, zip archive and encryption together."""
+"""Combines the declared columns, format, zip archive and encryption of one destination."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -36,17 +37,19 @@ _FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
 
 
 class OutputPipeline:
+    """Turns records into chunks (`prepare`), and encoded files into what is uploaded (`wrap`)."""
+
     def __init__(self, settings: OutputSettings, encryptor: Encryptor | None = None) -> None:
-        """`encryptor` is given by `for_name`, so that a destination has only one."""
+        """`for_name` passes its `encryptor` on, so that a destination has only one."""
         self._configured = settings
         self._by_compression: dict[str, OutputPipeline] = {}
-        self._rules = settings = _with_compression_of_extension(settings)
+        self._by_name = lru_cache(maxsize=256)(self._find_for_name)  # each batch asks several times
+        self._settings = settings = _apply_extension(settings)
         limit = settings.max_object_bytes
-        if settings.encrypt and not encryptor:
-            encryptor = Encryptor(settings.encrypt, limit)
+        if settings.encrypt:
+            encryptor = encryptor or Encryptor(settings.encrypt, limit)
+            limit = encryptor.inner_limit(limit)
         self.encryptor = encryptor
-        if self.encryptor:
-            limit = self.encryptor.inner_limit(limit)
         if settings.compression == "zip":
             limit -= ZIP_OVERHEAD
         self.format = _FORMATS[settings.format](settings, limit)
@@ -54,64 +57,65 @@ class OutputPipeline:
         if settings.extension is not None:
             self.extension = settings.extension and "." + settings.extension.removeprefix(".")
         checked = settings.columns is not None or settings.column_names != "any"
-        self.is_light = not self.format.tabular and not checked
+        self.is_cheap_to_prepare = not self.format.tabular and not checked
         """Whether preparing costs little more than a pass over the bytes."""
         self._tables = None
         if isinstance(self.format, TableFormat):
             self._tables = TableConverter(settings, self.format, self._prepare_now)
-        self.shares_tables = bool(self._tables and self._tables.can_coalesce)
+        self.can_coalesce = bool(self._tables and self._tables.can_coalesce)
 
     def for_name(self, name: str | None) -> "OutputPipeline":
-        """The output for a file that its caller has named, whose ending may choose the compression.
+        """The pipeline for a file that the client named, as its ending may choose the compression.
 
         Raises `InvalidRecordError` if the ending names one that the file cannot have.
         """
-        if name is None:
-            return self
+        return self if name is None else self._by_name(name)
+
+    def _find_for_name(self, name: str) -> "OutputPipeline":
         settings = settings_for_name(self._configured, name, otherwise="none")
-        if settings.compression == self._rules.compression:
+        if settings.compression == self._settings.compression:
             return self
         if settings.compression not in self._by_compression:
             self._by_compression[settings.compression] = OutputPipeline(settings, self.encryptor)
         return self._by_compression[settings.compression]
 
-    def shaped(self, groups: dict[str, Records]) -> dict[str, Records]:
-        """A batch's groups, after the part of `prepare` that is cheaper for all of them at once."""
-        return apply_schema_to_groups(groups, self._rules)
+    def apply_schema_to_groups(self, groups: dict[str, Records]) -> dict[str, Records]:
+        """An optional step before `prepare`, which saves time for a batch with many prefixes."""
+        return apply_schema_to_groups(groups, self._settings)
 
     def prepare(self, records: Records, rejects: Rejects) -> list[Chunk]:
         if self._tables:
             return [*self._tables.convert(records, rejects)]
         return self._prepare_now(records, rejects)
 
-    def cells_of(self, chunks: list[Chunk]) -> int:
-        """How many cells, empty ones included, were built for these pieces alone."""
+    def count_cells(self, chunks: list[Chunk]) -> int:
+        """The cells, empty ones included, in the chunks that have a table of their own."""
         return sum(chunk.cells for chunk in chunks if isinstance(chunk, TableChunk))
 
-    def prepare_together(self, groups: Mapping[K, Records]) -> Mapping[K, Chunk]:
-        """Only if `shares_tables`. The groups that it leaves out still need `prepare`."""
+    def coalesce(self, groups: Mapping[K, Records]) -> Mapping[K, Chunk]:
+        """Prepares several batches as one table. The groups left out still need `prepare`."""
         return self._tables.coalesce(groups) if self._tables else {}
 
     def _prepare_now(self, records: Records, rejects: Rejects) -> list[Any]:
-        records = apply_schema(records, self._rules, rejects)
+        records = apply_schema(records, self._settings, rejects)
         return [chunk for chunk in self.format.prepare(records, rejects) if chunk.count]
 
     def empty_file(self, empty: Records) -> FileBody:
         """A file with no records. It has the declared columns, or else any that `empty` names."""
-        if declared := self._rules.columns:
+        if declared := self._settings.columns:
             fields = [pa.field(c.name, column_type(c).dtype, not c.required) for c in declared]
         else:
             fields = list(empty.table.schema) if isinstance(empty, ArrowRecords) else []
         return self.format.empty_file(pa.struct(fields))
 
-    def wrap(self, content: FileBody, name: str) -> FileBody:
+    def wrap(self, body: FileBody, name: str) -> FileBody:
         """Puts a finished file into its zip archive, if it has one. `name` is its final name."""
-        if self._rules.compression != "zip":
-            return content
-        return gzip_to_zip(content, name, encrypted=bool(self.encryptor))
+        if self._settings.compression != "zip":
+            return body
+        return gzip_to_zip(body, name, encrypted=bool(self.encryptor))
 
 
-def _with_compression_of_extension(settings: OutputSettings) -> OutputSettings:
+def _apply_extension(settings: OutputSettings) -> OutputSettings:
     if not settings.extension:
         return settings
     try:

@@ -35,7 +35,7 @@ class SizedStream:
         self._total_input = 0
 
     @property
-    def room(self) -> int:
+    def free_bytes(self) -> int:
         """How many more bytes are sure to fit."""
         free = self._limit - self._flushed_size
         return max_input_size(self._compression, free) - self._unflushed_input
@@ -50,10 +50,10 @@ class SizedStream:
         """Flushes the compressor to learn the true size. Returns whether more now fits."""
         if not self._unflushed_input:
             return False
-        before = self.room
+        before = self.free_bytes
         self._append(self._compressor.flush())
         self._flushed_size, self._unflushed_input = sum(map(len, self._parts)), 0
-        return self.room > before
+        return self.free_bytes > before
 
     def finish(self, records: int) -> FileBody:
         self._append(self._compressor.finish())

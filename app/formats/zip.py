@@ -15,7 +15,7 @@ _DEFLATE, _UTF8_NAME, _UNIX, _REGULAR_FILE = 8, 1 << 11, 3 << 8, 0o100644 << 16
 
 def gzip_to_zip(body: FileBody, name: str, *, encrypted: bool) -> FileBody:
     """`name` is the file's final name. The entry gets it without the `.zip` and OpenPGP endings."""
-    parts = list(body.chunks)
+    parts = list(body.parts)
     first = last = b""
     while len(first) < GZIP_HEADER_BYTES:
         first += parts.pop(0)
@@ -27,8 +27,8 @@ def gzip_to_zip(body: FileBody, name: str, *, encrypted: bool) -> FileBody:
     for endings in (PGP_ENDINGS if encrypted else (), (".zip",)):
         if name.lower().endswith(endings):
             name = name[:-4]
-    head, tail = _frame(name.encode(), checksum, sum(map(len, parts)), body.unpacked_size)
-    return FileBody([head, *parts, tail], body.records, body.unpacked_size)
+    head, tail = _frame(name.encode(), checksum, sum(map(len, parts)), body.uncompressed_size)
+    return FileBody([head, *parts, tail], body.records, body.uncompressed_size)
 
 
 def _frame(name: bytes, checksum: bytes, compressed: int, size: int) -> tuple[bytes, bytes]:

@@ -2,14 +2,10 @@
 
 from collections.abc import Iterable
 
-from .. import logs
 from ..errors import ClientError, InvalidRecordError
 
 _MAX_FIELD_CHARS = 256
 """A longer name is cut, as each rejected record repeats it in memory and in the response."""
-
-
-_logged_fallbacks: set[tuple[str, type]] = set()
 
 
 class Rejects:
@@ -38,10 +34,3 @@ def record_too_large(size: int, number: int | None = None) -> InvalidRecordError
 def missing_field(name: str, number: int) -> InvalidRecordError:
     reason = "is missing; the destination writes this field of each record"
     return InvalidRecordError(reason, record=number, field=name)
-
-
-def log_fallback(fast_path: str, error: Exception) -> None:
-    """Warns once for each type of error. The error's text is left out, as it may quote a record."""
-    if (key := (fast_path, type(error))) not in _logged_fallbacks:
-        _logged_fallbacks.add(key)
-        logs.warning("a fast path failed; using the slower one", step=key[0], error=key[1].__name__)

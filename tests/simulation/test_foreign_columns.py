@@ -26,7 +26,7 @@ def files_of(world, kind):
 def encoded_at_once(output, batches):
     encoder = output.format.encoder()
     pieces = [piece for batch in batches for piece in output.prepare(records_of(batch), Rejects())]
-    return [b"".join(file.chunks) for file in encoder.write(pieces) + encoder.finish()]
+    return [b"".join(file.parts) for file in encoder.write(pieces) + encoder.finish()]
 
 
 def assert_as_sent(kind, records, sent):

@@ -142,7 +142,7 @@ def test_each_answer_names_the_files_that_hold_its_own_records(shared):
 
 def test_a_batch_is_charged_by_its_bytes_rather_than_its_rows():
     groups = {"long": records_of([{"id": "x" * 500_000}]), "many": records_of(batch("a"))}
-    parts = output_for("parquet").prepare_together(groups)
+    parts = output_for("parquet").coalesce(groups)
     long, many = (parts[key].size - records.size for key, records in groups.items())
     assert long + many == parts["long"].table.size
     assert many < 2 * groups["many"].size

@@ -29,7 +29,7 @@ def written(kind, *batches, **settings):
     content = output.wrap(content, name)
     if output.encryptor:
         content = asyncio.run(output.encryptor.encrypt(content))
-    return Written(name, b"".join(content.chunks))
+    return Written(name, b"".join(content.parts))
 
 
 def reading_for(kind, *, growing=False, resume=None, keep_originals=False, **settings):

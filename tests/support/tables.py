@@ -40,12 +40,12 @@ def write_files(kind, *batches, rejects=None, **settings):
     for batch in batches:
         for piece in output.prepare(records_of(batch), rejects or Rejects()):
             for encoder in [*layouts, output.format.encoder()]:
-                if (layout := output.format.join(layouts.get(encoder), piece)) is not None:
+                if (layout := output.format.merge_schema(layouts.get(encoder), piece)) is not None:
                     layouts[encoder] = layout
                     files += encoder.write([piece])
                     break
     files += [file for encoder in layouts for file in encoder.finish()]
-    return [b"".join(file.chunks) for file in files]
+    return [b"".join(file.parts) for file in files]
 
 
 def write_file(kind, *batches, **settings):

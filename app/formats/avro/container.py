@@ -28,7 +28,7 @@ class Avro(TypedFormat):
     substitutes = ((pa.uint64(), pa.decimal128(20, 0)), (pa.time64("ns"), pa.time64("us")))
 
     def __init__(self, settings: OutputSettings, limit: int) -> None:
-        super().__init__(settings, limit)
+        super().__init__(limit)
         self._compression = settings.compression
         self._new_compressor = compressor_factory(settings.compression, settings.compression_level)
 

@@ -25,7 +25,7 @@ class Csv(TableFormat):
     """The `csv` format."""
 
     def __init__(self, settings: OutputSettings, limit: int) -> None:
-        super().__init__(settings, limit, max_input_size(settings.compression, limit))
+        super().__init__(limit, max_input_size(settings.compression, limit))
         self.extension = ".csv" + EXTENSIONS[settings.compression]
         self._new_stream = stream_factory(settings, limit)
         self._options = settings.csv

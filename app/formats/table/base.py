@@ -8,8 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from ...config.destination import PoolSettings
-from ...config.output import OutputSettings
 from ...errors import InvalidRecordError, TooLargeError
 from ...records.arrow.kernels import int64, true_indexes
 from ...records.arrow.records import ArrowRecords
@@ -53,13 +51,12 @@ class TableFormat(Format[AnyChunk]):
     text_growth = MAX_TEXT_GROWTH  # the most bytes that one byte of text becomes in a file
     concat_below = BLOCK_BYTES  # arrays with fewer bytes a column are concatenated for `write`
 
-    def __init__(self, settings: OutputSettings, limit: int, capacity: int) -> None:
+    def __init__(self, limit: int, capacity: int) -> None:
         """`capacity` is what is sure to be within `limit` after any stream compression."""
         self._limit = limit
         self._capacity = capacity
         self._overhead = lru_cache(maxsize=4)(self.overhead)
         self._names = cached_by_type(lambda dtype: FieldNames.of(dtype, self.name_key))
-        self._keep_whole = isinstance(settings, PoolSettings) and settings.file_per_batch
 
     @abstractmethod
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
@@ -119,7 +116,7 @@ class TableFormat(Format[AnyChunk]):
     def row_capacity(self, schema: FileSchema) -> int:
         return self._capacity - self._overhead(schema.leaves)
 
-    def join(self, schema: object, chunk: AnyChunk) -> FileSchema | None:
+    def merge_schema(self, schema: object, chunk: AnyChunk) -> FileSchema | None:
         if not isinstance(schema, FileSchema):
             return chunk.schema
         merged = schema.merged(chunk.schema)
@@ -133,10 +130,8 @@ class TableFormat(Format[AnyChunk]):
     def freed_by_encoding(self, chunk: AnyChunk) -> int:
         return chunk.lines.size if isinstance(chunk, TableSlice) else 0
 
-    def encoder(self) -> TableEncoder:
-        return TableEncoder(
-            self._write_file, self._limit, self.concat_below, keep_whole=self._keep_whole
-        )
+    def encoder(self, *, keep_whole: bool = False) -> TableEncoder:
+        return TableEncoder(self._write_file, self._limit, self.concat_below, keep_whole=keep_whole)
 
     def empty_file(self, columns: pa.StructType) -> FileBody:
         # A row of nulls goes through `blocks`, so that the types are those of a file with records.
@@ -167,7 +162,7 @@ class TableFormat(Format[AnyChunk]):
         array, numbers = block
         oversized = set()
         for index in suspects:
-            size = self._write_file([array.slice(index, 1)], array.type, True).unpacked_size
+            size = self._write_file([array.slice(index, 1)], array.type, True).uncompressed_size
             if size > self._capacity:
                 rejects.add(record_too_large(size, numbers[index]))
                 oversized.add(index)

@@ -18,7 +18,6 @@ from typing import TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...config.destination import PoolSettings
 from ...config.output import OutputSettings
 from ...errors import ClientError, InvalidRecordError
 from ...records.arrow.type_info import type_info
@@ -60,9 +59,8 @@ class TableConverter:
         any_names = settings.column_names == "any"
         self._can_defer = bool(settings.columns) or any_names
         # Where columns are both checked and inferred, `_SameSchemaRecords.typed_rows` is bypassed.
-        same_types = any_names if settings.columns is None else settings.extra_fields != "append"
-        merges_batches = not isinstance(settings, PoolSettings) or settings.merges_batches
-        self.can_coalesce = same_types and merges_batches
+        not_appended = settings.extra_fields != "append"
+        self.can_coalesce = any_names if settings.columns is None else not_appended
 
     def convert(self, records: Records, rejects: Rejects) -> list[TableChunk] | list[DeferredChunk]:
         """Defers the records if it can, and otherwise converts them now."""

@@ -60,7 +60,7 @@ class TableEncoder:
         self._measured = False
 
     @property
-    def room(self) -> int:
+    def free_bytes(self) -> int:
         return max(0, int(self._size_per_file - self._size))
 
     def write(self, chunks: Sequence[AnyChunk]) -> list[FileBody]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import pyarrow as pa
 from pyarrow import types
 
-from ...config.output import OutputSettings
 from ...errors import InvalidRecordError
 from ...records.arrow.to_text import MIXED
 from ...records.arrow.type_info import cached_by_type
@@ -45,8 +44,8 @@ class TypedFormat(TableFormat):
 
     substitutes: tuple[tuple[pa.DataType, pa.DataType], ...] = ()  # adds to `_SUBSTITUTES`
 
-    def __init__(self, settings: OutputSettings, limit: int) -> None:
-        super().__init__(settings, limit, limit)
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit, limit)
         table = _SUBSTITUTES | dict(self.substitutes)
         self._stored_type = cached_by_type(
             lambda row: pa.struct([f.with_type(_stored_type(f.type, f.name, table)) for f in row])

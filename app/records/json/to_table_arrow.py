@@ -4,16 +4,17 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from ... import logs
 from ..arrow.type_info import TypeInfo, type_info, values_at
 from ..arrow.types import any_magnitude_reaches, cast_nested, common_type, replace_type
 from ..growth import expect_memory
 from ..lines import BLOCK_BYTES, Lines
-from ..rejects import log_fallback
 from ..rows import CELL_BYTES, MAX_COLUMNS, MAX_DEPTH, Rows, cell_limit
 from .to_table_reference import EXACT_INTEGERS, may_underflow
 
@@ -37,10 +38,16 @@ def read_with_arrow(blocks: list[Lines], numbers: Sequence[int]) -> Rows | None:
     except (_InexactError, pa.ArrowInvalid):  # as for a field of mixed types
         return None
     except pa.ArrowException as error:
-        log_fallback("Arrow's JSON parser", error)
+        _warn_once(type(error).__name__)
         return None
     table = pa.Table.from_batches(map(pa.RecordBatch.from_struct_array, arrays))
     return Rows(table, numbers, inferred=True)
+
+
+@cache
+def _warn_once(error_type: str) -> None:
+    """Leaves out the error's text, which may quote a record."""
+    logs.warning("Arrow's JSON parser failed; using a slower one", error=error_type)
 
 
 def count_objects(lines: bytes, *, in_lists: bool) -> int:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.errors import ClientError
-from app.formats.table.chunks import DeferredChunk
+from app.formats.table.chunks import DeferredChunk, to_arrays
 from app.records.rejects import Rejects
 from tests.support.tables import READERS, output_for, records_of, write_file, write_files
 
@@ -36,7 +36,7 @@ def outcome(output, body):
         return str(error), False
     encoder = output.format.encoder()
     (file,) = encoder.write(pieces) + encoder.finish()
-    return b"".join(file.chunks), isinstance(pieces[0], DeferredChunk)
+    return b"".join(file.parts), isinstance(pieces[0], DeferredChunk)
 
 
 def waits(kind, first, second, **options):
@@ -102,6 +102,13 @@ def test_a_batch_that_needs_another_type_does_not_wait(fields):
 def test_batches_that_would_be_too_sparse_together_do_not_wait(filler):
     wide = [{"l": [{f"k{index}": 1 for index in range(300)}]}]
     assert not waits("avro", wide, b'{"l":[%b]}' % ",".join([filler] * 400).encode())
+
+
+def test_deferred_batches_with_unrelated_columns_are_converted_apart():
+    output = output_for("parquet")
+    chunks = [output.prepare(records_of([{name: 1}]), Rejects())[0] for name in "abaab"][2:]
+    assert all(isinstance(chunk, DeferredChunk) for chunk in chunks)
+    assert [rows.to_pylist() for rows, _ in to_arrays(chunks)] == [[{"a": 1}] * 2, [{"b": 1}]]
 
 
 def test_names_that_sql_allows_only_apart_are_not_put_together():

@@ -183,6 +183,20 @@ def test_reading_in_many_parts_gives_the_same_table(first, last, monkeypatch):
     assert says_the_same(typed(sent).to_pylist(), sent)
 
 
+def test_an_unexpected_failure_of_the_fast_reader_is_logged_once_without_its_text(
+    monkeypatch, caplog
+):
+    def fail(*_):
+        raise pa.ArrowCapacityError("secret")
+
+    monkeypatch.setattr("pyarrow.json.open_json", fail)
+    for _ in range(2):
+        assert typed([{"a": "secret"}]).to_pylist() == [{"a": "secret"}]
+    (entry,) = caplog.records
+    assert entry.fields == {"error": "ArrowCapacityError"}
+    assert "secret" not in entry.getMessage()
+
+
 def test_nesting_past_32_levels_is_text():
     value = typed(b'{"a":%b}' % (b"[" * 200 + b"]" * 200))["a"][0].as_py()
     for _ in range(32):
