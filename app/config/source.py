@@ -1,6 +1,7 @@
 """The settings of a source."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -73,8 +74,7 @@ class ControlFiles(Settings):
     directory: Text
     """The folder in which the `.ctl` files arrive. It may lie inside `paths`."""
     api_key: Credential
-    """What `userAPIKey` in each control file must equal. It is in no log, report or stored
-    state."""
+    """What `userAPIKey` in a control file must equal. It is in no log, report or saved state."""
     delete_after_days: Annotated[float, Between(0, 36500)] | None = None
     """Deletes data and control files this long after they were loaded; by default never. Files that
     failed, or that no control file named, stay."""
@@ -121,8 +121,7 @@ class SourceSettings(FileSettings):
     hundreds on an FTP server without `MLSD`, such as vsftpd: that is asked for each matching file's
     size and time at every poll."""
     minimum_age_secs: Annotated[float, Between(0, 86400)] = 30
-    """How long a file's size and time must stay the same before it is read, as uploads can
-    pause."""
+    """How long a file's size and time must stay the same before it is read, as uploads pause."""
     after_read: AfterReadAction = "keep"
     """What happens to a file on the source's server once all its records have landed."""
     allow_empty: bool = False
@@ -155,35 +154,30 @@ class SourceSettings(FileSettings):
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
+        if errors := "; ".join(self._conflicts()):
+            raise ValueError(errors)
+        return self
+
+    def _conflicts(self) -> Iterator[str]:
         tail, loads = self.mode == "tail", self.control_files
-        routed = loads and all(table.destination for table in loads.tables.values())
+        if not (self.destination or (loads and all(t.destination for t in loads.tables.values()))):
+            yield "destination is required"
+        if tail and not self.appendable:
+            yield f"mode tail needs format {', '.join(APPENDABLE_FORMATS)}"
+        if tail and self.after_read != "keep":
+            yield "a tailed file is never finished: drop afterRead"
+        if tail and loads:
+            yield "mode tail cannot be used with controlFiles"
+        if loads and (self.columns or self.max_error_count):
+            yield "with controlFiles, columns and maxErrorCount belong to each table"
+        if self.format == "delimited" and not self.delimiter:
+            yield "format delimited needs delimiter"
         remote_paths = [*self.paths, *([loads.directory] if loads else [])]
         remote_paths += [self.after_read.move_to] if isinstance(self.after_read, MoveTo) else []
-        checks = [
-            (not self.destination and not routed, "destination is required"),
-            (
-                tail and not self.appendable,
-                f"mode tail needs format {', '.join(APPENDABLE_FORMATS)}",
-            ),
-            (tail and self.after_read != "keep", "a tailed file is never finished: drop afterRead"),
-            (tail and loads, "mode tail cannot be used with controlFiles"),
-            (
-                loads and (self.columns or self.max_error_count),
-                "with controlFiles, columns and maxErrorCount belong to each table",
-            ),
-            (self.format == "delimited" and not self.delimiter, "format delimited needs delimiter"),
-            (
-                any(path.partition("/")[0] == "~" for path in remote_paths),
-                "a path starts with ~; leave that out, as relative paths start from the home",
-            ),
-            (
-                any("://" in path for path in self.paths),
-                "paths holds a URL; give host, username and the credential as settings",
-            ),
-        ]
-        if found := [error for wrong, error in checks if wrong]:
-            raise ValueError("; ".join(found))
-        return self
+        if any(path.partition("/")[0] == "~" for path in remote_paths):
+            yield "a path starts with ~; leave that out, as relative paths start from the home"
+        if any("://" in path for path in self.paths):
+            yield "paths holds a URL; give host, username and the credential as settings"
 
 
 class SftpSource(SourceSettings, SshSettings):
