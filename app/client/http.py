@@ -20,14 +20,14 @@ from urllib.parse import SplitResult, quote
 from .. import __version__
 from ..backoff import Backoff
 from ..errors import SftpostError
-from ..remote.http_responses import Reply
+from ..remote.http_responses import HttpResponse
 
 INTERRUPTED = "interrupted"
 
 _RETRY_SECS = 300.0
 _FIRST_CONNECTION_SECS = 5.0
 """Replaces `_RETRY_SECS` until one connection has succeeded, as the address may be wrong."""
-_MAX_REPLY_BYTES = 2**28
+_MAX_RESPONSE_BYTES = 2**28
 _STEP_BYTES = 2**18
 _NETWORK = (OSError, http.client.HTTPException)
 
@@ -66,13 +66,13 @@ class ServiceClient:
         self._aborted = threading.Event()
         self._reached = False
 
-    def post(self, request: BatchRequest, on_retry: Callable[[str], None]) -> Reply:
+    def post(self, request: BatchRequest, on_retry: Callable[[str], None]) -> HttpResponse:
         """Returns the first response that a retry would not change. Raises when time is up."""
         self._prepare(request)
         first_failure, backoff = None, Backoff(first=0.2, cap=10)
         while True:
             try:
-                reply = self._attempt(request)
+                response = self._attempt(request)
             except ssl.SSLCertVerificationError as error:
                 reason = f"the certificate of {self.url.netloc} is not trusted"
                 hint = "for a private authority, set SSL_CERT_FILE"
@@ -81,9 +81,9 @@ class ServiceClient:
                 self._raise_if_aborted()
                 reason, retry_after = self._describe(error), 0.0
             else:
-                if not reply.is_retryable:
-                    return reply
-                reason, retry_after = describe(reply), reply.retry_after
+                if not response.is_retryable:
+                    return response
+                reason, retry_after = describe(response), response.retry_after
             first_failure = first_failure or time.monotonic()
             usual_secs = _RETRY_SECS if self._reached else _FIRST_CONNECTION_SECS
             retry_secs = usual_secs if self.retry_for is None else self.retry_for
@@ -124,23 +124,23 @@ class ServiceClient:
             "Content-Length": str(sum(map(len, request.body))),
         }
 
-    def _attempt(self, request: BatchRequest) -> Reply:
+    def _attempt(self, request: BatchRequest) -> HttpResponse:
         connection = self._connection()
         self._busy.add(sock := connection.sock)
         try:
             self._raise_if_aborted()
             was_in_doubt, request.in_doubt = request.in_doubt, True
-            reply = self._exchange(connection, request)
+            response = self._exchange(connection, request)
         except BaseException:
             connection.close()
             raise
         finally:
             self._busy.remove(sock)
         self._idle.put(connection)
-        files_left = reply.parsed.landed + reply.parsed.unconfirmed
+        files_left = response.parsed.landed + response.parsed.unconfirmed
         request.repeated += sum(file.records for file in files_left)
-        request.in_doubt = was_in_doubt or reply.may_have_landed
-        return reply
+        request.in_doubt = was_in_doubt or response.may_have_landed
+        return response
 
     def _connection(self) -> http.client.HTTPConnection:
         try:
@@ -165,7 +165,9 @@ class ServiceClient:
         self._reached = True
         return connection
 
-    def _exchange(self, connection: http.client.HTTPConnection, request: BatchRequest) -> Reply:
+    def _exchange(
+        self, connection: http.client.HTTPConnection, request: BatchRequest
+    ) -> HttpResponse:
         headers = {
             name: value.encode("latin-1" if name == "Content-Type" else "utf-8")
             for name, value in request.headers.items()
@@ -181,13 +183,13 @@ class ServiceClient:
         with suppress(ConnectionError, ssl.SSLEOFError):
             connection.request("POST", self._path, steps, headers)
             sent_all = True
-        with connection.getresponse() as response:
-            body = response.read(_MAX_REPLY_BYTES)
-            if response.length and response.status < 300:
+        with connection.getresponse() as raw:
+            body = raw.read(_MAX_RESPONSE_BYTES)
+            if raw.length and raw.status < 300:
                 raise http.client.IncompleteRead(b"")
         if not sent_all:
             connection.close()
-        return Reply(response.status, response.getheader("Retry-After"), body)
+        return HttpResponse(raw.status, raw.getheader("Retry-After"), body)
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):
@@ -196,6 +198,10 @@ class ServiceClient:
         return f"the connection to {self.url.netloc} failed: {reason}"
 
 
-def describe(reply: Reply) -> str:
-    detail = reply.parsed.detail
-    return f"the service answered {reply}: {detail}" if detail else f"the service answered {reply}"
+def describe(response: HttpResponse) -> str:
+    detail = response.parsed.detail
+    return (
+        f"the service answered {response}: {detail}"
+        if detail
+        else f"the service answered {response}"
+    )

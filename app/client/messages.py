@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable
 
 from ..errors import ClientError, Hint
-from ..remote.http_responses import Rejection, Reply
+from ..remote.http_responses import HttpResponse, Rejection
 from .batch import InputBatch
 from .http import describe
 
@@ -67,12 +67,14 @@ def rejection(label: str, batch: InputBatch, problem: Rejection) -> str:
     return f"{', '.join(filter(None, [label, where, field]))}: {detail}"
 
 
-def refusal(label: str, batch: InputBatch, reply: Reply) -> str:
+def refusal(label: str, batch: InputBatch, response: HttpResponse) -> str:
     """Says why the service refused a whole batch."""
-    if reply.status in _ABOUT_RECORDS and reply.parsed.detail:
-        return rejection(label, batch, reply.parsed)
-    if reply.status in _ABOUT_RECORDS:
-        return f"{label}, {batch.describe(None)}: {describe(reply)}"
-    if reply.status < 400:
-        return f"the answer, {reply}, is not sftpost's, and redirects are not followed; check --url"
-    return "; ".join(filter(None, [describe(reply), _STATUS_HINTS.get(reply.status)]))
+    if response.status in _ABOUT_RECORDS and response.parsed.detail:
+        return rejection(label, batch, response.parsed)
+    if response.status in _ABOUT_RECORDS:
+        return f"{label}, {batch.describe(None)}: {describe(response)}"
+    if response.status < 400:
+        return (
+            f"the answer, {response}, is not sftpost's, and redirects are not followed; check --url"
+        )
+    return "; ".join(filter(None, [describe(response), _STATUS_HINTS.get(response.status)]))

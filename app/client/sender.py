@@ -150,17 +150,17 @@ class Sender:
         request = progress.pending[batch.span] = BatchRequest(
             headers, batch.layout.body(batch.data)
         )
-        reply = self._service.post(request, self._display.retrying)
-        if reply.is_success and reply.parsed.records is not None:
+        response = self._service.post(request, self._display.retrying)
+        if response.is_success and response.parsed.records is not None:
             with self._lock:
-                self._report.add(progress, batch.span, reply.parsed)
+                self._report.add(progress, batch.span, response.parsed)
                 self._largest_landed = max(self._largest_landed, len(batch.data))
-            for rejection in reply.parsed.rejected:
+            for rejection in response.parsed.rejected:
                 self._display.warn(f"rejected {messages.rejection(label, batch, rejection)}")
             return
         stays_whole = self._options.whole or request.in_doubt or request.repeated
-        if reply.status != 413 or stays_whole or len(batch.starts) < 2:
-            raise SftpostError(messages.refusal(label, batch, reply))
+        if response.status != 413 or stays_whole or len(batch.starts) < 2:
+            raise SftpostError(messages.refusal(label, batch, response))
         del progress.pending[batch.span]
         for half in batch.split(len(batch.starts) // 2):
             if not self._report.errors:

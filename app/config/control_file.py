@@ -36,8 +36,7 @@ class ControlFile(Settings):
     """A small file that tells the partner that a data file is complete."""
 
     directory: str | None = None
-    """Its folder, under the destination's `directory`; made if missing. By default, the data file's
-    folder."""
+    """A folder under the destination's `directory`, made if missing; by default the data file's."""
     extension: Annotated[
         str,
         Field(pattern=r"^\.[A-Za-z0-9._-]{1,31}$"),

@@ -1,43 +1,65 @@
-"""The settings of a destination."""
+"""The settings of a destination: an SFTP server, or a URL that records are posted to."""
 
 import re
-from typing import Annotated, Literal
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, field_validator
 
 from .. import paths
-from ..units import MIB, TIB
+from ..units import GIB, KIB, MIB, TIB
+from .columns import ColumnRules
 from .control_file import ControlFile
+from .credentials import Credential, SecretRef, SecretValue, text_or_secret
 from .output import OutputSettings
 from .ssh import SshSettings
-from .types import Id, Size, Text, between
+from .types import Between, Id, Size, Text
+from .urls import check_header_value, check_url
 
 DEFAULT_HOLD_SECS = 3.0
 _LONGEST_NAME = paths.ID_LENGTH + 33 + 32
-"""With the longest `extension`, and a control file's after it."""
+"""Bytes of a file name with the longest `extension`, and a control file's after that."""
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_OWN_HEADERS = {
+    "accept-encoding",
+    "connection",
+    "content-encoding",
+    "content-length",
+    "idempotency-key",
+    "transfer-encoding",
+    "x-destination-prefix",
+}
 
 
 class PoolSettings(OutputSettings):
-    """When files are finished, and what they may cost until they have landed."""
+    """When files are finished, and how much memory and time they may take until they land."""
 
     id: Id
     """The destination's name in URLs, logs and metrics."""
     prefix: str = "%Y/%m/%d/%H/"
-    """What paths start with, for records that bring no prefix. %Y %m %d %H %M are UTC."""
-    buffer_bytes: Annotated[Size, between(4 * MIB, 32 * TIB, size=True)] = 256 * MIB
-    """Memory for records that have not landed, counted before compression."""
-    file_interval_secs: Annotated[int, between(5, 3600)] = 60
-    """The longest that any record waits in an open file."""
-    hold_secs: Annotated[float, between(0, 3600)] | None = None
-    """The longest that an HTTP batch waits for company: fileIntervalSecs if set, else 3."""
+    """What a file's path starts with, under `directory`, unless its records bring a prefix of their
+    own. `%Y`, `%m`, `%d`, `%H` and `%M` stand for the UTC time at which the batch is accepted; no
+    other `%` is allowed. In YAML, quote a value that starts with `%`."""
+    buffer_bytes: Annotated[Size, Between(4 * MIB, 32 * TIB, size=True)] = 256 * MIB
+    """Memory for records that have not landed, counted before compression. Files can reach
+    `maxObjectBytes` only if this holds that many records."""
+    file_interval_secs: Annotated[int, Between(5, 3600)] = 60
+    """The longest that any record, posted or from a source, waits before its file is finished."""
+    hold_secs: Annotated[float, Between(0, 3600)] | None = None
+    """The longest that a posted batch waits for other batches to share its file. By default
+    `fileIntervalSecs` if you set that, else 3. Keep it well below the timeouts of your clients and
+    proxies, which are often 10 to 60 s."""
     file_per_batch: bool = False
-    """Makes each batch exactly one file, at once, which X-File-Name may name."""
-    parallel_files: Annotated[int, between(1, 64)] = 8
+    """Makes each batch exactly one file, at once, which the header `X-File-Name` may name. A batch
+    past `maxObjectBytes` gets a 413, and one with several prefixes a 422."""
+    parallel_files: Annotated[int, Between(1, 64)] = 8
     """How many files upload at once."""
-    stall_after_secs: Annotated[int, between(15, 120)] = 30
-    """How long a call to the server, or a wait for buffer room, may take."""
-    retry_for_secs: Annotated[float, between(0, 3600)] = 30
-    """How long a file is tried again after its first failure."""
+    stall_after_secs: Annotated[int, Between(15, 120)] = 30
+    """How long a call to the server may take, and how long a batch may wait for `bufferBytes`."""
+    retry_for_secs: Annotated[float, Between(0, 3600)] = 30
+    """How long an upload is retried after its first failure."""
 
     @property
     def hold(self) -> float:
@@ -52,35 +74,58 @@ class PoolSettings(OutputSettings):
     def _usable_prefix(cls, prefix: str) -> str:
         if re.search(r"%(?![YmdHM])", prefix):
             raise ValueError("may hold no % but %Y, %m, %d, %H and %M")
-        if fault := paths.prefix_problem(paths.fill_in_time(prefix), _LONGEST_NAME):
-            raise ValueError(fault)
+        if error := paths.prefix_problem(paths.fill_in_time(prefix), _LONGEST_NAME):
+            raise ValueError(error)
         return prefix
 
 
 class SftpDestination(PoolSettings, SshSettings):
+    """A destination that uploads files to an SFTP server."""
+
     type: Literal["sftp"]
     """Selects SFTP."""
     directory: str = ""
-    """The folder to write into, absolute or under the user's home. It must exist."""
-    in_flight: Annotated[int, between(1, 64)] = 4
-    """How many 1 MiB parts of one file upload at once."""
+    """The folder to write into: absolute, or under the user's home, which is the default. It must
+    exist, and the user must be allowed to create files and folders in it and to rename there.
+    Folders below it are made as needed."""
+    in_flight: Annotated[int, Between(1, 64)] = 4
+    """How many MiB of one file are sent before waiting for the server to confirm them."""
     rename: bool = True
-    """False writes straight to the final name, for servers that cannot rename."""
+    """Files are uploaded under a temporary name and then renamed. `false` writes straight to the
+    final name, so **the partner can see part of a file**, and a crash can leave one. Use it if the
+    server cannot rename, or takes each file as soon as it is closed."""
     if_unconfirmed: Literal["resend", "assumeLanded", "fail"] = "resend"
-    """What to do when a rename got no answer, and nothing on the server shows that it worked."""
+    """What to do when a rename got no response and the file is under neither name. `resend` uploads
+    it again, so the partner may get it twice. `assumeLanded` reports success, so the partner may
+    never get it. `fail` responds with 503, and a person must ask the partner. With `rename: false`,
+    only `resend` is allowed."""
     temp_directory: Text | None = None
-    """A folder for temporary files, absolute or under directory; by default each file's own."""
+    """Keeps unfinished files here, not beside their final names. A relative folder is under
+    `directory` and is made if missing; an absolute one must exist. It must be on the same disk as
+    `directory`. Not with `rename: false`."""
     control_file: ControlFile | None = None
-    """A trigger file, landed after each data file and before the answer."""
+    """A small file that lands after each data file, and before the response, to tell the partner
+    that the data file is complete."""
     orphans: Literal["remove", "report", "ignore"] = "remove"
-    """What the sweep does with temporary files that a crash left behind."""
-    orphan_after_secs: Annotated[int, between(300, 30 * 86400)] = 7200
-    """The age at which a temporary file counts as left behind."""
+    """What to do with temporary files that a crash left on the server."""
+    orphan_after_secs: Annotated[int, Between(300, 30 * 86400)] = 7200
+    """The age at which a temporary file counts as left by a crash. It is raised, if need be, to
+    four times the sum of `retryForSecs` and `stallAfterSecs`."""
 
     @property
     def orphan_age(self) -> float:
-        """Always far above the longest retry, so that no replica's live upload is taken."""
+        """At least four times the longest retry, so that no replica's live upload is removed."""
         return max(self.orphan_after_secs, 4 * (self.retry_for_secs + self.stall_after_secs))
+
+    def source_conflicts(self, *, splits_files: bool, resends: bool) -> Iterator[str]:
+        """The settings that rule out a source which splits files into batches, or resends them."""
+        if splits_files and self.file_per_batch:
+            yield "filePerBatch, which would cut each file into many of about 1 MiB"
+        if resends and self.if_unconfirmed == "fail":
+            yield (
+                "ifUnconfirmed: fail, but mode tail sends unconfirmed records "
+                "again as soon as their file grows"
+            )
 
     @field_validator("if_unconfirmed")
     @classmethod
@@ -97,3 +142,94 @@ class SftpDestination(PoolSettings, SshSettings):
         if folder and folder.partition("/")[0] == "~":
             raise ValueError("cannot start with ~; give it absolute, or relative to directory")
         return folder
+
+
+def _sendable(secret: SecretRef) -> SecretRef:
+    check_header_value(secret.read().strip())
+    return secret
+
+
+def _header_value(given: Any, info: ValidationInfo) -> str | SecretValue:
+    value = text_or_secret(given, info)
+    check_header_value(value if isinstance(value, str) else value.credential.read().strip())
+    return value
+
+
+HeaderValue = Annotated[
+    str | SecretValue, PlainValidator(_header_value, json_schema_input_type=str | int | SecretValue)
+]
+
+
+class _NdjsonBody(OutputSettings):
+    """The format of a request body, whose size limit may be lower than a file's."""
+
+    max_object_bytes: Size
+
+
+class HttpDestination(ColumnRules):
+    """A destination that posts records to a URL."""
+
+    type: Literal["http"]
+    """Selects HTTP."""
+    id: Id
+    """The destination's name in URLs, logs and metrics."""
+    url: str = Field(repr=False)
+    """Where records are posted, as NDJSON: an `http` or `https` URL with no user name or password.
+    Logs and responses show only its host and port."""
+    token: Annotated[Credential, AfterValidator(_sendable)] | None = None
+    """Sent as `Authorization: Bearer`."""
+    headers: dict[str, HeaderValue] = Field(default={}, repr=False)
+    """More request headers. They may replace `Content-Type`."""
+    ca_file: Path | None = None
+    """A PEM file of certificates to trust in place of the system's. They are always verified."""
+    max_batch_bytes: Annotated[Size, Between(KIB, GIB, size=True)] = MIB
+    """The largest request body, before compression. A longer record gets a 422."""
+    compression: Literal["none", "gzip", "zstd"] = "none"
+    """How each body is compressed; sent as `Content-Encoding`."""
+    buffer_bytes: Annotated[Size, Between(4 * MIB, 32 * TIB, size=True)] = 256 * MIB
+    """Memory for records that the receiving server has not yet acknowledged."""
+    stall_after_secs: Annotated[int, Between(1, 3600)] = 30
+    """How long the server may be silent, and how long a batch may wait for `bufferBytes`."""
+    retry_for_secs: Annotated[float, Between(0, 3600)] = 30
+    """How long a request is retried after its first failure."""
+
+    @property
+    def body_format(self) -> OutputSettings:
+        """Uncompressed, because `maxBatchBytes` counts before the uploader compresses."""
+        rules = {n: getattr(self, n) for n in self.model_fields_set & set(ColumnRules.model_fields)}
+        body = {"compression": "none", "extension": "", "max_object_bytes": self.max_batch_bytes}
+        return _NdjsonBody.model_validate(rules | body, by_name=True)
+
+    def source_conflicts(self, *, splits_files: bool, resends: bool) -> Iterator[str]:
+        return iter(())
+
+    @field_validator("url")
+    @classmethod
+    def _can_be_posted_to(cls, url: str) -> str:
+        check_url(url)
+        return url
+
+    @field_validator("headers")
+    @classmethod
+    def _names_are_free(cls, headers: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        taken = _OWN_HEADERS | ({"authorization"} if info.data.get("token") else set())
+        for name in headers:
+            if not _HEADER_NAME.fullmatch(name):
+                raise ValueError("a header's name holds no space or colon; write `Name: value`")
+            if name.lower() in taken:
+                raise ValueError(f"{name} is given twice, or is set by sftpost itself")
+            taken.add(name.lower())
+        return headers
+
+    @field_validator("ca_file")
+    @classmethod
+    def _holds_certificates(cls, path: Path | None) -> Path | None:
+        try:
+            if path:
+                ssl.create_default_context(cafile=path)
+        except OSError:
+            raise ValueError("must be a readable file of PEM certificates") from None
+        return path
+
+
+AnyDestination = Annotated[SftpDestination | HttpDestination, Field(discriminator="type")]

@@ -1,72 +1,104 @@
 """What a destination's files hold: format, compression, encryption and size."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
 from ..units import GIB, KIB, MIB
 from .columns import ColumnRules
 from .credentials import Credential
-from .csv import CsvOptions
-from .types import Settings, Size, Text, between, made_of
+from .types import Between, MadeOf, OnlyWith, Settings, Size, Text
 
 FormatName = Literal["ndjson", "json", "parquet", "avro", "csv", "text", "bytes"]
 CompressionName = Literal["none", "gzip", "snappy", "lz4", "zstd", "zip"]
 Extension = Annotated[
-    str, Field(pattern=r"^[A-Za-z0-9._-]{0,32}$"), made_of("up to 32 letters, digits and _.-")
+    str, Field(pattern=r"^[A-Za-z0-9._-]{0,32}$"), MadeOf("up to 32 letters, digits and _.-")
 ]
 
 LEVELS = {"gzip": (1, 9), "zip": (1, 9), "lz4": (0, 12), "zstd": (1, 19)}
-_NOT_INSIDE = {"parquet": {"zip"}, "avro": {"zip", "lz4"}}
-_ONLY_WITH = {
-    "field": ("text", "bytes"),
-    "newlines": ("bytes",),
-    "csv": ("csv",),
-}
+_UNSUPPORTED_COMPRESSIONS = {"parquet": {"zip"}, "avro": {"zip", "lz4"}}
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t"}
+_LINE_ENDS = {"\r\n": "\r\n", "\\r\\n": "\r\n", "crlf": "\r\n", "\n": "\n", "\\n": "\n", "lf": "\n"}
+
+
+class CsvOptions(Settings):
+    """How CSV files are written."""
+
+    delimiter: str = ","
+    """One character between cells, or `tab`."""
+    header: bool = True
+    """Whether each file starts with the column names. `false` needs `columns` to fix their
+    order."""
+    quote: Literal["needed", "all"] = "needed"
+    """`needed` quotes a cell that is empty or holds the delimiter, a quote or a line break. `all`
+    quotes every cell. Null is never quoted."""
+    line_end: str = Field(default="crlf", validate_default=True)
+    """What ends each row: `crlf` or `lf`."""
+    formulas: Literal["escape", "keep"] = "escape"
+    """`escape` puts `'` before a cell or column name that a spreadsheet could run as a formula. Use
+    `keep` when a program loads the files."""
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, given: str) -> str:
+        char = _DELIMITER_NAMES.get(given.lower(), given)
+        if len(char) != 1:
+            raise ValueError("must be one character, or tab")
+        if char in "\"'\r\n\0" or char.isalnum() or not (char.isascii() or char.isprintable()):
+            raise ValueError("cannot be a letter, a digit, a quotation mark or a line break")
+        return char
+
+    @field_validator("line_end")
+    @classmethod
+    def _known_line_end(cls, given: str) -> str:
+        if given.lower() not in _LINE_ENDS:
+            raise ValueError("must be crlf or lf")
+        return _LINE_ENDS[given.lower()]
 
 
 class Encryption(Settings):
+    """The OpenPGP keys that files are encrypted and signed with."""
+
     public_key: Credential
-    """The partner's OpenPGP public key."""
+    """The partner's public key, armored or binary. If it holds several, each can open the file."""
     sign_with: Credential | None = None
-    """Our OpenPGP private key, to sign each file."""
+    """Your private key, to sign each file, from `gpg --export-secret-keys --armor NAME`."""
     passphrase: Credential | None = None
-    """Unlocks signWith."""
+    """Unlocks `signWith`."""
     armor: bool = False
-    """Writes ASCII armor rather than binary."""
+    """`true` writes text (ASCII armor) instead of binary."""
 
 
 class OutputSettings(ColumnRules):
-    format: FormatName = "ndjson"
-    """What each file holds."""
-    field: Text | None = None
-    """The field that each line holds: by default _raw for text, __source.bytes for bytes."""
-    newlines: Literal["escape", "refuse"] = "escape"
-    """What the bytes format does with a record that holds a line break."""
-    csv: CsvOptions = CsvOptions()
-    """How CSV files are written."""
-    compression: CompressionName = "gzip"
-    """How each file is compressed. If not set, the ending of X-File-Name or extension decides."""
-    compression_level: int | None = None
-    """Trades speed for size: gzip and zip 1 to 9, lz4 0 to 12, zstd 1 to 19."""
-    encrypt: Encryption | None = None
-    """Encrypts each file with OpenPGP, after compression."""
-    extension: Extension | None = None
-    """Replaces the usual ending of file names."""
-    max_object_bytes: Annotated[Size, between(64 * KIB, 64 * GIB, size=True)] = 64 * MIB
-    """The largest file, as stored."""
+    """How records become the bytes of a file."""
 
-    @field_validator(*_ONLY_WITH)
-    @classmethod
-    def _suits_format(cls, value: Any, info: ValidationInfo) -> Any:
-        formats = _ONLY_WITH[str(info.field_name)]
-        if value is not None and info.data.get("format", formats[0]) not in formats:
-            raise ValueError(f"applies only to format {' or '.join(formats)}")
-        return value
+    format: FormatName = "ndjson"
+    """The files' format. `text` and `bytes` write one field of each record on each line."""
+    field: Annotated[Text | None, OnlyWith("format", ("text", "bytes"))] = None
+    """The field that each line holds. By default `_raw` (a line of posted text) for `text`, and
+    `__source.bytes` (the record exactly as it was sent) for `bytes`."""
+    newlines: Annotated[Literal["escape", "refuse"], OnlyWith("format", ("bytes",))] = "escape"
+    """`escape` writes a line break in a record as `\\n` or `\\r`, and a backslash as two, so that
+    the bytes can be restored. `refuse` gives such a record a 422."""
+    csv: Annotated[CsvOptions, OnlyWith("format", ("csv",))] = CsvOptions()
+    """The delimiter, header, quoting and line ends of CSV files."""
+    compression: CompressionName = "gzip"
+    """How each file is compressed. If you do not set it, the ending of `X-File-Name` or `extension`
+    can choose another. `zip` makes an archive with one entry, named as the file without `.zip`.
+    Parquet and Avro compress inside the file and have no `zip`; Avro has no `lz4` either."""
+    compression_level: int | None = None
+    """Higher is smaller and slower: 1 to 9 for `gzip` and `zip`, 1 to 19 for `zstd`, 0 to 12 for
+    `lz4`. By default 0 for `lz4`; for the others, sftpost chooses."""
+    encrypt: Encryption | None = None
+    """Encrypts each file with OpenPGP, after compression, and adds `.pgp` to its name."""
+    extension: Extension | None = None
+    """Replaces the whole ending of file names, `.gz` and `.pgp` included; `""` gives none."""
+    max_object_bytes: Annotated[Size, Between(64 * KIB, 64 * GIB, size=True)] = 64 * MIB
+    """The largest file as stored, after compression and encryption."""
 
     @field_validator("csv")
     @classmethod
-    def _columns_can_be_told(cls, options: CsvOptions, info: ValidationInfo) -> CsvOptions:
+    def _has_header_or_columns(cls, options: CsvOptions, info: ValidationInfo) -> CsvOptions:
         """Inferred columns differ from file to file, and only a header would say how."""
         if not options.header and not info.data.get("columns", True):
             raise ValueError("header: false needs columns, which fix each cell's place")
@@ -74,8 +106,8 @@ class OutputSettings(ColumnRules):
 
     @field_validator("compression")
     @classmethod
-    def _fits_inside(cls, name: str, info: ValidationInfo) -> str:
-        refused = _NOT_INSIDE.get(info.data.get("format", ""), set())
+    def _format_supports_it(cls, name: str, info: ValidationInfo) -> str:
+        refused = _UNSUPPORTED_COMPRESSIONS.get(info.data.get("format", ""), set())
         if name in refused:
             allowed = [n for n in ("none", "gzip", "snappy", "lz4", "zstd") if n not in refused]
             raise ValueError(f"{info.data['format']} has no {name}; use {', '.join(allowed)}")

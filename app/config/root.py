@@ -1,6 +1,5 @@
 """The top level of the configuration file."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -8,7 +7,7 @@ from pydantic import field_validator, model_validator
 
 from ..units import GIB, KIB, MIB
 from .credentials import Credential
-from .http_destination import AnyDestination
+from .destination import AnyDestination
 from .source import AnySource, FolderPrefix
 from .types import DEFAULT_SECRETS_DIR, Between, Id, Settings, Size, Text
 
@@ -79,11 +78,12 @@ class Config(Settings):
         for index, source in enumerate(self.sources):
             path = f"sources[{index}].destination"
             errors += _unknown(path, source.destinations, ids)
+            splits, tails = source.format != "blob" or source.escaped, source.mode == "tail"
             errors += [
                 f"{path}: {destination.id} has {conflict}; use a destination without it"
                 for destination in self.destinations
                 if destination.id in source.destinations
-                for conflict in _conflicts(source, destination)
+                for conflict in destination.source_conflicts(splits_files=splits, resends=tails)
             ]
         for index, token in enumerate(self.tokens):
             errors += _unknown(f"tokens[{index}].sources", token.sources or [], sources)
@@ -111,22 +111,6 @@ def _shared_secrets(tokens: list[Token]) -> list[str]:
         for index, first in enumerate(map(secrets.index, secrets))
         if first != index
     ]
-
-
-def _conflicts(source: AnySource, destination: AnyDestination) -> Iterator[str]:
-    """Why `destination` cannot take the records of `source`."""
-    file_is_one_batch = source.format == "blob" and not source.escaped
-    if destination.type == "sftp" and destination.file_per_batch and not file_is_one_batch:
-        yield "filePerBatch, which would cut each file into many of about 1 MiB"
-    if (
-        source.mode == "tail"
-        and destination.type == "sftp"
-        and destination.if_unconfirmed == "fail"
-    ):
-        yield (
-            "ifUnconfirmed: fail, but mode tail sends unconfirmed records "
-            "again as soon as their file grows"
-        )
 
 
 def _unknown(path: str, names: list[str], known: list[str]) -> list[str]:

@@ -68,8 +68,7 @@ class FileSettings(ColumnRules):
     """`escapedLines` reads files that a destination wrote with `format: bytes`: one record on each
     line, with line breaks and backslashes escaped."""
     compression: Literal["auto", "none", "gzip", "zstd", "lz4", "snappy", "zip"] = "auto"
-    """`auto` goes by the ending: `.gz`, `.zst`, `.lz4`, `.sz` or `.zip`. A zip must hold one
-    file."""
+    """`auto` goes by the ending: `.gz`, `.zst`, `.lz4`, `.sz`, or `.zip` with one file in it."""
     decrypt: Decryption | None = None
     """The key for files that end in `.pgp`, `.gpg` or `.asc`. Signatures are not verified, so it
     proves nothing about the sender. As with `gpg --decrypt`, a message that is only signed is read

@@ -133,7 +133,6 @@ class OnlyWith(Rule):
         return value
 
 
-between, made_of = Between, MadeOf
 Size = Annotated[int, BeforeValidator(_parse_size), WithJsonSchema({"type": ["integer", "string"]})]
 Id = Annotated[
     str,

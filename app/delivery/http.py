@@ -7,7 +7,7 @@ from functools import partial
 from .. import __version__, logs
 from ..backoff import Backoff
 from ..compression.writing import compressor
-from ..config.http_destination import HttpDestination
+from ..config.destination import HttpDestination
 from ..config.urls import check_header_value
 from ..errors import (
     Cause,
@@ -20,7 +20,7 @@ from ..errors import (
     TooLargeError,
 )
 from ..remote.http import HttpEndpoint, UnreachableError
-from ..remote.http_responses import Reply
+from ..remote.http_responses import HttpResponse
 from ..threads import Offload
 from .health import Health
 from .retry import Retrier
@@ -135,7 +135,7 @@ class HttpUploader:
             raise ServerRefusalError(f"{asked} (Retry-After)", Cause.SERVER, permanent=True)
         await asyncio.sleep(seconds)
 
-    async def _post(self, upload: Upload, headers: dict[str, str], content: bytes) -> Reply:
+    async def _post(self, upload: Upload, headers: dict[str, str], content: bytes) -> HttpResponse:
         status_before, upload.status = upload.status, FileStatus.UNKNOWN
         try:
             reply = await self._endpoint.post(headers, content)
@@ -181,7 +181,7 @@ def _configured_headers(settings: HttpDestination) -> dict[str, str]:
         raise ServerRefusalError(message, Cause.SIGN_IN, permanent=True) from None
 
 
-def _error_for(reply: Reply, host: str, secrets: Iterable[str]) -> SftpostError:
+def _error_for(reply: HttpResponse, host: str, secrets: Iterable[str]) -> SftpostError:
     message = f"{host} answered {reply}{_quotable_detail(reply, secrets)}"
     if cls := _CLIENT_ERRORS.get(reply.status):
         return cls(f"{message}. Lower maxBatchBytes" if reply.status == 413 else message)
@@ -196,7 +196,7 @@ def _error_for(reply: Reply, host: str, secrets: Iterable[str]) -> SftpostError:
     return ServerRefusalError(f"{message}. {hint}", cause, permanent=True)
 
 
-def _quotable_detail(reply: Reply, secrets: Iterable[str]) -> str:
+def _quotable_detail(reply: HttpResponse, secrets: Iterable[str]) -> str:
     """Quotes only another sftpost, as other servers' responses may repeat a record or a header."""
     problem = reply.parsed
     if not (problem.cause and problem.detail and b'"about:blank"' in reply.body):

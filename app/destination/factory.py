@@ -1,7 +1,6 @@
 """Builds a destination, with the uploader and the policies that its settings call for."""
 
-from ..config.destination import SftpDestination
-from ..config.http_destination import AnyDestination, HttpDestination
+from ..config.destination import AnyDestination, HttpDestination, SftpDestination
 from ..delivery.deliverer import Deliverer
 from ..delivery.health import Health
 from ..delivery.sftp.check import check_sftp

@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 
 from ..errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
-from .http_responses import Reply
+from .http_responses import HttpResponse
 
 _CHUNK_BYTES = 2**18
 _MAX_REPLY_BYTES = 2**20
@@ -46,7 +46,7 @@ class HttpEndpoint:
             raise self._unreachable(error) from None
         writer.transport.abort()
 
-    async def post(self, headers: Mapping[str, str], body: bytes) -> Reply:
+    async def post(self, headers: Mapping[str, str], body: bytes) -> HttpResponse:
         request = httpx.Request(
             "POST",
             self._url,
@@ -65,7 +65,7 @@ class HttpEndpoint:
             message = f"the connection to {self.name} ended without an HTTP answer"
             raise ConnectionLostError(message, Cause.CONNECTION) from None
         content = await self._read_body(response)
-        return Reply(response.status_code, response.headers.get("retry-after"), content)
+        return HttpResponse(response.status_code, response.headers.get("retry-after"), content)
 
     async def close(self) -> None:
         await self._transport.aclose()

@@ -41,7 +41,7 @@ class ResponseBody(Rejection):
 
 
 @dataclass
-class Reply:
+class HttpResponse:
     """A response that we received from sftpost or another HTTP server."""
 
     status: int

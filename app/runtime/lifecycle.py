@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from ..config.http_destination import AnyDestination
+from ..config.destination import AnyDestination
 from ..config.load import load
 from ..config.root import Config
 from ..destination.destination import Destination

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .. import __version__
 from ..config.columns import ColumnRules
-from ..config.http_destination import AnyDestination
+from ..config.destination import AnyDestination
 from ..config.source import SourceSettings
 from ..config.source_format import FileSettings
 from ..config.types import Settings

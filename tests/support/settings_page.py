@@ -13,10 +13,8 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 from app.config.columns import Column, ColumnRules
 from app.config.control_file import ControlFile
 from app.config.credentials import SecretRef, SecretValue
-from app.config.csv import CsvOptions
-from app.config.destination import SftpDestination
-from app.config.http_destination import HttpDestination
-from app.config.output import Encryption
+from app.config.destination import HttpDestination, SftpDestination
+from app.config.output import CsvOptions, Encryption
 from app.config.root import Config, Token
 from app.config.source import (
     ControlFiles,

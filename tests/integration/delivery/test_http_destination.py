@@ -15,7 +15,7 @@ import pyarrow as pa
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
-from app.config.http_destination import AnyDestination
+from app.config.destination import AnyDestination
 from app.decoding.json import ndjson as ndjson_decoder
 from app.decoding.options import Options
 from app.destination.factory import build_destination
@@ -24,7 +24,7 @@ from app.errors import Cause, ClientError, RemoteError
 from app.metrics import Metrics
 from app.receipts import Receipt
 from app.records.base import Batch
-from app.remote.http_responses import Reply
+from app.remote.http_responses import HttpResponse
 from tests.support.programs import LOOPBACK, free_port, require, wait_until
 from tests.support.receiver import Receiver, Response
 from tests.support.service import ndjson
@@ -134,7 +134,7 @@ async def test_a_long_retry_after_keeps_later_batches_away_too(running, destinat
 
 def test_retry_after_is_read_in_both_forms():
     def seconds(text):
-        return Reply(503, text, b"").retry_after
+        return HttpResponse(503, text, b"").retry_after
 
     assert 90 < seconds(formatdate(time.time() + 100, usegmt=True)) <= 100
     assert [seconds(t) for t in ("7", "1e99", "-1", "nan", "soon", None)] == [7, 3600, 0, 0, 0, 0]
