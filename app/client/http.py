@@ -199,9 +199,4 @@ class ServiceClient:
 
 
 def describe(response: HttpResponse) -> str:
-    detail = response.parsed.detail
-    return (
-        f"the service answered {response}: {detail}"
-        if detail
-        else f"the service answered {response}"
-    )
+    return ": ".join(filter(None, [f"the service answered {response}", response.parsed.detail]))

@@ -34,7 +34,7 @@ def with_options(text: str, hints: Iterable[Hint]) -> str:
 
 
 def _without_title_hint(detail: str, hints: Iterable[Hint]) -> str:
-    """Drops the clause that advises `skipLines`."""
+    """Drops the clause, from its semicolon, that advises `skipLines`."""
     for hint in hints:
         before, found, after = detail.rpartition(hint.text)
         if found and hint.parameter == "skipLines":

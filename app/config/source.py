@@ -112,7 +112,8 @@ class SourceSettings(FileSettings):
     path_regex: re.Pattern[str] | None = None
     """Keeps only the files in whose full path this is found."""
     mode: Literal["watch", "tail", "once"] = "watch"
-    """`watch` reads each file once, and again in full if it changes. `tail` reads what is appended.
+    """`watch` reads each file once, and again in full if its size or time changes. `tail` reads
+    what is appended, in the formats `ndjson`, `csv`, `tsv`, `delimited`, `text` and `chunks`.
     `once` is like `watch`, but runs only on `sftpost pull` or `POST /v1/sources/{id}/runs`."""
     start_from: Literal["beginning", "now"] = "beginning"
     """`now` skips, and never removes, what is on the server when the source first starts."""
