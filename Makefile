@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test lint bench simulate soak openapi pins
+.PHONY: run test test-quick lint bench simulate soak openapi pins
 
 run: .venv/.runtime ## land a sample batch on an embedded SFTP server
 	$(BIN)/sftpost demo $(ARGS)
 
-test: .venv/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+test: .venv/.dev ## every test; one that needs a missing program is skipped
+	$(PYTEST) $(ARGS)
+
+test-quick: .venv/.dev ## about a minute; needs no program but Python
+	$(PYTEST) -m "not slow" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

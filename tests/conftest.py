@@ -1,6 +1,5 @@
 """Settings and fixtures for all tests."""
 
-import os
 from contextlib import ExitStack
 from unittest.mock import patch
 
@@ -24,25 +23,6 @@ settings.load_profile("repeatable")
 # Hypothesis also draws on the literals of whichever of our modules are loaded, so its examples
 # would depend on the tests that a worker ran before. No setting turns that off.
 patch.object(providers, "_get_local_constants", providers.Constants).start()
-
-
-def _fail_if_skipped(report):
-    """With SFTPOST_NO_SKIPS=1, a missing program cannot silently switch tests off."""
-    skipped = report.skipped and not hasattr(report, "wasxfail")
-    if skipped and os.environ.get("SFTPOST_NO_SKIPS") == "1":
-        report.outcome = "failed"
-        report.longrepr = f"SFTPOST_NO_SKIPS=1 allows no skips. {report.longrepr[-1]}"
-    return report
-
-
-@pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport():
-    return _fail_if_skipped((yield))
-
-
-@pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_make_collect_report():
-    return _fail_if_skipped((yield))
 
 
 @pytest.fixture

@@ -46,7 +46,9 @@ def test_helm_lint_finds_nothing():
 
 @pytest.mark.parametrize("kubernetes", ["1.25", "1.37"])
 def test_objects_match_the_kubernetes_schemas(default, full, kubernetes):
-    validator = pytest.importorskip("kubernetes_validate", reason="run .ci/chart-tools")
+    validator = pytest.importorskip(
+        "kubernetes_validate", reason="needs kubernetes-validate: run .ci/chart-tools"
+    )
     built_in = [o for o in default.objects + full.objects if "coreos" not in o["apiVersion"]]
     for manifest in built_in:
         validator.validate(manifest, kubernetes, strict=True)

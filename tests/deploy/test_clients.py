@@ -41,7 +41,9 @@ def test_the_python_example_delivers(run, openssh):
 
 
 def test_a_batch_can_be_posted_from_the_docs_page_with_no_internet(service, openssh):
-    playwright = pytest.importorskip("playwright.sync_api", reason="run .ci/chart-tools")
+    playwright = pytest.importorskip(
+        "playwright.sync_api", reason="needs playwright: run .ci/chart-tools"
+    )
     chromium = require("chromium", "chromium")
     elsewhere = []
 

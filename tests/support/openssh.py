@@ -128,4 +128,4 @@ def _require_mount_namespaces():
     command = [require("unshare", "util-linux"), "-m" if IS_ROOT else "-rm", "true"]
     attempt = subprocess.run(command, capture_output=True, text=True, check=False)
     if attempt.returncode:
-        pytest.skip(f"a chrooted server needs a private mount namespace: {attempt.stderr}")
+        pytest.skip(f"needs a private mount namespace: {attempt.stderr}")

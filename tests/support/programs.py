@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.tiers import forbid_in_quick_tier
+
 CHECKOUT = Path(__file__).resolve().parents[2]
 LOOPBACK = "127.0.0.1"
 IS_ROOT = os.geteuid() == 0
@@ -27,6 +29,7 @@ _reserved = deque()
 
 def require(program, debian_package):
     """The program's path; without it, the test is skipped."""
+    forbid_in_quick_tier(program)
     folders = [*os.get_exec_path(), *map(str, _OFF_PATH)]
     found = shutil.which(program, path=os.pathsep.join(folders))
     return found or skip_for(program, debian_package)

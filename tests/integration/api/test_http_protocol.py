@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
-from tests.support.memory import memory, peak_memory
 
 from app.units import MIB
 from tests.support.files import landed_records, read_records
+from tests.support.memory import memory, peak_memory
 from tests.support.mock_sftp.server import MockSftp
 from tests.support.programs import LOOPBACK, wait_until
 from tests.support.raw_http import head

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
-from tests.support.memory import memory
 
 from app.cli import main
 from app.units import MIB
+from tests.support.memory import memory
 from tests.support.programs import wait_until
 from tests.support.service import SFTPOST, Service
 

@@ -6,11 +6,11 @@ from collections import Counter
 
 import pytest
 import zstandard
-from tests.support.memory import memory, peak_memory
 
 from app.destination.ingest import MAX_HELD_REQUESTS
 from app.units import MIB
 from tests.support.files import read_bytes, temporary_sizes, visible_files
+from tests.support.memory import memory, peak_memory
 from tests.support.openssh import OpenSSH
 from tests.support.programs import wait_until
 from tests.support.raw_http import ConcurrentClients, head, probing, request
