@@ -82,12 +82,14 @@ async def test_a_wrong_password_is_refused(running, server_type):
             pass
 
 
+@pytest.mark.slow
 async def test_the_legacy_server_shares_no_modern_algorithm(running):
     with pytest.raises(asyncssh.KeyExchangeFailed):
         async with connect(running(OpenSSH.variant("legacy"))):
             pass
 
 
+@pytest.mark.slow
 async def test_an_unprivileged_session_meets_real_permissions(running):
     server = running(OpenSSH(unprivileged=True))
     server.directory.chmod(0o555)
@@ -96,6 +98,7 @@ async def test_an_unprivileged_session_meets_real_permissions(running):
             await land(sftp, server)
 
 
+@pytest.mark.slow
 async def test_a_chrooted_session_neither_leaves_nor_writes_its_root(running):
     server = running(OpenSSH(chrooted=True))
     async with connect(server) as sftp:
@@ -104,6 +107,7 @@ async def test_a_chrooted_session_neither_leaves_nor_writes_its_root(running):
             await sftp.mkdir("/other")
 
 
+@pytest.mark.slow
 async def test_an_upload_only_account_cannot_look(running):
     server = running(OpenSSH.variant("upload-only"))
     async with connect(server) as sftp:

@@ -83,6 +83,7 @@ async def test_batches_that_share_a_table_but_not_a_file_keep_their_own_columns(
         assert_as_sent(kind, file, sent)
 
 
+@pytest.mark.slow
 @all_formats
 @pytest.mark.parametrize("size", [2**16, 2**18])
 @pytest.mark.parametrize("count", [4, 600])
@@ -104,6 +105,7 @@ def test_each_file_that_is_cut_off_has_the_columns_of_its_own_batches(kind, size
         assert (list(first), str(first["n"])) == (["id", "pad", "n"], "1")
 
 
+@pytest.mark.slow
 @all_formats
 @pytest.mark.parametrize("size", [2**18, 2**20])
 def test_small_batches_that_are_converted_at_once_are_not_cut_apart(kind, size):

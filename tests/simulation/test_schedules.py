@@ -12,11 +12,15 @@ from tests.simulation.every_step import LAYOUTS, SERVERS, schedules
 from tests.simulation.run import play
 from tests.simulation.schedule import random_schedule
 
-QUICK_SHARE = range(400)
+SEEDS = range(400)  # `make simulate` plays many more
 
 
-@pytest.mark.parametrize("server", SERVERS)
-@pytest.mark.parametrize("layout", LAYOUTS)
+def slow_except(quick, names):
+    return [n if n == quick else pytest.param(n, marks=pytest.mark.slow) for n in names]
+
+
+@pytest.mark.parametrize("server", slow_except("usual", SERVERS))
+@pytest.mark.parametrize("layout", slow_except("default", LAYOUTS))
 def test_the_promises_hold_with_each_fault_at_each_step(layout, server):
     struck = set()
     for schedule in schedules(layout, server):
@@ -30,10 +34,10 @@ def test_the_promises_hold_with_each_fault_at_each_step(layout, server):
     assert "rename" in struck or layout == "direct"
 
 
-@pytest.mark.parametrize("start", range(4))
+@pytest.mark.parametrize("start", slow_except(0, range(4)))
 def test_the_promises_hold_in_random_schedules(start):
     statuses = set()
-    for seed in QUICK_SHARE[start::4]:
+    for seed in SEEDS[start::4]:
         print("seed", seed)
         statuses.update(reply.status for reply in play(random_schedule(seed)).replies)
     assert statuses >= {200, 503, None}
@@ -48,7 +52,7 @@ def test_a_seed_always_plays_the_same_way():
 
 
 def find_a_broken_promise(words):
-    for seed in QUICK_SHARE:
+    for seed in SEEDS:
         try:
             play(random_schedule(seed))
         except AssertionError as error:
@@ -87,6 +91,7 @@ def test_it_notices_a_second_upload_after_a_lost_answer(monkeypatch):
     assert find_a_broken_promise("a file landed twice")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", ["discarding", "remounting"])
 def test_it_notices_a_missing_temporary_file_taken_for_proof(monkeypatch, server):
     def play_all():

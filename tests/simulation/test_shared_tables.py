@@ -148,6 +148,7 @@ def test_a_batch_is_charged_by_its_bytes_rather_than_its_rows():
     assert many < 2 * groups["many"].size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alike", [0, COUNT], ids=["alone", "beside shared records"])
 def test_tables_that_the_buffer_does_not_count_yet_do_not_pile_up(alike, monkeypatch):
     made, at_once = [], []
@@ -254,6 +255,7 @@ async def test_batches_that_still_queue_at_the_end_of_a_shutdown_are_refused_unr
     assert (type(receipt.outcome.error), read) == (ShuttingDownError, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("prefixes", "status"), [(1, 200), (3, 413)])
 def test_the_limit_on_cells_counts_all_of_a_batchs_prefixes(prefixes, status):
     sparse = [{f"k{n % 1000}": True} for n in range(4000)]

@@ -62,6 +62,7 @@ async def deliver(batches, kind, compression):
     return replies, files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", COMPRESSIONS)
 @settings(max_examples=25)
 @given(st.lists(_batches, min_size=1, max_size=5), st.sampled_from(list(READERS)))

@@ -14,20 +14,10 @@ import pytest
 
 TESTS = Path(__file__).resolve().parents[1]
 SLOW_FOLDERS = (TESTS / "deploy", TESTS / "integration/faults")
-SLOW_FIXTURES = {"openssh", "gpg"}
+OUTSIDE_PROGRAMS = re.compile("openssh|proftpd|dropbear|rclone|vsftpd|gpg", re.IGNORECASE)
 
 _MAX_NAMED_PROGRAMS = 3
 _in_quick_test = False
-
-
-def slow(*values):
-    """A parameter that only `make test` runs."""
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def slow_except(values, *quick):
-    """`values` as parameters, all marked `slow` but those in `quick`."""
-    return [value if value in quick else slow(value) for value in values]
 
 
 def forbid_in_quick_tier(program):
@@ -48,7 +38,9 @@ def pytest_configure():
 
 
 def pytest_itemcollected(item):
-    if SLOW_FIXTURES & set(item.fixturenames) or any(map(item.path.is_relative_to, SLOW_FOLDERS)):
+    """Marks the tests in `SLOW_FOLDERS`, and those with a fixture or parameter like `openssh`."""
+    names = " ".join([*item.fixturenames, item.name.partition("[")[2]])
+    if OUTSIDE_PROGRAMS.search(names) or any(map(item.path.is_relative_to, SLOW_FOLDERS)):
         item.add_marker("slow")
 
 

@@ -5,6 +5,8 @@ import pytest
 from tests.support.programs import wait_until
 from tests.support.service import run_cli
 
+pytestmark = pytest.mark.slow
+
 
 def bearer(token):
     return {"Authorization": f"Bearer {token}"}

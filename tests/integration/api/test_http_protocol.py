@@ -96,6 +96,7 @@ def test_a_body_longer_than_declared_is_refused_and_does_not_land(service, wire)
     assert service.metric("sftpost_records_landed_total") == landed + 3
 
 
+@pytest.mark.slow
 def test_a_caller_that_never_waits_for_answers_does_not_fill_the_memory(mock_sftp, serve):
     service = serve(mock_sftp, holdSecs=0)
     service.post(RECORD).raise_for_status()
@@ -222,6 +223,7 @@ def test_a_resend_after_a_hang_up_joins_the_first_attempt(openssh, serve, record
     assert len(landed_records(openssh.directory)) == records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [100, 3 * MIB])
 def test_callers_that_time_out_while_the_buffer_is_full_leave_no_copies(mock_sftp, serve, size):
     service = serve(mock_sftp, bufferBytes=4 * MIB, compression="none", stallAfterSecs=120)

@@ -16,6 +16,8 @@ from tests.support.bodies import ARROW, NDJSON, arrow_stream
 from tests.support.files import read_bytes, read_records, visible_files
 from tests.support.programs import wait_until
 
+pytestmark = pytest.mark.slow
+
 FORMATS = ["ndjson", "json", "csv", "parquet", "avro"]
 COLUMNS = [
     {"name": "id", "type": "int64", "required": True},

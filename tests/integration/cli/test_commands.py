@@ -11,6 +11,7 @@ from tests.support.programs import CHECKOUT
 from tests.support.service import run_cli
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "words"),
     [
@@ -26,6 +27,7 @@ def test_a_wrong_call_exits_2_without_a_traceback(args, words):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_key_that_cannot_be_read_stops_the_start_and_is_not_shown(mock_sftp, tmp_path):
     config = tmp_path / "config.json"
     destination = {"id": "a", **mock_sftp.settings(privateKey="KEY")}

@@ -1,4 +1,4 @@
-"""`sftpost send`, against the real service and a real SFTP server."""
+"""`sftpost send`, against the real service and an SFTP server."""
 
 import gzip
 import json
@@ -21,7 +21,7 @@ import pytest
 
 from app.client import http as client
 from tests.support.files import landed_records, visible_files
-from tests.support.openssh import OpenSSH
+from tests.support.mock_sftp.server import MockSftp
 from tests.support.programs import LOOPBACK, free_port, wait_until
 from tests.support.receiver import Receiver, Response
 from tests.support.service import SFTPOST, Service, ndjson, product_environment, run_cli
@@ -34,7 +34,7 @@ SMALL = ("--batch-size", "16KiB")
 
 @pytest.fixture(scope="module")
 def site():
-    with OpenSSH() as server:
+    with MockSftp() as server:
         kinds = {
             "plain": {"holdSecs": 600},
             "strict": {"columns": COLUMNS},
@@ -127,6 +127,7 @@ def test_csv_options_hold_for_every_batch(send, charset, delimiter):
     assert send.landed == RECORDS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "remedy"),
     [
@@ -149,6 +150,7 @@ def test_a_misread_file_lands_nothing_and_names_the_remedy(send, name, content, 
     assert send.landed == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "spell", "place"),
     [
@@ -383,6 +385,7 @@ def test_failures_exit_1_with_their_cause(send):
     assert "wrong-token" not in unsigned.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "fault"),
     [

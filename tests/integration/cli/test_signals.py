@@ -8,6 +8,8 @@ import pytest
 from tests.support.files import landed_records
 from tests.support.programs import wait_until
 
+pytestmark = pytest.mark.slow
+
 ONE = [{"n": 1}]
 
 

@@ -11,6 +11,8 @@ from tests.support.mock_sftp.server import MockSftp
 from tests.support.openssh import OpenSSH
 from tests.support.programs import LOOPBACK, free_port, require
 
+pytestmark = pytest.mark.slow
+
 RECORDS = [{"n": 1}]
 
 

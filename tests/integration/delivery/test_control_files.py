@@ -124,6 +124,7 @@ def test_a_wrong_setting_stops_the_start(mock_sftp, check, monkeypatch, control,
     assert SECRET not in result.err
 
 
+@pytest.mark.slow
 def test_the_credential_is_in_no_log_answer_or_metric(mock_sftp, serve, tmp_path):
     file = tmp_path / "api-key"
     file.write_text(f"{SECRET}\n")

@@ -37,6 +37,7 @@ def test_a_batch_lands_through_two_services_and_a_refusal_comes_back(front, open
     assert front.client.get("/v1/destinations/onward").json()["up"]
 
 
+@pytest.mark.slow
 def test_an_unconfirmed_file_is_not_sent_again_through_two_services(
     mock_sftp, serve, start_service
 ):

@@ -5,7 +5,6 @@ import gzip
 import json
 import logging
 import ssl
-import subprocess
 import threading
 import time
 from email.utils import formatdate
@@ -25,7 +24,8 @@ from app.metrics import Metrics
 from app.receipts import Receipt
 from app.records.base import Batch
 from app.remote.http_responses import HttpResponse
-from tests.support.programs import LOOPBACK, free_port, require, wait_until
+from tests.support.ftp_servers import write_certificate
+from tests.support.programs import LOOPBACK, free_port, wait_until
 from tests.support.receiver import Receiver, Response
 from tests.support.service import ndjson
 
@@ -201,6 +201,7 @@ async def test_a_batch_still_being_prepared_overtakes_none_that_is_given_up(
     assert [post.records[0]["n"] for post in receiver.posts] == [0, 3]
 
 
+@pytest.mark.slow
 async def test_a_silent_receiver_is_a_stall(running, relay_to, destination_for):
     relay = relay_to(running(Receiver()))
     relay.freeze()
@@ -296,11 +297,7 @@ async def test_up_is_known_before_the_first_batch(running, destination_for):
 
 
 async def test_https_needs_a_trusted_certificate(running, destination_for, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=receiver"
-    command = [require("openssl", "openssl"), *request.split(), "-keyout", key, "-out", certificate]
-    command += ["-addext", f"subjectAltName=IP:{LOOPBACK}"]
-    subprocess.run(command, check=True, capture_output=True)
+    certificate, key = write_certificate(tmp_path)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     receiver = running(Receiver(tls=tls))

@@ -85,6 +85,7 @@ def test_an_extension_that_names_a_format_decides_the_compression(mock_sftp, in_
     assert read_bytes(landed(mock_sftp, service.post(ONE))) == b"id\r\n1\r\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", ".gz", ".zip", ".zst", ".lz4", ".sz"])
 @pytest.mark.parametrize(
     ("settings", "content"),

@@ -44,6 +44,7 @@ def test_a_name_is_taken_as_it_is_and_follows_the_prefix(mock_sftp, in_process):
         assert (mock_sftp.directory / "out" / name).read_bytes() == b'{"n": 1}\n'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_prefix_cannot_name_a_home_folder(running, in_process, layout):
     server = running(ProFTPD())
@@ -92,6 +93,7 @@ def test_a_drop_box_that_says_the_name_exists_gives_409(running, in_process, lay
     assert (server.directory / NAME).read_text() == "theirs"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["staged", "direct"])
 def test_a_refusal_that_cannot_be_explained_is_a_503_with_a_hint(running, in_process, layout):
     server = running(OpenSSH.variant("upload-only"))

@@ -32,6 +32,7 @@ def test_a_host_key_of_a_type_that_the_server_lacks(running, openssh, fails):
     fails(settings, "host_key", "not the one configured", "ssh-ed25519")
 
 
+@pytest.mark.slow
 def test_a_refused_password(running, fails):
     server = running(OpenSSH(sign_in="password"))
     server.password_file.write_text("not-the-password")
@@ -70,11 +71,13 @@ def test_a_server_that_stops_answering(mock_sftp, in_process, operation):
     assert re.match("writing /inbox/.*: no answer within 1s.*raise stallAfterSecs", detail)
 
 
+@pytest.mark.slow
 def test_an_account_without_sftp(running, fails):
     server = running(OpenSSH(config=["ForceCommand echo This account is not available"]))
     fails(server.settings(retryForSecs=0), "connection", "did not start SFTP", "Ask the partner")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix", ["", "%Y/%m/"])
 def test_permission_denied_until_it_is_granted(running, fails, in_process, monkeypatch, prefix):
     monkeypatch.setattr("app.delivery.deliverer.FAIL_FAST_SECS", 0)
@@ -87,12 +90,14 @@ def test_permission_denied_until_it_is_granted(running, fails, in_process, monke
     landed_paths(service.post(RECORDS))
 
 
+@pytest.mark.slow
 def test_an_account_that_may_not_make_folders(running, fails, in_process):
     server = running(OpenSSH(denied="mkdir"))
     fails(server.settings(), "permission", 'set prefix: ""')
     landed_paths(in_process(server.settings(prefix="")).post(RECORDS))
 
 
+@pytest.mark.slow
 def test_an_account_that_may_not_rename(running, fails, in_process):
     server = running(OpenSSH(denied="rename,posix-rename"))
     fails(server.settings(), "permission", "set rename: false")

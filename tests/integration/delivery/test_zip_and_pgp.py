@@ -46,6 +46,7 @@ def key(gpg):
     return gpg.new_key()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [None, 1, 9])
 def test_a_zip_has_one_entry_named_as_the_file(land, level):
     (file,) = land(noise(500), compression="zip", compressionLevel=level)
@@ -55,6 +56,7 @@ def test_a_zip_has_one_entry_named_as_the_file(land, level):
         assert archive.namelist() == [file.name.removesuffix(".zip")]
 
 
+@pytest.mark.slow
 def test_unzip_reads_the_zip64_form(land, monkeypatch):
     monkeypatch.setattr("app.formats.zip._ZIP64_FROM", 0)
     (file,) = land(BODY, compression="zip")

@@ -41,12 +41,14 @@ async def test_a_trusted_certificate_for_another_host_is_refused(open_store, run
     assert "mismatch" in await failure(open_store(server).connect(), Cause.HOST_KEY)
 
 
+@pytest.mark.slow
 async def test_an_unusable_ca_file_is_named(open_store, running):
     server = running(Vsftpd(tls="explicit"))
     store = open_store(server, caFile=str(server.password_file))
     assert "caFile: holds no certificate" in await failure(store.connect(), Cause.HOST_KEY)
 
 
+@pytest.mark.slow
 async def test_ftps_never_falls_back_to_plain_text(open_store, running):
     server = running(Vsftpd())
     for tls in ("explicit", "implicit"):
@@ -55,11 +57,13 @@ async def test_ftps_never_falls_back_to_plain_text(open_store, running):
     assert "USER" not in server.commands
 
 
+@pytest.mark.slow
 async def test_plain_ftp_to_a_server_that_wants_tls_says_so(open_store, running):
     store = open_store(running(Vsftpd(tls="explicit")), type="ftp", tls=None, caFile=None)
     assert "type ftps" in await failure(store.connect(), Cause.SIGN_IN)
 
 
+@pytest.mark.slow
 async def test_a_closed_port_is_named(open_store, running):
     port = free_port()
     store = open_store(running(Vsftpd()), port=port)
@@ -91,6 +95,7 @@ async def test_a_small_file_takes_two_commands(open_store, running, name):
     assert server.commands[before:] == ["PASV", "RETR"] * 3
 
 
+@pytest.mark.slow
 async def test_a_large_file_is_one_transfer_while_others_are_examined(open_store, running):
     server = running(Vsftpd())
     (server.directory / "a").write_bytes(LARGE)
@@ -111,6 +116,7 @@ async def test_mlsd_needs_no_request_for_each_file(open_store, running):
     assert server.commands[-3:] == ["CWD", "PASV", "MLSD"]
 
 
+@pytest.mark.slow
 async def test_asking_for_a_free_name_does_not_list_its_folder(open_store, running):
     for server in (running(Vsftpd()), running(Pyftpdlib())):
         store = open_store(server)
@@ -146,6 +152,7 @@ async def test_a_server_without_times_or_sizes(open_store, running):
         await open_store(sizeless).stat("inbox/a")
 
 
+@pytest.mark.slow
 async def test_a_name_that_is_not_utf8_can_be_read(open_store, running):
     server, name = running(Vsftpd()), os.fsdecode(b"caf\xe9")
     (server.directory / name).write_bytes(b"data")
@@ -174,6 +181,7 @@ async def test_names_that_start_with_a_dot_are_listed(open_store, running, kind)
     assert [entry.name for entry in await open_store(server).entries("inbox")] == [".a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tls", [None, "explicit"])
 @pytest.mark.parametrize("most", [1, 2])
 async def test_a_server_that_allows_few_connections(open_store, running, tls, most):
@@ -190,6 +198,7 @@ async def test_a_server_that_allows_few_connections(open_store, running, tls, mo
     assert all(await asyncio.gather(*map(read_and_check, range(4))))
 
 
+@pytest.mark.slow
 async def test_a_read_goes_on_after_a_long_pause(open_store, running, monkeypatch):
     server = running(Vsftpd())
     (server.directory / "a").write_bytes(LARGE)
@@ -203,6 +212,7 @@ async def test_a_read_goes_on_after_a_long_pause(open_store, running, monkeypatc
     assert same
 
 
+@pytest.mark.slow
 async def test_a_file_that_was_replaced_in_a_pause_is_not_spliced(open_store, running, monkeypatch):
     server = running(Vsftpd())
     (server.directory / "a").write_bytes(LARGE)

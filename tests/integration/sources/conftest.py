@@ -3,13 +3,15 @@
 import pytest
 
 from tests.integration.sources.rig import SERVERS, Rig
+from tests.support.mock_sftp.server import MockSftp
 from tests.support.openssh import OpenSSH
 from tests.support.receiver import Receiver
 
 
-@pytest.fixture(scope="module")
-def server():
-    with OpenSSH(unprivileged=True) as started:
+@pytest.fixture(scope="module", params=["openssh", "mock"])
+def server(request):
+    """Each test runs on OpenSSH and on the mock server, which needs no outside program."""
+    with OpenSSH(unprivileged=True) if request.param == "openssh" else MockSftp() as started:
         yield started
 
 

@@ -7,6 +7,8 @@ import time
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
+import pytest
+
 from app.config.load import parse
 from app.runtime.lifecycle import Runtime
 from tests.support.ftp_servers import FTP_SERVERS
@@ -14,6 +16,7 @@ from tests.support.openssh import OpenSSH
 from tests.support.service import ndjson, run_cli
 
 SERVERS = {"openssh": OpenSSH, **FTP_SERVERS}
+ONLY_OPENSSH = pytest.mark.parametrize("server", ["openssh"], indirect=True)
 LONG_AGO = 1_600_000_000
 
 

@@ -21,6 +21,8 @@ from tests.support.programs import child_process, free_port, wait_until
 from tests.support.receiver import Response
 from tests.support.service import SFTPOST, product_environment, run_cli
 
+pytestmark = pytest.mark.slow
+
 
 def test_pull_reports_skips_what_was_read_and_reads_it_again_on_request(rig):
     rig.put("bad\x1b[2J", '{"n":"private"')

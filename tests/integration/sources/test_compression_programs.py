@@ -7,6 +7,8 @@ import pytest
 from tests.support.programs import require
 from tests.support.source_files import read
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("program", "ending"), [("gzip", "GZ"), ("zstd", "zst"), ("lz4", "lz4")])
 def test_joined_members_from_the_usual_programs(program, ending):

@@ -7,11 +7,15 @@ import threading
 import time
 from contextlib import suppress
 
-from tests.integration.sources.rig import Rig
+import pytest
+
+from tests.integration.sources.rig import ONLY_OPENSSH, Rig
 from tests.support.files import landed_records
 from tests.support.ftp_servers import Vsftpd
 from tests.support.programs import wait_until
 from tests.support.receiver import Receiver, Response
+
+pytestmark = pytest.mark.slow
 
 SEED = int(os.environ.get("CRASH_SEED", "1"))
 KILLS = int(os.environ.get("CRASH_KILLS", "3"))
@@ -109,6 +113,7 @@ class Logger(Partner):
         file.write(data[cut:])
 
 
+@ONLY_OPENSSH
 def test_no_line_is_lost_or_torn(server, openssh, running, relay_to, start_service, tmp_path):
     chance, lines = random.Random(SEED), []
     faults = [Response(503), Response(None)]

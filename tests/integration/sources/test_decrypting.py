@@ -2,6 +2,7 @@
 
 import asyncio
 import subprocess
+import sys
 
 import pysequoia
 import pytest
@@ -29,7 +30,7 @@ def stuck(monkeypatch):
     children, popen = [], subprocess.Popen
 
     def start(_, **options):
-        children.append(popen(["sleep", "600"], **options))
+        children.append(popen([sys.executable, "-c", "import time; time.sleep(600)"], **options))
         return children[-1]
 
     monkeypatch.setattr(subprocess, "Popen", start)
@@ -63,6 +64,7 @@ async def test_a_failed_child_holds_up_no_other_file_and_is_tried_again(
     assert rig.records == numbered(1, 10) + RECORDS
 
 
+@pytest.mark.slow
 async def test_a_signed_message_is_read_but_a_signature_alone_is_not(rig, decrypt):
     with GnuPG() as gpg:
         gpg.new_key(subkey=None)

@@ -96,6 +96,7 @@ async def test_a_file_is_not_read_again_when_the_links_to_it_change(rig, target)
     assert numbers(rig) == [0, 1]
 
 
+@pytest.mark.slow
 async def test_a_link_is_noticed_on_an_ftp_server_that_refuses_list(running, tmp_path):
     server = running(Vsftpd(config=["cmds_denied=LIST"]))
     rig = Rig(server, running(Receiver()), tmp_path)

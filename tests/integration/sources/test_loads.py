@@ -188,6 +188,7 @@ async def test_columns_may_be_added_and_optional_ones_removed(rig):
     assert rig.records == [{"id": 1, "city": "Graz", "zip": "08010"}, {"id": 2, "city": None}]
 
 
+@pytest.mark.slow
 def test_a_crash_is_finished_after_a_restart_and_the_load_is_not_repeated(rig, start_service):
     count, go_on = 100_000, threading.Event()
     rig.put("a.csv", "id,city\n" + "".join(f"{n},Salzburg\n" for n in range(count)))

@@ -5,10 +5,14 @@ import json
 import pytest
 import yaml
 
+from tests.integration.sources.rig import ONLY_OPENSSH
 from tests.support.manual import example
 from tests.support.service import run_cli
 
+pytestmark = pytest.mark.slow
 
+
+@ONLY_OPENSSH
 @pytest.mark.parametrize(
     ("section", "data", "record"),
     [

@@ -12,6 +12,8 @@ from tests.support.ftp_servers import Vsftpd
 from tests.support.manual import examples
 from tests.support.openssh import OpenSSH
 
+pytestmark = pytest.mark.slow
+
 BLOCKS = examples("migrating.md", "yaml")
 EXAMPLES = {example["id"]: example for example in map(yaml.safe_load, BLOCKS)}
 FILES = {

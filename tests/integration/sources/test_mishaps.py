@@ -60,6 +60,7 @@ async def test_a_file_with_no_good_record_is_not_deleted(rig):
     assert rig.left == ["a.json"]
 
 
+@pytest.mark.slow
 async def test_a_slow_server_clock_does_not_get_a_paused_upload_deleted(rig):
     path = rig.put("a.log", "one\ntw", modified=time.time() - 3600)
     pulling = asyncio.create_task(rig.pull(format="text", afterRead="delete", minimumAgeSecs=3))

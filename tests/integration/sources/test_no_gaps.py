@@ -31,6 +31,7 @@ def answering(rig, statuses):
     return taken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [300, 1500])
 @pytest.mark.parametrize("kind", FILES)
 async def test_a_refusal_leaves_no_gap_and_a_retry_repeats_nothing(rig, kind, at):

@@ -13,7 +13,7 @@ import pytest
 
 from app.errors import SftpostError
 from app.state import history
-from tests.integration.sources.rig import LONG_AGO, Rig, numbered, polls, until
+from tests.integration.sources.rig import LONG_AGO, ONLY_OPENSSH, Rig, numbered, polls, until
 from tests.support.files import landed_records
 from tests.support.receiver import Receiver, Response
 from tests.support.service import ndjson
@@ -163,6 +163,7 @@ async def test_a_file_that_cannot_be_removed_is_reported_and_not_read_again(watc
     assert (watched.records, watched.left) == (numbered(1), [])
 
 
+@ONLY_OPENSSH  # as root, the mock server ignores permissions
 async def test_a_file_that_cannot_be_moved_is_reported_and_not_read_again(rig):
     rig.put("a", numbered(1))
     for _ in range(2):
@@ -274,6 +275,7 @@ async def test_files_in_a_folder_that_cannot_be_listed_are_not_forgotten(rig):
     assert rig.records == numbered(1)
 
 
+@pytest.mark.slow
 async def test_the_state_is_refused_to_a_second_user_and_to_another_version(rig):
     async with rig.serving():
         result = await asyncio.to_thread(rig.command, "pull", "in")

@@ -47,6 +47,7 @@ def there_and_back(rig, writing, reading, last=None, **first):
     return config | {"destinations": [last or rig.destination, written]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SAMPLES)
 async def test_every_format_and_compression_is_read_back_equal(rig, kind):
     reading = (

@@ -11,6 +11,8 @@ import pytest
 from tests.integration.sources.rig import LONG_AGO, SERVERS, Rig, polls, until
 from tests.support.receiver import Receiver, Response
 
+pytestmark = pytest.mark.slow
+
 GLOBS = pytest.mark.parametrize("glob", ["app.log", "app.log*"])
 
 

@@ -6,13 +6,18 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from tests.integration.sources.rig import Rig, numbered
+import pytest
+
+from tests.integration.sources.rig import ONLY_OPENSSH, Rig, numbered
 from tests.support.files import visible_files
 from tests.support.programs import child_process
 from tests.support.receiver import Receiver
 from tests.support.service import SFTPOST, ndjson, product_environment
 
+pytestmark = pytest.mark.slow
 
+
+@ONLY_OPENSSH
 def test_a_file_larger_than_the_memory_limit_is_read_within_it(rig, openssh):
     block = ndjson(numbered(1000, pad="x" * 1000))
     for _ in range(400):

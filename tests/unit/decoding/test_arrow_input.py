@@ -171,6 +171,7 @@ def test_a_stream_cut_anywhere_is_malformed():
         decode(body + body, ARROW)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "lz4"])
 def test_a_damaged_stream_is_refused_or_readable(compression):
     columns = {str(n): pa.array([value, None], kind) for n, (kind, value, _) in enumerate(VALUES)}

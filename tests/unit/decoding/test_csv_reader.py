@@ -56,6 +56,7 @@ def test_what_python_writes_is_read_back(rows, quoting, chunk, block):
         assert rows_of(blocks) == rows
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(
     st.sampled_from([b"x\n0\n", b"x,y\n0,0\n", b"x,y,\n0,0,\n"]),

@@ -107,6 +107,7 @@ def marked_records(draw):
     return dict(members), plain, "default/" if prefix is None else prefix
 
 
+@pytest.mark.slow
 @given(
     st.lists(marked_records(), max_size=4),
     st.sampled_from([(",", ":"), (", ", ": "), ("\t, ", " :")]),

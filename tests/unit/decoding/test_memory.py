@@ -18,6 +18,8 @@ from app.sources.blocks import read_blocks
 from app.sources.listing import ListedFile
 from tests.support.source_files import parts_of, reading_for, records_in
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 VALUE = b"x" * 2000
 ROWS, ROWS_IN_CHUNK = 40_000, 100

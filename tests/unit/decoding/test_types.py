@@ -338,6 +338,7 @@ def test_a_declared_column_gives_a_union_one_type(declared, expected):
     assert [row["v"] for row in rows] == expected
 
 
+@pytest.mark.slow
 def test_a_damaged_footer_of_an_int96_file_is_refused_or_read():
     data, refusals = int96_parquet([int96(LAST)] * 3), 0
     for at in range(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), len(data)):

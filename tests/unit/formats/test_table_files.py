@@ -76,6 +76,7 @@ def test_a_record_too_large_for_a_file_is_refused_alone(kind, big):
     assert [row["n"] for row in READERS[kind](file)] == ["1", "3"]
 
 
+@pytest.mark.slow
 @all_formats
 @pytest.mark.parametrize("shape", ["flat", "nested", "long names", "odd names"])
 def test_the_largest_record_that_is_taken_fits_beside_any_columns(kind, shape):
@@ -100,6 +101,7 @@ def test_columns_whose_names_alone_fill_a_file_are_refused(kind):
         write_file(kind, [{f"{index:099}": 1 for index in range(999)}], maxObjectBytes=LIMIT)
 
 
+@pytest.mark.slow
 def test_many_small_batches_make_a_parquet_file_as_small_as_one_batch_does():
     source = random.Random(1)
     sent = [{"n": n, "level": source.choice("abc"), "x": source.random()} for n in range(100_000)]

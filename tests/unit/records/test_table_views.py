@@ -83,6 +83,7 @@ def texts(batch, rejects=None, as_json=()):
     return [row for rows in blocks for row in rows.table.to_pylist()]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(RECORDS, st.integers(1, 9))
 def test_the_fast_reader_agrees_with_the_exact_one_which_changes_no_value(records, size):
@@ -114,6 +115,7 @@ def renamed(value):
     return list(map(renamed, value)) if isinstance(value, list) else value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["avro", "parquet"])
 @settings(max_examples=150)
 @given(RECORDS, st.integers(1, 4))

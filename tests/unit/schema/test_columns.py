@@ -174,6 +174,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("declared", "spellings"), CASES)
 @settings(max_examples=60)
 @given(st.data())
