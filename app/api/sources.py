@@ -157,16 +157,16 @@ def _run(source: Source, summary: StoredRun, skip: int = 0) -> Run:
 
 
 def _status(source: Source) -> SourceStatus:
-    engine = source.engine
+    status = source.status
     last_run = next(iter(source.history.runs(1)), None)
     return SourceStatus(
         id=source.settings.id,
         mode=source.settings.mode,
-        up=engine.up,
-        last_poll=datetime.fromtimestamp(engine.last_poll, UTC) if engine.last_poll else None,
+        up=status.up,
+        last_poll=datetime.fromtimestamp(status.last_poll, UTC) if status.last_poll else None,
         last_error=source.last_error and LastError.model_validate(asdict(source.last_error)),
-        warnings=engine.warnings,
+        warnings=status.warnings,
         pending_bytes=source.pending_bytes,
-        failed_files=engine.failed_files,
+        failed_files=source.failed_files,
         last_run=last_run and RunSummary.model_validate(asdict(last_run)),
     )

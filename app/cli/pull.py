@@ -5,7 +5,7 @@ import asyncio
 import gc
 import logging
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import uvloop
 
@@ -13,15 +13,14 @@ from .. import logs
 from ..client.display import Display, display_for
 from ..config.root import Config
 from ..runtime.lifecycle import Runtime, load_config
-from ..sources.pipeline import describe
 from ..sources.source import Source
-from ..state.history import Details, StoredRun
+from ..state.history import RunDetails, StoredRun
 from ..units import show_count
 from . import options
 
-_TICK_SECS = 0.1
-_MOST_LINES = 1000
-"""Of each kind. The history has the rest."""
+_REFRESH_SECS = 0.1
+_MAX_LINES = 1000
+"""The most files, loads and rows, each, that are printed. The history has the rest."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,42 +43,46 @@ async def _pull(config: Config, *, again: bool) -> int:
     async with Runtime(config, polling=False) as runtime:
         [source] = runtime.sources.values()
         if again:
-            source.engine.marks.forget_all()
+            source.forget_files()
         run = source.new_run("pull")
-        work = asyncio.create_task(source.run_once(run))
+        task = asyncio.create_task(source.run_once(run))
         for stop in options.stop_signals():
-            asyncio.get_running_loop().add_signal_handler(stop, work.cancel)
-        await _show_progress(work, source, run.summary)
+            asyncio.get_running_loop().add_signal_handler(stop, task.cancel)
+        try:
+            await _show_progress(task, source, run.summary)
+        finally:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
         await runtime.shut_down()
-        _explain(run.summary, source.history.details(run.summary, _MOST_LINES))
-        earlier = source.engine.failed_files - run.summary.files_failed - run.summary.loads_failed
+        _print_problems(run.summary, source.history.details(run.summary, _MAX_LINES))
+        earlier = source.failed_files - run.summary.files_failed - run.summary.loads_failed
     if earlier > 0:
-        Display().warn(
-            f"{show_count(earlier, 'file')} failed in earlier runs, and did not change since"
-        )
+        files = show_count(earlier, "file")
+        Display().warn(f"{files} failed in earlier runs, and did not change since")
     print(_total(source.settings.id, run.summary, time.monotonic() - started))
     return 0 if run.summary.state == "succeeded" else 1
 
 
-async def _show_progress(work: asyncio.Task[None], source: Source, summary: StoredRun) -> None:
+async def _show_progress(task: asyncio.Task[None], source: Source, summary: StoredRun) -> None:
     with ExitStack() as stack:
-        display, left = None, 0
-        while not (await asyncio.wait([work], timeout=_TICK_SECS))[0]:
+        display, last_pending = None, 0
+        while not (await asyncio.wait([task], timeout=_REFRESH_SECS))[0]:
             pending = source.pending_bytes
             if display:
-                display.advance(left - pending, summary.records)
+                display.advance(last_pending - pending, summary.records)
             elif pending:
                 display = stack.enter_context(display_for(pending))
-            left = pending
+            last_pending = pending
 
 
-def _explain(summary: StoredRun, details: Details) -> None:
+def _print_problems(summary: StoredRun, details: RunDetails) -> None:
     warn = Display().warn
     failures = [f"{file.path}: {file.error}" for file in details.files if file.error]
     failures += [f"{load.control_file}: {load.error}" for load in details.loads if load.error]
-    told = "\n".join(failures)
+    printed = "\n".join(failures)
     for row in details.rejected:
-        if (line := f"{row.file}: {describe(row)}") not in told:
+        if (line := f"{row.file}: {row.describe()}") not in printed:
             warn(line)
     for line in filter(None, [*failures, *summary.warnings, summary.error]):
         warn(line)
@@ -88,13 +91,12 @@ def _explain(summary: StoredRun, details: Details) -> None:
 
 
 def _total(name: str, summary: StoredRun, seconds: float) -> str:
-    parts = [
-        f"{show_count(summary.records, 'record')} from {show_count(summary.files_read, 'file')}"
-    ]
-    for number, noun, fate in (
+    files = show_count(summary.files_read, "file")
+    parts = [f"{show_count(summary.records, 'record')} from {files}"]
+    for number, noun, outcome in (
         (summary.records_rejected, "record", "rejected"),
         (summary.files_failed, "file", "failed"),
         (summary.loads_failed, "load", "failed"),
     ):
-        parts += [f"{show_count(number, noun)} {fate}"] if number else []
+        parts += [f"{show_count(number, noun)} {outcome}"] if number else []
     return f"{name}: {', '.join(parts)}, in {seconds:.1f} s"

@@ -18,13 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     found = asyncio.run(sample(options.source_in(load_config(arguments.config), arguments)))
-    for fault in found.faults:
-        Display().warn(f"left out {fault}")
+    for error in found.errors:
+        Display().warn(f"left out {error}")
     extent = "all" if found.is_everything else "the first"
     print(f"# From {extent} {found.records:,} records, in {found.files:,} file(s).")
     print("columns:")
-    for name, kind in found.columns.items():
-        column = {"name": name, "type": kind}
+    for name, dtype in found.columns.items():
+        column = {"name": name, "type": dtype}
         plain = name.isprintable()
         line = yaml.safe_dump(
             column, default_flow_style=True, allow_unicode=plain, width=sys.maxsize

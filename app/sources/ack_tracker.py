@@ -1,14 +1,14 @@
-"""Turns receipts into saved positions.
+"""Turns a destination's receipts into saved file states.
 
 Invariants:
-- A mark is saved only when every batch before it in its file was acknowledged.
-- After a batch fails, no later mark of that file is saved until reading has gone back.
-- Records are not kept for a retry. They are read again from the last saved mark.
+- A state is saved only when every batch before it in its file was acknowledged.
+- After a batch fails, no later state of that file is saved until reading has gone back.
+- Records are not kept for a retry. They are read again from the last saved state.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,255 +16,266 @@ from msgspec.structs import replace
 
 from ..errors import ClientError, SftpostError, is_unconfirmed
 from ..receipts import Outcome, Receipt, Series, Sink
+from ..state.file_state import FileState, FileStateStore
 from ..state.history import FileReport, RejectedRecord, escape_surrogates
-from .file_state import FileState, FileStateStore
+from .clock import Clock
 from .listing import ListedFile
 from .runs import ActiveRun
 
-_STEP_BYTES = 2**12
-"""About what it costs to await a batch, however small."""
+_BATCH_OVERHEAD_BYTES = 2**12
+"""About the memory that it takes to await a batch, however small."""
 
 
 class DestinationUnavailableError(SftpostError):
     """A destination could not take records that it may take later."""
 
-    def __init__(self, flight: "FileRead", error: SftpostError, *, was_received: bool) -> None:
-        """`was_received` says that the records were sent, and not turned away unread."""
-        super().__init__(f"the destination failed at {flight.file.name}: {error}")
-        self.error = error
-        self.path = flight.file.path
-        self.control_path = flight.control_path
-        self.was_received = was_received
+    def __init__(self, read: "FileRead", outcome: Outcome) -> None:
+        super().__init__(f"the destination failed at {read.file.name}: {outcome.error}")
+        self.error = outcome.error
+        self.path = read.file.path
+        self.control_path = read.control_path
+        self.was_received = bool(outcome.unconfirmed)
+        """Whether the records were sent, rather than turned away unread."""
 
 
 @dataclass(eq=False)
 class FileRead:
-    """One reading of one file, until the fate of all its batches is known."""
+    """One read of one file, until the outcome of all its batches is known."""
 
     file: ListedFile
     run: ActiveRun
     report: FileReport
-    lane: "_PathQueue"
+    queue: "_PathQueue"
     growing: bool
     saved: FileState
-    """The start, and then the last acknowledged step."""
+    """Where the read started, and then its last acknowledged checkpoint."""
     control_path: str | None = None
-    """Of the load that the file belongs to."""
+    """The control file of the load that the file belongs to."""
 
-    def delivered(self, records: int) -> None:
+    def add_delivered(self, records: int) -> None:
         self.report.records += records
-        self.run.delivered(records)
-
-    @property
-    def doomed(self) -> bool:
-        return self.lane.failure is not None
+        self.run.add_delivered(records)
 
 
 @dataclass(slots=True)
 class PendingCheckpoint:
-    flight: FileRead
-    mark: FileState | None
+    """A state to save once `receipt`, and those before it in the file, have succeeded."""
+
+    read: FileRead
+    state: FileState | None
     receipt: Receipt | None = None
     rejected: Sequence[RejectedRecord] = ()
-    left: int = 0
-    """The bytes of the file that come after it."""
-    last: bool = False
+    bytes_left: int = 0
+    is_last: bool = False
     numbers: Sequence[int] = ()
-    """Of its records, if they have one prefix and so are sent in this order."""
+    """The numbers of its records, if they have one prefix and so are sent in this order."""
 
 
 @dataclass
 class _PathQueue:
-    """The readings of one path, in order."""
+    """The pending checkpoints of all reads of one path, in order."""
 
-    steps: deque[PendingCheckpoint] = field(default_factory=deque)
-    flights: int = 0
-    head: FileState | None = None
-    failure: SftpostError | None = None
+    checkpoints: deque[PendingCheckpoint] = field(default_factory=deque)
+    reads: int = 0
+    latest: FileState | None = None
+    error: SftpostError | None = None
     series: Series = field(default_factory=Series)
 
 
 class CheckpointTracker:
-    def __init__(self, marks: FileStateStore, sinks: Sequence[Sink], limit: int) -> None:
-        """`limit` is the most bytes that may await their acknowledgement."""
-        self.pending: dict[str, int] = {}
+    """Saves checkpoints as they are acknowledged, and lets at most `limit` bytes await that."""
+
+    def __init__(
+        self, states: FileStateStore, sinks: Collection[Sink], limit: int, clock: Clock
+    ) -> None:
+        self.pending_bytes: dict[str, int] = {}
         """For each file, the bytes that have not been delivered."""
         self.acknowledged = 0
-        """How many batches were, ever."""
-        self._when_idle: list[Callable[[], object]] = []
-        self._marks = marks
+        """How many batches have been acknowledged since the start."""
+        self._states = states
         self._sinks = sinks
         self._limit = limit
-        self._lanes: dict[str, _PathQueue] = {}
-        self._awaited = self._unflushed = 0
-        self._setback: tuple[FileRead, Outcome] | None = None
-        """The failed batch that was submitted first. Those behind it may only share its fate."""
-        self._submitted = self._setback_number = 0
-        self._moved = asyncio.Event()
+        self._clock = clock
+        self._queues: dict[str, _PathQueue] = {}
+        self._idle_callbacks: list[Callable[[], object]] = []
+        self._unacknowledged_bytes = self._unflushed_bytes = 0
+        self._first_failure: tuple[FileRead, Outcome] | None = None
+        """Of the failed batches, the one submitted first. It may have caused the others to fail."""
+        self._submitted = self._first_failure_number = 0
+        self._progress = asyncio.Event()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._lanes)
+        return bool(self._queues)
 
-    def once_idle(self, call: Callable[[], object]) -> None:
-        if self._lanes:
-            self._when_idle.append(call)
-        else:
-            call()
+    def is_in_flight(self, path: str) -> bool:
+        return path in self._queues
+
+    def when_idle(self, callback: Callable[[], object]) -> None:
+        self._idle_callbacks.append(callback)
+        self._notify_if_idle()
 
     def expect(self, files: Iterable[ListedFile]) -> None:
         """Call after each listing, with the files that have something to be read."""
-        self.pending = {path: self.pending.get(path, 0) for path in self._lanes}
+        self.pending_bytes = {path: self.pending_bytes.get(path, 0) for path in self._queues}
         for file in files:
-            mark = self._marks.get(file.path)
-            done = mark.position.offset if mark and mark.position else 0
-            self.pending[file.path] = file.size - done if done <= file.size else file.size
+            state = self._states.get(file.path)
+            done = state.position.offset if state and state.position else 0
+            self.pending_bytes[file.path] = file.size - done if done <= file.size else file.size
 
-    def head(self, path: str) -> FileState | None:
+    def latest(self, path: str) -> FileState | None:
         """How far the file has been read, acknowledged or not."""
-        lane = self._lanes.get(path)
-        return lane.head if lane and lane.head and not lane.failure else self._marks.get(path)
+        queue = self._queues.get(path)
+        return (
+            queue.latest if queue and queue.latest and not queue.error else self._states.get(path)
+        )
 
-    def heads(self) -> dict[str, FileState]:
-        flying = {path: mark for path in self._lanes if (mark := self.head(path))}
-        return dict(self._marks.items()) | flying
-
-    def is_flying(self, path: str) -> bool:
-        return path in self._lanes
+    def all_latest(self) -> dict[str, FileState]:
+        in_flight = {path: state for path in self._queues if (state := self.latest(path))}
+        return dict(self._states.items()) | in_flight
 
     def begin(
         self, file: ListedFile, run: ActiveRun, start: FileState, *, growing: bool
     ) -> FileRead:
-        lane = self._lanes.setdefault(file.path, _PathQueue())
-        lane.flights += 1
-        if growing and not self.head(file.path):  # to find it again if it is rotated in an outage
-            self._marks.save(file.path, start)
+        queue = self._queues.setdefault(file.path, _PathQueue())
+        queue.reads += 1
+        # Save a new log's fingerprint now, to find the log again if it is rotated in an outage.
+        if growing and not self.latest(file.path):
+            self._states.save(file.path, start)
         run.hold()
         report = FileReport(escape_surrogates(file.name), size=file.size)
-        return FileRead(file, run, report, lane, growing, start)
+        return FileRead(file, run, report, queue, growing, start)
 
-    def add(self, step: PendingCheckpoint, weight: int = 0) -> None:
-        """A flight's steps come in order, and it must have a `last` one."""
-        lane = step.flight.lane
-        lane.steps.append(step)
-        lane.head = step.mark or lane.head
-        if step.receipt:
-            self._awaited += weight + _STEP_BYTES
-            self._unflushed += weight + _STEP_BYTES
+    def add(self, checkpoint: PendingCheckpoint, size: int = 0) -> None:
+        """A read adds its checkpoints in order, and must end with one that `is_last`."""
+        read = checkpoint.read
+        read.queue.checkpoints.append(checkpoint)
+        read.queue.latest = checkpoint.state or read.queue.latest
+        if checkpoint.receipt:
+            size += _BATCH_OVERHEAD_BYTES
+            self._unacknowledged_bytes += size
+            self._unflushed_bytes += size
             self._submitted += 1
-            settled = partial(self._settled, step.flight, self._submitted, weight + _STEP_BYTES)
-            step.receipt.when_settled(settled)
+            checkpoint.receipt.when_settled(partial(self._on_outcome, read, self._submitted, size))
         else:
-            self._advance(step.flight.file.path)
+            self._advance(read.file.path)
 
-    async def make_room(self) -> None:
-        """Lands half of the limit while the rest is read. Raises `DestinationUnavailableError`."""
-        self._unflushed = min(self._unflushed, self._awaited)
-        if 2 * self._unflushed >= self._limit:
+    async def wait_for_capacity(self) -> None:
+        """Flushes at half of `limit`, so that one half lands while the other is read."""
+        self._unflushed_bytes = min(self._unflushed_bytes, self._unacknowledged_bytes)
+        if 2 * self._unflushed_bytes >= self._limit:
             self._flush()
-        await self._until(lambda: self._awaited < self._limit or self._setback is not None)
-        self.raise_if_set_back()
+        await self._until(lambda: self._unacknowledged_bytes < self._limit or self._first_failure)
+        self.raise_if_failed()
 
-    def raise_if_set_back(self) -> None:
-        if self._setback:
-            flight, outcome = self._setback
-            assert outcome.error
-            raise DestinationUnavailableError(
-                flight, outcome.error, was_received=bool(outcome.unconfirmed)
-            )
+    def raise_if_failed(self) -> None:
+        if self._first_failure:
+            raise DestinationUnavailableError(*self._first_failure)
 
     async def settle(self) -> None:
         """Lands all that was read. Raises `DestinationUnavailableError` once if any failed."""
-        if self._awaited:
+        if self._unacknowledged_bytes:
             self._flush()
-        await self._until(lambda: not self._lanes)
-        try:
-            self.raise_if_set_back()
-        finally:
-            self._setback = None
+        await self._until(lambda: not self._queues)
+        failure, self._first_failure = self._first_failure, None
+        if failure:
+            raise DestinationUnavailableError(*failure)
 
     def _flush(self) -> None:
-        self._unflushed = 0
+        self._unflushed_bytes = 0
         for sink in self._sinks:
             sink.flush()
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
+    async def _until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            self._moved.clear()
-            await self._moved.wait()
+            self._progress.clear()
+            await self._progress.wait()
 
-    def _settled(self, flight: FileRead, number: int, weight: int, outcome: Outcome) -> None:
-        self._awaited -= weight
+    def _notify_if_idle(self) -> None:
+        while self._idle_callbacks and not self._queues:
+            self._idle_callbacks.pop(0)()
+
+    def _on_outcome(self, read: FileRead, number: int, size: int, outcome: Outcome) -> None:
+        self._unacknowledged_bytes -= size
+        is_first = not self._first_failure or number < self._first_failure_number
         if not outcome.error:
             self.acknowledged += 1
-        elif not _is_final(outcome.error) and (not self._setback or number < self._setback_number):
-            self._setback, self._setback_number = (flight, outcome), number
-        if flight.file.path in self._lanes:
-            self._advance(flight.file.path)
-        self._moved.set()
+        elif is_first and not _is_final(outcome.error):
+            self._first_failure, self._first_failure_number = (read, outcome), number
+        if read.file.path in self._queues:
+            self._advance(read.file.path)
+        self._progress.set()
 
     def _advance(self, path: str) -> None:
-        lane = self._lanes[path]
-        while lane.steps and (not (receipt := lane.steps[0].receipt) or receipt.outcome):
-            step = lane.steps.popleft()
+        """Handles the path's checkpoints, up to the first whose outcome is not known."""
+        queue = self._queues[path]
+        while queue.checkpoints and (
+            not (receipt := queue.checkpoints[0].receipt) or receipt.outcome
+        ):
+            checkpoint = queue.checkpoints.popleft()
             outcome = receipt.outcome if receipt else None
-            if outcome and outcome.error and not lane.failure:
-                lane.failure = outcome.error
-                self._failed(step, outcome)
-            elif not lane.failure:
-                self._acknowledged(step, outcome.records if outcome else 0)
-            elif outcome and _is_final(lane.failure):  # a destination that keeps no order took them
-                step.flight.delivered(outcome.records)
-            if step.last:
-                self._end(step.flight)
-        if not lane.flights:
-            del self._lanes[path]
-            while self._when_idle and not self._lanes:
-                self._when_idle.pop(0)()
+            if outcome and outcome.error and not queue.error:
+                queue.error = outcome.error
+                self._save_failure(checkpoint, outcome)
+            elif not queue.error:
+                self._save(checkpoint, outcome.records if outcome else 0)
+            elif outcome and _is_final(
+                queue.error
+            ):  # SFTP keeps no order, so these may have landed
+                checkpoint.read.add_delivered(outcome.records)
+            if checkpoint.is_last:
+                self._end(checkpoint.read)
+        if not queue.reads:
+            del self._queues[path]
+            self._notify_if_idle()
 
-    def _acknowledged(self, step: PendingCheckpoint, records: int) -> None:
-        flight, report = step.flight, step.flight.report
-        flight.delivered(records)
-        report.rejected += len(step.rejected)
-        flight.run.rejected(step.rejected, left_out=not step.last)
-        if step.mark:
-            flight.saved = step.mark
-            self._marks.save(flight.file.path, step.mark)
-            self.pending[flight.file.path] = step.left
-            if step.mark.state in ("read", "failed"):
-                report.state = step.mark.state
+    def _save(self, checkpoint: PendingCheckpoint, records: int) -> None:
+        read = checkpoint.read
+        read.add_delivered(records)
+        read.report.rejected += len(checkpoint.rejected)
+        read.run.add_rejected(checkpoint.rejected, left_out=not checkpoint.is_last)
+        if state := checkpoint.state:
+            read.saved = state
+            self._states.save(read.file.path, state)
+            self.pending_bytes[read.file.path] = checkpoint.bytes_left
+            if state.status in ("read", "failed"):
+                read.report.state = state.status
 
-    def _failed(self, step: PendingCheckpoint, outcome: Outcome) -> None:
-        """The first failure in a file. A batch may take several requests, and some have arrived."""
-        flight, error = step.flight, outcome.error
-        path, report = flight.file.path, flight.report
-        has_no_gap = bool(outcome.records and step.numbers and flight.lane.series.error)
+    def _save_failure(self, checkpoint: PendingCheckpoint, outcome: Outcome) -> None:
+        """Handles the first failed batch of a file.
+
+        An `http` destination may split a batch into requests, and sends none after one fails.
+        The records that it took before that are saved as `delivered`, so that a retry skips them.
+        """
+        read, error, path = checkpoint.read, outcome.error, checkpoint.read.file.path
+        has_no_gap = bool(outcome.records and checkpoint.numbers and read.queue.series.error)
         if has_no_gap:
             left_out = {rejection.record for rejection in outcome.rejected}
-            sent = [number for number in step.numbers if number not in left_out]
-            flight.saved = replace(flight.saved, delivered=sent[outcome.records - 1])
-            self._marks.save(path, flight.saved)
-            flight.run.rejected(step.rejected)  # a retry may not come across them again
+            sent = [number for number in checkpoint.numbers if number not in left_out]
+            read.saved = replace(read.saved, delivered=sent[outcome.records - 1])
+            self._states.save(path, read.saved)
+            read.run.add_rejected(checkpoint.rejected)  # a retry may not come across them again
         if has_no_gap or _is_final(error):
-            flight.delivered(outcome.records)
+            read.add_delivered(outcome.records)
         if _is_final(error):
-            verb = "refused" if isinstance(error, ClientError) else "did not confirm"
-            report.state = "failed"
-            report.error = escape_surrogates(f"the destination {verb} its records: {error}")
-            failed = flight.saved.as_failed()
-            self._marks.save(path, replace(failed, time=0) if is_unconfirmed(error) else failed)
-            self.pending[path] = 0
+            verb, state = "refused", read.saved.as_failed(self._clock.time())
+            if is_unconfirmed(error):
+                verb, state = "did not confirm", read.saved.as_unconfirmed()
+            read.report.state = "failed"
+            read.report.error = escape_surrogates(f"the destination {verb} its records: {error}")
+            self._states.save(path, state)
+            self.pending_bytes[path] = 0
 
-    def _end(self, flight: FileRead) -> None:
-        report = flight.report
-        flight.lane.flights -= 1
+    def _end(self, read: FileRead) -> None:
+        report = read.report
+        read.queue.reads -= 1
         if report.state != "failed":
             report.error = None
-        uneventful = report.state == "interrupted" or (flight.growing and report.state == "read")
+        uneventful = report.state == "interrupted" or (read.growing and report.state == "read")
         if report.records or report.rejected or not uneventful:
-            flight.run.file(report)
-        polled = flight.run.summary.trigger == "poll"  # any other run tries again by itself
-        flight.run.release(cut_short=polled and report.state == "interrupted")
+            read.run.add_file(report)
+        # Only a poll ends as interrupted. Any other run reads the file again by itself.
+        read.run.release(interrupted=read.run.is_poll and report.state == "interrupted")
 
 
 def _is_final(error: SftpostError | None) -> bool:

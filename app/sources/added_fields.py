@@ -20,7 +20,7 @@ from ..state.history import escape_surrogates
 from .listing import ListedFile
 
 _TYPES = {"path": "string", "modTime": "timestamp", "offset": "int64"}
-_TAKEN = "is in the record already; give addFields another name"
+_NAME_TAKEN = "is in the record already; give addFields another name"
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -29,17 +29,19 @@ def with_added_columns(rules: ColumnRules, fields: Mapping[str, str]) -> ColumnR
     if not rules.columns:
         return rules
     declared = {column.name for column in rules.columns}
-    added = [Column(name=n, type=_TYPES[fact]) for n, fact in fields.items() if n not in declared]
+    added = [Column(name=n, type=_TYPES[what]) for n, what in fields.items() if n not in declared]
     return rules.model_copy(update={"columns": rules.columns + added})
 
 
 class AddedFields:
+    """Adds the fields to the records of one file."""
+
     def __init__(self, fields: Mapping[str, str], file: ListedFile) -> None:
         time = None
         if file.modified is not None:
             time = datetime.fromtimestamp(file.modified, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         self._fields = fields
-        self._facts = {"path": escape_surrogates(file.name), "modTime": time}
+        self._values = {"path": escape_surrogates(file.name), "modTime": time}
         self._keys = {name: msgspec.json.encode(name) for name in fields}
 
     def add(
@@ -54,13 +56,13 @@ class AddedFields:
         self, records: ArrowRecords, locate: Callable[[int], RecordLocation]
     ) -> ArrowRecords:
         columns = dict(zip(records.table.column_names, records.table.columns, strict=True))
-        for name, fact in self._fields.items():
+        for name, what in self._fields.items():
             if name in columns:
-                raise InvalidRecordError(_TAKEN, field=name)
-            if fact == "offset":
+                raise InvalidRecordError(_NAME_TAKEN, field=name)
+            if what == "offset":
                 columns[name] = pa.array([locate(n).offset for n in records.numbers], pa.int64())
             else:
-                value = pa.scalar(self._facts[fact], pa.string())
+                value = pa.scalar(self._values[what], pa.string())
                 columns[name] = pa.repeat(value, len(records.numbers))
         return replace(records, table=pa.table(columns))
 
@@ -68,9 +70,9 @@ class AddedFields:
         encode = msgspec.json.encode
         members = [
             [b"%b:%b" % (self._keys[name], encode(locate(n).offset)) for n in block.numbers]
-            if fact == "offset"
-            else repeat(b"%b:%b" % (self._keys[name], encode(self._facts[fact])))
-            for name, fact in self._fields.items()
+            if what == "offset"
+            else repeat(b"%b:%b" % (self._keys[name], encode(self._values[what])))
+            for name, what in self._fields.items()
         ]
         lines = []
         for line, *added in zip(block.values(), *members, strict=False):
@@ -81,8 +83,9 @@ class AddedFields:
     def _without_clashes(self, block: Lines, rejects: Rejects) -> Lines:
         def check(line: bytes) -> bytes:
             if taken := self._keys.keys() & _members(line).keys():
-                raise InvalidRecordError(_TAKEN, field=min(taken))
+                raise InvalidRecordError(_NAME_TAKEN, field=min(taken))
             return line
 
-        suspects = (b"\\u", b"\\/", *self._keys.values())
-        return block.convert(check, rejects) if any(s in block.data for s in suspects) else block
+        # Parse the lines only if one may hold such a key, as it is or escaped.
+        needles = (b"\\u", b"\\/", *self._keys.values())
+        return block.convert(check, rejects) if any(s in block.data for s in needles) else block

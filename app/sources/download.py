@@ -4,22 +4,26 @@ import asyncio
 import hashlib
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
-from ..errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError, SftpostError
+from ..errors import Cause, ConnectionLostError, ServerRefusalError, SftpostError
 from ..remote.base import RemoteNotFoundError
 from ..remote.filesystem import FileSystem
+from ..state.file_state import FileState
 from .listing import ListedFile
+from .remote_calls import cancel_and_wait
 
 T = TypeVar("T")
 
 WHOLE_BYTES = 4 * 2**20
-"""Files up to this size are fetched whole and ahead; larger ones stream when it is their turn."""
-AHEAD_BYTES = 24 * 2**20
+"""Files up to this size are prefetched whole. Larger ones are streamed as they are decoded."""
+_PREFETCH_BYTES = 24 * 2**20
 
 _CHECK_BYTES = 4 * 2**20
+"""A streamed file is checked for a change each time that this much has arrived."""
 _ONE_REQUEST_BYTES = 2**14
+"""This much arrives in one response, and so cannot mix two versions of a file."""
 _SAMPLE_BYTES = {True: 2**12, False: 2**18}
 """How much of each end makes a fingerprint, for files that grow and for others."""
 
@@ -31,69 +35,69 @@ class ChangedError(SftpostError):
 class Download:
     """The first `file.size` bytes of a file. One that is `growing` may have more by now."""
 
-    def __init__(self, store: FileSystem, file: ListedFile, *, growing: bool = False) -> None:
+    def __init__(self, fs: FileSystem, file: ListedFile, *, growing: bool = False) -> None:
         self.file = file
         self.fingerprint: bytes | None = None
-        self._store = store
+        self._fs = fs
         self._growing = growing
-        self._sample = _SAMPLE_BYTES[growing]
+        self._sample_bytes = _SAMPLE_BYTES[growing]
 
     async def sample(self, size: int) -> bytes:
         """The fingerprint that the file's first `size` bytes have now."""
-        if size <= 2 * self._sample:
-            return self._digest(await self._exactly(0, size))
-        head = await self._exactly(0, self._sample)
-        return self._digest(head + await self._exactly(size - self._sample, size))
+        if size <= 2 * self._sample_bytes:
+            return self._digest(await self._read_exactly(0, size))
+        head = await self._read_exactly(0, self._sample_bytes)
+        return self._digest(head + await self._read_exactly(size - self._sample_bytes, size))
 
     async def identify(self) -> None:
         self.fingerprint = await self.sample(self.file.size)
 
-    async def whole(self, start: int) -> bytes:
+    async def read_all(self, start: int) -> bytes:
         """Everything from `start`. Unless that is 0, a growing file needs `identify` first."""
         size = self.file.size
-        # One byte more shows, at no cost, that a longer file has taken its place.
-        data = await self._range(start, size + (not self._growing))
+        # Ask for one byte more, which shows without a `stat` that the file has become longer.
+        data = await self._read(start, size + (not self._growing))
         if len(data) != size - start:
-            await self._explain(start + len(data))
-        doubtful = self.fingerprint or size > _ONE_REQUEST_BYTES
+            await self._raise_wrong_size(start + len(data))
+        needs_check = self.fingerprint or size > _ONE_REQUEST_BYTES
         if not start and not self.fingerprint:
             self.fingerprint = self._digest(data)
-        if doubtful:
-            await self._confirm()
+        if needs_check:
+            await self._raise_if_changed()
         return data
 
     async def stream(self, start: int) -> AsyncGenerator[list[bytes], None]:
-        """Runs of chunks, each known to be of this version. A growing file needs `identify`."""
-        at = start
-        while at < self.file.size:
-            began, held, size = at, [], 0
+        """Yields chunks once they are known to be of this version. Call `identify` if growing."""
+        offset, end = start, self.file.size
+        while offset < end:
+            resumed_at, buffered, size = offset, [], 0
             try:
-                async with aclosing(self._store.read(self.file.path, at, self.file.size)) as chunks:
+                async with aclosing(self._fs.read(self.file.path, offset, end)) as chunks:
                     async for chunk in chunks:
-                        held.append(chunk)
+                        buffered.append(chunk)
                         size += len(chunk)
-                        if size >= _CHECK_BYTES and at + size < self.file.size:
-                            await self._confirm()
-                            yield held
-                            at, held, size = at + size, [], 0
-                if at + size < self.file.size:
-                    await self._explain(at + size)
-                await self._confirm()
+                        if size >= _CHECK_BYTES and offset + size < end:
+                            await self._raise_if_changed()
+                            yield buffered
+                            offset, buffered, size = offset + size, [], 0
+                if offset + size < end:
+                    await self._raise_wrong_size(offset + size)
+                await self._raise_if_changed()
             except RemoteNotFoundError:
                 raise ChangedError from None
-            except RemoteError as error:
-                # Servers drop a transfer that waits for a slow destination.
-                if not isinstance(error, ConnectionLostError) or at == began:
+            except ConnectionLostError:
+                # Resume after any progress, as servers drop a transfer that we are slow to read.
+                if offset == resumed_at:
                     raise
             else:
-                yield held
+                yield buffered
                 return
 
     async def is_unchanged(self) -> bool:
-        entry = await self._store.stat(self.file.path)
+        entry = await self._fs.stat(self.file.path)
         return (entry.size, entry.modified) == self.file.version
 
-    async def _confirm(self) -> None:
+    async def _raise_if_changed(self) -> None:
         if self._growing:
             same = await self.sample(self.file.size) == self.fingerprint
         else:
@@ -104,28 +108,27 @@ class Download:
         if not same:
             raise ChangedError
 
-    async def _explain(self, size: int) -> None:
-        try:
+    async def _raise_wrong_size(self, size: int) -> None:
+        with suppress(RemoteNotFoundError):
             if await self.is_unchanged():
                 sent = f"{size} bytes" if size < self.file.size else "more"
                 reason = f"the server lists it with {self.file.size} bytes, but sends {sent}"
                 raise ServerRefusalError(f"reading {self.file.path}: {reason}", Cause.SERVER)
-        except RemoteNotFoundError:
-            pass
         raise ChangedError
 
-    async def _exactly(self, start: int, end: int) -> bytes:
-        """A read that ends early must not pass for other content, which would be read again."""
-        data = await self._range(start, end)
+    async def _read_exactly(self, start: int, end: int) -> bytes:
+        """Raises on a short read, whose fingerprint would make the file look replaced."""
+        data = await self._read(start, end)
         if len(data) < end - start:
-            await self._explain(start + len(data))
+            await self._raise_wrong_size(start + len(data))
         return data
 
-    async def _range(self, start: int, end: int) -> bytes:
+    async def _read(self, start: int, end: int) -> bytes:
         if start >= end:
             return b""
+        chunks = self._fs.read(self.file.path, start, end)
         try:
-            return b"".join([chunk async for chunk in self._store.read(self.file.path, start, end)])
+            return b"".join([chunk async for chunk in chunks])
         except RemoteNotFoundError:
             raise ChangedError from None
 
@@ -134,45 +137,51 @@ class Download:
         ends, left = b"", size
         for chunk in chunks:
             ends += chunk[:left]
-            if len(ends) > 2 * self._sample:
-                ends = ends[: self._sample] + ends[-self._sample :]
+            if len(ends) > 2 * self._sample_bytes:
+                ends = ends[: self._sample_bytes] + ends[-self._sample_bytes :]
             if (left := left - len(chunk)) <= 0:
                 break
         return None if left > 0 else self._digest(ends)
 
     def _digest(self, data: bytes) -> bytes:
-        if len(data) > 2 * self._sample:
-            data = data[: self._sample] + data[-self._sample :]
+        if len(data) > 2 * self._sample_bytes:
+            data = data[: self._sample_bytes] + data[-self._sample_bytes :]
         return hashlib.sha256(data).digest()[:16]
 
 
-async def ahead(
-    files: Iterable[ListedFile], fetch: Callable[[ListedFile], Coroutine[Any, Any, T]], at_once: int
-) -> AsyncGenerator[tuple[ListedFile, "asyncio.Task[T]"], None]:
-    """Each file in turn, with a task that fetches it. Those of the next files are running."""
-    started: deque[tuple[ListedFile, asyncio.Task[T]]] = deque()
-    # One at a time means that nothing is fetched while a large file streams.
-    most = at_once if at_once == 1 else 4 * at_once
-    held, turns = 0, asyncio.Semaphore(at_once)
+async def is_same_file(fs: FileSystem, file: ListedFile, state: FileState) -> bool:
+    """For files that do not grow: the same size, time and, if `state` has one, fingerprint."""
+    if file.version != state.version or not state.fingerprint:
+        return file.version == state.version
+    return await Download(fs, file).sample(file.size) == state.fingerprint
 
-    async def in_turn(file: ListedFile) -> T:
-        async with turns:
+
+async def prefetch(
+    files: Iterable[ListedFile], fetch: Callable[[ListedFile], Coroutine[Any, Any, T]], limit: int
+) -> AsyncGenerator[tuple[ListedFile, "asyncio.Task[T]"], None]:
+    """Yields each file with the task that fetches it, while those of the next files run."""
+    started: deque[tuple[ListedFile, asyncio.Task[T]]] = deque()
+    # With a limit of 1, prefetch nothing, as a large file may be streaming.
+    max_started = limit if limit == 1 else 4 * limit
+    buffered, semaphore = 0, asyncio.Semaphore(limit)
+
+    async def fetch_when_allowed(file: ListedFile) -> T:
+        async with semaphore:
             return await fetch(file)
 
     try:
         for file in files:
-            while started and (len(started) >= most or held + _cost(file) > AHEAD_BYTES):
+            capacity = _PREFETCH_BYTES - _cost(file)
+            while started and (len(started) >= max_started or buffered > capacity):
                 yield started[0]
-                held -= _cost(started.popleft()[0])
-            started.append((file, asyncio.create_task(in_turn(file))))
-            held += _cost(file)
+                buffered -= _cost(started.popleft()[0])
+            started.append((file, asyncio.create_task(fetch_when_allowed(file))))
+            buffered += _cost(file)
         while started:
             yield started[0]
             started.popleft()
     finally:
-        for _, task in started:
-            task.cancel()
-        await asyncio.gather(*(task for _, task in started), return_exceptions=True)
+        await cancel_and_wait([task for _, task in started])
 
 
 def _cost(file: ListedFile) -> int:

@@ -1,4 +1,4 @@
-"""Globs, matched one path component at a time, so that a walk enters no folder in vain."""
+"""Globs, matched one path component at a time, so that a walk can skip folders."""
 
 import fnmatch
 import re
@@ -10,45 +10,45 @@ from itertools import takewhile
 _ANY_DEPTH = "**"
 _MAGIC = re.compile(r"[*?\[]")
 
-Places = frozenset[int]
-"""The components of a glob that the next name may match."""
+GlobState = frozenset[int]
+"""The indexes of the components of a glob that the next name may match."""
 
 
 class Glob:
     """Matches a path, and everything below a folder that it matches."""
 
     def __init__(self, parts: Sequence[str]) -> None:
-        self._tests = [None if part == _ANY_DEPTH else _test(part) for part in parts] + [None]
+        self._matchers = [None if part == _ANY_DEPTH else _matcher(part) for part in parts] + [None]
         self._with_skips = cache(self._add_skips)
         self.start = self._with_skips((0,))
 
-    def after(self, places: Places, name: str) -> Places:
-        """Empty if neither this name nor anything below it can match."""
+    def step(self, state: GlobState, name: str) -> GlobState:
+        """The state after `name`. It is empty if neither `name` nor anything below it can match."""
         name = unicodedata.normalize("NFC", name)
         reached = []
-        for place in places:
-            if (test := self._tests[place]) is None:
-                reached.append(place)
-            elif test(name):
-                reached.append(place + 1)
+        for index in state:
+            if (matcher := self._matchers[index]) is None:
+                reached.append(index)
+            elif matcher(name):
+                reached.append(index + 1)
         return self._with_skips(tuple(reached))
 
-    def accepts(self, places: Places) -> bool:
-        return len(self._tests) - 1 in places
+    def accepts(self, state: GlobState) -> bool:
+        return len(self._matchers) - 1 in state
 
     def matches(self, path: str) -> bool:
-        places = self.start
+        state = self.start
         for name in components(path):
-            places = self.after(places, name)
-        return self.accepts(places)
+            state = self.step(state, name)
+        return self.accepts(state)
 
-    def _add_skips(self, places: tuple[int, ...]) -> Places:
+    def _add_skips(self, state: tuple[int, ...]) -> GlobState:
         """`**` may also stand for no folder at all."""
-        every = set(places)
-        for place, test in enumerate(self._tests[:-1]):
-            if test is None and place in every:
-                every.add(place + 1)
-        return frozenset(every)
+        indexes = set(state)
+        for index, matcher in enumerate(self._matchers[:-1]):
+            if matcher is None and index in indexes:
+                indexes.add(index + 1)
+        return frozenset(indexes)
 
 
 def components(path: str) -> list[str]:
@@ -63,7 +63,7 @@ def split(pattern: str) -> tuple[str, Glob]:
     return root, Glob(parts[len(fixed) :])
 
 
-def _test(part: str) -> Callable[[str], object]:
+def _matcher(part: str) -> Callable[[str], object]:
     # A name such as `report [1].csv` also matches itself.
     part = unicodedata.normalize("NFC", part)
     return re.compile(rf"{fnmatch.translate(part)}|{re.escape(part)}\Z").match

@@ -1,6 +1,6 @@
 """Detects the columns of a source's files, from a sample of them."""
 
-from contextlib import AsyncExitStack, aclosing, closing
+from contextlib import aclosing
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -9,19 +9,19 @@ import pyarrow.compute as pc
 from ..config.columns import MAX_PRECISION, Column, ColumnRules
 from ..config.source import AnySource
 from ..decoding.base import ReadContext
-from ..errors import ClientError, RemoteError, SftpostError
+from ..errors import ClientError, SftpostError
 from ..records.arrow.records import ArrowRecords
 from ..records.arrow.to_text import is_bytes
 from ..records.base import Records
 from ..records.rejects import Rejects
 from ..schema.apply import apply_schema
-from .listing import ListedFile, concerns_server
-from .loads.control_file import is_control_file
+from .factory import filesystem_for, strategy_for
+from .listing import ListedFile
 from .reader import BlockReader
-from .site import list_files, store_for
+from .remote_calls import raise_if_server_failure
 
-MOST_FILES = 100
-MOST_BYTES = 64 * 2**20
+_MAX_FILES = 100
+_MAX_BYTES = 64 * 2**20
 
 # Narrower than what the types accept: 007 and +49301234 are codes, not numbers, and
 # 4.00638E+12 is a code that a spreadsheet has rounded.
@@ -44,12 +44,14 @@ _STORED_TYPES = (
 
 
 @dataclass
-class Sample:
+class SchemaSample:
+    """The columns of the records that were read so far."""
+
     files: int = 0
     records: int = 0
     size: int = 0
     is_everything: bool = True
-    faults: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
     _types: dict[str, list[str] | None] = field(default_factory=dict)
     """The types that all of a column's values fit, best first; None before any value."""
 
@@ -67,63 +69,64 @@ class Sample:
             values = values.filter(pc.not_equal(values, "")) if cells else values
             known = self._types.setdefault(name, None)
             if len(values):
-                types = _spelled(values) if cells else _stored(values.type)
-                types = types if known is None else [kind for kind in known if kind in types]
-                self._types[name] = [kind for kind in types if _fits(values, kind, cells=cells)]
+                types = _cell_types(values) if cells else _stored_types(values.type)
+                types = types if known is None else [dtype for dtype in known if dtype in types]
+                self._types[name] = [dtype for dtype in types if _fits(values, dtype, cells=cells)]
 
 
-async def sample(settings: AnySource) -> Sample:
-    found = Sample()
+async def sample(settings: AnySource) -> SchemaSample:
+    result, strategy = SchemaSample(), strategy_for(settings)
     settings = settings.model_copy(update={"add_fields": {}})
-    async with AsyncExitStack() as stack:
-        store = await stack.enter_async_context(aclosing(store_for(settings)))
-        reader = stack.enter_context(closing(BlockReader(settings, store, None)))
-        listing = await list_files(store, settings)
-        found.faults += listing.unreadable.values()
-        for file in listing.files.values():
-            if found.files >= MOST_FILES or found.size >= MOST_BYTES:
-                found.is_everything = False
+    async with (
+        aclosing(filesystem_for(settings)) as fs,
+        aclosing(BlockReader(settings, fs, None)) as reader,
+    ):
+        listing = await strategy.list_files(fs)
+        result.errors += listing.unreadable.values()
+        for file in strategy.data_files(listing):
+            if result.files >= _MAX_FILES or result.size >= _MAX_BYTES:
+                result.is_everything = False
                 break
-            if not (settings.control_files and is_control_file(file.path)):
-                await _read(file, reader, ReadContext(settings), found)
-    if not found.columns:
-        raise SftpostError("\n".join(["no columns were found", *found.faults, *listing.warnings]))
-    return found
+            await _read(file, reader, ReadContext(settings), result)
+    if not result.columns:
+        raise SftpostError("\n".join(["no columns were found", *result.errors, *listing.warnings]))
+    return result
 
 
-async def _read(file: ListedFile, reader: BlockReader, reading: ReadContext, found: Sample) -> None:
+async def _read(
+    file: ListedFile, reader: BlockReader, context: ReadContext, result: SchemaSample
+) -> None:
     try:
-        opened = await reader.open(file, None, reading)
+        opened = await reader.open(file, None, context)
         async with aclosing(reader.blocks(opened, ColumnRules())) as blocks:
             async for block in blocks:
                 for records in block.groups.values():
-                    found.add(records)
-                if found.size >= MOST_BYTES:
-                    found.is_everything = False
+                    result.add(records)
+                if result.size >= _MAX_BYTES:
+                    result.is_everything = False
                     break
-        found.files += 1
+        result.files += 1
     except SftpostError as error:
-        if isinstance(error, RemoteError) and concerns_server(error):
-            raise
-        found.faults.append(f"{file.name}: {error}")
+        raise_if_server_failure(error)
+        result.errors.append(f"{file.name}: {error}")
 
 
-def _spelled(cells: pa.ChunkedArray) -> list[str]:
-    spelled = {kind: pc.match_substring_regex(cells, form) for kind, form in _CELL_TYPES.items()}
-    return [kind for kind, matches in spelled.items() if pc.all(matches).as_py()]
+def _cell_types(cells: pa.ChunkedArray) -> list[str]:
+    matching = {dtype: pc.match_substring_regex(cells, form) for dtype, form in _CELL_TYPES.items()}
+    return [dtype for dtype, matches in matching.items() if pc.all(matches).as_py()]
 
 
-def _stored(kind: pa.DataType) -> list[str]:
-    if pa.types.is_decimal(kind) and 0 <= kind.scale <= kind.precision <= MAX_PRECISION:
-        return [f"decimal({kind.precision},{kind.scale})"]
-    return next((types for test, types in _STORED_TYPES if test(kind)), [])
+def _stored_types(dtype: pa.DataType) -> list[str]:
+    if pa.types.is_decimal(dtype) and 0 <= dtype.scale <= dtype.precision <= MAX_PRECISION:
+        return [f"decimal({dtype.precision},{dtype.scale})"]
+    return next((types for test, types in _STORED_TYPES if test(dtype)), [])
 
 
-def _fits(values: pa.ChunkedArray, kind: str, *, cells: bool) -> bool:
-    """Asks the step that will check them, so that what is printed is sure to be accepted."""
+def _fits(values: pa.ChunkedArray, dtype: str, *, cells: bool) -> bool:
+    """Asks `apply_schema`, so that the printed columns are sure to accept these values."""
     records = ArrowRecords(pa.table({"value": values}), range(1, len(values) + 1), untyped=cells)
     try:
-        apply_schema(records, ColumnRules(columns=[Column(name="value", type=kind)]), Rejects())
+        apply_schema(records, ColumnRules(columns=[Column(name="value", type=dtype)]), Rejects())
     except ClientError:
         return False
     return True

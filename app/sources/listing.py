@@ -1,25 +1,20 @@
 """What a listing of a source's server holds."""
 
-import asyncio
 import re
-from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from ..errors import ConnectionLostError, RemoteError
-
-T = TypeVar("T")
+from ..state.file_state import Version
 
 CLAIM = ".sftpost-claimed-"
-"""With eight hex digits and a dash, goes before the name of a file that is being removed."""
+"""A file that is being removed is renamed to this, eight hex digits, a dash and its name."""
 
 _CLAIMED = re.compile(rf"(?<![^/]){re.escape(CLAIM)}[0-9a-f]{{8}}-(?=[^/]+\Z)")
 
-Version = tuple[int, float | None]
-"""A file's size and modification time."""
-
 
 class ListedFile(NamedTuple):
+    """One version of a file on the server."""
+
     path: str
     size: int
     modified: float | None
@@ -30,7 +25,7 @@ class ListedFile(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The path that the file's owner gave it."""
+        """The path without a `CLAIM`."""
         return unclaimed(self.path)
 
 
@@ -40,6 +35,8 @@ def unclaimed(path: str) -> str:
 
 @dataclass
 class Listing:
+    """The files that a source's `paths` match, and what could not be listed."""
+
     files: dict[str, ListedFile] = field(default_factory=dict)
     """By path, in the order in which they are to be read."""
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -55,7 +52,7 @@ class Listing:
     linked: set[str] = field(default_factory=set)
     """The files that a link or a second path leads to, so that their path here may change."""
     unfinished: dict[str, float | None] = field(default_factory=dict)
-    """What was skipped for having the name of an unfinished upload, and its time."""
+    """The files that were skipped for their temporary names, and their modification times."""
 
     @property
     def warnings(self) -> list[str]:
@@ -64,7 +61,7 @@ class Listing:
 
     def lacks(self, path: str) -> bool:
         """Whether the file is known to be gone."""
-        # A folder that is missing may only be unmounted, or renamed for a moment.
+        # Files in a missing folder are not gone: it may be unmounted, or renamed for a moment.
         hidden = [*self.unreadable, *(folder for folder in self.missing if folder != path)]
         is_there = path in self.files or path in self.unfinished
         return not is_there and not any(is_within(path, p) for p in hidden)
@@ -72,35 +69,3 @@ class Listing:
 
 def is_within(path: str, folder: str) -> bool:
     return not folder or path == folder or path.startswith(folder.rstrip("/") + "/")
-
-
-async def each(work: Callable[[T], Awaitable[object]], items: Iterable[T], at_once: int) -> None:
-    """Does the work for every item, a few at a time. The first error ends them all."""
-    rest = iter(items)
-
-    async def worker() -> None:
-        for item in rest:
-            await work(item)
-
-    workers = [asyncio.create_task(worker()) for _ in range(at_once)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for task in workers:
-            task.cancel()
-        await asyncio.gather(*workers, return_exceptions=True)
-
-
-def concerns_server(error: RemoteError) -> bool:
-    """Whether the failure is not that of one file or folder."""
-    return isinstance(error, ConnectionLostError) or error.cause in ("sign_in", "host_key")
-
-
-async def unless_refused(request: Awaitable[T], otherwise: T) -> T:
-    """Gives `otherwise` if the server refuses, and raises if the server itself fails."""
-    try:
-        return await request
-    except RemoteError as error:
-        if concerns_server(error):
-            raise
-        return otherwise

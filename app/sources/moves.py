@@ -2,59 +2,63 @@
 
 import posixpath
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from ..remote.filesystem import FileSystem
-from .ack_tracker import CheckpointTracker
-from .download import ChangedError, Download
-from .file_state import FileState, FileStateStore
+from ..state.file_state import FileState, Version
+from .context import SourceContext
+from .download import ChangedError, is_same_file
 from .links import Links
-from .listing import ListedFile, Listing, Version, unless_refused
+from .listing import ListedFile, Listing
+from .remote_calls import unless_refused
 
 
-async def is_same_file(store: FileSystem, file: ListedFile, mark: FileState) -> bool:
-    """For files that do not grow: the same size, time and, if the mark has one, fingerprint."""
-    if file.version != mark.version:
-        return False
-    return not mark.fingerprint or await Download(store, file).sample(file.size) == mark.fingerprint
-
-
-class Moves:
-    """Outside `tail`. A file's path changes with the links that lead to it, or with its folder."""
+class MoveTracker:
+    """The `RenameTracker` outside `tail`, where a path changes with a link or a folder."""
 
     def __init__(
-        self, store: FileSystem, marks: FileStateStore, checkpoints: CheckpointTracker
+        self, context: SourceContext, list_files: Callable[[], Awaitable[Listing]]
     ) -> None:
-        self._store = store
-        self._marks = marks
-        self._checkpoints = checkpoints
+        self._fs = context.fs
+        self._states = context.states
+        self._checkpoints = context.checkpoints
+        self._list_files = list_files
+        # Reopen the files that mode `tail` has read, as it leaves out a last line that has no end.
+        for path, state in list(self._states.items()):
+            if state.status == "read" and state.position:
+                self._states.save(path, state.resumed_in(state.version, None, None))
 
-    async def follow(self, listing: Listing) -> None:
-        known, files = self._checkpoints.heads(), listing.files
-        left: defaultdict[Version, list[str]] = defaultdict(list)
+    def is_live_log(self, path: str) -> bool:
+        return False
+
+    async def list_files(self) -> Listing:
+        listing = await self._list_files()
+        known, files = self._checkpoints.all_latest(), listing.files
+        gone: defaultdict[Version, list[str]] = defaultdict(list)
         new = files.keys() - known.keys()
-        for path, mark in known.items() if new else ():
-            if files[path].version != mark.version if path in files else listing.lacks(path):
-                left[mark.version].append(path)
-        for file in (files[path] for path in sorted(new) if files[path].version in left):
-            for old in left[file.version]:
+        for path, state in known.items() if new else ():
+            if files[path].version != state.version if path in files else listing.lacks(path):
+                gone[state.version].append(path)
+        for file in (files[path] for path in sorted(new) if files[path].version in gone):
+            for old in gone[file.version]:
                 if await self._has_moved(old, known[old], file, listing):
-                    if self._checkpoints.is_flying(old):
+                    if self._checkpoints.is_in_flight(old):
                         await self._checkpoints.settle()
-                    if (saved := self._marks.get(old)) and saved.version == file.version:
-                        self._marks.save(file.path, saved)
-                    left[file.version].remove(old)
+                    if (saved := self._states.get(old)) and saved.version == file.version:
+                        self._states.save(file.path, saved)
+                    gone[file.version].remove(old)
                     break
+        return listing
 
     async def _has_moved(
-        self, old: str, mark: FileState, file: ListedFile, listing: Listing
+        self, old: str, state: FileState, file: ListedFile, listing: Listing
     ) -> bool:
-        """An equal file under a new name is a new delivery, unless a link leads to it."""
+        """The same content under a new name counts as a new file, unless a link leads to it."""
         same_name = posixpath.basename(old) == posixpath.basename(file.path)
         linked = file.path in listing.linked
-        if not mark.fingerprint:
+        if not state.fingerprint:
             return same_name and linked
-        if same_name or linked or await Links(self._store).targets([file.path]):
+        if same_name or linked or await Links(self._fs).targets([file.path]):
             with suppress(ChangedError):
-                return await unless_refused(is_same_file(self._store, file, mark), False)
+                return await unless_refused(is_same_file(self._fs, file, state), False)
         return False

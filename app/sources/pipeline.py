@@ -1,7 +1,7 @@
-"""Reads files in order and hands their records to a destination, ahead of its receipts."""
+"""Reads files in order and submits their records to a destination, ahead of its receipts."""
 
 import threading
-import time
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import aclosing
@@ -15,28 +15,30 @@ from ..config.columns import Column, ColumnRules
 from ..config.source import SourceSettings
 from ..decoding.base import ReadContext
 from ..errors import ClientError, ConnectionLostError, MalformedError, RemoteError, SftpostError
-from ..receipts import Receipt, Sink
-from ..records.base import Batch
+from ..receipts import Sink
+from ..records.arrow.records import ArrowRecords
+from ..records.base import Batch, Records
+from ..records.json.records import JsonRecords
+from ..records.lines import Lines
 from ..records.rejects import Rejects
+from ..state.file_state import FileState
 from ..state.history import FileReport, RejectedRecord, escape_surrogates
-from .ack_tracker import CheckpointTracker, DestinationUnavailableError, FileRead, PendingCheckpoint
+from .ack_tracker import DestinationUnavailableError, FileRead, PendingCheckpoint
 from .blocks import CheckedBlock, rejected_records
-from .download import ChangedError, ahead
-from .file_state import FileState
-from .listing import ListedFile, concerns_server
-from .reader import BlockReader, OpenedFile
-from .resuming import records_after
-from .runs import ActiveRun, PathBackoff
+from .context import SourceContext
+from .download import ChangedError, prefetch
+from .listing import ListedFile
+from .reader import OpenedFile
+from .remote_calls import raise_if_server_failure
+from .runs import ActiveRun
 
 _RECENT_SECS = 60
-_STRIKES = 3
+"""A log that was written this recently is checked once more: see `FileState.unsure`."""
+_MAX_FAILURES = 3
 _PREFIX_IGNORED = (
     "__destination.prefix was ignored and left out of its records; "
     "to let this source's files choose folders, set recordPrefixes: true"
 )
-
-_Attempt = tuple[ListedFile, int]
-"""A file as it was listed, and how far reading it came."""
 
 
 @dataclass(frozen=True)
@@ -54,52 +56,43 @@ class Target:
         groups = {self.source.prefix + own: records for own, records in block.groups.items()}
         return Batch(groups, Rejects(max(self.sink.max_error_count, errors_left)), self.record_type)
 
+    def check_error_count(self, rows: list[RejectedRecord], earlier: int) -> None:
+        if rows and earlier + len(rows) > self.max_errors:
+            raise TooManyErrorsError(rows[: max(0, self.max_errors - earlier) + 1], self.max_errors)
+
 
 class TooManyErrorsError(ClientError):
+    """A file has more than `limit` bad records. The last of `rows` is the one too many."""
+
     def __init__(self, rows: list[RejectedRecord], limit: int) -> None:
-        """The last of the rows is the one too many."""
         more = f" (more than maxErrorCount, {limit}, records are bad)" if limit else ""
-        super().__init__(describe(rows[-1]) + more)
+        super().__init__(rows[-1].describe() + more)
         self.rows = rows
 
 
-def describe(row: RejectedRecord) -> str:
-    place = f"line {row.line}" if row.line else f"record {row.record}" if row.record else ""
-    place = "" if row.cause.startswith(f"{place} ") else place
-    places = filter(None, [place, row.field and f"field {row.field!r}"])
-    return ": ".join(filter(None, [", ".join(places), row.cause]))
-
-
-def check_allowance(rows: list[RejectedRecord], before: int, limit: int) -> None:
-    if rows and before + len(rows) > limit:
-        raise TooManyErrorsError(rows[: max(0, limit - before) + 1], limit)
-
-
 class FilePipeline:
-    def __init__(
-        self,
-        settings: SourceSettings,
-        reader: BlockReader,
-        checkpoints: CheckpointTracker,
-        troubles: PathBackoff,
-    ) -> None:
-        self.settings = settings
-        self.reader = reader
-        self.checkpoints = checkpoints
-        self.troubles = troubles
-        self._strikes: Counter[_Attempt] = Counter()
+    """Downloads, decodes and submits files, and adds a checkpoint for each block."""
 
-    async def open(self, route: Target, file: ListedFile) -> OpenedFile:
-        sink, columns = route.sink, self._in_file(route.rules)
-        reading = ReadContext(self.settings, sink.default_prefix, columns, sink.needs_originals)
-        reading.prefix_ignored = None if self.settings.record_prefixes else threading.Event()
-        known = self.checkpoints.head(file.path)
-        return await self.reader.open(file, known, reading, route.record_type)
+    def __init__(self, context: SourceContext) -> None:
+        self._settings = context.settings
+        self._clock = context.clock
+        self._reader = context.reader
+        self._checkpoints = context.checkpoints
+        self._unreadable = context.unreadable
+        self._failures: Counter[tuple[ListedFile, int]] = Counter()
+        """How many passes in a row failed to download a file, by the offset where they did."""
 
-    async def feed(
+    async def open(self, target: Target, file: ListedFile) -> OpenedFile:
+        sink, columns = target.sink, self._file_columns(target.rules)
+        context = ReadContext(self._settings, sink.default_prefix, columns, sink.needs_originals)
+        context.prefix_ignored = None if self._settings.record_prefixes else threading.Event()
+        known = self._checkpoints.latest(file.path)
+        return await self._reader.open(file, known, context, target.record_type)
+
+    async def deliver(
         self,
         files: Iterable[ListedFile],
-        route: Target,
+        target: Target,
         run: ActiveRun,
         reports: list[FileReport] | None = None,
     ) -> None:
@@ -107,141 +100,142 @@ class FilePipeline:
 
         What it adds to `reports` is final once the checkpoints have settled.
         """
-        strikes, self._strikes = self._strikes, Counter()
-        fetches = ahead(files, partial(self.open, route), self.settings.parallel_files)
-        async with aclosing(fetches):
-            async for file, opening in fetches:
+        earlier_failures, self._failures = self._failures, Counter()
+        downloads = prefetch(files, partial(self.open, target), self._settings.parallel_files)
+        async with aclosing(downloads):
+            async for file, opening in downloads:
                 opened = None
                 try:
                     opened = await opening
-                    # A batch that failed meanwhile has moved the place to go on from.
-                    if opened.known is self.checkpoints.head(file.path):
-                        growing = opened.reading.growing
-                        flight = self.checkpoints.begin(file, run, opened.start, growing=growing)
-                        flight.control_path = route.control_path
+                    # Skip the file if a batch failed meanwhile, as it must then resume earlier.
+                    if opened.known is self._checkpoints.latest(file.path):
+                        growing = opened.context.growing
+                        read = self._checkpoints.begin(file, run, opened.start, growing=growing)
+                        read.control_path = target.control_path
                         if reports is not None:
-                            reports.append(flight.report)
-                        await self._deliver(opened, flight, route)
-                        self.troubles.cured(file.path)
+                            reports.append(read.report)
+                        await self._deliver_file(opened, read, target)
+                        self._unreadable.clear(file.path)
                 except (ChangedError, RemoteError) as error:
-                    attempt = file, opened.fetched if opened else 0
-                    self._set_aside(attempt, error, strikes[attempt] + 1, run)
+                    place = file, opened.fetched if opened else 0
+                    self._failures[place] = count = earlier_failures[place] + 1
+                    self._download_failed(file, error, run, repeatedly=count >= _MAX_FAILURES)
 
     async def skip(self, file: ListedFile) -> FileState:
-        """The mark of a file whose present content is not wanted."""
-        mark = FileState(*file.version, "skipped")
-        if not self.reader.grows(file):
-            return mark
-        # Only decoding finds the header, and where the last whole record ends.
+        """Returns the state that leaves out all that the file holds now."""
+        state = FileState(*file.version, "skipped")
+        if not self._reader.grows(file.path):
+            return state
+        # Decode a log, to find its header and the end of its last whole record.
         try:
-            columns = self._in_file(self.settings)
-            reading = ReadContext(self.settings, columns=columns, prefix_ignored=threading.Event())
-            opened = await self.reader.open(file, None, reading)
-            async with aclosing(self.reader.blocks(opened, ColumnRules())) as blocks:
+            columns = self._file_columns(self._settings)
+            context = ReadContext(self._settings, columns=columns, prefix_ignored=threading.Event())
+            opened = await self._reader.open(file, None, context)
+            async with aclosing(self._reader.blocks(opened, ColumnRules())) as blocks:
                 async for block in blocks:
-                    mark = replace(opened.start, state="skipped", position=block.end)
-        except (ChangedError, ClientError):
-            pass
-        except RemoteError as error:
-            if concerns_server(error):
-                raise
-        return mark
+                    state = replace(opened.start, status="skipped", position=block.end)
+        except (ChangedError, ClientError, RemoteError) as error:
+            raise_if_server_failure(error)
+        return state
 
-    def _in_file(self, rules: ColumnRules) -> list[Column] | None:
-        return [c for c in rules.columns or () if c.name not in self.settings.add_fields] or None
+    def _file_columns(self, rules: ColumnRules) -> list[Column] | None:
+        return [c for c in rules.columns or () if c.name not in self._settings.add_fields] or None
 
-    def _set_aside(
-        self, attempt: _Attempt, error: SftpostError, strikes: int, run: ActiveRun
+    def _download_failed(
+        self, file: ListedFile, error: SftpostError, run: ActiveRun, *, repeatedly: bool
     ) -> None:
-        """A lost connection or a change is blamed on the file only if it keeps happening."""
-        file, cause = attempt[0], str(error)
-        self._strikes[attempt] = strikes
+        """Reports a refusal at once, and a lost connection or a change only if it is repeated."""
+        cause = str(error)
         if not isinstance(error, RemoteError):
-            if strikes < _STRIKES:
+            if not repeatedly:
                 return
             cause = f"the server lists {file.path}, but does not give that file when asked for it"
-        elif concerns_server(error) and (
-            strikes < _STRIKES or not isinstance(error, ConnectionLostError)
-        ):
-            raise error
-        if self.troubles.is_news(file.path, cause):
-            run.unusable(file.name, cause)
+        elif not (repeatedly and isinstance(error, ConnectionLostError)):
+            raise_if_server_failure(error)
+        if self._unreadable.record_failure(file.path, cause):
+            run.add_unusable(file.name, cause)
 
-    async def _deliver(self, opened: OpenedFile, flight: FileRead, route: Target) -> None:
-        file, mark, checkpoints = flight.file, opened.start, self.checkpoints
-        last = PendingCheckpoint(flight, None, last=True)
-        any_good = mark.is_begun
+    async def _deliver_file(self, opened: OpenedFile, read: FileRead, target: Target) -> None:
+        file, state = read.file, opened.start
+        last = PendingCheckpoint(read, None, is_last=True)
+        any_good = state.is_begun
         try:
-            async with aclosing(self.reader.blocks(opened, route.rules)) as blocks:
+            async with aclosing(self._reader.blocks(opened, target.rules)) as blocks:
                 async for block in blocks:
-                    await checkpoints.make_room()
-                    if flight.doomed:
+                    await self._checkpoints.wait_for_capacity()
+                    if read.queue.error:
                         return
-                    if (ignored := opened.reading.prefix_ignored) and ignored.is_set():
-                        flight.run.warn(f"{file.name}: {_PREFIX_IGNORED}")
-                    mark = await self._submit(
-                        flight, block, mark, route, file.size - opened.fetched
-                    )
+                    if (ignored := opened.context.prefix_ignored) and ignored.is_set():
+                        read.run.warn(f"{file.name}: {_PREFIX_IGNORED}")
+                    bytes_left = file.size - opened.fetched
+                    state = await self._submit(read, block, state, target, bytes_left)
                     any_good = any_good or bool(block.groups)
-            if mark.rejected and not any_good and not opened.reading.growing:
+            if state.rejected and not any_good and not read.growing:
                 raise MalformedError("every record is bad; check format and columns")
-            last.mark = _finished(mark, opened)
+            last.state = _as_read(state, opened, self._clock.time())
         except (ChangedError, RemoteError, DestinationUnavailableError):
             raise
         except SftpostError as error:
-            flight.report.error = escape_surrogates(str(error))
+            read.report.error = escape_surrogates(str(error))
             if isinstance(error, TooManyErrorsError):
                 last.rejected = error.rows
         except Exception as error:  # noqa: BLE001 - one file must not stop the others
-            logs.bug("could not read a file", error, source=self.settings.id, path=file.path)
-            flight.report.error = "sftpost failed; its log has the details"
+            logs.bug("could not read a file", error, source=self._settings.id, path=file.path)
+            read.report.error = "sftpost failed; its log has the details"
         finally:
-            if flight.report.state != "failed" and flight.report.error:
-                # With nothing delivered, a retry must look at the bad records again.
-                last.mark = (mark if any_good or flight.growing else mark.at_start()).as_failed()
-            checkpoints.add(last)
+            if read.report.state != "failed" and read.report.error:
+                # If nothing was delivered, a retry starts over and counts the bad records again.
+                state = state if any_good or read.growing else state.at_start()
+                last.state = state.as_failed(self._clock.time())
+            self._checkpoints.add(last)
 
     async def _submit(
-        self, flight: FileRead, block: CheckedBlock, mark: FileState, route: Target, left: int
+        self, read: FileRead, block: CheckedBlock, state: FileState, target: Target, bytes_left: int
     ) -> FileState:
-        check_allowance(block.rejected, mark.rejected, route.max_errors)
+        """Returns the state after the block."""
+        target.check_error_count(block.rejected, state.rejected)
         rejected, receipt = block.rejected, None
         numbers: Sequence[int] = ()
         if block.groups:
-            flight.run.begin()
-            batch = route.batch(block, route.max_errors - mark.rejected - len(rejected))
+            read.run.begin()
+            batch = target.batch(block, target.max_errors - state.rejected - len(rejected))
             if len(batch.groups) == 1:
                 [(prefix, records)] = batch.groups.items()
-                batch.groups[prefix] = records = records_after(
-                    mark.delivered, records, batch.rejects
-                )
-                numbers = records.numbers
-            receipt = await route.sink.submit(batch, flight.lane.series)
-            _raise_if_refused(receipt, flight.file, block)
-            rejected = rejected + rejected_records(batch.rejects.errors, flight.file, block.locate)
-        count = mark.rejected + len(rejected)
-        mark = replace(mark, position=block.end, rejected=count, delivered=0)
-        step = PendingCheckpoint(flight, mark, receipt, rejected, left, numbers=numbers)
-        self.checkpoints.add(step, block.weight)
-        return mark
-
-
-def _raise_if_refused(receipt: Receipt, file: ListedFile, block: CheckedBlock) -> None:
-    """Most refusals come at once, while the block can still tell the line."""
-    if receipt.outcome and isinstance(error := receipt.outcome.error, ClientError):
-        raise refusal(error, file, block)
+                batch.groups[prefix] = _records_after(state.delivered, records, batch.rejects)
+                numbers = batch.groups[prefix].numbers
+            receipt = await target.sink.submit(batch, read.queue.series)
+            # Most refusals come at once. Raise them here, where `block` can still give the line.
+            if receipt.outcome and isinstance(error := receipt.outcome.error, ClientError):
+                raise refusal(error, read.file, block)
+            rejected = rejected + rejected_records(batch.rejects.errors, read.file, block.locate)
+        count = state.rejected + len(rejected)
+        state = replace(state, position=block.end, rejected=count, delivered=0)
+        checkpoint = PendingCheckpoint(read, state, receipt, rejected, bytes_left, numbers=numbers)
+        self._checkpoints.add(checkpoint, block.weight)
+        return state
 
 
 def refusal(error: ClientError, file: ListedFile, block: CheckedBlock) -> TooManyErrorsError:
+    """The destination's refusal of a block, with the bad record's place in the file."""
     [row] = rejected_records([error], file, block.locate)
     row.cause = f"the destination refused it: {row.cause}"
     return TooManyErrorsError([row], 0)
 
 
-def _finished(mark: FileState, opened: OpenedFile) -> FileState:
-    now, file = time.time(), opened.download.file
-    if not opened.reading.growing:
-        return replace(mark, state="read", time=now).at_start()
-    recent = now - (file.modified or now) < _RECENT_SECS
-    confirmed = opened.known and opened.known.covers(file)
-    return replace(mark, state="read", time=now, unsure=recent and not confirmed)
+def _records_after(number: int, records: Records, rejects: Rejects) -> Records:
+    """Drops the records up to `number`, which an `http` destination took before it failed."""
+    if not (start := bisect(records.numbers, number)):
+        return records
+    if isinstance(records, ArrowRecords):
+        return records.slice(start, len(records.numbers) - start)
+    blocks = [(block, bisect(block.numbers, number)) for block in records.json_lines(rejects)]
+    rest = [Lines.of(block.values()[at:], block.numbers[at:]) for block, at in blocks]
+    return JsonRecords([block for block in rest if block.count])
+
+
+def _as_read(state: FileState, opened: OpenedFile, now: float) -> FileState:
+    if not opened.context.growing:
+        return replace(state, status="read", time=now).at_start()
+    is_recent = now - (state.modified or now) < _RECENT_SECS
+    is_second_read = opened.known and opened.known.covers(state.version)
+    return replace(state, status="read", time=now, unsure=is_recent and not is_second_read)

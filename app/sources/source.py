@@ -1,71 +1,68 @@
 """One source: when it makes a pass, and what it does when one fails."""
 
 import asyncio
-import time
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
 
 from .. import logs
-from ..config.source import AnySource
-from ..errors import Cause, RemoteError, SftpostError
+from ..backoff import Backoff
+from ..errors import Cause, Failure, RemoteError, SftpostError
 from ..metrics import SourceMetrics
-from ..receipts import Sink
 from ..state.history import History, StoredRun, Trigger, escape_surrogates
-from ..state.settings_digest import SettingsDigest
-from ..state.sqlite import Database
 from .ack_tracker import DestinationUnavailableError
-from .poller import Poller
+from .context import SourceContext
+from .listing import ListedFile, Listing
+from .poller import Poller, StabilityTracker
 from .runs import ActiveRun
-from .single_run import SingleRun
-from .stability import StabilityTracker
 
-_FIRST_PAUSE_SECS = 0.25
-_LONGEST_PAUSE_SECS = 15.0
-_ATTEMPTS = 5
+_MAX_DELAY_SECS = 15.0
+_MAX_ATTEMPTS = 5
 """How often in a row a single run lets its server fail."""
-
-
-@dataclass(frozen=True)
-class Failure:
-    time: float
-    cause: str
-    message: str
+_MAX_PASSES = 10
+"""How often a single run looks at files that keep changing."""
+_MIN_PASS_INTERVAL_SECS = 0.05
 
 
 class Source:
+    """Polls a server, or reads it once on request, and retries with a back-off."""
+
     def __init__(
-        self,
-        settings: AnySource,
-        sinks: Mapping[str, Sink],
-        digest: SettingsDigest,
-        database: Database,
-        metrics: SourceMetrics,
+        self, context: SourceContext, poller: Poller, history: History, metrics: SourceMetrics
     ) -> None:
-        self.settings = settings
-        self.history = History(database, settings.id)
-        self.engine = Poller(settings, sinks, digest, database)
+        self.settings = context.settings
+        self.history = history
+        self.status = poller.status
         self.last_error: Failure | None = None
+        self._context = context
+        self._checkpoints = context.checkpoints
+        self._poller = poller
         self._metrics = metrics
-        self._checkpoints = self.engine.checkpoints
         self._requested: ActiveRun | None = None
         self._wake = asyncio.Event()
+        self._backoff = Backoff(first=0.25, cap=_MAX_DELAY_SECS)
         self._failures = 0
         """In a row, with nothing acknowledged in between."""
         self._acknowledged = 0
-        metrics.up.set_function(lambda: self.engine.up)
-        metrics.last_poll.set_function(lambda: self.engine.last_poll or 0)
+        metrics.up.set_function(lambda: self.status.up)
+        metrics.last_poll.set_function(lambda: self.status.last_poll or 0)
         metrics.pending_bytes.set_function(lambda: self.pending_bytes)
 
     @property
     def pending_bytes(self) -> int:
-        return sum(self._checkpoints.pending.values())
+        return sum(self._checkpoints.pending_bytes.values())
 
-    def new_run(self, by: Trigger) -> ActiveRun:
-        return ActiveRun(self.settings.id, self.history, self._metrics, by)
+    @property
+    def failed_files(self) -> int:
+        """How many files are on the server now and could not be delivered."""
+        return self._poller.count_failed_files()
+
+    def forget_files(self) -> None:
+        """Makes the next run read every file again."""
+        self._context.states.forget_all()
+
+    def new_run(self, trigger: Trigger) -> ActiveRun:
+        return ActiveRun(self.settings.id, self.history, self._metrics, trigger)
 
     def request_run(self) -> StoredRun:
-        """Requests that come before the run has started share it."""
+        """Asks `serve` for a single run. Requests that come before it has started share it."""
         self._requested = self._requested or self.new_run("request")
         self._requested.begin()
         self._wake.set()
@@ -73,116 +70,155 @@ class Source:
 
     async def serve(self) -> None:
         """Runs until it is cancelled."""
-        stillness = self.engine.stillness(polled=True)
+        stability = self._poller.new_stability_tracker(trust_file_times=False)
         while True:
             self._wake.clear()
             run, self._requested = self._requested, None
-            pause: float | None = 0.0
+            delay: float | None = 0.0
             try:
                 if run:
                     await self.run_once(run)
                 elif self.settings.mode != "once":
-                    pause = await self._poll(stillness)
+                    delay = await self._poll(stability)
                 else:
-                    pause = None
-                    if not self.engine.up:
-                        await self.engine.survey()
+                    delay = None
+                    if not self.status.up:
+                        await self._poller.list_files()
             except Exception as error:  # noqa: BLE001 - a source never gives up
-                pause = await self._recover(error)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self._wake.wait()
+                await self._record_failure(error)
+                delay = self._backoff.next_delay()
+            await self._context.clock.sleep(delay, self._wake)
 
     async def run_once(self, run: ActiveRun) -> None:
         """Delivers what is there now, and returns when it has landed. `run` tells how it went."""
         run.begin()
-        single, self._failures, over = SingleRun(self.engine, run), 0, False
+        single, self._failures, ended = _SingleRun(self._context, self._poller, run), 0, False
         try:
-            while not over:
+            while not ended:
                 try:
-                    await single.go_on()
-                    over = True
-                except Exception as error:  # noqa: BLE001 - the run must be told
-                    pause = await self._recover(error)
-                    if over := self._is_hopeless(error, run):
-                        run.summary.error = _failure(error).message
+                    await single.resume()
+                    ended = True
+                except Exception as error:  # noqa: BLE001 - it is retried, or stored in the run
+                    await self._record_failure(error)
+                    if ended := self._should_give_up(error, run):
+                        run.summary.error = self._as_failure(error).message
                     else:
-                        await asyncio.sleep(pause)
+                        await self._context.clock.sleep(self._backoff.next_delay())
         finally:
-            run.release(cut_short=not over)
+            run.release(interrupted=not ended)
 
     async def aclose(self) -> None:
         if self._requested:
-            self._requested.release(cut_short=True)
-        await self.engine.aclose()
+            self._requested.release(interrupted=True)
+        await self._context.reader.aclose()
+        await self._context.fs.aclose()
 
-    async def _poll(self, stillness: StabilityTracker) -> float:
-        """Gives the pause before the next."""
-        engine, run, pause = self.engine, self.new_run("poll"), self.settings.poll_interval_secs
+    async def _poll(self, stability: StabilityTracker) -> float:
+        """Makes one pass, without waiting for it to land. Returns the seconds until the next."""
+        run, interval = self.new_run("poll"), self.settings.poll_interval_secs
         try:
-            self._checkpoints.raise_if_set_back()
-            listing, due = await engine.look(stillness, run)
-            waits = [engine.wait_for(file, stillness) for file in due]
-            ready = [file for file, wait in zip(due, waits, strict=True) if not wait]
-            await engine.deliver(ready, listing, run)
+            self._checkpoints.raise_if_failed()
+            listing, due = await self._poller.find_due(stability, run)
+            await self._poller.deliver([file for file in due if not due[file]], listing, run)
             landing = self._checkpoints.is_busy
-            await engine.tidy(listing, due, run)
+            await self._poller.clean_up(listing, due, run)
         finally:
             run.release()
         if not landing:
             self._failures = 0
-        # Work that was begun does not wait out a long interval.
-        if landing or any(waits):
-            return min(pause, max(_LONGEST_PAUSE_SECS, *waits, 0))
-        return pause
+        # Cut a long interval short while files are landing, or waiting for `minimumAgeSecs`.
+        if landing or any(due.values()):
+            return min(interval, max([_MAX_DELAY_SECS, *due.values()]))
+        return interval
 
-    async def _recover(self, error: Exception) -> float:
-        """Notes a failure, and gives the seconds to wait before the next attempt."""
+    async def _record_failure(self, error: Exception) -> None:
         if not isinstance(error, SftpostError):
             logs.bug("could not read a source", error, source=self.settings.id)
         elif isinstance(error, RemoteError):
-            self.engine.up = False
+            self.status.up = False
         elif isinstance(error, DestinationUnavailableError):
-            error = await self._first_setback(error)
-            self.engine.failing.note(error)
-        failure, earlier = _failure(error), self.last_error
-        if not self._failures or not earlier or earlier.message != failure.message:
-            facts = {"cause": failure.cause, "detail": failure.message}
-            logs.warning("a source is held up", source=self.settings.id, **facts)
+            try:  # Wait for all batches, as an earlier one may yet fail and be the real cause.
+                await self._checkpoints.settle()
+            except DestinationUnavailableError as first:
+                error = first
+            self._poller.destination_failed(error)
+        failure, previous = self._as_failure(error), self.last_error
+        if not self._failures or not previous or previous.message != failure.message:
+            fields = {"cause": failure.cause, "detail": failure.message}
+            logs.warning("a source is held up", source=self.settings.id, **fields)
         self.last_error = failure
-        moved = self._checkpoints.acknowledged != self._acknowledged
-        self._acknowledged = self._checkpoints.acknowledged
-        self._failures = 1 if moved else self._failures + 1
-        return min(_FIRST_PAUSE_SECS * 2.0 ** min(self._failures - 1, 16), _LONGEST_PAUSE_SECS)
+        if not self._failures or self._acknowledged != self._checkpoints.acknowledged:
+            self._failures, self._acknowledged = 0, self._checkpoints.acknowledged
+            self._backoff.reset()
+        self._failures += 1
 
-    async def _first_setback(
-        self, seen: DestinationUnavailableError
-    ) -> DestinationUnavailableError:
-        """Waits for all batches, as one that was submitted before `seen` may yet fail."""
-        try:
-            await self._checkpoints.settle()
-        except DestinationUnavailableError as first:
-            return first
-        return seen
-
-    def _is_hopeless(self, error: Exception, run: ActiveRun) -> bool:
+    def _should_give_up(self, error: Exception, run: ActiveRun) -> bool:
         if not isinstance(error, DestinationUnavailableError):
-            passing = isinstance(error, RemoteError) and not error.permanent
-            return not passing or self._failures >= _ATTEMPTS
-        # A destination is awaited without end, unless it needs a person and none is watching.
-        why = error.error
-        stuck = isinstance(why, RemoteError) and why.permanent and why.cause is not Cause.SERVER
-        if isinstance(why, RemoteError) and why.cause is Cause.PERMISSION:
-            stuck &= self._failures > 1  # it may deny only one file's records
-        return stuck and run.summary.trigger == "pull"
+            is_transient = isinstance(error, RemoteError) and not error.permanent
+            return not is_transient or self._failures >= _MAX_ATTEMPTS
+        # Only `pull` gives up on a destination, and only for an error that a person must fix.
+        reason = error.error
+        if run.summary.trigger != "pull" or not isinstance(reason, RemoteError):
+            return False
+        if reason.cause is Cause.PERMISSION and self._failures == 1:
+            return False  # it may deny only one file's records
+        return reason.permanent and reason.cause is not Cause.SERVER
+
+    def _as_failure(self, error: Exception) -> Failure:
+        cause = "destination" if isinstance(error, DestinationUnavailableError) else "internal"
+        cause = error.cause if isinstance(error, RemoteError) else cause
+        is_expected = isinstance(error, SftpostError)
+        message = str(error) if is_expected else "sftpost failed; its log has the details"
+        return Failure(self._context.clock.time(), cause, escape_surrogates(message))
 
 
-def _failure(error: Exception) -> Failure:
-    cause, message = "internal", "sftpost failed; its log has the details"
-    if isinstance(error, RemoteError):
-        cause, message = error.cause, str(error)
-    elif isinstance(error, DestinationUnavailableError):
-        cause, message = "destination", str(error)
-    elif isinstance(error, SftpostError):
-        message = str(error)
-    return Failure(time.time(), cause, escape_surrogates(message))
+class _SingleRun:
+    """Makes passes until the files that were due at the first one have landed."""
+
+    def __init__(self, context: SourceContext, poller: Poller, run: ActiveRun) -> None:
+        self._context = context
+        self._poller = poller
+        self._run = run
+        self._stability = poller.new_stability_tracker(trust_file_times=True)
+        self._remaining: set[str] | None = None
+        self._passes = 0
+        poller.reset_backoffs()
+
+    async def resume(self) -> None:
+        """If this raises, it may be called again."""
+        poller, run, checkpoints = self._poller, self._run, self._context.checkpoints
+        while True:
+            await checkpoints.settle()
+            listing, due = await poller.find_due(self._stability, run)
+            if is_first := self._remaining is None:
+                self._report_missing(listing)
+            due = {file: delay for file, delay in due.items() if self._is_wanted(file)}
+            self._remaining = {file.path for file in due}
+            # If any file has to wait at the first pass, all do, which keeps them in order.
+            if not (is_first and any(due.values())):
+                ready = [file for file in due if not due[file]]
+                try:
+                    await poller.deliver(ready, listing, run)
+                    await checkpoints.settle()
+                finally:
+                    self._remaining -= {file.path for file in ready if poller.is_done(file)}
+            self._passes += 1
+            if not self._remaining or self._passes >= _MAX_PASSES:
+                break
+            await self._context.clock.sleep(max(_MIN_PASS_INTERVAL_SECS, *due.values()))
+        await poller.clean_up(listing, due, run)
+        self._context.states.commit()
+        for path in map(escape_surrogates, sorted(self._remaining)):
+            run.summary.warnings.append(f"{path} keeps changing, so it waits for the next run")
+
+    def _is_wanted(self, file: ListedFile) -> bool:
+        """Whether it was due at the first pass, perhaps as a log that has been rotated since."""
+        state, paths = self._context.states.get(file.path), self._remaining
+        return paths is None or file.path in paths or bool(state and state.moved_from in paths)
+
+    def _report_missing(self, listing: Listing) -> None:
+        summary, warnings = self._run.summary, list(map(escape_surrogates, listing.warnings))
+        if self._poller.may_be_empty(listing):
+            summary.warnings += warnings
+        elif warnings:
+            summary.error = f"{'; '.join(warnings)}. If that is normal, set allowEmpty: true"

@@ -1,4 +1,4 @@
-"""Digests of the settings whose change may cure a failed file. Others, such as timeouts, cannot."""
+"""Digests of the settings whose change may fix a failed file. Others, such as timeouts, cannot."""
 
 import hashlib
 from collections.abc import Iterable
@@ -34,20 +34,21 @@ class SettingsDigest(NamedTuple):
 def settings_digest(
     source: SourceSettings, destinations: Iterable[AnyDestination]
 ) -> SettingsDigest:
-    parsing = [_given(source, _PARSING)]
-    checks: list[Any] = [_given(source, _OF_SOURCE)]
-    checks += [_given(destination, _OF_DESTINATION) for destination in destinations]
+    parsing = [_non_defaults(source, _PARSING)]
+    checks: list[Any] = [_non_defaults(source, _OF_SOURCE)]
+    checks += [_non_defaults(destination, _OF_DESTINATION) for destination in destinations]
     checks += [source.decrypt.private_key.read_bytes()] if source.decrypt else []
-    tables = source.control_files.tables.values() if source.control_files else ()
-    if source.control_files:
-        checks.append(_given(source.control_files, {"api_key", "tables"}))
+    tables: list[ColumnRules] = [source]
+    if loads := source.control_files:
+        checks.append(_non_defaults(loads, {"api_key", "tables"}))
+        tables += loads.tables.values()
     if source.header is False:  # the declared columns name the cells
-        parsing += [[c.name for c in rules.columns or ()] for rules in (source, *tables)]
+        parsing += [[column.name for column in table.columns or ()] for table in tables]
     return SettingsDigest(_digest(parsing), _digest(checks))
 
 
-def _given(settings: Settings, names: set[str]) -> Any:
-    """Without defaults, so that a release which adds a setting changes no digest."""
+def _non_defaults(settings: Settings, names: set[str]) -> Any:
+    """Leaves out defaults, so that a release which adds a setting changes no digest."""
     return settings.model_dump(include=names, exclude_defaults=True, warnings=False)
 
 

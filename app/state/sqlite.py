@@ -12,12 +12,10 @@ from typing import Any
 from .. import logs
 from ..errors import RetryableError, SftpostError
 
-FORMAT_VERSION = 1
 FILE_NAME = "sources.sqlite"
 
-_COMMIT_SECS = 0.05
-_SCHEMA = f"""
-BEGIN;
+_COMMIT_DELAY_SECS = 0.05
+_VERSION_1 = """
 CREATE TABLE sources (source TEXT PRIMARY KEY, settings TEXT NOT NULL);
 CREATE TABLE marks (source TEXT, path BLOB, mark BLOB, PRIMARY KEY (source, path)) WITHOUT ROWID;
 CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, source TEXT, shelf TEXT, body BLOB);
@@ -27,13 +25,14 @@ CREATE TABLE entries (
     id INTEGER PRIMARY KEY, run INTEGER REFERENCES runs ON DELETE CASCADE, kind TEXT, body BLOB
 );
 CREATE INDEX entries_by_run ON entries (run, kind);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
 """
+_MIGRATIONS = (_VERSION_1,)
+"""Each script takes the database to the next format version. A released one never changes."""
+FORMAT_VERSION = len(_MIGRATIONS)
 
 
 class Database:
-    """Writes are committed together, a moment later. Losing them only repeats some reading."""
+    """Commits writes together, within 50 ms. A crash in that time only repeats some reading."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -41,7 +40,7 @@ class Database:
         """For files that have to be on disk to be read."""
         self.before_commit: list[Callable[[], None]] = []
         self._timer: asyncio.TimerHandle | None = None
-        self._fault: str | None = None
+        self._error: str | None = None
         try:
             with ExitStack() as stack:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -50,9 +49,9 @@ class Database:
                 shutil.rmtree(self.spool, ignore_errors=True)  # what a crash left
                 self.spool.mkdir(mode=0o700, exist_ok=True)
                 (folder / FILE_NAME).touch(mode=0o600)  # it holds rejected rows
-                self._sql = sqlite3.connect(folder / FILE_NAME)
-                stack.callback(self._sql.close)
-                self._set_up()
+                self._connection = sqlite3.connect(folder / FILE_NAME)
+                stack.callback(self._connection.close)
+                self._migrate()
                 self._resources = stack.pop_all()
         except BlockingIOError:
             raise SftpostError(
@@ -66,42 +65,42 @@ class Database:
 
     def read(self, statement: str, *values: object) -> list[Any]:
         try:
-            return self._sql.execute(statement, values).fetchall()
+            return self._connection.execute(statement, values).fetchall()
         except sqlite3.Error as error:
             raise RetryableError(f"{self.folder / FILE_NAME} cannot be read: {error}") from None
 
     def write(self, statement: str, *values: object) -> int:
-        """Gives the id of an inserted row. A failure is kept for `commit` to raise."""
+        """Returns the id of an inserted row. A failure is kept for `commit` to raise."""
         if not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(_COMMIT_SECS, self._commit)
+            self._timer = asyncio.get_running_loop().call_later(_COMMIT_DELAY_SECS, self._commit)
         try:
-            return self._sql.execute(statement, values).lastrowid or 0
+            return self._connection.execute(statement, values).lastrowid or 0
         except sqlite3.Error as error:
-            self._failed(error)
+            self._record_error(error)
             return 0
 
     def commit(self) -> None:
         """Raises if anything since the last call could not be saved."""
         self._commit()
-        fault, self._fault = self._fault, None
-        if fault:
-            raise RetryableError(fault)
+        error, self._error = self._error, None
+        if error:
+            raise RetryableError(error)
 
     def close(self) -> None:
         self._commit()
         self._resources.close()
 
-    def _set_up(self) -> None:
+    def _migrate(self) -> None:
         [(version,)] = self.read("PRAGMA user_version")
-        if version not in (0, FORMAT_VERSION):
+        if not 0 <= version <= FORMAT_VERSION:
             raise SftpostError(
                 f"{self.folder / FILE_NAME} has format version {version}, and this sftpost reads "
                 f"version {FORMAT_VERSION}. Run the release that wrote it"
             )
         for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
             self.read(f"PRAGMA {pragma}")
-        if not version:
-            self._sql.executescript(_SCHEMA)
+        for number, script in enumerate(_MIGRATIONS[version:], version + 1):
+            self._connection.executescript(f"BEGIN;{script}PRAGMA user_version = {number}; COMMIT;")
 
     def _commit(self) -> None:
         if not self._timer:
@@ -111,11 +110,11 @@ class Database:
         self._timer.cancel()
         self._timer = None
         try:
-            self._sql.commit()
+            self._connection.commit()
         except sqlite3.Error as error:
-            self._failed(error)
+            self._record_error(error)
 
-    def _failed(self, error: sqlite3.Error) -> None:
-        if not self._fault:
-            self._fault = f"positions could not be saved in stateDir {self.folder}: {error}"
-            logs.warning("could not save state", detail=self._fault)
+    def _record_error(self, error: sqlite3.Error) -> None:
+        if not self._error:
+            self._error = f"positions could not be saved in stateDir {self.folder}: {error}"
+            logs.warning("could not save state", detail=self._error)

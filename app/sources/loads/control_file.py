@@ -2,21 +2,36 @@
 
 import codecs
 import hmac
+from enum import StrEnum
 
 from ...errors import MalformedError
 
 MAX_BYTES = 2**16
 
-_REQUIRED = ("uploadFilename", "userAPIKey", "runTaskJob", "targetTableName")
-_KNOWN = {name.lower(): name for name in (*_REQUIRED, "maxErrorCount", "userName")}
-_MOST_ERRORS = 1_000_000
+_MAX_ERROR_COUNT = 1_000_000
+
+
+class ControlKey(StrEnum):
+    """The keys of a control file, as senders spell them. Letter case is ignored."""
+
+    FILES = "uploadFilename"
+    API_KEY = "userAPIKey"
+    JOB = "runTaskJob"
+    TABLE = "targetTableName"
+    MAX_ERRORS = "maxErrorCount"
+    USER = "userName"
+
+
+_REQUIRED = (ControlKey.FILES, ControlKey.API_KEY, ControlKey.JOB, ControlKey.TABLE)
+_BY_LOWER_CASE = {key.lower(): key for key in ControlKey}
 
 
 class LoadRequest:
+    """A parsed control file: lines of `name=value`, of which unknown names are ignored."""
+
     def __init__(self, data: bytes, api_key: str) -> None:
-        """Raises if it is not lines of `name=value`. Names that are not known are ignored."""
         self._api_key = api_key.strip()
-        self.fields: dict[str, str] = {}
+        self.values: dict[ControlKey, str] = {}
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
             text = data.decode("utf-16" if utf16 else "utf-8-sig")
@@ -26,34 +41,35 @@ class LoadRequest:
             if line and not line.startswith("#"):
                 self._add(number, line)
 
-    def shown(self, name: str) -> str | None:
-        """A value that is safe to store, even if a key was pasted into the wrong field."""
-        value = self.fields.get(name)
-        for key in filter(None, (self._api_key, self.fields.get("userAPIKey"))):
-            # A short wrong key, such as `x`, is no secret and would garble every name.
-            if value and (key == self._api_key or len(key) >= 8):
-                value = value.replace(key, "[key]")
+    def redacted(self, key: ControlKey) -> str | None:
+        """A value that is safe to store, even if an API key was pasted into the wrong field."""
+        value = self.values.get(key)
+        for secret in filter(None, (self._api_key, self.values.get(ControlKey.API_KEY))):
+            # Leave a wrong key of under 8 characters, such as `x`: it would garble every name.
+            if value and (secret == self._api_key or len(secret) >= 8):
+                value = value.replace(secret, "[key]")
         return value
 
     def check(self) -> None:
-        if missing := [name for name in _REQUIRED if not self.fields.get(name)]:
+        if missing := [key for key in _REQUIRED if not self.values.get(key)]:
             raise MalformedError(f"the control file lacks {', '.join(missing)}")
-        if not hmac.compare_digest(self.fields["userAPIKey"].encode(), self._api_key.encode()):
-            raise MalformedError("userAPIKey is wrong")
+        given = self.values[ControlKey.API_KEY]
+        if not hmac.compare_digest(given.encode(), self._api_key.encode()):
+            raise MalformedError(f"{ControlKey.API_KEY} is wrong")
 
-    def max_errors(self, otherwise: int) -> int:
-        text = self.fields.get("maxErrorCount") or str(otherwise)
+    def max_errors(self, default: int) -> int:
+        text = self.values.get(ControlKey.MAX_ERRORS) or str(default)
         if not (text.isascii() and text.isdecimal() and len(text) < 20):
-            raise MalformedError("maxErrorCount must be a whole number, such as 1000")
-        return min(int(text), _MOST_ERRORS)
+            raise MalformedError(f"{ControlKey.MAX_ERRORS} must be a whole number, such as 1000")
+        return min(int(text), _MAX_ERROR_COUNT)
 
     def _add(self, number: int, line: str) -> None:
-        given, equals, value = map(str.strip, line.partition("="))
+        name, equals, value = map(str.strip, line.partition("="))
         if not equals:
             raise MalformedError(f"line {number} of the control file is not name=value")
-        name = _KNOWN.get(given.lower())
-        if name and self.fields.setdefault(name, value) != value:
-            raise MalformedError(f"the control file gives {name} twice")
+        key = _BY_LOWER_CASE.get(name.lower())
+        if key and self.values.setdefault(key, value) != value:
+            raise MalformedError(f"the control file gives {key} twice")
 
 
 def is_control_file(path: str) -> bool:

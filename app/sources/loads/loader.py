@@ -1,204 +1,231 @@
-"""Loads: a control file names data files, which are checked whole and then fed like any others."""
+"""Loads: a control file names data files, which are validated whole and then delivered."""
 
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 
+from ...config.source import ControlFiles, SourceSettings
 from ...errors import ClientError, MalformedError, RemoteError, TooLargeError
-from ...receipts import Sink
-from ...remote.base import RemoteNotFoundError
 from ...remote.filesystem import FileSystem
+from ...state.file_state import FileState
 from ...state.history import FileReport, LoadReport, RejectedRecord, escape_surrogates
 from ...threads import WorkQueue
 from ..blocks import CheckedBlock, rejected_records
-from ..download import ChangedError, Download, ahead
-from ..file_state import FileState, FileStateStore
-from ..listing import ListedFile, Listing, concerns_server, is_within
-from ..pipeline import FilePipeline, Target, TooManyErrorsError, check_allowance, refusal
-from ..runs import ActiveRun
-from .control_file import MAX_BYTES, LoadRequest
+from ..discovery import discover, move_to_folders
+from ..download import ChangedError, Download, prefetch
+from ..glob import split
+from ..listing import ListedFile, Listing
+from ..pipeline import Target, TooManyErrorsError, refusal
+from ..remote_calls import raise_if_server_failure
+from ..strategy import Pass
+from .control_file import MAX_BYTES, ControlKey, LoadRequest, is_control_file
 from .resolve import DataFileResolver
+
+_CONTROL_FILE_AGE_SECS = 2.0
+"""A control file is written in an instant, but a partly written one could name other files."""
+
+
+class Loads:
+    """The `ReadStrategy` in which the `.ctl` files of `controlFiles.directory` are the triggers."""
+
+    def __init__(self, settings: SourceSettings, loads: ControlFiles) -> None:
+        days = loads.delete_after_days if settings.after_read == "keep" else 0
+        self.minimum_age_secs = min(settings.minimum_age_secs, _CONTROL_FILE_AGE_SECS)
+        self.retention_secs = (days or 0.0) * 86400
+        self.defers_removal = True  # a load that has not finished still needs its files
+        self._settings = settings
+        self._loads = loads
+        self._control_root = split(loads.directory)[0]
+
+    async def list_files(self, fs: FileSystem) -> Listing:
+        paths, regex, folder = (
+            self._settings.paths,
+            self._settings.path_regex,
+            self._loads.directory,
+        )
+        skipped = move_to_folders(self._settings)
+
+        def is_data(path: str) -> object:
+            return not is_control_file(path) and (not regex or regex.search(path))
+
+        # List control files first. The files that they name arrived earlier, so none is missed.
+        controls = await discover(fs, [f"{folder}/*"], skipped, is_control_file)
+        if self._control_root not in (split(pattern)[0] for pattern in paths):
+            skipped.append(folder)
+        listing = await discover(fs, paths, skipped, is_data)
+        listing.files |= controls.files
+        listing.unreadable |= controls.unreadable
+        listing.missing += controls.missing
+        listing.outside |= controls.outside
+        return listing
+
+    def triggers(self, listing: Listing) -> list[ListedFile]:
+        return [file for file in listing.files.values() if is_control_file(file.path)]
+
+    def data_files(self, listing: Listing) -> list[ListedFile]:
+        return [file for file in listing.files.values() if not is_control_file(file.path)]
+
+    def may_be_empty(self, listing: Listing) -> bool:
+        """Having nothing to load is normal, and a sender makes the control folder on first use."""
+        return set(listing.missing) <= {self._control_root}
+
+    async def deliver(self, triggers: list[ListedFile], current: Pass) -> None:
+        resolver = DataFileResolver(
+            self._settings, current.listing, self.data_files(current.listing)
+        )
+        await Loader(self._loads, resolver, current).load(triggers)
 
 
 @dataclass
 class _Load:
     control: Download
     report: LoadReport
-    entry: int | None = None
-    """Its place in the history."""
+    history_entry: int | None = None
     files: Sequence[ListedFile] = ()
-    deliveries: list[FileReport] = field(default_factory=list)
+    file_reports: list[FileReport] = field(default_factory=list)
 
 
 class Loader:
-    def __init__(
-        self,
-        feeder: FilePipeline,
-        sinks: Mapping[str, Sink],
-        store: FileSystem,
-        marks: FileStateStore,
-    ) -> None:
-        self._feeder = feeder
-        self._sinks = sinks
-        self._store = store
-        self._marks = marks
-        self._settings = feeder.settings
-        self._checkpoints = feeder.checkpoints
-        self._troubles = feeder.troubles
+    """Runs the loads of one pass."""
+
+    def __init__(self, loads: ControlFiles, resolver: DataFileResolver, current: Pass) -> None:
+        self._loads = loads
+        self._resolver = resolver
+        self._context = current.context
+        self._pipeline = current.pipeline
+        self._run = current.run
         self._offload = WorkQueue()
 
-    async def load(self, controls: Sequence[ListedFile], listing: Listing, run: ActiveRun) -> None:
+    async def load(self, controls: Sequence[ListedFile]) -> None:
         """Returns when each load has landed or failed, or has to be tried again."""
-        uploads, started = DataFileResolver(self._settings, listing), []
+        fs, checkpoints = self._context.fs, self._context.checkpoints
+        loads = [
+            _Load(Download(fs, file), LoadReport(escape_surrogates(file.name))) for file in controls
+        ]
         try:
-            for control in controls:
-                load = _Load(
-                    Download(self._store, control), LoadReport(escape_surrogates(control.name))
-                )
-                started.append(load)
-                await self._start(load, uploads, run)
-            await self._checkpoints.settle()
+            for load in loads:
+                await self._start(load)
+            await checkpoints.settle()
         finally:
-            for load in started:
-                if load.entry:
-                    self._checkpoints.once_idle(partial(self._conclude, load, run))
+            for load in loads:
+                if load.history_entry:
+                    checkpoints.when_idle(partial(self._finish, load))
 
-    async def _start(self, load: _Load, uploads: DataFileResolver, run: ActiveRun) -> None:
-        report, control = load.report, load.control.file
+    async def _start(self, load: _Load) -> None:
+        report, control, run = load.report, load.control.file, self._run
         try:
-            route, files = await self._plan(load, uploads)
-            await self._validate(files, route, run)
+            target = await self._resolve(load)
+            await self._validate(load.files, target)
         except ChangedError:
             return
         except ClientError as error:
             report.state, report.error = "failed", escape_surrogates(str(error))
             report.rejected = len(error.rows) if isinstance(error, TooManyErrorsError) else 0
-            run.load(report)
-            self._marks.save(control.path, FileState(*control.version, "failed"))
+            run.add_load(report)
+            self._context.states.save(control.path, FileState(*control.version, "failed"))
         except RemoteError as error:
-            if concerns_server(error):
-                raise
+            raise_if_server_failure(error)
             report.state, report.error = "failed", escape_surrogates(str(error))
-            if self._troubles.is_news(control.path, report.error):
-                run.load(report)
+            if self._context.unreadable.record_failure(control.path, report.error):
+                run.add_load(report)
             return
         else:
             run.hold()
-            load.files, load.entry = files, run.load(report)
-            await self._feeder.feed(files, route, run, load.deliveries)
-        self._troubles.cured(control.path)
+            load.history_entry = run.add_load(report)
+            await self._pipeline.deliver(load.files, target, run, load.file_reports)
+        self._context.unreadable.clear(control.path)
 
-    async def _plan(
-        self, load: _Load, uploads: DataFileResolver
-    ) -> tuple[Target, list[ListedFile]]:
-        loads = self._settings.control_files
-        assert loads
+    async def _resolve(self, load: _Load) -> Target:
+        """Reads the control file, fills in `load`, and returns where its records go."""
+        report, settings, tables = load.report, self._context.settings, self._loads.tables
         if load.control.file.size > MAX_BYTES:
             raise TooLargeError(f"a control file may hold at most {MAX_BYTES} bytes")
-        control, report = (
-            LoadRequest(await load.control.whole(0), loads.api_key.read()),
-            load.report,
-        )
-        report.table = control.shown("targetTableName")
-        report.upload_filename = control.shown("uploadFilename")
-        report.run_task_job, report.user_name = (
-            control.shown("runTaskJob"),
-            control.shown("userName"),
-        )
-        control.check()
-        names = {name.lower(): name for name in loads.tables}
-        if not (name := names.get(control.fields["targetTableName"].lower())):
-            known = ", ".join(loads.tables)
-            raise MalformedError(
-                f"targetTableName {report.table} is not one of the tables: {known}"
-            )
-        table = loads.tables[name]
-        sink = self._sinks[table.destination or str(self._settings.destination)]
-        max_errors = control.max_errors(table.max_error_count)
-        route = Target(self._settings, sink, table, max_errors, name, load.control.file.path)
+        request = LoadRequest(await load.control.read_all(0), self._loads.api_key.read())
+        report.table = request.redacted(ControlKey.TABLE)
+        report.upload_filename = request.redacted(ControlKey.FILES)
+        report.run_task_job = request.redacted(ControlKey.JOB)
+        report.user_name = request.redacted(ControlKey.USER)
+        request.check()
+        names = {name.lower(): name for name in tables}
+        if not (name := names.get(request.values[ControlKey.TABLE].lower())):
+            reason = f"is not one of the tables: {', '.join(tables)}"
+            raise MalformedError(f"{ControlKey.TABLE} {report.table} {reason}")
+        table = tables[name]
+        max_errors = request.max_errors(table.max_error_count)
         try:
-            files = [f for f in uploads.named(control.fields["uploadFilename"]) if self._is_new(f)]
-            await self._check_links(files, uploads)
+            named = self._resolver.resolve(request.values[ControlKey.FILES])
+            load.files = list(filter(self._is_unread, named))
+            await self._resolver.check_links(load.files, self._context.fs)
         except MalformedError as error:
-            raise MalformedError(f"uploadFilename {report.upload_filename} {error}") from None
-        report.files = [escape_surrogates(file.name) for file in files]
-        return route, files
+            raise MalformedError(f"{ControlKey.FILES} {report.upload_filename} {error}") from None
+        report.files = [escape_surrogates(file.name) for file in load.files]
+        sink = self._context.sinks[table.destination or str(settings.destination)]
+        return Target(settings, sink, table, max_errors, name, load.control.file.path)
 
-    def _is_new(self, file: ListedFile) -> bool:
-        mark = self._checkpoints.head(file.path)
-        return not (mark and mark.covers(file) and mark.state == "read")
+    def _is_unread(self, file: ListedFile) -> bool:
+        state = self._context.checkpoints.latest(file.path)
+        return not (state and state.covers(file.version) and state.status == "read")
 
-    async def _check_links(self, files: Sequence[ListedFile], uploads: DataFileResolver) -> None:
-        roots = uploads.roots
-        for file in files:
-            root = next(root for root in roots if is_within(file.path, root) or root is roots[-1])
-            try:
-                real, top = (
-                    await self._store.real_path(file.path),
-                    await self._store.real_path(root),
-                )
-            except RemoteNotFoundError:
-                raise ChangedError from None
-            if file.path in uploads.outside or not is_within(real, top):
-                raise MalformedError("reaches outside the source's paths, through a link")
-
-    async def _validate(self, files: Sequence[ListedFile], route: Target, run: ActiveRun) -> None:
+    async def _validate(self, files: Sequence[ListedFile], target: Target) -> None:
         """Reads every row and delivers none. The limit on bad rows is for all the files."""
         bad: list[RejectedRecord] = []
-        good = 0
-        fetches = ahead(files, partial(self._feeder.open, route), self._settings.parallel_files)
-        async with aclosing(fetches):
-            async for file, opening in fetches:
+        good, reader = 0, self._context.reader
+        downloads = prefetch(
+            files, partial(self._pipeline.open, target), target.source.parallel_files
+        )
+        async with aclosing(downloads):
+            async for file, opening in downloads:
                 try:
-                    async with aclosing(
-                        self._feeder.reader.blocks(await opening, route.rules)
-                    ) as blocks:
+                    async with aclosing(reader.blocks(await opening, target.rules)) as blocks:
                         async for block in blocks:
-                            rows = block.rejected + await self._offload(
-                                partial(_unfit, file, block, route)
+                            refused = await self._offload(partial(_refused, file, block, target))
+                            target.check_error_count(block.rejected + refused, len(bad))
+                            bad += block.rejected + refused
+                            good += sum(len(r.numbers) for r in block.groups.values()) - len(
+                                refused
                             )
-                            check_allowance(rows, len(bad), route.max_errors)
-                            bad += rows
-                            good += sum(len(records.numbers) for records in block.groups.values())
-                            good -= len(rows) - len(block.rejected)
                 except ClientError as error:
                     error.reason = f"{file.name}: {error.reason}"
                     if isinstance(error, TooManyErrorsError):
                         error.rows = bad + error.rows
-                        run.rejected(error.rows)
+                        self._run.add_rejected(error.rows)
                     raise
-        if bad and not good:  # a wrong header or table, and the files must not count as loaded
-            run.rejected(bad)
-            refused = TooManyErrorsError(bad, 0)
-            refused.reason = f"every row is bad; {bad[-1].file}: {refused.reason}"
-            raise refused
+        if bad and not good:  # the header or the table is wrong, so nothing may count as loaded
+            self._run.add_rejected(bad)
+            all_bad = TooManyErrorsError(bad, 0)
+            all_bad.reason = f"every row is bad; {bad[-1].file}: {all_bad.reason}"
+            raise all_bad
 
-    def _conclude(self, load: _Load, run: ActiveRun) -> None:
-        report, control = load.report, load.control.file
-        report.records = sum(file.records for file in load.deliveries)
-        report.rejected = sum(file.rejected for file in load.deliveries)
-        if failed := [file for file in load.deliveries if file.state == "failed"]:
+    def _finish(self, load: _Load) -> None:
+        """Saves the control file's state, once the outcome of all its batches is known."""
+        report, control, states = load.report, load.control.file, self._context.states
+        report.records = sum(file.records for file in load.file_reports)
+        report.rejected = sum(file.rejected for file in load.file_reports)
+        if failed := [file for file in load.file_reports if file.state == "failed"]:
             report.state, report.error = "failed", f"{failed[0].path}: {failed[0].error}"
-            self._marks.save(control.path, FileState(*control.version, "failed"))
-        elif not any(map(self._is_new, load.files)):
-            report.state = "loaded"
-            mark = FileState(
-                *control.version, "read", time.time(), fingerprint=load.control.fingerprint
-            )
-            self._marks.save(control.path, mark)
-        else:
+            state = FileState(*control.version, "failed")
+            # A retry of the control file would send the unconfirmed records again.
+            if any((data := states.get(f.path)) and data.is_unconfirmed for f in load.files):
+                state = state.as_unconfirmed()
+            states.save(control.path, state)
+        elif any(map(self._is_unread, load.files)):
             report.state = "interrupted"
-        run.load(report, load.entry)
-        run.release(cut_short=report.state == "interrupted" and run.summary.trigger == "poll")
+        else:
+            report.state = "loaded"
+            now, fingerprint = self._context.clock.time(), load.control.fingerprint
+            states.save(
+                control.path, FileState(*control.version, "read", now, fingerprint=fingerprint)
+            )
+        self._run.add_load(report, load.history_entry)
+        self._run.release(interrupted=self._run.is_poll and report.state == "interrupted")
 
 
-def _unfit(file: ListedFile, block: CheckedBlock, route: Target) -> list[RejectedRecord]:
+def _refused(file: ListedFile, block: CheckedBlock, target: Target) -> list[RejectedRecord]:
     """The rows that the destination would leave out."""
-    batch = route.batch(block, route.max_errors)
+    batch = target.batch(block, target.max_errors)
     try:
-        route.sink.validate(batch)
+        target.sink.validate(batch)
     except ClientError as error:
         if not batch.rejects.errors:
             raise refusal(error, file, block) from None

@@ -1,34 +1,47 @@
 """Finds the data files that a control file names."""
 
 import posixpath
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Iterable
 
 from ...config.source import SourceSettings
 from ...errors import Cause, MalformedError, ServerRefusalError
+from ...remote.base import RemoteNotFoundError
+from ...remote.filesystem import FileSystem
+from ..download import ChangedError
 from ..glob import Glob, components, split
 from ..listing import ListedFile, Listing, is_within
 from ..unpacking import encoding_of
-from .control_file import is_control_file
 
 
 class DataFileResolver:
-    """The data files that a listing found. A control file can name nothing else."""
+    """Looks names up among the data files of one listing. A control file can name nothing else."""
 
-    def __init__(self, settings: SourceSettings, listing: Listing) -> None:
-        self.roots = [split(pattern)[0] for pattern in settings.paths]
-        self.outside = listing.outside
-        self._settings = settings
-        self._cut_off = [listing.unreadable[folder] for folder in listing.truncated]
-        self._files = [file for file in listing.files.values() if not is_control_file(file.path)]
+    def __init__(self, settings: SourceSettings, listing: Listing, files: list[ListedFile]) -> None:
+        self._roots = [split(pattern)[0] for pattern in settings.paths]
+        self._listing = listing
+        self._by_name: defaultdict[str, list[ListedFile]] = defaultdict(list)
+        self._by_short_name: defaultdict[str, list[ListedFile]] = defaultdict(list)
+        """Senders may leave out a file's folder, or its `.gz`."""
+        for file in files:
+            name, base = file.name, posixpath.basename(file.name)
+            relative = [
+                name[len(r) :].lstrip("/") or base for r in self._roots if is_within(name, r)
+            ]
+            for spelling in {name, *relative}:
+                self._by_name[spelling].append(file)
+            for spelling in {base, encoding_of(base, settings).inner_name}:
+                self._by_short_name[spelling].append(file)
 
-    def named(self, name: str) -> list[ListedFile]:
-        """`name` is absolute, or starts where one of `paths` does."""
+    def resolve(self, name: str) -> list[ListedFile]:
+        """`name` is a path or a glob: absolute, or relative to the fixed part of one of `paths`."""
         parts = components(name)
-        if ".." in parts or (name[0] == "/" and not any(is_within(name, r) for r in self.roots)):
+        if ".." in parts or (name[0] == "/" and not any(is_within(name, r) for r in self._roots)):
             raise MalformedError("reaches outside the source's paths")
         plain = "/" * (name[0] == "/") + "/".join(parts)
-        if self._cut_off and plain not in self._by_name:  # the name may match unlisted files too
-            raise ServerRefusalError(self._cut_off[0], Cause.SERVER)
+        truncated = self._listing.truncated
+        if truncated and plain not in self._by_name:  # the name may match unlisted files too
+            raise ServerRefusalError(self._listing.unreadable[truncated[0]], Cause.SERVER)
         glob = Glob(parts)
         files = self._by_name.get(plain) or [
             file
@@ -41,26 +54,17 @@ class DataFileResolver:
         if not (files := files or self._by_short_name.get(plain, [])):
             raise MalformedError("matches no file")
         if files is self._by_short_name.get(plain) and len(files) > 1:
-            raise MalformedError(
-                f"could mean any of {len(files)} files; give its folder and ending"
-            )
+            reason = f"could mean any of {len(files)} files; give its folder and ending"
+            raise MalformedError(reason)
         return sorted(set(files))
 
-    @cached_property
-    def _by_name(self) -> dict[str, list[ListedFile]]:
-        index: dict[str, list[ListedFile]] = {}
-        for file in self._files:
-            inner = [file.name[len(r) :].lstrip("/") for r in self.roots if is_within(file.name, r)]
-            for spelling in {file.name, *(name or posixpath.basename(file.name) for name in inner)}:
-                index.setdefault(spelling, []).append(file)
-        return index
-
-    @cached_property
-    def _by_short_name(self) -> dict[str, list[ListedFile]]:
-        """Senders also leave out a file's folder, or its `.gz`."""
-        index: dict[str, list[ListedFile]] = {}
-        for file in self._files:
-            name = posixpath.basename(file.name)
-            for spelling in {name, encoding_of(name, self._settings).inner_name}:
-                index.setdefault(spelling, []).append(file)
-        return index
+    async def check_links(self, files: Iterable[ListedFile], fs: FileSystem) -> None:
+        for file in files:
+            root = next((r for r in self._roots if is_within(file.path, r)), self._roots[-1])
+            try:
+                real_path = await fs.real_path(file.path)
+                real_root = await fs.real_path(root)
+            except RemoteNotFoundError:
+                raise ChangedError from None
+            if file.path in self._listing.outside or not is_within(real_path, real_root):
+                raise MalformedError("reaches outside the source's paths, through a link")

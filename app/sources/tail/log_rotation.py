@@ -6,52 +6,49 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ...config.source import SourceSettings
 from ...errors import RemoteError
-from ...remote.filesystem import FileSystem
-from ..ack_tracker import CheckpointTracker
+from ...state.file_state import FileState
+from ..context import SourceContext
 from ..download import ChangedError
-from ..file_state import FileState, FileStateStore
-from ..listing import ListedFile, Listing, concerns_server
-from ..reader import BlockReader
-from ..site import list_files
+from ..listing import ListedFile, Listing
+from ..remote_calls import raise_if_server_failure
 from .rotated_names import log_of, oldest_first
 from .search import RotationSearch, file_at
 
-_SEARCHES = 20
+_MAX_SEARCHES = 20
 """How often a search starts again because files were renamed while it ran."""
 
 
 class LogRotation:
+    """The `RenameTracker` of mode `tail`."""
+
     def __init__(
         self,
-        settings: SourceSettings,
-        store: FileSystem,
-        reader: BlockReader,
-        marks: FileStateStore,
-        checkpoints: CheckpointTracker,
+        context: SourceContext,
+        list_files: Callable[[], Awaitable[Listing]],
         skip: Callable[[ListedFile], Awaitable[FileState]],
     ) -> None:
-        """`skip` gives the mark of a file whose present content is not wanted."""
-        self.copies: dict[str, str] = {}
-        """New files that are so far a copy of a log, as before `copytruncate` empties that log."""
-        self._settings = settings
-        self._store = store
-        self._reader = reader
-        self._marks = marks
-        self._checkpoints = checkpoints
+        self._context = context
+        self._states = context.states
+        self._checkpoints = context.checkpoints
+        self._list_files = list_files
         self._skip = skip
+        self._copies: set[str] = set()
+        """New files that are so far a copy of a log, as before `copytruncate` empties that log."""
+
+    def is_live_log(self, path: str) -> bool:
+        return self._context.reader.grows(path) and path not in self._copies
 
     async def list_files(self) -> Listing:
-        """Lists the server and moves the marks. Rotated files come first, oldest first."""
-        search = await self._look()
-        for tries_left in reversed(range(_SEARCHES) if await search.is_needed() else ()):
-            changed = [*search.lost, *search.short, *search.doubtful]
-            if any(map(self._checkpoints.is_flying, changed)):
+        """Lists the server and moves the states. Rotated files come first, oldest first."""
+        search = await self._new_search()
+        for tries_left in reversed(range(_MAX_SEARCHES) if await search.is_needed() else ()):
+            changed = [*search.lost, *search.short_logs, *search.short_rotated]
+            if any(map(self._checkpoints.is_in_flight, changed)):
                 await self._checkpoints.settle()
-            search = await self._look()  # the first listing may be from before the rotation
+            search = await self._new_search()  # the first listing may be from before the rotation
             with suppress(ChangedError):
-                await search.run(self.copies, strict=bool(tries_left))
+                await search.run(self._copies, strict=bool(tries_left))
                 if not tries_left or await self._is_current(search):
                     self._apply(search)
                     break
@@ -63,62 +60,61 @@ class LogRotation:
         return listing
 
     def _rotated(self) -> list[tuple[str, FileState]]:
-        return [(path, mark) for path, mark in self._marks.items() if mark.moved_from]
+        return [(path, state) for path, state in self._states.items() if state.moved_from]
 
-    async def _look(self) -> RotationSearch:
-        listing = await list_files(self._store, self._settings)
+    async def _new_search(self) -> RotationSearch:
+        listing = await self._list_files()
         logs: defaultdict[str | None, list[ListedFile]] = defaultdict(list)
-        for path, mark in self._rotated():
+        for path, state in self._rotated():
             try:
-                if path not in listing.files and (file := await file_at(self._store, path)):
-                    logs[mark.moved_from].append(file)
+                if path not in listing.files and (file := await file_at(self._context.fs, path)):
+                    logs[state.moved_from].append(file)
             except RemoteError as error:
-                if concerns_server(error):
-                    raise
+                raise_if_server_failure(error)
                 listing.unreadable[path] = str(error)
         for files in logs.values():
             listing.files |= {file.path: file for file in files}
         unlisted = {file.path for files in logs.values() for file in files}
-        known = self._checkpoints.heads()
-        search = RotationSearch(self._settings, self._store, self._reader, listing, known, unlisted)
+        known = self._checkpoints.all_latest()
+        search = RotationSearch(self._context, listing, known, unlisted)
         await search.check_paths()
-        # The newest stays, as its writer may not have reopened the log yet.
+        # Forget finished rotated files, but not the newest, which the writer may still have open.
         for files in logs.values() if not search.lost else ():
             for file in sorted(files, key=oldest_first)[:-1]:
-                mark = known[file.path]
-                done = mark.covers(file) and mark.state != "failed"
-                if done and not self._checkpoints.is_flying(file.path):
+                state = known[file.path]
+                done = state.covers(file.version) and state.status != "failed"
+                if done and not self._checkpoints.is_in_flight(file.path):
                     del listing.files[file.path]
-                    self._marks.forget(file.path)
+                    self._states.forget(file.path)
         return search
 
     async def _is_current(self, search: RotationSearch) -> bool:
         """Whether the logs were not rotated again while the search ran."""
-        now = RotationSearch(self._settings, self._store, self._reader, Listing(), {}, set())
+        now = RotationSearch(self._context, Listing(), {}, set())
         return await now.rotated_files(search.logs) == await search.rotated_files(search.logs)
 
     def _apply(self, search: RotationSearch) -> None:
         for path in search.lost:
-            self._marks.forget(path)
+            self._states.forget(path)
             if path in search.unlisted:
                 search.listing.files.pop(path, None)
-        for file, mark in search.found.values():
-            self._marks.save(file.path, mark)
+        for file, state in search.found.values():
+            self._states.save(file.path, state)
             search.listing.files[file.path] = file
             with suppress(ValueError):  # a log that was just renamed may not have been made again
-                search.listing.missing.remove(mark.moved_from or "")
+                search.listing.missing.remove(state.moved_from or "")
 
     async def _find_copies(self, search: RotationSearch) -> None:
-        known, files, self.copies = self._checkpoints.heads(), search.listing.files, {}
+        known, files, self._copies = self._checkpoints.all_latest(), search.listing.files, set()
         for file in map(files.__getitem__, files.keys() - known.keys()):
-            log = log_of(file.path, self._settings)
+            log = log_of(file.path, self._context.settings)
             if log in known and log in files and await search.is_copy(file, files[log]):
-                self.copies[file.path] = log
+                self._copies.add(file.path)
 
     async def _skip_earlier_files(self, search: RotationSearch) -> None:
-        """Marks what was rotated just before a log was first seen, or it would look newer."""
+        """Skips the file that was rotated just before a log was first seen, as it looks new."""
         files = search.listing.files
-        for log in sorted(files.keys() - self._checkpoints.heads().keys()):
+        for log in sorted(files.keys() - self._checkpoints.all_latest().keys()):
             for file in (await search.earlier_files(files[log]))[-1:]:
-                self._marks.save(file.path, replace(await self._skip(file), moved_from=log))
+                self._states.save(file.path, replace(await self._skip(file), moved_from=log))
                 files[file.path] = file

@@ -11,6 +11,7 @@ _DATE = r"(?:(?:19|20)\d\d-?\d\d|\d{10})[-_.:\dTZ]*?"
 _ROTATED = re.compile(rf"(.+?)(?:\.\d+|\.old|[-_.]{_DATE}(\.[A-Za-z]+)?)", re.DOTALL)
 
 Age = tuple[float, list[int]]
+"""A sort key that is greater for newer files."""
 
 
 def log_of(path: str, settings: FileSettings) -> str | None:

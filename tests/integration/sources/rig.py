@@ -11,6 +11,7 @@ import pytest
 
 from app.config.load import parse
 from app.runtime.lifecycle import Runtime
+from app.sources.clock import Clock
 from tests.support.ftp_servers import FTP_SERVERS
 from tests.support.openssh import OpenSSH
 from tests.support.service import ndjson, run_cli
@@ -35,7 +36,20 @@ async def until(condition, timeout=60):
 async def polls(source, count=3):
     """Waits until the source has listed its server that many more times."""
     for _ in range(count):
-        await until(lambda before=source.engine.last_poll: source.engine.last_poll != before)
+        await until(lambda before=source.status.last_poll: source.status.last_poll != before)
+
+
+class SkippingClock(Clock):
+    """Skips all but 20 ms of each sleep, so that back-offs take no time."""
+
+    skipped = 0.0
+
+    def monotonic(self):
+        return super().monotonic() + self.skipped
+
+    async def sleep(self, seconds, wake=None):
+        await super().sleep(seconds and min(seconds, 0.02), wake)
+        self.skipped += max(0, (seconds or 0) - 0.02)
 
 
 class Rig:
@@ -45,6 +59,7 @@ class Rig:
         self.server = server
         self.receiver = receiver
         self.scratch = scratch
+        self.clock = Clock()
         self.folder = server.directory / scratch.name
         self.remote = f"{server.remote_directory}/{scratch.name}"
         self.folder.mkdir()
@@ -93,7 +108,9 @@ class Rig:
 
     async def pull(self, **settings):
         """One run in this process. Gives the run's summary and its lists, as one object."""
-        async with Runtime(parse(self.config(**settings)), polling=False) as runtime:
+        async with Runtime(
+            parse(self.config(**settings)), polling=False, clock=self.clock
+        ) as runtime:
             source = runtime.sources["in"]
             run = source.new_run("pull")
             await source.run_once(run)
@@ -101,7 +118,7 @@ class Rig:
 
     @asynccontextmanager
     async def serving(self, **settings):
-        async with Runtime(parse(self.config(**settings))) as runtime:
+        async with Runtime(parse(self.config(**settings)), clock=self.clock) as runtime:
             yield runtime.sources["in"]
 
     def config_file(self, **settings):

@@ -16,7 +16,7 @@ import yaml
 
 from app.config.load import parse
 from app.sources.infer_schema import sample
-from tests.integration.sources.rig import numbered
+from tests.integration.sources.rig import SkippingClock, numbered
 from tests.support.programs import child_process, free_port, wait_until
 from tests.support.receiver import Response
 from tests.support.service import SFTPOST, product_environment, run_cli
@@ -67,10 +67,8 @@ def test_pull_names_the_sources_that_there_are(rig):
     assert (result.returncode, result.stderr[-14:]) == (2, "there are: in\n")
 
 
-async def test_a_pull_gives_up_on_a_lost_server_and_on_a_destination_that_needs_a_person(
-    rig, monkeypatch
-):
-    monkeypatch.setattr("app.sources.source._FIRST_PAUSE_SECS", 0.01)
+async def test_a_pull_gives_up_on_a_lost_server_and_on_a_destination_that_needs_a_person(rig):
+    rig.clock = SkippingClock()
     rig.put("a", numbered(1))
     rig.receiver.usual = lambda _: Response(401)
     assert "the destination failed" in (await rig.pull()).error

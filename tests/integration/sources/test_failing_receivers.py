@@ -7,8 +7,7 @@ import pytest
 
 from app.config.load import parse
 from app.errors import ConfigError
-from app.sources import source as source_module
-from tests.integration.sources.rig import numbered, polls, until
+from tests.integration.sources.rig import LONG_AGO, SkippingClock, numbered, polls, until
 from tests.support.receiver import Response
 from tests.support.service import ndjson
 
@@ -17,8 +16,8 @@ WITH_A_BAD_LINE = ndjson(BLOCKS[:2500]) + b"oops\n" + ndjson(BLOCKS[2500:])
 
 
 @pytest.fixture(autouse=True)
-def _short_pauses(monkeypatch):
-    monkeypatch.setattr(source_module, "_FIRST_PAUSE_SECS", 0.001)
+def _short_backoffs(rig):
+    rig.clock = SkippingClock()
 
 
 def failing(rig, status, marker=b"poison"):
@@ -58,12 +57,12 @@ async def test_a_service_names_the_file_and_delivers_it_once_the_receiver_is_men
     rig.put("a", [{"poison": 1}])
     taken = failing(rig, 500)
     async with rig.serving() as source:
-        await until(lambda: source.engine.failed_files)
+        await until(lambda: source.failed_files)
         assert f"{rig.remote}/a" in source.last_error.message
         rig.put("b", numbered(1))
         await until(lambda: taken)
         mended = failing(rig, 500, marker=None)
-        await until(lambda: mended and not source.engine.failed_files)
+        await until(lambda: mended and not source.failed_files)
         await polls(source)
     assert taken + mended == [{"n": 0}, {"poison": 1}]
 
@@ -137,6 +136,29 @@ async def test_records_that_may_have_landed_are_not_sent_again_where_a_person_de
         parse(rig.config(mode="tail"))
 
 
+@pytest.mark.parametrize("case", ["small file", "streamed file", "load"])
+async def test_no_setting_sends_unconfirmed_records_again(rig, mock_sftp, monkeypatch, case):
+    def put(modified):
+        rig.put("a", numbered(5000 if case == "streamed file" else 1, pad="x" * 1000), modified)
+        if case == "load":
+            lines = "uploadFilename=a\nuserAPIKey=the-key\nrunTaskJob=j\ntargetTableName=t"
+            rig.put("ctl/a.ctl", lines, modified)
+
+    monkeypatch.setenv("API_KEY", "the-key")
+    loads = {"directory": f"{rig.remote}/ctl", "apiKey": "API_KEY", "tables": {"t": {}}}
+    settings = {"controlFiles": loads} if case == "load" else {}
+    put(LONG_AGO)
+    rig.destination = mock_sftp.settings(id="out", ifUnconfirmed="fail")
+    mock_sftp.on("rename", lambda call: mock_sftp.local_path(call.target).unlink(), when="after")
+    mock_sftp.drop("rename", when="after")
+    assert "did not confirm" in (await rig.pull(**settings)).errors["a"]
+    rig.destination = {"id": "out", "type": "http", "url": rig.receiver.url}
+    for change in {"prefix": "other/"}, {"compression": "none"}:
+        assert ((await rig.pull(**settings, **change)).files, rig.records) == ([], [])
+    put(LONG_AGO + 1)
+    assert (await rig.pull(**settings)).records == len(rig.records) > 0
+
+
 async def test_no_upgrade_repeats_a_file_that_failed_in_the_first_release(rig):
     def store(statement):
         with closing(sqlite3.connect(rig.scratch / "state/sources.sqlite")) as database, database:
@@ -150,3 +172,4 @@ async def test_no_upgrade_repeats_a_file_that_failed_in_the_first_release(rig):
         store(f"UPDATE sources SET settings = {digest}")
         await rig.pull()
         assert len(rig.records) == delivered
+    assert (await rig.pull(maxErrorCount=1)).records == len(BLOCKS)

@@ -3,8 +3,8 @@
 import asyncssh
 import pytest
 
+from app.sources.discovery import is_temporary
 from app.sources.runs import ActiveRun
-from app.sources.temporary_names import is_temporary
 from tests.integration.sources.rig import Rig, numbered, polls
 from tests.support.ftp_servers import Pyftpdlib
 from tests.support.mock_sftp import session

@@ -59,7 +59,7 @@ async def test_reading_goes_on_from_its_positions(openssh, rig, sources):
     for source in sources.values():
         await source.run_once(source.new_run("pull"))
     assert rig.records == [{"id": "5"}, {"id": "8", "city": "Linz"}, {"id": "11"}]
-    assert sources["watched"].engine.failed_files == 1
+    assert sources["watched"].failed_files == 1
 
 
 async def test_its_history_is_whole(sources):

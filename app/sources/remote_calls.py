@@ -1,0 +1,51 @@
+"""Calls to a source's server: running several at once, and telling what a failure means."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any, TypeVar
+
+from ..errors import Cause, ConnectionLostError, RemoteError
+
+T = TypeVar("T")
+
+
+def is_server_failure(error: RemoteError) -> bool:
+    """Whether the connection or the login failed, rather than one file or folder."""
+    return isinstance(error, ConnectionLostError) or error.cause in (Cause.SIGN_IN, Cause.HOST_KEY)
+
+
+def raise_if_server_failure(error: Exception) -> None:
+    if isinstance(error, RemoteError) and is_server_failure(error):
+        raise error
+
+
+async def unless_refused(request: Awaitable[T], default: T) -> T:
+    """Returns `default` if the server refuses the request. Raises if the server itself fails."""
+    try:
+        return await request
+    except RemoteError as error:
+        raise_if_server_failure(error)
+        return default
+
+
+async def for_each(
+    work: Callable[[T], Awaitable[object]], items: Collection[T], limit: int
+) -> None:
+    """Awaits `work` for every item, `limit` at a time. The first error cancels the rest."""
+    remaining = iter(items)
+
+    async def worker() -> None:
+        for item in remaining:
+            await work(item)
+
+    workers = [asyncio.create_task(worker()) for _ in range(min(limit, len(items)))]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        await cancel_and_wait(workers)
+
+
+async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
