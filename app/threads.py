@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -17,13 +18,18 @@ WORKERS = min(4, 1 + (os.cpu_count() or 1))
 """How many threads one destination may use at once."""
 
 _pool = ThreadPoolExecutor(WORKERS + 1, thread_name_prefix="work")
+_child_waiter = ThreadPoolExecutor(1, thread_name_prefix="child")
+
+
+class ChildWork(partial[T]):
+    """Work that waits for a child process. It runs in a thread of its own, one job at a time."""
 
 
 class Offload(Protocol):
     """Runs a function in a thread."""
 
     def __call__(self, work: Callable[[], T], /) -> Awaitable[T]:
-        """`work` must compute and not wait for I/O, as there are few threads."""
+        """`work` must not wait for I/O, as there are few threads, unless it is a `ChildWork`."""
 
 
 class WorkQueue:
@@ -38,6 +44,8 @@ class WorkQueue:
         self._in_pool = 0
 
     def __call__(self, work: Callable[[], T], /) -> Awaitable[T]:
+        if isinstance(work, ChildWork):
+            return asyncio.wrap_future(_child_waiter.submit(work))
         future: Future[T] = Future()
         with self._lock:
             if self._in_pool < WORKERS:

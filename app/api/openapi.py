@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from ..decoding.registry import DECODERS
+from ..decoding.registry import BY_MEDIA_TYPE
 from .headers import ENCODINGS, MAX_KEY_LENGTH
 from .models import Landed, Problem
 from .responses import PROBLEM_JSON
@@ -49,10 +49,9 @@ def batches_operation() -> dict[str, Any]:
     record = {"type": "object"}
     json_body = {"anyOf": [{"type": "array", "items": record}, record]}
     content: dict[str, Any] = {"application/json": {"schema": json_body, "example": _EXAMPLE}}
-    for media_type in DECODERS:
-        binary = {"format": "binary"} if "stream" in media_type else {}
-        if "form" not in media_type:
-            content.setdefault(media_type, {"schema": {"type": "string"} | binary})
+    for media_type, decoder in BY_MEDIA_TYPE.items():
+        binary = {"format": "binary"} if decoder.is_binary else {}
+        content.setdefault(media_type, {"schema": {"type": "string"} | binary})
     parameters = [
         {"name": name, "in": "header", "description": text, "schema": {"type": "string"} | more}
         for name, (text, more) in _HEADERS.items()

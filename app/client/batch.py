@@ -7,9 +7,8 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from ..decoding.text_input import TextWindow
-from ..errors import TooLargeError
+from ..units import MIB
 
-MIB = 2**20
 LONGEST_RECORD = 64 * MIB
 """The service's default `maxBodyBytes`. A larger batch size raises it."""
 
@@ -23,6 +22,7 @@ class InputLayout(ABC):
     content_type: str
     unit = "line"
     """What the user knows a line as."""
+    is_binary = False
     head_lines = 0
     """The lines that `body` puts before the data."""
 
@@ -43,6 +43,8 @@ class InputLayout(ABC):
 
 @dataclass(eq=False)
 class InputBatch:
+    """The records of one request."""
+
     layout: InputLayout
     data: bytes
     line: int
@@ -71,6 +73,8 @@ class InputBatch:
     def describe(self, record: int | None) -> str:
         """Where a record is, given its number in this batch; without one, where the batch is."""
         unit, first, last = self.layout.unit, self.span.start, self.span.stop - 1
+        if record is None and self.layout.is_binary:
+            return "the whole file"
         if record is None:
             return f"{unit} {first}" if first >= last else f"{unit}s {first}-{last}"
         if 0 < record <= len(self.lines):
@@ -85,25 +89,19 @@ def cut(
     whole_length: Callable[[bytes, int, bool], int],
 ) -> Iterator[InputBatch]:
     """`whole_length(data, line, final)` measures the whole records that `data` starts with."""
-    first, line, window = 1, layout.head_lines + 1, 0
+    first, line = 1, layout.head_lines + 1
     while True:
-        data, final = text.peek(window := window or size())
-        if not data:
-            return
-        if length := whole_length(data, line, final):
-            text.skip(length)
-            data = data[:length]
-            end = line + layout.count_lines(data)
-            yield InputBatch(layout, data, line, range(first, end))
-            first, line, window = end, end, 0
-        elif window >= LONGEST_RECORD:
-            raise too_long(f"{layout.unit} {line}", window)
+        message = (
+            f"{layout.unit} {line} is longer than {max(size(), LONGEST_RECORD) // MIB} MiB; "
+            "check --format and, in CSV, that each quote is closed, "
+            "or raise --batch-size and the service's maxBodyBytes"
+        )
+        for data, final in text.widening(size(), LONGEST_RECORD, message):
+            if data and (length := whole_length(data, line, final)):
+                break
         else:
-            window = min(4 * window, LONGEST_RECORD)
-
-
-def too_long(what: str, limit: int) -> TooLargeError:
-    return TooLargeError(
-        f"{what} is longer than {limit // MIB} MiB; check --format and, in CSV, that each quote is "
-        "closed, or raise --batch-size and the service's maxBodyBytes"
-    )
+            return
+        text.skip(length)
+        end = line + layout.count_lines(data := data[:length])
+        yield InputBatch(layout, data, line, range(first, end))
+        first = line = end

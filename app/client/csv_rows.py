@@ -1,22 +1,22 @@
-"""CSV, cut between rows by the service's own grammar. Each batch repeats the top of the file."""
+"""Cuts CSV between rows, with the tokenizer that the service uses."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from email.utils import quote
 from itertools import chain
 
-from ..decoding.base import Position
+from ..decoding.base import Position, ReadContext
 from ..decoding.csv.dialect import delimiter_name, from_parameters
 from ..decoding.csv.reader import CsvReader
 from ..decoding.csv.to_table import CellReader
 from ..decoding.csv.tokenizer import Row, count_lines, tokenizer_for
 from ..decoding.text_input import TextWindow
-from ..records.rejects import Rejects
 from .batch import BatchSize, InputBatch, InputLayout, cut
 
 
 class CsvRows(InputLayout):
+    """CSV, of which each batch repeats the title and the header."""
+
     def __init__(self, chunks: Iterable[bytes], parameters: Mapping[str, str]) -> None:
         """`parameters` are those of the media type, and name the delimiter."""
         self.content_type = _content_type(parameters)
@@ -28,16 +28,16 @@ class CsvRows(InputLayout):
 
     def batches(self, size: BatchSize) -> Iterator[InputBatch]:
         seen: list[bytes] = []
-        reader = CsvReader(self._dialect, Rejects(sys.maxsize))
+        reader = CsvReader(self._dialect, ReadContext())
         if (start := self._first_row(reader, seen)) is None:
             return
         self._dialect = replace(self._dialect, delimiter=start.delimiter)
         self._names = list(start.names)
         head = b"".join(seen)[: start.offset]
-        self._head = self._beyond_doubt(head, reader.header) if reader.header else head
+        self._head = self._unambiguous_head(head, reader.header) if reader.header else head
         self.head_lines = start.line - 1
         if not self._dialect.header:
-            self.content_type = _content_type({**self._parameters, **_settled(start)})
+            self.content_type = _content_type({**self._parameters, **_parameters_of(start)})
         text = TextWindow(chain(seen, self._chunks))
         text.skip(start.offset)
         yield from cut(self, text, size, self._whole_rows)
@@ -56,38 +56,40 @@ class CsvRows(InputLayout):
     def _first_row(self, reader: CsvReader, seen: list[bytes]) -> Position | None:
         """Reads past any title and header, noting in `seen` the chunks that this took."""
 
-        def noted() -> Iterator[bytes]:
+        def recording() -> Iterator[bytes]:
             for chunk in self._chunks:
                 seen.append(chunk)
                 yield chunk
 
-        block = next(reader.blocks(noted()), None)
+        block = next(reader.blocks(recording()), None)
         return block.start if block else None
 
-    def _beyond_doubt(self, head: bytes, header: Row) -> bytes:
+    def _unambiguous_head(self, head: bytes, header: Row) -> bytes:
         """Rewrites the header so that the service need not judge it by each batch's first rows.
 
         It gets as many cells as the rows have, and a lone name gets quotes.
         """
-        grammar, text = tokenizer_for(self._dialect), header.text
+        tokenizer, text = tokenizer_for(self._dialect), header.text
         delimiter = self._dialect.delimiter.encode()
-        missing = len(self._names) - len(grammar.cells(text))
-        text = text.rpartition(grammar.mark)[0] if missing < 0 else text + delimiter * missing
+        missing = len(self._names) - len(tokenizer.cells(text))
+        text = (
+            text.rpartition(tokenizer.separator)[0] if missing < 0 else text + delimiter * missing
+        )
         if len(self._names) == 1 and self._dialect.quoted and b'"' not in text:
             text = b'"%b"' % text
         above, _, line_end = head.rpartition(header.text)
         return above + text + line_end
 
     def _whole_rows(self, data: bytes, line: int, final: bool) -> int:
-        grammar = tokenizer_for(self._dialect)
-        plain = grammar.plain_length(data)
+        tokenizer = tokenizer_for(self._dialect)
+        plain = tokenizer.plain_length(data)
         if plain == len(data) or (plain > len(data) // 2 and not final):
             return plain
-        rest = grammar.rows(data[plain:], line + count_lines(data[:plain]), final=final)
+        rest = tokenizer.rows(data[plain:], line + count_lines(data[:plain]), final=final)
         return plain + max((row.end for row in rest), default=0)
 
 
-def _settled(start: Position) -> dict[str, str]:
+def _parameters_of(start: Position) -> dict[str, str]:
     """What the file's top showed, so that no batch is judged by its own first rows."""
     return {
         "delimiter": delimiter_name(start.delimiter),

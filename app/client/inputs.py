@@ -13,24 +13,15 @@ from pathlib import Path
 from typing import IO
 
 from ..compression.endings import COMPRESSIONS
+from ..decoding.registry import BY_ENDING, BY_NAME
 from ..decoding.text_input import read_text, with_line_feeds
 from ..errors import ConfigError
-from .batch import MIB, InputLayout
+from ..units import MIB
+from .batch import InputLayout
 from .json_text import json_layout
 from .lines import Document, TextLines
 
-FORMATS = ("ndjson", "json", "csv", "tsv", "text", "bytes")
-
-_ENDINGS = {
-    ".ndjson": "ndjson",
-    ".jsonl": "ndjson",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".txt": "text",
-    ".log": "text",
-}
+FORMATS = ("ndjson", "json", "csv", "tsv", "text", "bytes", "parquet", "avro")
 
 
 @dataclass(frozen=True)
@@ -38,37 +29,36 @@ class InputFormat:
     """How to read every file; None leaves it to the file's name."""
 
     format: str | None = None
-    packing: str | None = None
+    compression: str | None = None
     charset: str | None = None
     csv: Mapping[str, str] = field(default_factory=dict)
     """Parameters of the media type text/csv."""
 
 
 class Input:
-    def __init__(self, given: str, reading: InputFormat) -> None:
+    """One file or standard input, with its format and compression settled."""
+
+    def __init__(self, given: str, options: InputFormat) -> None:
         """Raises `ConfigError` if it cannot be sent. `-` is standard input."""
         self._path = path = None if given == "-" else Path(given)
         if not (path or sys.stdin):
             raise ConfigError("standard input is closed")
-        self._reading = reading
+        self._options = options
         self.label = given if path else "standard input"
         self.size = _size_of(path) if path else None
-        # A record of bytes is the file as it is.
-        packed = (
-            COMPRESSIONS.get(path.suffix.lower()) if path and reading.format != "bytes" else None
-        )
-        self.name = (path.stem if packed else path.name) if path else "stdin"
+        ending = path.suffix.lower() if path else ""
+        # The bytes format sends a compressed file as it is.
+        compression = None if options.format == "bytes" else COMPRESSIONS.get(ending)
+        self.name = (path.stem if compression else path.name) if path else "stdin"
         """Without its folder and the ending of its compression."""
-        format_ = reading.format or (
-            _ENDINGS.get(Path(self.name).suffix.lower()) if path else "json"
-        )
-        if format_ is None:
+        by_name = BY_ENDING.get(Path(self.name).suffix.lower()) if path else BY_NAME["json"]
+        if not (decoder := BY_NAME[options.format] if options.format else by_name):
             raise ConfigError(f"{given}: its name does not tell its format; use --format")
-        if reading.csv and format_ not in ("csv", "tsv"):
+        if options.csv and decoder.name not in ("csv", "tsv"):
             raise ConfigError(f"{self.label}: options for CSV need a .csv file or --format csv")
-        self._format = format_
-        self._packing = reading.packing or packed or "none"
-        if self._packing == "zip" and self.size is None:
+        self._decoder = decoder
+        self._compression = options.compression or compression or "none"
+        if self._compression == "zip" and self.size is None:
             raise ConfigError(f"{self.label}: a zip archive cannot be read from a pipe")
 
     @contextmanager
@@ -81,28 +71,24 @@ class Input:
             yield self._layout(self._unpacked(view)), file
 
     def _unpacked(self, file: IO[bytes]) -> Iterator[bytes]:
-        if self._packing == "none":
+        if self._compression == "none":
             return iter(partial(file.read, MIB), b"")
-        if self._packing == "zip":
-            from ..compression.unzip import unzip
-
-            return unzip(file)
         from ..compression.reading import decompress
 
-        return decompress(self._packing, file)
+        return decompress(self._compression, file)
 
     def _layout(self, chunks: Iterator[bytes]) -> InputLayout:
-        if self._format == "bytes":
-            return Document(chunks, "application/octet-stream")
-        text = read_text(chunks, self._reading.charset, "send")
-        if self._format in ("csv", "tsv"):
+        if self._decoder.is_binary:
+            return Document(chunks, self._decoder)
+        text = read_text(chunks, self._options.charset, "send")
+        if self._decoder.name in ("csv", "tsv"):
             from .csv_rows import CsvRows
 
-            usual = "tab" if self._format == "tsv" else "comma"
-            return CsvRows(text, {"delimiter": usual, **self._reading.csv})
-        if self._format == "text":
+            usual = "tab" if self._decoder.name == "tsv" else "comma"
+            return CsvRows(text, {"delimiter": usual, **self._options.csv})
+        if self._decoder.name == "text":
             return TextLines(with_line_feeds(text, is_json=False))
-        return json_layout(text, named_lines=self._format == "ndjson")
+        return json_layout(text, named_lines=self._decoder.name == "ndjson")
 
 
 def _size_of(path: Path) -> int | None:

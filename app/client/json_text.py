@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from ..decoding.text_input import first_block, has_cr_lines, with_line_feeds
+from ..decoding.registry import BY_NAME
+from ..decoding.text_input import first_block, sniff_json, with_line_feeds
 from .batch import LONGEST_RECORD, InputLayout
 from .lines import Document, JsonLines
 
 _ARRAY_OF_OBJECTS = re.compile(rb"\s*+\[\s*+\{")
-# A line that closes an object, and then one that does not go on with an outer value.
-_OBJECT_A_LINE = re.compile(rb"\s*+[^\n]*\}[ \t\r]*+\n\s*+[^,\]}]")
 
 
 class JsonArrayInput(JsonLines):
@@ -20,20 +19,20 @@ class JsonArrayInput(JsonLines):
 
 
 def json_layout(text: Iterator[bytes], *, named_lines: bool) -> InputLayout:
-    """Even a file that is named as NDJSON may be an array of objects."""
+    """A file whose name says NDJSON is taken as lines, unless it is an array of objects."""
     top = first_block(text)
-    chunks = chain([top], text)
-    if _ARRAY_OF_OBJECTS.match(top) if named_lines else top.lstrip().startswith(b"["):
-        return JsonArrayInput(_as_lines(chunks))
-    if named_lines or _OBJECT_A_LINE.match(top) or has_cr_lines(top, is_json=True):
+    chunks, shape = chain([top], text), sniff_json(top, lenient=True)
+    if shape == "array" and (not named_lines or _ARRAY_OF_OBJECTS.match(top)):
+        return JsonArrayInput(_elements_as_lines(chunks))
+    if shape == "lines" or named_lines:
         return JsonLines(with_line_feeds(chunks, is_json=True))
-    return Document(chunks, "application/json")
+    return Document(chunks, BY_NAME["json"])
 
 
-def _as_lines(array: Iterable[bytes]) -> Iterator[bytes]:
+def _elements_as_lines(array: Iterable[bytes]) -> Iterator[bytes]:
     from ..decoding.json.array import elements  # slow to load
-    from ..decoding.json.parser import one_a_line
+    from ..decoding.json.parser import as_lines
 
-    # The parser looks for a cut only each time that its text has grown by half.
+    # `elements` tries a cut only when its text has grown by half, so it may hold three records.
     for values in elements(array, 3 * LONGEST_RECORD):
-        yield one_a_line(values)
+        yield as_lines(values)

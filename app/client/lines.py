@@ -4,11 +4,15 @@ import io
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
+from ..decoding.registry import Decoder
 from ..decoding.text_input import TextWindow
-from .batch import LONGEST_RECORD, BatchSize, InputBatch, InputLayout, cut, too_long
+from ..errors import TooLargeError
+from .batch import LONGEST_RECORD, BatchSize, InputBatch, InputLayout, cut
 
 
 class TextLines(InputLayout):
+    """Text, of which every line is a record."""
+
     content_type = "text/plain"
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
@@ -27,6 +31,8 @@ class TextLines(InputLayout):
 
 
 class JsonLines(TextLines):
+    """NDJSON, in which a blank line is not a record."""
+
     content_type = "application/x-ndjson"
 
     def _is_record(self, line: bytes) -> bool:
@@ -38,10 +44,10 @@ def _whole_lines(data: bytes, _: int, final: bool) -> int:
 
 
 class Document(InputLayout):
-    """One JSON object or envelope, or bytes."""
+    """A file that is sent whole: one JSON object or envelope, bytes, Parquet or Avro."""
 
-    def __init__(self, chunks: Iterable[bytes], content_type: str) -> None:
-        self.content_type = content_type
+    def __init__(self, chunks: Iterable[bytes], decoder: Decoder) -> None:
+        self.content_type, self.is_binary = decoder.media_types[0], decoder.is_binary
         self._chunks = chunks
 
     def batches(self, size: BatchSize) -> Iterator[InputBatch]:
@@ -50,7 +56,11 @@ class Document(InputLayout):
         for chunk in self._chunks:
             held.write(chunk)
             if held.tell() > limit:
-                raise too_long("the file cannot be cut between records, and", limit)
+                raise TooLargeError(
+                    f"the file cannot be cut between records, "
+                    f"and is longer than {limit >> 20} MiB; check --format, write smaller files, "
+                    "or raise --batch-size and the service's maxBodyBytes"
+                )
         if data := held.getvalue():
             yield InputBatch(self, data, 1, range(1, self.count_lines(data) + 1))
 

@@ -1,19 +1,22 @@
-"""Decompression in bounded steps, which reads every member and notices a cut-off stream."""
+"""Decompresses in steps of `STEP_BYTES`. Reads every member, and refuses a cut-off stream."""
 
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from lzma import LZMAError
 from typing import IO, Any
 
 import cramjam
 import pyarrow as pa
 from isal import igzip, isal_zlib
 
-from ..errors import MalformedError, TooLargeError
+from ..errors import MalformedError, TooLargeError, UnsupportedError
 
 STEP_BYTES = 2**20
 
 _SNAPPY_IDENTIFIER = b"\xff\x06\x00\x00sNaPpY"
-_DAMAGE: tuple[Any, ...] = (
+_DAMAGE_ERRORS: tuple[Any, ...] = (
     EOFError,
     isal_zlib.error,
     cramjam.DecompressionError,
@@ -25,7 +28,8 @@ _DAMAGE: tuple[Any, ...] = (
 def decompress(name: str, source: IO[bytes], limit: int | None = None) -> Iterator[bytes]:
     """Yields what `source` holds, and raises once that is more than `limit` bytes.
 
-    `name` is gzip, deflate, zstd, lz4, snappy (framed) or snappy-block.
+    `name` is gzip, deflate, zstd, lz4, snappy (framed), snappy-block, or zip. A zip archive must
+    hold one file, and `source` must then be able to seek.
     """
     total = 0
     try:
@@ -33,9 +37,9 @@ def decompress(name: str, source: IO[bytes], limit: int | None = None) -> Iterat
             total += len(chunk)
             _check_size(total, limit)
             yield chunk
-    except _DAMAGE as error:
-        kind = name.removesuffix("-block")
-        raise MalformedError(f"the {kind} data is cut off or damaged: {error}") from None
+    except _DAMAGE_ERRORS as error:
+        codec = name.removesuffix("-block")
+        raise MalformedError(f"the {codec} data is cut off or damaged: {error}") from None
 
 
 def _check_size(size: int, limit: int | None) -> None:
@@ -49,7 +53,7 @@ def _gzip(source: IO[bytes], _: int | None) -> Iterator[bytes]:
 
 
 def _arrow(codec: str, source: IO[bytes], _: int | None) -> Iterator[bytes]:
-    # zstandard's and lz4's own readers accept a stream that is cut off.
+    # Arrow's reader is used, as those of zstandard and lz4 accept a stream that is cut off.
     stream = pa.CompressedInputStream(pa.PythonFile(source, mode="r"), codec)
     yield from iter(partial(stream.read, STEP_BYTES), b"")
 
@@ -90,6 +94,30 @@ def _snappy_framed(source: IO[bytes], _: int | None) -> Iterator[bytes]:
         yield bytes(cramjam.snappy.decompress(_SNAPPY_IDENTIFIER + chunk))
 
 
+def _zip(file: IO[bytes], _: int | None) -> Iterator[bytes]:
+    try:
+        with zipfile.ZipFile(file) as archive, archive.open(_only_entry(archive)) as entry:
+            yield from iter(partial(entry.read, STEP_BYTES), b"")
+    except (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, ValueError, OSError):
+        raise MalformedError("the zip archive is cut off or damaged") from None
+    except (NotImplementedError, RuntimeError):
+        reason = "the zip archive has a password, or a compression method that is not supported"
+        raise UnsupportedError(reason) from None
+
+
+def _only_entry(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
+    entries = [
+        entry
+        for entry in archive.infolist()
+        if not entry.is_dir()
+        and not entry.filename.startswith("__MACOSX/")
+        and not entry.filename.endswith(".DS_Store")
+    ]
+    if len(entries) != 1:
+        raise UnsupportedError(f"the zip archive holds {len(entries)} files; it must hold one")
+    return entries[0]
+
+
 _READERS: dict[str, Callable[[IO[bytes], int | None], Iterator[bytes]]] = {
     "gzip": _gzip,
     "deflate": _deflate,
@@ -97,4 +125,5 @@ _READERS: dict[str, Callable[[IO[bytes], int | None], Iterator[bytes]]] = {
     "lz4": partial(_arrow, "lz4"),
     "snappy": _snappy_framed,
     "snappy-block": _snappy_block,
+    "zip": _zip,
 }

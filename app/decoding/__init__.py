@@ -1,1 +1,1 @@
-"""Bytes to batches: a file for each format, and no I/O."""
+"""Reads bytes as records, for request bodies, source files and `send`. Start at `registry`."""

@@ -1,21 +1,26 @@
-"""What the readers of whole files are told, and what they give: a block of records at a time."""
+"""The reader interface: what every format's reader is given, and the blocks that it yields."""
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import pyarrow as pa
-
 from ..config.columns import Column
 from ..config.source_format import CELL_FORMATS, FileSettings
-from ..records.arrow.records import ArrowRecords
-from ..records.base import Records
+from ..errors import TooLargeError
+from ..records.base import MAX_PREFIXES, Records
 from ..records.rejects import Rejects
-from .options import Options
-from .reserved_columns import by_prefix
+from ..units import MIB
+from .hints import Origin
+
+MAX_LINE_BYTES = 16 * MIB
+"""The longest row of CSV, and the longest line of a source's file."""
+MAX_WHOLE_BYTES = 32 * MIB
+"""The most of a source's file that is held at once: a blob, or JSON that is not an array."""
+DEFAULT_SETTINGS = FileSettings(format="blob")
+"""For bytes that belong to no source. The registry chooses their reader, not this `format`."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,10 @@ class Position:
 
 
 START = Position(offset=0, line=1, count=0, names=(), delimiter="")
-MAX_WHOLE_BYTES = 32 * 2**20
-"""The most that is held in one piece: a blob, or a JSON value that is not an array."""
 
 
 class RecordLocation(NamedTuple):
-    """Where a record stands in its file, as far as the format can tell."""
+    """Where a record is in its file, as far as the format can tell."""
 
     record: int | None = None
     line: int | None = None
@@ -51,34 +54,66 @@ class RecordLocation(NamedTuple):
     text: bytes | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class RecordBlock:
+    """About `BLOCK_BYTES` of records, and the position at which reading can resume after them."""
+
     groups: dict[str, Records]
     """The records by prefix."""
-    end: Position
-    locate: Callable[[int], RecordLocation]
-    """Finds a record of this part, good or bad, by its number."""
+    end: Position = START
+    locate: Callable[[int], RecordLocation] = RecordLocation
+    """Finds a record of this block, good or bad, by its number."""
+
+    @classmethod
+    def counted(cls, groups: dict[str, Records], before: int, after: int) -> "RecordBlock":
+        """For a format that resumes by `count`. The block's records are numbered from 1."""
+        return cls(groups, Position(0, 1, after, (), ""), lambda n: RecordLocation(before + n))
 
 
-@dataclass
+@dataclass(slots=True)
 class ReadContext:
-    settings: FileSettings
+    """All that a reader is told about one body or file, apart from its bytes."""
+
+    settings: FileSettings = field(default_factory=lambda: DEFAULT_SETTINGS)
     prefix: Callable[[], str] = str
-    """Gives the prefix, right now, of records that carry none."""
+    """Gives the current prefix for records that carry none."""
     columns: Sequence[Column] | None = None
+    """The declared columns, which name the cells of CSV that has no header."""
     keep_originals: bool = False
-    growing: bool = False
-    """Whether more may be appended, so that an unfinished last record waits."""
-    resume: Position | None = None
-    """The end of the last part that an earlier reading gave."""
-    spool: Path | None = None
-    """The folder for what has to be on disk to be read."""
+    """Whether the output format needs each record's bytes as they were sent."""
     rejects: Rejects = field(default_factory=lambda: Rejects(sys.maxsize))
-    """Whoever takes a part empties this, and decides how many are too many."""
-    abandoned: threading.Event = field(default_factory=threading.Event)
-    """Set once nobody waits for the next part, which ends a child process that works on it."""
+    """A source empties this after each block, and decides itself how many are too many."""
     prefix_ignored: threading.Event | None = None
-    """As in `Options`."""
+    """If given, all records get `prefix`, and the event is set when one carries its own."""
+    abandoned: threading.Event = field(default_factory=threading.Event)
+    """Set once nobody waits for the next block. That ends a child process that is decoding it."""
+
+    origin: Origin = "source"
+    """Decides whose settings a hint names, and `is_body`."""
+    parameters: Mapping[str, str] = field(default_factory=dict)
+    """A body's Content-Type parameters, with their names in lower case."""
+    max_bytes: int = 64 * MIB
+    """The most that an Arrow, Parquet or Avro body may unpack to."""
+
+    growing: bool = False
+    """Whether the file may be appended to, so that an unfinished last record is left for later."""
+    resume: Position | None = None
+    """The `end` of the last block that an earlier read of the file gave."""
+    spool: Path | None = None
+    """The folder for temporary copies of files that can be read only with seeking."""
+
+    @property
+    def is_body(self) -> bool:
+        """A body is read as a file is, with three differences, as it is one batch in memory.
+
+        Its records are numbered across its blocks. `maxBodyBytes` limits it instead of
+        `MAX_WHOLE_BYTES` and the length of a line. If it is a table, it is a single block.
+        """
+        return self.origin == "body"
+
+    @property
+    def charset(self) -> str | None:
+        return self.parameters.get("charset", self.settings.encoding)
 
     @property
     def start(self) -> Position:
@@ -86,36 +121,17 @@ class ReadContext:
 
     @property
     def first_byte(self) -> int:
-        """Where in the unpacked file the chunks must start."""
-        if not self.settings.appendable or self.settings.encoding:
+        """Where in the unpacked file the chunks must start. Only UTF-8 can be entered midway."""
+        if not self.resume or not self.settings.appendable or self.settings.encoding:
             return 0
-        # CSV looks at the byte before its position, which may be the first half of a CRLF.
-        return max(0, self.start.offset - (self.settings.format in CELL_FORMATS))
-
-    def options(self) -> Options:
-        return Options(
-            self.prefix(),
-            self.rejects,
-            keep_originals=self.keep_originals,
-            prefix_ignored=self.prefix_ignored,
-        )
-
-    def table_parts(self, tables: Iterable[pa.Table]) -> Iterator[RecordBlock]:
-        """For formats that are resumed by counting records."""
-        count = 0
-        for whole in tables:
-            table = whole.slice(max(0, self.start.count - count))
-            count += whole.num_rows
-            if table.num_rows:
-                records = ArrowRecords(table, range(1, table.num_rows + 1))
-                groups = by_prefix(records, self.options())
-                yield counted_part(groups, count - table.num_rows, count)
+        # CSV needs the byte before its position, which may be the first half of a CRLF.
+        return max(0, self.resume.offset - (self.settings.format in CELL_FORMATS))
 
 
-def counted_part(groups: dict[str, Records], before: int, after: int) -> RecordBlock:
-    return RecordBlock(
-        groups, Position(0, 1, after, (), ""), lambda number: RecordLocation(before + number)
-    )
+Reader = Callable[[Iterable[bytes], ReadContext], Iterator[RecordBlock]]
+"""Reads a body or a file, given in chunks of any size."""
 
 
-FileReader = Callable[[Iterable[bytes], ReadContext], Iterator[RecordBlock]]
+def too_many_prefixes(record: int) -> TooLargeError:
+    reason = f"the batch has more than {MAX_PREFIXES} prefixes; split it"
+    return TooLargeError(reason, record=record)

@@ -1,79 +1,72 @@
-"""Records that are runs of bytes: a whole file, or chunks of one."""
+"""Records that are plain bytes: a whole body, a whole file, or chunks of a file."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import pyarrow as pa
 
-from ..errors import MalformedError, TooLargeError
+from ..errors import TooLargeError
 from ..records.arrow.records import ArrowRecords
-from ..records.base import RAW_FIELD, Records
+from ..records.base import Records
 from ..records.lines import BLOCK_BYTES
+from ..records.raw import BytesRecord
 from .base import MAX_WHOLE_BYTES, ReadContext, RecordBlock, RecordLocation
 
 BODY_FIELD = "body"
-_MOST_CHUNKS = 2**16
+_MAX_CHUNKS_IN_BLOCK = 2**16
 
 
-def read_blob(chunks: Iterable[bytes], reading: ReadContext) -> Iterator[RecordBlock]:
-    data = whole(chunks, "a blob may hold at most {}; use format chunks")
-    if data and not reading.start.count:
-        end = replace(reading.start, count=1)
-        yield RecordBlock(byte_records([data], reading), end, lambda _: RecordLocation(1, offset=0))
+def read_bytes(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+    """One record without fields, which only a destination with `format: bytes` accepts."""
+    if data := b"".join(chunks):
+        yield RecordBlock({context.prefix(): BytesRecord(data)})
 
 
-def read_chunks(chunks: Iterable[bytes], reading: ReadContext) -> Iterator[RecordBlock]:
-    size = reading.settings.chunk_bytes
-    step = size * max(1, min(_MOST_CHUNKS, BLOCK_BYTES // size))
-    offset, held = reading.start.offset, bytearray()
+def read_blob(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+    """One record with the whole file in one field."""
+    data = read_whole(chunks, context, "a blob may hold at most {}; use format chunks")
+    if data and not context.start.count:
+        end = replace(context.start, count=1)
+        yield RecordBlock(byte_records([data], context), end, lambda _: RecordLocation(1, offset=0))
 
-    def part(length: int) -> RecordBlock:
+
+def read_chunks(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+    """A record for each `chunkBytes` of the file."""
+    size = context.settings.chunk_bytes
+    step = size * max(1, min(_MAX_CHUNKS_IN_BLOCK, BLOCK_BYTES // size))
+    offset, buffer = context.start.offset, bytearray()
+
+    def take_block(length: int) -> RecordBlock:
         nonlocal offset
-        data, first = bytes(held[:length]), offset
-        del held[:length]
+        data, first = bytes(buffer[:length]), offset
+        del buffer[:length]
         offset += length
         return RecordBlock(
-            byte_records([data[at : at + size] for at in range(0, length, size)], reading),
-            replace(reading.start, offset=offset),
-            lambda number: RecordLocation(
-                first // size + number, offset=first + (number - 1) * size
-            ),
+            byte_records([data[at : at + size] for at in range(0, length, size)], context),
+            replace(context.start, offset=offset),
+            lambda n: RecordLocation(first // size + n, offset=first + (n - 1) * size),
         )
 
     for chunk in chunks:
-        held += chunk
-        while len(held) >= step:
-            yield part(step)
-    if rest := len(held) - (len(held) % size if reading.growing else 0):
-        yield part(rest)
+        buffer += chunk
+        while len(buffer) >= step:
+            yield take_block(step)
+    if rest := len(buffer) - (len(buffer) % size if context.growing else 0):
+        yield take_block(rest)
 
 
-def whole(chunks: Iterable[bytes], complaint: str) -> bytes:
-    held = bytearray()
+def read_whole(chunks: Iterable[bytes], context: ReadContext, too_large: str) -> bytes:
+    """All the bytes. `too_large` is the message for a file past the limit, which fills its `{}`."""
+    taken, size = [], 0
     for chunk in chunks:
-        held += chunk
-        if len(held) > MAX_WHOLE_BYTES:
-            raise TooLargeError(complaint.format(f"{MAX_WHOLE_BYTES >> 20} MiB"))
-    return bytes(held)
+        taken.append(chunk)
+        if (size := size + len(chunk)) > MAX_WHOLE_BYTES and not context.is_body:
+            raise TooLargeError(too_large.format(f"{MAX_WHOLE_BYTES >> 20} MiB"))
+    return b"".join(taken)
 
 
-def byte_records(values: list[bytes], reading: ReadContext) -> dict[str, Records]:
+def byte_records(values: list[bytes], context: ReadContext) -> dict[str, Records]:
     column = pa.chunked_array([values], pa.binary())
-    table = pa.table({reading.settings.field or BODY_FIELD: column})
-    sent = column if reading.keep_originals else None
-    return {reading.prefix(): ArrowRecords(table, range(1, len(values) + 1), sent=sent)}
-
-
-def text_records(values: list[bytes], reading: ReadContext) -> dict[str, Records]:
-    """For text that may hold line breaks. Only its original bytes need not be UTF-8."""
-    texts, numbers = [], []
-    for number, value in enumerate(values, 1):
-        try:
-            texts.append(value.decode(errors="replace" if reading.keep_originals else "strict"))
-            numbers.append(number)
-        except UnicodeDecodeError:
-            remedy = "use format blob" if reading.settings.escaped else "set encoding"
-            reading.rejects.add(MalformedError(f"is not valid UTF-8; {remedy}", record=number))
-    table = pa.table({reading.settings.field or RAW_FIELD: pa.array(texts, pa.string())})
-    sent = pa.chunked_array([values], pa.binary()) if reading.keep_originals else None
-    return {reading.prefix(): ArrowRecords(table, numbers, sent=sent)}
+    table = pa.table({context.settings.field or BODY_FIELD: column})
+    sent = column if context.keep_originals else None
+    return {context.prefix(): ArrowRecords(table, range(1, len(values) + 1), sent=sent)}

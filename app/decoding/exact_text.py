@@ -11,7 +11,7 @@ _MAX_PLAIN_SCALE = 1000
 
 
 def decimal_of(unscaled: bytes, scale: int) -> Decimal:
-    """Made from text, as Decimal's arithmetic would round to 28 digits."""
+    """Builds the value from text, as Decimal's arithmetic would round to 28 digits."""
     return Decimal(f"{int.from_bytes(unscaled, signed=True)}E{-scale}")
 
 

@@ -1,5 +1,6 @@
-"""Files with a record a line, or between delimiters: `ndjson`, `text` and escaped lines."""
+"""A record on each line, or between delimiters: NDJSON, text and `escapedLines`."""
 
+import math
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
@@ -7,187 +8,244 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain
 
-from ..errors import MalformedError, TooLargeError
+import pyarrow as pa
+
+from ..errors import MalformedError
+from ..records.arrow.records import ArrowRecords
 from ..records.base import RAW_FIELD, Records
 from ..records.lines import BLOCK_BYTES, Lines
 from ..records.raw import TextRecords
-from .base import Position, ReadContext, RecordBlock, RecordLocation
-from .binary import byte_records, text_records
+from .base import MAX_LINE_BYTES, Position, ReadContext, RecordBlock, RecordLocation
+from .binary import byte_records
 from .csv.dialect import DELIMITERS
 from .csv.header import MAX_NAME_BYTES
-from .csv.reader import MAX_ROW_BYTES
 from .json.parser import JsonParser
 from .text_check import check_text
-from .text_input import TextWindow, cr_to_lf, first_block, has_cr_lines, without_boms
+from .text_input import TextWindow, cr_to_lf, first_block, has_cr_lines, peek_text
 
 _LONE_CR = re.compile(rb"\r[^\n]")
 _ARRAY = re.compile(rb"\s*\[\s*[]{]")
-_SPELLED = {**DELIMITERS, "\\t": "\t", "\\n": "\n", "\\r\\n": "\n", "\r\n": "\n"}
+_SEPARATORS = {**DELIMITERS, "\\t": "\t", "\\n": "\n", "\\r\\n": "\n", "\r\n": "\n"}
+"""What each spelling of the `delimiter` setting stands for."""
 
 
 @dataclass
-class _Block:
+class _LineBlock:
+    """Whole records that have not been parsed yet."""
+
     data: bytes
-    """Each record, followed by `mark`. The last of a file may lack one that is no line feed."""
-    mark: bytes
+    """Each record, followed by `separator`. A file's last may lack one that is not a line feed."""
+    separator: bytes
     start: Position
-    skips_blanks: bool
+    is_json: bool
 
     @cached_property
     def values(self) -> list[bytes]:
-        values = self.data.split(self.mark)
+        values = self.data.split(self.separator)
         return values if values[-1] else values[:-1]
 
     @cached_property
     def count(self) -> int:
-        # Three times as fast as bytes.count on lines of usual length.
-        return (len(self.data) - len(self.data.replace(self.mark, b""))) // len(self.mark)
+        return _count(self.data, self.separator)
 
     @cached_property
     def texts(self) -> list[bytes]:
         """The values without BOMs, and without the CR of a CRLF."""
-        cr = b"\r" if self.mark == b"\n" else b""
+        cr = b"\r" if self.separator == b"\n" else b""
         return [value.removeprefix(BOM_UTF8).removesuffix(cr) for value in self.values]
 
-    @cached_property
+    @property
     def header(self) -> bytes | None:
-        """The file's header line, which the position keeps as its only name."""
         return self.start.names[0].encode() if self.start.names else None
 
     def locate(self, number: int) -> RecordLocation:
-        index = self._records[number - 1]
+        index = self._record_indexes[number - 1]
         text = self.values[index].removesuffix(b"\r")
         return RecordLocation(None, self.start.line + index, self._offsets[index], text)
 
     @cached_property
-    def _records(self) -> list[int]:
-        if self.skips_blanks:
-            return [n for n, text in enumerate(self.texts) if text.strip()]
-        return [n for n, text in enumerate(self.texts) if text != self.header]
+    def _record_indexes(self) -> list[int]:
+        header = self.header
+        texts = enumerate(self.texts)
+        return [n for n, text in texts if (text.strip() if self.is_json else text != header)]
 
     @cached_property
     def _offsets(self) -> list[int]:
-        sizes = (len(value) + len(self.mark) for value in self.values)
+        sizes = (len(value) + len(self.separator) for value in self.values)
         return list(accumulate(sizes, initial=self.start.offset))
 
 
-def read(chunks: Iterable[bytes], reading: ReadContext) -> Iterator[RecordBlock]:
-    settings = reading.settings
-    text = _open(iter(chunks), reading)
-    text.skip(reading.start.offset - text.offset)
-    # A position keeps a lone CR as its delimiter, as only the top of the file can show it.
-    start = reading.start
-    finds_line_end = not (settings.delimiter or settings.escaped)
-    if finds_line_end and not start.offset:
-        start = replace(start, delimiter=_lone_cr(text, reading))
-    cr_lines = finds_line_end and start.delimiter == "\r"
+def read(chunks: Iterable[bytes], context: ReadContext, *, is_json: bool) -> Iterator[RecordBlock]:
+    if not context.is_body:
+        return _blocks(_open_file(iter(chunks), context), context, is_json)
+    top, rest = peek_text(chunks, context.charset, "body")
+    return read_utf8(top, rest, context, is_json)
+
+
+def read_utf8(
+    top: bytes, rest: Iterable[bytes], context: ReadContext, is_json: bool
+) -> Iterator[RecordBlock]:
+    """Reads what `peek_text` gave. A body of one block needs no cutting and no positions."""
+    if context.is_body and len(top) < BLOCK_BYTES and (b"\n" in top or b"\r" not in top):
+        data = top + b"\n" if top and not top.endswith(b"\n") else top
+        return iter([RecordBlock(_parse_lines(data, 0, context, is_json)[0])])
+    return _blocks(TextWindow(chain([top], rest)), context, is_json)
+
+
+def _open_file(chunks: Iterator[bytes], context: ReadContext) -> TextWindow:
+    offset, growing = context.first_byte, context.growing
+    if not context.settings.escaped:
+        return TextWindow.open(chunks, context.charset, context.origin, offset, growing=growing)
+    # An escaped line may hold any bytes, even a gzip file, but never a carriage return.
+    top = first_block(chunks)
+    if not offset and _LONE_CR.search(top):
+        check_text(top, None, context.origin)
+    return TextWindow(chain([top], chunks), offset, growing=growing)
+
+
+def _blocks(text: TextWindow, context: ReadContext, is_json: bool) -> Iterator[RecordBlock]:
+    settings, start = context.settings, context.start
+    text.skip(start.offset - text.offset)
+    # Only the top of a file shows whether CR alone ends its lines, so the position stores that.
+    detects_line_end = not (settings.delimiter or settings.escaped)
+    if detects_line_end and not start.offset:
+        start = replace(start, delimiter="\r" if _ends_lines_in_cr(text, context, is_json) else "")
+    cr_lines = detects_line_end and start.delimiter == "\r"
     delimiter = "\r" if cr_lines else settings.delimiter or "\n"
-    split_at = _SPELLED.get(delimiter, delimiter).encode()
-    mark = b"\n" if cr_lines else split_at
+    split_at = _SEPARATORS.get(delimiter, delimiter).encode()
+    separator = b"\n" if cr_lines else split_at
     skipped = settings.skip_lines + bool(settings.header)
-    has_header = settings.header and settings.format == "text" and not settings.escaped
-    line = start.line
-    while data := _whole_records(text, split_at, line, escaped=settings.escaped):
+    line, last_number = start.line, 0
+    while data := _whole_records(text, split_at, line, context):
         if cr_lines:
             data = cr_to_lf(data if data.endswith(b"\r") else data + b"\r")
         if line <= skipped:
-            *passed, rest = data.split(mark, skipped - line + 1)
+            *passed, rest = data.split(separator, skipped - line + 1)
             data = data[: len(data) - len(rest)] if passed else data
         start = replace(start, offset=text.offset, line=line)
-        block = _Block(data, mark, start, settings.format == "ndjson")
-        groups = _records(block, reading) if line > skipped else {}
-        if has_header and line <= skipped < line + block.count:
+        block = _LineBlock(data, separator, start, is_json)
+        groups: dict[str, Records] = {}
+        if context.is_body:
+            groups, last_number = _parse_lines(data, last_number, context, is_json)
+        elif line > skipped:
+            groups = _parse_file_block(block, context)
+        elif settings.header and not settings.escaped and skipped < line + block.count:
             header = block.texts[-1]
             if header.strip() and len(header) <= MAX_NAME_BYTES:
                 start = replace(start, names=[header.decode(errors="replace")])
         text.skip(len(data))
-        line += block.count
+        line += 0 if context.is_body else block.count  # counting is slow, and only files need it
         yield RecordBlock(groups, replace(start, offset=text.offset, line=line), block.locate)
 
 
-def _open(chunks: Iterator[bytes], reading: ReadContext) -> TextWindow:
-    offset, growing = reading.first_byte, reading.growing
-    if not reading.settings.escaped:
-        return TextWindow.open(chunks, reading.settings.encoding, "source", offset, growing=growing)
-    # An escaped line may hold any bytes, even a gzip file, but never a carriage return.
-    top = first_block(chunks)
-    if not offset and _LONE_CR.search(top):
-        check_text(top, None, "source")
-    return TextWindow(chain([top], chunks), offset, growing=growing)
-
-
-def _lone_cr(text: TextWindow, reading: ReadContext) -> str:
-    """A CR if that alone ends the lines. Refuses files that would be split in the wrong places."""
+def _ends_lines_in_cr(text: TextWindow, context: ReadContext, is_json: bool) -> bool:
+    """Whether CR alone ends the lines. Refuses a file that would be split in the wrong places."""
     top, _ = text.peek(BLOCK_BYTES)
-    is_json = reading.settings.format == "ndjson"
-    if is_json and _ARRAY.match(top):
+    if is_json and not context.is_body and _ARRAY.match(top):
         raise MalformedError("the file is a JSON array; set `format: json` on the source")
     if not has_cr_lines(top.removesuffix(b"\n"), is_json=is_json):
-        return ""
+        return False
     has_line_feed = top.endswith(b"\n") and text.starts_with(top)  # `peek` may have added it
-    if not is_json and (reading.growing or has_line_feed):  # one line of a log looks the same
+    if context.is_body:
+        return not has_line_feed
+    if not is_json and (context.growing or has_line_feed):  # one line of a log looks the same
         raise MalformedError(
             "the text is one line that holds carriage returns; if they end its lines, "
             'set `delimiter: "\\r"` on the source, and if not, `delimiter: "\\n"`'
         )
-    return "\r"
+    return True
 
 
-def _whole_records(text: TextWindow, mark: bytes, line: int, *, escaped: bool) -> bytes:
-    """About a block of whole records; nothing at the end."""
-    size = BLOCK_BYTES
-    while True:
-        data, final = text.peek(size)
-        rest = data[data.rfind(mark) + 1 :] if len(mark) == 1 else data.split(mark)[-1]
+def _whole_records(text: TextWindow, separator: bytes, line: int, context: ReadContext) -> bytes:
+    """The next block of whole records, or one record that is longer. Empty at the end."""
+    why = (
+        ", and escapedLines cannot read back so large a record" if context.settings.escaped else ""
+    )
+    too_long = f"line {line} is longer than {MAX_LINE_BYTES >> 20} MiB{why}"
+    limit = math.inf if context.is_body else MAX_LINE_BYTES
+    for data, final in text.widening(BLOCK_BYTES, limit, too_long):
+        if len(data) > BLOCK_BYTES + 1 and 0 < (end := data.find(separator) + 1) < len(data):
+            return data[: end - 1 + len(separator)]
+        is_one_byte = len(separator) == 1
+        rest = data[data.rfind(separator) + 1 :] if is_one_byte else data.split(separator)[-1]
         whole = data[: len(data) - len(rest)]
         if final:
             last = rest.removesuffix(b"\n").removesuffix(b"\r")
-            return whole + last + (mark if last and mark == b"\n" else b"")
-        if whole or len(data) < size - 1:
+            return whole + last + (separator if last and separator == b"\n" else b"")
+        if whole:
             return whole
-        if size > MAX_ROW_BYTES:
-            why = ", and escapedLines cannot read back so large a record" if escaped else ""
-            raise TooLargeError(f"line {line} is longer than {MAX_ROW_BYTES >> 20} MiB{why}")
-        size = min(4 * size, MAX_ROW_BYTES + 3)
+    return b""
 
 
-def _records(block: _Block, reading: ReadContext) -> dict[str, Records]:
-    settings, data = reading.settings, block.data
-    if block.header and block.header in data:
-        block = replace(block, data=(data := _without_header(block, block.header)))
-    if block.mark != b"\n":
-        return text_records(block.values, reading)
+def _parse_lines(
+    data: bytes, before: int, context: ReadContext, is_json: bool
+) -> tuple[dict[str, Records], int]:
+    """The records of lines that each end in LF, numbered after `before`, and the last number."""
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n")
-    if settings.format == "ndjson":
-        reader = JsonParser(reading.options(), reading.prefix())
-        if settings.escaped:
-            # Outside its strings, where they cannot stand, JSON's line breaks are white space.
-            sent = _unescaped(data)
-            reader.add_lines(Lines.of([v.replace(b"\n", b" ") for v in sent], ()).data, sent)
-        else:
-            reader.add_lines(data)
-        return reader.groups()
-    if settings.escaped:
-        values = _unescaped(data)
-        return (text_records if settings.format == "text" else byte_records)(values, reading)
-    lines = Lines(without_boms(data), range(1, block.count + 1))
-    return {reading.prefix(): TextRecords([lines], settings.field or RAW_FIELD)} if data else {}
+    if is_json:
+        parser = JsonParser(context, context.prefix(), before)
+        parser.add_lines(data)
+        return parser.groups(), parser.count
+    if b"\xef" in data:  # where files were joined, a line starts with the BOM of its file
+        data = data.removeprefix(BOM_UTF8).replace(b"\n" + BOM_UTF8, b"\n")
+    last = before + _count(data, b"\n")
+    lines = Lines(data, range(before + 1, last + 1))
+    field = context.settings.field or RAW_FIELD
+    return ({context.prefix(): TextRecords([lines], field)} if data else {}), last
 
 
-def _without_header(block: _Block, header: bytes) -> bytes:
-    """Where files were joined. One word may be a record too, so only a BOM settles that."""
+def _parse_file_block(block: _LineBlock, context: ReadContext) -> dict[str, Records]:
+    """Adds what only a source's settings ask for: a header, a delimiter and escapes."""
+    if block.header and block.header in block.data:
+        block = replace(block, data=_without_header(block, block.header))
+    if block.separator != b"\n":
+        return _text_records(block.values, context)
+    if not context.settings.escaped:
+        return _parse_lines(block.data, 0, context, block.is_json)[0]
+    lines = block.data.replace(b"\r\n", b"\n").split(b"\n")[:-1]
+    values = [_unescape(line) if b"\\" in line else line for line in lines]
+    if not block.is_json:
+        is_text = context.settings.format == "text"
+        return _text_records(values, context) if is_text else byte_records(values, context)
+    # A line break in valid JSON lies outside any string, so a space can replace it.
+    parser = JsonParser(context, context.prefix())
+    parser.add_lines(Lines.of([value.replace(b"\n", b" ") for value in values], ()).data, values)
+    return parser.groups()
+
+
+def _text_records(values: list[bytes], context: ReadContext) -> dict[str, Records]:
+    """For text that may hold line breaks. It must be UTF-8, unless its originals are wanted."""
+    texts, numbers = [], []
+    for number, value in enumerate(values, 1):
+        try:
+            texts.append(value.decode(errors="replace" if context.keep_originals else "strict"))
+            numbers.append(number)
+        except UnicodeDecodeError:
+            hint = "use format blob" if context.settings.escaped else "set encoding"
+            context.rejects.add(MalformedError(f"is not valid UTF-8; {hint}", record=number))
+    table = pa.table({context.settings.field or RAW_FIELD: pa.array(texts, pa.string())})
+    sent = pa.chunked_array([values], pa.binary()) if context.keep_originals else None
+    return {context.prefix(): ArrowRecords(table, numbers, sent=sent)}
+
+
+def _without_header(block: _LineBlock, header: bytes) -> bytes:
+    """Drops repeats of the header, which appear where files were joined.
+
+    A header of one word could also be a record, so its repeat is refused unless it has a BOM.
+    """
     for line, value in enumerate(block.values, block.start.line):
         if value.removesuffix(b"\r") == header and header.decode().isalnum():
             raise MalformedError(
                 f"line {line} repeats the header; remove it, "
                 "or if it is a record, count the header in skipLines and turn header off"
             )
-    return b"".join(text + block.mark for text in block.texts if text != header)
+    return b"".join(text + block.separator for text in block.texts if text != header)
 
 
-def _unescaped(data: bytes) -> list[bytes]:
-    return [_unescape(line) if b"\\" in line else line for line in data.split(b"\n")[:-1]]
+def _count(data: bytes, separator: bytes) -> int:
+    """Three times as fast as `bytes.count` on lines of usual length."""
+    return (len(data) - len(data.replace(separator, b""))) // len(separator)
 
 
 def _unescape(line: bytes) -> bytes:

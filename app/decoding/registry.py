@@ -1,30 +1,95 @@
-"""Which decoder reads which media type."""
+"""The input formats: each one's media types, file endings and reader.
+
+Importing this loads no reader, as pyarrow would slow the start of `send`, and the libraries of
+Parquet and Avro that of the service.
+"""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from email.message import Message
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Literal
 
 from ..errors import UnsupportedError
-from . import text
-from .arrow import reader
-from .csv import body
-from .json import body as json_body
-from .json import ndjson
-from .options import Decoder
 
-DECODERS: dict[str, Decoder] = {
-    "application/x-ndjson": ndjson.decode,
-    "application/ndjson": ndjson.decode,
-    "application/jsonl": ndjson.decode,
-    "application/json": json_body.decode,
-    "application/x-www-form-urlencoded": json_body.decode,  # what curl sends by default
-    "text/plain": text.decode_lines,
-    "application/octet-stream": text.decode_bytes,
-    "text/csv": body.decode_csv,
-    "application/csv": body.decode_csv,
-    "text/tab-separated-values": body.decode_tsv,
-    "application/vnd.apache.arrow.stream": reader.decode,
-}
+if TYPE_CHECKING:
+    from ..config.source_format import FileSettings, SourceFormat
+    from .base import Reader
+
+_CURL_DEFAULT = "application/x-www-form-urlencoded"
+"""What curl sends unless it is told otherwise. It is read as JSON, but not advertised."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """One input format."""
+
+    name: "SourceFormat | Literal['bytes', 'arrow']"
+    media_types: tuple[str, ...] = ()
+    """The Content-Types of its bodies. `send` and hints use the first."""
+    endings: tuple[str, ...] = ()
+    """The file endings by which `send` recognises it."""
+    cheap_to_decode: bool = False
+    """Whether decoding is about one pass over the bytes, and gives records of about their size."""
+    is_binary: bool = False
+    uses_child: bool = False
+    """Whether decoding a body waits for a child process, which no shared thread may do."""
+
+    @cached_property
+    def read(self) -> "Reader":
+        if self.name == "parquet":
+            from .parquet.reader import read as read_parquet
+
+            return read_parquet
+        if self.name == "avro":
+            from .avro.reader import read as read_avro
+
+            return read_avro
+        from . import binary, lines
+        from .arrow import reader as arrow
+        from .csv import reader as csv
+        from .json import reader as json
+
+        readers: dict[str, Reader] = {
+            "ndjson": partial(lines.read, is_json=True),
+            "json": json.read,
+            "text": partial(lines.read, is_json=False),
+            "bytes": binary.read_bytes,
+            "blob": binary.read_blob,
+            "chunks": binary.read_chunks,
+            "csv": csv.read,
+            "tsv": partial(csv.read, delimiter="\t"),
+            "delimited": csv.read,
+            "arrow": arrow.read,
+        }
+        return readers[self.name]
+
+
+_NDJSON = ("application/x-ndjson", "application/ndjson", "application/jsonl")
+_PARQUET = ("application/vnd.apache.parquet", "application/x-parquet", "application/parquet")
+_AVRO = ("application/avro", "application/vnd.apache.avro", "application/x-avro", "avro/binary")
+_ALL = (
+    Decoder("ndjson", _NDJSON, (".ndjson", ".jsonl"), cheap_to_decode=True),
+    Decoder("json", ("application/json",), (".json",), cheap_to_decode=True),
+    Decoder("text", ("text/plain",), (".txt", ".log"), cheap_to_decode=True),
+    Decoder("bytes", ("application/octet-stream",), cheap_to_decode=True, is_binary=True),
+    Decoder("blob", cheap_to_decode=True, is_binary=True),
+    Decoder("chunks", is_binary=True),
+    Decoder("csv", ("text/csv", "application/csv"), (".csv",)),
+    Decoder("tsv", ("text/tab-separated-values",), (".tsv", ".tab")),
+    Decoder("delimited"),
+    Decoder("arrow", ("application/vnd.apache.arrow.stream",), is_binary=True),
+    Decoder("parquet", _PARQUET, (".parquet",), is_binary=True, uses_child=True),
+    Decoder("avro", _AVRO, (".avro",), is_binary=True, uses_child=True),
+)
+BY_NAME: dict[str, Decoder] = {decoder.name: decoder for decoder in _ALL}
+BY_MEDIA_TYPE = {media_type: decoder for decoder in _ALL for media_type in decoder.media_types}
+BY_ENDING = {ending: decoder for decoder in _ALL for ending in decoder.endings}
+
+
+def decoder_of(settings: "FileSettings") -> Decoder:
+    """The decoder for a source's files. Escaped blobs are stored one a line, as text is."""
+    return BY_NAME["text" if settings.escaped and settings.format == "blob" else settings.format]
 
 
 @lru_cache(maxsize=64)
@@ -34,9 +99,10 @@ def decoder_for(content_type: str) -> tuple[Decoder, Mapping[str, str]]:
     header["Content-Type"] = content_type or "application/json"
     try:
         (media_type, _), *parameters = header.get_params() or [("", "")]
-    except (TypeError, ValueError):  # how the parser takes broken RFC 2231 continuations
+    except (TypeError, ValueError):  # how the parser reports broken RFC 2231 continuations
         raise UnsupportedError("the parameters of Content-Type are malformed") from None
-    if media_type.lower() not in DECODERS:
-        known = ", ".join(name for name in DECODERS if "form" not in name)
+    decoder = BY_MEDIA_TYPE.get(media_type.lower().replace(_CURL_DEFAULT, "application/json"))
+    if decoder is None:
+        known = ", ".join(BY_MEDIA_TYPE)
         raise UnsupportedError(f"Content-Type {media_type!r} is not one of {known}")
-    return DECODERS[media_type.lower()], {name: str(value) for name, value in parameters}
+    return decoder, {name: str(value) for name, value in parameters}

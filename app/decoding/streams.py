@@ -7,25 +7,40 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+_STEP_BYTES = 2**24
+
 
 class _Chunks(io.RawIOBase):
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = filter(None, chunks)
-        self._held = memoryview(b"")
+        self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._held = self._held or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(self._held))
-        buffer[:size], self._held = self._held[:size], self._held[size:]
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
         return size
+
+
+class _StepwiseReader(io.BufferedReader):
+    """Reads in steps, as `BufferedReader` would allocate all of a damaged length at once."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size <= _STEP_BYTES:
+            return super().read(size)
+        parts = []
+        while size and (part := super().read(min(size, _STEP_BYTES))):
+            parts.append(part)
+            size -= len(part)
+        return b"".join(parts)
 
 
 def as_file(chunks: Iterable[bytes]) -> io.BufferedReader:
     """A file that cannot seek."""
-    return io.BufferedReader(_Chunks(chunks), 2**16)
+    return _StepwiseReader(_Chunks(chunks), 2**16)
 
 
 @contextmanager
@@ -38,6 +53,7 @@ def spooled(chunks: Iterable[bytes], folder: Path | None) -> Iterator[IO[bytes]]
 
 
 def without_first(size: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The chunks without their first `size` bytes."""
     for chunk in chunks:
         if size < len(chunk):
             yield chunk[size:]

@@ -1,6 +1,6 @@
 """Refuses bytes that are not text in the stated charset, and says what they are instead.
 
-What is detected here only words the error. Nothing is ever read in a charset that was guessed.
+Detection is used only for the error message. No text is ever read in a guessed charset.
 """
 
 import codecs
@@ -8,6 +8,7 @@ import re
 
 from ..errors import MalformedError
 from .hints import Origin, compression_hint, setting_hint
+from .registry import BY_NAME
 
 SAMPLE_BYTES = 4096
 """How much of the start `check_text` looks at."""
@@ -36,11 +37,11 @@ _SIGNATURES = {
     "zeros": rb"\x00{8}",
 }
 _SIGNATURE = re.compile(
-    b"|".join(b"(?P<%b>%b)" % (name.encode(), form) for name, form in _SIGNATURES.items()),
+    b"|".join(b"(?P<%b>%b)" % (name.encode(), pattern) for name, pattern in _SIGNATURES.items()),
     re.DOTALL,
 )
 _READABLE_CODECS = ("gzip", "zstd", "lz4", "snappy")
-_OTHER_KINDS = {
+_OTHER_FORMATS = {
     "bzip2": "compressed with bzip2, which sftpost does not read; unpack it, or use gzip",
     "xz": "compressed with xz, which sftpost does not read; unpack it, or use gzip",
     "sevenzip": "a 7z archive; unpack it first",
@@ -50,7 +51,7 @@ _OTHER_KINDS = {
     "pdf": "a PDF document, not text",
     "zeros": "not text: it starts with NUL bytes, as a file does whose upload failed",
 }
-# UTF-32 comes first, as its little-endian mark starts with that of UTF-16.
+# UTF-32 comes first, as its little-endian BOM starts with that of UTF-16.
 _BOMS = {
     name: "\ufeff".encode(name)
     for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
@@ -59,10 +60,10 @@ WIDE_CHARSETS = ("utf-16", "utf-32")
 _WESTERN = ("cp1252", "iso8859-1", "iso8859-15", "cp1250", "iso8859-2")
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 _BINARY_CONTROLS = 8
-"""Text has a few kinds of control character at most, as separators. Random bytes have all 26."""
+"""This many different control characters mean binary data. Text uses a few, as separators."""
 _ASCII = re.compile(r"[\t\n\r -~]")
 _RARE = re.compile("[\u0180-\u0385\u03cf-\u03ff\u0460-\u052f\u064b-\u065f\u0700-\u07ff]")
-"""What other charsets spell in UTF-8 by chance, as windows-1252 does with the `É®` of `NESTLÉ®`."""
+"""Rare characters whose UTF-8 other charsets produce by chance, as windows-1252 does in `É®`."""
 _ALPHABET = re.compile("[\u0370-\u06ff\u0e00-\u0e7f -~]{4,}")
 """Greek, Cyrillic, Hebrew, Arabic and Thai, whose UTF-16 is often valid UTF-8 as well."""
 _LATIN = re.compile("[\xa0-\u017f\u2010-\u20ac]")
@@ -76,9 +77,9 @@ def check_text(start: bytes, charset: str | None, origin: Origin, *, growing: bo
     if found := _SIGNATURE.match(start):
         raise MalformedError(f"the data is {_describe(str(found.lastgroup), origin)}")
     stated = charset or "utf-8"
-    if marked := next((name for name, bom in _BOMS.items() if start.startswith(bom)), None):
-        if not marked.startswith(stated):
-            actual = marked.removesuffix("-le").removesuffix("-be")
+    if by_bom := next((name for name, bom in _BOMS.items() if start.startswith(bom)), None):
+        if not by_bom.startswith(stated):
+            actual = by_bom.removesuffix("-le").removesuffix("-be")
             raise _wrong_charset(f"is {actual.upper()}", actual, stated, origin)
     elif stated.startswith(WIDE_CHARSETS):
         _check_wide(start, stated, origin)
@@ -105,25 +106,27 @@ def check_not_utf8(data: bytes, charset: str, origin: Origin) -> None:
         raise _wrong_charset("looks like UTF-8", "utf-8", charset, origin)
 
 
-def _describe(kind: str, origin: Origin) -> str:
-    if kind in _READABLE_CODECS:
-        return f"compressed with {kind}; {compression_hint(origin, kind)}"
-    if kind == "zip":
-        unpack = compression_hint(origin, kind)
+def _describe(name: str, origin: Origin) -> str:
+    if name in _READABLE_CODECS:
+        return f"compressed with {name}; {compression_hint(origin, name)}"
+    if name == "zip":
+        unpack = compression_hint(origin, name)
         return f"a zip archive or a workbook; save a workbook as CSV, and for an archive, {unpack}"
-    if kind in ("armor", "pgp"):
+    if name in ("armor", "pgp"):
         hint = "decrypt it first"
         if origin == "source":
             hint = "set decrypt on the source, and have the name end in .pgp, .gpg or .asc"
-        return f"{'armored' if kind == 'armor' else 'binary'} OpenPGP; {hint}"
-    if kind in ("parquet", "avro", "arrow"):
+        return f"{'armored' if name == 'armor' else 'binary'} OpenPGP; {hint}"
+    if name in ("parquet", "avro", "arrow"):
         hint = "convert it to NDJSON or CSV"
-        if origin == "source" and kind != "arrow":
-            hint = f"set `format: {kind}` on the source"
-        elif origin == "body" and kind == "arrow":
-            hint = "post it as a stream, with Content-Type application/vnd.apache.arrow.stream"
-        return f"{kind.title()}, not text; {hint}"
-    return _OTHER_KINDS[kind]
+        if origin == "body":
+            how = "as a stream, with" if name == "arrow" else "with"
+            hint = f"post it {how} Content-Type {BY_NAME[name].media_types[0]}"
+        elif name != "arrow":
+            is_source = origin == "source"
+            hint = f"set `format: {name}` on the source" if is_source else f"use --format {name}"
+        return f"{name.title()}, not text; {hint}"
+    return _OTHER_FORMATS[name]
 
 
 def _wrong_charset(finding: str, actual: str, stated: str, origin: Origin) -> MalformedError:
@@ -132,7 +135,7 @@ def _wrong_charset(finding: str, actual: str, stated: str, origin: Origin) -> Ma
 
 
 def _check_wide(start: bytes, stated: str, origin: Origin) -> None:
-    """For UTF-16 or UTF-32 without a byte order mark, as which nearly any bytes would decode."""
+    """Requires a line end in UTF-16 or UTF-32 without a BOM, as nearly any bytes would decode."""
     text = _decoded(start, stated)
     if not start or (text and "\0" not in text and ("\n" in text or "\r" in text)):
         return
@@ -171,7 +174,7 @@ def _is_utf8(start: bytes) -> bool:
 
 
 def _decoded(start: bytes, charset: str) -> str:
-    """Empty if the bytes are not valid. They may end inside a character."""
+    """The text, or "" if the bytes are not valid. They may end inside a character."""
     try:
         return codecs.getincrementaldecoder(charset)().decode(start)
     except UnicodeError:

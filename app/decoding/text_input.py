@@ -1,20 +1,30 @@
-"""Turns bytes into checked UTF-8 and into lines, for bodies, source files and `sftpost send`."""
+"""Turns bytes into UTF-8 text and finds its shape, for bodies, source files and `send`."""
 
 import codecs
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
+from typing import Literal
+
+import msgspec
 
 from ..config.charsets import codec_name
-from ..errors import MalformedError
+from ..errors import MalformedError, TooLargeError
 from ..records.lines import BLOCK_BYTES
 from .hints import Origin, setting_hint
 from .text_check import SAMPLE_BYTES, WIDE_CHARSETS, check_not_utf8, check_text
 
+JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+"""What parsing bad JSON may raise."""
+
+_JSON_ARRAY = re.compile(rb"\s*+\[")
+_OBJECT_LINE = re.compile(rb"\s*+[^\n]*\}[ \t\r]*+\n\s*+[^,\]}]")
+"""A line that closes an object, and then one that does not continue an outer value."""
 _JSON_STARTS = (b'{"', b'[{"')
 _CR_BETWEEN_OBJECTS = re.compile(rb"\}[ \t]*+\r\s*+\{")
 _CTRL_Z = b"\x1a"
-"""DOS programs, and `copy` on Windows, end a text file with it."""
+"""DOS programs, and `copy` on Windows, end a text file with this byte."""
 
 
 def read_text(chunks: Iterable[bytes], charset: str | None, origin: Origin) -> Iterator[bytes]:
@@ -22,12 +32,25 @@ def read_text(chunks: Iterable[bytes], charset: str | None, origin: Origin) -> I
 
     UTF-8 itself is not validated here, so that a reader can name the record that breaks it.
     """
-    top, rest = _checked(iter(chunks), codec_name(charset), origin, growing=False)
+    top, rest = _open_checked(iter(chunks), codec_name(charset), origin, growing=False)
     return _without_ctrl_z(chain([top.removeprefix(codecs.BOM_UTF8)], rest))
 
 
+def peek_text(
+    chunks: Iterable[bytes], charset: str | None, origin: Origin
+) -> tuple[bytes, Iterator[bytes]]:
+    """The first block of `read_text`, and the rest."""
+    rest = iter(chunks)
+    top = first_block(rest)
+    is_plain = top.startswith(_JSON_STARTS) and _CTRL_Z not in top[-3:] and not codec_name(charset)
+    if is_plain and len(top) < BLOCK_BYTES:  # most requests; `read_text` would add 5 µs to each
+        return top, rest
+    rest = read_text(chain([top], rest), charset, origin)
+    return first_block(rest), rest
+
+
 def first_block(chunks: Iterator[bytes], size: int = BLOCK_BYTES) -> bytes:
-    """Takes chunks until they come to `size` bytes, or end."""
+    """Takes and joins chunks until they come to at least `size` bytes, or run out."""
     taken = []
     for chunk in chunks:
         taken.append(chunk)
@@ -36,16 +59,16 @@ def first_block(chunks: Iterator[bytes], size: int = BLOCK_BYTES) -> bytes:
     return b"".join(taken)
 
 
-def _checked(
+def _open_checked(
     chunks: Iterator[bytes], charset: str | None, origin: Origin, *, growing: bool
 ) -> tuple[bytes, Iterator[bytes]]:
     """The start of the text in UTF-8, with its BOM, and the rest."""
     top = first_block(chunks, SAMPLE_BYTES)
-    if not charset and top.startswith(_JSON_STARTS):  # most requests; no other format starts so
+    if not charset and top.startswith(_JSON_STARTS):  # no other format or charset starts so
         return top, chunks
     is_wide = charset and charset.startswith(WIDE_CHARSETS)
     if growing and is_wide and len(top) < SAMPLE_BYTES and b"\n" not in top and top.count(0) < 2:
-        return b"", iter(())  # too little has been written to judge it
+        return b"", iter(())  # too little has been written to check the charset
     check_text(top, charset, origin, growing=growing)
     if charset:
         chunks = _transcoded(chain([top], chunks), charset, origin, growing=growing)
@@ -75,7 +98,7 @@ def _transcoded(
 
 
 def _without_ctrl_z(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Also drops a line end after it, which an editor or a transfer in ASCII mode may add."""
+    """Drops a final Ctrl-Z, and a line end after it, which an editor or a transfer may add."""
     held = b""
     for chunk in chunks:
         text, held = held + chunk, b""
@@ -93,7 +116,7 @@ def has_cr_lines(top: bytes, *, is_json: bool) -> bool:
 
     If the first block holds a line feed, a lone CR is part of its line, as in a progress bar.
     """
-    if top.find(b"\n", 0, BLOCK_BYTES) >= 0:
+    if top.find(b"\n", 0, BLOCK_BYTES) >= 0 or b"\r" not in top:
         return False
     if is_json:
         return bool(_CR_BETWEEN_OBJECTS.search(top, 0, BLOCK_BYTES))
@@ -101,7 +124,7 @@ def has_cr_lines(top: bytes, *, is_json: bool) -> bool:
 
 
 def cr_to_lf(data: bytes) -> bytes:
-    """For text that `has_cr_lines`. Each byte keeps its offset."""
+    """Turns each CR into LF, in text that `has_cr_lines`. Each byte keeps its offset."""
     if b"\n" in data:
         raise MalformedError(
             "the first lines end in a carriage return alone, and a later one in a line feed; "
@@ -119,32 +142,23 @@ def with_line_feeds(text: Iterator[bytes], *, is_json: bool) -> Iterator[bytes]:
     return map(cr_to_lf, chunks) if has_cr_lines(top, is_json=is_json) else chunks
 
 
-def line_blocks(text: Iterator[bytes], *, is_json: bool) -> Iterator[bytes]:
-    """Blocks of lines that each end in a line feed, without the CR of a CRLF."""
-    for block in _whole_lines(with_line_feeds(text, is_json=is_json)):
-        if block:
-            lines = block if block.endswith(b"\n") else block + b"\n"
-            yield lines.replace(b"\r\n", b"\n") if b"\r" in lines else lines
+def sniff_json(top: bytes, *, lenient: bool = False) -> Literal["array", "lines", "object"]:
+    """The shape of the JSON that starts with `top`: an array, an object a line, or one object.
 
-
-def without_boms(lines: bytes) -> bytes:
-    """Where files were joined, a line starts with the BOM of its file."""
-    if b"\xef" not in lines:
-        return lines
-    return lines.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-
-
-def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    held: list[memoryview] = []
-    size = 0
-    for chunk in chunks:
-        view, start = memoryview(chunk), 0
-        while end := chunk.find(b"\n", start + max(0, BLOCK_BYTES - size)) + 1:
-            yield b"".join([*held, view[start:end]])
-            held, size, start = [], 0, end
-        held.append(view[start:])
-        size += len(chunk) - start
-    yield b"".join(held)
+    It is "lines" if the first line is a whole JSON value and more follows. With `lenient`, it is
+    enough that the line looks like an object, as `send` leaves bad records to the service.
+    """
+    if _JSON_ARRAY.match(top):
+        return "array"
+    if lenient and (_OBJECT_LINE.match(top) or has_cr_lines(top, is_json=True)):
+        return "lines"
+    top = top[: BLOCK_BYTES // 2]  # a resumed file must get the same result from other chunks
+    first, _, rest = top.lstrip().partition(b"\r" if has_cr_lines(top, is_json=True) else b"\n")
+    if rest and not rest.isspace():
+        with suppress(*JSON_ERRORS):
+            msgspec.json.decode(first, type=msgspec.Raw)
+            return "lines"
+    return "object"
 
 
 class TextWindow:
@@ -156,7 +170,7 @@ class TextWindow:
         """The bytes of UTF-8 before the window, a BOM included."""
         self._growing = growing
         self._chunks = iter(chunks)
-        self._held = memoryview(b"")
+        self._buffer = memoryview(b"")
 
     @classmethod
     def open(
@@ -170,7 +184,7 @@ class TextWindow:
     ) -> "TextWindow":
         """`read_text` for chunks that start at `offset`, which only UTF-8 can have above 0."""
         if not offset:
-            top, rest = _checked(iter(chunks), codec_name(charset), origin, growing=growing)
+            top, rest = _open_checked(iter(chunks), codec_name(charset), origin, growing=growing)
             offset = len(codecs.BOM_UTF8) if top.startswith(codecs.BOM_UTF8) else 0
             chunks = chain([top[offset:]], rest)
         return cls(_without_ctrl_z(chunks), offset, growing=growing)
@@ -181,30 +195,45 @@ class TextWindow:
         A CRLF is not cut in two, unless only its CR has been written so far.
         """
         self._fill(size + 1)
-        data = bytes(self._held[:size])
-        if len(self._held) > size:
+        data = bytes(self._buffer[:size])
+        if len(self._buffer) > size:
             return data.removesuffix(b"\r"), False
         if self._growing:
             return data, False
         return (data + b"\n" if data and data[-1] not in b"\r\n" else data), True
 
+    def widening(self, size: int, limit: float, too_long: str) -> Iterator[tuple[bytes, bool]]:
+        """Yields `peek(size)`, then four times as much each time, until a whole record fits.
+
+        The caller stops once it finds one. This stops when the text runs out, and raises
+        `TooLargeError(too_long)` after a view that could hold a record of `limit` bytes.
+        """
+        while True:
+            data, final = self.peek(size)
+            yield data, final
+            if final or len(data) < size - 1:
+                return
+            if size > limit:
+                raise TooLargeError(too_long)
+            size = int(min(4 * size, limit + len(b"\r\n") + 1))
+
     def starts_with(self, prefix: bytes) -> bool:
         self._fill(len(prefix))
-        return self._held[: len(prefix)] == prefix
+        return self._buffer[: len(prefix)] == prefix
 
     def skip(self, size: int) -> None:
         while size > 0 and self._fill(1):
-            step = min(size, len(self._held))
-            self._held = self._held[step:]
+            step = min(size, len(self._buffer))
+            self._buffer = self._buffer[step:]
             self.offset += step
             size -= step
 
     def _fill(self, size: int) -> bool:
-        parts: list[bytes | memoryview] = [self._held] if self._held else []
-        held = len(self._held)
+        parts: list[bytes | memoryview] = [self._buffer] if self._buffer else []
+        held = len(self._buffer)
         while held < size and (chunk := next(self._chunks, None)) is not None:
             parts.append(chunk)
             held += len(chunk)
-        if held > len(self._held):
-            self._held = memoryview(b"".join(parts))
+        if held > len(self._buffer):
+            self._buffer = memoryview(b"".join(parts))
         return held >= size

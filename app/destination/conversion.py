@@ -9,7 +9,7 @@ from functools import partial
 from ..formats.pipeline import OutputPipeline
 from ..records.base import Batch
 from ..records.growth import UNRESERVED_BYTES, NeedsMemoryError, run_within
-from ..threads import WORKERS, Offload
+from ..threads import WORKERS, ChildWork, Offload
 from ..units import KIB, MIB
 from .coalescer import BatchCoalescer
 from .memory_budget import Lease, MemoryBudget
@@ -36,6 +36,7 @@ class _Conversion:
     decode: Callable[[], Batch]
     body_size: int
     cheap_to_decode: bool
+    uses_child: bool
     options: BatchOptions
     batch: Batch | None = None
 
@@ -78,12 +79,13 @@ class Converter:
         lease: Lease,
         options: BatchOptions,
         cheap_to_decode: bool,
+        uses_child: bool,
     ) -> ValidatedBatch:
         """`cheap_to_decode` says that `decode` is one pass over `size` bytes, and does not grow."""
         await lease.resize(self.reservation_for(size))
         if cheap_to_decode and self._output.is_cheap_to_prepare and size <= _INLINE_BYTES_IF_CHEAP:
             return self._validator.validate(decode(), options)  # it grows by 12 MiB at most
-        conversion = _Conversion(decode, size, cheap_to_decode, options)
+        conversion = _Conversion(decode, size, cheap_to_decode, uses_child, options)
         try:
             return await self._convert_within_lease(conversion, lease)
         finally:
@@ -97,7 +99,7 @@ class Converter:
         first = True
         while True:
             try:
-                if first and size <= _INLINE_BYTES:
+                if first and size <= _INLINE_BYTES and not conversion.uses_child:
                     return self._run(conversion, allowed)
                 if first and conversion.cheap_to_decode and self.coalescer.takes(size):
                     return await self.coalescer.convert(
@@ -105,7 +107,8 @@ class Converter:
                     )
                 async with self._large_batch_lock if size > _LARGE_BYTES else self.thread_slots:
                     self._budget.raise_if_closed()
-                    return await self.offload(partial(self._run, conversion, allowed))
+                    bind = ChildWork if conversion.uses_child and not conversion.batch else partial
+                    return await self.offload(bind(self._run, conversion, allowed))
             except NeedsMemoryError as error:
                 wanted = size + 2 * error.size  # doubling keeps the restarts few
             first = False

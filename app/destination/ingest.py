@@ -9,10 +9,7 @@ from functools import partial
 import xxhash
 
 from .. import logs, paths
-from ..decoding import text
-from ..decoding.json import body as json_body
-from ..decoding.json import ndjson
-from ..decoding.options import Decoder, Options
+from ..decoding.body import decode_body
 from ..decoding.registry import decoder_for
 from ..delivery.deliverer import Deliverer
 from ..errors import BufferFullError, ClientError, RetryableError, SftpostError, ShuttingDownError
@@ -34,7 +31,6 @@ from .writer_pool import WriterPool
 
 MAX_HELD_REQUESTS = 10_000
 
-_CHEAP_DECODERS = (ndjson.decode, json_body.decode, text.decode_lines, text.decode_bytes)
 _FINGERPRINT_SEED = secrets.randbits(64)
 
 
@@ -82,7 +78,7 @@ class Ingest:
         try:
             self._admit()
             headers = request.headers()
-            decoder, parameters = decoder_for(headers.content_type)
+            decoder, _ = decoder_for(headers.content_type)
             options = self._batch_options(request, headers)
             body = await read_body(request, headers.length, lease, self.converter)
             with closing(DisconnectWatcher(request, self._watchers)) as client:
@@ -98,9 +94,9 @@ class Ingest:
                 entry, is_new = self._recognise(request, headers, body)
                 client.on_disconnect(partial(self._idempotency.on_disconnect, entry))
                 if is_new:
-                    decode = partial(self._decode, headers, decoder, parameters, body, limit)
-                    cheap = decoder in _CHEAP_DECODERS
-                    await self.accept(decode, body.size, lease, options, entry.receipt, cheap=cheap)
+                    cheap, child = decoder.cheap_to_decode, decoder.uses_child
+                    decode = partial(self._decode, headers, cheap, body, limit)
+                    await self.accept(decode, body.size, lease, options, entry.receipt, cheap=cheap, uses_child=child)
                 body.chunks.clear()
                 lease.release()
                 outcome = await self._wait_for_outcome(entry.receipt, client)
@@ -121,11 +117,12 @@ class Ingest:
         receipt: Receipt,
         *,
         cheap: bool = False,
+        uses_child: bool = False,
     ) -> None:
         """Validates a whole batch and gives it to the pool. Any failure settles `receipt`.
 
         `cheap` says that `decode` is one pass over the `size` bytes. Any other `decode` is called
-        again if it stopped for lack of memory.
+        again if it stopped for lack of memory. `uses_child` says that it waits for a child process.
         """
         self._unsettled_batches += 1
         receipt.when_settled(partial(self._on_settled, receipt))
@@ -136,7 +133,7 @@ class Ingest:
 
         try:
             self._order.fail_fast()
-            batch = await self.converter.convert(decode_unless_stopped, size, lease, options, cheap)
+            batch = await self.converter.convert(decode_unless_stopped, size, lease, options, cheap, uses_child)
             if not lease.try_resize(wanted := batch.cost + self._pool.overhead(batch)):
                 uncounted = max(0, batch.cost + batch.rejects_size - lease.size)
                 await lease.resize(max(lease.size, batch.cost), uncounted)
@@ -190,27 +187,21 @@ class Ingest:
             fingerprint.update(chunk)
         return self._idempotency.begin(fingerprint.digest(), (token, key) if key else None)
 
-    def _decode(
-        self,
-        headers: BatchHeaders,
-        decoder: Decoder,
-        parameters: Mapping[str, str],
-        body: RequestBody,
-        limit: int,
-    ) -> Batch:
-        options = Options(
-            prefix=self.default_prefix() if headers.prefix is None else headers.prefix,
-            rejects=Rejects(self._options.output.max_error_count),
-            parameters=parameters,
+    def _decode(self, headers: BatchHeaders, cheap: bool, body: RequestBody, limit: int) -> Batch:
+        prefix = self.default_prefix() if headers.prefix is None else headers.prefix
+        rejects = Rejects(self._options.output.max_error_count)
+        groups = decode_body(
+            # A table can grow, and is read again if it must first reserve more memory.
+            body.consume() if cheap else iter(body.chunks),
+            headers.content_type,
+            prefix,
+            rejects,
             keep_originals=self._needs_originals,
             columns=self._options.output.columns,
             max_bytes=limit,
         )
-        # CSV and Arrow can grow, and are read again if they must first reserve more memory.
-        chunks = body.consume() if decoder in _CHEAP_DECODERS else iter(body.chunks)
-        groups = decoder(chunks, options) or {options.prefix: JsonRecords([])}
         body.chunks.clear()
-        return Batch(groups, options.rejects, headers.record_type)
+        return Batch(groups or {prefix: JsonRecords([])}, rejects, headers.record_type)
 
     def _submit(
         self, batch: ValidatedBatch, lease: Lease, options: BatchOptions, receipt: Receipt

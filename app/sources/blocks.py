@@ -1,11 +1,11 @@
-"""A file's bytes in, checked records out, a block at a time. Runs in a source's own thread."""
+"""Unpacks, decodes and checks a source's file, a block at a time. Runs in the source's thread."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 
 from ..config.columns import ColumnRules
-from ..decoding.base import FileReader, Position, ReadContext, RecordLocation
+from ..decoding.base import Position, ReadContext, RecordLocation
+from ..decoding.registry import decoder_of
 from ..decoding.streams import without_first
 from ..errors import ClientError
 from ..records.arrow.records import ArrowRecords
@@ -17,22 +17,12 @@ from .listing import ListedFile
 from .unpacking import encoding_of, unpack
 
 _KEPT_TEXT_BYTES = 2000
-_READERS = {
-    "ndjson": "lines.read",
-    "text": "lines.read",
-    "json": "json.reader.read",
-    "csv": "csv.file.read",
-    "tsv": "csv.file.read",
-    "delimited": "csv.file.read",
-    "blob": "binary.read_blob",
-    "chunks": "binary.read_chunks",
-    "parquet": "parquet.reader.read",
-    "avro": "avro.reader.read",
-}
 
 
 @dataclass
 class CheckedBlock:
+    """A `RecordBlock` after `addFields` and the declared columns, with the records it left out."""
+
     groups: dict[str, Records]
     end: Position
     rejected: list[RejectedRecord]
@@ -41,32 +31,32 @@ class CheckedBlock:
     """About the most bytes that its records can come to in a destination."""
 
 
-def first_byte(file: ListedFile, reading: ReadContext) -> int:
+def first_byte(file: ListedFile, context: ReadContext) -> int:
     """Where in the file, as it is on the server, the chunks must start."""
-    return reading.first_byte if encoding_of(file.name, reading.settings).is_plain else 0
+    return context.first_byte if encoding_of(file.name, context.settings).is_plain else 0
 
 
 def read_blocks(
-    chunks: Iterable[bytes], file: ListedFile, reading: ReadContext, rules: ColumnRules
+    chunks: Iterable[bytes], file: ListedFile, context: ReadContext, rules: ColumnRules
 ) -> Generator[CheckedBlock, None, None]:
     if not file.size:
         return
-    settings, rejects = reading.settings, reading.rejects
-    fields = {} if reading.keep_originals else settings.add_fields
+    settings, rejects = context.settings, context.rejects
+    fields = {} if context.keep_originals else settings.add_fields
     added = AddedFields(fields, file) if fields else None
     rules = with_added_columns(rules, fields)
-    chunks = unpack(chunks, encoding_of(file.name, settings), reading)
-    chunks = without_first(reading.first_byte - first_byte(file, reading), chunks)
-    for part in _reader(reading)(chunks, reading):
+    chunks = unpack(chunks, encoding_of(file.name, settings), context)
+    chunks = without_first(context.first_byte - first_byte(file, context), chunks)
+    for block in decoder_of(settings).read(chunks, context):
         groups = {}
-        for prefix, records in part.groups.items():
-            whole = added.add(records, part.locate, rejects) if added else records
-            if (fit := apply_schema(whole, rules, rejects)).size or fit.numbers:
-                groups[prefix] = fit
+        for prefix, records in block.groups.items():
+            extended = added.add(records, block.locate, rejects) if added else records
+            if (checked := apply_schema(extended, rules, rejects)).size or checked.numbers:
+                groups[prefix] = checked
         errors, rejects.errors = rejects.errors, []
-        rejected = rejected_records(errors, file, part.locate)
+        rejected = rejected_records(errors, file, block.locate)
         yield CheckedBlock(
-            groups, part.end, rejected, part.locate, sum(map(_weight, groups.values()))
+            groups, block.end, rejected, block.locate, sum(map(_weight, groups.values()))
         )
 
 
@@ -75,24 +65,21 @@ def rejected_records(
 ) -> list[RejectedRecord]:
     rows = []
     for error in sorted(errors, key=lambda error: error.record or 0):
-        spot = RecordLocation() if error.record is None else locate(error.record)
-        text = spot.text and spot.text[:_KEPT_TEXT_BYTES].decode(errors="backslashreplace")
+        location = RecordLocation() if error.record is None else locate(error.record)
+        text = location.text and location.text[:_KEPT_TEXT_BYTES].decode(errors="backslashreplace")
         field = error.field and escape_surrogates(error.field)
         cause = escape_surrogates(error.reason)
         rows.append(
             RejectedRecord(
-                escape_surrogates(file.name), cause, spot.line, spot.record, field, text or None
+                escape_surrogates(file.name),
+                cause,
+                location.line,
+                location.record,
+                field,
+                text or None,
             )
         )
     return rows
-
-
-def _reader(reading: ReadContext) -> FileReader:
-    # Loaded when needed, as the libraries of Parquet and Avro would slow every start.
-    settings = reading.settings
-    module, name = _READERS["text" if settings.escaped else settings.format].rsplit(".", 1)
-    reader: FileReader = getattr(import_module(f"..decoding.{module}", __package__), name)
-    return reader
 
 
 def _weight(records: Records) -> int:

@@ -1,4 +1,4 @@
-"""Takes off a file's encryption and compression, as its ending or the settings say."""
+"""Decrypts and decompresses a source's file, as its ending or the settings say."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -6,20 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from ..compression.endings import COMPRESSIONS, PGP_ENDINGS
 from ..compression.reading import STEP_BYTES, decompress
-from ..compression.unzip import unzip
 from ..config.source_format import Decryption, FileSettings
 from ..decoding.base import ReadContext
 from ..decoding.streams import as_file, spooled
 from ..errors import MalformedError, UnsupportedError
 
-_COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "lz4": "lz4", "sz": "snappy", "zip": "zip"}
-
 
 class FileEncoding(NamedTuple):
+    """The encryption and compression around a file's content."""
+
     encrypted: bool
     compression: str
     inner_name: str
+    """The file's name without their endings."""
 
     @property
     def is_plain(self) -> bool:
@@ -27,30 +28,34 @@ class FileEncoding(NamedTuple):
 
 
 def encoding_of(name: str, settings: FileSettings) -> FileEncoding:
+    if settings.decrypt:
+        encrypted = name.lower().endswith(PGP_ENDINGS)
+    else:  # `.asc` also stands for ASCII, and a blob may be wanted as it is
+        is_raw = settings.format in ("blob", "chunks")
+        encrypted = not is_raw and name.lower().endswith((".pgp", ".gpg"))
+    name = name.rpartition(".")[0] if encrypted else name
     stem, _, ending = name.rpartition(".")
-    encrypted = ending.lower() in (("pgp", "gpg", "asc") if settings.decrypt else ("pgp", "gpg"))
-    if settings.format in ("blob", "chunks") and not settings.decrypt:
-        encrypted = False  # its bytes may be what is wanted
-    name = stem if encrypted else name
-    stem, _, ending = name.rpartition(".")
-    by_ending = _COMPRESSIONS.get(ending.lower()) if stem else None
+    by_ending = COMPRESSIONS.get(f".{ending.lower()}") if stem else None
     compression = (by_ending or "none") if settings.compression == "auto" else settings.compression
     return FileEncoding(encrypted, compression, stem if by_ending else name)
 
 
-def unpack(chunks: Iterable[bytes], packing: FileEncoding, reading: ReadContext) -> Iterable[bytes]:
-    if packing.encrypted:
-        if not reading.settings.decrypt:
+def unpack(
+    chunks: Iterable[bytes], encoding: FileEncoding, context: ReadContext
+) -> Iterable[bytes]:
+    if encoding.encrypted:
+        if not context.settings.decrypt:
             raise UnsupportedError("the file is encrypted; set decrypt on the source")
-        chunks = _decrypted(chunks, reading.settings.decrypt, reading)
-    if packing.compression == "zip":
-        return _unzipped(chunks, reading.spool)
-    if packing.compression != "none":
-        return decompress(packing.compression, as_file(chunks))
+        chunks = _decrypted(chunks, context.settings.decrypt, context)
+    if encoding.compression == "zip":
+        return _unzipped(chunks, context.spool)
+    if encoding.compression != "none":
+        return decompress(encoding.compression, as_file(chunks))
     return chunks
 
 
 def decryption_errors(settings: FileSettings) -> list[str]:
+    """What is wrong with the `decrypt` key, if there is one."""
     if not settings.decrypt:
         return []
     from .. import pgp
@@ -67,15 +72,15 @@ def _key(settings: Decryption) -> tuple[bytes, str | None]:
     return settings.private_key.read_bytes(), passphrase
 
 
-def _decrypted(chunks: Iterable[bytes], key: Decryption, reading: ReadContext) -> Iterator[bytes]:
+def _decrypted(chunks: Iterable[bytes], key: Decryption, context: ReadContext) -> Iterator[bytes]:
     from .. import pgp  # slow to load
 
-    with tempfile.TemporaryDirectory(dir=reading.spool) as folder:
-        sealed, plain = Path(folder, "sealed"), Path(folder, "plain")
-        with sealed.open("wb") as file:
+    with tempfile.TemporaryDirectory(dir=context.spool) as folder:
+        encrypted, plain = Path(folder, "sealed"), Path(folder, "plain")
+        with encrypted.open("wb") as file:
             file.writelines(chunks)
         try:
-            pgp.decrypt_file(sealed, plain, pgp.PrivateKey(*_key(key)), reading.abandoned)
+            pgp.decrypt_file(encrypted, plain, pgp.PrivateKey(*_key(key)), context.abandoned)
         except pgp.PgpError as error:
             raise MalformedError(f"the file cannot be decrypted: {error}") from None
         opened = plain.open("rb")
@@ -85,4 +90,4 @@ def _decrypted(chunks: Iterable[bytes], key: Decryption, reading: ReadContext) -
 
 def _unzipped(chunks: Iterable[bytes], spool: Path | None) -> Iterator[bytes]:
     with spooled(chunks, spool) as file:
-        yield from unzip(file)
+        yield from decompress("zip", file)

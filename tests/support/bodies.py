@@ -6,8 +6,7 @@ from decimal import Decimal
 import pyarrow as pa
 
 from app.config.columns import ColumnRules
-from app.decoding.options import Options
-from app.decoding.registry import decoder_for
+from app.decoding.body import decode_body
 from app.records.rejects import Rejects
 from app.schema.apply import apply_schema
 
@@ -17,9 +16,7 @@ NDJSON = "application/x-ndjson"
 
 def decode(body, content_type="text/csv", **options):
     """The records by prefix; those that carry none are under the empty one."""
-    decoder, parameters = decoder_for(content_type)
-    chunks = [body.encode() if isinstance(body, str) else body]
-    return decoder(chunks, Options("", parameters=parameters, **options))
+    return decode_body([body.encode() if isinstance(body, str) else body], content_type, **options)
 
 
 def conformed(body, content_type, columns, rejects=None, **settings):

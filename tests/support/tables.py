@@ -11,8 +11,7 @@ from avro.datafile import DataFileReader
 from avro.io import DatumReader
 
 from app.config.output import OutputSettings
-from app.decoding.json import ndjson
-from app.decoding.options import Options
+from app.decoding.body import decode_body
 from app.formats.pipeline import OutputPipeline
 from app.records.arrow.records import ArrowRecords
 from app.records.rejects import Rejects
@@ -25,7 +24,7 @@ def records_of(batch):
     if isinstance(batch, list):
         batch = "".join(json.dumps(record) + "\n" for record in batch).encode()
     if isinstance(batch, bytes):
-        return ndjson.decode([batch], Options(""))[""]
+        return decode_body([batch], "application/x-ndjson")[""]
     return ArrowRecords(batch, range(1, batch.num_rows + 1))
 
 

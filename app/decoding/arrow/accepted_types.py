@@ -1,4 +1,4 @@
-"""Which Arrow types are taken, and what their values come to once spelled out."""
+"""The Arrow types that are accepted, their plain equivalents, and their decoded size."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -15,27 +15,31 @@ from ...records.rows import MAX_DEPTH, check_columns, count_leaves
 
 _VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 _DICTIONARY_REUSE = 64
-"""A dictionary is checked again for each batch that uses it, so each use counts for a share."""
+"""Each batch counts 1/64 of its dictionary's size, as the dictionary is validated for each."""
 
 
-def plain_schema(schema: pa.Schema, *, coded: bool = False) -> pa.Schema:
+def plain_schema(schema: pa.Schema, *, dictionaries: bool = False) -> pa.Schema:
     """The same types, without dictionaries, views, metadata or a promise of no nulls.
 
-    `coded` keeps dictionaries: Arrow decodes one of views only by way of one of plain strings.
+    `dictionaries` keeps dictionaries, as Arrow can cast one of views only to one of strings.
     """
-    return _plain_schemas(pa.struct(schema))[coded]
+    return _plain_schemas(pa.struct(schema))[dictionaries]
 
 
 @cached_by_type
 def _plain_schemas(fields: pa.StructType) -> list[pa.Schema]:
     check_columns(count_leaves(fields))
-    return [pa.schema(_plain_fields(fields, None, 0, coded)) for coded in (False, True)]
+    return [
+        pa.schema(_plain_fields(fields, None, 0, dictionaries)) for dictionaries in (False, True)
+    ]
 
 
 def _plain_fields(
-    fields: Iterable[pa.Field], column: str | None, depth: int, coded: bool
+    fields: Iterable[pa.Field], column: str | None, depth: int, dictionaries: bool
 ) -> list[pa.Field]:
-    plain = [pa.field(f.name, _plain(f.type, column or f.name, depth, coded)) for f in fields]
+    plain = [
+        pa.field(f.name, _plain(f.type, column or f.name, depth, dictionaries)) for f in fields
+    ]
     for name, count in Counter(field.name for field in plain).items():
         if count > 1:
             raise InvalidRecordError(
@@ -44,30 +48,34 @@ def _plain_fields(
     return plain
 
 
-def _plain(kind: pa.DataType, column: str, depth: int, coded: bool) -> pa.DataType:
+def _plain(dtype: pa.DataType, column: str, depth: int, dictionaries: bool) -> pa.DataType:
     if depth > MAX_DEPTH:
         raise TooLargeError(f"nests more than {MAX_DEPTH} levels deep", field=column)
-    inner = partial(_plain, column=column, depth=depth + 1, coded=coded)
-    if types.is_struct(kind):
-        return pa.struct(_plain_fields(kind, column, depth + 1, coded))
-    if types.is_map(kind):
-        return pa.map_(inner(kind.key_type), inner(kind.item_type))
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        return pa.list_(inner(kind.value_type))
-    if isinstance(kind, pa.BaseExtensionType):
-        if kind == pa.uuid():
-            return kind
-        if isinstance(kind, pa.JsonType):
+    inner = partial(_plain, column=column, depth=depth + 1, dictionaries=dictionaries)
+    if types.is_struct(dtype):
+        return pa.struct(_plain_fields(dtype, column, depth + 1, dictionaries))
+    if types.is_map(dtype):
+        return pa.map_(inner(dtype.key_type), inner(dtype.item_type))
+    if types.is_list(dtype) or types.is_large_list(dtype) or types.is_fixed_size_list(dtype):
+        return pa.list_(inner(dtype.value_type))
+    if isinstance(dtype, pa.BaseExtensionType):
+        if dtype == pa.uuid():
+            return dtype
+        if isinstance(dtype, pa.JsonType):
             return pa.json_()
-        return pa.bool_() if kind == pa.bool8() else inner(kind.storage_type)
-    leaf = _plain_leaf(kind, column)
-    return pa.dictionary(kind.index_type, leaf) if coded and types.is_dictionary(kind) else leaf
+        return pa.bool_() if dtype == pa.bool8() else inner(dtype.storage_type)
+    leaf = _plain_leaf(dtype, column)
+    return (
+        pa.dictionary(dtype.index_type, leaf)
+        if dictionaries and types.is_dictionary(dtype)
+        else leaf
+    )
 
 
-def _plain_leaf(kind: pa.DataType, column: str) -> pa.DataType:
-    value = kind.value_type if types.is_dictionary(kind) else kind
+def _plain_leaf(dtype: pa.DataType, column: str) -> pa.DataType:
+    value = dtype.value_type if types.is_dictionary(dtype) else dtype
     if types.is_nested(value) or types.is_interval(value) or hasattr(value, "storage_type"):
-        reason = f"Arrow type {kind} is not supported; cast it to a list, a struct or a plain type"
+        reason = f"Arrow type {dtype} is not supported; cast it to a list, a struct or a plain type"
         raise InvalidRecordError(reason, field=column)
     if types.is_timestamp(value) and value.tz:
         try:
@@ -77,7 +85,7 @@ def _plain_leaf(kind: pa.DataType, column: str) -> pa.DataType:
     return _VIEWS.get(value, value)
 
 
-class Growth:
+class DecodedSize:
     """Adds up what arrays would take in plain types, without building that.
 
     Safe on arrays that have passed only Arrow's quick validation.
@@ -91,19 +99,19 @@ class Growth:
         """The bytes of field names, counted once for each value."""
 
     def add(self, name: str, values: pa.Array) -> None:
-        kind = values.type
+        dtype = values.type
         self.cells += len(values)
         self.names += len(values) * (len(name) + 4)
-        if isinstance(kind, pa.BaseExtensionType):
+        if isinstance(dtype, pa.BaseExtensionType):
             self.add("", values.storage)
-        elif types.is_struct(kind):
-            for index, field in enumerate(kind):
+        elif types.is_struct(dtype):
+            for index, field in enumerate(dtype):
                 self.add(field.name, values.field(index))
-        elif types.is_nested(kind):
+        elif types.is_nested(dtype):
             self.add("", values.values)
-        elif types.is_dictionary(kind):
+        elif types.is_dictionary(dtype):
             self.size += _decoded_size(values)
-        elif kind in _VIEWS:
+        elif dtype in _VIEWS:
             self.size += pc.sum(_view_lengths(values), min_count=0).as_py()
 
 
@@ -137,5 +145,5 @@ def in_schema(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     if batch.schema.equals(schema, check_metadata=True):
         return batch
     pairs = zip(batch.columns, schema.types, strict=True)
-    columns = [cast_exactly(column, kind) for column, kind in pairs]
+    columns = [cast_exactly(column, dtype) for column, dtype in pairs]
     return pa.RecordBatch.from_arrays(columns, schema=schema)

@@ -1,7 +1,7 @@
 """Finds the values that Arrow's validation accepts, but that readers of our files would not.
 
 One invalid JSON value or repeated map key makes DuckDB refuse a whole Parquet file, which may
-hold other batches too. Most other readers drop all but one of a key's values without a word.
+hold other batches too. Most other readers drop all but one of a key's values silently.
 """
 
 from collections.abc import Iterator
@@ -16,14 +16,14 @@ from ...records.arrow.type_info import cached_by_type
 from ...records.arrow.types import offsets_and_items
 
 
-def note_invalid_values(records: ArrowRecords, found: RowErrors) -> None:
+def find_invalid_values(records: ArrowRecords, errors: RowErrors) -> None:
     if records.untyped or not (names := _columns_to_check(pa.struct(records.table.schema))):
         return
     start = 0
     for block in records.blocks():
         for name in names:
             for index, reason in _invalid(as_array(block.table[name])):
-                found.add(start + index, name, reason)
+                errors.add(start + index, name, reason)
         start += len(block.numbers)
 
 
@@ -32,25 +32,25 @@ def _columns_to_check(columns: pa.StructType) -> list[str]:
     return [column.name for column in columns if _needs_check(column.type)]
 
 
-def _needs_check(kind: pa.DataType) -> bool:
-    inner = (kind.field(index).type for index in range(kind.num_fields))
-    return pa.types.is_map(kind) or kind in (pa.json_(), MIXED) or any(map(_needs_check, inner))
+def _needs_check(dtype: pa.DataType) -> bool:
+    inner = (dtype.field(index).type for index in range(dtype.num_fields))
+    return pa.types.is_map(dtype) or dtype in (pa.json_(), MIXED) or any(map(_needs_check, inner))
 
 
 def _invalid(values: pa.Array) -> Iterator[tuple[int, str]]:
     """The index of each invalid value, and the reason."""
-    kind = values.type
-    if not _needs_check(kind):
+    dtype = values.type
+    if not _needs_check(dtype):
         return
-    if not kind.num_fields:
+    if not dtype.num_fields:
         yield from unwritable_rows(join_texts(*json_parts(values)))
-    elif pa.types.is_struct(kind):
+    elif pa.types.is_struct(dtype):
         for child in values.flatten():
             yield from _invalid(child)
     else:
         offsets, items = offsets_and_items(values)
         owners = pc.list_parent_indices(pa.ListArray.from_arrays(offsets, items))
-        if pa.types.is_map(kind):
+        if pa.types.is_map(dtype):
             yield from _repeated_keys(owners, items.field(0))
         for index, reason in _invalid(items):
             yield owners[index].as_py(), reason

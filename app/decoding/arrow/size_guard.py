@@ -29,30 +29,30 @@ class _Table:
         self._fields = self._start - self._read("<i", self._start)
 
     def has(self, field: int) -> bool:
-        return self._place(field) != self._start
+        return self._position(field) != self._start
 
     def number(self, field: int, code: str) -> int:
-        return self._read(code, self._place(field)) if self.has(field) else 0
+        return self._read(code, self._position(field)) if self.has(field) else 0
 
     def table(self, field: int) -> "_Table":
-        return _Table(self._data, self._place(field))
+        return _Table(self._data, self._position(field))
 
     def pairs(self, field: int) -> Iterator[tuple[int, int]]:
         if not self.has(field):
             return iter(())
-        start = self._place(field) + self.number(field, "<I")
+        start = self._position(field) + self.number(field, "<I")
         end = start + 4 + _BUFFER_BYTES * self._read("<I", start)
         return struct.iter_unpack("<qq", self._data[start + 4 : end])
 
-    def _place(self, field: int) -> int:
+    def _position(self, field: int) -> int:
         slot = 4 + 2 * field
         present = slot < self._read("<H", self._fields)
         return self._start + (self._read("<H", self._fields + slot) if present else 0)
 
-    def _read(self, code: str, place: int) -> int:
-        if place < 0:
+    def _read(self, code: str, position: int) -> int:
+        if position < 0:
             raise struct.error
-        return int(struct.unpack_from(code, self._data, place)[0])
+        return int(struct.unpack_from(code, self._data, position)[0])
 
 
 def unpacked_size(stream: bytes) -> int:
@@ -72,8 +72,8 @@ def unpacked_size(stream: bytes) -> int:
 def _message_sizes(stream: bytes) -> Iterator[int]:
     start = 0
     while True:
-        mark, length = struct.unpack_from("<4sI", stream, start)
-        if mark != _CONTINUATION:
+        marker, length = struct.unpack_from("<4sI", stream, start)
+        if marker != _CONTINUATION:
             raise struct.error
         start += 8 + length
         if not length:
@@ -82,12 +82,12 @@ def _message_sizes(stream: bytes) -> Iterator[int]:
         metadata = stream[start - length : start]
         message = _Table(metadata, 0)
         end = start + message.number(_BODY_LENGTH, "<Q")
-        kind = message.number(_HEADER_TYPE, "<B")
-        if kind in (_DICTIONARY_BATCH, _RECORD_BATCH):
+        message_type = message.number(_HEADER_TYPE, "<B")
+        if message_type in (_DICTIONARY_BATCH, _RECORD_BATCH):
             if b"ARROW:experimental_compression" in metadata:
                 raise UnsupportedError("the Arrow stream uses compression from before Arrow 1.0")
             header = message.table(_HEADER)
-            batch = header if kind == _RECORD_BATCH else header.table(_DICTIONARY_DATA)
+            batch = header if message_type == _RECORD_BATCH else header.table(_DICTIONARY_DATA)
             yield from _buffer_sizes(batch, memoryview(stream)[start:end])
         start = end
     if start < len(stream):
@@ -95,7 +95,7 @@ def _message_sizes(stream: bytes) -> Iterator[int]:
 
 
 def _check_metadata(length: int, left: int) -> None:
-    """Arrow builds all of a schema before its columns can be counted."""
+    """Limits a message's metadata, as Arrow builds a whole schema before we can count columns."""
     if left < 0:
         raise struct.error
     if length > _MAX_METADATA:
@@ -109,5 +109,5 @@ def _buffer_sizes(batch: _Table, body: memoryview) -> Iterator[int]:
     for offset, length in batch.pairs(_BUFFERS):
         if offset < 0 or length < 0:
             raise struct.error
-        claim = struct.unpack_from("<q", body, offset)[0] if compressed and length else -1
-        yield length if claim < 0 else claim  # -1 marks a buffer that was left as it is
+        claimed = struct.unpack_from("<q", body, offset)[0] if compressed and length else -1
+        yield length if claimed < 0 else claimed  # -1 marks a buffer that was left as it is

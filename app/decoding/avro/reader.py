@@ -1,4 +1,4 @@
-"""Avro container files."""
+"""Avro container files, as bodies and as a source's files."""
 
 import io
 import json
@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import IO, Any
 
 import cramjam
 import fastavro
@@ -17,18 +17,28 @@ from ...records.avro import varint
 from ...records.lines import BLOCK_BYTES
 from ..arrow.accepted_types import plain_schema
 from ..base import ReadContext, RecordBlock
+from ..child import read_in_child
 from ..streams import as_file
+from ..tables import file_blocks
 from .schema import row_type
 
-_MOST_ROWS = 2**13
+_MAX_ROWS = 2**13
 _MAGIC = b"Obj\x01"
 _SYNC_BYTES = 16
+_MAX_SNAPPY_RATIO = 22
+"""At best, 3 bytes of snappy stand for 64, so a block that claims more is damaged."""
 _METADATA = {"type": "map", "values": "bytes"}
 _CODECS = (b"null", b"deflate", b"snappy", b"zstandard", b"bzip2", b"xz", b"lz4")
 
 
-def read(chunks: Iterable[bytes], reading: ReadContext) -> Iterator[RecordBlock]:
-    return reading.table_parts(_tables(as_file(chunks)))
+def read(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+    if context.is_body:
+        return read_in_child(_body_tables, "the Avro file", chunks, context)
+    return file_blocks(_tables(as_file(chunks)), context)
+
+
+def _body_tables(body: IO[bytes]) -> Iterator[pa.Table]:
+    return _tables(as_file([body.read()]))
 
 
 def _tables(file: io.BufferedReader) -> Iterator[pa.Table]:
@@ -42,10 +52,16 @@ def _tables(file: io.BufferedReader) -> Iterator[pa.Table]:
         rows = 64
         while values := list(islice(reader, rows)):
             table = pa.Table.from_struct_array(row.array(values))
-            rows = max(1, min(_MOST_ROWS, BLOCK_BYTES * len(values) // max(1, table.nbytes)))
+            rows = max(1, min(_MAX_ROWS, BLOCK_BYTES * len(values) // max(1, table.nbytes)))
             yield table
+        yield pa.Table.from_struct_array(row.array([]))  # a body without records keeps its columns
     except SftpostError:
         raise
+    except MemoryError:
+        raise TooLargeError(
+            "a block or a record of the Avro file needs too much memory to decode; "
+            "it must be written with smaller ones"
+        ) from None
     except RecursionError:
         raise TooLargeError("a record or the schema of the Avro file nests too deeply") from None
     except Exception as error:  # noqa: BLE001 - fastavro has no error of its own for damage
@@ -74,8 +90,12 @@ def _without_snappy(rest: io.BufferedReader) -> Iterator[bytes]:
     yield rest.read(_SYNC_BYTES)
     while rest.peek(1):
         count: Any = fastavro.schemaless_reader(rest, "long")
-        packed: Any = fastavro.schemaless_reader(rest, "bytes")
-        data = bytes(cramjam.snappy.decompress_raw(packed[:-4]))
-        if zlib.crc32(data).to_bytes(4) != packed[-4:]:
+        compressed: Any = fastavro.schemaless_reader(rest, "bytes")
+        size = cramjam.snappy.decompress_raw_len(compressed[:-4])
+        if size > _MAX_SNAPPY_RATIO * len(compressed):
+            raise ValueError
+        data = bytearray(size)  # if cramjam cannot allocate its own output, it aborts the process
+        cramjam.snappy.decompress_raw_into(compressed[:-4], data)
+        if zlib.crc32(data).to_bytes(4) != compressed[-4:]:
             raise MalformedError("the Avro file is damaged: a block fails its checksum")
-        yield from (varint(2 * count), varint(2 * len(data)), data, rest.read(_SYNC_BYTES))
+        yield from (varint(2 * count), varint(2 * len(data)), bytes(data), rest.read(_SYNC_BYTES))

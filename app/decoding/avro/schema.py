@@ -66,13 +66,15 @@ def _is_our_first_format(schema: bytes) -> bool:
 
 
 def _was_renamed(original: str, name: str) -> bool:
-    """In that format a forbidden name got underscores, and a number if it collided."""
+    """Whether that format made `name` of `original`, with underscores and perhaps a number."""
     stem = re.sub(r"[^A-Za-z0-9_]", "_", original)
     is_legal = original.isascii() and original.isidentifier()
     return not is_legal and bool(re.fullmatch(rf"_?{stem}(_\d+)?", name))
 
 
 class _Parser:
+    """Parses one schema, and remembers its named types."""
+
     def __init__(self, *, first_format: bool) -> None:
         self._first_format = first_format
         self._named: dict[str, tuple[str, AvroType]] = {}

@@ -20,7 +20,7 @@ from ...records.arrow.to_text import MIXED, REPEATED_KEY_MARKER, json_parts
 
 
 class AvroType(ABC):
-    """In a list of values, None is null."""
+    """Converts a column of raw values, in which None is null, to Arrow or to JSON."""
 
     raw_schema: Any
     dtype: pa.DataType = MIXED
@@ -39,10 +39,12 @@ class AvroType(ABC):
 
     @abstractmethod
     def _json(self, values: list[Any]) -> list[str]:
-        """For at least one value, and no null."""
+        """The JSON of at least one value, of which none is null."""
 
 
 class Scalar(AvroType):
+    """A primitive, enum or fixed type, or a union that one Arrow type holds."""
+
     def __init__(
         self, raw_schema: Any, dtype: pa.DataType, convert: Callable[[Any], Any] | None = None
     ) -> None:
@@ -65,6 +67,8 @@ class Scalar(AvroType):
 
 
 class Array(AvroType):
+    """An array, which becomes an Arrow list."""
+
     def __init__(self, item: AvroType) -> None:
         self.raw_schema = {"type": "array", "items": item.raw_schema}
         self.dtype, self._item = pa.list_(item.dtype), item
@@ -79,7 +83,7 @@ class Array(AvroType):
 
 
 class Map(AvroType):
-    """Read as an array of entries."""
+    """A map, which is read as an array of entries so that a repeated key can be seen."""
 
     def __init__(self, raw_name: str, item: AvroType) -> None:
         entry = _raw_record(raw_name, {"key": "string", "value": item.raw_schema})
@@ -98,7 +102,7 @@ class Map(AvroType):
 
 
 class Record(AvroType):
-    """Until `define` is called its type is MIXED, which is what a field that holds it gets."""
+    """A record. Until `define` is called its type is MIXED, which a recursive field keeps."""
 
     def __init__(self, raw_name: str, field_names: frozenset[str]) -> None:
         self.raw_schema, self.field_names = raw_name, field_names

@@ -15,13 +15,13 @@ MAX_TITLE_LINES = 5
 _SAMPLE_BYTES = 2**18
 _USUAL = ",;\t|"
 _CONTROLS = "".join(map(chr, [*range(0x01, 0x09), *range(0x0E, 0x1A), *range(0x1C, 0x20)]))
-_RARE = "~^¦§¬þ•│\uff0c\uff1b" + _CONTROLS
+_UNUSUAL = "~^¦§¬þ•│\uff0c\uff1b" + _CONTROLS
 _PUNCTUATION = ":!#*@$"
-"""Common inside values, so these count only if the header has them too."""
-_ANY = f"[ {re.escape(_USUAL + _RARE + _PUNCTUATION)}]"
-_CANDIDATE = re.compile(f"[{re.escape(_USUAL + _RARE + _PUNCTUATION)}]")
+"""These count as separators only if the header has them too, as they are common in values."""
+_ANY = f"[ {re.escape(_USUAL + _UNUSUAL + _PUNCTUATION)}]"
+_CANDIDATE = re.compile(f"[{re.escape(_USUAL + _UNUSUAL + _PUNCTUATION)}]")
 _NOT_A_SEPARATOR = re.compile(r"\([^()]*\)|\[[^][]*\]|://|/~")
-"""As in the header `time (hh:mm)`, and in a URL."""
+"""Punctuation that separates nothing, as in the header `time (hh:mm)` or in a URL."""
 _SPACED_NAMES = re.compile(r"^id \w|_\w* \w| \w+_")
 """Tells `id amount` and `city unit_price` from one name of several words, such as `Net Weight`."""
 
@@ -40,37 +40,49 @@ def check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> No
     if not own and dialect.header and _splits_at_spaces(first, others):
         raise _wrong_separator(" ", dialect)
     may_be_title = not own and len(others) > 1 and not (dialect.quoted and top.startswith(b'"'))
-    marks = set(_CANDIDATE.findall(first + "".join(below[:MAX_TITLE_LINES])))
+    candidates = set(_CANDIDATE.findall(first + "".join(below[:MAX_TITLE_LINES])))
     if own and not dialect.header and (dialect.delimiter != "," or len(declared) == own + 1):
-        marks.intersection_update(_USUAL)  # the settings fit, so the `^` of `DOE^JOHN` is text
+        candidates.intersection_update(_USUAL)  # the settings fit, so the `^` of `DOE^JOHN` is text
     # The usual ones come first, and 0x1e last, as it is meant to separate rows.
-    ranks = {mark: (mark not in _USUAL, mark == "\x1e", -first.count(mark), mark) for mark in marks}
-    for mark in sorted(marks.difference(dialect.delimiter), key=ranks.__getitem__):
-        if _splits_better(mark, own, first, others, has_header=dialect.header):
-            raise _wrong_separator(_whole_separator(mark, first, others), dialect)
-        if may_be_title and _splits_table(mark, below):
+    ranks = {
+        sep: (
+            sep not in _USUAL,
+            sep == "\x1e",
+            -first.count(sep),
+            sep,
+        )
+        for sep in candidates
+    }
+    for sep in sorted(candidates.difference(dialect.delimiter), key=ranks.__getitem__):
+        if _splits_better(sep, own, first, others, has_header=dialect.header):
+            raise _wrong_separator(_whole_separator(sep, first, others), dialect)
+        if may_be_title and _splits_table(sep, below):
             raise MalformedError(
-                f"the first row is one cell, but {_spoken(mark)} seems to separate those below it; "
+                f"the first row is one cell, but {_describe(sep)} seems to separate those below it; "
                 f"if that row is a title, "
-                + dialect.fix("delimiter", mark)
+                + dialect.hint("delimiter", sep)
                 + "; "
-                + _keep_whole(dialect)
+                + _one_column_hint(dialect)
             )
 
 
-def _splits_better(mark: str, own: int, first: str, others: list[str], *, has_header: bool) -> bool:
-    """`own` is how often the first row holds the delimiter that is set."""
-    if not (count := first.count(mark)):
+def _splits_better(
+    sep: str, own: int, first: str, others: list[str], *, has_header: bool
+) -> bool:
+    """Whether `sep` fits better than the delimiter, which `first` holds `own` times."""
+    if not (count := first.count(sep)):
         return False
-    if mark in _USUAL:
-        return not own or (count >= own and [line.count(mark) for line in others[:1]] == [count])
-    if mark in _CONTROLS and has_header and not own:
+    if sep in _USUAL:
+        return not own or (
+            count >= own and [line.count(sep) for line in others[:1]] == [count]
+        )
+    if sep in _CONTROLS and has_header and not own:
         return True
-    if mark in _PUNCTUATION and (own or not has_header):
+    if sep in _PUNCTUATION and (own or not has_header):
         return False
     first, *others = (_NOT_A_SEPARATOR.sub("x", line) for line in [first, *others])
-    alike = sum(line.count(mark) == first.count(mark) for line in others)
-    filled = sum(bool(cell.strip()) for cell in first.split(mark))
+    alike = sum(line.count(sep) == first.count(sep) for line in others)
+    filled = sum(bool(cell.strip()) for cell in first.split(sep))
     return filled > own + 1 and (alike == len(others) > 0 if own else 2 * alike > len(others))
 
 
@@ -81,41 +93,45 @@ def _splits_at_spaces(first: str, others: list[str]) -> bool:
     return all(len(row) == len(header) for row in rows) and has_words_above_numbers(header, rows)
 
 
-def _splits_table(mark: str, lines: list[str]) -> bool:
-    """Whether the lines below a title, which may have more lines, are a table with that mark."""
-    table = list(dropwhile(lambda line: mark not in line, lines))[: _SAMPLE_LINES - 1]
-    if len(table) < 2 or len({line.count(mark) for line in table}) > 1 or mark in _PUNCTUATION:
+def _splits_table(sep: str, lines: list[str]) -> bool:
+    """Whether the lines below a title, which may have more lines, are a table split by it."""
+    table = list(dropwhile(lambda line: sep not in line, lines))[: _SAMPLE_LINES - 1]
+    if (
+        len(table) < 2
+        or len({line.count(sep) for line in table}) > 1
+        or sep in _PUNCTUATION
+    ):
         return False
-    if mark in _USUAL + _CONTROLS and mark in lines[0]:
+    if sep in _USUAL + _CONTROLS and sep in lines[0]:
         return True
-    header, *rows = ([cell.encode() for cell in line.split(mark)] for line in table)
+    header, *rows = ([cell.encode() for cell in line.split(sep)] for line in table)
     return has_words_above_numbers(header, rows)
 
 
-def _whole_separator(mark: str, first: str, others: list[str]) -> str:
+def _whole_separator(sep: str, first: str, others: list[str]) -> str:
     """All of a separator such as `~|~`, as naming a part of it would leave the rest in cells."""
-    runs = {run for run in re.findall(f"{_ANY}+", first) if mark in run}
+    runs = {run for run in re.findall(f"{_ANY}+", first) if sep in run}
     run = runs.pop()
     is_alike = all(line.count(run) == first.count(run) for line in others)
-    is_whole = not runs and is_alike and len(run) <= MAX_DELIMITER and run != mark + " "
-    return run if is_whole else mark
+    is_whole = not runs and is_alike and len(run) <= MAX_DELIMITER and run != sep + " "
+    return run if is_whole else sep
 
 
 def _wrong_separator(separator: str, dialect: Dialect) -> MalformedError:
     return MalformedError(
-        f"the cells seem to be separated by {_spoken(separator)}; "
-        + dialect.fix("delimiter", separator)
+        f"the cells seem to be separated by {_describe(separator)}; "
+        + dialect.hint("delimiter", separator)
         + "; "
-        + _keep_whole(dialect)
+        + _one_column_hint(dialect)
     )
 
 
-def _spoken(separator: str) -> str:
+def _describe(separator: str) -> str:
     name = delimiter_name(separator)
     return f"a {name}" if name in DELIMITERS else f"'{name}'"
 
 
-def _keep_whole(dialect: Dialect) -> str:
+def _one_column_hint(dialect: Dialect) -> str:
     if dialect.quoted:
         return "if it is part of a cell instead, put that cell of the first row in quotes"
     return "if there is just one column, declare it in columns"

@@ -1,4 +1,4 @@
-"""How a CSV body or file is written, and how to tell its sender what to change."""
+"""How a CSV body or file is written, from Content-Type or from a source's settings."""
 
 import re
 from collections.abc import Mapping
@@ -26,6 +26,8 @@ _PARAMETERS = ("charset", "delimiter", "header", "quoted", "skipLines", "emptyRo
 
 @dataclass(frozen=True)
 class Dialect:
+    """The options of the CSV reader."""
+
     delimiter: str = ","
     """See `check_delimiter`. A `sep=;` line overrides it. In `, ` the space is optional."""
     header: bool = True
@@ -37,7 +39,7 @@ class Dialect:
     keep_empty_rows: bool = False
     """Whether a row with no value is a record of nulls, rather than a spreadsheet's spacing."""
     cells: int = 0
-    """How many each row has, where no header says so. Nothing is then guessed from the top rows."""
+    """The cells in each row, if there is no header. The first rows are then not examined."""
     from_source: bool = False
     """Whether messages name a source's settings, rather than Content-Type parameters."""
 
@@ -45,8 +47,8 @@ class Dialect:
     def origin(self) -> Origin:
         return "source" if self.from_source else "body"
 
-    def fix(self, name: str, value: str) -> str:
-        """Words a remedy, given as the HTTP parameter."""
+    def hint(self, name: str, value: str) -> str:
+        """Advises the Content-Type parameter `name`, or the source's setting for it."""
         if name == "delimiter" and not self.from_source:
             value = delimiter_name(value)
         return setting_hint(self.origin, name, value)
@@ -68,11 +70,11 @@ def check_delimiter(given: str) -> str:
 
 
 def delimiter_name(delimiter: str) -> str:
-    """As a header can carry it: by name, as itself, or as a code point such as U+001F."""
+    """Spells a delimiter for an HTTP header: by name, as itself, or as a code such as U+001F."""
     spelled = "".join(
         c if " " <= c <= "~" or c > "\uffff" else f"U+{ord(c):04X}" for c in delimiter
     )
-    return next((name for name, mark in DELIMITERS.items() if mark == delimiter), spelled)
+    return next((name for name, known in DELIMITERS.items() if known == delimiter), spelled)
 
 
 def dialect_of(settings: "FileSettings") -> Dialect:

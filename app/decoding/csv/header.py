@@ -1,4 +1,4 @@
-"""Column names from the top of a CSV file, and the signs that it is about to be misread."""
+"""Takes column names from the first rows of CSV, and refuses rows that would be misread."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from .tokenizer import NUMBER, Row, has_words_above_numbers, tokenizer_for
 SAMPLE_ROWS = 30
 MAX_NAME_BYTES = 4096
 TITLE_HINT = "if a title stands above the header, give the number of its lines as " + SKIP_LINES
-"""Names no number, for where the row below could be a record, which skipping would lose."""
+"""Suggests no number of lines, as the row below may be a record that skipping would lose."""
 
 _OTHER_FORMAT = re.compile(
     rb'(?P<JSON>\s*+(?:\[\s*+)?\{\s*+"[^"]*+"\s*+:)|(?P<XML>\s*+<\?xml )'
@@ -27,54 +27,58 @@ _UTF8_CHARACTER = re.compile("[^\x00-\x7f\ufffd]")
 Cells = list[bytes]
 
 
-def utf8_remedy(data: bytes, dialect: Dialect) -> str:
-    """For a row of `data` that is not UTF-8. Names a charset only where that is likely right."""
+def utf8_hint(data: bytes, dialect: Dialect) -> str:
+    """Advice for a row of `data` that is not UTF-8. It names a charset only if that is likely."""
     text = data.decode(errors="replace")
     if len(_UTF8_CHARACTER.findall(text)) >= text.count("\ufffd"):
         return "other text around it is, so correct that line"
     if _OTHER_SCRIPT.search(data):
-        return "save it as UTF-8, or to name its charset, " + dialect.fix("charset", "NAME")
-    remedy = dialect.fix("charset", "windows-1252")
-    return "save it as UTF-8, or if it is Western European text from Windows, " + remedy
+        return "save it as UTF-8, or to name its charset, " + dialect.hint("charset", "NAME")
+    hint = dialect.hint("charset", "windows-1252")
+    return "save it as UTF-8, or if it is Western European text from Windows, " + hint
 
 
 def check_format(top: bytes, dialect: Dialect) -> None:
-    """Refuses other kinds of text, whose first line would pass for a header."""
+    """Refuses other kinds of text, whose first line would be taken for a header."""
     if dialect.header and (found := _OTHER_FORMAT.match(top)):
         raise MalformedError(f"the text is {found.lastgroup}, not a table with a header")
 
 
 def column_names(rows: Sequence[Row], dialect: Dialect, declared: Sequence[str]) -> list[str]:
     """A name for each cell of a row, from the first rows; blank where the header has none."""
-    first, grammar = rows[0], tokenizer_for(dialect)
+    first, tokenizer = rows[0], tokenizer_for(dialect)
     if not dialect.header:
         cells = _cells(first, dialect)
         if declared and list(map(_folded, cells)) == [_folded(name.encode()) for name in declared]:
-            remedy = dialect.fix("header", "present")
-            raise MalformedError(f"line {first.line} is a header, not a record; " + remedy)
+            hint = dialect.hint("header", "present")
+            raise MalformedError(f"line {first.line} is a header, not a record; " + hint)
         check_columns(width := dialect.cells or max(1, len(cells)))
         return list(declared) or [f"column{n}" for n in range(1, width + 1)]
 
     names = _header_cells(first, dialect, b"\n".join(row.text for row in rows))
     if len(rows) == 1 and _OTHER_LINE_END.search("".join(names)):
         raise MalformedError("the rows do not end in LF, CRLF or CR; save the text with those")
-    filled = [row for row in rows if row.well_quoted and not grammar.has_no_value(row.text)]
+    filled = [row for row in rows if row.well_quoted and not tokenizer.has_no_value(row.text)]
     names = _with_trailing_cells(names, filled[1:], dialect)
     _check_title(filled, names, dialect, declared)
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        places = [str(n) for n, name in enumerate(names, 1) if name == repeated[0]]
+        positions = [str(n) for n, name in enumerate(names, 1) if name == repeated[0]]
         raise MalformedError(
-            f"the header on line {first.line} repeats a name, in cells {' and '.join(places[:2])}; "
-            "rename one" + _record_hint(first, dialect)
+            f"the header on line {first.line} repeats a name, "
+            f"in cells {positions[0]} and {positions[1]}; rename one" + _record_hint(first, dialect)
         )
-    return _as_declared(names, declared, rows, dialect) if declared else names
+    return _match_declared(names, declared, rows, dialect) if declared else names
 
 
-def spaced(header: Row, dialect: Dialect, declared: Sequence[str]) -> Dialect:
+def with_optional_space(header: Row, dialect: Dialect, declared: Sequence[str]) -> Dialect:
     """Makes a space part of the delimiter, if one follows each in the header."""
-    mark = dialect.delimiter.encode()
+    separator = dialect.delimiter.encode()
     bare = QUOTED.sub(b"x", header.text) if dialect.quoted else header.text
-    typed_so = len(mark) == 1 and mark != b" " and 0 < bare.count(mark) == bare.count(mark + b" ")
+    typed_so = (
+        len(separator) == 1
+        and separator != b" "
+        and 0 < bare.count(separator) == bare.count(separator + b" ")
+    )
     if dialect.header and typed_so and not any(name.startswith(" ") for name in declared):
         return replace(dialect, delimiter=dialect.delimiter + " ")
     return dialect
@@ -98,8 +102,8 @@ def _with_trailing_cells(names: list[str], rows: Sequence[Row], dialect: Dialect
         return names
     if width < len(names):
         return names if names[-1] or not any(cells[-1] for cells in table) else names[:-1]
-    mark = tokenizer_for(dialect).mark
-    if not all(row.text.endswith(mark) for row in rows):
+    separator = tokenizer_for(dialect).separator
+    if not all(row.text.endswith(separator) for row in rows):
         return names
     if dialect.delimiter == "," and len(names) > 1 and _may_lack_quotes(rows, table):
         return names
@@ -122,7 +126,7 @@ def _may_lack_quotes(rows: Sequence[Row], table: list[Cells]) -> bool:
 def _check_title(
     rows: Sequence[Row], names: list[str], dialect: Dialect, declared: Sequence[str]
 ) -> None:
-    """Refuses a header above a wider table, or maxErrorCount could leave out all the real rows."""
+    """Refuses a header above a wider table, as maxErrorCount could drop all the real rows."""
     width = len(names) if any(names[1:]) else 1  # a spreadsheet pads a title with empty cells
     if len(rows) < 2 or not any(_cells(rows[-1], dialect)[width:]):
         return
@@ -139,26 +143,26 @@ def _check_title(
     if not is_header and len(table[start]) == len(names):
         return  # `CellReader` names the blank header cell
     if not is_header:
-        remedy = "a cell that holds the delimiter needs quotes; " + TITLE_HINT
+        hint = "a cell that holds the delimiter needs quotes; " + TITLE_HINT
     elif _is_title(rows[: start + 1], table[:start], table[start]):
-        remedy = _title_remedy(line, dialect)
+        hint = _title_hint(line, dialect)
     else:
-        remedy = "if they are a second table, send it as a file of its own; " + TITLE_HINT
+        hint = "if they are a second table, send it as a file of its own; " + TITLE_HINT
     raise MalformedError(
         f"the rows from line {line} have {len(table[start])} cells, but the header on line "
-        f"{rows[0].line} has {width}; " + remedy
+        f"{rows[0].line} has {width}; " + hint
     )
 
 
 def _is_header(cells: Cells, below: list[Cells], declared: Sequence[str]) -> bool:
-    """Whether a row is plainly no record: it names declared columns, or has words above numbers."""
+    """Whether a row is clearly a header: it has declared names, or has words above numbers."""
     if {name.strip().casefold() for name in declared}.intersection(map(_folded, cells)):
         return True
     return has_words_above_numbers(cells, below)
 
 
 def _is_title(rows: Sequence[Row], above: list[Cells], header: Cells) -> bool:
-    """Whether the rows above a header are plainly no table. `rows` are those and the header."""
+    """Whether the rows above a header are clearly a title. `rows` are those and the header."""
     if len(above) == 1:
         return True
     if len(above) > MAX_TITLE_LINES or any(NUMBER.fullmatch(cells[0]) for cells in above):
@@ -167,22 +171,22 @@ def _is_title(rows: Sequence[Row], above: list[Cells], header: Cells) -> bool:
     return is_set_apart or not any(any(cells[1:]) for cells in above)
 
 
-def _title_remedy(header_line: int, dialect: Dialect) -> str:
-    remedy = dialect.fix("skipLines", str(header_line - 1))
-    return f"if line {header_line} is the real header and no record is above it, " + remedy
+def _title_hint(header_line: int, dialect: Dialect) -> str:
+    hint = dialect.hint("skipLines", str(header_line - 1))
+    return f"if line {header_line} is the real header and no record is above it, " + hint
 
 
 def _record_hint(header: Row, dialect: Dialect) -> str:
     """Advises reading the header as a record only if it holds a number, as names seldom do."""
     if any(map(NUMBER.fullmatch, _cells(header, dialect))):
-        return "; if that line is a record, " + dialect.fix("header", "absent")
+        return "; if that line is a record, " + dialect.hint("header", "absent")
     return "; if there is no header, turn the header setting off"
 
 
 def _header_cells(row: Row, dialect: Dialect, sample: bytes) -> list[str]:
     if not row.well_quoted:
-        fault = f"the header on line {row.line} has text after a closing quote"
-        raise MalformedError(f"{fault}; " + tokenizer_for(dialect).quoting_remedy(sample))
+        problem = f"the header on line {row.line} has text after a closing quote"
+        raise MalformedError(f"{problem}; " + tokenizer_for(dialect).quoting_hint(sample))
     cells = _cells(row, dialect)
     check_columns(len(cells))
     if max(map(len, cells)) > MAX_NAME_BYTES:
@@ -190,14 +194,14 @@ def _header_cells(row: Row, dialect: Dialect, sample: bytes) -> list[str]:
     try:
         return [cell.decode() if cell.strip() else "" for cell in cells]
     except UnicodeDecodeError:
-        remedy = utf8_remedy(sample, dialect)
-        raise MalformedError(f"line {row.line} is not valid UTF-8; " + remedy) from None
+        hint = utf8_hint(sample, dialect)
+        raise MalformedError(f"line {row.line} is not valid UTF-8; " + hint) from None
 
 
-def _as_declared(
+def _match_declared(
     names: list[str], declared: Sequence[str], rows: Sequence[Row], dialect: Dialect
 ) -> list[str]:
-    """Gives a header cell the declared name from which only case or outer spaces set it apart."""
+    """Gives a header cell the declared name from which it differs only in case or spaces."""
     known = set(declared)
     absent = {name.strip().casefold(): name for name in sorted(known.difference(names))}
     names = [name if name in known else absent.pop(name.strip().casefold(), name) for name in names]
@@ -206,11 +210,11 @@ def _as_declared(
     table = [_cells(row, dialect) or [b""] for row in rows]
     at = next((at for at, cells in enumerate(table) if _is_header(cells, [], declared)), 0)
     if at and _is_title(rows[: at + 1], table[:at], table[at]):
-        remedy = _title_remedy(rows[at].line, dialect)
+        hint = _title_hint(rows[at].line, dialect)
     else:
-        remedy = (
+        hint = (
             "rename its cells or the columns" + _record_hint(rows[0], dialect) + "; " + TITLE_HINT
         )
     raise MalformedError(
-        f"the header on line {rows[0].line} names none of the declared columns; " + remedy
+        f"the header on line {rows[0].line} names none of the declared columns; " + hint
     )

@@ -6,42 +6,60 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 
-from ...config.charsets import codec_name
-from ...config.columns import Column
-from ...errors import TooLargeError
-from ...records.arrow.records import ArrowRecords
+import pyarrow as pa
+
+from ...records.arrow.records import ArrowRecords, concat_records
+from ...records.growth import expect_memory
 from ...records.lines import BLOCK_BYTES
-from ...records.rejects import Rejects
-from ..base import Position
+from ..base import MAX_LINE_BYTES, Position, ReadContext, RecordBlock, RecordLocation
+from ..tables import body_block, by_prefix, check_name_bytes
 from ..text_input import TextWindow
 from . import header as csv_header
 from .delimiter import check_separator
-from .dialect import Dialect
+from .dialect import Dialect, dialect_of, from_parameters
 from .row_checks import check_quotes
 from .to_table import CellReader
 from .tokenizer import LINE_END, Row, count_lines, tokenizer_for
-
-MAX_ROW_BYTES = 16 * 2**20
 
 _TOP_BYTES = 2**13
 _SEP_LINE = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*+(?:\r\n?|\n)', re.IGNORECASE)
 
 
+def read(
+    chunks: Iterable[bytes], context: ReadContext, *, delimiter: str = ","
+) -> Iterator[RecordBlock]:
+    """`delimiter` is the default for a body, whose Content-Type may name another."""
+    if not context.is_body:
+        for block in CsvReader(dialect_of(context.settings), context).blocks(chunks):
+            yield RecordBlock(by_prefix(block.records, context), block.end, block.locate)
+        return
+    reader = CsvReader(from_parameters(context.parameters, delimiter), context)
+    parts, size = [], 0
+    for block in reader.blocks(chunks):
+        row_names = sum(len(name) + 4 for name in reader.names)
+        check_name_bytes(block.end.count * row_names, context.max_bytes)
+        parts.append(block.records)
+        expect_memory(working=(size := size + block.records.size))
+    if not parts:
+        columns = {name: pa.array([], pa.string()) for name in reader.names if name}
+        parts = [ArrowRecords(pa.table(columns), [])]
+    yield body_block(concat_records(parts), context)
+
+
 @dataclass(frozen=True)
 class CsvBlock:
+    """The records between two positions, and their text, in which to locate them."""
+
     records: ArrowRecords
-    """May be empty. Still has sftpost's own columns, which `routing.by_prefix` takes out."""
+    """May be empty. Still has sftpost's own columns, which `by_prefix` takes out."""
     start: Position
     end: Position
     _data: bytes
     _dialect: Dialect
 
-    def line_of(self, number: int) -> int:
-        """The line on which a record of this block, good or bad, starts."""
-        return self._rows[number - self.start.count - 1].line
-
-    def offset_of(self, number: int) -> int:
-        return self.start.offset + self._rows[number - self.start.count - 1].start
+    def locate(self, number: int) -> RecordLocation:
+        row = self._rows[number - self.start.count - 1]
+        return RecordLocation(number, row.line, self.start.offset + row.start, row.text)
 
     @cached_property
     def _rows(self) -> list[Row]:
@@ -55,36 +73,22 @@ class CsvReader:
     """Reads one body or file. Records are numbered from its start, and cells stay text."""
 
     dialect: Dialect
-    rejects: Rejects
-    columns: Sequence[Column] | None = None
-    """Declared columns: the names of cells when there is no header."""
-    keep_originals: bool = False
-    resume: Position | None = None
-    """The `end` of the last block that an earlier reader gave."""
-    growing: bool = False
-    """Whether more may be appended, so that an unfinished last row waits."""
+    context: ReadContext
     header: Row | None = field(default=None, init=False)
     """The header, once this reader has passed it."""
     names: Sequence[str] = field(default=(), init=False)
     """The columns' names, once they are known."""
 
-    @property
-    def first_byte(self) -> int:
-        """Where in the file the chunks must start. Only UTF-8 can be entered midway."""
-        if not self.resume or codec_name(self.dialect.charset):
-            return 0
-        return max(0, self.resume.offset - 1)
-
     def blocks(self, chunks: Iterable[bytes]) -> Iterator[CsvBlock]:
-        charset, origin = self.dialect.charset, self.dialect.origin
-        text = TextWindow.open(chunks, charset, origin, self.first_byte, growing=self.growing)
-        start = _resume(text, self.resume) if self.resume else self._read_top(text)
+        context, charset, origin = self.context, self.dialect.charset, self.dialect.origin
+        text = TextWindow.open(chunks, charset, origin, context.first_byte, growing=context.growing)
+        start = _resume(text, context.resume) if context.resume else self._read_top(text)
         if start is None:
             return
         self.names = start.names
         dialect = replace(self.dialect, delimiter=start.delimiter)
-        cells = CellReader(dialect, start.names, keep_originals=self.keep_originals)
-        # JSON repeats the names in each row, so long ones call for smaller blocks.
+        cells = CellReader(dialect, start.names, keep_originals=context.keep_originals)
+        # Long names get smaller blocks, as JSON output repeats them in every record.
         size = BLOCK_BYTES // max(1, sum(map(len, start.names)) // (32 * len(start.names)))
         while block := self._next_block(text, size, dialect, cells, start):
             yield block
@@ -93,15 +97,15 @@ class CsvReader:
     def _next_block(
         self, text: TextWindow, size: int, dialect: Dialect, cells: CellReader, start: Position
     ) -> CsvBlock | None:
-        grammar, first = tokenizer_for(dialect), start.count + 1
+        tokenizer, first = tokenizer_for(dialect), start.count + 1
         for data, final in _windows(text, size, start.line):
-            length = grammar.plain_length(data)
+            length = tokenizer.plain_length(data)
             if length and (records := cells.read_plain(data[:length], first)):
                 count = len(records.numbers)
-            elif every := list(grammar.rows(data, start.line, final=final)):
+            elif every := list(tokenizer.rows(data, start.line, final=final)):
                 rows = list(cells.records_among(every))
                 length, count = every[-1].end, len(rows)
-                records = cells.read_each(rows, first, self.rejects, data[:length])
+                records = cells.read_each(rows, first, self.context.rejects, data[:length])
             else:
                 continue
             text.skip(length)
@@ -113,20 +117,20 @@ class CsvReader:
     def _read_top(self, text: TextWindow) -> Position | None:
         """Reads as far as the first record; None if there is not even a header yet."""
         dialect, line = _skip_preamble(text, self.dialect)
-        declared = [column.name for column in self.columns or ()]
-        grammar = tokenizer_for(dialect)
+        declared = [column.name for column in self.context.columns or ()]
+        tokenizer = tokenizer_for(dialect)
         rows: list[Row] = []
         for data, final in _windows(text, _TOP_BYTES, line):
             whole_lines = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
             csv_header.check_format(data, dialect)
             check_separator(whole_lines, dialect, declared)
-            filled = (r for r in grammar.rows(data, line, final=final) if r.text or not r.start)
+            filled = (r for r in tokenizer.rows(data, line, final=final) if r.text or not r.start)
             rows = list(islice(filled, csv_header.SAMPLE_ROWS))
             if len(rows) > 2 or (rows and len(data) > BLOCK_BYTES):
                 break
         if not rows:
             return None
-        dialect = csv_header.spaced(rows[0], dialect, declared)
+        dialect = csv_header.with_optional_space(rows[0], dialect, declared)
         names = csv_header.column_names(rows, dialect, declared)
         if dialect.header:
             check_quotes(rows[0], len(names), dialect, data)
@@ -170,15 +174,8 @@ def _skip_preamble(text: TextWindow, dialect: Dialect) -> tuple[Dialect, int]:
 
 
 def _windows(text: TextWindow, size: int, line: int) -> Iterator[tuple[bytes, bool]]:
-    """Ever longer views of what comes next, for as long as the caller finds no whole row."""
-    while True:
-        data, final = text.peek(size)
-        yield data, final
-        if final or len(data) < size - 1:
-            return
-        if size > MAX_ROW_BYTES:
-            raise TooLargeError(
-                f"the row on line {line} is longer than {MAX_ROW_BYTES >> 20} MiB, "
-                "or has a quote that is never closed"
-            )
-        size = min(4 * size, MAX_ROW_BYTES + 3)
+    too_long = (
+        f"the row on line {line} is longer than {MAX_LINE_BYTES >> 20} MiB, "
+        "or has a quote that is never closed"
+    )
+    return text.widening(size, MAX_LINE_BYTES, too_long)

@@ -1,4 +1,4 @@
-"""Well-formed rows that are not records: a header again, and rows joined by a stray quote."""
+"""Finds well-formed rows that are not records: repeated headers, and rows joined by a quote."""
 
 import re
 from codecs import BOM_UTF8
@@ -12,12 +12,12 @@ from ...records.arrow.kernels import as_array, bytes_of, literal
 from .dialect import Dialect
 from .tokenizer import NUMBER, Row, tokenizer_for
 
-_FILE_BORDER = "\ufeff\x1a"
+_FILE_BOUNDARY = "\ufeff\x1a"
 """A BOM starts a file and a Ctrl-Z ends one, so either may stand where two files were joined."""
-_AROUND_NAME = _FILE_BORDER + ' \t"'
+_AROUND_NAME = _FILE_BOUNDARY + ' \t"'
 _SEP = "sep="
 _SMALL_BYTES = 2**14
-"""Searching this little text takes less time than calling Arrow's kernels."""
+"""Below this size, searching the text is faster than calling Arrow's kernels."""
 _IN_NUMBERS = b"0123456789.,-:/ "
 _COMMA_WITHOUT_SPACE = re.compile(rb",(?! )")
 
@@ -26,25 +26,25 @@ class RepeatedHeader:
     """Finds the header of a second export, whatever its quotes, letter case and outer spaces."""
 
     def __init__(self, dialect: Dialect, names: Sequence[str]) -> None:
-        self._grammar = tokenizer_for(dialect)
-        self._mark = self._grammar.mark
+        self._tokenizer = tokenizer_for(dialect)
+        self._separator = self._tokenizer.separator
         self._names = [key for key in map(_key, names) if key] if dialect.header else []
         self._first_name = names[0].strip(_AROUND_NAME)
-        mark = self._mark.decode()
+        separator = self._separator.decode()
         self._first_cells = {
             "",
             *self._names,
-            *(_key(n.split(mark)[0]) for n in names if mark in n),
+            *(_key(n.split(separator)[0]) for n in names if separator in n),
         }
-        self._sep_line = _SEP.encode() + self._mark if dialect.header else None
+        self._sep_line = _SEP.encode() + self._separator if dialect.header else None
         self._named = [index for index, name in enumerate(names) if name]
         numbers = [not name.encode().translate(None, _IN_NUMBERS) for name in self._names]
         self._has_only_words = not any(numbers)
         self._may_be_record = all(numbers)
-        """As with the header `0,1,2` that pandas gives unnamed columns."""
+        """Whether the names are all numbers, like the `0,1,2` that pandas writes by default."""
 
     def may_be_in(self, table: pa.Table, data: bytes) -> bool:
-        """A quick test of the first and the last column, which misses no such row of `data`."""
+        """Whether `data` may repeat the header. Tests two columns, and has no false negatives."""
         if not self._names:
             return False
         if b"\xef" in data and b"\n" + BOM_UTF8 in data:
@@ -70,14 +70,14 @@ class RepeatedHeader:
         return True
 
     def is_skipped(self, row: Row) -> bool:
-        """In a file of one column, a value may equal the name, so only a BOM settles it there."""
-        text = row.text.lstrip(_FILE_BORDER.encode())
+        """Whether the row repeats the header. A single name needs a BOM, as it may be a value."""
+        text = row.text.lstrip(_FILE_BOUNDARY.encode())
         if text.lower() == self._sep_line:
             return True
         return self._keys(row) == self._names and (len(self._names) > 1 or text != row.text)
 
-    def fault(self, row: Row) -> str | None:
-        """For a row that is not skipped. Raises if the rows below it would be misread."""
+    def problem(self, row: Row) -> str | None:
+        """Why a row that is not skipped is bad. Raises for a header with other columns."""
         if not (keys := self._keys(row)):
             return None
         if keys != self._names:
@@ -95,11 +95,13 @@ class RepeatedHeader:
         if not self._names or not row.well_quoted:
             return None
         starts_file = row.text.lstrip(b"\x1a").startswith(BOM_UTF8)
-        first = row.text.partition(self._mark)[0].decode(errors="replace")
+        first = row.text.partition(self._separator)[0].decode(errors="replace")
         if not starts_file and (self._may_be_record or _key(first) not in self._first_cells):
             return None
-        text = row.text.decode(errors="replace").lstrip(_FILE_BORDER).encode()
-        cells = [_key(cell.decode(errors="replace")) for cell in self._grammar.cells(text) if cell]
+        text = row.text.decode(errors="replace").lstrip(_FILE_BOUNDARY).encode()
+        cells = [
+            _key(cell.decode(errors="replace")) for cell in self._tokenizer.cells(text) if cell
+        ]
         keys = list(filter(None, cells))
         if starts_file:
             return None if set(keys).isdisjoint(self._names) else keys
@@ -109,7 +111,7 @@ class RepeatedHeader:
 
 
 def _is_numeric(column: pa.Array) -> bool:
-    """The first cells rule out most columns of text without copying them."""
+    """Tests the first 8 cells first, which rules out most text without copying the column."""
     return not any(bytes_of(cells).translate(None, _IN_NUMBERS) for cells in (column[:8], column))
 
 
@@ -139,13 +141,13 @@ def check_quotes(row: Row, width: int, dialect: Dialect, block: bytes) -> None:
     """Refuses a quoted cell whose lines would each be a whole row if its quotes were ordinary."""
     if width < 2 or dialect.trusts_quotes or len(lines := row.text.splitlines()) < 2:
         return
-    grammar = tokenizer_for(dialect)
-    rows = [line.split(grammar.mark) for line in lines if line]
+    tokenizer = tokenizer_for(dialect)
+    rows = [line.split(tokenizer.separator) for line in lines if line]
     whole_rows = sum(len(cells) == width for cells in rows)
-    if whole_rows < 2 or grammar.has_quoted_cell(row.text):
+    if whole_rows < 2 or tokenizer.has_quoted_cell(row.text):
         return
-    if dialect.delimiter == "," and len(grammar.cells(row.text)) == width:
-        # Addresses and prose hold commas too, so it takes more to doubt a row that fits.
+    if dialect.delimiter == "," and len(tokenizer.cells(row.text)) == width:
+        # Addresses and prose hold commas too, so a row of the right width needs more evidence.
         has_numbers = any(all(map(NUMBER.fullmatch, cells)) for cells in zip(*rows, strict=False))
         is_prose = b", " in row.text or b'""' in row.text
         if whole_rows < len(rows) or is_prose or not (has_numbers or max(width, len(rows)) > 2):
@@ -154,7 +156,7 @@ def check_quotes(row: Row, width: int, dialect: Dialect, block: bytes) -> None:
         raise MalformedError(
             f"a quote on line {row.line} joins lines {row.line} to {row.line + len(lines) - 1} "
             f"into one row, though they look like rows of their own; "
-            + grammar.quoting_remedy(block)
+            + tokenizer.quoting_hint(block)
             + "; "
             "a cell that does span these lines is read once " + dialect.quotes_on()
         )

@@ -13,7 +13,7 @@ from ...errors import MalformedError
 from ...records.arrow.records import ArrowRecords
 from ...records.rejects import Rejects
 from .dialect import Dialect
-from .header import TITLE_HINT, utf8_remedy
+from .header import TITLE_HINT, utf8_hint
 from .row_checks import RepeatedHeader, check_quotes, may_join_rows
 from .tokenizer import Row, tokenizer_for
 
@@ -26,9 +26,11 @@ _AS_TEXT = csv.ConvertOptions(
 
 
 class CellReader:
+    """Reads rows with Arrow's parser (`read_plain`), or one at a time (`read_each`)."""
+
     def __init__(self, dialect: Dialect, names: Sequence[str], *, keep_originals: bool) -> None:
         self._dialect = dialect
-        self._grammar = tokenizer_for(dialect)
+        self._tokenizer = tokenizer_for(dialect)
         self._names = list(names)
         self._named = [index for index, name in enumerate(names) if name]
         self._unnamed = [index for index, name in enumerate(names) if not name]
@@ -39,7 +41,7 @@ class CellReader:
     def records_among(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Leaves out empty rows and repeats of the header, which have no record number."""
         for row in rows:
-            if self._grammar.has_no_value(row.text):
+            if self._tokenizer.has_no_value(row.text):
                 if self._keeps_blank_lines or (self._dialect.keep_empty_rows and row.text):
                     yield row
             elif (len(self._names) == 1 or row.text.strip(b" ")) and not self._header.is_skipped(
@@ -48,18 +50,18 @@ class CellReader:
                 yield row
 
     def read_plain(self, data: bytes, first: int) -> ArrowRecords | None:
-        """Reads rows that `plain_length` passed; None if any needs a closer look."""
-        parsing = csv.ParseOptions(
+        """Reads rows that `plain_length` passed; None if any must go through `read_each`."""
+        parse_options = csv.ParseOptions(
             delimiter=self._dialect.delimiter,
             quote_char=self._dialect.quoted and '"',
             newlines_in_values=self._dialect.quoted,
             ignore_empty_lines=not self._keeps_blank_lines,
         )
-        reading = csv.ReadOptions(
+        read_options = csv.ReadOptions(
             use_threads=False, block_size=len(data) + 1, column_names=self._names
         )
         try:
-            table = csv.read_csv(pa.py_buffer(data), reading, parsing, _AS_TEXT)
+            table = csv.read_csv(pa.py_buffer(data), read_options, parse_options, _AS_TEXT)
         except pa.ArrowInvalid:
             return None
         if any(table.column(index).null_count < table.num_rows for index in self._unnamed):
@@ -79,20 +81,20 @@ class CellReader:
     ) -> ArrowRecords:
         """Reads the rows that `records_among` found in `data`, and hands bad ones to `rejects`."""
         kept, numbers, sent = [], array("I"), []
-        quoting = cache(lambda: self._grammar.quoting_remedy(data))
-        encoding = cache(lambda: utf8_remedy(data, self._dialect))
+        quoting = cache(lambda: self._tokenizer.quoting_hint(data))
+        encoding = cache(lambda: utf8_hint(data, self._dialect))
         for number, row in enumerate(rows, first):
             check_quotes(row, len(self._names), self._dialect, data)
             # Where files without a header were joined, a row starts with its file's BOM.
             text = row.text if self._dialect.header else row.text.removeprefix(BOM_UTF8)
-            cells = self._grammar.cells(text) if row.well_quoted else []
-            reason = self._fault(row, len(cells), number, quoting, encoding)
-            if reason := self._header.fault(row) or reason:
+            cells = self._tokenizer.cells(text) if row.well_quoted else []
+            reason = self._problem(row, len(cells), number, quoting, encoding)
+            if reason := self._header.problem(row) or reason:
                 rejects.add(MalformedError(reason, record=number))
                 continue
             for index in self._unnamed:
                 if cells[index]:
-                    raise self._no_name(index, row, number)
+                    raise self._unnamed_error(index, row, number)
             kept.append(cells)
             numbers.append(number)
             sent.append(text)
@@ -103,13 +105,13 @@ class CellReader:
     def _row_texts(self, data: bytes, count: int) -> list[bytes]:
         if len(lines := data.splitlines()) == count:
             return lines
-        return [row.text for row in self.records_among(self._grammar.rows(data, 1, final=True))]
+        return [row.text for row in self.records_among(self._tokenizer.rows(data, 1, final=True))]
 
     def _records(self, table: pa.Table, numbers: Sequence[int], sent: list[bytes]) -> ArrowRecords:
         originals = pa.chunked_array([sent], pa.binary()) if self._keep_originals else None
         return ArrowRecords(table.select(self._named), numbers, untyped=True, sent=originals)
 
-    def _fault(
+    def _problem(
         self,
         row: Row,
         count: int,
@@ -117,29 +119,29 @@ class CellReader:
         quoting: Callable[[], str],
         encoding: Callable[[], str],
     ) -> str | None:
-        """The remedies are worked out only when needed, as each searches the whole block."""
+        """Why a row is bad, if it is. The hints are lazy, as each searches the whole block."""
         if not row.well_quoted:
             return f"line {row.line} has text after a closing quote; " + quoting()
         if count != len(self._names):
-            return self._ragged(row, count, number)
+            return self._wrong_width(row, count, number)
         try:
             row.text.decode()
         except UnicodeDecodeError:
             return f"line {row.line} is not valid UTF-8; " + encoding()
         return None
 
-    def _ragged(self, row: Row, count: int, number: int) -> str:
+    def _wrong_width(self, row: Row, count: int, number: int) -> str:
         cells = "1 cell" if count == 1 else f"{count} cells"
         reason = f"line {row.line} has {cells}, not {len(self._names)}"
         if count < len(self._names):
             ending = ", and the other rows end in a delimiter" if not self._names[-1] else ""
             return f"{reason}; an empty cell needs its delimiter too{ending}"
         reason += "; a cell that holds the delimiter needs quotes"
-        if row.text.endswith(self._grammar.mark):
+        if row.text.endswith(self._tokenizer.separator):
             return f"{reason}; if every row ends in a delimiter, the header must end in one too"
         return f"{reason}; " + TITLE_HINT if number == 1 and self._dialect.header else reason
 
-    def _no_name(self, index: int, row: Row, number: int) -> MalformedError:
-        """The header is at fault, not the row, so the row is not merely left out."""
+    def _unnamed_error(self, index: int, row: Row, number: int) -> MalformedError:
+        """An error for the whole input, as the mistake is in the header and not in the row."""
         reason = f"header cell {index + 1} is blank, but line {row.line} has a value there; name it"
         return MalformedError(f"{reason}; " + TITLE_HINT if number == 1 else reason, record=number)

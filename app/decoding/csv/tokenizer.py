@@ -1,7 +1,7 @@
 """Where CSV rows and cells begin and end.
 
-Arrow's parser is fast, but takes an unclosed quote or text after a closing one without a word.
-So `plain_length` first proves that a block is well formed, and any other block is read here.
+Arrow's parser is fast, but silently accepts an unclosed quote or text after a closing one. So it
+gets only blocks that `plain_length` has shown to be well formed, and other blocks are split here.
 """
 
 import re
@@ -18,11 +18,13 @@ from .dialect import Dialect
 
 LINE_END = re.compile(rb"\r\n?|\n")
 NUMBER = re.compile(rb"[ \"($+-]*+\d[\d\s.,:/%)\"TZ+-]*+")
-"""A number, date or time in any spelling: a value, and hardly the name of a column."""
+"""A number, date or time in any spelling: almost certainly a value, not a column's name."""
 _MISSING = re.compile(rb"(?i)#?n/a|na|nan|null|none|unknown|\\N|-+|\?")
 
 
 class Row(NamedTuple):
+    """One row of CSV, not yet split into cells."""
+
     text: bytes
     """Without its line end."""
     line: int
@@ -39,7 +41,7 @@ def count_lines(data: bytes) -> int:
 
 
 def has_words_above_numbers(cells: list[bytes], below: list[list[bytes]]) -> bool:
-    """Whether a row is plainly a header for the rows below it, which have as many cells."""
+    """Whether a row is clearly a header for the rows below it, which have as many cells."""
     if any(NUMBER.fullmatch(cell) or _MISSING.fullmatch(cell) for cell in cells):
         return False
     columns = ([cell for cell in column if cell] for column in zip(*below, strict=True))
@@ -50,17 +52,23 @@ def has_words_above_numbers(cells: list[bytes], below: list[list[bytes]]) -> boo
 
 
 class Tokenizer:
+    """Finds rows and cells in one dialect. `tokenizer_for` caches these."""
+
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
         delimiter = dialect.delimiter.encode()
         self._spaced = delimiter[1:] == b" " and delimiter[:1] != b" "
-        self.mark = delimiter[:1] if self._spaced else delimiter
+        self.separator = delimiter[:1] if self._spaced else delimiter
         self._is_one_byte = len(delimiter) == 1
-        mark = b"".join(b"\\x%02x" % byte for byte in self.mark)
-        gap = mark + b" ?+" if self._spaced else mark
-        pad = b"" if b" " in self.mark else b" *+"
+        separator = b"".join(b"\\x%02x" % byte for byte in self.separator)
+        gap = separator + b" ?+" if self._spaced else separator
+        pad = b"" if b" " in self.separator else b" *+"
         inside = rb'[^"]*+(?:""[^"]*+)*+'
-        bare = rb"[^%b\r\n]*+" % mark if len(self.mark) == 1 else rb"(?:(?!%b)[^\r\n])*+" % mark
+        bare = (
+            rb"[^%b\r\n]*+" % separator
+            if len(self.separator) == 1
+            else rb"(?:(?!%b)[^\r\n])*+" % separator
+        )
         either = rb'%b"%%b"%b|(?!%b")%%b' % (pad, pad, pad)
         cell = either % (inside, bare) if dialect.quoted else bare
         self._row = re.compile(rb"(?:(?:%b)%b){0,%d}+(%b)?" % (cell, gap, MAX_COLUMNS, cell))
@@ -68,14 +76,18 @@ class Tokenizer:
         self._only_gaps = re.compile(rb"(?:%b)*+" % gap)
         self._spacing = re.compile(rb"(?:(?:%b| )*+(?:\r\n?|\n))*+" % gap)
         self._quoted_cell = re.compile(
-            rb'(?:\A|%b|[\r\n])"[^"\r\n]*+(?:""[^"\r\n]*+)*+"(?:\Z|%b|[\r\n])' % (gap, mark)
+            rb'(?:\A|%b|[\r\n])"[^"\r\n]*+(?:""[^"\r\n]*+)*+"(?:\Z|%b|[\r\n])' % (gap, separator)
         )
         # For RE2, and without the spaces around quotes that Arrow would keep.
-        plain = rb'(?:"(?:[^"]|"")*"|%b(?:[^" %b\r\n][^%b\r\n]*)?)' % (pad[:2], mark, mark)
-        self._plain_rows = (rb"\A(?:%b(?:%b%b)*(?:\r\n?|\n))*" % (plain, mark, plain)).decode()
+        plain = rb'(?:"(?:[^"]|"")*"|%b(?:[^" %b\r\n][^%b\r\n]*)?)' % (
+            pad[:2],
+            separator,
+            separator,
+        )
+        self._plain_rows = (rb"\A(?:%b(?:%b%b)*(?:\r\n?|\n))*" % (plain, separator, plain)).decode()
 
     def plain_length(self, data: bytes) -> int:
-        """The length of the whole rows at the start of `data` that Arrow's parser reads rightly."""
+        """The length of the whole rows at the start of `data` that Arrow's parser can take."""
         if not self._is_one_byte or data.startswith(b"\xef\xbb\xbf"):
             return 0
         if not self._dialect.quoted or b'"' not in data:
@@ -90,18 +102,18 @@ class Tokenizer:
         while start < len(data):
             match = self._row.match(data, start)
             assert match, "every part of the pattern is optional"
-            if data.startswith(self.mark, match.end()):
+            if data.startswith(self.separator, match.end()):
                 check_columns(MAX_COLUMNS + 1)
             end = LINE_END.search(data, match.end())
             if match[1] is None and final:
-                raise self._lost(line, "has a quote that is never closed", data)
+                raise self._unreadable(line, "has a quote that is never closed", data)
             if match[1] is None or not end:
                 return
             text = data[start : end.start()]
             breaks = count_lines(text) if b'"' in text else 0
             well_quoted = end.start() == match.end()
             if not well_quoted and (breaks or text.count(b'"') % 2):
-                raise self._lost(
+                raise self._unreadable(
                     line, "has a quote that is not closed, or text after a quote", data
                 )
             yield Row(text, line, start, end.end(), well_quoted)
@@ -110,9 +122,9 @@ class Tokenizer:
     def cells(self, text: bytes) -> list[bytes | None]:
         """A well-quoted row's cells. An empty one is None unless it is quoted."""
         if not self._dialect.quoted or b'"' not in text:
-            text = text.replace(self.mark + b" ", self.mark) if self._spaced else text
-            return [cell or None for cell in text.split(self.mark)]
-        matches = self._cell.finditer(text + self.mark)
+            text = text.replace(self.separator + b" ", self.separator) if self._spaced else text
+            return [cell or None for cell in text.split(self.separator)]
+        matches = self._cell.finditer(text + self.separator)
         return [m[2] or None if m[1] is None else m[1].replace(b'""', b'"') for m in matches]
 
     def has_no_value(self, text: bytes) -> bool:
@@ -127,18 +139,20 @@ class Tokenizer:
         """Whether some cell stands in quotes within one line, as a CSV writer puts them."""
         return bool(self._quoted_cell.search(data))
 
-    def quoting_remedy(self, data: bytes) -> str:
-        """Turning quotes off is advised only if it would change no cell of `data`."""
+    def quoting_hint(self, data: bytes) -> str:
+        """States the quoting rule. Advises turning quotes off only if `data` has no quoted cell."""
         rule = (
             'a cell that starts with a quote must end in one, and a quote inside it is written ""'
         )
         if self.has_quoted_cell(data):
             return rule
-        return f"{rule}; if quotes are ordinary characters, " + self._dialect.fix("quoted", "false")
+        return f"{rule}; if quotes are ordinary characters, " + self._dialect.hint(
+            "quoted", "false"
+        )
 
-    def _lost(self, line: int, fault: str, data: bytes) -> MalformedError:
-        """Nothing tells where such a row ends, so it cannot be left out alone."""
-        return MalformedError(f"the row on line {line} {fault}; " + self.quoting_remedy(data))
+    def _unreadable(self, line: int, problem: str, data: bytes) -> MalformedError:
+        """An error for the whole input: where the row ends is unknown, so it cannot be skipped."""
+        return MalformedError(f"the row on line {line} {problem}; " + self.quoting_hint(data))
 
 
 tokenizer_for = lru_cache(maxsize=64)(Tokenizer)

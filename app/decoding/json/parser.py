@@ -1,4 +1,4 @@
-"""Checks JSON records and gathers them by prefix, passing their bytes through."""
+"""Validates JSON records and groups them by prefix. Their bytes are kept as they were sent."""
 
 import codecs
 import io
@@ -15,23 +15,22 @@ from ...records.base import MAX_PREFIXES, Records
 from ...records.json.records import JsonRecords
 from ...records.lines import Lines
 from ...records.raw import not_utf8
-from ..options import Options
+from ..base import ReadContext, too_many_prefixes
+from ..text_input import JSON_ERRORS
 from .reserved_keys import (
-    UNMARKED,
+    NO_KEYS,
     ReservedKeys,
-    cut_marks,
-    cut_usual_marks,
-    marks_without_prefix,
-    peel_marks,
+    cut_keys,
+    cut_plain_keys,
+    cut_trailing_keys,
+    keys_without_prefix,
     prefix_of,
-    read_marks,
+    read_keys,
 )
 
-JSON_FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+ERROR_OFFSET = re.compile(r" \(byte (\d+)\)")
 
-FAULT_OFFSET = re.compile(r" \(byte (\d+)\)")
-
-_HABITS = [
+_COMMON_MISTAKES = [
     ((b"NaN", b"Infinity"), "JSON has no NaN or Infinity; send null or a string"),
     ((b"//", b"/*", b"#"), "JSON has no comments"),
     ((b"'",), "strings need double quotes"),
@@ -40,34 +39,34 @@ _LONE_SURROGATE = re.compile(rb"(?i)\\ud[89ab]..(?=[^\\]|\\[^u])")
 _NEAR_BYTES = 16
 
 
-def refusal(error: Exception, record: int | None, text: bytes = b"") -> ClientError:
-    """Words one of `JSON_FAULTS` for the caller. `text` is what was being parsed."""
-    refused: ClientError
+def json_error(error: Exception, record: int | None, text: bytes = b"") -> ClientError:
+    """Turns one of `JSON_ERRORS` into a message for the client. `text` is what was parsed."""
+    result: ClientError
     if isinstance(error, RecursionError):
-        refused = TooLargeError("the JSON nests too deeply; 200 levels are always accepted")
+        result = TooLargeError("the JSON nests too deeply; 200 levels are always accepted")
     elif isinstance(error, UnicodeDecodeError):
-        refused = not_utf8(error)
+        result = not_utf8(error)
     elif not isinstance(error, msgspec.ValidationError):
-        fault = str(error).removeprefix("JSON is malformed: ")
-        refused = MalformedError(f"malformed JSON: {fault}{_likely_cause(error, text)}")
+        reason = str(error).removeprefix("JSON is malformed: ")
+        result = MalformedError(f"malformed JSON: {reason}{_likely_cause(error, text)}")
     elif "__destination" in str(error):
         reason = 'the prefix must be a string, as in {"__destination": {"prefix": "a/"}}'
-        refused = InvalidRecordError(reason, field="__destination.prefix")
+        result = InvalidRecordError(reason, field="__destination.prefix")
     else:
-        refused = InvalidRecordError(
+        result = InvalidRecordError(
             f"must be a JSON object, not {str(error).rpartition('got ')[2]}"
         )
-    refused.record = record
-    return refused
+    result.record = record
+    return result
 
 
-def fault_offset(error: Exception, text: bytes) -> int:
-    found = FAULT_OFFSET.search(str(error))
+def error_offset(error: Exception, text: bytes) -> int:
+    found = ERROR_OFFSET.search(str(error))
     return int(found[1]) if found else len(text)
 
 
 def _likely_cause(error: Exception, text: bytes) -> str:
-    at = fault_offset(error, text)
+    at = error_offset(error, text)
     if _LONE_SURROGATE.search(text, max(0, at - _NEAR_BYTES), at + _NEAR_BYTES):
         return "; a \\u escape is half of a surrogate pair, as when an emoji is cut"
     if at == len(text) and text.endswith(b"\n") and text.count(b"\n") == 1:
@@ -76,19 +75,22 @@ def _likely_cause(error: Exception, text: bytes) -> str:
         return "; some lines end in CR alone and others in LF; use one kind of line end"
     if text[:at].endswith(b"}{"):
         return "; records need a line each (curl keeps lines with --data-binary, not with -d)"
-    return _habit(text, at)
+    return _common_mistake(text, at)
 
 
-def _habit(text: bytes, at: int) -> str:
-    return next((f"; {cause}" for start, cause in _HABITS if text.startswith(start, at)), "")
+def _common_mistake(text: bytes, at: int) -> str:
+    return next(
+        (f"; {cause}" for start, cause in _COMMON_MISTAKES if text.startswith(start, at)), ""
+    )
 
 
 class JsonParser:
-    """Takes one batch's records, a block at a time."""
+    """Collects records with `add_lines` or `add_values`, and gives them by prefix in `groups`."""
 
-    def __init__(self, options: Options, prefix: str) -> None:
-        self.count = 0
-        self._options = options
+    def __init__(self, context: ReadContext, prefix: str, count: int = 0) -> None:
+        self.count = count
+        """The number of the last record so far, good or bad."""
+        self._context = context
         self._prefix = prefix
         self._blocks: defaultdict[str, list[Lines]] = defaultdict(list)
         self._sent: defaultdict[str, list[bytes]] = defaultdict(list)
@@ -98,78 +100,84 @@ class JsonParser:
 
     def add_values(self, values: Sequence[bytes]) -> None:
         """Takes JSON values, which may span lines."""
-        self.add_lines(one_a_line(values), values)
+        self.add_lines(as_lines(values), values)
 
     def add_lines(self, block: bytes, sent: Sequence[bytes] | None = None) -> None:
         """Takes lines that each end in a line feed. `sent` is each as it arrived, if different."""
         # Line by line, as msgspec's decode_lines would let a record span lines or share one.
         lines = io.BytesIO(block).readlines()
         numbers: Sequence[int] = range(self.count + 1, self.count + 1 + len(lines))
+        has_cr = b"\r" in block
         try:
             if not is_utf8(block):
-                block.decode()  # for its error
-            peeled = None if b"\r" in block else peel_marks(lines, self._prefix)
-            marks = [] if peeled else list(map(read_marks, lines))
+                block.decode()  # raises the error that says where
+            routed = None if has_cr else cut_trailing_keys(lines, self._prefix)
+            keys = [] if routed else list(map(read_keys, lines))
             self.count += len(lines)
-        except JSON_FAULTS:
-            peeled = None
-            lines = [line.removeprefix(codecs.BOM_UTF8) for line in lines]  # of joined files
-            kept, numbers, marks = self._check_each(lines)
+        except JSON_ERRORS:
+            routed = None
+            lines = [
+                line.removeprefix(codecs.BOM_UTF8) for line in lines
+            ]  # joined files have one each
+            kept, numbers, keys = self._check_each(lines)
             lines = [lines[index] for index in kept]
             sent = sent and [sent[index] for index in kept]
             block = b"".join(lines)
-        if not self._options.keep_originals:
+        if not self._context.keep_originals:
             sent = None
         elif sent is None:
             sent = block.split(b"\n")[:-1]
-        if b"\r" in block:  # white space in JSON, but a line end to many readers
+        if has_cr:  # white space in JSON, but a line end to many readers
             block = block.replace(b"\r", b" ")
-        if peeled or marks.count(UNMARKED) < len(marks):
-            self._route(*(peeled or self._cut(block, marks)), numbers, sent)
+        if routed or keys.count(NO_KEYS) < len(keys):
+            self._keep_by_prefix(*(routed or self._cut(block, keys)), numbers, sent)
         else:
             self._keep(self._prefix, Lines(block, numbers), sent)
 
     def _check_each(
         self, lines: list[bytes]
     ) -> tuple[list[int], Sequence[int], list[ReservedKeys]]:
-        kept, numbers, marks = [], array("I"), []
+        """Rejects the bad lines. Gives the indexes, numbers and reserved keys of the good ones."""
+        kept, numbers, keys = [], array("I"), []
         for index, line in enumerate(lines):
             if line.isspace():
                 continue
             self.count += 1
             try:
-                marks.append(_checked_marks(line, self._options))
-            except JSON_FAULTS as error:
-                self._options.rejects.add(refusal(error, self.count, line))
+                keys.append(_checked_keys(line, self._context))
+            except JSON_ERRORS as error:
+                self._context.rejects.add(json_error(error, self.count, line))
             else:
                 kept.append(index)
                 numbers.append(self.count)
-        return kept, numbers, marks
+        return kept, numbers, keys
 
-    def _cut(self, block: bytes, marks: list[ReservedKeys]) -> tuple[list[bytes], list[str]]:
-        """Each line without its marks, and each line's prefix."""
-        cut = cut_usual_marks(block, marks)
+    def _cut(self, block: bytes, keys: list[ReservedKeys]) -> tuple[list[bytes], list[str]]:
+        """Each line without its reserved keys, and each line's prefix."""
+        cut = cut_plain_keys(block, keys)
         lines = io.BytesIO(cut or block).readlines()
         if not cut:
-            pairs = zip(lines, marks, strict=True)
-            lines = [line if mark == UNMARKED else cut_marks(line) + b"\n" for line, mark in pairs]
-        return lines, [prefix_of(mark.route, mark.dotted, self._prefix) for mark in marks]
+            pairs = zip(lines, keys, strict=True)
+            lines = [line if found == NO_KEYS else cut_keys(line) + b"\n" for line, found in pairs]
+        return lines, [
+            prefix_of(found.destination, found.dotted_prefix, self._prefix) for found in keys
+        ]
 
-    def _route(
+    def _keep_by_prefix(
         self,
         lines: list[bytes],
         prefixes: list[str],
         numbers: Sequence[int],
         sent: Sequence[bytes] | None,
     ) -> None:
-        if (ignored := self._options.prefix_ignored) and set(prefixes) != {self._prefix}:
+        if (ignored := self._context.prefix_ignored) and set(prefixes) != {self._prefix}:
             ignored.set()
             prefixes = [self._prefix] * len(lines)
-        places: defaultdict[str, list[int]] = defaultdict(list)
+        by_prefix: defaultdict[str, list[int]] = defaultdict(list)
         for index, prefix in enumerate(prefixes):
-            places[prefix].append(index)
+            by_prefix[prefix].append(index)
         numbers = list(numbers)
-        for prefix, indexes in places.items():
+        for prefix, indexes in by_prefix.items():
             data = b"".join([lines[index] for index in indexes])
             group = Lines(data, array("I", [numbers[index] for index in indexes]))
             self._keep(prefix, group, sent and [sent[index] for index in indexes])
@@ -179,26 +187,26 @@ class JsonParser:
             return
         self._blocks[prefix].append(block)
         if len(self._blocks) > MAX_PREFIXES:
-            reason = f"the batch has more than {MAX_PREFIXES} prefixes; split it"
-            raise TooLargeError(reason, record=block.numbers[0])
+            raise too_many_prefixes(block.numbers[0])
         if sent:
             self._sent[prefix].append(b"\0".join(sent))
 
 
-def _checked_marks(line: bytes, options: Options) -> ReservedKeys:
+def _checked_keys(line: bytes, context: ReadContext) -> ReservedKeys:
     line.decode()
     try:
-        return read_marks(line)
+        return read_keys(line)
     except msgspec.ValidationError:
-        msgspec.json.decode(line, type=msgspec.Raw)  # bad syntax is the better thing to report
-        if not options.prefix_ignored:
+        msgspec.json.decode(line, type=msgspec.Raw)  # a syntax error is reported first
+        if not context.prefix_ignored:
             raise
-        marks = marks_without_prefix(line)
-        options.prefix_ignored.set()
-        return marks
+        keys = keys_without_prefix(line)
+        context.prefix_ignored.set()
+        return keys
 
 
-def one_a_line(values: Sequence[bytes]) -> bytes:
+def as_lines(values: Sequence[bytes]) -> bytes:
+    """The values, one on each line. A value that spans lines loses its white space."""
     block = b"\n".join([*values, b""])
     if block.count(b"\n") == len(values):
         return block

@@ -1,55 +1,112 @@
-"""JSON files: an array of any length, one object a line, or one object or envelope."""
+"""JSON: an array of any length, one object a line, one object, or an envelope."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 import msgspec
+from msgspec import UNSET, Raw, UnsetType, field
 
-from ...records.lines import BLOCK_BYTES
+from ...errors import MalformedError
+from ...records.base import Records
+from ...records.json.records import JsonRecords
 from .. import lines
-from ..base import MAX_WHOLE_BYTES, ReadContext, RecordBlock, counted_part
-from ..binary import whole
-from ..text_input import first_block, has_cr_lines, read_text
+from ..base import MAX_WHOLE_BYTES, ReadContext, RecordBlock
+from ..binary import read_whole
+from ..body import join_blocks
+from ..text_input import JSON_ERRORS, peek_text, sniff_json
 from . import array
-from . import body as json_body
-from .parser import JSON_FAULTS, JsonParser
+from .parser import JsonParser, json_error
+from .reserved_keys import DestinationKey, members, prefix_of
+
+_TOO_LARGE = "JSON that is not an array or one object a line may be at most {}"
 
 
-def read(chunks: Iterable[bytes], reading: ReadContext) -> Iterator[RecordBlock]:
-    rest = read_text(chunks, reading.settings.encoding, "source")
-    top = first_block(rest)
-    text = chain([top], rest)
-    if top.lstrip().startswith(b"["):
-        yield from _array(text, reading)
-    elif _is_one_a_line(top[: BLOCK_BYTES // 2]):  # the same choice, however the chunks were cut
-        yield from _lines(text, reading)
-    elif not reading.start.count:
-        body = whole(text, "JSON that is not an array or one object a line may be at most {}")
-        yield counted_part(json_body.decode([body], reading.options()), 0, 1)
+class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
+    """An object that holds only `records`, and perhaps the prefix for them."""
+
+    records: Raw
+    destination: DestinationKey | UnsetType | None = field(name="__destination", default=UNSET)
+    dotted_prefix: str | UnsetType | None = field(name="__destination.prefix", default=UNSET)
 
 
-def _is_one_a_line(top: bytes) -> bool:
-    line_end = b"\r" if has_cr_lines(top, is_json=True) else b"\n"
-    first, _, others = top.lstrip().partition(line_end)
-    try:
-        return bool(others.strip() and msgspec.json.decode(first, type=msgspec.Raw))
-    except JSON_FAULTS:
-        return False
+class _AnyPrefixEnvelope(_Envelope):
+    """For a source that ignores prefixes, which may then be of any type."""
+
+    destination: Any = field(name="__destination", default=None)
+    dotted_prefix: Any = field(name="__destination.prefix", default=None)
 
 
-def _lines(text: Iterable[bytes], reading: ReadContext) -> Iterator[RecordBlock]:
-    # With an encoding named, the lines' reader starts at the first byte, as these chunks do.
-    settings = reading.settings.model_copy(update={"format": "ndjson", "encoding": "utf-8"})
-    return lines.read(text, replace(reading, settings=settings))
+def read(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+    top, rest = peek_text(chunks, context.charset, context.origin)
+    text, shape = chain([top], rest), sniff_json(top)
+    if shape == "array":
+        yield from _array_blocks(text, context)
+    elif shape == "lines":
+        yield from lines.read_utf8(top, rest, context, is_json=True)
+    elif not context.start.count:
+        groups = _parse_whole(read_whole(text, context, _TOO_LARGE), context)
+        yield RecordBlock(groups) if context.is_body else RecordBlock.counted(groups, 0, 1)
 
 
-def _array(text: Iterable[bytes], reading: ReadContext) -> Iterator[RecordBlock]:
-    count = 0
-    for values in array.elements(text, MAX_WHOLE_BYTES):
-        wanted = values[max(0, reading.start.count - count) :]
+def _array_blocks(text: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+    is_body, skipped, count = context.is_body, context.start.count, 0
+    for values in array.elements(text, None if is_body else MAX_WHOLE_BYTES):
+        wanted = values[skipped - count :] if skipped > count else values
+        parser = JsonParser(context, context.prefix(), count if is_body else 0)
         count += len(values)
         if wanted:
-            reader = JsonParser(reading.options(), reading.prefix())
-            reader.add_values(wanted)
-            yield counted_part(reader.groups(), count - len(wanted), count)
+            parser.add_values(wanted)
+            groups, before = parser.groups(), count - len(wanted)
+            yield RecordBlock(groups) if is_body else RecordBlock.counted(groups, before, count)
+
+
+def _parse_whole(text: bytes, context: ReadContext) -> dict[str, Records]:
+    """Parses an object or envelope, or another shape that the first block was too short to show."""
+    prefix = context.prefix()
+    if not text or text.isspace():
+        return {}
+    if text[:1].isspace() and sniff_json(text) == "array":
+        return _parse_array(text, prefix, context)
+    try:
+        envelope = _as_envelope(text, _AnyPrefixEnvelope if context.prefix_ignored else _Envelope)
+        record = None if envelope else msgspec.json.decode(text, type=Raw)
+    except JSON_ERRORS as error:
+        if "trailing characters" in str(error):
+            as_body = replace(context, origin="body")  # it is in memory, and becomes one block
+            return join_blocks(lines.read_utf8(text, (), as_body, is_json=True))
+        raise json_error(error, None if b'"records"' in text else 1, text) from None
+    if not envelope:
+        parser = JsonParser(context, prefix)
+        parser.add_values([bytes(record or b"")])
+        return parser.groups()
+    if not context.prefix_ignored:
+        prefix = prefix_of(envelope.destination, envelope.dotted_prefix, prefix)
+    elif envelope.destination or envelope.dotted_prefix:
+        context.prefix_ignored.set()
+    return _parse_array(memoryview(envelope.records), prefix, context) or {prefix: JsonRecords([])}
+
+
+def _as_envelope(text: bytes, cls: type[_Envelope]) -> _Envelope | None:
+    try:
+        envelope = msgspec.json.decode(text, type=cls)
+    except msgspec.ValidationError as error:
+        if "$.__destination" in str(error):
+            raise
+        return None
+    if memoryview(envelope.records)[0] != ord("["):
+        return None
+    # msgspec keeps only the last value of a repeated key, which would drop records silently.
+    has_space_for_another = len(text) - len(envelope.records) > 2 * len(b'"records":[]')
+    may_repeat = has_space_for_another and text.count(b'"records"') > 1
+    if may_repeat and [key for key, _ in members(text)].count("records") > 1:
+        raise MalformedError("the envelope has more than one `records` key")
+    return envelope
+
+
+def _parse_array(text: bytes | memoryview, prefix: str, context: ReadContext) -> dict[str, Records]:
+    parser = JsonParser(context, prefix)
+    for values in array.elements([text]):
+        parser.add_values(values)
+    return parser.groups()

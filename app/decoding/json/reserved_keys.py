@@ -1,6 +1,8 @@
-"""sftpost's own keys in a JSON record: reading the prefix from them, and cutting them out.
+"""Reads the prefix from the reserved keys of a JSON record (`OWN_KEYS`), and removes them.
 
-They are cut out of the text, not decoded away, so every other byte of the record stays as sent.
+They are cut out of the text, so every other byte of the record stays as it was sent. There are
+three ways, fastest first: `cut_trailing_keys`, `cut_plain_keys`, and `cut_keys`, which always works
+but takes ten times as long as the second.
 """
 
 import re
@@ -11,7 +13,7 @@ from operator import contains
 import msgspec
 from msgspec import UNSET, Raw, UnsetType, field
 
-OWN_KEYS = frozenset({"__destination", "__destination.prefix", "__source", "__source.bytes"})
+from ...config.columns import OWN_KEYS
 
 _STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _TOKEN = re.compile(_STRING + rb"|[][{},]")
@@ -21,89 +23,93 @@ _PLAIN_MEMBER = {
     name: re.compile(rb'%b(?:\.%b)?": *+%b *+,? *+(?=["}])' % (name, part, _FLAT_VALUE))
     for name, part in [(b"__destination", b"prefix"), (b"__source", b"bytes")]
 }
-_LAST_JOINT = re.compile(rb', ?"__destination')
+_TRAILING_KEY = re.compile(rb', ?"__destination')
 _ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6|7[2-5])")
 _ABSENT = Raw()
 _CLOSE, _QUOTE = b'}"'
 
 
 class DestinationKey(msgspec.Struct, gc=False):
+    """The value of `__destination`."""
+
     prefix: str | None = None
 
 
 class ReservedKeys(msgspec.Struct, gc=False):
-    """Decoding a record as this checks its syntax and builds nothing for its other fields."""
+    """A record's `OWN_KEYS`. Decoding as this checks all the syntax, and builds no other field."""
 
-    route: DestinationKey | UnsetType | None = field(name="__destination", default=UNSET)
-    dotted: str | UnsetType | None = field(name="__destination.prefix", default=UNSET)
+    destination: DestinationKey | UnsetType | None = field(name="__destination", default=UNSET)
+    dotted_prefix: str | UnsetType | None = field(name="__destination.prefix", default=UNSET)
     source: Raw = field(name="__source", default=_ABSENT)
     source_bytes: Raw = field(name="__source.bytes", default=_ABSENT)
 
 
 class _OnlyReservedKeys(ReservedKeys, forbid_unknown_fields=True):
-    pass
+    """The end of a record, from its first reserved key on."""
 
 
-UNMARKED = ReservedKeys()
+NO_KEYS = ReservedKeys()
 
-read_marks = msgspec.json.Decoder(ReservedKeys).decode
-_read_only_marks = msgspec.json.Decoder(_OnlyReservedKeys).decode
+read_keys = msgspec.json.Decoder(ReservedKeys).decode
+_read_only_keys = msgspec.json.Decoder(_OnlyReservedKeys).decode
 
 
-def marks_without_prefix(record: bytes) -> ReservedKeys:
-    """For a record whose prefix is no string, where that is ignored."""
-    keys = msgspec.json.decode(record, type=dict[str, Raw])
-    return ReservedKeys(
-        None, None, keys.get("__source", _ABSENT), keys.get("__source.bytes", _ABSENT)
-    )
+def keys_without_prefix(record: bytes) -> ReservedKeys:
+    """Reads a record whose prefix is not a string, for a source that ignores prefixes."""
+    get = msgspec.json.decode(record, type=dict[str, Raw]).get
+    return ReservedKeys(None, None, get("__source", _ABSENT), get("__source.bytes", _ABSENT))
 
 
 def prefix_of(
-    route: DestinationKey | UnsetType | None, dotted: str | UnsetType | None, other: str
+    destination: DestinationKey | UnsetType | None,
+    dotted_prefix: str | UnsetType | None,
+    default: str,
 ) -> str:
-    if route and route.prefix is not None:
-        return route.prefix
-    return dotted if isinstance(dotted, str) else other
+    if destination and destination.prefix is not None:
+        return destination.prefix
+    return dotted_prefix if isinstance(dotted_prefix, str) else default
 
 
-def peel_marks(lines: list[bytes], other: str) -> tuple[list[bytes], list[str]] | None:
-    """Checked lines without their marks, and their prefixes, if each line ends in its marks.
+def cut_trailing_keys(lines: list[bytes], default: str) -> tuple[list[bytes], list[str]] | None:
+    """Validates lines that all end in their reserved keys, which is where most senders add them.
 
-    That is where a sender adds them. A line is valid if both of its parts are, and the marks'
-    part repeats, so it is seldom parsed.
+    Gives the lines without those keys, and their prefixes; None for any other lines. A line is
+    valid if both of its parts are, and each distinct ending is parsed only once.
     """
-    if not lines or not (joint := _LAST_JOINT.search(lines[0])):
+    if not lines or not (found := _TRAILING_KEY.search(lines[0])):
         return None
-    heads, _, tails = zip(*map(bytes.rpartition, lines, repeat(joint[0])), strict=True)
+    heads, _, tails = zip(*map(bytes.rpartition, lines, repeat(found[0])), strict=True)
     bare = [head + b"}\n" for head in heads]
     prefixes = {}
     try:
         for tail in set(tails):
-            marks = _read_only_marks(b'{"__destination' + tail)
-            prefixes[tail] = prefix_of(marks.route, marks.dotted, other)
-        unmarked = list(map(read_marks, bare)).count(UNMARKED)
+            keys = _read_only_keys(b'{"__destination' + tail)
+            prefixes[tail] = prefix_of(keys.destination, keys.dotted_prefix, default)
+        without_keys = list(map(read_keys, bare)).count(NO_KEYS)
     except (ValueError, RecursionError):
         return None
-    # A comma may only follow a member.
-    if unmarked < len(bare) or not all(map(contains, heads, repeat(_QUOTE))):
+    # A head without a quote has no member, so the comma after it was a syntax error.
+    if without_keys < len(bare) or not all(map(contains, heads, repeat(_QUOTE))):
         return None
     return bare, list(map(prefixes.__getitem__, tails))
 
 
-def cut_usual_marks(block: bytes, marks: list[ReservedKeys]) -> bytes | None:
-    """Cuts the marks out of a block of lines all at once, if they are all plainly spelled."""
+def cut_plain_keys(block: bytes, keys: list[ReservedKeys]) -> bytes | None:
+    """Cuts the keys out of a whole block at once. None if one has escapes or a nested value."""
     if b"\\" in block and _ESCAPED_LETTER.search(block):
         return None
-    routed = len([1 for mark in marks if mark.route is not UNSET or mark.dotted is not UNSET])
-    sourced = len([1 for mark in marks if mark.source or mark.source_bytes])
-    cut = _cut_members(block, b"__destination", routed)
-    return cut and _cut_members(cut, b"__source", sourced)
+    with_prefix = len(
+        [1 for found in keys if found.destination is not UNSET or found.dotted_prefix is not UNSET]
+    )
+    with_source = len([1 for found in keys if found.source or found.source_bytes])
+    cut = _cut_members(block, b"__destination", with_prefix)
+    return cut and _cut_members(cut, b"__source", with_source)
 
 
 def _cut_members(block: bytes, name: bytes, count: int) -> bytes | None:
-    """`count` records have a top-level key of that name.
+    """Cuts the key `name`, which `count` records have at their top level.
 
-    If cutting that many members leaves the name nowhere, they were those and no others.
+    If that many members are cut and the name is left nowhere, no nested member was cut by mistake.
     """
     if not count:
         return block
@@ -116,7 +122,7 @@ def _cut_members(block: bytes, name: bytes, count: int) -> bytes | None:
     return None if name in cut else cut
 
 
-def cut_marks(record: bytes) -> bytes:
+def cut_keys(record: bytes) -> bytes:
     kept = [text for key, text in members(record) if key not in OWN_KEYS]
     return b"{%b}" % b",".join(kept)
 

@@ -1,7 +1,7 @@
 """Reads the types in a Parquet footer, and relabels those that Arrow cannot decode.
 
 Arrow wraps an INT96 timestamp outside the years 1677 to 2262 around, and refuses a file with a
-decimal of more than 76 digits. Relabelled as bytes, both reach `file_parquet_types` unchanged.
+decimal of more than 76 digits. Relabelled as bytes, both reach `raw_columns` unchanged.
 pyarrow cannot edit a footer, so this does. The numbers below are those of parquet.thrift.
 """
 
@@ -31,6 +31,8 @@ class RawType(NamedTuple):
 
 
 class Footer(NamedTuple):
+    """What `read_footer` found."""
+
     raw_types: list[RawType | None]
     """One for each leaf column."""
     metadata: pq.FileMetaData | None = None
@@ -60,8 +62,8 @@ def _parse(reader: ThriftReader) -> Footer:
     footer: Struct = {}
     headers = reader.field_headers()
     while _SCHEMA not in footer:
-        number, kind = next(headers, (0, 0))
-        footer[number] = reader.field(kind)
+        number, field_type = next(headers, (0, 0))
+        footer[number] = reader.field(field_type)
     leaves = _leaves(_items(footer, _SCHEMA)[1:])
     raw_types = list(map(_raw_type, leaves))
     unreadable = [n for n, raw in enumerate(raw_types) if raw and raw.name in ("INT96", "DECIMAL")]
@@ -71,12 +73,12 @@ def _parse(reader: ThriftReader) -> Footer:
     for number in unreadable:
         _label_as_bytes(leaves[number])
     types = {number: leaves[number][_TYPE] for number in unreadable}
-    for number, kind in headers:
+    for number, field_type in headers:
         if number == _ROW_GROUPS:
             groups = [_encode_group(group, types) for group in reader.structs()]
             footer[number] = LIST, (STRUCT, groups)
         else:
-            footer[number] = reader.field(kind)
+            footer[number] = reader.field(field_type)
     footer.pop(_COLUMN_ORDERS, None)  # an order may be tied to a type; only statistics need it
     data = encode(STRUCT, footer)
     file = io.BytesIO(_MAGIC + data + len(data).to_bytes(4, "little") + _MAGIC)

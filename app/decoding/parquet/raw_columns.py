@@ -1,4 +1,4 @@
-"""Gives their values to the Parquet columns that Arrow reads as bytes."""
+"""Converts the Parquet columns that Arrow reads as bytes: INT96, ENUM, INTERVAL and DECIMAL."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -31,9 +31,9 @@ class RawColumns:
         self._raw_types = raw_types
         self._leaves: dict[str, range] = {}
         """For each column that needs converting, the numbers of its leaf columns."""
-        self._too_far: set[int] = set()
+        self._out_of_range: set[int] = set()
         """The INT96 leaves with a value outside the range of nanoseconds."""
-        self._too_fine: set[int] = set()
+        self._has_nanos: set[int] = set()
         """The INT96 leaves with a fraction of a microsecond."""
         start = 0
         for column in schema:
@@ -47,12 +47,12 @@ class RawColumns:
     def scan(self, tables: Iterable[pa.Table]) -> None:
         """`tables` hold all the rows of `int96_columns`."""
         for table in tables:
-            self._changed(table, self.int96_columns, self._note_range)
+            self._map_columns(table, self.int96_columns, self._note_range)
 
     def convert(self, table: pa.Table) -> pa.Table:
-        return self._changed(table, self._leaves, self._converted)
+        return self._map_columns(table, self._leaves, self._converted)
 
-    def _changed(
+    def _map_columns(
         self, table: pa.Table, names: Iterable[str], change: Callable[[int, pa.Array], pa.Array]
     ) -> pa.Table:
         for name in names:
@@ -73,9 +73,9 @@ class RawColumns:
             if any(
                 (end.as_py() or 0) not in _NANOSECOND_RANGE for end in pc.min_max(micros).values()
             ):
-                self._too_far.add(number)
+                self._out_of_range.add(number)
             if pc.max(nanos).as_py():
-                self._too_fine.add(number)
+                self._has_nanos.add(number)
         return values
 
     def _converted(self, number: int, values: pa.Array) -> pa.Array:
@@ -91,10 +91,10 @@ class RawColumns:
         return values
 
     def _timestamps(self, number: int, micros: pa.Array, nanos: pa.Array) -> pa.Array:
-        if number not in self._too_far:
+        if number not in self._out_of_range:
             return pc.add(pc.multiply(micros, 1000), nanos).view(pa.timestamp("ns"))
         times = micros.view(pa.timestamp("us"))
-        if number not in self._too_fine:
+        if number not in self._has_nanos:
             return times
         texts = text_of(times)
         if any(unwritable_rows(texts)):

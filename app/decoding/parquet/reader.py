@@ -1,13 +1,18 @@
-"""Parquet files.
+"""Parquet bodies and files.
 
-A few bytes of Parquet can stand for gigabytes, and Arrow's reader takes no limit. So a file is
-decoded here only if its footer shows it to be light, and otherwise in a child process that has one.
+A few bytes of Parquet can stand for gigabytes, and Arrow's reader takes no limit. So it runs in a
+child process with limited memory, except for a source's file whose footer shows small row groups.
 """
 
+import io
 import math
+import sys
+import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
+from itertools import chain
+from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, NoReturn
 
@@ -15,101 +20,137 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ...errors import MalformedError
+from ...errors import MalformedError, TooLargeError
 from ...subprocess_job import output_of
 from ..arrow.accepted_types import plain_schema
 from ..base import ReadContext, RecordBlock
+from ..child import DECODING_BYTES, memory_limit, read_in_child
 from ..streams import as_file, spooled
-from . import child
+from ..tables import file_blocks
 from .footer import read_footer
 from .raw_columns import RawColumns
-from .steps import STEP_BYTES, explained, gathered, groups_of, opened, steps_of
+from .steps import (
+    STEP_BYTES,
+    adaptive_tables,
+    as_malformed,
+    filled_row_groups,
+    join_steps,
+    open_parquet,
+    read_steps,
+)
 
-_LIGHT_BYTES = 2 * STEP_BYTES
+_SMALL_GROUP_BYTES = 2 * STEP_BYTES
 _VALUE_BYTES = 32
 
 
-def read(chunks: Iterable[bytes], reading: ReadContext) -> Iterator[RecordBlock]:
-    with spooled(chunks, reading.spool) as file:
-        yield from reading.table_parts(_tables(file, reading))
+def read(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+    if context.is_body:
+        yield from read_in_child(_tables, "the Parquet file", chunks, context)
+        return
+    with spooled(chunks, context.spool) as file:
+        yield from file_blocks(_tables(file, context), context)
 
 
-def _tables(file: IO[bytes], reading: ReadContext) -> Iterator[pa.Table]:
-    with explained():
+def _tables(file: IO[bytes], context: ReadContext | None = None) -> Iterator[pa.Table]:
+    """`context` is that of a source's file. Without one, this is running in a body's child."""
+    with as_malformed():
         footer = read_footer(file)
-        parquet = opened(file, metadata=footer.metadata)
-        groups = groups_of(parquet)
+        parquet = open_parquet(file, metadata=footer.metadata)
+        groups, schema = filled_row_groups(parquet), plain_schema(parquet.schema_arrow)
         _check_footer(file, parquet.metadata, groups)
-        is_light = all(_weight(parquet, group) <= _LIGHT_BYTES for group in groups)
-        raw = RawColumns(plain_schema(parquet.schema_arrow), footer.raw_types)
-    decode = partial(_decode_here, file, parquet) if is_light else partial(_in_child, file, reading)
+        raw = RawColumns(schema, footer.raw_types)
+        if context is None:
+            decode = partial(adaptive_tables, parquet, io.BytesIO)
+        elif all(_max_decoded_size(parquet, group) <= _SMALL_GROUP_BYTES for group in groups):
+            decode = partial(_decode_here, file, parquet)
+        else:
+            decode = partial(_decode_in_child, file, context)
     if raw.int96_columns:
         with closing(decode(raw.int96_columns)) as tables:
             raw.scan(tables)
     with closing(decode(None)) as tables:
-        yield from map(raw.convert, tables)
+        yield from map(raw.convert, tables if groups else [schema.empty_table()])
 
 
 def _decode_here(
     file: IO[bytes], parquet: pq.ParquetFile, columns: list[str] | None
 ) -> Generator[pa.Table, None, None]:
-    with explained():
-        for group in groups_of(parquet):
-            safe = max(1, STEP_BYTES // max(1, _longest_row(file, parquet.metadata, group)))
-            yield from gathered(steps_of(parquet, group, safe, columns))
+    with as_malformed():
+        for group in filled_row_groups(parquet):
+            max_rows = max(1, STEP_BYTES // max(1, _longest_row(file, parquet.metadata, group)))
+            yield from join_steps(read_steps(parquet, group, max_rows, columns))
 
 
-def _in_child(
-    file: IO[bytes], reading: ReadContext, columns: list[str] | None
+def _decode_in_child(
+    file: IO[bytes], context: ReadContext, columns: list[str] | None
 ) -> Generator[pa.Table, None, None]:
-    job = partial(child.decode, file.fileno(), reading.spool, columns)
     output = output_of(
-        job,
+        partial(_write_arrow_stream, file.fileno(), context.spool, columns),
         MalformedError,
         stall_secs=math.inf,
-        abandoned=reading.abandoned,
+        abandoned=context.abandoned,
         descriptors=[file.fileno()],
     )
     with closing(output):
         stream = as_file(output)
         yield from (pa.Table.from_batches([block]) for block in pa.ipc.open_stream(stream))
-        stream.read()  # to the child's exit status
+        stream.read()  # raises if the child's exit status is not 0
+
+
+def _write_arrow_stream(descriptor: int, spool: Path | None, columns: list[str] | None) -> None:
+    """Runs in the child, and writes to its standard output."""
+    with open(descriptor, "rb") as file, as_malformed():
+        parquet = open_parquet(file, metadata=read_footer(file).metadata)
+        scratch = partial(tempfile.TemporaryFile, dir=spool)
+        tables = adaptive_tables(parquet, scratch, columns)
+        try:
+            with memory_limit(DECODING_BYTES):
+                first = next(tables)
+                with pa.ipc.new_stream(sys.stdout.buffer, first.schema) as stream:
+                    for table in chain([first], tables):
+                        stream.write_table(table)
+        except MemoryError:
+            raise TooLargeError(
+                f"a row or the pages of the Parquet file need more than {DECODING_BYTES >> 20} MiB "
+                "to decode; it must be written with shorter rows, "
+                "or with smaller row groups or pages"
+            ) from None
 
 
 def _check_footer(file: IO[bytes], metadata: pq.FileMetaData, groups: list[int]) -> None:
-    """Asking pyarrow about a damaged column aborts the process, whereas its reader raises.
+    """Has Arrow's reader check each column's metadata, and stops it when it asks for a page.
 
-    The reader looks at every column before it asks for a page, which is where we stop it.
+    The reader raises for a damaged column, whereas asking pyarrow about one aborts the process.
     """
 
     def stop(_size: int) -> NoReturn:
         raise EOFError
 
     pageless = SimpleNamespace(closed=False, seek=file.seek, tell=file.tell, read=stop)
-    parquet = opened(pageless, metadata=metadata)
+    parquet = open_parquet(pageless, metadata=metadata)
     for group in groups:
         with suppress(EOFError):
             next(parquet.iter_batches(1, [group], use_threads=False), None)
 
 
-def _weight(parquet: pq.ParquetFile, group: int) -> int:
+def _max_decoded_size(parquet: pq.ParquetFile, group: int) -> int:
     """The most that a row group can come to, leaving out dictionary entries that rows repeat."""
-    stored, weight = parquet.metadata.row_group(group), 0
+    stored, total = parquet.metadata.row_group(group), 0
     for number in range(stored.num_columns):
-        column, kind = stored.column(number), parquet.schema.column(number)
+        column, stored_type = stored.column(number), parquet.schema.column(number)
         size = column.total_uncompressed_size
-        weight += size + column.num_values * max(0, kind.length)
-        if kind.max_repetition_level or "DELTA_BYTE_ARRAY" in column.encodings:
-            longest = size if kind.physical_type == "BYTE_ARRAY" else 0
-            weight += column.num_values * (_VALUE_BYTES + longest)
-    return weight
+        total += size + column.num_values * max(0, stored_type.length)
+        if stored_type.max_repetition_level or "DELTA_BYTE_ARRAY" in column.encodings:
+            longest = size if stored_type.physical_type == "BYTE_ARRAY" else 0
+            total += column.num_values * (_VALUE_BYTES + longest)
+    return total
 
 
 def _longest_row(file: IO[bytes], metadata: pq.FileMetaData, group: int) -> int:
-    """Arrow gives a column's whole dictionary with its first row, unless it also has deltas."""
+    """Adds up the longest entry of each dictionary, which Arrow gives whole with the first row."""
     columns = map(metadata.row_group(group).column, range(metadata.num_columns))
     coded = [n for n, column in enumerate(columns) if "DELTA" not in str(column.encodings)]
-    parquet = opened(file, metadata=metadata, read_dictionary=coded)
+    parquet = open_parquet(file, metadata=metadata, read_dictionary=coded)
     first = next(parquet.iter_batches(1, [group], use_threads=False), None)
     longest = sum(map(_longest_entry, first.columns)) if first else 0
     return longest + _VALUE_BYTES * int(metadata.num_columns)

@@ -17,7 +17,7 @@ Struct = dict[int, tuple[int, Any]]
 
 
 class ThriftReader:
-    """Damage raises EOFError, LookupError, RecursionError or ValueError."""
+    """Reads values. Damage raises EOFError, LookupError, RecursionError or ValueError."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -27,12 +27,12 @@ class ThriftReader:
         """The number and type of each field of a struct. The caller reads its value."""
         number = 0
         while header := self._stream.read(1)[0]:
-            step, kind = divmod(header, 16)
+            step, field_type = divmod(header, 16)
             number = number + step if step else self._value(I32)
-            yield number, kind
+            yield number, field_type
 
-    def field(self, kind: int) -> tuple[int, Any]:
-        return kind, b"" if kind in _BOOLEANS else self._value(kind)
+    def field(self, field_type: int) -> tuple[int, Any]:
+        return field_type, b"" if field_type in _BOOLEANS else self._value(field_type)
 
     def structs(self) -> Iterator[Struct]:
         """A list of structs, of which the caller keeps only one at a time."""
@@ -41,19 +41,19 @@ class ThriftReader:
             yield self._value(STRUCT)
             self._values = before + 1
 
-    def _value(self, kind: int) -> Any:
+    def _value(self, field_type: int) -> Any:
         self._values += 1
         if self._values > _MAX_VALUES:
             raise TooLargeError("the Parquet file's footer is too large; write fewer columns")
-        if kind == STRUCT:
+        if field_type == STRUCT:
             return {number: self.field(inner) for number, inner in self.field_headers()}
-        if kind == LIST:
+        if field_type == LIST:
             item, count = self._list_header()
             return item, [self._value(item) for _ in range(count)]
-        if kind in _INTEGERS:
+        if field_type in _INTEGERS:
             zigzag = self._varint()
             return (zigzag >> 1) ^ -(zigzag & 1)
-        size = self._varint() if kind == _BINARY else _FIXED_SIZES[kind]
+        size = self._varint() if field_type == _BINARY else _FIXED_SIZES[field_type]
         if len(data := self._stream.read(min(size, 2**32))) < size:
             raise EOFError
         return data
@@ -72,15 +72,15 @@ class ThriftReader:
         raise ValueError
 
 
-def encode(kind: int, value: Any) -> bytes:
+def encode(field_type: int, value: Any) -> bytes:
     """Uses the long forms of field and list headers. A struct may be given already encoded."""
-    if kind == STRUCT and isinstance(value, dict):
+    if field_type == STRUCT and isinstance(value, dict):
         fields = (bytes([f[0]]) + encode(I32, number) + encode(*f) for number, f in value.items())
         return b"".join(fields) + b"\0"
-    if kind == LIST:
+    if field_type == LIST:
         item, items = value
         header = bytes([0xF0 | item]) + varint(len(items))
         return header + b"".join(encode(item, each) for each in items)
-    if kind in _INTEGERS:
+    if field_type in _INTEGERS:
         return varint(2 * value if value >= 0 else -2 * value - 1)
-    return (varint(len(value)) if kind == _BINARY else b"") + bytes(value)
+    return (varint(len(value)) if field_type == _BINARY else b"") + bytes(value)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import pyarrow as pa
@@ -37,6 +37,10 @@ class LineRecords(Records):
     def size(self) -> int:
         return sum(block.size for block in self.blocks)
 
+    def extend(self, later: Self) -> None:
+        """Appends records that follow these in their batch. Call it before any other method."""
+        self.blocks += later.blocks
+
 
 class JsonRecords(LineRecords):
     """Valid JSON objects, one a line, with sftpost's reserved keys removed."""
@@ -45,6 +49,11 @@ class JsonRecords(LineRecords):
         """`sent` has each block's records as they arrived, separated by NUL bytes."""
         super().__init__(blocks)
         self._sent = sent
+
+    def extend(self, later: Self) -> None:
+        super().extend(later)
+        if self._sent and later._sent:
+            self._sent += later._sent
 
     def json_lines(self, rejects: Rejects) -> list[Lines]:
         return self.blocks

@@ -15,8 +15,8 @@ import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from app.config.destination import AnyDestination
-from app.decoding.json import ndjson as ndjson_decoder
-from app.decoding.options import Options
+from app.config.http_destination import AnyDestination
+from app.decoding.body import decode_body
 from app.destination.factory import build_destination
 from app.destination.options import BatchOptions
 from app.errors import Cause, ClientError, RemoteError
@@ -53,9 +53,8 @@ def numbered(start, stop, **fields):
 
 
 def batch_of(destination, records, record_type=""):
-    options = Options(destination.default_prefix())
-    groups = ndjson_decoder.decode([ndjson(records)], options)
-    return Batch(groups, options.rejects, record_type)
+    groups = decode_body([ndjson(records)], "application/x-ndjson", destination.default_prefix())
+    return Batch(groups, record_type=record_type)
 
 
 async def submit(destination, records, record_type=""):

@@ -12,19 +12,17 @@ from app.client.csv_rows import CsvRows
 from app.client.json_text import json_layout
 from app.client.lines import JsonLines, TextLines
 from app.client.ranges import Ranges
-from app.decoding.options import Options
-from app.decoding.registry import decoder_for
+from app.decoding.body import decode_body
 from app.errors import MalformedError, TooLargeError
+from app.records.rejects import Rejects
 
 texts = st.text(alphabet='ab"\\,;[]{} \n\ré', max_size=8)
 sizes = st.integers(2, 120)
 
 
 def read_by_service(batch):
-    decoder, parameters = decoder_for(batch.layout.content_type)
-    options = Options("", parameters=parameters)
-    groups = decoder(batch.layout.body(batch.data), options)
-    blocks = [block for records in groups.values() for block in records.json_lines(options.rejects)]
+    groups = decode_body(batch.layout.body(batch.data), batch.layout.content_type)
+    blocks = [block for records in groups.values() for block in records.json_lines(Rejects())]
     return [json.loads(line) for block in blocks for line in block.values()]
 
 

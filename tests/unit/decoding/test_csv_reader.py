@@ -11,9 +11,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from app.decoding.base import Position
+from app.config.source_format import FileSettings
+from app.decoding.base import Position, ReadContext
 from app.decoding.csv import reader as csv_reader
-from app.decoding.csv.dialect import Dialect
+from app.decoding.csv.dialect import Dialect, dialect_of
 from app.decoding.csv.reader import CsvReader
 from app.decoding.csv.tokenizer import Tokenizer
 from app.errors import ClientError, MalformedError
@@ -31,14 +32,17 @@ def in_chunks(data, size):
 def outcome(data, dialect):
     rejects = Rejects(1000)
     try:
-        blocks = list(CsvReader(dialect, rejects, keep_originals=True).blocks([data]))
+        blocks = list(
+            CsvReader(dialect, ReadContext(keep_originals=True, rejects=rejects)).blocks([data])
+        )
     except ClientError as error:
         return str(error)
     return (
         rows_of(blocks),
-        [(n, block.line_of(n)) for block in blocks for n in block.records.numbers],
+        [(n, block.locate(n).line) for block in blocks for n in block.records.numbers],
         [row for block in blocks for row in block.records.sent.to_pylist()],
-        [str(error) for error in rejects.errors],
+        # Whether turning quotes off is advised depends on the other rows of the same block.
+        [str(error).partition("; if quotes are ordinary")[0] for error in rejects.errors],
     )
 
 
@@ -52,7 +56,9 @@ def test_what_python_writes_is_read_back(rows, quoting, chunk, block):
     text = io.StringIO()
     csv.writer(text, quoting=quoting).writerows([["x", "y", "z"], *rows])
     with patch.object(csv_reader, "BLOCK_BYTES", block):
-        blocks = CsvReader(Dialect(), Rejects()).blocks(in_chunks(text.getvalue().encode(), chunk))
+        blocks = CsvReader(Dialect(), ReadContext(rejects=Rejects())).blocks(
+            in_chunks(text.getvalue().encode(), chunk)
+        )
         assert rows_of(blocks) == rows
 
 
@@ -66,6 +72,7 @@ def test_what_python_writes_is_read_back(rows, quoting, chunk, block):
     st.builds(Dialect, quoted=st.booleans(), keep_empty_rows=st.booleans()),
     st.integers(4, 60),
 )
+@example(b"x\n0\n", [b'""\n""a'], Dialect(), 4)
 @example(b"x,y,\n0,0,\n", [b'1,2,""\n'], Dialect(), 60)
 def test_the_fast_path_agrees_with_the_exact_one(top, pieces, dialect, block):
     data = top + b"".join(pieces)
@@ -79,11 +86,11 @@ def test_the_fast_path_agrees_with_the_exact_one(top, pieces, dialect, block):
 
 def test_an_endless_file_is_read_as_it_comes():
     endless = chain([b"a,b\n"], repeat(b'1,"x\ny"\n' * 1000))
-    blocks = list(islice(CsvReader(Dialect(), Rejects()).blocks(endless), 3))
+    blocks = list(islice(CsvReader(Dialect(), ReadContext(rejects=Rejects())).blocks(endless), 3))
     assert all(block.end.offset - block.start.offset <= 2**20 for block in blocks)
     last = blocks[-1]
-    assert last.line_of(last.end.count) == 2 * last.end.count
-    assert last.offset_of(last.end.count) == last.end.offset - 8
+    assert last.locate(last.end.count).line == 2 * last.end.count
+    assert last.locate(last.end.count).offset == last.end.offset - 8
 
 
 @pytest.mark.parametrize("charset", [None, "utf-16", "cp1252"])
@@ -91,20 +98,22 @@ def test_an_endless_file_is_read_as_it_comes():
 def test_a_growing_file_gives_each_whole_row_once(charset, step):
     text = 'Title\r\nsep=;\r\nid;city\r\n1;"Zü\r\nrich"\r\n\r\n2;"a ""b"""\r\n3;Köln\r\n4;unfinis'
     data = text.encode(charset or "utf-8-sig")
-    dialect = Dialect(skip_lines=1, charset=charset)
+    source = FileSettings.model_validate({"format": "csv", "skipLines": 1, "encoding": charset})
     stored, seen = None, []
     for size in [*range(0, len(data), step), len(data)]:
         resume = stored and Position(**json.loads(stored))
-        reader = CsvReader(dialect, Rejects(), resume=resume, growing=True)
-        for block in reader.blocks([data[reader.first_byte : size]]):
-            lines = map(block.line_of, block.records.numbers)
+        context = ReadContext(source, rejects=Rejects(), resume=resume, growing=True)
+        for block in CsvReader(dialect_of(source), context).blocks(
+            [data[context.first_byte : size]]
+        ):
+            lines = [block.locate(n).line for n in block.records.numbers]
             seen += zip(block.records.numbers, lines, rows_of([block]), strict=True)
             stored = json.dumps(asdict(block.end))
     assert seen == [(1, 4, ["1", "Zü\r\nrich"]), (2, 7, ["2", 'a "b"']), (3, 8, ["3", "Köln"])]
 
 
 def test_the_last_block_ends_where_the_file_does():
-    [block] = CsvReader(Dialect(), Rejects()).blocks([b"a,b\n1,2"])
+    [block] = CsvReader(Dialect(), ReadContext(rejects=Rejects())).blocks([b"a,b\n1,2"])
     assert block.end.offset == 7
 
 
@@ -119,4 +128,4 @@ def test_the_last_block_ends_where_the_file_does():
 )
 def test_a_source_is_told_its_own_setting(data, setting):
     with pytest.raises(MalformedError, match=f"set `{setting}` on the source"):
-        list(CsvReader(Dialect(from_source=True), Rejects()).blocks([data]))
+        list(CsvReader(Dialect(from_source=True), ReadContext(rejects=Rejects())).blocks([data]))

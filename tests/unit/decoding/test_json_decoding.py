@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from app.config.columns import OWN_KEYS
+from app.decoding.body import decode_body
 from app.decoding.json import array
-from app.decoding.json.reserved_keys import OWN_KEYS
-from app.decoding.options import Options
-from app.decoding.registry import decoder_for
 from app.errors import InvalidRecordError, MalformedError, TooLargeError
 from app.records.lines import BLOCK_BYTES
 from app.records.rejects import Rejects
@@ -17,11 +16,10 @@ NDJSON, JSON = "application/x-ndjson", "application/json"
 
 def decode(body, content_type=JSON, rejects=None, chunk=2**30):
     """The lines of each prefix."""
-    decoder, parameters = decoder_for(content_type)
-    options = Options("default/", rejects or Rejects(), parameters)
-    groups = decoder([body[at : at + chunk] for at in range(0, len(body), chunk)], options)
+    chunks = [body[at : at + chunk] for at in range(0, len(body), chunk)]
+    groups = decode_body(chunks, content_type, "default/", rejects)
     return {
-        prefix: [line for block in records.json_lines(options.rejects) for line in block.values()]
+        prefix: [line for block in records.json_lines(Rejects()) for line in block.values()]
         for prefix, records in groups.items()
     }
 

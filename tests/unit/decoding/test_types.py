@@ -302,7 +302,7 @@ def test_the_widest_decimal_type_keeps_its_digits(kind):
 @pytest.mark.parametrize("in_child", [False, True])
 def test_each_nested_int96_column_gets_a_type_that_holds_it(in_child, monkeypatch):
     if in_child:
-        monkeypatch.setattr(reader, "_LIGHT_BYTES", 0)
+        monkeypatch.setattr(reader, "_SMALL_GROUP_BYTES", 0)
     raw = pa.binary(12)
     kind = pa.struct({"n": pa.int8(), "from": raw, "to": pa.map_(pa.string(), pa.list_(raw))})
     row = {"n": 1, "from": int96(TODAY, 1), "to": {"k": [int96(LAST), None]}}

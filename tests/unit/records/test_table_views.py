@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.decoding import text
-from app.decoding.options import Options
+from app.decoding.body import decode_body
 from app.errors import InvalidRecordError, MalformedError, TooLargeError
 from app.records.json import to_table_arrow
 from app.records.json.records import JsonRecords
@@ -230,7 +229,7 @@ def test_fields_asked_for_as_json_keep_their_quotes():
 
 
 def test_lines_of_text_are_one_column_and_must_be_utf8():
-    records = text.decode_lines([b"caf\xc3\xa9\n\xff\n\nnull\n"], Options(""))[""]
+    records = decode_body([b"caf\xc3\xa9\n\xff\n\nnull\n"], "text/plain")[""]
     rows = records.typed_rows(Rejects(1))
     assert rows.table.to_pydict() == {"_raw": ["café", "", "null"]}
     assert list(rows.numbers) == [1, 3, 4]

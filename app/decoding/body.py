@@ -1,0 +1,58 @@
+"""A request body: a file that is read to its end, and whose blocks are joined into one batch."""
+
+import threading
+from collections.abc import Iterable, Sequence
+
+from ..config.columns import Column
+from ..records.base import MAX_PREFIXES, Records
+from ..records.json.records import LineRecords
+from ..records.rejects import Rejects
+from ..units import MIB
+from .base import DEFAULT_SETTINGS, ReadContext, RecordBlock, too_many_prefixes
+from .registry import decoder_for
+
+_NEVER = threading.Event()
+"""A body is decoded even if its client disconnects. One event for all saves 2 µs a request."""
+
+
+def decode_body(
+    chunks: Iterable[bytes],
+    content_type: str,
+    prefix: str = "",
+    rejects: Rejects | None = None,
+    *,
+    columns: Sequence[Column] | None = None,
+    keep_originals: bool = False,
+    max_bytes: int = 64 * MIB,
+) -> dict[str, Records]:
+    """The body's records by prefix. `ReadContext` describes the arguments."""
+    decoder, parameters = decoder_for(content_type)
+    context = ReadContext(
+        DEFAULT_SETTINGS,
+        lambda: prefix,
+        columns,
+        keep_originals,
+        rejects or Rejects(),
+        abandoned=_NEVER,
+        origin="body",
+        parameters=parameters,
+        max_bytes=max_bytes,
+    )
+    return join_blocks(decoder.read(chunks, context))
+
+
+def join_blocks(blocks: Iterable[RecordBlock]) -> dict[str, Records]:
+    """The records of all the blocks, by prefix. Only JSON and text give a body several blocks."""
+    groups: dict[str, Records] = {}
+    for block in blocks:
+        if not groups:
+            groups = block.groups
+            continue
+        for prefix, records in block.groups.items():
+            if (earlier := groups.setdefault(prefix, records)) is not records:
+                assert isinstance(earlier, LineRecords)
+                assert isinstance(records, LineRecords)
+                earlier.extend(records)
+            elif len(groups) > MAX_PREFIXES:
+                raise too_many_prefixes(records.numbers[0])
+    return groups
