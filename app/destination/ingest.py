@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
@@ -96,7 +96,15 @@ class Ingest:
                 if is_new:
                     cheap, child = decoder.cheap_to_decode, decoder.uses_child
                     decode = partial(self._decode, headers, cheap, body, limit)
-                    await self.accept(decode, body.size, lease, options, entry.receipt, cheap=cheap, uses_child=child)
+                    await self.accept(
+                        decode,
+                        body.size,
+                        lease,
+                        options,
+                        entry.receipt,
+                        cheap=cheap,
+                        uses_child=child,
+                    )
                 body.chunks.clear()
                 lease.release()
                 outcome = await self._wait_for_outcome(entry.receipt, client)
@@ -133,7 +141,9 @@ class Ingest:
 
         try:
             self._order.fail_fast()
-            batch = await self.converter.convert(decode_unless_stopped, size, lease, options, cheap, uses_child)
+            batch = await self.converter.convert(
+                decode_unless_stopped, size, lease, options, cheap, uses_child
+            )
             if not lease.try_resize(wanted := batch.cost + self._pool.overhead(batch)):
                 uncounted = max(0, batch.cost + batch.rejects_size - lease.size)
                 await lease.resize(max(lease.size, batch.cost), uncounted)

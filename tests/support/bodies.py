@@ -12,6 +12,8 @@ from app.schema.apply import apply_schema
 
 ARROW = "application/vnd.apache.arrow.stream"
 NDJSON = "application/x-ndjson"
+PARQUET = "application/vnd.apache.parquet"
+AVRO = "application/avro"
 
 
 def decode(body, content_type="text/csv", **options):

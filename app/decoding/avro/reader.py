@@ -89,8 +89,11 @@ def _without_snappy(rest: io.BufferedReader) -> Iterator[bytes]:
     """The same blocks, uncompressed. fastavro would not check the CRC that ends each of them."""
     yield rest.read(_SYNC_BYTES)
     while rest.peek(1):
-        count: Any = fastavro.schemaless_reader(rest, "long")
-        compressed: Any = fastavro.schemaless_reader(rest, "bytes")
+        try:
+            count: Any = fastavro.schemaless_reader(rest, "long")
+            compressed: Any = fastavro.schemaless_reader(rest, "bytes")
+        except EOFError:  # fastavro, which reads these blocks, would take it for the file's end
+            raise ValueError from None
         size = cramjam.snappy.decompress_raw_len(compressed[:-4])
         if size > _MAX_SNAPPY_RATIO * len(compressed):
             raise ValueError

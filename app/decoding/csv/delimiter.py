@@ -58,24 +58,20 @@ def check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> No
             raise _wrong_separator(_whole_separator(sep, first, others), dialect)
         if may_be_title and _splits_table(sep, below):
             raise MalformedError(
-                f"the first row is one cell, but {_describe(sep)} seems to separate those below it; "
-                f"if that row is a title, "
+                f"the first row is one cell, but {_describe(sep)} "
+                "seems to separate those below it; if that row is a title, "
                 + dialect.hint("delimiter", sep)
                 + "; "
                 + _one_column_hint(dialect)
             )
 
 
-def _splits_better(
-    sep: str, own: int, first: str, others: list[str], *, has_header: bool
-) -> bool:
+def _splits_better(sep: str, own: int, first: str, others: list[str], *, has_header: bool) -> bool:
     """Whether `sep` fits better than the delimiter, which `first` holds `own` times."""
     if not (count := first.count(sep)):
         return False
     if sep in _USUAL:
-        return not own or (
-            count >= own and [line.count(sep) for line in others[:1]] == [count]
-        )
+        return not own or (count >= own and [line.count(sep) for line in others[:1]] == [count])
     if sep in _CONTROLS and has_header and not own:
         return True
     if sep in _PUNCTUATION and (own or not has_header):
@@ -96,11 +92,7 @@ def _splits_at_spaces(first: str, others: list[str]) -> bool:
 def _splits_table(sep: str, lines: list[str]) -> bool:
     """Whether the lines below a title, which may have more lines, are a table split by it."""
     table = list(dropwhile(lambda line: sep not in line, lines))[: _SAMPLE_LINES - 1]
-    if (
-        len(table) < 2
-        or len({line.count(sep) for line in table}) > 1
-        or sep in _PUNCTUATION
-    ):
+    if len(table) < 2 or len({line.count(sep) for line in table}) > 1 or sep in _PUNCTUATION:
         return False
     if sep in _USUAL + _CONTROLS and sep in lines[0]:
         return True

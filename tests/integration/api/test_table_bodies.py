@@ -1,7 +1,8 @@
-"""CSV and Arrow bodies, and declared columns, from the request to an independent reader."""
+"""Bodies that are tables, and declared columns, from the request to an independent reader."""
 
 import csv
 import io
+import gzip
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -12,7 +13,8 @@ import pytest
 from avro.datafile import DataFileReader
 from avro.io import DatumReader
 
-from tests.support.bodies import ARROW, NDJSON, arrow_stream
+from tests.support.bodies import ARROW, AVRO, NDJSON, PARQUET, arrow_stream
+from tests.support.typed_files import apache_avro, arrow_parquet
 from tests.support.files import read_bytes, read_records, visible_files
 from tests.support.programs import wait_until
 
@@ -136,3 +138,58 @@ def test_declared_columns_shape_the_rows_of_every_prefix(deliver):
             "a": [{"id": 1, "price": Decimal("0.50")}, {"id": 3, "price": Decimal("7.00")}],
             "b": [{"id": 2, "price": None}],
         }
+
+
+def parquet_and_avro(folder, rows):
+    """The same rows from DuckDB and from Apache's Avro library. Each is an id and a prefix."""
+    values = ", ".join(f"('{id_}', '{prefix}')" for id_, prefix in rows)
+    columns = "id, 'é' as _raw, {'prefix': p} as __destination"
+    duckdb.sql(f"select {columns} from (values {values}) t(id, p)").write_parquet(f"{folder}/file")
+    prefix = {"type": "record", "name": "To", "fields": [{"name": "prefix", "type": "string"}]}
+    types = {"id": "string", "_raw": "string", "__destination": prefix}
+    fields = [{"name": name, "type": type_} for name, type_ in types.items()]
+    records = [{"id": id_, "_raw": "é", "__destination": {"prefix": p}} for id_, p in rows]
+    avro = apache_avro({"type": "record", "name": "Row", "fields": fields}, records, "deflate")
+    return {PARQUET: (folder / "file").read_bytes(), AVRO: avro}
+
+
+def test_parquet_and_avro_bodies_land_in_every_format(deliver, tmp_path):
+    post = deliver([*FORMATS, "text", "bytes"])
+    for content_type, body in parquet_and_avro(tmp_path, [("1", "a/"), ("2", "b/")]).items():
+        for name in FORMATS:
+            _, paths = post(name, body, content_type)
+            assert {path.parent.name: read(path) for path in paths} == {
+                "a": [{"id": "1", "_raw": "é"}],
+                "b": [{"id": "2", "_raw": "é"}],
+            }, name
+        assert [read_bytes(p).decode() for p in post("text", body, content_type)[1]] == ["é\n"] * 2
+        landed = sorted(read_bytes(p).decode() for p in post("bytes", body, content_type)[1])
+        assert landed == ['{"id":"1","_raw":"é"}\n', '{"id":"2","_raw":"é"}\n']
+
+
+def test_compressed_parquet_and_avro_bodies_meet_the_declared_columns(mock_sftp, serve, tmp_path):
+    service = serve(mock_sftp, format="parquet", columns=COLUMNS[:1], maxErrorCount=2)
+    rows = [("1", "a/"), ("x", "a/"), ("3", "../"), ("4", "a/")]
+    bodies = parquet_and_avro(tmp_path, rows).values()
+    for content_type, body in zip(["application/x-parquet", "avro/binary"], bodies, strict=True):
+        gzipped = {"Content-Encoding": "gzip"}
+        answer = service.post(gzip.compress(body), content_type=content_type, headers=gzipped).json()
+        assert [entry["record"] for entry in answer["rejected"]] == [2, 3]
+        [file] = answer["files"]
+        assert read(mock_sftp.directory / file["path"]) == [{"id": 1}, {"id": 4}]
+
+
+def test_a_bad_parquet_or_avro_body_is_refused_with_its_cause(mock_sftp, serve, tmp_path):
+    service = serve(mock_sftp)
+    for content_type, body in parquet_and_avro(tmp_path, [("1", "a/")]).items():
+        cut = service.post(body[:-5], content_type=content_type)
+        assert (cut.status_code, "cut off" in cut.text) == (400, True)
+        for wrong in ("application/json", NDJSON, "text/csv"):
+            answer = service.post(body, content_type=wrong)
+            assert (answer.status_code, f"Content-Type {content_type}" in answer.text) == (400, True)
+    indexes = pa.repeat(pa.scalar(0, pa.int32()), 10**5)
+    ten_gigabytes = pa.DictionaryArray.from_arrays(indexes, ["x" * 10**5])
+    body = arrow_parquet(ten_gigabytes, store_schema=False, compression="zstd")
+    answer = service.post(body, content_type=PARQUET)
+    assert (answer.status_code, "unpacks to more than" in answer.text) == (413, True)
+    assert visible_files(mock_sftp.directory) == []

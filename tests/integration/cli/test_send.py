@@ -25,6 +25,7 @@ from tests.support.mock_sftp.server import MockSftp
 from tests.support.programs import LOOPBACK, free_port, wait_until
 from tests.support.receiver import Receiver, Response
 from tests.support.service import SFTPOST, Service, ndjson, product_environment, run_cli
+from tests.support.typed_files import apache_avro, arrow_parquet
 
 TOKEN = "send-0123456789abcdef0123456789abcdef"
 COLUMNS = [{"name": "n", "type": "int64", "required": True}, {"name": "note", "type": "string"}]
@@ -116,6 +117,21 @@ def test_files_of_every_kind_land_once(send):
 
     assert (result.returncode, result.stdout, result.stderr) == (0, "27,000 records landed\n", "")
     assert send.landed == [record for record in RECORDS for _ in range(9)]
+
+
+def test_parquet_and_avro_files_are_sent_whole(send):
+    fields = [{"name": "n", "type": "string"}, {"name": "note", "type": "string"}]
+    avro = apache_avro({"type": "record", "name": "Row", "fields": fields}, RECORDS)
+    parquet = arrow_parquet(pa.Table.from_pylist(RECORDS))
+    files = send.write("a.parquet", parquet), send.write("b.avro.gz", gzip.compress(avro))
+
+    assert send("plain", *files, *SMALL).returncode == 0
+    assert send.landed == [record for record in RECORDS for _ in range(2)]
+    assert "use --format parquet" in send("plain", send.write("c.csv", parquet)).stderr
+    large = send.write("d.parquet", arrow_parquet(pa.Table.from_pylist(RECORDS * 10)))
+    assert "d.parquet, the whole file: the Parquet file unpacks" in send("plain", large).stderr
+    huge = send.write("e.avro", avro + bytes(2**26))
+    assert "cannot be cut between records, and is longer than 64 MiB" in send("plain", huge).stderr
 
 
 @pytest.mark.parametrize(("charset", "delimiter"), [("utf-16", ";"), ("cp1252", "§")])

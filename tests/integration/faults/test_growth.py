@@ -9,6 +9,8 @@ from collections import Counter
 import pyarrow as pa
 import pytest
 
+from tests.support.bodies import PARQUET
+from tests.support.typed_files import arrow_parquet
 from app.units import MIB
 from tests.simulation.virtual_time import on_virtual_time
 from tests.simulation.world import World, under
@@ -33,6 +35,11 @@ def arrow_stream(columns, compression=None):
 
 def arrow(columns, compression=None):
     return request(arrow_stream(columns, compression), Content_Type=ARROW)
+
+
+def parquet(times):
+    column = pa.chunked_array([REPEATED.dictionary_encode()] * times)
+    return request(arrow_parquet(column, store_schema=False), Content_Type=PARQUET)
 
 
 def long_name(rows):
@@ -78,6 +85,8 @@ CASES = {
         lambda: [arrow({"a": REPEATED}, "zstd"), arrow({"a": REPEATED.dictionary_encode()})] * 6,
         200,
     ),
+    "Parquet that unpacks to 40 MB": ({"format": "avro"}, lambda: [parquet(1)] * 8, 200),
+    "Parquet that unpacks to 4 GB": ({}, lambda: [parquet(100)] * 8, 413),
     "sparse rows": (
         {"format": "parquet"},
         lambda: [request(ndjson([wide(200)]) + b"{}\n" * 30_000)] * 8,

@@ -169,6 +169,14 @@ def test_a_cut_off_file_is_refused(kind):
             read(kind, data[:length])
 
 
+@pytest.mark.parametrize("codec", ["none", "gzip", "snappy", "zstd"])
+def test_avro_that_is_cut_inside_a_block_is_refused(codec):
+    data = written("avro", [{"n": 1}] * 70, compression=codec).data  # a count of two bytes
+    for length in range(data.index(data[-16:]) + 17, len(data)):
+        with pytest.raises(MalformedError, match="cut off"):
+            read("avro", data[:length])
+
+
 @pytest.mark.parametrize("kind", ["parquet", "avro"])
 def test_a_file_of_another_format_is_refused(kind):
     for data in (b"\n", LINES.encode()):

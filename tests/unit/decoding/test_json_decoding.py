@@ -206,3 +206,24 @@ def test_a_trailing_comma_is_refused_where_an_array_is_cut():
     body = b'[{"a":"%b"},%b]' % (b"x" * (BLOCK_BYTES * 3 // 4), b" " * BLOCK_BYTES)
     with pytest.raises(MalformedError, match="trailing comma"):
         decode(body)
+
+
+@pytest.mark.parametrize("shape", [b"%b\n", b"[%b]"], ids=["lines", "array"])
+def test_a_body_of_many_blocks_is_one_batch(shape):
+    rows = [
+        b'{"n":%d,"p":"%b","__destination.prefix":"%d/"}' % (n, b"x" * 1000, n % 2)
+        for n in range(3000)
+    ]
+    separator = b"," if shape.startswith(b"[") else b"\n"
+    groups = decode_body([shape % separator.join(rows)], JSON, keep_originals=True)
+    assert list(groups["1/"].numbers) == list(range(2, 3001, 2))
+    assert [row for sent, _ in groups["1/"].originals(Rejects()) for row in sent] == rows[1::2]
+
+    rows = [b'{"p":"%b","__destination.prefix":"%d/"}' % (b"x" * 3000, n) for n in range(1025)]
+    with pytest.raises(TooLargeError, match=r"^record 1025: .* 1024 prefixes"):
+        decode_body([shape % separator.join(rows)], JSON)
+
+
+def test_a_line_of_a_body_may_be_longer_than_a_line_of_a_file():
+    long = b'{"a":"%b"}' % (b"x" * 17 * BLOCK_BYTES)
+    assert decode(long + b"\r\n{}", NDJSON, chunk=2**18) == {"default/": [long, b"{}"]}
