@@ -1,8 +1,8 @@
 """Bodies that are tables, and declared columns, from the request to an independent reader."""
 
 import csv
-import io
 import gzip
+import io
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -14,9 +14,9 @@ from avro.datafile import DataFileReader
 from avro.io import DatumReader
 
 from tests.support.bodies import ARROW, AVRO, NDJSON, PARQUET, arrow_stream
-from tests.support.typed_files import apache_avro, arrow_parquet
 from tests.support.files import read_bytes, read_records, visible_files
 from tests.support.programs import wait_until
+from tests.support.typed_files import apache_avro, arrow_parquet
 
 pytestmark = pytest.mark.slow
 
@@ -173,7 +173,9 @@ def test_compressed_parquet_and_avro_bodies_meet_the_declared_columns(mock_sftp,
     bodies = parquet_and_avro(tmp_path, rows).values()
     for content_type, body in zip(["application/x-parquet", "avro/binary"], bodies, strict=True):
         gzipped = {"Content-Encoding": "gzip"}
-        answer = service.post(gzip.compress(body), content_type=content_type, headers=gzipped).json()
+        answer = service.post(
+            gzip.compress(body), content_type=content_type, headers=gzipped
+        ).json()
         assert [entry["record"] for entry in answer["rejected"]] == [2, 3]
         [file] = answer["files"]
         assert read(mock_sftp.directory / file["path"]) == [{"id": 1}, {"id": 4}]
@@ -186,7 +188,10 @@ def test_a_bad_parquet_or_avro_body_is_refused_with_its_cause(mock_sftp, serve, 
         assert (cut.status_code, "cut off" in cut.text) == (400, True)
         for wrong in ("application/json", NDJSON, "text/csv"):
             answer = service.post(body, content_type=wrong)
-            assert (answer.status_code, f"Content-Type {content_type}" in answer.text) == (400, True)
+            assert (answer.status_code, f"Content-Type {content_type}" in answer.text) == (
+                400,
+                True,
+            )
     indexes = pa.repeat(pa.scalar(0, pa.int32()), 10**5)
     ten_gigabytes = pa.DictionaryArray.from_arrays(indexes, ["x" * 10**5])
     body = arrow_parquet(ten_gigabytes, store_schema=False, compression="zstd")

@@ -15,7 +15,6 @@ import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from app.config.destination import AnyDestination
-from app.config.http_destination import AnyDestination
 from app.decoding.body import decode_body
 from app.destination.factory import build_destination
 from app.destination.options import BatchOptions

@@ -9,16 +9,16 @@ from collections import Counter
 import pyarrow as pa
 import pytest
 
-from tests.support.bodies import PARQUET
-from tests.support.typed_files import arrow_parquet
 from app.units import MIB
 from tests.simulation.virtual_time import on_virtual_time
 from tests.simulation.world import World, under
 from tests.support.memory import memory, memory_cap
+from tests.support.bodies import PARQUET
 from tests.support.programs import wait_until
 from tests.support.raw_http import ConcurrentClients, request
 from tests.support.service import ndjson
 from tests.support.tables import query, read_parquet, write_file
+from tests.support.typed_files import arrow_parquet
 
 BUFFER = 64 * MIB
 WORKING = 150 * MIB

@@ -121,7 +121,9 @@ BOMBS = {
     ),
     "lists of nulls": (
         AVRO,
-        lambda: avro_with_blocks(row_of(NULLS), [(1000, (varint(2 * 10**6) + b"\0") * 1000)], "null"),
+        lambda: avro_with_blocks(
+            row_of(NULLS), [(1000, (varint(2 * 10**6) + b"\0") * 1000)], "null"
+        ),
     ),
     "deep nesting": (
         AVRO,
