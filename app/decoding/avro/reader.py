@@ -76,29 +76,36 @@ def _reader(rest: io.BufferedReader, schema: Any, codec: bytes) -> Iterator[Any]
         raise InvalidRecordError(
             f"the Avro file is compressed with {name!r}, which is not supported"
         )
-    blocks = iter(partial(rest.read, 2**16), b"")
-    if codec == b"snappy":
-        blocks, codec = _without_snappy(rest), b"null"
+    blocks = _blocks(rest, is_snappy=codec == b"snappy")
+    codec = b"null" if codec == b"snappy" else codec
     header = io.BytesIO()
     metadata = {"avro.schema": json.dumps(schema).encode(), "avro.codec": codec}
     fastavro.schemaless_writer(header, _METADATA, metadata)
     return fastavro.reader(as_file(chain([_MAGIC, header.getvalue()], blocks)))
 
 
-def _without_snappy(rest: io.BufferedReader) -> Iterator[bytes]:
-    """The same blocks, uncompressed. fastavro would not check the CRC that ends each of them."""
+def _blocks(rest: io.BufferedReader, *, is_snappy: bool) -> Iterator[bytes]:
+    """The file's blocks, each known to be whole. fastavro takes some cuts for the file's end."""
     yield rest.read(_SYNC_BYTES)
     while rest.peek(1):
         try:
             count: Any = fastavro.schemaless_reader(rest, "long")
-            compressed: Any = fastavro.schemaless_reader(rest, "bytes")
-        except EOFError:  # fastavro, which reads these blocks, would take it for the file's end
+            data: Any = fastavro.schemaless_reader(rest, "bytes")
+            if count < 0:
+                raise EOFError
+        except EOFError:
             raise ValueError from None
-        size = cramjam.snappy.decompress_raw_len(compressed[:-4])
-        if size > _MAX_SNAPPY_RATIO * len(compressed):
-            raise ValueError
-        data = bytearray(size)  # if cramjam cannot allocate its own output, it aborts the process
-        cramjam.snappy.decompress_raw_into(compressed[:-4], data)
-        if zlib.crc32(data).to_bytes(4) != compressed[-4:]:
-            raise MalformedError("the Avro file is damaged: a block fails its checksum")
-        yield from (varint(2 * count), varint(2 * len(data)), bytes(data), rest.read(_SYNC_BYTES))
+        data = _without_snappy(data) if is_snappy else data
+        yield from (varint(2 * count), varint(2 * len(data)), data, rest.read(_SYNC_BYTES))
+
+
+def _without_snappy(block: bytes) -> bytearray:
+    """Decompresses here, as fastavro would not check the CRC at the end of the block."""
+    size = cramjam.snappy.decompress_raw_len(block[:-4])
+    if size > _MAX_SNAPPY_RATIO * len(block):
+        raise ValueError
+    data = bytearray(size)  # if cramjam cannot allocate its own output, it aborts the process
+    cramjam.snappy.decompress_raw_into(block[:-4], data)
+    if zlib.crc32(data).to_bytes(4) != block[-4:]:
+        raise MalformedError("the Avro file is damaged: a block fails its checksum")
+    return data

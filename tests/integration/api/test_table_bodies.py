@@ -168,7 +168,8 @@ def test_parquet_and_avro_bodies_land_in_every_format(deliver, tmp_path):
 
 
 def test_compressed_parquet_and_avro_bodies_meet_the_declared_columns(mock_sftp, serve, tmp_path):
-    service = serve(mock_sftp, format="parquet", columns=COLUMNS[:1], maxErrorCount=2)
+    columns = [COLUMNS[0], {"name": "_raw", "type": "string"}]
+    service = serve(mock_sftp, format="parquet", columns=columns, maxErrorCount=2)
     rows = [("1", "a/"), ("x", "a/"), ("3", "../"), ("4", "a/")]
     bodies = parquet_and_avro(tmp_path, rows).values()
     for content_type, body in zip(["application/x-parquet", "avro/binary"], bodies, strict=True):
@@ -178,7 +179,7 @@ def test_compressed_parquet_and_avro_bodies_meet_the_declared_columns(mock_sftp,
         ).json()
         assert [entry["record"] for entry in answer["rejected"]] == [2, 3]
         [file] = answer["files"]
-        assert read(mock_sftp.directory / file["path"]) == [{"id": 1}, {"id": 4}]
+        assert read(mock_sftp.directory / file["path"]) == [{"id": n, "_raw": "é"} for n in (1, 4)]
 
 
 def test_a_bad_parquet_or_avro_body_is_refused_with_its_cause(mock_sftp, serve, tmp_path):
