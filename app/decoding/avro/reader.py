@@ -4,7 +4,6 @@ import io
 import json
 import zlib
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import chain, islice
 from typing import IO, Any
 

@@ -12,8 +12,8 @@ import pytest
 from app.units import MIB
 from tests.simulation.virtual_time import on_virtual_time
 from tests.simulation.world import World, under
-from tests.support.memory import memory, memory_cap
 from tests.support.bodies import PARQUET
+from tests.support.memory import memory, memory_cap
 from tests.support.programs import wait_until
 from tests.support.raw_http import ConcurrentClients, request
 from tests.support.service import ndjson
