@@ -1,17 +1,22 @@
-"""Who may call: bearer tokens or, without them, anyone but a foreign web page."""
+"""Authenticates a request, and decides which destinations and sources its token may use."""
 
 import hmac
 import ipaddress
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Literal, TypeVar
 from urllib.parse import urlsplit
 
 from .. import logs
 from ..config.credentials import CredentialError
 from ..config.root import Config, Token
-from ..errors import ConfigError, ForbiddenError, RetryableError, UnauthorizedError
+from ..errors import ConfigError, ForbiddenError, NotFoundError, RetryableError, UnauthorizedError
 
+T = TypeVar("T")
+Resource = Literal["destination", "source"]
+
+_MAY_USE = {"destination": Token.may_use_destination, "source": Token.may_use_source}
 _REREAD_SECS = 1.0
 _REREAD_SECS_FOR_UNKNOWN = 0.05
 
@@ -30,31 +35,51 @@ def check_listening_host(config: Config, host: str) -> None:
         )
 
 
+def permitted(resource: Resource, by_id: Mapping[str, T], token: Token | None) -> dict[str, T]:
+    """Those of the destinations or sources that `token` may use."""
+    return {name: by_id[name] for name in by_id if not token or _MAY_USE[resource](token, name)}
+
+
+def find(resource: Resource, by_id: Mapping[str, T], name: str, token: Token | None) -> T:
+    """The destination or source `name`, or else the error for a 404 or a 403."""
+    if name not in by_id:
+        known = ", ".join(permitted(resource, by_id, token)) or "none"
+        raise NotFoundError(f"there is no {resource} {name!r}; there are: {known}")
+    if token and not _MAY_USE[resource](token, name):
+        raise ForbiddenError(f"the token {token.name} may not use the {resource} {name}")
+    return by_id[name]
+
+
 class Authenticator:
+    """Checks the bearer token or, if the service has no tokens, the `Origin` header.
+
+    Tokens are read again after 1 s, or after 0.05 s for an unknown one, so they can be rotated.
+    """
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._secrets: list[tuple[bytes, Token]] = []
         self._read_at = -_REREAD_SECS
 
-    def caller(self, headers: Mapping[bytes, bytes]) -> Token | None:
-        """The caller's token, or None if the service has no tokens."""
+    def authenticate(self, headers: Mapping[bytes, bytes]) -> Token | None:
+        """The request's token, or None if the service has no tokens."""
         if not self._config.tokens:
             if b"origin" in headers:
                 self._check_origin(headers[b"origin"], headers.get(b"host", b""))
             return None
-        scheme, _, shown = headers.get(b"authorization", b"").partition(b" ")
+        scheme, _, presented = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":
             raise UnauthorizedError("send a token, as Authorization: Bearer TOKEN")
-        for age in (_REREAD_SECS, _REREAD_SECS_FOR_UNKNOWN):
-            for secret, token in self._read_within(age):
-                if hmac.compare_digest(secret, shown.strip()):
+        for max_age in (_REREAD_SECS, _REREAD_SECS_FOR_UNKNOWN):
+            for secret, token in self._read_tokens(max_age):
+                if hmac.compare_digest(secret, presented.strip()):
                     return token
         if len(self._secrets) < len(self._config.tokens):
             raise RetryableError("a token's credential cannot be read at the moment; retry")
         raise UnauthorizedError("the token is not known")
 
-    def _read_within(self, age: float) -> list[tuple[bytes, Token]]:
-        if time.monotonic() - self._read_at >= age:
+    def _read_tokens(self, max_age: float) -> list[tuple[bytes, Token]]:
+        if time.monotonic() - self._read_at >= max_age:
             self._read_at, self._secrets = time.monotonic(), []
             for token in self._config.tokens:
                 try:
@@ -66,7 +91,7 @@ class Authenticator:
     def _check_origin(self, origin: bytes, host: bytes) -> None:
         with suppress(ValueError):
             page = urlsplit(origin.decode())
-            # A page whose own name was pointed at 127.0.0.1 matches Host, and is foreign still.
+            # Matching Host is not enough: with DNS rebinding, a foreign page's name matches too.
             local = self._config.auth or is_loopback(page.hostname or "")
             if local and page.netloc.lower() == host.decode().lower():
                 return

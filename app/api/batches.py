@@ -1,16 +1,25 @@
 """`POST /v1/destinations/{id}/batches`, as a plain ASGI request that a destination can ingest."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 
 from starlette.types import Receive
 
 from ..config.root import Token
+from ..destination.destination import Destination
 from ..destination.request import BatchHeaders, DisconnectedError
+from ..receipts import Outcome
 from .headers import batch_headers
 
-ARRIVED = "sftpost.arrived"
-"""Set in a request's scope once its whole body is in memory, so that reading it needs no timer."""
+
+def post_batch(
+    destination: Destination,
+    token: Token | None,
+    max_body_bytes: int,
+    headers: Mapping[bytes, bytes],
+    receive: Receive,
+) -> Awaitable[Outcome]:
+    return destination.ingest(AsgiBatchRequest(token, max_body_bytes, headers, receive))
 
 
 @dataclass(slots=True)
@@ -19,7 +28,6 @@ class AsgiBatchRequest:
 
     token: Token | None
     max_body_bytes: int
-    body_has_arrived: bool
     _headers: Mapping[bytes, bytes]
     _receive: Receive
 

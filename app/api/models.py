@@ -1,6 +1,7 @@
-"""The bodies of answers, as the OpenAPI document describes them."""
+"""The bodies of responses. Class names and docstrings appear in the OpenAPI document."""
 
 from datetime import datetime
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
@@ -9,12 +10,16 @@ from ..errors import Hint
 
 
 class Model(BaseModel):
+    """A model whose members are spelled in camelCase."""
+
     model_config = ConfigDict(
         alias_generator=to_camel, validate_by_name=True, use_attribute_docstrings=True
     )
 
 
 class File(Model):
+    """A file that holds records of the batch."""
+
     path: str
     """Relative to the destination's directory."""
     records: int
@@ -24,6 +29,8 @@ class File(Model):
 
 
 class Rejected(Model):
+    """A record that was left out of the batch."""
+
     record: int
     """Counted from 1."""
     field: str | None = None
@@ -33,6 +40,8 @@ class Rejected(Model):
 
 
 class Landed(Model):
+    """The response to a batch that has landed."""
+
     records: int
     files: list[File]
     rejected: list[Rejected] = []
@@ -60,12 +69,16 @@ class Problem(Model):
 
 
 class LastError(Model):
+    """The most recent failure."""
+
     time: datetime
     cause: str
     message: str
 
 
 class DestinationStatus(Model):
+    """A destination's health and load."""
+
     id: str
     up: bool
     last_error: LastError | None
@@ -80,8 +93,106 @@ class DestinationStatus(Model):
 
 
 class Destinations(Model):
+    """A list of destinations."""
+
     destinations: list[DestinationStatus]
 
 
 class Probe(Model):
+    """The response to a health check."""
+
     status: str
+
+
+class SourceFile(Model):
+    """What a run did with one file."""
+
+    path: str
+    state: Literal["read", "failed", "interrupted"]
+    size: int
+    records: int
+    """Those that were acknowledged in this run."""
+    rejected: int
+    error: str | None
+
+
+class Load(Model):
+    """A control file and the data files that it names."""
+
+    control_file: str
+    state: Literal["running", "loaded", "failed", "interrupted"]
+    table: str | None
+    upload_filename: str | None
+    run_task_job: str | None
+    user_name: str | None
+    files: list[str]
+    """The files that it names, without those that were already loaded."""
+    records: int
+    rejected: int
+    error: str | None
+
+
+class RejectedRow(Model):
+    """A row of a source's file that was left out."""
+
+    file: str
+    line: int | None
+    record: int | None
+    field: str | None
+    cause: str
+    text: str | None
+    """The row's first 2,000 bytes."""
+
+
+class RunSummary(Model):
+    """The totals of one pass over a source."""
+
+    id: int
+    trigger: Literal["poll", "request", "pull"]
+    state: Literal["running", "succeeded", "failed", "interrupted"]
+    started: datetime
+    finished: datetime | None
+    files_read: int
+    files_failed: int
+    loads_failed: int
+    records: int
+    records_rejected: int
+    error: str | None
+    warnings: list[str]
+
+
+class Run(RunSummary):
+    """Each list holds at most 1,000 entries; `skip` gives more."""
+
+    files: list[SourceFile]
+    """Failed files come first."""
+    loads: list[Load]
+    rejected: list[RejectedRow]
+
+
+class Runs(Model):
+    """A list of runs."""
+
+    runs: list[Run]
+
+
+class SourceStatus(Model):
+    """A source's health and progress."""
+
+    id: str
+    mode: str
+    up: bool
+    last_poll: datetime | None
+    last_error: LastError | None
+    warnings: list[str]
+    """Paths that are missing or match no file."""
+    pending_bytes: int
+    failed_files: int
+    """Files on the server now that could not be delivered."""
+    last_run: RunSummary | None
+
+
+class Sources(Model):
+    """A list of sources."""
+
+    sources: list[SourceStatus]

@@ -10,7 +10,7 @@ from .models import Landed, Problem
 from .responses import PROBLEM_JSON
 
 _SCHEMAS = "#/components/schemas/"
-_MEANINGS = {
+_DESCRIPTIONS = {
     400: "The body is malformed or cut off.",
     401: "The token is missing or unknown.",
     403: "The token, or the web page, may not do this.",
@@ -32,20 +32,28 @@ _HEADERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Idempotency-Key": ("A repeat gets the first attempt's answer.", {"maxLength": MAX_KEY_LENGTH}),
     "Content-Encoding": ("How the body is compressed.", {"enum": ["identity", *ENCODINGS]}),
 }
+_ID_PARAMETER = {
+    "name": "id",
+    "in": "path",
+    "required": True,
+    "schema": {"type": "string", "title": "Id"},
+}
 _EXAMPLE = [{"id": 1, "event": "sign-up"}, {"id": 2, "event": "purchase"}]
 
 
 def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """A route's error responses."""
     content = {PROBLEM_JSON: {"schema": {"$ref": _SCHEMAS + "Problem"}}}
     retry = {"headers": {"Retry-After": {"schema": {"type": "integer"}, "required": True}}}
     return {
-        status: {"description": _MEANINGS[status], "content": content}
+        status: {"description": _DESCRIPTIONS[status], "content": content}
         | (retry if status in (429, 503) else {})
         for status in statuses
     }
 
 
 def batches_operation() -> dict[str, Any]:
+    """The OpenAPI operation of `POST /v1/destinations/{id}/batches`."""
     record = {"type": "object"}
     json_body = {"anyOf": [{"type": "array", "items": record}, record]}
     content: dict[str, Any] = {"application/json": {"schema": json_body, "example": _EXAMPLE}}
@@ -56,16 +64,29 @@ def batches_operation() -> dict[str, Any]:
         {"name": name, "in": "header", "description": text, "schema": {"type": "string"} | more}
         for name, (text, more) in _HEADERS.items()
     ]
-    return {"parameters": parameters, "requestBody": {"content": content}}
+    landed = {
+        "description": "Every record is in a closed file under its final name.",
+        "content": {"application/json": {"schema": {"$ref": _SCHEMAS + "Landed"}}},
+    }
+    failed = problems(400, 401, 403, 404, 408, 409, 411, 413, 415, 422, 429, 503)
+    return {
+        "summary": "Post Batch",
+        "description": "Holds its answer until every file that holds the batch has its final name.",
+        "operationId": "post_batch",
+        "parameters": [_ID_PARAMETER, *parameters],
+        "responses": {"200": landed} | {str(status): failed[status] for status in failed},
+        "requestBody": {"content": content},
+    }
 
 
-def complete(document: dict[str, Any]) -> None:
-    """Adds the shared schemas and the bearer scheme, and drops FastAPI's own kind of 422."""
+def complete(document: dict[str, Any], raw_paths: dict[str, Any]) -> None:
+    """Adds the raw routes, their schemas and the bearer scheme, and removes FastAPI's own 422."""
+    document["paths"] = raw_paths | document["paths"]
     _, shared = models_json_schema(
         [(Problem, "serialization"), (Landed, "serialization")], ref_template=_SCHEMAS + "{model}"
     )
     components = document["components"]
-    components["schemas"] |= shared["$defs"]
+    components["schemas"] = dict(sorted((components["schemas"] | shared["$defs"]).items()))
     components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     for unused in ("HTTPValidationError", "ValidationError"):
         components["schemas"].pop(unused, None)

@@ -37,8 +37,6 @@ class BatchRequest(Protocol):
 
     token: Token | None
     max_body_bytes: int
-    body_has_arrived: bool
-    """Whether the first `receive` returns the whole body without waiting."""
 
     def headers(self) -> BatchHeaders:
         """Raises a `ClientError` for a malformed header."""

@@ -62,20 +62,8 @@ async def read_body(
     request: BatchRequest, length: int | None, lease: Lease, converter: Converter
 ) -> RequestBody:
     """`length` is the Content-Length, if there is one. Afterwards `lease` covers the body."""
-    limit = request.max_body_bytes
-    _check_size(length or 0, limit, lease)
-    if not request.body_has_arrived:
-        return await _read_in_parts(request, length, lease, converter.reservation_for(length or 0))
-    body = RequestBody()
-    body.add((await request.receive())[0])
-    _check_size(body.size, limit, lease)
-    await lease.resize(body.size, uncounted=body.size)
-    return body
-
-
-async def _read_in_parts(
-    request: BatchRequest, length: int | None, lease: Lease, reservation: int
-) -> RequestBody:
+    _check_size(length or 0, request.max_body_bytes, lease)
+    reservation = converter.reservation_for(length or 0)
     now = asyncio.get_running_loop().time
     body = RequestBody()
     to_continue = _MinRate(PAUSE_SECS, SLOWEST_RATE)

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import random
+import socket
+import threading
 
 import pytest
 
@@ -68,6 +70,23 @@ async def test_a_closed_port_is_named(open_store, running):
     port = free_port()
     store = open_store(running(Vsftpd()), port=port)
     assert f"port {port}" in await failure(store.connect(), Cause.CONNECTION)
+
+
+async def test_closing_during_a_login_that_hangs_ends_its_thread(open_store, running, monkeypatch):
+    monkeypatch.setattr(pool, "_JOIN_SECS", 60)
+    others = set(threading.enumerate())
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        store = open_store(running(Vsftpd()), port=listener.getsockname()[1])
+        connecting = asyncio.create_task(store.connect())
+        control, _ = await asyncio.to_thread(listener.accept)
+        with control:
+            control.sendall(b"220 ready\r\n")
+            assert (await asyncio.to_thread(control.recv, 4)) == b"USER"
+            (thread,) = (t for t in set(threading.enumerate()) - others if t.name == "ftp")
+            await store.aclose()
+            assert not thread.is_alive()
+    await asyncio.wait([connecting])
+    assert connecting.cancelled()
 
 
 @pytest.mark.parametrize("kind", [Vsftpd, Pyftpdlib])
