@@ -10,8 +10,7 @@ from typing import NamedTuple
 from ..config.columns import Column
 from ..config.source_format import CELL_FORMATS, FileSettings
 from ..errors import TooLargeError
-from ..records.base import MAX_PREFIXES, Records
-from ..records.rejects import Rejects
+from ..records.base import MAX_PREFIXES, Records, Rejects
 from ..units import MIB
 from .hints import Origin
 

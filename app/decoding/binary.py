@@ -7,8 +7,7 @@ import pyarrow as pa
 
 from ..errors import TooLargeError
 from ..records.arrow.records import ArrowRecords
-from ..records.base import Records
-from ..records.lines import BLOCK_BYTES
+from ..records.base import BLOCK_BYTES, Records
 from ..records.raw import BytesRecord
 from .base import MAX_WHOLE_BYTES, ReadContext, RecordBlock, RecordLocation
 

@@ -4,9 +4,8 @@ import threading
 from collections.abc import Iterable, Sequence
 
 from ..config.columns import Column
-from ..records.base import MAX_PREFIXES, Records
+from ..records.base import MAX_PREFIXES, Records, Rejects
 from ..records.json.records import LineRecords
-from ..records.rejects import Rejects
 from ..units import MIB
 from .base import DEFAULT_SETTINGS, ReadContext, RecordBlock, too_many_prefixes
 from .registry import decoder_for

@@ -17,7 +17,7 @@ from typing import IO
 import pyarrow as pa
 
 from ..errors import TooLargeError
-from ..records.growth import expect_memory
+from ..records.limits import expect_memory
 from ..subprocess_job import Worker
 from ..units import KIB, MIB, show_size
 from .arrow.reader import as_records, within_limits

@@ -12,8 +12,7 @@ import pyarrow as pa
 
 from ..errors import MalformedError
 from ..records.arrow.records import ArrowRecords
-from ..records.base import RAW_FIELD, Records
-from ..records.lines import BLOCK_BYTES, Lines
+from ..records.base import BLOCK_BYTES, RAW_FIELD, Lines, Records
 from ..records.raw import TextRecords
 from .base import MAX_LINE_BYTES, Position, ReadContext, RecordBlock, RecordLocation
 from .binary import byte_records

@@ -12,7 +12,7 @@ from ..records.arrow.kernels import as_array, literal, true_indexes
 from ..records.arrow.records import ArrowRecords, RowErrors
 from ..records.arrow.to_text import is_text
 from ..records.base import MAX_PREFIXES, Records
-from ..records.growth import expect_memory
+from ..records.limits import expect_memory
 from ..units import MIB
 from .arrow.invalid_values import find_invalid_values
 from .base import ReadContext, RecordBlock, too_many_prefixes

@@ -11,7 +11,7 @@ import msgspec
 
 from ..config.charsets import codec_name
 from ..errors import MalformedError, TooLargeError
-from ..records.lines import BLOCK_BYTES
+from ..records.base import BLOCK_BYTES
 from .hints import Origin, setting_hint
 from .text_check import SAMPLE_BYTES, WIDE_CHARSETS, check_not_utf8, check_text
 

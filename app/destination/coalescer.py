@@ -14,10 +14,8 @@ from .. import logs
 from ..errors import ClientError
 from ..formats.base import Chunk
 from ..formats.pipeline import OutputPipeline
-from ..records.base import Batch, Records
-from ..records.growth import UNRESERVED_BYTES, NeedsMemoryError, run_within
-from ..records.lines import BLOCK_BYTES
-from ..records.rejects import Rejects
+from ..records.base import BLOCK_BYTES, Batch, Records, Rejects
+from ..records.limits import UNRESERVED_BYTES, NeedsMemoryError, run_within
 from ..tasks import TaskSet
 from ..threads import WORKERS, Offload
 from .options import BatchOptions, DestinationOptions

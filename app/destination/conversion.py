@@ -8,7 +8,7 @@ from functools import partial
 
 from ..formats.pipeline import OutputPipeline
 from ..records.base import Batch
-from ..records.growth import UNRESERVED_BYTES, NeedsMemoryError, run_within
+from ..records.limits import UNRESERVED_BYTES, NeedsMemoryError, run_within
 from ..threads import WORKERS, ChildWork, Offload
 from ..units import KIB, MIB
 from .coalescer import BatchCoalescer

@@ -15,9 +15,8 @@ from ..delivery.deliverer import Deliverer
 from ..errors import BufferFullError, ClientError, RetryableError, SftpostError, ShuttingDownError
 from ..formats.pipeline import OutputPipeline
 from ..receipts import Outcome, Receipt
-from ..records.base import Batch
+from ..records.base import Batch, Rejects
 from ..records.json.records import JsonRecords
-from ..records.rejects import Rejects
 from ..tasks import TaskSet
 from .conversion import Converter
 from .idempotency import IdempotencyCache, IdempotencyEntry

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..errors import BufferFullError, SftpostError, ShuttingDownError
-from ..records.growth import never_fits
+from ..records.limits import never_fits
 from ..units import KIB, MIB, show_size
 
 WAITING_BYTES = 48 * MIB

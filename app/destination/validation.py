@@ -8,9 +8,9 @@ from .. import paths
 from ..errors import ClientError, InvalidRecordError
 from ..formats.base import Chunk, FileBody
 from ..formats.pipeline import OutputPipeline
-from ..records import growth
+from ..records import limits
 from ..records.base import Batch
-from ..records.rows import check_sparse
+from ..records.limits import check_sparse
 from ..units import KIB
 from .options import BatchOptions
 from .rotation import RotationPolicy
@@ -104,7 +104,7 @@ class BatchValidator:
         rejected_before = len(batch.rejects.errors)
         try:
             chunks = self._convert(batch, options, converted)
-        except growth.NeedsMemoryError:
+        except limits.NeedsMemoryError:
             del batch.rejects.errors[rejected_before:]  # the next run finds them again
             raise
         self._rotation.check_prefix_count(len(chunks))
@@ -136,7 +136,7 @@ class BatchValidator:
                 if len(batch.groups) > 1:  # `prepare` applies the limits to one prefix only
                     check_sparse(cells := cells + output.count_cells(chunks), size)
                     for chunk in chunks:
-                        growth.keep(chunk.size)
+                        limits.keep(chunk.size)
         return by_prefix
 
     def _empty_file(self, batch: Batch, options: BatchOptions, name: str) -> ValidatedBatch:

@@ -14,7 +14,7 @@ from ..formats.base import LARGE_RECORD_BYTES, Chunk, FileBody
 from ..formats.pipeline import OutputPipeline
 from ..metrics import RotationReason
 from ..receipts import Outcome, Receipt
-from ..records.lines import BLOCK_BYTES
+from ..records.base import BLOCK_BYTES
 from ..tasks import TaskSet
 from .acks import AckTracker, BatchSlice, PendingBatch, TrackedFile
 from .memory_budget import Lease, MemoryBudget

@@ -7,8 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 import pyarrow as pa
 
-from ..records.base import Records
-from ..records.rejects import Rejects
+from ..records.base import Records, Rejects
 
 LARGE_RECORD_BYTES = 4 * 2**20
 """Encoding copies a record whole. Above this size, the copies count against `bufferBytes`."""

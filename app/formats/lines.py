@@ -10,10 +10,17 @@ from ..compression.endings import EXTENSIONS
 from ..compression.writing import max_input_size
 from ..config.output import OutputSettings
 from ..errors import InvalidRecordError
-from ..records.base import RAW_FIELD, SOURCE_BYTES_FIELD, Records
-from ..records.growth import expect_memory
-from ..records.lines import BLOCK_BYTES, Lines, convert_values
-from ..records.rejects import Rejects, record_too_large
+from ..records.base import (
+    BLOCK_BYTES,
+    RAW_FIELD,
+    SOURCE_BYTES_FIELD,
+    Lines,
+    Records,
+    Rejects,
+    convert_values,
+    record_too_large,
+)
+from ..records.limits import expect_memory
 from .base import LARGE_RECORD_BYTES, FileBody, Format
 from .sized_stream import SizedStream, compressor_bytes, stream_factory
 
@@ -40,8 +47,8 @@ class LineFormat(Format[Lines]):
         self.extension = self.base_extension + EXTENSIONS[settings.compression]
         self._new_stream = stream_factory(settings, limit)
         self.compressor_bytes = compressor_bytes(settings)
-        around = len(self.frame.opening) + len(self.frame.closing)
-        self._max_line_bytes = max_input_size(settings.compression, limit) - around
+        frame_bytes = len(self.frame.opening) + len(self.frame.closing)
+        self._max_line_bytes = max_input_size(settings.compression, limit) - frame_bytes
 
     @abstractmethod
     def lines(self, records: Records, rejects: Rejects) -> Iterable[Lines]:

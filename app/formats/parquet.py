@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from ..config.output import OutputSettings
 from ..records.arrow.type_info import Path, type_info, values_at
-from ..records.lines import BLOCK_BYTES
+from ..records.base import BLOCK_BYTES
 from .base import LARGE_RECORD_BYTES, FileBody
 from .table.type_mapping import TypedFormat
 

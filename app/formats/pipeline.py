@@ -10,8 +10,7 @@ from ..compression.by_name import settings_for_name
 from ..config.output import OutputSettings
 from ..errors import ConfigError, InvalidRecordError
 from ..records.arrow.records import ArrowRecords
-from ..records.base import Records
-from ..records.rejects import Rejects
+from ..records.base import Records, Rejects
 from ..schema.apply import apply_schema, apply_schema_to_groups
 from ..schema.parse import column_type
 from .avro.container import Avro

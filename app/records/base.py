@@ -1,19 +1,111 @@
-"""The interface through which formats read records, whatever those were decoded from."""
+"""Records, the blocks that they come in, and what happens to the bad ones."""
 
+import io
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
 
-from .lines import Lines
-from .rejects import Rejects
-from .rows import Rows
+from ..errors import ClientError, InvalidRecordError
+
+if TYPE_CHECKING:  # `send` imports this module, and starts faster without Arrow
+    import pyarrow as pa
 
 MAX_PREFIXES = 1024
 RAW_FIELD = "_raw"
 SOURCE_BYTES_FIELD = "__source.bytes"
 
+_MAX_FIELD_CHARS = 256
+"""A longer name is cut, as each rejected record repeats it in memory and in the response."""
+BLOCK_BYTES = 2**20
+"""Work is done in blocks of about this size, which bounds both memory and time under the GIL."""
+
 Values = tuple[list[bytes], Sequence[int]]
 """A byte string for each record of a block, and those records' numbers."""
+
+
+class Rejects:
+    """Collects the errors of up to `limit` bad records. One more is raised, and fails the batch."""
+
+    def __init__(self, limit: int = 0, errors: Iterable[ClientError] = ()) -> None:
+        self.limit = limit
+        self.errors = list(errors)
+
+    def add(self, error: ClientError) -> None:
+        if len(self.errors) < self.limit:
+            self.errors.append(kept := error.copy())
+            if kept.field and len(kept.field) > _MAX_FIELD_CHARS:
+                kept.field = kept.field[:_MAX_FIELD_CHARS] + "..."
+            return
+        if self.limit:
+            error.reason += f" (more than maxErrorCount, {self.limit}, records are bad)"
+        raise error
+
+
+@dataclass(frozen=True, slots=True)
+class Lines:
+    """A block of records, with their positions in the batch (counted from 1) as `numbers`."""
+
+    data: bytes
+    """Each record, followed by a line feed. No record contains a line feed."""
+    numbers: Sequence[int]
+
+    @classmethod
+    def of(cls, values: Sequence[bytes], numbers: Sequence[int]) -> Self:
+        return cls(b"\n".join([*values, b""]), numbers)
+
+    @property
+    def count(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def split(self) -> list[bytes]:
+        """Each line, with its line feed."""
+        return io.BytesIO(self.data).readlines()
+
+    def values(self) -> list[bytes]:
+        """Each line, without its line feed."""
+        return self.data.split(b"\n")[:-1]
+
+    def convert(self, change: Callable[[bytes], bytes], rejects: Rejects) -> "Lines":
+        """Applies `change` to each line. A line for which it raises `ClientError` is rejected."""
+        return convert_values(self.values(), self.numbers, change, rejects)
+
+
+def convert_values(
+    values: Iterable[bytes],
+    numbers: Iterable[int],
+    change: Callable[[bytes], bytes],
+    rejects: Rejects,
+) -> Lines:
+    changed, kept = [], array("I")
+    for number, value in zip(numbers, values, strict=True):
+        try:
+            changed.append(change(value))
+            kept.append(number)
+        except ClientError as error:
+            error.record = number
+            rejects.add(error)
+    return Lines.of(changed, kept)
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """A table, with its records' positions in the batch (counted from 1) as `numbers`."""
+
+    table: "pa.Table"
+    """A row for each record. With no columns its `num_rows` means nothing: use `count`."""
+    numbers: Sequence[int]
+    inferred: bool = False
+    """Whether the types were inferred from JSON. If so, int64 may later be widened to float64."""
+
+    @property
+    def count(self) -> int:
+        return len(self.numbers)
 
 
 class Records(ABC):
@@ -46,7 +138,7 @@ class Records(ABC):
         appearance; a block may lack columns that another has. A string is its own text, null and
         a missing field are null, and any other value is its JSON with the digits that were sent.
         Fields named in `as_json` are JSON throughout, so their strings keep their quotes.
-        Raises `TooLargeError` past the limits in `rows`.
+        Raises `TooLargeError` if the table would be too wide or sparse.
         """
 
     @abstractmethod
@@ -55,7 +147,7 @@ class Records(ABC):
 
         Names are unique. Records that came with types keep them, whatever Arrow type that is.
         JSON gives null, bool, int64, float64, string, list and struct, and a field that has no
-        lossless type among these is text. Raises `TooLargeError` past the limits in `rows`.
+        lossless type among these is text. Raises `TooLargeError` as `text_rows` does.
         """
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
@@ -75,3 +167,13 @@ class Batch:
     @property
     def size(self) -> int:
         return sum(records.size for records in self.groups.values())
+
+
+def record_too_large(size: int, number: int | None = None) -> InvalidRecordError:
+    reason = f"its {size} bytes do not fit in maxObjectBytes (for http, maxBatchBytes)"
+    return InvalidRecordError(reason, record=number)
+
+
+def missing_field(name: str, number: int) -> InvalidRecordError:
+    reason = "is missing; the destination writes this field of each record"
+    return InvalidRecordError(reason, record=number, field=name)

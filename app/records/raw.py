@@ -9,12 +9,9 @@ import pyarrow as pa
 from ..errors import InvalidRecordError, MalformedError
 from .arrow.kernels import concat_numbers, is_utf8, split_lines
 from .arrow.records import ArrowRecords
-from .base import RAW_FIELD, Records, Values
-from .growth import expect_memory
+from .base import BLOCK_BYTES, RAW_FIELD, Lines, Records, Rejects, Rows, Values, missing_field
 from .json.records import JsonRecords, LineRecords
-from .lines import BLOCK_BYTES, Lines
-from .rejects import Rejects, missing_field
-from .rows import Rows
+from .limits import expect_memory
 
 _COPIES = 3  # of a block, while it is turned into JSON
 _OFFSET_BYTES = 4  # for each value of an Arrow string array

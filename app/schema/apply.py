@@ -10,11 +10,10 @@ from ..errors import ClientError
 from ..records.arrow.kernels import as_array, true_indexes
 from ..records.arrow.records import ArrowRecords, RowErrors, concat_records
 from ..records.arrow.to_text import is_text
-from ..records.base import Records
+from ..records.base import Records, Rejects
 from ..records.json.records import JsonRecords
 from ..records.json.split_fields import unquoted
-from ..records.rejects import Rejects
-from ..records.rows import check_cells, check_columns
+from ..records.limits import check_cells, check_columns
 from . import numbers, parse
 from .validated_json import ValidatedJson
 
@@ -158,7 +157,7 @@ def _convert_column(
     elif column.is_exact and from_json:
         texts = unquoted(texts)
     elif pa.types.is_temporal(original.type):
-        column = column.model_copy(update={"pattern": None})
+        column = column.model_copy(update={"pattern": None})  # its text is ISO 8601 already
     parse.check_required(column, texts, errors)
     values, canonical = parse.parse(column, texts, errors)
     parse.check_length(column, values, errors)

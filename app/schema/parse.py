@@ -67,7 +67,7 @@ def column_type(column: Column) -> ColumnType:
 
 
 def from_csv(column: Column, texts: pa.Array) -> pa.Array:
-    """Makes empty cells null (except optional strings), and replaces a decimal comma."""
+    """Replaces a decimal comma, and makes empty cells null: quoted CSV has no other null."""
     if column.type == "string" and not column.required:
         return texts
     if (empty := pc.equal(texts, literal(""))).true_count:

@@ -10,11 +10,8 @@ import msgspec
 import pyarrow as pa
 
 from ..records.arrow.records import ArrowRecords, concat_records
-from ..records.base import Records, Values
+from ..records.base import Lines, Records, Rejects, Rows, Values
 from ..records.json.records import JsonRecords, LineRecords
-from ..records.lines import Lines
-from ..records.rejects import Rejects
-from ..records.rows import Rows
 
 T = TypeVar("T")
 

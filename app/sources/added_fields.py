@@ -12,10 +12,8 @@ from ..config.columns import Column, ColumnRules
 from ..decoding.base import RecordLocation
 from ..errors import InvalidRecordError
 from ..records.arrow.records import ArrowRecords
-from ..records.base import Records
+from ..records.base import Lines, Records, Rejects
 from ..records.json.records import JsonRecords
-from ..records.lines import Lines
-from ..records.rejects import Rejects
 from ..state.history import escape_surrogates
 from .listing import ListedFile
 

@@ -12,8 +12,7 @@ from ..decoding.base import ReadContext
 from ..errors import ClientError, SftpostError
 from ..records.arrow.records import ArrowRecords
 from ..records.arrow.to_text import is_bytes
-from ..records.base import Records
-from ..records.rejects import Rejects
+from ..records.base import Records, Rejects
 from ..schema.apply import apply_schema
 from .factory import filesystem_for, strategy_for
 from .listing import ListedFile

@@ -17,10 +17,8 @@ from ..decoding.base import ReadContext
 from ..errors import ClientError, ConnectionLostError, MalformedError, RemoteError, SftpostError
 from ..receipts import Sink
 from ..records.arrow.records import ArrowRecords
-from ..records.base import Batch, Records
+from ..records.base import Batch, Lines, Records, Rejects
 from ..records.json.records import JsonRecords
-from ..records.lines import Lines
-from ..records.rejects import Rejects
 from ..state.file_state import FileState
 from ..state.history import FileReport, RejectedRecord, escape_surrogates
 from .ack_tracker import DestinationUnavailableError, FileRead, PendingCheckpoint

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 from tests.simulation.disk import DIRECTORY
 from tests.simulation.virtual_time import on_virtual_time
 from tests.simulation.world import World, under

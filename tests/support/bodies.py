@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from app.config.columns import ColumnRules
 from app.decoding.body import decode_body
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 from app.schema.apply import apply_schema
 
 ARROW = "application/vnd.apache.arrow.stream"

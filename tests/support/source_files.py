@@ -7,8 +7,7 @@ from typing import NamedTuple
 from app.config.source_format import FileSettings
 from app.decoding.base import ReadContext
 from app.errors import MalformedError
-from app.records.base import Records
-from app.records.rejects import Rejects
+from app.records.base import Records, Rejects
 from app.sources.blocks import first_byte, read_blocks
 from app.sources.listing import ListedFile
 from tests.support.tables import output_for, records_of

@@ -14,7 +14,7 @@ from app.config.output import OutputSettings
 from app.decoding.body import decode_body
 from app.formats.pipeline import OutputPipeline
 from app.records.arrow.records import ArrowRecords
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 
 _database = duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
 

@@ -11,7 +11,7 @@ from pyarrow import types
 from ...errors import InvalidRecordError, TooLargeError
 from ...records.arrow.type_info import cached_by_type
 from ...records.arrow.types import cast_exactly
-from ...records.rows import MAX_DEPTH, check_columns, count_leaves
+from ...records.limits import MAX_DEPTH, check_columns, count_leaves
 
 _VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 _DICTIONARY_REUSE = 64

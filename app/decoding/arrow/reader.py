@@ -10,8 +10,7 @@ from ...config.columns import OWN_KEYS
 from ...errors import MalformedError, TooLargeError
 from ...records.arrow.records import ArrowRecords
 from ...records.arrow.types import offsets_and_items
-from ...records.growth import UNRESERVED_BYTES, expect_memory
-from ...records.rows import MAX_CELLS, check_sparse
+from ...records.limits import MAX_CELLS, UNRESERVED_BYTES, check_sparse, expect_memory
 from ..base import ReadContext, RecordBlock
 from ..tables import body_block, check_name_bytes
 from .accepted_types import DecodedSize, in_schema, plain_schema

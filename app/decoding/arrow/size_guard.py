@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 
 from ...errors import MalformedError, TooLargeError, UnsupportedError
-from ...records.growth import expect_memory
+from ...records.limits import expect_memory
 from ...units import MIB, show_size
 
 _CONTINUATION = b"\xff\xff\xff\xff"

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from ...errors import InvalidRecordError, MalformedError, SftpostError, TooLargeError
 from ...records.avro import varint
-from ...records.lines import BLOCK_BYTES
+from ...records.base import BLOCK_BYTES
 from ..arrow.accepted_types import plain_schema
 from ..base import ReadContext, RecordBlock
 from ..child import read_in_child

@@ -14,7 +14,7 @@ import pyarrow as pa
 from ...errors import InvalidRecordError, MalformedError
 from ...records.arrow.to_text import MIXED, is_bytes, is_text
 from ...records.avro import NAME_IN_DOC
-from ...records.rows import check_columns, count_leaves
+from ...records.limits import check_columns, count_leaves
 from ..exact_text import INTERVAL, MAX_DECIMAL_PRECISION, decimal_of, decimal_text, interval_text
 from .types import Alias, Array, AvroType, Map, Record, Scalar, Union
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...errors import MalformedError, TooLargeError
-from ...records.rows import check_columns
+from ...records.limits import check_columns
 from .delimiter import MAX_TITLE_LINES, QUOTED
 from .dialect import SKIP_LINES, Dialect
 from .tokenizer import NUMBER, Row, has_words_above_numbers, tokenizer_for

@@ -9,8 +9,8 @@ from itertools import islice
 import pyarrow as pa
 
 from ...records.arrow.records import ArrowRecords, concat_records
-from ...records.growth import expect_memory
-from ...records.lines import BLOCK_BYTES
+from ...records.base import BLOCK_BYTES
+from ...records.limits import expect_memory
 from ..base import MAX_LINE_BYTES, Position, ReadContext, RecordBlock, RecordLocation
 from ..tables import body_block, by_prefix, check_name_bytes
 from ..text_input import TextWindow

@@ -11,7 +11,7 @@ from pyarrow import csv
 
 from ...errors import MalformedError
 from ...records.arrow.records import ArrowRecords
-from ...records.rejects import Rejects
+from ...records.base import Rejects
 from .dialect import Dialect
 from .header import TITLE_HINT, utf8_hint
 from .row_checks import RepeatedHeader, check_quotes, may_join_rows

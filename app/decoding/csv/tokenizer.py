@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import MalformedError
-from ...records.rows import MAX_COLUMNS, check_columns
+from ...records.limits import MAX_COLUMNS, check_columns
 from .dialect import Dialect
 
 LINE_END = re.compile(rb"\r\n?|\n")

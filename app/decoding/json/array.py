@@ -7,7 +7,7 @@ from typing import cast
 import msgspec
 
 from ...errors import MalformedError, TooLargeError
-from ...records.lines import BLOCK_BYTES
+from ...records.base import BLOCK_BYTES
 from ..text_input import JSON_ERRORS
 from .parser import ERROR_OFFSET, error_offset, json_error
 from .reserved_keys import separators

@@ -11,9 +11,8 @@ import msgspec
 
 from ...errors import ClientError, InvalidRecordError, MalformedError, TooLargeError
 from ...records.arrow.kernels import is_utf8
-from ...records.base import MAX_PREFIXES, Records
+from ...records.base import MAX_PREFIXES, Lines, Records
 from ...records.json.records import JsonRecords
-from ...records.lines import Lines
 from ...records.raw import not_utf8
 from ..base import ReadContext, too_many_prefixes
 from ..text_input import JSON_ERRORS

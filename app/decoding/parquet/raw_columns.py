@@ -10,7 +10,7 @@ from ...errors import InvalidRecordError
 from ...records.arrow.kernels import as_array, join_texts
 from ...records.arrow.to_text import MIXED, each_as_text, text_of, unwritable_rows
 from ...records.arrow.types import map_leaves
-from ...records.rows import count_leaves
+from ...records.limits import count_leaves
 from ..exact_text import decimal_text, interval_text
 from .footer import RawType
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...errors import InvalidRecordError, MalformedError, TooLargeError
-from ...records.lines import BLOCK_BYTES
+from ...records.base import BLOCK_BYTES
 from ..arrow.accepted_types import in_schema, plain_schema
 
 STEP_BYTES = 8 * BLOCK_BYTES

@@ -10,8 +10,7 @@ from ...compression.writing import max_input_size
 from ...config.output import OutputSettings
 from ...records.arrow.kernels import as_array, bytes_of, join_texts, literal
 from ...records.arrow.type_info import Path
-from ...records.base import Records
-from ...records.rejects import Rejects
+from ...records.base import Records, Rejects
 from ..base import FileBody
 from ..sized_stream import stream_factory
 from ..table.base import Block, TableFormat, blocks_of

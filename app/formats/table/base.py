@@ -13,11 +13,8 @@ from ...records.arrow.kernels import int64, true_indexes
 from ...records.arrow.records import ArrowRecords
 from ...records.arrow.type_info import Path, cached_by_type
 from ...records.arrow.types import cast_nested, replace_type
-from ...records.base import Records
-from ...records.growth import expect_memory
-from ...records.lines import BLOCK_BYTES
-from ...records.rejects import Rejects, record_too_large
-from ...records.rows import Rows, check_cells, check_columns
+from ...records.base import BLOCK_BYTES, Records, Rejects, Rows, record_too_large
+from ...records.limits import check_cells, check_columns, expect_memory
 from ..base import LARGE_RECORD_BYTES, FileBody, Format
 from .chunks import AnyChunk, TableChunk, TableSlice, widest_type
 from .encoder import TableEncoder

@@ -17,10 +17,8 @@ from ...records.arrow.types import (
     offsets_and_items,
     running_total,
 )
-from ...records.base import Records
+from ...records.base import BLOCK_BYTES, Lines, Records, Rejects
 from ...records.json.records import JsonRecords
-from ...records.lines import BLOCK_BYTES, Lines
-from ...records.rejects import Rejects
 from .schema import FileSchema
 
 Convert = Callable[[Records, Rejects], list["TableChunk"]]

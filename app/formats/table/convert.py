@@ -21,13 +21,11 @@ import pyarrow.compute as pc
 from ...config.output import OutputSettings
 from ...errors import ClientError, InvalidRecordError
 from ...records.arrow.type_info import type_info
-from ...records.base import Records
+from ...records.base import Lines, Records, Rejects, Rows
 from ...records.json.records import JsonRecords
 from ...records.json.to_table_arrow import count_objects, read_with_arrow
 from ...records.json.to_table_reference import may_underflow
-from ...records.lines import Lines
-from ...records.rejects import Rejects
-from ...records.rows import CELL_BYTES, Rows
+from ...records.limits import CELL_BYTES
 from ...units import KIB
 from . import schema_check
 from .base import TableFormat

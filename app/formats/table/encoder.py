@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from ...records.lines import BLOCK_BYTES
-from ...records.rows import count_leaves
+from ...records.base import BLOCK_BYTES
+from ...records.limits import count_leaves
 from ..base import FileBody
 from .chunks import AnyChunk, concatenate, count_ready, to_arrays, widest_type
 from .schema import memory_size, small_slices

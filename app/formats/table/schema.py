@@ -15,9 +15,9 @@ from ...records.arrow.types import (
     offsets_and_items,
     running_total,
 )
+from ...records.base import BLOCK_BYTES
 from ...records.json.to_table_reference import EXACT_INTEGERS
-from ...records.lines import BLOCK_BYTES
-from ...records.rows import MAX_CELLS, MAX_COLUMNS
+from ...records.limits import MAX_CELLS, MAX_COLUMNS
 
 _VALUE_OVERHEAD = 12
 """The most bytes that a format adds to a value: a length or a wider number, and a null flag."""

@@ -9,8 +9,7 @@ from ...errors import InvalidRecordError
 from ...records.arrow.to_text import MIXED
 from ...records.arrow.type_info import cached_by_type
 from ...records.arrow.types import cast_exactly
-from ...records.base import Records
-from ...records.rejects import Rejects
+from ...records.base import Records, Rejects
 from .base import Block, TableFormat, blocks_of
 
 Substitutes = dict[pa.DataType, pa.DataType]

@@ -9,11 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InvalidRecordError
-from ..base import Records, Values
-from ..growth import expect_memory, fits_a_file
-from ..lines import BLOCK_BYTES, Lines
-from ..rejects import Rejects, missing_field, record_too_large
-from ..rows import Rows
+from ..base import (
+    BLOCK_BYTES,
+    Lines,
+    Records,
+    Rejects,
+    Rows,
+    Values,
+    missing_field,
+    record_too_large,
+)
+from ..limits import expect_memory, fits_a_file
 from . import to_text
 from .kernels import as_array, bytes_of, concat_numbers, join_texts, take_numbers
 from .type_info import cached_by_type

@@ -9,10 +9,7 @@ import pyarrow as pa
 
 from ...errors import InvalidRecordError
 from ..arrow.kernels import concat_numbers
-from ..base import Records, Values
-from ..lines import BLOCK_BYTES, Lines
-from ..rejects import Rejects, missing_field
-from ..rows import Rows
+from ..base import BLOCK_BYTES, Lines, Records, Rejects, Rows, Values, missing_field
 from .split_fields import CellLimit, expect_parsing, split_records, unescaped, unquoted
 from .to_table_arrow import read_with_arrow
 from .to_table_reference import read_reference

@@ -30,10 +30,8 @@ from ..arrow.kernels import (
     split_text,
     transpose,
 )
-from ..growth import expect_memory
-from ..lines import BLOCK_BYTES, Lines
-from ..rejects import Rejects
-from ..rows import CELL_BYTES, check_columns, check_sparse
+from ..base import BLOCK_BYTES, Lines, Rejects
+from ..limits import CELL_BYTES, check_columns, check_sparse, expect_memory
 
 MAX_VALUES = 2_000_000
 """How many values one record may hold, as each of them may become a Python object."""
@@ -68,7 +66,7 @@ class RepeatedKeyError(InvalidRecordError):
 
 @dataclass
 class CellLimit:
-    """Counts the cells built from a batch of `size` bytes, and enforces the limits in `rows`."""
+    """Counts the cells built from a batch of `size` bytes, and raises if there are too many."""
 
     size: int
     cells: int = 0

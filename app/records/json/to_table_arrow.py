@@ -13,9 +13,8 @@ import pyarrow.json
 from ... import logs
 from ..arrow.type_info import TypeInfo, type_info, values_at
 from ..arrow.types import any_magnitude_reaches, cast_nested, common_type, replace_type
-from ..growth import expect_memory
-from ..lines import BLOCK_BYTES, Lines
-from ..rows import CELL_BYTES, MAX_COLUMNS, MAX_DEPTH, Rows, cell_limit
+from ..base import BLOCK_BYTES, Lines, Rows
+from ..limits import CELL_BYTES, MAX_COLUMNS, MAX_DEPTH, cell_limit, expect_memory
 from .to_table_reference import EXACT_INTEGERS, may_underflow
 
 _DATE_VALUE = re.compile(rb'"\d{4}-\d\d-\d\d[^"\\]*+"(?!\s*+:)')

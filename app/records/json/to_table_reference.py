@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 
 from ..arrow.kernels import concat_numbers, literal
 from ..arrow.types import null_mask
-from ..lines import Lines
-from ..rejects import Rejects
-from ..rows import MAX_DEPTH, Rows, check_columns
+from ..base import Lines, Rejects, Rows
+from ..limits import MAX_DEPTH, check_columns
 from .split_fields import (
     CellLimit,
     Cells,

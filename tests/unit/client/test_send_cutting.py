@@ -14,7 +14,7 @@ from app.client.lines import JsonLines, TextLines
 from app.client.ranges import Ranges
 from app.decoding.body import decode_body
 from app.errors import MalformedError, TooLargeError
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 
 texts = st.text(alphabet='ab"\\,;[]{} \n\ré', max_size=8)
 sizes = st.integers(2, 120)

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.errors import ClientError, InvalidRecordError, MalformedError, TooLargeError
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 from tests.support.bodies import ARROW, arrow_stream, decode, json_text, objects, texts
 
 MOMENT = 1_798_761_600  # 2027-01-01T00:00:00Z

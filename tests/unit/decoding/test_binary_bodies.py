@@ -8,7 +8,7 @@ import pytest
 
 from app.errors import ClientError, MalformedError, TooLargeError
 from app.records.avro import varint
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 from app.units import MIB
 from tests.support.bodies import AVRO, PARQUET, decode, objects
 from tests.support.source_files import read, written

@@ -10,7 +10,7 @@ from app.errors import (
     TooLargeError,
     UnsupportedError,
 )
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 from tests.support.bodies import decode, objects
 
 CLEAN = [{"id": "007", "city": "Zürich"}, {"id": "2", "city": "São Paulo"}]

@@ -11,7 +11,7 @@ from app.client.messages import with_options
 from app.config.columns import Column
 from app.decoding.csv import reader
 from app.errors import MalformedError
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 from tests.support import source_files
 from tests.support.bodies import decode, objects
 

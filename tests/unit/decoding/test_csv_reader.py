@@ -18,7 +18,7 @@ from app.decoding.csv.dialect import Dialect, dialect_of
 from app.decoding.csv.reader import CsvReader
 from app.decoding.csv.tokenizer import Tokenizer
 from app.errors import ClientError, MalformedError
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 
 
 def rows_of(blocks):

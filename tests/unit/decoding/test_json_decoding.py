@@ -8,8 +8,7 @@ from app.config.columns import OWN_KEYS
 from app.decoding.body import decode_body
 from app.decoding.json import array
 from app.errors import InvalidRecordError, MalformedError, TooLargeError
-from app.records.lines import BLOCK_BYTES
-from app.records.rejects import Rejects
+from app.records.base import BLOCK_BYTES, Rejects
 
 NDJSON, JSON = "application/x-ndjson", "application/json"
 

@@ -17,8 +17,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from app.errors import MalformedError, TooLargeError, UnsupportedError
+from app.records.base import Rejects
 from app.records.raw import BytesRecord
-from app.records.rejects import Rejects
 from tests.support.source_files import originals_in, parts_of, read, reading_for, written
 
 COMPRESSIONS = ["none", "gzip", "snappy", "lz4", "zstd", "zip"]

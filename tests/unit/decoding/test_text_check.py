@@ -14,7 +14,7 @@ import pytest
 
 from app.client.inputs import Input, InputFormat
 from app.errors import MalformedError
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 from tests.support.bodies import NDJSON, decode, objects
 from tests.support.source_files import parts_of, read, reading_for, records_in, written
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from app.errors import ClientError
 from app.formats.table.chunks import DeferredChunk, to_arrays
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 from tests.support.tables import READERS, output_for, records_of, write_file, write_files
 
 FORMATS = ["parquet", "avro", "csv"]

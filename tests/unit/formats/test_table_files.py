@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from app.errors import InvalidRecordError, TooLargeError
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 from tests.support.tables import (
     READERS,
     output_for,

@@ -15,7 +15,7 @@ import pytest
 from pydantic import ValidationError
 
 from app.errors import InvalidRecordError
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 from tests.support.tables import (
     READERS,
     avro_schema,

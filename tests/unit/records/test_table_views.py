@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 
 from app.decoding.body import decode_body
 from app.errors import InvalidRecordError, MalformedError, TooLargeError
+from app.records.base import Lines, Rejects
 from app.records.json import to_table_arrow
 from app.records.json.records import JsonRecords
 from app.records.json.to_table_arrow import read_with_arrow
 from app.records.json.to_table_reference import read_reference
-from app.records.lines import Lines
-from app.records.rejects import Rejects
 from tests.support.tables import READERS, records_of, without_nulls, write_file, write_files
 
 NAMES = st.sampled_from(["a", "b", "c", "", 'q"', "é", "2027-01-03"])

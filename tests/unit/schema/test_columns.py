@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from app.config.columns import Column, ColumnRules
 from app.errors import InvalidRecordError, TooLargeError
 from app.records.arrow.records import RowErrors
-from app.records.rejects import Rejects
+from app.records.base import Rejects
 from app.schema import parse
 from app.schema.apply import apply_schema
 from tests.support.bodies import (

@@ -1,4 +1,4 @@
-"""Limits the memory that a batch takes while it is converted.
+"""Limits the memory that a batch takes while it is converted, and the shape of its table.
 
 A 200 KB body can become 500 MB of table or text, so code calls `expect_memory` before it builds
 anything large. If the batch has not reserved that much of `bufferBytes`, `NeedsMemoryError` stops
@@ -6,10 +6,12 @@ the work, and the destination reserves more and starts again. Outside `run_withi
 reads a file, there is no limit.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
+
+import pyarrow as pa
 
 from ..errors import TooLargeError
 from ..units import MIB, show_size
@@ -18,6 +20,13 @@ T = TypeVar("T")
 
 UNRESERVED_BYTES = 16 * MIB
 """The memory that any batch may take without reserving it from `bufferBytes`."""
+MAX_COLUMNS = 2000
+MAX_CELLS = 10_000_000
+"""How many cells any batch may have. A large one may have one for every two of its bytes."""
+CELL_BYTES = 9
+"""The memory that a cell of a typed table takes, even if it is null."""
+MAX_DEPTH = 32
+"""How deeply objects and lists may nest in a column."""
 
 
 class SizeLimits(Protocol):
@@ -89,3 +98,35 @@ def fits_a_file(size: int) -> bool:
 def never_fits(buffer_bytes: int) -> TooLargeError:
     limit = show_size(buffer_bytes)
     return TooLargeError(f"the batch can never fit in bufferBytes, {limit}; split it")
+
+
+def check_columns(count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise TooLargeError(
+            f"the batch has more than {MAX_COLUMNS} columns, nested fields included; "
+            "send each kind of record on its own, or send data as values rather than as keys"
+        )
+
+
+def cell_limit(size: int) -> int:
+    return max(MAX_CELLS, size // 2)
+
+
+def check_cells(count: int, size: int) -> None:
+    """Call before building a table of `count` cells, empty ones included, from `size` bytes."""
+    check_sparse(count, size)
+    expect_memory(working=CELL_BYTES * count)
+
+
+def check_sparse(count: int, size: int) -> None:
+    if count > (limit := cell_limit(size)):
+        raise TooLargeError(
+            f"the batch is too sparse: its rows times its columns are more than {limit}; "
+            "send fewer records at a time"
+        )
+
+
+def count_leaves(fields: Iterable[pa.Field]) -> int:
+    """The number of columns once nested fields are flattened."""
+    types = (field.type for field in fields)
+    return sum(count_leaves(map(dtype.field, range(dtype.num_fields))) or 1 for dtype in types)
