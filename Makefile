@@ -28,7 +28,7 @@ simulate: .venv/.dev
 soak: .venv/.dev
 	$(BIN)/python -m tests.integration.faults.soak --faults 500 $(ARGS)
 
-openapi: .venv/.dev ## rewrite the generated files in openapi/
+openapi: .venv/.dev ## rewrite the generated files: openapi/ and docs/settings.md
 	$(BIN)/python -m tests.support.generated
 
 PIN := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-header --no-annotate
@@ -43,8 +43,8 @@ $(BIN)/python:
 .venv/.runtime: requirements.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --requirement requirements.txt
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
-	@touch $@
+	@echo installed > $@
 
 .venv/.dev: requirements-dev.txt .venv/.runtime
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
-	@touch $@
+	@echo installed > $@
