@@ -8,9 +8,9 @@ import tracemalloc
 
 import asyncssh
 import pytest
-from app.config.http_destination import AnyDestination
 from pydantic import TypeAdapter
 
+from app.config.destination import AnyDestination
 from app.delivery.body import DiskBody, MemoryBody, StreamBody
 from app.delivery.deliverer import Deliverer
 from app.delivery.health import Health
