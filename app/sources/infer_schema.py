@@ -15,8 +15,7 @@ from ..records.arrow.to_text import is_bytes
 from ..records.base import Records, Rejects
 from ..schema.apply import apply_schema
 from .factory import filesystem_for, strategy_for
-from .listing import ListedFile
-from .reader import BlockReader
+from .reader import BlockReader, OpenedFile
 from .remote_calls import raise_if_server_failure
 
 _MAX_FILES = 100
@@ -86,28 +85,25 @@ async def sample(settings: AnySource) -> SchemaSample:
             if result.files >= _MAX_FILES or result.size >= _MAX_BYTES:
                 result.is_everything = False
                 break
-            await _read(file, reader, ReadContext(settings), result)
+            try:
+                await _read(reader, await reader.open(file, None, ReadContext(settings)), result)
+            except SftpostError as error:
+                raise_if_server_failure(error)
+                result.errors.append(f"{file.name}: {error}")
     if not result.columns:
         raise SftpostError("\n".join(["no columns were found", *result.errors, *listing.warnings]))
     return result
 
 
-async def _read(
-    file: ListedFile, reader: BlockReader, context: ReadContext, result: SchemaSample
-) -> None:
-    try:
-        opened = await reader.open(file, None, context)
-        async with aclosing(reader.blocks(opened, ColumnRules())) as blocks:
-            async for block in blocks:
-                for records in block.groups.values():
-                    result.add(records)
-                if result.size >= _MAX_BYTES:
-                    result.is_everything = False
-                    break
-        result.files += 1
-    except SftpostError as error:
-        raise_if_server_failure(error)
-        result.errors.append(f"{file.name}: {error}")
+async def _read(reader: BlockReader, opened: OpenedFile, result: SchemaSample) -> None:
+    async with aclosing(reader.blocks(opened, ColumnRules())) as blocks:
+        async for block in blocks:
+            for records in block.groups.values():
+                result.add(records)
+            if result.size >= _MAX_BYTES:
+                result.is_everything = False
+                break
+    result.files += 1
 
 
 def _cell_types(cells: pa.ChunkedArray) -> list[str]:

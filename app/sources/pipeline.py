@@ -3,7 +3,7 @@
 import threading
 from bisect import bisect
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -80,12 +80,11 @@ class FilePipeline:
         self._failures: Counter[tuple[ListedFile, int]] = Counter()
         """How many passes in a row failed to download a file, by the offset where they did."""
 
-    async def open(self, target: Target, file: ListedFile) -> OpenedFile:
-        sink, columns = target.sink, self._file_columns(target.rules)
-        context = ReadContext(self._settings, sink.default_prefix, columns, sink.needs_originals)
-        context.prefix_ignored = None if self._settings.record_prefixes else threading.Event()
-        known = self._checkpoints.latest(file.path)
-        return await self._reader.open(file, known, context, target.record_type)
+    def open_all(
+        self, files: Iterable[ListedFile], target: Target
+    ) -> aclosing[AsyncGenerator[tuple[ListedFile, Awaitable[OpenedFile]], None]]:
+        """Opens the files, `parallelFiles` at a time, and gives them in order."""
+        return aclosing(prefetch(files, partial(self._open, target), self._settings.parallel_files))
 
     async def deliver(
         self,
@@ -99,8 +98,7 @@ class FilePipeline:
         What it adds to `reports` is final once the checkpoints have settled.
         """
         earlier_failures, self._failures = self._failures, Counter()
-        downloads = prefetch(files, partial(self.open, target), self._settings.parallel_files)
-        async with aclosing(downloads):
+        async with self.open_all(files, target) as downloads:
             async for file, opening in downloads:
                 opened = None
                 try:
@@ -135,6 +133,13 @@ class FilePipeline:
         except (ChangedError, ClientError, RemoteError) as error:
             raise_if_server_failure(error)
         return state
+
+    async def _open(self, target: Target, file: ListedFile) -> OpenedFile:
+        sink, columns = target.sink, self._file_columns(target.rules)
+        context = ReadContext(self._settings, sink.default_prefix, columns, sink.needs_originals)
+        context.prefix_ignored = None if self._settings.record_prefixes else threading.Event()
+        known = self._checkpoints.latest(file.path)
+        return await self._reader.open(file, known, context, target.record_type)
 
     def _file_columns(self, rules: ColumnRules) -> list[Column] | None:
         return [c for c in rules.columns or () if c.name not in self._settings.add_fields] or None

@@ -54,14 +54,8 @@ class PlainFiles:
     async def list_files(self, fs: FileSystem) -> Listing:
         settings, removes = self._settings, self._settings.removes_files
         wanted = settings.path_regex.search if settings.path_regex else bool
-        return await discover(
-            fs,
-            settings.paths,
-            move_to_folders(settings),
-            wanted,
-            claims=removes,
-            confined=removes,
-        )
+        skipped = move_to_folders(settings)
+        return await discover(fs, settings.paths, skipped, wanted, claims=removes, confined=removes)
 
     def triggers(self, listing: Listing) -> list[ListedFile]:
         return list(listing.files.values())

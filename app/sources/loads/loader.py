@@ -5,6 +5,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
 from ...config.source import ControlFiles, SourceSettings
 from ...errors import ClientError, MalformedError, RemoteError, TooLargeError
 from ...remote.filesystem import FileSystem
@@ -13,7 +15,7 @@ from ...state.history import FileReport, LoadReport, RejectedRecord, escape_surr
 from ...threads import WorkQueue
 from ..blocks import CheckedBlock, rejected_records
 from ..discovery import discover, move_to_folders
-from ..download import ChangedError, Download, prefetch
+from ..download import ChangedError, Download
 from ..glob import split
 from ..listing import ListedFile, Listing
 from ..pipeline import Target, TooManyErrorsError, refusal
@@ -39,21 +41,17 @@ class Loads:
         self._control_root = split(loads.directory)[0]
 
     async def list_files(self, fs: FileSystem) -> Listing:
-        paths, regex, folder = (
-            self._settings.paths,
-            self._settings.path_regex,
-            self._loads.directory,
-        )
-        skipped = move_to_folders(self._settings)
+        settings, folder = self._settings, self._loads.directory
+        regex, skipped = settings.path_regex, move_to_folders(settings)
 
         def is_data(path: str) -> object:
             return not is_control_file(path) and (not regex or regex.search(path))
 
         # List control files first. The files that they name arrived earlier, so none is missed.
         controls = await discover(fs, [f"{folder}/*"], skipped, is_control_file)
-        if self._control_root not in (split(pattern)[0] for pattern in paths):
+        if self._control_root not in (split(pattern)[0] for pattern in settings.paths):
             skipped.append(folder)
-        listing = await discover(fs, paths, skipped, is_data)
+        listing = await discover(fs, settings.paths, skipped, is_data)
         listing.files |= controls.files
         listing.unreadable |= controls.unreadable
         listing.missing += controls.missing
@@ -71,14 +69,15 @@ class Loads:
         return set(listing.missing) <= {self._control_root}
 
     async def deliver(self, triggers: list[ListedFile], current: Pass) -> None:
-        resolver = DataFileResolver(
-            self._settings, current.listing, self.data_files(current.listing)
-        )
+        data_files = self.data_files(current.listing)
+        resolver = DataFileResolver(self._settings, current.listing, data_files)
         await Loader(self._loads, resolver, current).load(triggers)
 
 
 @dataclass
 class _Load:
+    """One control file, and the data files of it that have not been read."""
+
     control: Download
     report: LoadReport
     history_entry: int | None = None
@@ -170,11 +169,8 @@ class Loader:
     async def _validate(self, files: Sequence[ListedFile], target: Target) -> None:
         """Reads every row and delivers none. The limit on bad rows is for all the files."""
         bad: list[RejectedRecord] = []
-        good, reader = 0, self._context.reader
-        downloads = prefetch(
-            files, partial(self._pipeline.open, target), target.source.parallel_files
-        )
-        async with aclosing(downloads):
+        any_good, reader = False, self._context.reader
+        async with self._pipeline.open_all(files, target) as downloads:
             async for file, opening in downloads:
                 try:
                     async with aclosing(reader.blocks(await opening, target.rules)) as blocks:
@@ -182,16 +178,15 @@ class Loader:
                             refused = await self._offload(partial(_refused, file, block, target))
                             target.check_error_count(block.rejected + refused, len(bad))
                             bad += block.rejected + refused
-                            good += sum(len(r.numbers) for r in block.groups.values()) - len(
-                                refused
-                            )
+                            count = sum(len(records.numbers) for records in block.groups.values())
+                            any_good |= count > len(refused)
                 except ClientError as error:
                     error.reason = f"{file.name}: {error.reason}"
                     if isinstance(error, TooManyErrorsError):
                         error.rows = bad + error.rows
                         self._run.add_rejected(error.rows)
                     raise
-        if bad and not good:  # the header or the table is wrong, so nothing may count as loaded
+        if bad and not any_good:  # the header or the table is wrong, so nothing may count as loaded
             self._run.add_rejected(bad)
             all_bad = TooManyErrorsError(bad, 0)
             all_bad.reason = f"every row is bad; {bad[-1].file}: {all_bad.reason}"
@@ -213,10 +208,8 @@ class Loader:
             report.state = "interrupted"
         else:
             report.state = "loaded"
-            now, fingerprint = self._context.clock.time(), load.control.fingerprint
-            states.save(
-                control.path, FileState(*control.version, "read", now, fingerprint=fingerprint)
-            )
+            state = FileState(*control.version, "read", self._context.clock.time())
+            states.save(control.path, replace(state, fingerprint=load.control.fingerprint))
         self._run.add_load(report, load.history_entry)
         self._run.release(interrupted=self._run.is_poll and report.state == "interrupted")
 

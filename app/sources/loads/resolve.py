@@ -25,10 +25,8 @@ class DataFileResolver:
         """Senders may leave out a file's folder, or its `.gz`."""
         for file in files:
             name, base = file.name, posixpath.basename(file.name)
-            relative = [
-                name[len(r) :].lstrip("/") or base for r in self._roots if is_within(name, r)
-            ]
-            for spelling in {name, *relative}:
+            relative = [name[len(r) :].lstrip("/") for r in self._roots if is_within(name, r)]
+            for spelling in {name, *(path or base for path in relative)}:
                 self._by_name[spelling].append(file)
             for spelling in {base, encoding_of(base, settings).inner_name}:
                 self._by_short_name[spelling].append(file)
