@@ -44,8 +44,8 @@ def from_wire(text: str) -> str:
     return text.encode("latin-1").decode(errors="surrogateescape")
 
 
-def connection_lost(doing: str) -> RemoteError:
-    return ConnectionLostError(f"{doing}: the connection was lost", Cause.CONNECTION)
+def connection_lost(activity: str) -> RemoteError:
+    return ConnectionLostError(f"{activity}: the connection was lost", Cause.CONNECTION)
 
 
 def tls_context(settings: FtpsSource) -> ssl.SSLContext:

@@ -35,7 +35,7 @@ _SAYS_MISSING = re.compile(r"(no such file or directory|find the \w+ specified)\
 _NO_GLOB = re.compile(r"[\w.][\w. ()=+,-]*")
 _CHUNK_BYTES = MIB
 _OVERLAP_BYTES = 4 * KIB
-_TRUNCATED_HINT = "The others are not read until the folder holds fewer, or the limit is raised"
+_LISTING_HINT = "The others are not read until the folder holds fewer, or the limit is raised"
 _PORTS_HINT = "Check the server, and that its passive ports can be reached"
 
 
@@ -117,9 +117,7 @@ class FtpConnection:
     def entries(self, folder: str) -> list[DirEntry]:
         entries, reply = self._list(folder)
         if mlsx.is_truncated(reply):
-            reason = (
-                f"the server cut the listing off after {len(entries):,} names. {_TRUNCATED_HINT}"
-            )
+            reason = f"the server cut the listing off after {len(entries):,} names. {_LISTING_HINT}"
             raise _PathError(reason, partial(TruncatedListingError, entries=entries))
         return entries
 
@@ -153,12 +151,10 @@ class FtpConnection:
                 raise
             self._detect_missing(path, lambda: self._send("CWD", path))
             return DirEntry(name, EntryType.FOLDER, None, None)
-        try:
-            return DirEntry(
-                name, EntryType.FILE, size, mlsx.parse_time(self._send("MDTM", path)[4:])
-            )
-        except ftplib.error_perm:
-            return DirEntry(name, EntryType.FILE, size, None)
+        modified = None
+        with suppress(ftplib.error_perm):
+            modified = mlsx.parse_time(self._send("MDTM", path)[4:])
+        return DirEntry(name, EntryType.FILE, size, modified)
 
     def real_path(self, path: str) -> str:
         try:
@@ -185,7 +181,7 @@ class FtpConnection:
     def read(self, path: str, transfer: Transfer) -> bytes:
         """The next bytes. If the file ends early, `transfer.end` is moved there."""
         if not self.transfer:
-            self._detect_missing(path, lambda: self._open(path, transfer))
+            self._detect_missing(path, lambda: self._start_transfer(path, transfer))
         wanted = min(_CHUNK_BYTES, transfer.end - transfer.offset)
         data = self._receive(wanted)
         transfer.offset += len(data)
@@ -196,7 +192,7 @@ class FtpConnection:
             self._end_transfer()
         return data
 
-    def _open(self, path: str, transfer: Transfer) -> None:
+    def _start_transfer(self, path: str, transfer: Transfer) -> None:
         command, start = f"RETR {self._wire_path(path)}", transfer.offset - len(transfer.overlap)
         try:
             self._data = self._ftp.transfercmd(command, start or None)

@@ -102,7 +102,7 @@ class SftpSession:
         await self.call("remove", path, partial(self.client.rmdir, path))
 
     async def create(self, path: str, *, exclusive: bool = False) -> UploadHandle:
-        """Opens a file for `write_and_close`, which closes it."""
+        """Opens a file for `write_and_close`."""
         # With no block size, each write is one request, sent at once.
         mode = "xb" if exclusive else "wb"
         opening = partial(self.client.open, path, mode, block_size=None)
