@@ -72,6 +72,7 @@ async def test_a_closed_port_is_named(open_store, running):
     assert f"port {port}" in await failure(store.connect(), Cause.CONNECTION)
 
 
+@pytest.mark.slow
 async def test_closing_during_a_login_that_hangs_ends_its_thread(open_store, running, monkeypatch):
     monkeypatch.setattr(pool, "_JOIN_SECS", 60)
     others = set(threading.enumerate())
