@@ -186,8 +186,7 @@ def run_jobs(descriptor: int) -> None:
     """The child's side of `Worker`. It returns when the parent has closed the connection."""
     with suppress(EOFError, ConnectionError), Connection(descriptor) as parent:
         while True:
-            job = parent.recv()
             try:
-                parent.send(job())
+                parent.send(parent.recv()())  # no variable keeps the job's bytes while it waits
             except SftpostError as error:
                 parent.send(error)

@@ -71,10 +71,8 @@ class CsvRows(InputLayout):
         """
         tokenizer, text = tokenizer_for(self._dialect), header.text
         delimiter = self._dialect.delimiter.encode()
-        missing = len(self._names) - len(tokenizer.cells(text))
-        text = (
-            text.rpartition(tokenizer.separator)[0] if missing < 0 else text + delimiter * missing
-        )
+        extra = len(tokenizer.cells(text)) - len(self._names)
+        text = text.rpartition(tokenizer.separator)[0] if extra > 0 else text + delimiter * -extra
         if len(self._names) == 1 and self._dialect.quoted and b'"' not in text:
             text = b'"%b"' % text
         above, _, line_end = head.rpartition(header.text)

@@ -1,7 +1,4 @@
-"""A file to send: what its name says of it, and its bytes once unpacked and in UTF-8.
-
-The readers of compressed data and CSV are imported on use, as they are slow to load.
-"""
+"""A file to send: what its name says of it, and its bytes once unpacked and in UTF-8."""
 
 import io
 import sys
@@ -73,7 +70,7 @@ class Input:
     def _unpacked(self, file: IO[bytes]) -> Iterator[bytes]:
         if self._compression == "none":
             return iter(partial(file.read, MIB), b"")
-        from ..compression.reading import decompress
+        from ..compression.reading import decompress  # slow to load
 
         return decompress(self._compression, file)
 
@@ -82,7 +79,7 @@ class Input:
             return Document(chunks, self._decoder)
         text = read_text(chunks, self._options.charset, "send")
         if self._decoder.name in ("csv", "tsv"):
-            from .csv_rows import CsvRows
+            from .csv_rows import CsvRows  # slow to load
 
             usual = "tab" if self._decoder.name == "tsv" else "comma"
             return CsvRows(text, {"delimiter": usual, **self._options.csv})

@@ -14,6 +14,7 @@ class TextLines(InputLayout):
     """Text, of which every line is a record."""
 
     content_type = "text/plain"
+    _counts_blanks = True
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._text = TextWindow(chunks)
@@ -24,19 +25,18 @@ class TextLines(InputLayout):
     def starts(self, data: bytes) -> list[int]:
         lines = io.BytesIO(data).readlines()
         offsets = accumulate(map(len, lines), initial=0)
-        return [at for line, at in zip(lines, offsets, strict=False) if self._is_record(line)]
-
-    def _is_record(self, line: bytes) -> bool:
-        return True
+        return [
+            at
+            for line, at in zip(lines, offsets, strict=False)
+            if line.strip() or self._counts_blanks
+        ]
 
 
 class JsonLines(TextLines):
     """NDJSON, in which a blank line is not a record."""
 
     content_type = "application/x-ndjson"
-
-    def _is_record(self, line: bytes) -> bool:
-        return not line.isspace()
+    _counts_blanks = False
 
 
 def _whole_lines(data: bytes, _: int, final: bool) -> int:
@@ -57,9 +57,8 @@ class Document(InputLayout):
             held.write(chunk)
             if held.tell() > limit:
                 raise TooLargeError(
-                    f"the file cannot be cut between records, "
-                    f"and is longer than {limit >> 20} MiB; check --format, write smaller files, "
-                    "or raise --batch-size and the service's maxBodyBytes"
+                    f"the file cannot be cut between records, and is longer than {limit >> 20} "
+                    "MiB; check --format, or raise --batch-size and the service's maxBodyBytes"
                 )
         if data := held.getvalue():
             yield InputBatch(self, data, 1, range(1, self.count_lines(data) + 1))

@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import IO
 
 import pyarrow as pa
 
@@ -29,8 +28,8 @@ DECODING_BYTES = 96 * MIB
 _USUAL_GROWTH = 4
 """Reserved first, so that few bodies must be decoded again after reserving more of the buffer."""
 
-_TableReader = Callable[[IO[bytes]], Iterator[pa.Table]]
-"""Yields at least one table, which may be empty. It must be a module's function, for pickle."""
+_TableReader = Callable[[bytes, int], Iterator[pa.Table]]
+"""Takes the body and `max_bytes`, and yields at least one table. It must be picklable."""
 
 _worker = Worker(stall_secs=120)
 
@@ -54,7 +53,7 @@ def _to_arrow(read_tables: _TableReader, subject: str, body: bytes, max_bytes: i
     memory = DECODING_BYTES + 2 * max_bytes
     try:
         with memory_limit(len(body) + memory):
-            tables = read_tables(io.BytesIO(body))
+            tables = read_tables(body, max_bytes)
             first, output = next(tables), io.BytesIO()
             batches = (batch for table in chain([first], tables) for batch in table.to_batches())
             with pa.ipc.new_stream(output, first.schema) as stream:
@@ -65,6 +64,8 @@ def _to_arrow(read_tables: _TableReader, subject: str, body: bytes, max_bytes: i
         raise TooLargeError(
             f"{subject} needs more than {show_size(memory)} to decode; send fewer records at a time"
         ) from None
+    finally:
+        pa.default_memory_pool().release_unused()  # the process stays, so it gives memory back
 
 
 @contextmanager

@@ -18,9 +18,11 @@ from .arrow.invalid_values import find_invalid_values
 from .base import ReadContext, RecordBlock, too_many_prefixes
 
 _DESTINATION, _DOTTED_PREFIX = "__destination", "__destination.prefix"
+_NOT_TEXT = f"the prefix must be a string, in a column named {_DOTTED_PREFIX}"
 _SORTING_BYTES = 20
 """What sorting by prefix takes for each row."""
 _NAMES_FACTOR = 8
+"""The names, repeated in every record, may come to this many times `maxBodyBytes`."""
 
 
 def file_blocks(tables: Iterable[pa.Table], context: ReadContext) -> Iterator[RecordBlock]:
@@ -65,11 +67,7 @@ def by_prefix(records: ArrowRecords, context: ReadContext) -> dict[str, Records]
         own_prefixes = not_text = []
     for column in not_text:
         for index in true_indexes(column.is_valid()):
-            errors.add(
-                index,
-                _DOTTED_PREFIX,
-                f"the prefix must be a string, in a column named {_DOTTED_PREFIX}",
-            )
+            errors.add(index, _DOTTED_PREFIX, _NOT_TEXT)
     if not own_prefixes:
         bare = bare.take(errors.report(rejects))
         return {prefix: bare} if bare.numbers else {}

@@ -55,9 +55,8 @@ def read_blocks(
                 groups[prefix] = checked
         errors, rejects.errors = rejects.errors, []
         rejected = rejected_records(errors, file, block.locate)
-        yield CheckedBlock(
-            groups, block.end, rejected, block.locate, sum(map(_weight, groups.values()))
-        )
+        weight = sum(map(_weight, groups.values()))
+        yield CheckedBlock(groups, block.end, rejected, block.locate, weight)
 
 
 def rejected_records(
@@ -65,20 +64,11 @@ def rejected_records(
 ) -> list[RejectedRecord]:
     rows = []
     for error in sorted(errors, key=lambda error: error.record or 0):
-        location = RecordLocation() if error.record is None else locate(error.record)
-        text = location.text and location.text[:_KEPT_TEXT_BYTES].decode(errors="backslashreplace")
+        where = RecordLocation() if error.record is None else locate(error.record)
+        text = where.text and where.text[:_KEPT_TEXT_BYTES].decode(errors="backslashreplace")
         field = error.field and escape_surrogates(error.field)
-        cause = escape_surrogates(error.reason)
-        rows.append(
-            RejectedRecord(
-                escape_surrogates(file.name),
-                cause,
-                location.line,
-                location.record,
-                field,
-                text or None,
-            )
-        )
+        name, cause = escape_surrogates(file.name), escape_surrogates(error.reason)
+        rows.append(RejectedRecord(name, cause, where.line, where.record, field, text or None))
     return rows
 
 

@@ -15,6 +15,7 @@ from msgspec import structs
 from ..config.columns import ColumnRules
 from ..config.source import SourceSettings
 from ..decoding.base import ReadContext
+from ..decoding.registry import decoder_of
 from ..errors import Cause, ServerRefusalError
 from ..remote.filesystem import FileSystem
 from ..state.file_state import FileState
@@ -27,7 +28,6 @@ from .unpacking import encoding_of, unpack
 
 _INLINE_BYTES = 2**15
 """Decoding this little takes less time than handing it to a thread."""
-_INLINE_FORMATS = ("ndjson", "json", "text", "blob")
 
 
 @dataclass
@@ -129,7 +129,7 @@ class BlockReader:
         return encoding_of(unclaimed(path), self._settings).is_plain
 
     def _is_cheap_to_decode(self, file: ListedFile, rules: ColumnRules) -> bool:
-        is_cheap_format = not rules.columns and self._settings.format in _INLINE_FORMATS
+        is_cheap_format = not rules.columns and decoder_of(self._settings).cheap_to_decode
         return is_cheap_format and self._is_plain(file.path)
 
 

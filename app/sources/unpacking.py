@@ -76,7 +76,7 @@ def _decrypted(chunks: Iterable[bytes], key: Decryption, context: ReadContext) -
     from .. import pgp  # slow to load
 
     with tempfile.TemporaryDirectory(dir=context.spool) as folder:
-        encrypted, plain = Path(folder, "sealed"), Path(folder, "plain")
+        encrypted, plain = Path(folder, "encrypted"), Path(folder, "plain")
         with encrypted.open("wb") as file:
             file.writelines(chunks)
         try:

@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import IO, Any
+from typing import Any
 
 import cramjam
 import fastavro
@@ -14,7 +14,9 @@ import pyarrow as pa
 from ...errors import InvalidRecordError, MalformedError, SftpostError, TooLargeError
 from ...records.avro import varint
 from ...records.base import BLOCK_BYTES
+from ...records.limits import check_sparse
 from ..arrow.accepted_types import plain_schema
+from ..arrow.reader import check_size
 from ..base import ReadContext, RecordBlock
 from ..child import read_in_child
 from ..streams import as_file
@@ -28,26 +30,37 @@ _MAX_SNAPPY_RATIO = 22
 """At best, 3 bytes of snappy stand for 64, so a block that claims more is damaged."""
 _METADATA = {"type": "map", "values": "bytes"}
 _CODECS = (b"null", b"deflate", b"snappy", b"zstandard", b"bzip2", b"xz", b"lz4")
+_SUBJECT = "the Avro file"
+
+_Block = tuple[int, bytes, bytes]
+"""A block's number of records, its data, and the sync marker after it."""
 
 
 def read(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
     if context.is_body:
-        return read_in_child(_body_tables, "the Avro file", chunks, context)
+        return read_in_child(_body_tables, _SUBJECT, chunks, context)
     return file_blocks(_tables(as_file(chunks)), context)
 
 
-def _body_tables(body: IO[bytes]) -> Iterator[pa.Table]:
-    return _tables(as_file([body.read()]))
+def _body_tables(body: bytes, max_bytes: int) -> Iterator[pa.Table]:
+    return _tables(as_file([body]), max_bytes)
 
 
-def _tables(file: io.BufferedReader) -> Iterator[pa.Table]:
+def _tables(file: io.BufferedReader, max_bytes: int | None = None) -> Iterator[pa.Table]:
     try:
         if file.read(len(_MAGIC)) != _MAGIC:
             raise ValueError
         metadata: Any = fastavro.schemaless_reader(file, _METADATA)
         row = row_type(metadata["avro.schema"])
         plain_schema(pa.schema(row.dtype))
-        reader = _reader(file, row.raw_schema, metadata.get("avro.codec", b"null"))
+        sync = file.read(_SYNC_BYTES)
+        blocks: Iterable[_Block] = _blocks(file)
+        if max_bytes:  # counting first saves decoding millions of short records only to refuse them
+            blocks = list(blocks)
+            count, min_size = sum(block[0] for block in blocks), pa.nulls(8, row.dtype).nbytes // 8
+            check_size(count * min_size, max_bytes, _SUBJECT)
+            check_sparse(count * max(1, len(row.dtype)), 2 * max_bytes if min_size else 0)
+        reader = _records(blocks, sync, row.raw_schema, metadata.get("avro.codec", b"null"))
         rows = 64
         while values := list(islice(reader, rows)):
             table = pa.Table.from_struct_array(row.array(values))
@@ -68,37 +81,35 @@ def _tables(file: io.BufferedReader) -> Iterator[pa.Table]:
         raise MalformedError(f"the file is not valid Avro: {reason}") from None
 
 
-def _reader(rest: io.BufferedReader, schema: Any, codec: bytes) -> Iterator[Any]:
-    """Reads what follows the file's metadata as if it had been written with `schema`."""
+def _blocks(file: io.BufferedReader) -> Iterator[_Block]:
+    """Splits the blocks here, as fastavro takes a cut inside one for the end of the file."""
+    while file.peek(1):
+        try:
+            count: Any = fastavro.schemaless_reader(file, "long")
+            data: Any = fastavro.schemaless_reader(file, "bytes")
+        except EOFError:
+            raise ValueError from None
+        if count < 0:
+            raise ValueError
+        yield count, data, file.read(_SYNC_BYTES)
+
+
+def _records(blocks: Iterable[_Block], sync: bytes, schema: Any, codec: bytes) -> Iterator[Any]:
+    """Gives fastavro the blocks as a file whose header names `schema` in place of the original."""
     if codec not in _CODECS:
         name = codec[:40].decode(errors="replace")
-        raise InvalidRecordError(
-            f"the Avro file is compressed with {name!r}, which is not supported"
-        )
-    blocks = _blocks(rest, is_snappy=codec == b"snappy")
-    codec = b"null" if codec == b"snappy" else codec
+        raise InvalidRecordError(f"{_SUBJECT} is compressed with {name!r}, which is not supported")
+    if codec == b"snappy":
+        blocks, codec = ((n, _without_snappy(data), end) for n, data, end in blocks), b"null"
     header = io.BytesIO()
     metadata = {"avro.schema": json.dumps(schema).encode(), "avro.codec": codec}
     fastavro.schemaless_writer(header, _METADATA, metadata)
-    return fastavro.reader(as_file(chain([_MAGIC, header.getvalue()], blocks)))
+    stored = ((varint(2 * n), varint(2 * len(data)), data, end) for n, data, end in blocks)
+    parts = chain([_MAGIC, header.getvalue(), sync], chain.from_iterable(stored))
+    return fastavro.reader(as_file(parts))
 
 
-def _blocks(rest: io.BufferedReader, *, is_snappy: bool) -> Iterator[bytes]:
-    """The file's blocks, each known to be whole. fastavro takes some cuts for the file's end."""
-    yield rest.read(_SYNC_BYTES)
-    while rest.peek(1):
-        try:
-            count: Any = fastavro.schemaless_reader(rest, "long")
-            data: Any = fastavro.schemaless_reader(rest, "bytes")
-            if count < 0:
-                raise EOFError
-        except EOFError:
-            raise ValueError from None
-        data = _without_snappy(data) if is_snappy else data
-        yield from (varint(2 * count), varint(2 * len(data)), data, rest.read(_SYNC_BYTES))
-
-
-def _without_snappy(block: bytes) -> bytearray:
+def _without_snappy(block: bytes) -> bytes:
     """Decompresses here, as fastavro would not check the CRC at the end of the block."""
     size = cramjam.snappy.decompress_raw_len(block[:-4])
     if size > _MAX_SNAPPY_RATIO * len(block):
@@ -107,4 +118,4 @@ def _without_snappy(block: bytes) -> bytearray:
     cramjam.snappy.decompress_raw_into(block[:-4], data)
     if zlib.crc32(data).to_bytes(4) != block[-4:]:
         raise MalformedError("the Avro file is damaged: a block fails its checksum")
-    return data
+    return bytes(data)

@@ -40,21 +40,17 @@ class Dialect:
     """Whether a row with no value is a record of nulls, rather than a spreadsheet's spacing."""
     cells: int = 0
     """The cells in each row, if there is no header. The first rows are then not examined."""
-    from_source: bool = False
-    """Whether messages name a source's settings, rather than Content-Type parameters."""
-
-    @property
-    def origin(self) -> Origin:
-        return "source" if self.from_source else "body"
+    origin: Origin = "body"
+    """Decides whether hints name Content-Type parameters or a source's settings."""
 
     def hint(self, name: str, value: str) -> str:
         """Advises the Content-Type parameter `name`, or the source's setting for it."""
-        if name == "delimiter" and not self.from_source:
+        if name == "delimiter" and self.origin != "source":
             value = delimiter_name(value)
         return setting_hint(self.origin, name, value)
 
     def quotes_on(self) -> str:
-        return "the source sets quoted to true" if self.from_source else QUOTES_ON
+        return "the source sets quoted to true" if self.origin == "source" else QUOTES_ON
 
 
 def check_delimiter(given: str) -> str:
@@ -87,7 +83,7 @@ def dialect_of(settings: "FileSettings") -> Dialect:
         skip_lines=settings.skip_lines,
         charset=settings.encoding,
         keep_empty_rows=settings.empty_rows == "keep",
-        from_source=True,
+        origin="source",
     )
 
 

@@ -1,14 +1,17 @@
-"""Takes column names from the first rows of CSV, and refuses rows that would be misread."""
+"""Examines the first rows of CSV: takes the column names, and refuses what would be misread.
+
+That is another delimiter than the one that is set, a title above the header, or another format.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import dropwhile
 
 from ...errors import MalformedError, TooLargeError
 from ...records.limits import check_columns
-from .delimiter import MAX_TITLE_LINES, QUOTED
-from .dialect import SKIP_LINES, Dialect
+from .dialect import DELIMITERS, MAX_DELIMITER, SKIP_LINES, Dialect, delimiter_name
 from .tokenizer import NUMBER, Row, has_words_above_numbers, tokenizer_for
 
 SAMPLE_ROWS = 30
@@ -25,6 +28,23 @@ _OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{3}")
 _UTF8_CHARACTER = re.compile("[^\x00-\x7f\ufffd]")
 
 Cells = list[bytes]
+
+_QUOTED = re.compile(rb'"[^"]*+"')
+
+_SAMPLE_LINES = 6
+_MAX_TITLE_LINES = 5
+_SAMPLE_BYTES = 2**18
+_USUAL = ",;\t|"
+_CONTROLS = "".join(map(chr, [*range(0x01, 0x09), *range(0x0E, 0x1A), *range(0x1C, 0x20)]))
+_UNUSUAL = "~^¦§¬þ•│\uff0c\uff1b" + _CONTROLS
+_PUNCTUATION = ":!#*@$"
+"""These count as separators only if the header has them too, as they are common in values."""
+_ANY = f"[ {re.escape(_USUAL + _UNUSUAL + _PUNCTUATION)}]"
+_CANDIDATE = re.compile(f"[{re.escape(_USUAL + _UNUSUAL + _PUNCTUATION)}]")
+_NOT_A_SEPARATOR = re.compile(r"\([^()]*\)|\[[^][]*\]|://|/~")
+"""Punctuation that separates nothing, as in the header `time (hh:mm)` or in a URL."""
+_SPACED_NAMES = re.compile(r"^id \w|_\w* \w| \w+_")
+"""Tells `id amount` and `city unit_price` from one name of several words, such as `Net Weight`."""
 
 
 def utf8_hint(data: bytes, dialect: Dialect) -> str:
@@ -73,7 +93,7 @@ def column_names(rows: Sequence[Row], dialect: Dialect, declared: Sequence[str])
 def with_optional_space(header: Row, dialect: Dialect, declared: Sequence[str]) -> Dialect:
     """Makes a space part of the delimiter, if one follows each in the header."""
     separator = dialect.delimiter.encode()
-    bare = QUOTED.sub(b"x", header.text) if dialect.quoted else header.text
+    bare = _QUOTED.sub(b"x", header.text) if dialect.quoted else header.text
     typed_so = (
         len(separator) == 1
         and separator != b" "
@@ -112,7 +132,7 @@ def _with_trailing_cells(names: list[str], rows: Sequence[Row], dialect: Dialect
 
 def _may_lack_quotes(rows: Sequence[Row], table: list[Cells]) -> bool:
     """Whether the extra comma may be that of `Lee, Ann` or `2,5`, before an empty last cell."""
-    if len(rows) < 2 or all(b", " in QUOTED.sub(b"x", row.text) for row in rows):
+    if len(rows) < 2 or all(b", " in _QUOTED.sub(b"x", row.text) for row in rows):
         return True
     return any(
         all(
@@ -138,7 +158,7 @@ def _check_title(
     is_header = _is_header(table[start], table[start + 1 :], declared)
     may_be_header = start == 1 or width == 1 or not any(map(NUMBER.fullmatch, table[start]))
     is_table = count > 2 or (len(names) == 1 and count >= min(2, len(table) - 1))
-    if not (is_header or (is_table and may_be_header and start <= MAX_TITLE_LINES)):
+    if not (is_header or (is_table and may_be_header and start <= _MAX_TITLE_LINES)):
         return
     if not is_header and len(table[start]) == len(names):
         return  # `CellReader` names the blank header cell
@@ -165,7 +185,7 @@ def _is_title(rows: Sequence[Row], above: list[Cells], header: Cells) -> bool:
     """Whether the rows above a header are clearly a title. `rows` are those and the header."""
     if len(above) == 1:
         return True
-    if len(above) > MAX_TITLE_LINES or any(NUMBER.fullmatch(cells[0]) for cells in above):
+    if len(above) > _MAX_TITLE_LINES or any(NUMBER.fullmatch(cells[0]) for cells in above):
         return False
     is_set_apart = rows[-1].line > rows[-2].line + 1 and not set(above[0]) & set(header) - {b""}
     return is_set_apart or not any(any(cells[1:]) for cells in above)
@@ -218,3 +238,101 @@ def _match_declared(
     raise MalformedError(
         f"the header on line {rows[0].line} names none of the declared columns; " + hint
     )
+
+
+def check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> None:
+    if dialect.cells:
+        return
+    top = top[:_SAMPLE_BYTES]
+    bare = _QUOTED.sub(b"x", top) if dialect.quoted else top
+    lines = list(filter(None, bare.splitlines()))[: _MAX_TITLE_LINES + _SAMPLE_LINES]
+    first, *below = (line.decode(errors="replace") for line in lines or [b""])
+    others = below[: _SAMPLE_LINES - 1]
+    own = first.count(dialect.delimiter)
+    if not own and (first in declared if dialect.header else len(declared) == 1):
+        return
+    if not own and dialect.header and _splits_at_spaces(first, others):
+        raise _wrong_separator(" ", dialect)
+    may_be_title = not own and len(others) > 1 and not (dialect.quoted and top.startswith(b'"'))
+    candidates = set(_CANDIDATE.findall(first + "".join(below[:_MAX_TITLE_LINES])))
+    if own and not dialect.header and (dialect.delimiter != "," or len(declared) == own + 1):
+        candidates.intersection_update(_USUAL)  # the settings fit, so the `^` of `DOE^JOHN` is text
+    # The usual ones come first, and 0x1e last, as it is meant to separate rows.
+    ranks = {
+        sep: (
+            sep not in _USUAL,
+            sep == "\x1e",
+            -first.count(sep),
+            sep,
+        )
+        for sep in candidates
+    }
+    for sep in sorted(candidates.difference(dialect.delimiter), key=ranks.__getitem__):
+        if _splits_better(sep, own, first, others, has_header=dialect.header):
+            raise _wrong_separator(_whole_separator(sep, first, others), dialect)
+        if may_be_title and _splits_table(sep, below):
+            raise MalformedError(
+                f"the first row is one cell, but {_describe(sep)} "
+                "seems to separate those below it; if that row is a title, "
+                + _delimiter_hint(sep, dialect)
+            )
+
+
+def _splits_better(sep: str, own: int, first: str, others: list[str], *, has_header: bool) -> bool:
+    """Whether `sep` fits better than the delimiter, which `first` holds `own` times."""
+    if not (count := first.count(sep)):
+        return False
+    if sep in _USUAL:
+        return not own or (count >= own and [line.count(sep) for line in others[:1]] == [count])
+    if sep in _CONTROLS and has_header and not own:
+        return True
+    if sep in _PUNCTUATION and (own or not has_header):
+        return False
+    first, *others = (_NOT_A_SEPARATOR.sub("x", line) for line in [first, *others])
+    alike = sum(line.count(sep) == first.count(sep) for line in others)
+    filled = sum(bool(cell.strip()) for cell in first.split(sep))
+    return filled > own + 1 and (alike == len(others) > 0 if own else 2 * alike > len(others))
+
+
+def _splits_at_spaces(first: str, others: list[str]) -> bool:
+    if not _SPACED_NAMES.search(first):
+        return False
+    header, *rows = (line.encode().split(b" ") for line in [first, *others])
+    return all(len(row) == len(header) for row in rows) and has_words_above_numbers(header, rows)
+
+
+def _splits_table(sep: str, lines: list[str]) -> bool:
+    """Whether the lines below a title, which may have more lines, are a table split by it."""
+    table = list(dropwhile(lambda line: sep not in line, lines))[: _SAMPLE_LINES - 1]
+    if len(table) < 2 or len({line.count(sep) for line in table}) > 1 or sep in _PUNCTUATION:
+        return False
+    if sep in _USUAL + _CONTROLS and sep in lines[0]:
+        return True
+    header, *rows = ([cell.encode() for cell in line.split(sep)] for line in table)
+    return has_words_above_numbers(header, rows)
+
+
+def _whole_separator(sep: str, first: str, others: list[str]) -> str:
+    """All of a separator such as `~|~`, as naming a part of it would leave the rest in cells."""
+    runs = {run for run in re.findall(f"{_ANY}+", first) if sep in run}
+    run = runs.pop()
+    is_alike = all(line.count(run) == first.count(run) for line in others)
+    is_whole = not runs and is_alike and len(run) <= MAX_DELIMITER and run != sep + " "
+    return run if is_whole else sep
+
+
+def _wrong_separator(separator: str, dialect: Dialect) -> MalformedError:
+    reason = f"the cells seem to be separated by {_describe(separator)}; "
+    return MalformedError(reason + _delimiter_hint(separator, dialect))
+
+
+def _describe(separator: str) -> str:
+    name = delimiter_name(separator)
+    return f"a {name}" if name in DELIMITERS else f"'{name}'"
+
+
+def _delimiter_hint(separator: str, dialect: Dialect) -> str:
+    hint = dialect.hint("delimiter", separator)
+    if dialect.quoted:
+        return hint + "; if it is part of a cell instead, put that cell of the first row in quotes"
+    return hint + "; if there is just one column, declare it in columns"

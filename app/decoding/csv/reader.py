@@ -15,7 +15,6 @@ from ..base import MAX_LINE_BYTES, Position, ReadContext, RecordBlock, RecordLoc
 from ..tables import body_block, by_prefix, check_name_bytes
 from ..text_input import TextWindow
 from . import header as csv_header
-from .delimiter import check_separator
 from .dialect import Dialect, dialect_of, from_parameters
 from .row_checks import check_quotes
 from .to_table import CellReader
@@ -123,7 +122,7 @@ class CsvReader:
         for data, final in _windows(text, _TOP_BYTES, line):
             whole_lines = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
             csv_header.check_format(data, dialect)
-            check_separator(whole_lines, dialect, declared)
+            csv_header.check_separator(whole_lines, dialect, declared)
             filled = (r for r in tokenizer.rows(data, line, final=final) if r.text or not r.start)
             rows = list(islice(filled, csv_header.SAMPLE_ROWS))
             if len(rows) > 2 or (rows and len(data) > BLOCK_BYTES):

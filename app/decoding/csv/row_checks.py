@@ -157,6 +157,6 @@ def check_quotes(row: Row, width: int, dialect: Dialect, block: bytes) -> None:
             f"a quote on line {row.line} joins lines {row.line} to {row.line + len(lines) - 1} "
             f"into one row, though they look like rows of their own; "
             + tokenizer.quoting_hint(block)
-            + "; "
-            "a cell that does span these lines is read once " + dialect.quotes_on()
+            + "; a cell that does span these lines is read once "
+            + dialect.quotes_on()
         )

@@ -40,13 +40,12 @@ class CellReader:
 
     def records_among(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Leaves out empty rows and repeats of the header, which have no record number."""
+        is_one_column = len(self._names) == 1
         for row in rows:
             if self._tokenizer.has_no_value(row.text):
                 if self._keeps_blank_lines or (self._dialect.keep_empty_rows and row.text):
                     yield row
-            elif (len(self._names) == 1 or row.text.strip(b" ")) and not self._header.is_skipped(
-                row
-            ):
+            elif (is_one_column or row.text.strip(b" ")) and not self._header.is_skipped(row):
                 yield row
 
     def read_plain(self, data: bytes, first: int) -> ArrowRecords | None:

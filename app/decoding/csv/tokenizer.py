@@ -60,15 +60,11 @@ class Tokenizer:
         self._spaced = delimiter[1:] == b" " and delimiter[:1] != b" "
         self.separator = delimiter[:1] if self._spaced else delimiter
         self._is_one_byte = len(delimiter) == 1
-        separator = b"".join(b"\\x%02x" % byte for byte in self.separator)
-        gap = separator + b" ?+" if self._spaced else separator
+        sep = b"".join(b"\\x%02x" % byte for byte in self.separator)
+        gap = sep + b" ?+" if self._spaced else sep
         pad = b"" if b" " in self.separator else b" *+"
         inside = rb'[^"]*+(?:""[^"]*+)*+'
-        bare = (
-            rb"[^%b\r\n]*+" % separator
-            if len(self.separator) == 1
-            else rb"(?:(?!%b)[^\r\n])*+" % separator
-        )
+        bare = rb"[^%b\r\n]*+" % sep if len(self.separator) == 1 else rb"(?:(?!%b)[^\r\n])*+" % sep
         either = rb'%b"%%b"%b|(?!%b")%%b' % (pad, pad, pad)
         cell = either % (inside, bare) if dialect.quoted else bare
         self._row = re.compile(rb"(?:(?:%b)%b){0,%d}+(%b)?" % (cell, gap, MAX_COLUMNS, cell))
@@ -76,15 +72,11 @@ class Tokenizer:
         self._only_gaps = re.compile(rb"(?:%b)*+" % gap)
         self._spacing = re.compile(rb"(?:(?:%b| )*+(?:\r\n?|\n))*+" % gap)
         self._quoted_cell = re.compile(
-            rb'(?:\A|%b|[\r\n])"[^"\r\n]*+(?:""[^"\r\n]*+)*+"(?:\Z|%b|[\r\n])' % (gap, separator)
+            rb'(?:\A|%b|[\r\n])"[^"\r\n]*+(?:""[^"\r\n]*+)*+"(?:\Z|%b|[\r\n])' % (gap, sep)
         )
         # For RE2, and without the spaces around quotes that Arrow would keep.
-        plain = rb'(?:"(?:[^"]|"")*"|%b(?:[^" %b\r\n][^%b\r\n]*)?)' % (
-            pad[:2],
-            separator,
-            separator,
-        )
-        self._plain_rows = (rb"\A(?:%b(?:%b%b)*(?:\r\n?|\n))*" % (plain, separator, plain)).decode()
+        plain = rb'(?:"(?:[^"]|"")*"|%b(?:[^" %b\r\n][^%b\r\n]*)?)' % (pad[:2], sep, sep)
+        self._plain_rows = (rb"\A(?:%b(?:%b%b)*(?:\r\n?|\n))*" % (plain, sep, plain)).decode()
 
     def plain_length(self, data: bytes) -> int:
         """The length of the whole rows at the start of `data` that Arrow's parser can take."""
@@ -113,9 +105,8 @@ class Tokenizer:
             breaks = count_lines(text) if b'"' in text else 0
             well_quoted = end.start() == match.end()
             if not well_quoted and (breaks or text.count(b'"') % 2):
-                raise self._unreadable(
-                    line, "has a quote that is not closed, or text after a quote", data
-                )
+                problem = "has a quote that is not closed, or text after a quote"
+                raise self._unreadable(line, problem, data)
             yield Row(text, line, start, end.end(), well_quoted)
             start, line = end.end(), line + breaks + 1
 
@@ -146,9 +137,8 @@ class Tokenizer:
         )
         if self.has_quoted_cell(data):
             return rule
-        return f"{rule}; if quotes are ordinary characters, " + self._dialect.hint(
-            "quoted", "false"
-        )
+        hint = self._dialect.hint("quoted", "false")
+        return f"{rule}; if quotes are ordinary characters, " + hint
 
     def _unreadable(self, line: int, problem: str, data: bytes) -> MalformedError:
         """An error for the whole input: where the row ends is unknown, so it cannot be skipped."""

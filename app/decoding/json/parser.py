@@ -29,7 +29,7 @@ from .reserved_keys import (
 
 ERROR_OFFSET = re.compile(r" \(byte (\d+)\)")
 
-_COMMON_MISTAKES = [
+_MISTAKES = [
     ((b"NaN", b"Infinity"), "JSON has no NaN or Infinity; send null or a string"),
     ((b"//", b"/*", b"#"), "JSON has no comments"),
     ((b"'",), "strings need double quotes"),
@@ -52,9 +52,8 @@ def json_error(error: Exception, record: int | None, text: bytes = b"") -> Clien
         reason = 'the prefix must be a string, as in {"__destination": {"prefix": "a/"}}'
         result = InvalidRecordError(reason, field="__destination.prefix")
     else:
-        result = InvalidRecordError(
-            f"must be a JSON object, not {str(error).rpartition('got ')[2]}"
-        )
+        actual = str(error).rpartition("got ")[2]
+        result = InvalidRecordError(f"must be a JSON object, not {actual}")
     result.record = record
     return result
 
@@ -74,13 +73,7 @@ def _likely_cause(error: Exception, text: bytes) -> str:
         return "; some lines end in CR alone and others in LF; use one kind of line end"
     if text[:at].endswith(b"}{"):
         return "; records need a line each (curl keeps lines with --data-binary, not with -d)"
-    return _common_mistake(text, at)
-
-
-def _common_mistake(text: bytes, at: int) -> str:
-    return next(
-        (f"; {cause}" for start, cause in _COMMON_MISTAKES if text.startswith(start, at)), ""
-    )
+    return next((f"; {cause}" for start, cause in _MISTAKES if text.startswith(start, at)), "")
 
 
 class JsonParser:
@@ -115,9 +108,7 @@ class JsonParser:
             self.count += len(lines)
         except JSON_ERRORS:
             routed = None
-            lines = [
-                line.removeprefix(codecs.BOM_UTF8) for line in lines
-            ]  # joined files have one each
+            lines = [line.removeprefix(codecs.BOM_UTF8) for line in lines]  # from joined files
             kept, numbers, keys = self._check_each(lines)
             lines = [lines[index] for index in kept]
             sent = sent and [sent[index] for index in kept]
@@ -158,9 +149,7 @@ class JsonParser:
         if not cut:
             pairs = zip(lines, keys, strict=True)
             lines = [line if found == NO_KEYS else cut_keys(line) + b"\n" for line, found in pairs]
-        return lines, [
-            prefix_of(found.destination, found.dotted_prefix, self._prefix) for found in keys
-        ]
+        return lines, [prefix_of(k.destination, k.dotted_prefix, self._prefix) for k in keys]
 
     def _keep_by_prefix(
         self,

@@ -98,10 +98,8 @@ def cut_plain_keys(block: bytes, keys: list[ReservedKeys]) -> bytes | None:
     """Cuts the keys out of a whole block at once. None if one has escapes or a nested value."""
     if b"\\" in block and _ESCAPED_LETTER.search(block):
         return None
-    with_prefix = len(
-        [1 for found in keys if found.destination is not UNSET or found.dotted_prefix is not UNSET]
-    )
-    with_source = len([1 for found in keys if found.source or found.source_bytes])
+    with_prefix = len([k for k in keys if not (k.destination is k.dotted_prefix is UNSET)])
+    with_source = len([k for k in keys if k.source or k.source_bytes])
     cut = _cut_members(block, b"__destination", with_prefix)
     return cut and _cut_members(cut, b"__source", with_source)
 

@@ -27,40 +27,36 @@ from ..base import ReadContext, RecordBlock
 from ..child import DECODING_BYTES, memory_limit, read_in_child
 from ..streams import as_file, spooled
 from ..tables import file_blocks
+from . import steps
 from .footer import read_footer
 from .raw_columns import RawColumns
-from .steps import (
-    STEP_BYTES,
-    adaptive_tables,
-    as_malformed,
-    filled_row_groups,
-    join_steps,
-    open_parquet,
-    read_steps,
-)
 
-_SMALL_GROUP_BYTES = 2 * STEP_BYTES
+_SMALL_GROUP_BYTES = 2 * steps.STEP_BYTES
 _VALUE_BYTES = 32
 
 
 def read(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
     if context.is_body:
-        yield from read_in_child(_tables, "the Parquet file", chunks, context)
+        yield from read_in_child(_body_tables, "the Parquet file", chunks, context)
         return
     with spooled(chunks, context.spool) as file:
         yield from file_blocks(_tables(file, context), context)
 
 
-def _tables(file: IO[bytes], context: ReadContext | None = None) -> Iterator[pa.Table]:
+def _body_tables(body: bytes, _max_bytes: int) -> Iterator[pa.Table]:
+    return _tables(io.BytesIO(body), None)
+
+
+def _tables(file: IO[bytes], context: ReadContext | None) -> Iterator[pa.Table]:
     """`context` is that of a source's file. Without one, this is running in a body's child."""
-    with as_malformed():
+    with steps.as_malformed():
         footer = read_footer(file)
-        parquet = open_parquet(file, metadata=footer.metadata)
-        groups, schema = filled_row_groups(parquet), plain_schema(parquet.schema_arrow)
+        parquet = steps.open_parquet(file, metadata=footer.metadata)
+        schema, groups = plain_schema(parquet.schema_arrow), steps.filled_row_groups(parquet)
         _check_footer(file, parquet.metadata, groups)
         raw = RawColumns(schema, footer.raw_types)
         if context is None:
-            decode = partial(adaptive_tables, parquet, io.BytesIO)
+            decode = partial(steps.adaptive_tables, parquet, io.BytesIO)
         elif all(_max_decoded_size(parquet, group) <= _SMALL_GROUP_BYTES for group in groups):
             decode = partial(_decode_here, file, parquet)
         else:
@@ -75,10 +71,12 @@ def _tables(file: IO[bytes], context: ReadContext | None = None) -> Iterator[pa.
 def _decode_here(
     file: IO[bytes], parquet: pq.ParquetFile, columns: list[str] | None
 ) -> Generator[pa.Table, None, None]:
-    with as_malformed():
-        for group in filled_row_groups(parquet):
-            max_rows = max(1, STEP_BYTES // max(1, _longest_row(file, parquet.metadata, group)))
-            yield from join_steps(read_steps(parquet, group, max_rows, columns))
+    with steps.as_malformed():
+        for group in steps.filled_row_groups(parquet):
+            max_rows = max(
+                1, steps.STEP_BYTES // max(1, _longest_row(file, parquet.metadata, group))
+            )
+            yield from steps.join_steps(steps.read_steps(parquet, group, max_rows, columns))
 
 
 def _decode_in_child(
@@ -99,10 +97,10 @@ def _decode_in_child(
 
 def _write_arrow_stream(descriptor: int, spool: Path | None, columns: list[str] | None) -> None:
     """Runs in the child, and writes to its standard output."""
-    with open(descriptor, "rb") as file, as_malformed():
-        parquet = open_parquet(file, metadata=read_footer(file).metadata)
+    with open(descriptor, "rb") as file, steps.as_malformed():
+        parquet = steps.open_parquet(file, metadata=read_footer(file).metadata)
         scratch = partial(tempfile.TemporaryFile, dir=spool)
-        tables = adaptive_tables(parquet, scratch, columns)
+        tables = steps.adaptive_tables(parquet, scratch, columns)
         try:
             with memory_limit(DECODING_BYTES):
                 first = next(tables)
@@ -127,7 +125,7 @@ def _check_footer(file: IO[bytes], metadata: pq.FileMetaData, groups: list[int])
         raise EOFError
 
     pageless = SimpleNamespace(closed=False, seek=file.seek, tell=file.tell, read=stop)
-    parquet = open_parquet(pageless, metadata=metadata)
+    parquet = steps.open_parquet(pageless, metadata=metadata)
     for group in groups:
         with suppress(EOFError):
             next(parquet.iter_batches(1, [group], use_threads=False), None)
@@ -150,7 +148,7 @@ def _longest_row(file: IO[bytes], metadata: pq.FileMetaData, group: int) -> int:
     """Adds up the longest entry of each dictionary, which Arrow gives whole with the first row."""
     columns = map(metadata.row_group(group).column, range(metadata.num_columns))
     coded = [n for n, column in enumerate(columns) if "DELTA" not in str(column.encodings)]
-    parquet = open_parquet(file, metadata=metadata, read_dictionary=coded)
+    parquet = steps.open_parquet(file, metadata=metadata, read_dictionary=coded)
     first = next(parquet.iter_batches(1, [group], use_threads=False), None)
     longest = sum(map(_longest_entry, first.columns)) if first else 0
     return longest + _VALUE_BYTES * int(metadata.num_columns)

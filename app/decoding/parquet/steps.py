@@ -46,7 +46,6 @@ def as_malformed(*, except_memory: bool = False) -> Iterator[None]:
 
 
 def filled_row_groups(parquet: pq.ParquetFile) -> list[int]:
-    plain_schema(parquet.schema_arrow)  # refuses a bad schema even if there are no rows
     return [n for n in range(parquet.num_row_groups) if parquet.metadata.row_group(n).num_rows]
 
 
@@ -54,10 +53,8 @@ def read_steps(
     parquet: pq.ParquetFile, group: int, max_rows: int, columns: list[str] | None = None
 ) -> Iterator[pa.RecordBatch]:
     """Steps of up to `max_rows` rows, in plain types."""
-    rows, left = (
-        min(max_rows, rows_per_block(parquet, group)),
-        parquet.metadata.row_group(group).num_rows,
-    )
+    rows = min(max_rows, _rows_per_block(parquet, group))
+    left = parquet.metadata.row_group(group).num_rows
     for found in parquet.iter_batches(rows, [group], columns, use_threads=False):
         # Arrow takes a name with a dot for a path too, and may give more columns than asked for.
         step = found.select(columns) if columns else found
@@ -84,7 +81,7 @@ def _validate(step: pa.RecordBatch) -> None:
             raise InvalidRecordError(reason, field=name) from None
 
 
-def rows_per_block(parquet: pq.ParquetFile, group: int) -> int:
+def _rows_per_block(parquet: pq.ParquetFile, group: int) -> int:
     """How many rows make a block, as far as the footer can tell."""
     stored = parquet.metadata.row_group(group)
     values = sum(stored.column(n).num_values for n in range(stored.num_columns))
@@ -122,7 +119,7 @@ def _fitting_steps(
     parquet: pq.ParquetFile, schema: pa.Schema, group: int, scratch: _Scratch
 ) -> Iterator[pa.RecordBatch]:
     """Reads a row group. After a step that is too large, starts again with 1/8 of the rows."""
-    rows, yielded = rows_per_block(parquet, group), 0
+    rows, yielded = _rows_per_block(parquet, group), 0
     while True:
         seen = 0
         with suppress(MemoryError):

@@ -115,9 +115,13 @@ BOMBS = {
             row_of("bytes"), [(1, deflated(varint(2 * MIB), bytes(MIB)))] * 1000
         ),
     ),
+    "many short records": (
+        AVRO,
+        lambda: avro_with_blocks(row_of("long"), [(10**6, deflated(bytes(10**6)))] * 1000),
+    ),
     "one large block": (
         AVRO,
-        lambda: avro_with_blocks(row_of("long"), [(200 * MIB, deflated(*[bytes(MIB)] * 200))]),
+        lambda: avro_with_blocks(row_of("long"), [(1, deflated(*[bytes(MIB)] * 200))]),
     ),
     "lists of nulls": (
         AVRO,

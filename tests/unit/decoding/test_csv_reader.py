@@ -128,4 +128,4 @@ def test_the_last_block_ends_where_the_file_does():
 )
 def test_a_source_is_told_its_own_setting(data, setting):
     with pytest.raises(MalformedError, match=f"set `{setting}` on the source"):
-        list(CsvReader(Dialect(from_source=True), ReadContext(rejects=Rejects())).blocks([data]))
+        list(CsvReader(Dialect(origin="source"), ReadContext(rejects=Rejects())).blocks([data]))
