@@ -85,7 +85,7 @@ def read_utf8(
     top: bytes, rest: Iterable[bytes], context: ReadContext, is_json: bool
 ) -> Iterator[RecordBlock]:
     """Reads what `peek_text` gave. A body of one block needs no cutting and no positions."""
-    if context.is_body and len(top) < BLOCK_BYTES and (b"\n" in top or b"\r" not in top):
+    if context.is_body and len(top) < BLOCK_BYTES and not has_cr_lines(top, is_json=is_json):
         data = top + b"\n" if top and not top.endswith(b"\n") else top
         return iter([RecordBlock(_parse_lines(data, 0, context, is_json)[0])])
     return _blocks(TextWindow(chain([top], rest)), context, is_json)

@@ -116,7 +116,7 @@ def has_cr_lines(top: bytes, *, is_json: bool) -> bool:
 
     If the first block holds a line feed, a lone CR is part of its line, as in a progress bar.
     """
-    if top.find(b"\n", 0, BLOCK_BYTES) >= 0 or b"\r" not in top:
+    if b"\r" not in top or top.find(b"\n", 0, BLOCK_BYTES) >= 0:
         return False
     if is_json:
         return bool(_CR_BETWEEN_OBJECTS.search(top, 0, BLOCK_BYTES))

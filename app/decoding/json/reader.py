@@ -1,5 +1,6 @@
 """JSON: an array of any length, one object a line, one object, or an envelope."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -64,7 +65,7 @@ def _array_blocks(text: Iterable[bytes], context: ReadContext) -> Iterator[Recor
 
 def _parse_whole(text: bytes, context: ReadContext) -> dict[str, Records]:
     """Parses an object or envelope, or another shape that the first block was too short to show."""
-    prefix = context.prefix()
+    prefix, text = context.prefix(), text.removeprefix(BOM_UTF8)  # some files have two
     if not text or text.isspace():
         return {}
     if text[:1].isspace() and sniff_json(text) == "array":
