@@ -35,9 +35,9 @@ def settings_for_name(settings: OutputSettings, name: str, *, otherwise: str) ->
     compression = _COMPRESSIONS.get(ending, otherwise)
     if settings.format in _COMPRESSED_INSIDE:
         if ending and compression != "none":
-            kind = settings.format
+            format_ = settings.format
             raise InvalidRecordError(
-                f"ends in {ending}, but {kind} is compressed inside; end in .{kind}"
+                f"ends in {ending}, but {format_} is compressed inside; end in .{format_}"
             )
         return settings
     low, high = LEVELS.get(compression, (0, -1))

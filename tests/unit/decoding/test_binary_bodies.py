@@ -1,6 +1,8 @@
 """Parquet and Avro bodies give what the same file gives a source, or are refused with the cause."""
 
+import asyncio
 import random
+import threading
 import zlib
 
 import pyarrow as pa
@@ -9,6 +11,7 @@ import pytest
 from app.errors import ClientError, MalformedError, TooLargeError
 from app.records.avro import varint
 from app.records.base import Rejects
+from app.threads import WORKERS, ChildWork, WorkQueue
 from app.units import MIB
 from tests.support.bodies import AVRO, PARQUET, decode, objects
 from tests.support.source_files import read, written
@@ -148,3 +151,13 @@ def test_bad_rows_are_numbered_across_row_groups():
     rejects = Rejects(1)
     records = decode(arrow_parquet(values, row_group_size=9000), PARQUET, rejects=rejects)[""]
     assert ([error.record for error in rejects.errors], len(records.numbers)) == ([40_001], 40_000)
+
+
+def test_waiting_for_the_child_takes_no_shared_thread():
+    async def run():
+        offload, done = WorkQueue(), threading.Event()
+        waiting = [offload(ChildWork(done.wait, 60)) for _ in range(2 * WORKERS)]
+        await offload(done.set)
+        return await asyncio.gather(*waiting)
+
+    assert all(asyncio.run(run()))
