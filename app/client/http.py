@@ -33,7 +33,7 @@ _NETWORK = (OSError, http.client.HTTPException)
 
 
 @dataclass
-class BatchRequest:
+class PostRequest:
     """One batch to post. Its fields are kept current during each attempt, for an interrupt."""
 
     headers: dict[str, str]
@@ -66,7 +66,7 @@ class ServiceClient:
         self._aborted = threading.Event()
         self._reached = False
 
-    def post(self, request: BatchRequest, on_retry: Callable[[str], None]) -> HttpResponse:
+    def post(self, request: PostRequest, on_retry: Callable[[str], None]) -> HttpResponse:
         """Returns the first response that a retry would not change. Raises when time is up."""
         self._prepare(request)
         first_failure, backoff = None, Backoff(first=0.2, cap=10)
@@ -110,7 +110,7 @@ class ServiceClient:
         if self._aborted.wait(wait):
             raise SftpostError(INTERRUPTED)
 
-    def _prepare(self, request: BatchRequest) -> None:
+    def _prepare(self, request: PostRequest) -> None:
         if self.compression != "none":
             from ..compression.writing import compressor  # slow to load
 
@@ -124,7 +124,7 @@ class ServiceClient:
             "Content-Length": str(sum(map(len, request.body))),
         }
 
-    def _attempt(self, request: BatchRequest) -> HttpResponse:
+    def _attempt(self, request: PostRequest) -> HttpResponse:
         connection = self._connection()
         self._busy.add(sock := connection.sock)
         try:
@@ -166,7 +166,7 @@ class ServiceClient:
         return connection
 
     def _exchange(
-        self, connection: http.client.HTTPConnection, request: BatchRequest
+        self, connection: http.client.HTTPConnection, request: PostRequest
     ) -> HttpResponse:
         headers = {
             name: value.encode("latin-1" if name == "Content-Type" else "utf-8")

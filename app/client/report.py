@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..remote.http_responses import ResponseBody
 from ..units import show_count
-from .http import BatchRequest
+from .http import PostRequest
 from .inputs import Input
 from .ranges import Ranges
 
@@ -20,7 +20,7 @@ class FileProgress:
     wanted: Ranges
     unit: str = "line"
     landed: Ranges = field(default_factory=lambda: Ranges([]))
-    pending: dict[range, BatchRequest] = field(default_factory=dict)
+    pending: dict[range, PostRequest] = field(default_factory=dict)
     """The batches that were posted and have not landed."""
     end: int | None = None
     """One past the last line's number, once the file has been read to its end."""

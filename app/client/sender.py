@@ -18,7 +18,7 @@ from ..errors import ClientError, SftpostError, TooLargeError
 from . import messages
 from .batch import LONGEST_RECORD, InputBatch, InputLayout
 from .display import Display
-from .http import INTERRUPTED, BatchRequest, ServiceClient
+from .http import INTERRUPTED, PostRequest, ServiceClient
 from .lines import Document
 from .ranges import Ranges
 from .report import FileProgress, Report
@@ -147,9 +147,7 @@ class Sender:
         headers, label = {"Content-Type": batch.layout.content_type}, progress.source.label
         if self._options.file_name is not None:
             headers["X-File-Name"] = self._options.file_name.replace("{name}", progress.source.name)
-        request = progress.pending[batch.span] = BatchRequest(
-            headers, batch.layout.body(batch.data)
-        )
+        request = progress.pending[batch.span] = PostRequest(headers, batch.layout.body(batch.data))
         response = self._service.post(request, self._display.retrying)
         if response.is_success and response.parsed.records is not None:
             with self._lock:
