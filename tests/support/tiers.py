@@ -91,7 +91,7 @@ def pytest_terminal_summary(terminalreporter):
     counts = Counter(re.sub(r"^Skipped: (needs )?|: .*", "", r, flags=re.DOTALL) for r in reasons)
     missing = ", ".join(name for name, _ in counts.most_common(_MAX_NAMED_PROGRAMS))
     if len(counts) > _MAX_NAMED_PROGRAMS:
-        missing += f" and {len(counts) - _MAX_NAMED_PROGRAMS} more"
+        missing += f" and {len(counts) - _MAX_NAMED_PROGRAMS} other programs"
     terminalreporter.write_line(
         f"Skipped {len(reasons)} tests that need {missing} (ARGS=-rs lists them). "
         "On Debian, .ci/debian-packages and .ci/chart-tools install the programs.",
