@@ -16,7 +16,7 @@ from app.formats.pipeline import OutputPipeline
 from app.records.arrow.records import ArrowRecords
 from app.records.base import Rejects
 
-_database = duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
+DUCKDB = duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
 
 
 def records_of(batch):
@@ -57,7 +57,7 @@ def query(data, sql, suffix=".parquet"):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "file" + suffix)
         path.write_bytes(data)
-        result = _database.execute(sql, {"file": str(path)})
+        result = DUCKDB.execute(sql, {"file": str(path)})
         names = [column[0] for column in result.description]
         return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
 

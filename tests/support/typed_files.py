@@ -9,7 +9,6 @@ from decimal import Decimal
 from pathlib import Path
 
 import avro.schema
-import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 from avro.datafile import DataFileWriter
@@ -18,15 +17,13 @@ from avro.io import DatumWriter
 from app.decoding.parquet import thrift
 from app.errors import InvalidRecordError
 from tests.support.source_files import parts_of, reading_for, written
-from tests.support.tables import csv_rows, query, read_avro
-
-_database = duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
+from tests.support.tables import DUCKDB, csv_rows, query, read_avro
 
 
 def duckdb_parquet(expression):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "file")
-        _database.sql(f"select {expression} as v").write_parquet(str(path))
+        DUCKDB.sql(f"select {expression} as v").write_parquet(str(path))
         return path.read_bytes()
 
 

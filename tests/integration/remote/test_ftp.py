@@ -77,7 +77,7 @@ async def test_closing_during_a_login_that_hangs_ends_its_thread(open_store, run
     monkeypatch.setattr(pool, "_JOIN_SECS", 60)
     others = set(threading.enumerate())
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        store = open_store(running(Vsftpd()), port=listener.getsockname()[1])
+        store = open_store(running(Pyftpdlib()), port=listener.getsockname()[1])
         connecting = asyncio.create_task(store.connect())
         control, _ = await asyncio.to_thread(listener.accept)
         with control:
