@@ -8,7 +8,7 @@ import asyncio
 import weakref
 from typing import Any, cast
 
-from ..destination.request_body import READ_BYTES
+from ..destination.request import READ_BYTES
 from ..units import KIB, MIB
 from ..write_coalescing import CoalescingProtocol, CoalescingTransport
 from .uvicorn_internals import MAX_HEADER_BYTES, GuardedHttp

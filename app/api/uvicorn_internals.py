@@ -17,7 +17,7 @@ import uvicorn
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from ..destination.request_body import PAUSE_SECS
+from ..destination.request import PAUSE_SECS
 from ..units import KIB, show_size
 from .responses import problem
 

@@ -1,40 +1,130 @@
-"""The entry point of delivery: a file in, a result out."""
+"""The entry point of delivery: a file in, a result out, with upload slots and retries."""
 
 import asyncio
+import math
 import posixpath
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Protocol
 
-from ..errors import RemoteError, SftpostError
+from ..backoff import Backoff
+from ..errors import ConnectionLostError, RemoteError, SftpostError
 from ..tasks import TaskSet
 from .health import Health
-from .retry import Retrier
-from .uploader import DeliveryResult, FileStatus, Upload, Uploader
+from .upload import DeliveryResult, FileStatus, Upload
 
+Attempt = Callable[[float], Awaitable[None]]
+"""One attempt to upload a file. Its argument is how many seconds are left for retries."""
 FAIL_FAST_SECS = 10.0
 """After a folder has refused a file, `fail_fast` raises that error for this long."""
 _MAX_FAILING_FOLDERS = 4096
 
 
+class Retrier:
+    """Runs up to `slots` attempts at once, and retries each file for `retry_for_secs`.
+
+    While the server does not respond, all files share one deadline. Otherwise each file that
+    waits for a slot would start its own `retry_for_secs`, and the last would fail much later.
+    """
+
+    def __init__(self, slots: int, retry_for_secs: float, health: Health) -> None:
+        self.in_backoff = 0
+        """How many files are waiting for their next attempt. They hold no slot."""
+        self._slots = asyncio.Semaphore(slots)
+        self._retry_for_secs = retry_for_secs
+        self._health = health
+        self._files = 0
+        self._outage_deadline = math.inf
+        self._expired_outage: RemoteError | None = None
+        """The error of the last outage that reached its deadline; a new object for each."""
+
+    async def run(self, path: str, attempt: Attempt) -> None:
+        """Calls `attempt` until it succeeds, its error is permanent, or the time is up."""
+        self._files += 1
+        try:
+            await self._retry(path, attempt)
+        finally:
+            self._files -= 1
+            if not self._files:
+                self._outage_deadline = math.inf
+
+    async def _retry(self, path: str, attempt: Attempt) -> None:
+        now = asyncio.get_running_loop().time
+        earlier_outage = self._expired_outage
+        deadline = math.inf
+        backoff = Backoff(first=0.1, cap=4.0)
+        while True:
+            async with self._slots:
+                if self._expired_outage and self._expired_outage is not earlier_outage:
+                    raise self._expired_outage.copy()
+                try:
+                    await attempt(min(deadline, self._outage_deadline) - now())
+                except RemoteError as error:
+                    self._health.record_failure(error, path)
+                    deadline = min(deadline, now() + self._retry_for_secs)
+                    seconds_left = self._seconds_left(error, deadline, now())
+                    if error.permanent or seconds_left <= 0:
+                        raise
+                    self._health.metrics.retries[error.cause].inc()
+                else:
+                    self._outage_deadline = math.inf
+                    return
+            self.in_backoff += 1
+            try:
+                await asyncio.sleep(min(backoff.next_delay(), seconds_left))
+            finally:
+                self.in_backoff -= 1
+
+    def _seconds_left(self, error: RemoteError, deadline: float, now: float) -> float:
+        if not isinstance(error, ConnectionLostError):
+            self._outage_deadline = math.inf  # a refusal shows that the server responds
+            return deadline - now
+        self._outage_deadline = min(self._outage_deadline, now + self._retry_for_secs)
+        if now < self._outage_deadline - 0.001:
+            return min(deadline, self._outage_deadline) - now
+        self._outage_deadline, self._expired_outage = math.inf, error.copy()
+        return 0
+
+
+class Uploader(Protocol):
+    """Puts files in place over one protocol, such as SFTP or HTTP."""
+
+    name_growth: int
+    """How many bytes it appends to a file's name to name a control file."""
+
+    def fail_fast(self, prefix: str) -> None:
+        """Raises if a file under `prefix` is known to fail right now."""
+
+    async def upload(self, upload: Upload, retrier: Retrier) -> None:
+        """Makes its attempts through `retrier`. Returns once the file has landed, or raises."""
+
+    def blames_folder(self, upload: Upload, error: RemoteError) -> bool:
+        """Whether other files in the folder of `upload` are likely to fail with `error` too."""
+
+    async def delete(self, path: str) -> FileStatus:
+        """Tries to delete a file that has landed. Returns `ABSENT`, `COMMITTED` or `UNKNOWN`."""
+
+    async def maintain(self) -> None:
+        """Keeps the health up to date while no file is uploaded. Runs until it is cancelled."""
+
+
+@dataclass
 class Deliverer:
     """Adds upload slots, retries, a circuit breaker for folders, and metrics to an `Uploader`."""
 
-    def __init__(
-        self, uploader: Uploader, health: Health, *, parallel_files: int, retry_for_secs: float
-    ) -> None:
-        self.health = health
-        self.name_growth = uploader.name_growth
-        self.parallel_files = parallel_files
-        self.recent_secs = 0.0
-        """A moving average of how long a file takes to land."""
-        self._uploader = uploader
-        self._retrier = Retrier(parallel_files, retry_for_secs, health)
+    _uploader: Uploader
+    health: Health
+    parallel_files: int
+    retry_for_secs: float
+
+    def __post_init__(self) -> None:
+        self.name_growth = self._uploader.name_growth
+        self.recent_secs = 0.0  # a moving average of how long a file takes to land
+        self.retrier = Retrier(self.parallel_files, self.retry_for_secs, self.health)
         self._now = asyncio.get_running_loop().time
         self._tasks = TaskSet()
         self._failing: dict[str, tuple[RemoteError, float]] = {}
         """By folder: its last error, and until when to fail fast. A success removes the entry."""
-
-    @property
-    def files_in_backoff(self) -> int:
-        return self._retrier.in_backoff
 
     def start(self) -> None:
         self._tasks.start(self._uploader.maintain())
@@ -62,7 +152,7 @@ class Deliverer:
         """
         started, metrics = self._now(), self.health.metrics
         try:
-            await self._uploader.upload(upload, self._retrier)
+            await self._uploader.upload(upload, self.retrier)
         except SftpostError as error:
             if isinstance(error, RemoteError) and self._uploader.blames_folder(upload, error):
                 self._mark_failing(posixpath.dirname(upload.path), error)

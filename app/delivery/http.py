@@ -22,9 +22,9 @@ from ..errors import (
 from ..remote.http import HttpEndpoint, UnreachableError
 from ..remote.http_responses import HttpResponse
 from ..threads import Offload
+from .deliverer import Retrier
 from .health import Health
-from .retry import Retrier
-from .uploader import FileStatus, Upload
+from .upload import FileStatus, Upload
 
 _MAX_DETAIL_LENGTH = 500
 _CLIENT_ERRORS = {400: MalformedError, 413: TooLargeError, 422: InvalidRecordError}

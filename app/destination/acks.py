@@ -9,7 +9,7 @@ Invariants:
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ..delivery.uploader import DeliveryResult, FileStatus
+from ..delivery.upload import DeliveryResult, FileStatus
 from ..errors import ClientError, SftpostError, is_unconfirmed
 from ..receipts import FileShare, Outcome, Receipt
 
@@ -56,7 +56,7 @@ class TrackedFile:
 class AckTracker:
     """Settles receipts, after it has had the files of a failed batch deleted where that is safe."""
 
-    def __init__(self, delete: Callable[[TrackedFile], None]) -> None:
+    def __init__(self, delete: Callable[[TrackedFile], object]) -> None:
         """`delete` starts to delete a file, and later calls `record_deletion`."""
         self._delete = delete
 

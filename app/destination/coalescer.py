@@ -41,22 +41,18 @@ _Progress = tuple[_Results, dict[_Job, Batch]]
 """The batches that are done, and those that are left."""
 
 
+@dataclass
 class BatchCoalescer:
     """A queue of batches, and the worker tasks that take them to a thread in groups."""
 
-    def __init__(
-        self,
-        options: DestinationOptions,
-        output: OutputPipeline,
-        validator: BatchValidator,
-        offload: Offload,
-    ) -> None:
-        self._options = options
-        self._output = output
-        self._validator = validator
-        self._offload = offload
-        self._enabled = output.can_coalesce and options.rotation.shares_files
-        smallest_limit = min(options.buffer_bytes, options.max_object_bytes)
+    _options: DestinationOptions
+    _output: OutputPipeline
+    _validator: BatchValidator
+    _offload: Offload
+
+    def __post_init__(self) -> None:
+        self._enabled = self._output.can_coalesce and self._options.rotation.shares_files
+        smallest_limit = min(self._options.buffer_bytes, self._options.max_object_bytes)
         self._group_bytes = min(_MAX_GROUP_BYTES, smallest_limit // _MAX_GROWTH)
         self._queue: deque[_Job] = deque()
         self._tasks = TaskSet()

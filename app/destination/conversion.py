@@ -30,68 +30,57 @@ _UNRESERVED_GROWTH = 2
 
 
 @dataclass(slots=True)
-class _Conversion:
-    """One batch. If it runs out of memory it is run again, but not decoded again."""
+class Conversion:
+    """A batch that has not been validated yet. It is run again if it stops for lack of memory."""
 
     decode: Callable[[], Batch]
     body_size: int
-    cheap_to_decode: bool
-    uses_child: bool
     options: BatchOptions
+    cheap_to_decode: bool = False
+    """Whether `decode` is one pass over the body, and so cannot run out of memory."""
+    uses_child: bool = False
+    """Whether `decode` waits for a child process."""
     batch: Batch | None = None
 
-    def decoded(self) -> Batch:
-        if self.batch is None:
-            self.batch = self.decode()
-        return self.batch
 
-
+@dataclass
 class Converter:
     """Turns bodies into `ValidatedBatch`es: on the event loop, in a thread, or several at once."""
 
-    def __init__(
-        self,
-        options: DestinationOptions,
-        output: OutputPipeline,
-        validator: BatchValidator,
-        budget: MemoryBudget,
-        offload: Offload,
-    ) -> None:
-        self.offload = offload
+    _options: DestinationOptions
+    _output: OutputPipeline
+    _validator: BatchValidator
+    _budget: MemoryBudget
+    offload: Offload
+
+    def __post_init__(self) -> None:
         self.thread_slots = asyncio.Semaphore(2 * WORKERS)
         """Batches queue here and not for the shared threads, so they delay no other destination."""
-        self.coalescer = BatchCoalescer(options, output, validator, offload)
+        self.coalescer = BatchCoalescer(self._options, self._output, self._validator, self.offload)
         self._large_batch_lock = asyncio.Lock()
-        self._options = options
-        self._output = output
-        self._validator = validator
-        self._budget = budget
 
     def reservation_for(self, size: int) -> int:
         """How much of the buffer a body of `size` bytes needs until it has been converted."""
         growth = _TABLE_GROWTH * size - _UNCOUNTED_BYTES if self._output.format.tabular else 0
         return max(size, min(size + growth, self._budget.limit))
 
-    async def convert(
-        self,
-        decode: Callable[[], Batch],
-        size: int,
-        lease: Lease,
-        options: BatchOptions,
-        cheap_to_decode: bool,
-        uses_child: bool,
-    ) -> ValidatedBatch:
-        """`cheap_to_decode` says that `decode` is one pass over `size` bytes, and does not grow."""
-        await lease.resize(self.reservation_for(size))
-        if cheap_to_decode and self._output.is_cheap_to_prepare and size <= _INLINE_BYTES_IF_CHEAP:
-            return self._validator.validate(decode(), options)  # it grows by 12 MiB at most
-        conversion = _Conversion(decode, size, cheap_to_decode, uses_child, options)
+    async def convert(self, conversion: Conversion, lease: Lease) -> ValidatedBatch:
+        await lease.resize(self.reservation_for(conversion.body_size))
+        is_cheap = conversion.cheap_to_decode and self._output.is_cheap_to_prepare
         try:
+            if is_cheap and conversion.body_size <= _INLINE_BYTES_IF_CHEAP:  # grows 12 MiB at most
+                return self._validator.validate(self._decoded(conversion), conversion.options)
             return await self._convert_within_lease(conversion, lease)
         finally:
             conversion.batch = None  # from now on the buffer counts only the converted records
 
-    async def _convert_within_lease(self, conversion: _Conversion, lease: Lease) -> ValidatedBatch:
+    def _decoded(self, conversion: Conversion) -> Batch:
+        if conversion.batch is None:
+            self._budget.raise_if_closed()  # a long queue must not delay the shutdown
+            conversion.batch = conversion.decode()
+        return conversion.batch
+
+    async def _convert_within_lease(self, conversion: Conversion, lease: Lease) -> ValidatedBatch:
         """If the batch grows past its lease, reserves more of the buffer and starts again."""
         size = conversion.body_size
         unreserved = UNRESERVED_BYTES + min(_UNRESERVED_GROWTH * size, _UNCOUNTED_BYTES)
@@ -102,9 +91,8 @@ class Converter:
                 if first and size <= _INLINE_BYTES and not conversion.uses_child:
                     return self._run(conversion, allowed)
                 if first and conversion.cheap_to_decode and self.coalescer.takes(size):
-                    return await self.coalescer.convert(
-                        conversion.decoded, size, conversion.options
-                    )
+                    decode = partial(self._decoded, conversion)
+                    return await self.coalescer.convert(decode, size, conversion.options)
                 async with self._large_batch_lock if size > _LARGE_BYTES else self.thread_slots:
                     self._budget.raise_if_closed()
                     bind = ChildWork if conversion.uses_child and not conversion.batch else partial
@@ -119,12 +107,12 @@ class Converter:
             # can have at a time. It runs unchecked: the limits on columns and cells bound it.
             allowed = unreserved + lease.size - size if lease.size >= wanted else math.inf
 
-    def _run(self, conversion: _Conversion, allowed: float) -> ValidatedBatch:
+    def _run(self, conversion: Conversion, allowed: float) -> ValidatedBatch:
         """Raises `NeedsMemoryError` if it would take more than `allowed` bytes beyond the body."""
         if conversion.cheap_to_decode:
-            batch, grown = conversion.decoded(), 0
+            batch, grown = self._decoded(conversion), 0
         else:
-            batch = run_within(allowed, self._options, conversion.decoded)
+            batch = run_within(allowed, self._options, partial(self._decoded, conversion))
             grown = max(0, batch.size - conversion.body_size)
         try:
             validate = partial(self._validator.validate, batch, conversion.options)

@@ -8,6 +8,7 @@ from ..errors import Failure
 from ..formats.pipeline import OutputPipeline
 from ..receipts import Outcome, Receipt, Series
 from ..records.base import Batch
+from .conversion import Conversion
 from .ingest import Ingest
 from .options import BatchOptions, DestinationOptions
 from .ordering import AnyOrder
@@ -78,7 +79,8 @@ class Destination:
 
     async def submit(self, batch: Batch, series: Series | None = None) -> Receipt:
         receipt, options = Receipt(series), BatchOptions(hold=self._options.interval_secs)
-        await self._ingest.accept(lambda: batch, batch.size, self.budget.lease(), options, receipt)
+        conversion = Conversion(lambda: batch, batch.size, options)
+        await self._ingest.accept(conversion, self.budget.lease(), receipt)
         return receipt
 
     def flush(self) -> None:

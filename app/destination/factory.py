@@ -25,27 +25,8 @@ def build_destination(
     offload = offload or WorkQueue()
     if isinstance(settings, HttpDestination):
         return _http_destination(settings, health, offload)
-    return _sftp_destination(settings, health, offload, open_session)
-
-
-async def check_destination(settings: AnyDestination) -> str:
-    """For `sftpost check`: says what worked, or raises a `RemoteError` with a hint."""
-    if isinstance(settings, SftpDestination):
-        return await check_sftp(settings)
-    from ..delivery.http import check_http  # httpx is slow to import
-
-    return await check_http(settings)
-
-
-def _sftp_destination(
-    settings: SftpDestination, health: Health, offload: Offload, open_session: OpenSession
-) -> Destination:
-    deliverer = Deliverer(
-        SftpUploader(settings, health, offload, open_session),
-        health,
-        parallel_files=settings.parallel_files,
-        retry_for_secs=settings.retry_for_secs,
-    )
+    uploader = SftpUploader(settings, health, offload, open_session)
+    deliverer = Deliverer(uploader, health, settings.parallel_files, settings.retry_for_secs)
     options = DestinationOptions(
         output=settings,
         rotation=OneFilePerBatch() if settings.file_per_batch else RotationPolicy(),
@@ -59,13 +40,20 @@ def _sftp_destination(
     return Destination(options, deliverer, AnyOrder(deliverer, offload))
 
 
+async def check_destination(settings: AnyDestination) -> str:
+    """For `sftpost check`: says what worked, or raises a `RemoteError` with a hint."""
+    if isinstance(settings, SftpDestination):
+        return await check_sftp(settings)
+    from ..delivery.http import check_http  # httpx is slow to import
+
+    return await check_http(settings)
+
+
 def _http_destination(settings: HttpDestination, health: Health, offload: Offload) -> Destination:
     from ..delivery.http import HttpUploader  # httpx is slow to import
 
     uploader = HttpUploader(settings, health, offload)
-    deliverer = Deliverer(
-        uploader, health, parallel_files=1, retry_for_secs=settings.retry_for_secs
-    )
+    deliverer = Deliverer(uploader, health, 1, settings.retry_for_secs)
     options = DestinationOptions(
         output=settings.body_format,
         rotation=FilesPerBatch(),

@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 
 import xxhash
@@ -18,13 +18,20 @@ from ..receipts import Outcome, Receipt
 from ..records.base import Batch, Rejects
 from ..records.json.records import JsonRecords
 from ..tasks import TaskSet
-from .conversion import Converter
+from .conversion import Conversion, Converter
 from .idempotency import IdempotencyCache, IdempotencyEntry
 from .memory_budget import Lease
 from .options import BatchOptions, DestinationOptions
 from .ordering import AnyOrder
-from .request import BatchHeaders, BatchRequest, DisconnectedError, DisconnectWatcher
-from .request_body import RequestBody, decompress_body, read_body
+from .request import (
+    BatchHeaders,
+    BatchRequest,
+    DisconnectedError,
+    DisconnectWatcher,
+    RequestBody,
+    decompress_body,
+    read_body,
+)
 from .validation import BatchValidator, ValidatedBatch
 from .writer_pool import WriterPool
 
@@ -33,26 +40,22 @@ MAX_HELD_REQUESTS = 10_000
 _FINGERPRINT_SEED = secrets.randbits(64)
 
 
+@dataclass
 class Ingest:
     """Takes batches from HTTP requests (`handle`) and from sources (`accept`) to the pool."""
 
-    def __init__(
-        self,
-        options: DestinationOptions,
-        output: OutputPipeline,
-        pool: WriterPool,
-        deliverer: Deliverer,
-        order: AnyOrder,
-    ) -> None:
+    _options: DestinationOptions
+    _output: OutputPipeline
+    _pool: WriterPool
+    _deliverer: Deliverer
+    _order: AnyOrder
+
+    def __post_init__(self) -> None:
+        options, output, budget = self._options, self._output, self._pool.budget
         self.held_requests = 0
-        self.validator = BatchValidator(output, options.rotation, deliverer.name_growth)
-        self.converter = Converter(options, output, self.validator, pool.budget, order.offload)
-        self._options = options
-        self._needs_originals = output.format.needs_originals
-        self._pool = pool
-        self._deliverer = deliverer
-        self._order = order
-        self._metrics = deliverer.health.metrics
+        self.validator = BatchValidator(output, options.rotation, self._deliverer.name_growth)
+        self.converter = Converter(options, output, self.validator, budget, self._order.offload)
+        self._metrics = self._deliverer.health.metrics
         self._now = asyncio.get_running_loop().time
         self._idempotency = IdempotencyCache(self._now)
         self._watchers = TaskSet()
@@ -95,15 +98,8 @@ class Ingest:
                 if is_new:
                     cheap, child = decoder.cheap_to_decode, decoder.uses_child
                     decode = partial(self._decode, headers, cheap, body, limit)
-                    await self.accept(
-                        decode,
-                        body.size,
-                        lease,
-                        options,
-                        entry.receipt,
-                        cheap=cheap,
-                        uses_child=child,
-                    )
+                    conversion = Conversion(decode, body.size, options, cheap, child)
+                    await self.accept(conversion, lease, entry.receipt)
                 body.chunks.clear()
                 lease.release()
                 outcome = await self._wait_for_outcome(entry.receipt, client)
@@ -115,39 +111,18 @@ class Ingest:
         self._metrics.batches[_outcome_label(outcome, is_new=is_new)].inc()
         return outcome
 
-    async def accept(
-        self,
-        decode: Callable[[], Batch],
-        size: int,
-        lease: Lease,
-        options: BatchOptions,
-        receipt: Receipt,
-        *,
-        cheap: bool = False,
-        uses_child: bool = False,
-    ) -> None:
-        """Validates a whole batch and gives it to the pool. Any failure settles `receipt`.
-
-        `cheap` says that `decode` is one pass over the `size` bytes. Any other `decode` is called
-        again if it stopped for lack of memory. `uses_child` says that it waits for a child process.
-        """
+    async def accept(self, conversion: Conversion, lease: Lease, receipt: Receipt) -> None:
+        """Validates a whole batch and gives it to the pool. Any failure settles `receipt`."""
         self._unsettled_batches += 1
         receipt.when_settled(partial(self._on_settled, receipt))
-
-        def decode_unless_stopped() -> Batch:
-            self._pool.budget.raise_if_closed()  # a long queue must not delay the shutdown
-            return decode()
-
         try:
             self._order.fail_fast()
-            batch = await self.converter.convert(
-                decode_unless_stopped, size, lease, options, cheap, uses_child
-            )
+            batch = await self.converter.convert(conversion, lease)
             if not lease.try_resize(wanted := batch.cost + self._pool.overhead(batch)):
                 uncounted = max(0, batch.cost + batch.rejects_size - lease.size)
                 await lease.resize(max(lease.size, batch.cost), uncounted)
                 await lease.resize(wanted, up_to=True)
-            self._submit(batch, lease, options, receipt)
+            self._submit(batch, lease, conversion.options, receipt)
         except SftpostError as error:
             receipt.settle(Outcome(error.with_traceback(None)))
         except Exception as error:  # noqa: BLE001 - the client must get a response
@@ -171,9 +146,8 @@ class Ingest:
         hold = self._options.hold_secs
         if headers.wait is not None:  # leave time to land within the wait that the client prefers
             hold = min(hold, 0.75 * headers.wait - 2 * self._deliverer.recent_secs)
-        options = BatchOptions(
-            hold, request.token.prefix if request.token else "", headers.file_name
-        )
+        tenant_prefix = request.token.prefix if request.token else ""
+        options = BatchOptions(hold, tenant_prefix, headers.file_name)
         if headers.file_name is not None:
             self.validator.check_file_name(headers.file_name)
         if headers.prefix is not None:
@@ -184,14 +158,9 @@ class Ingest:
         self, request: BatchRequest, headers: BatchHeaders, body: RequestBody
     ) -> tuple[IdempotencyEntry, bool]:
         token, key = request.token and request.token.name, headers.idempotency_key
-        meaning = (
-            token,
-            headers.content_type,
-            headers.prefix,
-            headers.record_type,
-            headers.file_name,
-        )
-        fingerprint = xxhash.xxh3_128(ascii(meaning).encode(), _FINGERPRINT_SEED)
+        place = headers.prefix, headers.record_type, headers.file_name
+        description = ascii((token, headers.content_type, place)).encode()
+        fingerprint = xxhash.xxh3_128(description, _FINGERPRINT_SEED)
         for chunk in body.chunks:
             fingerprint.update(chunk)
         return self._idempotency.begin(fingerprint.digest(), (token, key) if key else None)
@@ -205,7 +174,7 @@ class Ingest:
             headers.content_type,
             prefix,
             rejects,
-            keep_originals=self._needs_originals,
+            keep_originals=self._output.format.needs_originals,
             columns=self._options.output.columns,
             max_bytes=limit,
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ..delivery.deliverer import Deliverer
-from ..delivery.uploader import DeliveryResult, Upload
+from ..delivery.upload import DeliveryResult, Upload
 from ..errors import ClientError, RemoteError
 from ..receipts import Series
 from ..threads import Offload

@@ -148,19 +148,16 @@ class OneFilePerBatch(FilesPerBatch):
         return OpenFile(key, format_.encoder(keep_whole=True), name, keep_whole=True)
 
 
+@dataclass
 class OpenFiles:
     """The files that are gathering records, and the partitions that have files being uploaded."""
 
-    def __init__(
-        self,
-        format_: Format[Any],
-        max_uploading: Callable[[], int],
-        on_finish: Callable[[OpenFile], None],
-    ) -> None:
-        """While `max_uploading()` partitions are uploading, group commit finishes no more files."""
-        self._format = format_
-        self._max_uploading = max_uploading
-        self._on_finish = on_finish
+    _format: Format[Any]
+    _max_uploading: Callable[[], int]
+    """While this many partitions are uploading, group commit finishes no more files."""
+    _on_finish: Callable[[OpenFile], None]
+
+    def __post_init__(self) -> None:
         self._by_last_write: dict[OpenFile, None] = {}
         self._by_key: dict[PartitionKey, list[OpenFile]] = {}
         self._uploading: Counter[PartitionKey] = Counter()

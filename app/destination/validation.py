@@ -143,6 +143,5 @@ class BatchValidator:
         """A batch that names its file makes that file even if it has no records."""
         ((prefix, no_records),) = batch.groups.items()
         self.check_prefix(prefix, options, "__destination.prefix")
-        output = self._output.for_name(name)
-        file = output.wrap(output.empty_file(no_records), name)
+        file = self._output.for_name(name).empty_file(no_records)
         return ValidatedBatch({options.tenant_prefix + prefix: []}, batch.record_type, [], file)

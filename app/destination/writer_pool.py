@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from .. import logs, paths
-from ..delivery.body import MemoryBody
 from ..delivery.deliverer import Deliverer
-from ..delivery.uploader import DeliveryResult, FileStatus, Upload
+from ..delivery.upload import DeliveryResult, FileStatus, MemoryBody, Upload
 from ..errors import RetryableError, SftpostError, ShuttingDownError, TooLargeError
 from ..formats.base import LARGE_RECORD_BYTES, Chunk, FileBody
 from ..formats.pipeline import OutputPipeline
@@ -27,36 +26,27 @@ _ENCODE_STEP_BYTES = 8 * BLOCK_BYTES
 """The most to encode in one call. More would be in memory twice, and keep a shared thread busy."""
 _NOT_LANDED = "sftpost is shutting down, and the batch had not landed; retry"
 
-
-@dataclass(slots=True)
-class _EncodedFile:
-    key: PartitionKey
-    name: str
-    name_is_random: bool
-    body: FileBody
+_EncodedFile = tuple[Upload, FileBody]
 
 
+@dataclass
 class WriterPool:
     """Owns a destination's open files, its memory budget, and the tasks that encode and upload."""
 
-    def __init__(
-        self,
-        options: DestinationOptions,
-        output: OutputPipeline,
-        deliverer: Deliverer,
-        order: AnyOrder,
-    ) -> None:
+    _options: DestinationOptions
+    _output: OutputPipeline
+    _deliverer: Deliverer
+    _order: AnyOrder
+
+    def __post_init__(self) -> None:
+        options, output = self._options, self._output
         self._files = OpenFiles(output.format, self._max_uploading, self._start_encoding)
         free_memory = partial(self._files.finish_all, RotationReason.BUFFER)
         self.budget = MemoryBudget(options.buffer_bytes, options.buffer_timeout_secs, free_memory)
         self.draining = False
-        self._options = options
-        self._output = output
-        self._deliverer = deliverer
-        self._order = order
         self._loop = asyncio.get_running_loop()
         self._tasks = TaskSet()
-        self._acks = AckTracker(self._start_deleting)
+        self._acks = AckTracker(lambda file: self._tasks.start(self._delete(file)))
         self._separates_types = output.format.tabular or options.separates_record_types
         self._encoding: set[OpenFile] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -140,7 +130,7 @@ class WriterPool:
         record_type = batch.record_type if self._separates_types else ""
         keys = [PartitionKey(prefix, record_type) for prefix in batch.chunks]
         if batch.empty_file:
-            empty = _EncodedFile(keys[0], str(options.file_name), False, batch.empty_file)
+            empty = self._named(keys[0], options.file_name, batch.empty_file)
             slices = [BatchSlice(pending, 0, batch.cost + overhead)]
             self._start_upload(empty, slices, RotationReason.BATCH)
             return
@@ -172,7 +162,7 @@ class WriterPool:
 
     def _max_uploading(self) -> int:
         """A file that waits for its next attempt holds no upload slot, so it is not counted."""
-        return 2 * self._deliverer.parallel_files + self._deliverer.files_in_backoff
+        return 2 * self._deliverer.parallel_files + self._deliverer.retrier.in_backoff
 
     def _wake_at(self, time: float) -> None:
         if time < self._timer_due:
@@ -211,7 +201,7 @@ class WriterPool:
                     self.budget.release(freed)
                 for each in encoded:
                     reason = finished if finished and each is encoded[-1] else RotationReason.SIZE
-                    self._start_upload(each, file.take_slices(each.body.records), reason)
+                    self._start_upload(each, file.take_slices(each[0].records), reason)
             assert not (finished and file.slices), "the encoder lost records"
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
             if not file.finished:
@@ -235,37 +225,30 @@ class WriterPool:
             bodies += file.encoder.finish()
         if len(bodies) > 1 and file.keep_whole:
             raise TooLargeError("with filePerBatch, the batch must fit in one maxObjectBytes")
-        output, encoded = self._output.for_name(file.name), []
-        for body in bodies:
-            name = file.name or paths.random_id() + output.extension
-            wrapped = output.wrap(body, file.key.prefix.rpartition("/")[2] + name)
-            encoded.append(_EncodedFile(file.key, name, file.name is None, wrapped))
-        return encoded
+        return [self._named(file.key, file.name, body) for body in bodies]
+
+    def _named(self, key: PartitionKey, given_name: str | None, body: FileBody) -> _EncodedFile:
+        """Gives a file its name, and then its zip archive, whose entry repeats that name."""
+        name = given_name or paths.random_id() + self._output.extension
+        body = self._output.for_name(given_name).wrap(body, key.prefix.rpartition("/")[2] + name)
+        facts = body.records, key.record_type, given_name is None
+        return Upload(key.prefix, name, MemoryBody(body.parts), *facts), body
 
     def _start_upload(
         self, file: _EncodedFile, slices: list[BatchSlice], reason: RotationReason
     ) -> None:
-        self._files.upload_started(file.key)
-        self._tasks.start(self._upload(file, slices, reason))
+        self._files.upload_started(PartitionKey(file[0].prefix, file[0].record_type))
+        self._tasks.start(self._upload(*file, slices, reason))
 
     async def _upload(
-        self, file: _EncodedFile, slices: list[BatchSlice], reason: RotationReason
+        self, upload: Upload, body: FileBody, slices: list[BatchSlice], reason: RotationReason
     ) -> None:
-        key, body = file.key, file.body
-        upload = Upload(
-            key.prefix,
-            file.name,
-            MemoryBody(body.parts),
-            body.records,
-            key.record_type,
-            file.name_is_random,
-        )
         try:
             if self._stopped:
                 raise ShuttingDownError(_NOT_LANDED)
             if self._output.encryptor:
-                body = await self._output.encryptor.encrypt(body)
-                file.body.parts.clear()
+                plain, body = body, await self._output.encryptor.encrypt(body)
+                plain.parts.clear()
                 upload.body = MemoryBody(body.parts)
             result = await self._order.deliver(upload, slices[0].batch.receipt.series)
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
@@ -274,17 +257,13 @@ class WriterPool:
             self._deliverer.health.metrics.files_landed[reason].inc()
         body.parts.clear()
         self._record(result, slices)
-        self._wake_at(self._files.upload_ended(key))
-
-    def _start_deleting(self, file: TrackedFile) -> None:
-        self._tasks.start(self._delete(file))
+        self._wake_at(self._files.upload_ended(PartitionKey(upload.prefix, upload.record_type)))
 
     async def _delete(self, file: TrackedFile) -> None:
-        status = FileStatus.UNKNOWN
+        status = FileStatus.COMMITTED if self._stopped else FileStatus.UNKNOWN
         try:
-            status = (
-                FileStatus.COMMITTED if self._stopped else await self._deliverer.delete(file.path)
-            )
+            if not self._stopped:
+                status = await self._deliverer.delete(file.path)
         finally:
             self._acks.record_deletion(file, status)
 

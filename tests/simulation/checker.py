@@ -27,12 +27,12 @@ class GuaranteeChecker:
         self._not_joined = []  # batches that were accepted while an attempt was in progress
         accept = world.ingest.accept
 
-        def noting(decode, size, lease, wishes, receipt, **options):
+        def noting(conversion, lease, receipt):
             earlier = self._receipts[self.sender.get()]
             if any(not each.outcome for each in earlier):
                 self._not_joined.append(self.sender.get())
             earlier.append(receipt)
-            return accept(decode, size, lease, wishes, receipt, **options)
+            return accept(conversion, lease, receipt)
 
         world.ingest.accept = noting
 

@@ -9,6 +9,7 @@ from random import Random
 import pytest
 
 from app.destination import validation
+from app.destination.conversion import Conversion
 from app.destination.options import BatchOptions
 from app.destination.validation import ValidatedBatch
 from app.errors import ShuttingDownError
@@ -191,7 +192,9 @@ async def test_a_body_that_may_grow_is_not_decoded_ahead_of_its_turn():
         to = world.destination
         await asyncio.gather(
             *(
-                world.ingest.accept(decode, 10_000, to.budget.lease(), BatchOptions(0), Receipt())
+                world.ingest.accept(
+                    Conversion(decode, 10_000, BatchOptions(0)), to.budget.lease(), Receipt()
+                )
                 for _ in range(3)
             )
         )
@@ -250,7 +253,7 @@ async def test_batches_that_still_queue_at_the_end_of_a_shutdown_are_refused_unr
         lease = to.budget.lease()
         await to.stop()
         await world.ingest.accept(
-            lambda: read.append(1), 10_000, lease, BatchOptions(0), receipt, cheap=light
+            Conversion(lambda: read.append(1), 10_000, BatchOptions(0), light), lease, receipt
         )
     assert (type(receipt.outcome.error), read) == (ShuttingDownError, [])
 

@@ -11,7 +11,7 @@ Invariants:
 import asyncio
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
@@ -23,11 +23,10 @@ from ...remote.base import (
     RemoteUnsupportedError,
 )
 from ...remote.sftp.session import SftpSession
-from ..uploader import FileStatus, Upload
+from ..upload import FileStatus
 from .direct_upload import DirectUpload, name_taken
 from .directory import RemoteDirectory
 from .hints import NAME_MAY_BE_TAKEN, TEMPORARY_FILE_TAKEN
-from .orphans import Orphans
 
 _MAX_RENAME_REFUSALS = 3
 _ASK_THE_PARTNER = (
@@ -68,27 +67,19 @@ class _TemporaryFile:
     """From then on, a sweep may have removed it."""
 
 
+@dataclass
 class AtomicUpload(DirectUpload):
     """The state of one file across its attempts, so that a retry continues where the last ended."""
 
-    def __init__(
-        self,
-        upload: Upload,
-        directory: RemoteDirectory,
-        orphans: Orphans,
-        control_path: str | None = None,
-        data_file: Upload | None = None,
-    ) -> None:
-        """If `upload` is a control file, `data_file` is the landed file that it follows."""
-        super().__init__(upload, directory, orphans, control_path)
-        self._data_resend = data_file and AtomicUpload(
-            replace(data_file, status=FileStatus.ABSENT), directory, orphans, upload.path
-        )
+    _data_resend: "AtomicUpload | None" = None
+    """For a control file: uploads its data file again, should that have been lost with it."""
+
+    def __post_init__(self) -> None:
         self._now = asyncio.get_running_loop().time
         self._temporary: _TemporaryFile | None = None
         self._resending = False
         """Whether a rename of an earlier temporary file may have taken effect."""
-        self._name_was_free = upload.name_is_random
+        self._name_was_free = self.upload.name_is_random
         """Whether the final name is random, or was seen to be free before the first rename."""
         self._rename_refusals = 0
         self._tried_another_name = False

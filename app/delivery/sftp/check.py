@@ -7,7 +7,7 @@ from ...config.destination import SftpDestination
 from ...errors import Cause, RemoteError, ServerRefusalError
 from ...remote.base import NullObserver, RemoteNotFoundError
 from ...remote.sftp.session import SftpSession, UploadHandle
-from ..body import MemoryBody
+from ..upload import MemoryBody
 from .directory import RemoteDirectory
 from .hints import TEMPORARY_FILE_TAKEN
 from .uploader import open_session

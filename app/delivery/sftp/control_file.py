@@ -10,8 +10,7 @@ from ...errors import Cause, InvalidRecordError, ServerRefusalError
 from ...remote.sftp.session import in_blocks
 from ...threads import Offload
 from ...units import MIB
-from ..body import MemoryBody
-from ..uploader import Upload
+from ..upload import MemoryBody, Upload
 
 
 class ControlFileTemplate:

@@ -1,27 +1,27 @@
 """Uploads one file straight to its final name, for `rename: false`."""
 
+from dataclasses import dataclass
+
 from ...errors import NameTakenError, RemoteError, ServerRefusalError
 from ...remote.base import RemoteExistsError
 from ...remote.sftp.session import SftpSession
-from ..uploader import FileStatus, Upload
+from ..upload import FileStatus, Upload
 from .directory import RemoteDirectory
 from .hints import NAME_MAY_BE_TAKEN
 from .orphans import Orphans
 
 
+@dataclass
 class DirectUpload:
     """The state of one file across its attempts. `AtomicUpload` inherits the checks of names."""
 
-    def __init__(
-        self, upload: Upload, directory: RemoteDirectory, orphans: Orphans, control_path: str | None
-    ) -> None:
-        """`control_path` is the path of the control file that will follow this file."""
-        self.upload = upload
-        self.opened = False
-        """Whether the server has confirmed an open, in any attempt."""
-        self._directory = directory
-        self._orphans = orphans
-        self._control_path = control_path
+    upload: Upload
+    _directory: RemoteDirectory
+    _orphans: Orphans
+    _control_path: str | None
+    """The path of the control file that will follow this file."""
+    opened = False
+    """Whether the server has confirmed an open, in any attempt."""
 
     async def attempt(self, session: SftpSession) -> None:
         upload = self.upload

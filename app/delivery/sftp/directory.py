@@ -10,9 +10,10 @@ from ... import paths
 from ...config.destination import SftpDestination
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
 from ...remote.base import DirEntry, EntryType, RemoteNotFoundError
+from ...remote.filesystem import make_folders
 from ...remote.sftp.session import SftpSession, UploadHandle
 from ...units import MIB
-from ..body import UploadBody
+from ..upload import UploadBody
 from .hints import Hints
 
 T = TypeVar("T")
@@ -76,15 +77,15 @@ class RemoteDirectory:
         except ServerRefusalError:
             if not folder:
                 raise
-        refusals = await self._make_folders(session, folder)
+        refusals = await make_folders(lambda each: session.make_folder(self.remote(each)), folder)
         try:
             return await action()
         except RemoteNotFoundError:
-            if not refusals:
+            blamed = [f for f, error in refusals.items() if error.cause is not Cause.NO_DIRECTORY]
+            if not blamed:
                 raise
-        deepest, refusal = refusals.popitem()
-        await self.raise_if_a_file(session, deepest)
-        raise self.hints.for_mkdir(refusal, deepest)
+        await self.raise_if_a_file(session, blamed[-1])
+        raise self.hints.for_mkdir(refusals[blamed[-1]], blamed[-1])
 
     async def rename(self, session: SftpSession, old: str, new: str, *, is_random: bool) -> None:
         """Uses posix-rename for a random name if the server allows it, and else the plain rename.
@@ -138,18 +139,3 @@ class RemoteDirectory:
         if entry.type is EntryType.FILE:
             message = f"{self.remote(folder)} is a file, where the prefix needs a folder"
             raise ServerRefusalError(message, Cause.SERVER, permanent=True)
-
-    async def _make_folders(self, session: SftpSession, folder: str) -> dict[str, RemoteError]:
-        """Returns the refusals since the last folder that was made. Most mean that it exists."""
-        refusals: dict[str, RemoteError] = {}
-        path = ""
-        for part in folder.split("/"):
-            path = posixpath.join(path, part)
-            try:
-                await session.make_folder(self.remote(path))
-                refusals.clear()
-            except RemoteNotFoundError:
-                break
-            except ServerRefusalError as error:
-                refusals[path] = error
-        return refusals

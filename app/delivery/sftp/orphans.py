@@ -14,8 +14,8 @@ from ...remote.base import (
     RemoteUnsupportedError,
 )
 from ...remote.sftp.session import SftpSession
-from ..body import MemoryBody
 from ..health import Health
+from ..upload import MemoryBody
 from .directory import RemoteDirectory
 
 MAX_TRACKED = 10_000

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -15,16 +16,15 @@ from ...errors import (
     RemoteError,
     SftpostError,
     is_unconfirmed,
-    remote_error,
 )
 from ...remote.base import CallObserver
 from ...remote.reconnect import ReconnectingSession
 from ...remote.sftp.session import SftpSession
 from ...remote.ssh import connect
 from ...threads import Offload
+from ..deliverer import Retrier
 from ..health import Health
-from ..retry import Retrier
-from ..uploader import FileStatus, Upload
+from ..upload import FileStatus, Upload
 from .atomic_upload import AtomicUpload, UnconfirmedError
 from .control_file import ControlFileTemplate
 from .direct_upload import DirectUpload
@@ -45,21 +45,18 @@ async def open_session(settings: SftpDestination, observer: CallObserver) -> Sft
     return await connect.open_session(settings, min(CONNECT_SECS, stall_secs), stall_secs, observer)
 
 
+@dataclass
 class SftpUploader:
     """The `Uploader` for SFTP. It lands each file, and then its control file if there is one."""
 
-    def __init__(
-        self,
-        settings: SftpDestination,
-        health: Health,
-        offload: Offload,
-        open_session: OpenSession,
-    ) -> None:
+    _settings: SftpDestination
+    _health: Health
+    _offload: Offload
+    _open_session: OpenSession
+
+    def __post_init__(self) -> None:
+        settings, health = self._settings, self._health
         self.name_growth = len(settings.control_file.extension) if settings.control_file else 0
-        self._settings = settings
-        self._health = health
-        self._offload = offload
-        self._open_session = open_session
         self._connection = ReconnectingSession(
             self._connect, partial(connect.credentials_hash, settings)
         )
@@ -76,10 +73,17 @@ class SftpUploader:
     async def upload(self, upload: Upload, retrier: Retrier) -> None:
         async with self._lock_name(upload.path, upload.name_is_random):
             if self._settings.control_file is None:
-                await self._land(upload, retrier)
-            else:
-                template = ControlFileTemplate(self._settings.control_file, upload)
-                await self._land_with_control_file(upload, template, retrier)
+                return await self._land(self._steps(upload), retrier)
+            template = ControlFileTemplate(self._settings.control_file, upload)
+            async with self._lock_name(template.path, upload.name_is_random):
+                await self._land(self._steps(upload, template.path), retrier)
+                control = await template.render(self._offload)
+                try:
+                    await self._land(self._steps(control, data=upload), retrier)
+                finally:
+                    upload.resends += control.resends  # a second one can load the data twice
+                    if control.status is not FileStatus.ABSENT:
+                        upload.status = FileStatus.COMMITTED  # the partner may be loading it
 
     def blames_folder(self, upload: Upload, error: RemoteError) -> bool:
         # If a client chose the name, the server may have refused the name and not the folder.
@@ -142,32 +146,20 @@ class SftpUploader:
         """Uploads to one name run one after the other, so that the second finds the first file."""
         return nullcontext() if is_random else self._name_locks.setdefault(path, asyncio.Lock())
 
-    async def _land_with_control_file(
-        self, data: Upload, template: ControlFileTemplate, retrier: Retrier
-    ) -> None:
-        async with self._lock_name(template.path, data.name_is_random):
-            await self._land(data, retrier, control_path=template.path)
-            control = await template.render(self._offload)
-            try:
-                await self._land(control, retrier, data_file=data)
-            finally:
-                data.resends += control.resends  # a second control file can load the data twice
-                if control.status is not FileStatus.ABSENT:
-                    data.status = FileStatus.COMMITTED  # the partner may be loading it already
+    def _steps(
+        self, upload: Upload, control_path: str | None = None, data: Upload | None = None
+    ) -> DirectUpload:
+        """A data file is followed by `control_path`, and a control file follows `data`."""
+        where = self._directory, self._orphans
+        if not self._settings.rename:
+            return DirectUpload(upload, *where, control_path)
+        if data is None:
+            return AtomicUpload(upload, *where, control_path)
+        resend = AtomicUpload(replace(data, status=FileStatus.ABSENT), *where, upload.path)
+        return AtomicUpload(upload, *where, None, resend)
 
-    async def _land(
-        self,
-        upload: Upload,
-        retrier: Retrier,
-        *,
-        control_path: str | None = None,
-        data_file: Upload | None = None,
-    ) -> None:
-        steps: DirectUpload
-        if self._settings.rename:
-            steps = AtomicUpload(upload, self._directory, self._orphans, control_path, data_file)
-        else:
-            steps = DirectUpload(upload, self._directory, self._orphans, control_path)
+    async def _land(self, steps: DirectUpload, retrier: Retrier) -> None:
+        upload = steps.upload
         try:
             await retrier.run(upload.path, partial(self._attempt, steps))
         except SftpostError as error:
@@ -205,6 +197,6 @@ class SftpUploader:
         except TimeoutError:
             last = self._health.last_error
             if last and last.cause in (Cause.CONNECTION, Cause.STALL):
-                raise remote_error(last.message, Cause(last.cause)) from None
+                raise ConnectionLostError(last.message, Cause(last.cause)) from None
             message = "no connection within retryForSecs"
             raise ConnectionLostError(message, Cause.CONNECTION) from None

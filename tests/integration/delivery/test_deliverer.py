@@ -11,12 +11,11 @@ import pytest
 from pydantic import TypeAdapter
 
 from app.config.destination import AnyDestination
-from app.delivery.body import DiskBody, MemoryBody, StreamBody
 from app.delivery.deliverer import Deliverer
 from app.delivery.health import Health
 from app.delivery.http import HttpUploader
 from app.delivery.sftp.uploader import SftpUploader, open_session
-from app.delivery.uploader import FileStatus, Upload
+from app.delivery.upload import DiskBody, FileStatus, MemoryBody, StreamBody, Upload
 from app.errors import Cause, ConnectionLostError, MalformedError, NameTakenError, RemoteError
 from app.metrics import DestinationMetrics, Metrics
 from app.threads import WorkQueue

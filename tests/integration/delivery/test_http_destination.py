@@ -16,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from app.config.destination import AnyDestination
 from app.decoding.body import decode_body
+from app.destination.conversion import Conversion
 from app.destination.factory import build_destination
 from app.destination.options import BatchOptions
 from app.errors import Cause, ClientError, RemoteError
@@ -178,10 +179,8 @@ async def test_a_batch_still_being_prepared_overtakes_none_that_is_given_up(
     batch, slow = batch_of(destination, [{"n": 1}]), Receipt()
     accepting = asyncio.create_task(
         destination._ingest.accept(
-            lambda: decoding.wait(60) and batch,
-            2**20,
+            Conversion(lambda: decoding.wait(60) and batch, 2**20, BatchOptions(0)),
             destination.budget.lease(),
-            BatchOptions(0),
             slow,
         )
     )

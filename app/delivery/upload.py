@@ -1,11 +1,13 @@
-"""The bytes of a file to upload: in memory, on disk, or still arriving from a stream."""
+"""A file to upload, whose bytes are in memory, on disk or in a stream, and the result."""
 
 import asyncio
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import IO, Any, Protocol, TypeVar
 
-from ..errors import ClientError, RetryableError, SftpostError
+from ..errors import ClientError, RemoteError, RetryableError, SftpostError
 from ..units import MIB
 
 T = TypeVar("T")
@@ -14,9 +16,8 @@ T = TypeVar("T")
 class UploadBody(Protocol):
     """Bytes that can be read from their start again for each attempt."""
 
-    @property
-    def size(self) -> int:
-        """For a stream, how many bytes have arrived so far."""
+    size: int
+    """For a stream, how many bytes have arrived so far."""
 
     def read(self) -> AsyncIterator[bytes]:
         """Never raises `RemoteError`, which an uploader would take for a failure of its server."""
@@ -97,3 +98,55 @@ async def _on_disk(call: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.to_thread(call, *arguments)
     except OSError as error:
         raise RetryableError(f"the local copy of the file failed: {error.strerror}") from None
+
+
+class FileStatus(Enum):
+    """What is known of a file under its final name."""
+
+    ABSENT = auto()
+    UNKNOWN = auto()
+    """A request that would have put it there got no response."""
+    LANDED = auto()
+    """It is there, and deleting it would undo the delivery."""
+    DELETING = auto()
+    COMMITTED = auto()
+    """It is there, and must not be deleted."""
+
+
+@dataclass(eq=False, slots=True)
+class DeliveryResult:
+    """What became of one file. Even with an `error`, the file may be on the server."""
+
+    path: str
+    size: int
+    status: FileStatus
+    error: SftpostError | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Upload:
+    """A file to deliver. The uploader keeps `status` and `resends` up to date."""
+
+    prefix: str
+    name: str
+    body: UploadBody
+    records: int = 0
+    record_type: str = ""
+    name_is_random: bool = True
+    """False if a client chose the name, so that another file may have it."""
+    status: FileStatus = FileStatus.ABSENT
+    """True at every moment, because an upload can be cancelled at any `await`."""
+    resends: int = 0
+    """How often the file was uploaded again although the partner may have had it already."""
+
+    @property
+    def path(self) -> str:
+        return self.prefix + self.name
+
+    def result(self, error: SftpostError | None = None) -> DeliveryResult:
+        if isinstance(error, RemoteError):
+            error = error.copy()
+            error.path = self.path
+        elif error:
+            error = error.with_traceback(None)  # its frames would keep the body in memory
+        return DeliveryResult(self.path, self.body.size, self.status, error)
