@@ -21,8 +21,14 @@ from ..records.base import (
     record_too_large,
 )
 from ..records.limits import expect_memory
-from .base import LARGE_RECORD_BYTES, FileBody, Format
-from .sized_stream import SizedStream, compressor_bytes, stream_factory
+from .base import (
+    LARGE_RECORD_BYTES,
+    FileBody,
+    Format,
+    SizedStream,
+    compressor_bytes,
+    stream_factory,
+)
 
 _SHORT_LINE_BYTES = 32
 """Shorter lines drop their record numbers, which take 4 bytes each and are no longer needed."""

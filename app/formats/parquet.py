@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..config.output import OutputSettings
-from ..records.arrow.type_info import Path, type_info, values_at
+from ..records.arrow.types import Path, type_info, values_at
 from ..records.base import BLOCK_BYTES
 from .base import LARGE_RECORD_BYTES, FileBody
-from .table.type_mapping import TypedFormat
+from .table.base import TypedFormat
 
 # The fastest levels whose files stay within 1.25 times their size at the codec's default.
 _DEFAULT_LEVELS = {"gzip": 3, "zstd": 1}

@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from ...errors import InvalidRecordError, TooLargeError
-from ...records.arrow.type_info import cached_by_type
-from ...records.arrow.types import cast_exactly
+from ...records.arrow.types import cached_by_type, cast_exactly
 from ...records.limits import MAX_DEPTH, check_columns, count_leaves
 
 _VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}

@@ -12,8 +12,7 @@ import pyarrow.compute as pc
 from ...records.arrow.kernels import as_array, join_texts
 from ...records.arrow.records import ArrowRecords, RowErrors
 from ...records.arrow.to_text import MIXED, REPEATED_KEY, json_parts, text_of, unwritable_rows
-from ...records.arrow.type_info import cached_by_type
-from ...records.arrow.types import offsets_and_items
+from ...records.arrow.types import cached_by_type, offsets_and_items
 
 
 def find_invalid_values(records: ArrowRecords, errors: RowErrors) -> None:

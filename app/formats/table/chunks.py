@@ -1,21 +1,14 @@
 """The three kinds of chunk that a table format holds, and how they become Arrow arrays."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from ...records.arrow.type_info import type_info
 from ...records.arrow.types import (
-    cast_nested,
-    common_type,
-    null_mask,
-    offsets_and_items,
-    running_total,
+    concatenate,
+    type_info,
 )
 from ...records.base import BLOCK_BYTES, Lines, Records, Rejects
 from ...records.json.records import JsonRecords
@@ -128,62 +121,3 @@ def _convert_group(group: list[AnyChunk]) -> list[tuple[pa.StructArray, bool]]:
         tables = first.convert(JsonRecords([Lines(data, range(1, count + 1))]), Rejects())
     arrays = [array for table in tables for array in table.arrays if len(array)]
     return [(concatenate(arrays), True)] if len(group) > 1 else [(a, False) for a in arrays]
-
-
-def widest_type(dtypes: Iterable[pa.DataType]) -> pa.DataType:
-    """The common type of several that are known to have one."""
-    # Merging halves keeps the time near linear when each type adds a field.
-    every = list(dtypes)
-    if len(every) < 2:
-        return every[0] if every else pa.null()
-    half = len(every) // 2
-    widest = common_type(widest_type(every[:half]), widest_type(every[half:]))
-    assert widest is not None
-    return widest
-
-
-def concatenate(arrays: Sequence[pa.Array]) -> pa.Array:
-    """Joins arrays into one of their widest type.
-
-    It works field by field. Casting each array first would make an Arrow array for every field
-    that it lacks: a million of them for 1,000 rows that each have a field of their own.
-    """
-    if len(arrays) == 1:
-        return arrays[0]
-    if all(array.type == arrays[0].type for array in arrays):
-        return pa.concat_arrays(arrays)
-    return _concatenate_as(arrays, widest_type(array.type for array in arrays))
-
-
-def _concatenate_as(arrays: Sequence[pa.Array], dtype: pa.DataType) -> pa.Array:
-    *starts, length = accumulate(map(len, arrays), initial=0)
-    return _scatter(list(zip(starts, arrays, strict=True)), length, dtype)
-
-
-def _scatter(parts: list[tuple[int, pa.Array]], length: int, dtype: pa.DataType) -> pa.Array:
-    """An array that has each part at its start index, and is null everywhere else."""
-    parts = [(start, part) for start, part in parts if not pa.types.is_null(part.type)]
-    differ = any(part.type != dtype for _, part in parts)
-    if differ and pa.types.is_struct(dtype):
-        fields = defaultdict(list)
-        for start, part in parts:
-            for name, child in zip(part.type.names, part.flatten(), strict=True):
-                fields[name].append((start, child))
-        children = [_scatter(fields.pop(f.name, []), length, f.type) for f in dtype]
-        nulls = _scatter([(start, part.is_null()) for start, part in parts], length, pa.bool_())
-        mask = nulls.fill_null(True) if nulls.false_count < length else None
-        return pa.StructArray.from_arrays(children, type=dtype, mask=mask)
-    if differ and pa.types.is_list(dtype):
-        counts = [(start, pc.list_value_length(part)) for start, part in parts]
-        lengths = _scatter(counts, length, pa.int32())
-        items = _concatenate_as([offsets_and_items(part)[1] for _, part in parts], dtype.value_type)
-        return pa.ListArray.from_arrays(running_total(lengths), items, mask=null_mask(lengths))
-    filled, end = [], 0
-    for start, part in parts:
-        if start > end:
-            filled.append(pa.nulls(start - end, dtype))
-        filled.append(cast_nested(part, dtype))
-        end = start + len(part)
-    if end < length or not filled:
-        filled.append(pa.nulls(length - end, dtype))
-    return pa.concat_arrays(filled)

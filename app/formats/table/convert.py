@@ -10,24 +10,29 @@ that cost, and neither changes any batch's result:
   gets a slice of it. If one has an error, or their types differ, each is converted alone instead.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
-from typing import TypeVar
+from functools import partial
+from itertools import accumulate, chain, pairwise
+from operator import attrgetter
+from typing import Annotated, Any, TypeVar
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import UNSET, Meta, Raw
 
+from ...config.columns import Column
 from ...config.output import OutputSettings
 from ...errors import ClientError, InvalidRecordError
-from ...records.arrow.type_info import type_info
+from ...records.arrow.types import Path, type_info
 from ...records.base import Lines, Records, Rejects, Rows
 from ...records.json.records import JsonRecords
-from ...records.json.to_table_arrow import count_objects, read_with_arrow
-from ...records.json.to_table_reference import may_underflow
+from ...records.json.split_fields import record_struct
+from ...records.json.to_table import EXACT_INTEGERS, count_objects, may_underflow, read_with_arrow
 from ...records.limits import CELL_BYTES
+from ...schema.apply import column_type
 from ...units import KIB
-from . import schema_check
 from .base import TableFormat
 from .chunks import Convert, DeferredChunk, TableChunk, TableSlice
 from .schema import FileSchema
@@ -42,6 +47,45 @@ _MAX_DEFERRED_COLUMNS = 400  # a `SchemaCheck` for more takes too long to build
 _MAX_DEFERRED_BRACKETS = 500  # however deeply these nest, they cannot overflow a thread's stack
 _MAX_CELLS_PER_BYTE = 4  # a sparser batch is converted at once, where its memory is checked
 _MEMORY_PER_VALUE, _MAX_FILE_BYTES_PER_VALUE = 4, 64
+
+_INT64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+_WITHIN_DOUBLES = Meta(gt=-EXACT_INTEGERS, lt=EXACT_INTEGERS)
+_EMPTY_OBJECT = msgspec.defstruct("Empty", [], forbid_unknown_fields=True)
+_INFERRED: dict[pa.DataType, Any] = {
+    pa.null(): None,
+    pa.bool_(): bool,
+    pa.string(): str | _EMPTY_OBJECT,
+    pa.int64(): Annotated[int, _WITHIN_DOUBLES],
+    pa.float64(): Annotated[float, _WITHIN_DOUBLES],
+}
+
+_read_string = msgspec.json.Decoder(str).decode
+_write_lines = msgspec.json.Encoder().encode_lines
+
+
+class SchemaCheck:
+    """Checks quickly that JSON records fit known columns, by decoding them as the struct `record`.
+
+    It may fail for records that would fit. It never passes one that conversion would refuse or
+    would need a wider type for. It restates the rules of `read_reference` and `apply_schema`, and
+    property tests compare it with them. Building one raises ValueError if a name needs escapes.
+    """
+
+    def __init__(self, record: type, checks: Sequence[Callable[[list[Any]], None]] = ()) -> None:
+        """Each of `checks` raises ValueError for records that do not fit."""
+        self._read: Callable[[bytes], list[Any]] = msgspec.json.Decoder(record).decode_lines
+        self._checks = checks
+
+    def accepts(self, lines: bytes) -> bool:
+        try:
+            records = self._read(lines)
+            for check in self._checks:
+                check(records)
+        except (ValueError, RecursionError):
+            return False
+        # Decoding drops a repeated key, so the re-encoded records would have fewer quotes.
+        quotes = lines.count(b'"') + (lines.count(b"\\u0022") if b"\\" in lines else 0)
+        return quotes == _write_lines(records).count(b'"')
 
 
 class TableConverter:
@@ -124,20 +168,20 @@ class TableConverter:
                 new = _KnownSchema(schema, self._check(schema), self._format.row_capacity(schema))
                 self._known = [new, *others][:_MAX_KNOWN_SCHEMAS]
 
-    def _check(self, schema: FileSchema) -> schema_check.SchemaCheck:
+    def _check(self, schema: FileSchema) -> SchemaCheck:
         if columns := self._settings.columns:
             if schema.dtype.num_fields > len(columns):
                 raise ValueError("some columns were appended")
-            return schema_check.for_declared_columns(columns)
+            return for_declared_columns(columns)
         if self._settings.format == "csv":
-            return schema_check.for_names(schema.dtype.names)
-        return schema_check.for_inferred_types(schema)
+            return for_names(schema.dtype.names)
+        return for_inferred_types(schema)
 
 
 class _KnownSchema:
     """The columns of earlier batches. A batch that fits them can be deferred."""
 
-    def __init__(self, schema: FileSchema, check: schema_check.SchemaCheck, capacity: int) -> None:
+    def __init__(self, schema: FileSchema, check: SchemaCheck, capacity: int) -> None:
         self.schema = schema.with_rows(0, 0, 0)
         self._check = check
         self._capacity = capacity
@@ -184,3 +228,76 @@ def _apportion(total: int, weights: list[int]) -> list[int]:
     """Whole numbers in these proportions that add up to `total`."""
     ends = list(accumulate(weights, initial=0))
     return [total * end // ends[-1] - total * start // ends[-1] for start, end in pairwise(ends)]
+
+
+
+
+def for_inferred_types(schema: FileSchema) -> SchemaCheck:
+    paths = _paths_to_objects(schema.dtype, ())
+    checks = [partial(_check_not_all_empty, path) for path in paths if path]
+    return SchemaCheck(_type_of(schema.dtype, (), schema.integers), checks)
+
+
+def for_names(names: Iterable[str]) -> SchemaCheck:
+    return SchemaCheck(_record(dict.fromkeys(names, Raw)))
+
+
+def for_declared_columns(columns: Sequence[Column]) -> SchemaCheck:
+    types, checks = {}, []
+    for index, column in enumerate(columns):
+        string = Annotated[str, Meta(max_length=column.max_length)]
+        dtype: Any = {"string": string, "int64": _INT64, "bool": bool}.get(column.type)
+        if dtype is None:
+            checks.append(partial(_check_texts, column, f"field{index}"))
+        types[column.name] = Raw if dtype is None else dtype if column.required else dtype | None
+    required = [column.name for column in columns if column.required]
+    return SchemaCheck(_record(types, required), checks)
+
+
+def _check_texts(column: Column, field: str, records: list[Any]) -> None:
+    normalise = column_type(column).normalise
+    for record in records:
+        text = b"null" if (value := getattr(record, field)) is UNSET else bytes(value)
+        if text == b"null":
+            if column.required:
+                raise ValueError
+        elif column.max_length and len(text) > column.max_length:
+            raise ValueError
+        elif column.type != "json":
+            normalise(_read_string(text) if text.startswith(b'"') else text.decode())
+
+
+def _paths_to_objects(dtype: pa.DataType, steps: Path) -> Iterator[Path]:
+    """Each path has a struct attribute for each object on the way, and None for each list."""
+    if pa.types.is_list(dtype):
+        yield from _paths_to_objects(dtype.value_type, (*steps, None))
+    elif pa.types.is_struct(dtype):
+        yield steps
+        for index, field in enumerate(dtype):
+            yield from _paths_to_objects(field.type, (*steps, f"field{index}"))
+
+
+def _check_not_all_empty(steps: Path, values: list[Any]) -> None:
+    """Conversion turns a column of only empty objects into text, so they do not fit a struct."""
+    for step in steps:
+        inner = map(attrgetter(step), values) if step else chain.from_iterable(values)
+        values = [value for value in inner if value is not None and value is not UNSET]
+    if values and values.count(type(values[0])()) == len(values):
+        raise ValueError
+
+
+def _type_of(dtype: pa.DataType, path: Path, large_integers: frozenset[Path]) -> Any:
+    def inner(field: pa.Field, step: str | None) -> Any:
+        item_type = _type_of(field.type, (*path, step), large_integers)
+        return item_type and item_type | None
+
+    if pa.types.is_struct(dtype):
+        return _record({field.name: inner(field, field.name) for field in dtype})
+    if pa.types.is_list(dtype):
+        return list[inner(dtype.field(0), None)]  # type: ignore[misc]
+    return _INT64 if path in large_integers else _INFERRED[dtype]
+
+
+def _record(types: dict[str, Any], required: Iterable[str] = ()) -> type:
+    defaults = dict.fromkeys(required, msgspec.NODEFAULT)
+    return record_struct([(name, types[name], defaults.get(name, UNSET)) for name in types])

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from ...records.arrow.types import concatenate, widest_type
 from ...records.base import BLOCK_BYTES
 from ...records.limits import count_leaves
 from ..base import FileBody
-from .chunks import AnyChunk, concatenate, count_ready, to_arrays, widest_type
+from .chunks import AnyChunk, count_ready, to_arrays
 from .schema import memory_size, small_slices
 
 _MIN_FILL, _TARGET_FILL = 0.85, 0.94  # as fractions of the limit

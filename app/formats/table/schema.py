@@ -8,15 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...records.arrow.kernels import int64
-from ...records.arrow.type_info import Path, type_info, values_at
 from ...records.arrow.types import (
+    Path,
     any_magnitude_reaches,
     common_type,
     offsets_and_items,
     running_total,
+    type_info,
+    values_at,
 )
 from ...records.base import BLOCK_BYTES
-from ...records.json.to_table_reference import EXACT_INTEGERS
+from ...records.json.to_table import EXACT_INTEGERS
 from ...records.limits import MAX_CELLS, MAX_COLUMNS
 
 _VALUE_OVERHEAD = 12

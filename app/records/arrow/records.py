@@ -22,7 +22,7 @@ from ..base import (
 from ..limits import expect_memory, fits_a_file
 from . import to_text
 from .kernels import as_array, bytes_of, concat_numbers, join_texts, take_numbers
-from .type_info import cached_by_type
+from .types import cached_by_type
 
 _BLOCK_ROWS = 2**16
 _TEXT_COPIES = 3  # of a large record, while it is turned into text

@@ -1,10 +1,106 @@
-"""Nested Arrow arrays and their types: unpacking, casting, and finding a type that holds two."""
+"""Nested Arrow types: what they hold, the type that holds two of them, and casts between them."""
 
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
+from itertools import accumulate
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+T = TypeVar("T")
+Path = tuple[str | None, ...]
+"""The location of a nested field: a name for each struct on the way, and None for each list."""
+
+_MAX_KEY_CHARS, _MAX_CACHE_CHARS = 2**14, 2**17
+"""Limits on the length of `str(dtype)`. A type takes up to 80 bytes for each character of it."""
+
+
+def cached_by_type(compute: Callable[[pa.StructType], T]) -> Callable[[pa.StructType], T]:
+    """Memoises `compute`. Unlike `lru_cache`, it bounds the memory that the cached types take."""
+    results: dict[str, tuple[pa.StructType, T]] = {}
+    size = 0
+
+    def cached(dtype: pa.StructType) -> T:
+        nonlocal size
+        text = str(dtype)
+        entry = results.get(text)
+        if entry and entry[0] == dtype:  # unusual names can give two types one text
+            return entry[1]
+        result = compute(dtype)
+        if len(text) <= _MAX_KEY_CHARS:
+            if (size := size + len(text)) > _MAX_CACHE_CHARS:
+                results.clear()
+                size = len(text)
+            results[text] = dtype, result
+        return result
+
+    return cached
+
+
+@dataclass(frozen=True, slots=True)
+class TypeInfo:
+    """The columns of a struct type, by path."""
+
+    dtype: pa.StructType
+    leaves: frozenset[Path]
+    integers: frozenset[Path]  # the int64 leaves
+    doubles: frozenset[Path]  # the float64 leaves
+    listed_objects: list[Path]  # list items that are structs, or are null and may become structs
+    value_counts: dict[Path, int]  # the values in one row, at (), and in one item of each list
+    depth: int
+    has_empty_object: bool
+    has_timestamp: bool
+    max_fixed_width: int  # of fixed-size binary columns, in which a null takes that many bytes
+    fields: list[Path]  # every named field, nested or not
+
+    def count_listed_objects(self, rows: pa.StructArray) -> int:
+        return sum(len(values_at(rows, path)) for path in self.listed_objects)
+
+    def count_values(self, rows: pa.StructArray) -> int:
+        return sum(len(values_at(rows, path)) * n for path, n in self.value_counts.items())
+
+
+def values_at(rows: pa.Array, path: Path) -> pa.Array:
+    """The array at `path`. If `rows` is a slice, lists still give the items of all rows."""
+    for step in path:
+        rows = rows.values if step is None else rows.field(step)
+    return rows
+
+
+@cached_by_type
+def type_info(dtype: pa.StructType) -> TypeInfo:
+    nodes = list(_nodes(dtype, (), ()))
+    leaves = {path: node for path, node, _ in nodes if path and not node.num_fields}
+    return TypeInfo(
+        dtype,
+        frozenset(leaves),
+        frozenset(path for path, leaf in leaves.items() if pa.types.is_int64(leaf)),
+        frozenset(path for path, leaf in leaves.items() if pa.types.is_float64(leaf)),
+        [path for path, node, _ in nodes if path[-1:] == (None,) and _may_be_object(node)],
+        Counter(items for _, _, items in nodes),
+        max(map(len, leaves), default=1) - 1,
+        any(map(pa.types.is_struct, leaves.values())),
+        any(map(pa.types.is_timestamp, leaves.values())),
+        max((v.byte_width for v in leaves.values() if pa.types.is_fixed_size_binary(v)), default=0),
+        [path for path, _, _ in nodes if path and path[-1] is not None],
+    )
+
+
+def _may_be_object(dtype: pa.DataType) -> bool:
+    return bool(pa.types.is_struct(dtype) or pa.types.is_null(dtype))
+
+
+def _nodes(dtype: pa.DataType, path: Path, items: Path) -> Iterator[tuple[Path, pa.DataType, Path]]:
+    """Each type within `dtype`, its path, and the path of the innermost list's items."""
+    yield path, dtype, items
+    if pa.types.is_struct(dtype):
+        for field in dtype:
+            yield from _nodes(field.type, (*path, field.name), items)
+    elif dtype.num_fields:
+        yield from _nodes(dtype.field(0).type, (*path, None), (*path, None))
 
 
 def running_total(values: pa.Array) -> pa.Array:
@@ -139,3 +235,62 @@ def cast_exactly(values: pa.Array, dtype: pa.DataType) -> pa.Array:
     except pa.ArrowTypeError:  # Arrow casts between extension types only by way of their storage
         storage = map_leaves(values, lambda leaf: getattr(leaf, "storage", leaf))
         return cast_nested(storage, dtype, safe=True)
+
+
+def widest_type(dtypes: Iterable[pa.DataType]) -> pa.DataType:
+    """The common type of several that are known to have one."""
+    # Merging halves keeps the time near linear when each type adds a field.
+    every = list(dtypes)
+    if len(every) < 2:
+        return every[0] if every else pa.null()
+    half = len(every) // 2
+    widest = common_type(widest_type(every[:half]), widest_type(every[half:]))
+    assert widest is not None
+    return widest
+
+
+def concatenate(arrays: Sequence[pa.Array]) -> pa.Array:
+    """Joins arrays into one of their widest type.
+
+    It works field by field. Casting each array first would make an Arrow array for every field
+    that it lacks: a million of them for 1,000 rows that each have a field of their own.
+    """
+    if len(arrays) == 1:
+        return arrays[0]
+    if all(array.type == arrays[0].type for array in arrays):
+        return pa.concat_arrays(arrays)
+    return _concatenate_as(arrays, widest_type(array.type for array in arrays))
+
+
+def _concatenate_as(arrays: Sequence[pa.Array], dtype: pa.DataType) -> pa.Array:
+    *starts, length = accumulate(map(len, arrays), initial=0)
+    return _scatter(list(zip(starts, arrays, strict=True)), length, dtype)
+
+
+def _scatter(parts: list[tuple[int, pa.Array]], length: int, dtype: pa.DataType) -> pa.Array:
+    """An array that has each part at its start index, and is null everywhere else."""
+    parts = [(start, part) for start, part in parts if not pa.types.is_null(part.type)]
+    differ = any(part.type != dtype for _, part in parts)
+    if differ and pa.types.is_struct(dtype):
+        fields = defaultdict(list)
+        for start, part in parts:
+            for name, child in zip(part.type.names, part.flatten(), strict=True):
+                fields[name].append((start, child))
+        children = [_scatter(fields.pop(f.name, []), length, f.type) for f in dtype]
+        nulls = _scatter([(start, part.is_null()) for start, part in parts], length, pa.bool_())
+        mask = nulls.fill_null(True) if nulls.false_count < length else None
+        return pa.StructArray.from_arrays(children, type=dtype, mask=mask)
+    if differ and pa.types.is_list(dtype):
+        counts = [(start, pc.list_value_length(part)) for start, part in parts]
+        lengths = _scatter(counts, length, pa.int32())
+        items = _concatenate_as([offsets_and_items(part)[1] for _, part in parts], dtype.value_type)
+        return pa.ListArray.from_arrays(running_total(lengths), items, mask=null_mask(lengths))
+    filled, end = [], 0
+    for start, part in parts:
+        if start > end:
+            filled.append(pa.nulls(start - end, dtype))
+        filled.append(cast_nested(part, dtype))
+        end = start + len(part)
+    if end < length or not filled:
+        filled.append(pa.nulls(length - end, dtype))
+    return pa.concat_arrays(filled)

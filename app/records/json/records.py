@@ -11,8 +11,7 @@ from ...errors import InvalidRecordError
 from ..arrow.kernels import concat_numbers
 from ..base import BLOCK_BYTES, Lines, Records, Rejects, Rows, Values, missing_field
 from .split_fields import CellLimit, expect_parsing, split_records, unescaped, unquoted
-from .to_table_arrow import read_with_arrow
-from .to_table_reference import read_reference
+from .to_table import read_reference, read_with_arrow
 
 _LARGE_BYTES = 4 * BLOCK_BYTES
 _read_string = msgspec.json.Decoder(str).decode

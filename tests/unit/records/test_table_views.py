@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from app.decoding.body import decode_body
 from app.errors import InvalidRecordError, MalformedError, TooLargeError
 from app.records.base import Lines, Rejects
-from app.records.json import to_table_arrow
+from app.records.json import to_table
 from app.records.json.records import JsonRecords
-from app.records.json.to_table_arrow import read_with_arrow
-from app.records.json.to_table_reference import read_reference
+from app.records.json.to_table import read_reference, read_with_arrow
 from tests.support.tables import READERS, records_of, without_nulls, write_file, write_files
 
 NAMES = st.sampled_from(["a", "b", "c", "", 'q"', "é", "2027-01-03"])
@@ -178,7 +177,7 @@ def test_usual_records_take_the_fast_reader_dates_and_all():
 @pytest.mark.parametrize("last", [1, 1.0, 1.5, "1", None, {"b": 1}, 2**53 + 1])
 @pytest.mark.parametrize("first", [1, 0.5, None, "2027-01-03"])
 def test_reading_in_many_parts_gives_the_same_table(first, last, monkeypatch):
-    monkeypatch.setattr(to_table_arrow, "_CELLS_AT_ONCE", 300)
+    monkeypatch.setattr(to_table, "_CELLS_AT_ONCE", 300)
     sent = [{"a": first}] * 200 + [{"a": last}]
     assert says_the_same(typed(sent).to_pylist(), sent)
 
