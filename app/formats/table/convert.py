@@ -230,8 +230,6 @@ def _apportion(total: int, weights: list[int]) -> list[int]:
     return [total * end // ends[-1] - total * start // ends[-1] for start, end in pairwise(ends)]
 
 
-
-
 def for_inferred_types(schema: FileSchema) -> SchemaCheck:
     paths = _paths_to_objects(schema.dtype, ())
     checks = [partial(_check_not_all_empty, path) for path in paths if path]
