@@ -144,15 +144,17 @@ class Cause(StrEnum):
 class RemoteError(RetryableError):
     """A call to a server failed. Raise one of the two subclasses, which say what is known."""
 
-    def __init__(self, message: str, cause: Cause, *, permanent: bool = False) -> None:
-        super().__init__(message)
-        self.cause = cause
-        self.permanent = permanent
-        """Whether a retry would fail too, until someone changes the server or the settings."""
-        self.path: str | None = None
-        """The file that could not land."""
-        if permanent:
-            self.retry_after = 30
+    cause = Cause.SERVER
+    permanent = False
+    """Whether a retry would fail too, until someone changes the server or the settings."""
+    path: str | None = None
+    """The file that could not land."""
+
+    def __init__(self, text: str, cause: Cause | None = None, *, permanent: bool = False) -> None:
+        super().__init__(text)
+        self.cause = cause or self.cause
+        self.permanent |= permanent
+        self.retry_after = 30 if self.permanent else RetryableError.retry_after
 
     def copy(self) -> "RemoteError":
         """The same error without a traceback, which would keep a file's bytes in memory."""
@@ -169,6 +171,8 @@ class ServerRefusalError(RemoteError):
 
 class ConnectionLostError(RemoteError):
     """No response came (`Cause.CONNECTION` or `Cause.STALL`), so the call may have taken effect."""
+
+    cause = Cause.CONNECTION
 
 
 def remote_error(message: str, cause: Cause, *, permanent: bool = False) -> RemoteError:

@@ -22,11 +22,11 @@ def run(arguments: argparse.Namespace) -> int:
         check_host(arguments.host, "sftp")
     except ValueError as error:
         raise ConfigError(f"HOST {error}") from None
-    found = asyncio.run(scan(arguments.host, arguments.port, _TIMEOUT_SECS))
+    keys, needs_legacy = asyncio.run(scan(arguments.host, arguments.port, _TIMEOUT_SECS))
     print("hostKey:")
-    for key in found.keys:
+    for key in keys:
         print(f"  # {key.fingerprint}\n  - {key.line}")
-    if found.needs_legacy:
+    if needs_legacy:
         print("legacyAlgorithms: true")
     print(
         "These keys came over the network. Compare a fingerprint with one that the partner gave "

@@ -5,13 +5,14 @@ import time
 from .. import logs
 from ..errors import Cause, Failure, RemoteError
 from ..metrics import DestinationMetrics
+from ..remote.base import CallObserver
 
 _PERMANENT_CAUSES = (Cause.HOST_KEY, Cause.SIGN_IN, Cause.NO_DIRECTORY)
 _CAUSES_OF_ONE_FILE = (Cause.PERMISSION, Cause.SERVER, Cause.UNCONFIRMED)
 
 
-class Health:
-    """Records one destination's successes and failures. It is also a `CallObserver`."""
+class Health(CallObserver):
+    """Records one destination's successes and failures."""
 
     def __init__(self, destination: str, metrics: DestinationMetrics) -> None:
         self.destination = destination

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Protocol
 
 from ..errors import Cause, ServerRefusalError
 
@@ -35,52 +34,36 @@ class DirEntry:
 class RemoteNotFoundError(ServerRefusalError):
     """There is no such file or folder."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, Cause.NO_DIRECTORY, permanent=True)
+    cause, permanent = Cause.NO_DIRECTORY, True
 
 
 class RemotePermissionError(ServerRefusalError):
     """The account may not do that."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, Cause.PERMISSION, permanent=True)
+    cause, permanent = Cause.PERMISSION, True
 
 
 class RemoteExistsError(ServerRefusalError):
     """The file or folder exists already."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, Cause.SERVER)
-
 
 class RemoteUnsupportedError(ServerRefusalError):
     """The server does not support the operation."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, Cause.SERVER, permanent=True)
+    permanent = True
 
 
 class TruncatedListingError(ServerRefusalError):
     """The server listed only a part of a folder, which is in `entries`."""
 
     def __init__(self, message: str, entries: list[DirEntry]) -> None:
-        super().__init__(message, Cause.SERVER)
+        super().__init__(message)
         self.entries = entries
 
 
-class CallObserver(Protocol):
-    """Receives the duration of each successful call to a server, and each stall."""
+class CallObserver:
+    """Learns how calls to a server went. This base class records nothing."""
 
     def on_response(self, operation: str, seconds: float) -> None: ...
 
     def on_stall(self, operation: str) -> None: ...
-
-
-class NullObserver:
-    """A `CallObserver` that records nothing."""
-
-    def on_response(self, operation: str, seconds: float) -> None:
-        pass
-
-    def on_stall(self, operation: str) -> None:
-        pass

@@ -8,7 +8,7 @@ import asyncio
 import os
 import ssl
 from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from pathlib import Path
 
 import httpx
@@ -30,9 +30,8 @@ class HttpEndpoint:
     def __init__(self, url: str, ca_file: Path | None, timeout: float) -> None:
         self._url = httpx.URL(url)
         self._timeout = timeout
-        self._tls = None
-        if self._url.scheme == "https":
-            self._tls = ssl.create_default_context(cafile=ca_file)
+        is_https = self._url.scheme == "https"
+        self._tls = ssl.create_default_context(cafile=ca_file) if is_https else None
         self._transport = httpx.AsyncHTTPTransport(verify=self._tls or False, trust_env=False)
         self.name = self._url.netloc.decode()
 
@@ -63,7 +62,7 @@ class HttpEndpoint:
             raise ConnectionLostError(message, Cause.STALL) from None
         except (httpx.TransportError, OSError):
             message = f"the connection to {self.name} ended without an HTTP answer"
-            raise ConnectionLostError(message, Cause.CONNECTION) from None
+            raise ConnectionLostError(message) from None
         content = await self._read_body(response)
         return HttpResponse(response.status_code, response.headers.get("retry-after"), content)
 
@@ -74,13 +73,11 @@ class HttpEndpoint:
         """Reads about 1 MiB at most, and ignores errors: the status has decided the outcome."""
         content = bytearray()
         chunks = response.aiter_raw()
-        try:
+        async with aclosing(response):
             with suppress(httpx.TransportError, OSError):
                 async with asyncio.timeout(self._timeout):
                     while len(content) < _MAX_REPLY_BYTES and (chunk := await anext(chunks, b"")):
                         content += chunk
-        finally:
-            await response.aclose()
         return bytes(content)
 
     def _unreachable(self, error: BaseException) -> RemoteError:
@@ -97,7 +94,7 @@ class HttpEndpoint:
             if isinstance(cause, OSError) and cause.errno:
                 reason = os.strerror(cause.errno) if cause.errno > 0 else str(cause.strerror)
             cause = cause.__cause__ or cause.__context__
-        return UnreachableError(f"cannot connect to {self.name}: {reason}", Cause.CONNECTION)
+        return UnreachableError(f"cannot connect to {self.name}: {reason}")
 
 
 async def _chunks(body: bytes) -> AsyncIterator[bytes]:

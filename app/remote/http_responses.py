@@ -1,10 +1,10 @@
 """What the response to a POST of records means, whichever client sent it."""
 
+import http.client
 import time
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from functools import cached_property
-from http import HTTPStatus
 
 import msgspec
 
@@ -49,8 +49,7 @@ class HttpResponse:
     body: bytes
 
     def __str__(self) -> str:
-        phrases = {status.value: status.phrase for status in HTTPStatus}
-        return f"{self.status} {phrases.get(self.status, '')}".strip()
+        return f"{self.status} {http.client.responses.get(self.status, '')}".strip()
 
     @property
     def is_success(self) -> bool:

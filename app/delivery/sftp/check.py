@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 
 from ...config.destination import SftpDestination
 from ...errors import Cause, RemoteError, ServerRefusalError
-from ...remote.base import NullObserver, RemoteNotFoundError
+from ...remote.base import CallObserver, RemoteNotFoundError
 from ...remote.sftp.session import SftpSession, UploadHandle
 from ..upload import MemoryBody
 from .directory import RemoteDirectory
@@ -17,7 +17,7 @@ _BODY = MemoryBody([b"A test by sftpost check. It is safe to delete.\n"])
 
 async def check_sftp(settings: SftpDestination) -> str:
     """Says what worked, or raises a `RemoteError` with a hint."""
-    with closing(await open_session(settings, NullObserver())) as session:
+    with closing(await open_session(settings, CallObserver())) as session:
         return await _WriteCheck(settings, session).run()
 
 

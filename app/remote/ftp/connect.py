@@ -44,10 +44,6 @@ def from_wire(text: str) -> str:
     return text.encode("latin-1").decode(errors="surrogateescape")
 
 
-def connection_lost(activity: str) -> RemoteError:
-    return ConnectionLostError(f"{activity}: the connection was lost", Cause.CONNECTION)
-
-
 def tls_context(settings: FtpsSource) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=settings.ca_file)
@@ -108,15 +104,11 @@ def _log_in(ftp: ftplib.FTP, settings: FtpSource | FtpsSource) -> None:
 
 def _explain(error: Exception, settings: FtpSource | FtpsSource, port: int) -> RemoteError:
     if isinstance(error, ssl.SSLCertVerificationError):
-        return ServerRefusalError(
-            f"the server's certificate is not trusted: {error.verify_message}. "
-            "Check that host is the name in it; for a private authority, set caFile",
-            Cause.HOST_KEY,
-            permanent=True,
-        )
+        message = f"the server's certificate is not trusted: {error.verify_message}"
+        hint = "Check that host is the name in it; for a private authority, set caFile"
+        return ServerRefusalError(f"{message}. {hint}", Cause.HOST_KEY, permanent=True)
     reason = getattr(error, "strerror", None) or str(error)[:200] or "the server hung up"
     return ConnectionLostError(
         f"no connection: {reason}. Check that this machine can reach host {settings.host} "
-        f"on port {port}, and that type and tls are what the server speaks",
-        Cause.CONNECTION,
+        f"on port {port}, and that type and tls are what the server speaks"
     )

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar
 
 from ...config.source import FtpSource, FtpsSource
@@ -24,14 +23,19 @@ from ..base import (
     TruncatedListingError,
 )
 from . import mlsx
-from .connect import FTP_ERRORS, connect, connection_lost, from_wire, to_wire
+from .connect import FTP_ERRORS, connect, from_wire, new_client, to_wire
 
 T = TypeVar("T")
+Action = Callable[["FtpConnection"], T]
 
 _REFUSALS = (ftplib.error_perm, ftplib.error_temp)
 _UNKNOWN_COMMAND = ("500", "502", "504")
 _SESSION_ERRORS = ("42", "43", "52", "53")
 _SAYS_MISSING = re.compile(r"(no such file or directory|find the \w+ specified)\W*$", re.IGNORECASE)
+# Pure-FTPd's code is still 226. The words must start a line, so that an echoed path cannot match.
+_SAYS_TRUNCATED = re.compile(
+    r"(?im)^(\d{3}[- ])? *(output|results?|(directory )?list(ing)?) (was |is )?truncated\b"
+)
 _NO_GLOB = re.compile(r"[\w.][\w. ()=+,-]*")
 _CHUNK_BYTES = MIB
 _OVERLAP_BYTES = 4 * KIB
@@ -52,20 +56,22 @@ class Transfer:
 class FtpConnection:
     """One FTP control connection. Use its methods through `call`, one thread at a time."""
 
-    def __init__(self, ftp: ftplib.FTP) -> None:
+    def __init__(self, settings: FtpSource | FtpsSource, context: ssl.SSLContext | None) -> None:
         self.closed = False
         self.transfer: Transfer | None = None
         """The download that is open between two calls."""
-        self._ftp = ftp
+        self._settings = settings
+        self._ftp = new_client(settings, context)
+        self._activity = ""
         self._data: socket.socket | None = None
         self._in_call = threading.Lock()
         self._home = "/"
         self._has_mlst = False
         self._accepts_dash_a: bool | None = None
 
-    def open(self, settings: FtpSource | FtpsSource) -> None:
+    def open(self) -> None:
         """Connects, logs in, and finds out what the server supports."""
-        connect(self._ftp, settings)
+        connect(self._ftp, self._settings)
         self._home = from_wire(self._ftp.pwd()) or "/"
         with suppress(ftplib.error_perm):
             self._has_mlst = "MLST" in self._ftp.sendcmd("FEAT").upper()
@@ -73,27 +79,19 @@ class FtpConnection:
             with suppress(*_REFUSALS):
                 self._ftp.sendcmd(f"OPTS {option}")
 
-    def call(
-        self,
-        activity: str,
-        path: str,
-        action: Callable[["FtpConnection", str], T],
-        transfer: Transfer | None = None,
-    ) -> T:
-        """Runs `action` on `path`, and raises only `RemoteError`, which starts with `activity`.
+    def call(self, activity: str, action: Action[T], transfer: Transfer | None) -> T:
+        """Aborts the open download unless it is `transfer`, and runs `action`.
 
-        First it aborts the open download, unless that is `transfer`.
+        Raises only `RemoteError`. `activity`, such as "listing /in", starts its message.
         """
-        activity = f"{activity} {path or '.'}"
         try:
             with self._in_call:
+                self._activity = activity
                 if self.closed:
-                    raise connection_lost(activity)
+                    raise ConnectionLostError(f"{activity}: the connection was lost")
                 if self.transfer not in (None, transfer):
                     self._end_transfer()
-                return action(self, path)
-        except _PathError as error:
-            raise error.make_error(f"{activity}: {error}") from None
+                return action(self)
         except (*FTP_ERRORS, ValueError) as error:
             failure = _explain(error, activity)
             self.closed |= isinstance(failure, ConnectionLostError)
@@ -116,9 +114,9 @@ class FtpConnection:
 
     def entries(self, folder: str) -> list[DirEntry]:
         entries, reply = self._list(folder)
-        if mlsx.is_truncated(reply):
+        if _SAYS_TRUNCATED.search(reply):
             reason = f"the server cut the listing off after {len(entries):,} names. {_LISTING_HINT}"
-            raise _PathError(reason, partial(TruncatedListingError, entries=entries))
+            raise TruncatedListingError(f"{self._activity}: {reason}", entries)
         return entries
 
     def links(self, folder: str, names: Sequence[str]) -> dict[str, str]:
@@ -132,7 +130,7 @@ class FtpConnection:
         # LIST is refused. Enter each name instead: on many servers, PWD then gives the target.
         parent, found = from_wire(self._ftp.pwd()), {}
         for name in names:
-            with suppress(ftplib.error_perm, _PathError):
+            with suppress(ftplib.error_perm, RemoteUnsupportedError):
                 self._send("CWD", posixpath.join(folder, name))
                 if (real := from_wire(self._ftp.pwd())) != posixpath.join(parent, name):
                     found[name] = real
@@ -210,7 +208,7 @@ class FtpConnection:
         self.transfer = transfer
         if self._receive(len(transfer.overlap)) != transfer.overlap:
             self.closed = True
-            raise _PathError("the file changed meanwhile", _temporary_error)
+            raise ServerRefusalError(f"{self._activity}: the file changed meanwhile")
 
     def _receive(self, size: int) -> bytes:
         """Up to `size` bytes of the data connection; fewer only at its end."""
@@ -271,7 +269,7 @@ class FtpConnection:
             raise
         listing = self._receive(2**40)
         if "failed" in (reply := self._end_transfer()):  # how vsftpd lists an unreadable folder
-            raise _PathError(f"the server answered {reply[:200]!r}", RemotePermissionError)
+            raise RemotePermissionError(f"{self._activity}: the server answered {reply[:200]!r}")
         return mlsx.split_lines(listing), reply
 
     def _mlst(self, path: str) -> mlsx.Facts:
@@ -290,7 +288,7 @@ class FtpConnection:
             if not name or not str(error).startswith("550"):
                 raise
             if _SAYS_MISSING.search(str(error)) or not self._is_listed(folder, name):
-                raise _PathError("file not found", RemoteNotFoundError) from None
+                raise RemoteNotFoundError(f"{self._activity}: file not found") from None
             raise
 
     def _is_listed(self, folder: str, name: str) -> bool:
@@ -304,34 +302,22 @@ class FtpConnection:
 
     def _wire_path(self, path: str) -> str:
         if "\r" in path or "\n" in path:
-            raise _PathError("FTP cannot name a file that has a line break", RemoteUnsupportedError)
+            reason = "FTP cannot name a file that has a line break"
+            raise RemoteUnsupportedError(f"{self._activity}: {reason}")
         return to_wire(posixpath.join(self._home, path) if path else self._home)
-
-
-class _PathError(Exception):
-    """`call` adds the activity and the path to its message, and raises `make_error(message)`."""
-
-    def __init__(self, reason: str, make_error: Callable[[str], RemoteError]) -> None:
-        super().__init__(reason)
-        self.make_error = make_error
-
-
-def _temporary_error(message: str) -> RemoteError:
-    return ServerRefusalError(message, Cause.SERVER)
 
 
 def _explain(error: Exception, activity: str) -> RemoteError:
     if isinstance(error, TimeoutError):
         return ConnectionLostError(f"{activity}: no answer in time. {_PORTS_HINT}", Cause.STALL)
     if isinstance(error, ConnectionRefusedError):
-        message = f"{activity}: no data connection. {_PORTS_HINT}"
-        return ConnectionLostError(message, Cause.CONNECTION)
+        return ConnectionLostError(f"{activity}: no data connection. {_PORTS_HINT}")
     if not isinstance(error, ftplib.Error):
-        return connection_lost(activity)
+        return ConnectionLostError(f"{activity}: the connection was lost")
     reply = str(error)
     message = f"{activity}: the server answered {from_wire(reply)[:200]!r}"
     if not isinstance(error, _REFUSALS) or reply.startswith(_SESSION_ERRORS):
-        return ConnectionLostError(message, Cause.CONNECTION)
+        return ConnectionLostError(message)
     if reply.startswith(_UNKNOWN_COMMAND):
         return RemoteUnsupportedError(message)
-    return RemotePermissionError(message) if reply.startswith("5") else _temporary_error(message)
+    return RemotePermissionError(message) if reply.startswith("5") else ServerRefusalError(message)

@@ -10,10 +10,6 @@ Facts = dict[str, str]
 
 _ENTRY_TYPES = {"file": EntryType.FILE, "dir": EntryType.FOLDER, "cdir": EntryType.FOLDER}
 _LINK_LINE = re.compile(r"l.*? \S+ +\d\d? +(?:\d\d?:\d\d|\d{4}) (.+?) -> (.+)")
-_TRUNCATED = re.compile(
-    r"^(\d{3}[- ])? *(output|results?|(directory )?list(ing)?) (was |is )?truncated\b",
-    re.IGNORECASE | re.MULTILINE,
-)
 
 
 def split_lines(listing: bytes) -> list[str]:
@@ -44,14 +40,6 @@ def to_entry(name: str, facts: Facts) -> DirEntry:
 def parse_links(lines: list[str]) -> dict[str, str]:
     """The target of each link in the lines of a Unix-style LIST."""
     return {found[1]: found[2] for found in map(_LINK_LINE.fullmatch, lines) if found}
-
-
-def is_truncated(reply: str) -> bool:
-    """Whether the reply's text says that the listing was cut off. Pure-FTPd's code is still 226.
-
-    The words must start a line, so that a path which the server echoes cannot match.
-    """
-    return bool(_TRUNCATED.search(reply))
 
 
 def parse_time(text: str) -> float | None:

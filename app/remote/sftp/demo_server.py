@@ -1,7 +1,7 @@
 """An SFTP server on loopback, with fresh keys, for the demo."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,22 +24,16 @@ async def demo_server(folder: Path) -> AsyncIterator[DemoServer]:
     """Serves `folder` as its root, to whoever holds the private key."""
     host_key = asyncssh.generate_private_key("ssh-ed25519")
     client_key = asyncssh.generate_private_key("ssh-ed25519")
+    authorized = asyncssh.import_authorized_keys(client_key.export_public_key().decode())
     server = await asyncssh.listen(
         HOST,
         0,
         config=None,
         gss_host=None,
         server_host_keys=[host_key],
-        authorized_client_keys=asyncssh.import_authorized_keys(
-            client_key.export_public_key().decode()
-        ),
+        authorized_client_keys=authorized,
         sftp_factory=lambda channel: asyncssh.SFTPServer(channel, chroot=bytes(folder)),
     )
-    try:
-        yield DemoServer(
-            server.get_port(),
-            host_key.export_public_key().decode(),
-            client_key.export_private_key().decode(),
-        )
-    finally:
-        server.close()
+    public, private = host_key.export_public_key(), client_key.export_private_key()
+    with closing(server):
+        yield DemoServer(server.get_port(), public.decode(), private.decode())

@@ -22,18 +22,15 @@ from ..base import (
     RemotePermissionError,
     RemoteUnsupportedError,
 )
-from .watchdog import PendingCall, Watchdog
+from .watchdog import Watchdog
 
 T = TypeVar("T")
 
 MAX_BLOCK_BYTES = 255 * KIB
 _ONE_FILE_HINT = "If the server allows one open file at a time, set parallelFiles: 1"
-_CONNECTION_ERRORS = (
-    asyncssh.SFTPConnectionLost,
-    asyncssh.SFTPNoConnection,
-    asyncssh.SFTPBadMessage,
-)
+_CONNECTION_ERRORS = asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection, asyncssh.SFTPBadMessage
 _BAD_NAME = "Bad message"  # OpenSSH's words for EINVAL and ENAMETOOLONG
+_BAD_NAME_MEANING = "a name is too long for it, or holds a forbidden character"
 _EXISTS = ("File already exists", "File exists")  # SFTP version 3 has no status code for it
 _ENTRY_TYPES = {
     asyncssh.FILEXFER_TYPE_REGULAR: EntryType.FILE,
@@ -76,8 +73,7 @@ class SftpSession:
         self._observer = observer
         self._stall_after = stall_after
         self._watchdog = Watchdog(stall_after, self._on_stall)
-        self._has_stalled = False
-        self._aborted = False
+        self._has_stalled = self._aborted = False
         self._open_uploads = 0
 
     @property
@@ -213,7 +209,7 @@ class SftpSession:
         # asyncssh lets some calls on a dead connection return as if they had succeeded.
         if self.closed:
             raise self._lost_error(operation, path)
-        call = self._watchdog.begin(operation, path)
+        call = self._watchdog.begin(operation)
         try:
             result = await request()
         except (asyncssh.Error, OSError) as error:
@@ -231,22 +227,20 @@ class SftpSession:
         if (task := asyncio.current_task()) and task.cancelling():
             self.close()
 
-    def _on_stall(self, call: PendingCall) -> None:
+    def _on_stall(self, operation: str) -> None:
         self._has_stalled = True
-        self._observer.on_stall(call.operation)
+        self._observer.on_stall(operation)
         self.close()
 
     def _lost_error(self, operation: str, path: str) -> RemoteError:
         action = _describe(operation, path)
         if not self._has_stalled:
-            return ConnectionLostError(f"{action}: the connection was lost", Cause.CONNECTION)
+            return ConnectionLostError(f"{action}: the connection was lost")
         if operation in ("mkdir", "rename"):
             action = f"writing {path} ({_VERBS[operation]})"
-        return ConnectionLostError(
-            f"{action}: no answer within {self._stall_after:g}s. "
-            "The server stopped answering; check it and the network, or raise stallAfterSecs",
-            Cause.STALL,
-        )
+        message = f"{action}: no answer within {self._stall_after:g}s"
+        hint = "The server stopped answering; check it and the network, or raise stallAfterSecs"
+        return ConnectionLostError(f"{message}. {hint}", Cause.STALL)
 
 
 async def _sync_if_offered(file: asyncssh.SFTPClientFile) -> None:
@@ -289,10 +283,8 @@ def _refusal(error: asyncssh.SFTPError, action: str) -> RemoteError:
         return RemoteExistsError(f"{action}: it exists")
     message = f"{action}: the server answered {error.reason[:200]!r}"
     if error.reason == _BAD_NAME:
-        message += (
-            ", which often means that a name is too long for it, or holds a forbidden character"
-        )
-    return ServerRefusalError(message, Cause.SERVER)
+        message += f", which often means that {_BAD_NAME_MEANING}"
+    return ServerRefusalError(message)
 
 
 def _entry(name: str, attributes: asyncssh.SFTPAttrs) -> DirEntry:

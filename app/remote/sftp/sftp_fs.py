@@ -9,9 +9,9 @@ from dataclasses import replace
 from functools import partial
 
 from ...config.source import SftpSource
-from ...errors import Cause, RemoteError, ServerRefusalError
+from ...errors import RemoteError, ServerRefusalError
 from ...units import MIB
-from ..base import DirEntry, EntryType, NullObserver
+from ..base import CallObserver, DirEntry, EntryType
 from ..reconnect import ReconnectingSession
 from ..ssh import connect
 from .session import MAX_BLOCK_BYTES
@@ -25,7 +25,7 @@ class SftpFileSystem:
 
     def __init__(self, settings: SftpSource) -> None:
         timeouts = settings.connect_timeout_secs, settings.stall_after_secs
-        open_session = partial(connect.open_session, settings, *timeouts, NullObserver())
+        open_session = partial(connect.open_session, settings, *timeouts, CallObserver())
         credentials_hash = partial(connect.credentials_hash, settings)
         self._sessions = ReconnectingSession(open_session, credentials_hash)
 
@@ -72,7 +72,6 @@ class SftpFileSystem:
         # With no block size, each read is one request. asyncssh's own splitting pads with NULs.
         opening = partial(session.client.open, path, "rb", block_size=None)
         file = await session.call("read", path, opening)
-
         read: Callable[[int, int], Awaitable[bytes]] = file.read
 
         async def read_block(offset: int, size: int) -> bytes:
@@ -84,7 +83,7 @@ class SftpFileSystem:
                 data += more
             if len(data) > size:  # there is no telling which of the bytes are the right ones
                 reason = f"the server sent {len(data)} bytes when asked for {size}"
-                raise ServerRefusalError(f"reading {path}: {reason}", Cause.SERVER)
+                raise ServerRefusalError(f"reading {path}: {reason}")
             return data
 
         block_size = min(session.client.limits.max_read_len, MAX_BLOCK_BYTES)

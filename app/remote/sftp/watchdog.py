@@ -1,4 +1,4 @@
-"""Detects an SFTP call that gets no response."""
+"""Times SFTP calls, and detects one that gets no response."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,19 +10,18 @@ class PendingCall:
     """A call that is waiting for its response."""
 
     operation: str
-    path: str
     sent: float
     later_requests: int
     """How many more requests the call may send, each after the response to the one before."""
 
 
 class Watchdog:
-    """Calls `on_stall` when a call has been the oldest pending one for `limit` seconds.
+    """Calls `on_stall(operation)` when a call has been the oldest pending one for `limit` seconds.
 
     Time spent behind earlier calls does not count, so a slow link is not taken for a dead one.
     """
 
-    def __init__(self, limit: float, on_stall: Callable[[PendingCall], None]) -> None:
+    def __init__(self, limit: float, on_stall: Callable[[str], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._limit = limit
         self._on_stall = on_stall
@@ -30,9 +29,9 @@ class Watchdog:
         self._oldest_since = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    def begin(self, operation: str, path: str) -> PendingCall:
+    def begin(self, operation: str) -> PendingCall:
         # One step of a listing may open, read and close the folder.
-        call = PendingCall(operation, path, self._loop.time(), 2 if operation == "list" else 0)
+        call = PendingCall(operation, self._loop.time(), 2 if operation == "list" else 0)
         if not self._calls:
             self._oldest_since = call.sent
         self._calls[call] = None
@@ -65,4 +64,4 @@ class Watchdog:
         if remaining > 0.001:
             self._timer = self._loop.call_later(remaining, self._check)
         else:
-            self._on_stall(next(iter(self._calls)))
+            self._on_stall(next(iter(self._calls)).operation)

@@ -1,6 +1,8 @@
-"""Opens an SFTP session: connects, checks the host key and authenticates."""
+"""Opens an SFTP session, or raises an error that says why it failed and what to change."""
 
 import asyncio
+import os
+import re
 from contextlib import ExitStack
 
 import asyncssh
@@ -11,10 +13,12 @@ from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalErro
 from ..base import CallObserver
 from ..reconnect import hash_secrets
 from ..sftp.session import SftpSession
-from .errors import LEGACY_HINT, explain, no_connection, unreachable_hint, wrong_host_key
 from .handshake import Handshake, read_secrets
-from .host_keys import KEY_TYPES, HostKey, pins_for
-from .keyscan import fetch_host_key
+from .host_keys import KEY_TYPES, HostKey, host_key_algorithms, pins_for
+
+_LEGACY_HINT = "For an old server, set legacyAlgorithms: true"
+_NO_MATCH = re.compile(r"No matching (.+) algorithm found, sent \S+ and received (\S+)")
+_LOCKED_OUT = re.compile(r"authentication fail|too many|locked", re.IGNORECASE)
 
 
 async def open_session(
@@ -28,7 +32,7 @@ async def open_session(
                 if settings.jump_host:
                     tunnel = await _connect_to_jump_host(settings.jump_host)
                     on_failure.callback(tunnel.abort)
-                connection = await _connect(settings, tunnel)
+                connection = await _Connector(settings, tunnel).connect()
                 on_failure.callback(connection.abort)
                 client = await _start_sftp(connection)
         except TimeoutError:
@@ -44,7 +48,7 @@ def key_errors(account: SshAccount) -> list[str]:
     errors = []
     try:
         if not pins_for(account.host_key).types_left([], legacy=account.legacy_algorithms):
-            errors.append(f"hostKey: is a DSA key. {LEGACY_HINT}")
+            errors.append(f"hostKey: is a DSA key. {_LEGACY_HINT}")
     except ValueError:
         errors.append("hostKey: is not a whole public key; `sftpost keyscan HOST` prints it")
     try:
@@ -62,59 +66,93 @@ def credentials_hash(settings: SshSettings) -> int:
     return hash_secrets(*(s for a in accounts for s in (a.password, a.private_key, a.passphrase)))
 
 
-async def _connect(
-    account: SshAccount, tunnel: asyncssh.SSHClientConnection | None
-) -> asyncssh.SSHClientConnection:
-    try:
-        secrets = await asyncio.to_thread(read_secrets, account)
-    except CredentialError as error:
-        raise ServerRefusalError(str(error), Cause.SIGN_IN, permanent=True) from None
-    pins, legacy = pins_for(account.host_key), account.legacy_algorithms
-    refused: list[HostKey] = []
-    while types := pins.types_left(refused, legacy=legacy):
-        handshake = Handshake(pins.accepts, *secrets)
+class _Connector:
+    """Connects to one server, once for each type of host key until one is pinned."""
+
+    def __init__(self, account: SshAccount, tunnel: asyncssh.SSHClientConnection | None) -> None:
+        self._account, self._tunnel = account, tunnel
+        self._address = account.host, account.port
+        self._legacy = account.legacy_algorithms
+        self._pins = pins_for(account.host_key)
+        self._refused: list[HostKey] = []
+
+    async def connect(self) -> asyncssh.SSHClientConnection:
         try:
-            return await handshake.connect(
-                (account.host, account.port), account.username, types, legacy=legacy, tunnel=tunnel
+            secrets = await asyncio.to_thread(read_secrets, self._account)
+        except CredentialError as error:
+            raise ServerRefusalError(str(error), Cause.SIGN_IN, permanent=True) from None
+        while types := self._pins.types_left(self._refused, legacy=self._legacy):
+            handshake = Handshake(*self._address, self._legacy, self._tunnel, self._pins, *secrets)
+            try:
+                return await handshake.connect(self._account.username, types)
+            except (asyncssh.Error, OSError, UnicodeError) as error:
+                if handshake.closed_before_host_key(error):
+                    raise await self._explain_early_close(error) from None
+                if handshake.refused_key is None:
+                    raise self._explain(error, handshake) from None
+                self._refused.append(handshake.refused_key)
+        raise self._wrong_host_key()
+
+    async def _explain_early_close(self, error: Exception) -> RemoteError:
+        """Connects again with every key type and algorithm, without authenticating."""
+        lost = no_connection(error, *self._address)
+        wanted = self._pins.types_left(self._refused, legacy=True)
+        others = [t for t in KEY_TYPES if t not in (*wanted, *(k.type for k in self._refused))]
+        handshake = Handshake(*self._address, legacy=True, tunnel=self._tunnel)
+        try:
+            key = await handshake.fetch_host_key(wanted + others)
+        except (asyncssh.Error, OSError):
+            return lost
+        if key is None:
+            return self._wrong_host_key() if self._refused else lost
+        if not self._pins.accepts(key) and (key.type not in wanted or wanted == [key.type]):
+            self._refused.append(key)
+            return self._wrong_host_key()
+        return lost if self._legacy else lost.with_hint(_LEGACY_HINT)
+
+    def _explain(self, error: Exception, handshake: Handshake) -> RemoteError:
+        account = self._account
+        if isinstance(error, asyncssh.HostKeyNotVerifiable):
+            return self._wrong_host_key()
+        if isinstance(error, asyncssh.KeyExchangeFailed):
+            return self._no_common_algorithm(error.reason)
+        locked = isinstance(error, asyncssh.DisconnectError) and _LOCKED_OUT.search(error.reason)
+        if locked or isinstance(error, asyncssh.PermissionDenied):
+            message = _auth_message(account, handshake)
+            return ServerRefusalError(message, Cause.SIGN_IN, permanent=True)
+        if isinstance(error, asyncssh.ChannelOpenError):
+            return ConnectionLostError(
+                f"no connection: jumpHost answered {error.reason[:200]!r}. Check that it allows "
+                f"TCP forwarding, and can reach host {account.host} on port {account.port}"
             )
-        except (asyncssh.Error, OSError, UnicodeError) as error:
-            if handshake.closed_before_host_key(error):
-                raise await _explain_early_close(error, account, refused, tunnel) from None
-            if handshake.refused_key is None:
-                raise explain(error, account, handshake, refused) from None
-            refused.append(handshake.refused_key)
-    raise wrong_host_key(refused)
+        return no_connection(error, *self._address)
 
+    def _no_common_algorithm(self, reason: str) -> RemoteError:
+        found = _NO_MATCH.match(reason)
+        step, offered = (found[1], found[2][:300]) if found else ("", "")
+        if step == "host key":
+            old_types = self._pins.types_left(self._refused, legacy=True)
+            if set(offered.split(",")).isdisjoint(host_key_algorithms(old_types, legacy=True)):
+                return self._wrong_host_key(offered)
+            if self._refused:
+                return self._wrong_host_key().with_hint(_LEGACY_HINT)
+        no_match = f"no {step} algorithm in common: the server offers {offered}"
+        hint = "Ask the partner for a newer one" if self._legacy else _LEGACY_HINT
+        return ServerRefusalError(f"{no_match if found else reason[:200]}. {hint}", permanent=True)
 
-async def _explain_early_close(
-    error: Exception,
-    account: SshAccount,
-    refused: list[HostKey],
-    tunnel: asyncssh.SSHClientConnection | None,
-) -> RemoteError:
-    """Finds out why the server closed before presenting a key.
-
-    It connects again with every key type and algorithm, and does not authenticate.
-    """
-    lost = no_connection(error, account.host, account.port)
-    pins = pins_for(account.host_key)
-    wanted = pins.types_left(refused, legacy=True)
-    others = [name for name in KEY_TYPES if name not in (*wanted, *(k.type for k in refused))]
-    try:
-        address = (account.host, account.port)
-        key = await fetch_host_key(address, wanted + others, legacy=True, tunnel=tunnel)
-    except (asyncssh.Error, OSError):
-        return lost
-    if key is None:
-        return wrong_host_key(refused) if refused else lost
-    if not pins.accepts(key) and (key.type not in wanted or wanted == [key.type]):
-        return wrong_host_key([*refused, key])
-    return lost if account.legacy_algorithms else lost.with_hint(LEGACY_HINT)
+    def _wrong_host_key(self, offered: str = "") -> RemoteError:
+        message = "the server's host key is not the one configured"
+        if shown := ", ".join(f"{key.type} {key.fingerprint}" for key in self._refused):
+            message += f": it showed {shown}"
+        elif offered:
+            message += f": it has no key of that type, only {offered}"
+        hint = "Check that host names the right server and that hostKey is its current key"
+        return ServerRefusalError(f"{message}. {hint}", Cause.HOST_KEY, permanent=True)
 
 
 async def _connect_to_jump_host(account: SshAccount) -> asyncssh.SSHClientConnection:
     try:
-        return await _connect(account, None)
+        return await _Connector(account, None).connect()
     except RemoteError as error:
         raise remote_error(f"jumpHost: {error}", error.cause, permanent=error.permanent) from None
 
@@ -125,8 +163,7 @@ async def _start_sftp(connection: asyncssh.SSHClientConnection) -> asyncssh.SFTP
     except (asyncssh.Error, OSError) as error:
         raise ConnectionLostError(
             f"signed in, but the server did not start SFTP: {str(error)[:200]}. "
-            "Ask the partner whether the account may use SFTP, and has a session to spare",
-            Cause.CONNECTION,
+            "Ask the partner whether the account may use SFTP, and has a session to spare"
         ) from None
 
 
@@ -138,4 +175,36 @@ def _timeout_error(settings: SshSettings, seconds: float, past_jump_host: bool) 
         message, hint = f"jumpHost: {message}", unreachable_hint(jump_host.host, jump_host.port)
     else:
         hint = unreachable_hint(settings.host, settings.port)
-    return ConnectionLostError(f"{message}. {hint}", Cause.CONNECTION)
+    return ConnectionLostError(f"{message}. {hint}")
+
+
+def no_connection(error: Exception, host: str, port: int) -> RemoteError:
+    if isinstance(error, ConnectionError) and error.errno:
+        reason = os.strerror(error.errno)
+    else:
+        reason = (getattr(error, "strerror", None) or str(error))[:200]
+    hint = unreachable_hint(host, port)
+    if isinstance(error, asyncssh.Error | ConnectionResetError):
+        hint += ", that it serves SSH there, and that the partner admits this machine's address"
+    return ConnectionLostError(f"no connection: {reason}. {hint}")
+
+
+def unreachable_hint(host: str, port: int) -> str:
+    return f"Check that this machine can reach host {host} on port {port}"
+
+
+def _auth_message(account: SshAccount, handshake: Handshake) -> str:
+    secret = "password" if account.password else "private key"
+    refused = f"the server refused the {secret} given for user {account.username}"
+    if handshake.password_expired:
+        return f"{refused}: it has expired. Change it, and put the new one in the credential"
+    if handshake.wanted_more:
+        return f"{refused}: it asks for more, such as a code. Ask the partner for a privateKey"
+    if account.password and not handshake.sent_password:
+        return f"{refused}: it takes no passwords. Check username, or set privateKey"
+    if not handshake.key:
+        return f"{refused}. Check username, and that the credential holds that user's password"
+    hint = "Check username, and that the server has the public half of privateKey for that user"
+    if handshake.key.get_algorithm() in ("ssh-rsa", "ssh-dss") and not account.legacy_algorithms:
+        hint += f". {_LEGACY_HINT}"
+    return f"{refused}. {hint}"

@@ -1,8 +1,8 @@
 """The client side of an SSH handshake: algorithms, the host key check and authentication."""
 
-import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -10,8 +10,8 @@ import asyncssh
 
 from ...config.credentials import CredentialError
 from ...config.ssh import SshAccount
-from ...write_coalescing import CoalescingProtocol
-from .host_keys import HostKey, host_key_algorithms
+from .asyncssh_internals import CoalescingTunnel, signing_with_sha1
+from .host_keys import HostKey, PinnedHostKeys, host_key_algorithms
 
 _KEEPALIVE_SECS = 30
 _FASTEST_FIRST = (
@@ -19,11 +19,7 @@ _FASTEST_FIRST = (
     "aes128-ctr,aes192-ctr,aes256-ctr"
 )
 # SHA-1, MD5, DSA and CBC are offered only with `legacyAlgorithms`.
-_MODERN = {
-    "kex_algs": "-*-sha1",
-    "encryption_algs": _FASTEST_FIRST,
-    "mac_algs": "-hmac-sha1*",
-}
+_MODERN = {"kex_algs": "-*-sha1", "encryption_algs": _FASTEST_FIRST, "mac_algs": "-hmac-sha1*"}
 _LEGACY = {
     "kex_algs": "+diffie-hellman-group-exchange-sha1,diffie-hellman-group1-sha1",
     "encryption_algs": f"{_FASTEST_FIRST},aes128-cbc,aes192-cbc,aes256-cbc,3des-cbc",
@@ -41,38 +37,26 @@ _NO_AMBIENT_STATE: dict[str, Any] = {
 }
 
 
-class _CoalescingTunnel:
-    """A `tunnel` for asyncssh that is a plain TCP connection with coalesced writes."""
-
-    async def create_connection(
-        self, session_factory: Callable[[], asyncio.Protocol], host: str, port: int
-    ) -> tuple[asyncio.Transport, asyncio.Protocol]:
-        transport, protocol = await asyncio.get_running_loop().create_connection(
-            lambda: CoalescingProtocol(session_factory()), host, port
-        )
-        return transport, protocol.inner
-
-
+@dataclass(eq=False, repr=False)
 class Handshake(asyncssh.SSHClient):
-    """Makes one connection, and records what the server did, for `errors.explain`."""
+    """Makes one connection, and records what the server did, so that a failure can be explained."""
 
-    def __init__(
-        self,
-        accepts: Callable[[HostKey], bool],
-        password: str | None = None,
-        key: asyncssh.SSHKey | None = None,
-    ) -> None:
-        self._accepts = accepts
-        self._password = password
-        self.key = key
-        self.refused_key: HostKey | None = None
-        self.sent_password = False
-        self.password_expired = False
-        self.wanted_more = False
-        """Whether the server asked for something besides the password."""
-        self._connection: asyncssh.SSHClientConnection | None = None
-        self._saw_key = False
-        self._asked_for_prompts = False
+    host: str
+    port: int
+    legacy: bool
+    tunnel: asyncssh.SSHClientConnection | None = None
+    pins: PinnedHostKeys | None = None
+    password: str | None = None
+    key: asyncssh.SSHKey | None = None
+
+    refused_key: HostKey | None = None
+    sent_password: bool = False
+    password_expired: bool = False
+    wanted_more: bool = False
+    """Whether the server asked for something besides the password."""
+    _connection: asyncssh.SSHClientConnection | None = None
+    _saw_key: bool = False
+    _asked_for_prompts: bool = False
 
     def closed_before_host_key(self, error: Exception) -> bool:
         """Whether the server sent its SSH version, and then closed before presenting a key.
@@ -83,30 +67,36 @@ class Handshake(asyncssh.SSHClient):
         closed = isinstance(error, asyncssh.ConnectionLost | ConnectionError)
         return bool(greeted) and closed and not self._saw_key
 
-    async def connect(
-        self,
-        address: tuple[str, int],
-        username: str,
-        key_types: Sequence[str],
-        *,
-        legacy: bool,
-        tunnel: asyncssh.SSHClientConnection | None = None,
-    ) -> asyncssh.SSHClientConnection:
+    async def connect(self, user: str, key_types: Sequence[str]) -> asyncssh.SSHClientConnection:
         # asyncssh fails without these if the UID has no passwd entry, as in a container.
         os.environ.setdefault("USER", "sftpost")
         os.environ.setdefault("HOME", "/nonexistent")
-        options = {**(_LEGACY if legacy else _MODERN), **_NO_AMBIENT_STATE}
+        keys: list[Any] | None = [self.key] if self.key else None
+        if self.legacy and self.key and self.key.get_algorithm() == "ssh-rsa":
+            keys = [self.key, signing_with_sha1(self.key)]  # old servers do not say what they take
+        options = {**(_LEGACY if self.legacy else _MODERN), **_NO_AMBIENT_STATE}
         return await asyncssh.connect(
-            *address,
-            tunnel=tunnel or _CoalescingTunnel(),  # type: ignore[arg-type] # needs no close()
-            username=username,
+            self.host,
+            self.port,
+            tunnel=self.tunnel or CoalescingTunnel(),  # type: ignore[arg-type] # needs no close()
+            username=user,
             client_factory=lambda: self,
-            client_keys=_key_pairs(self.key, legacy=legacy) if self.key else None,
+            client_keys=keys,
             keepalive_interval=_KEEPALIVE_SECS,
-            server_host_key_algs=host_key_algorithms(key_types, legacy=legacy),
+            server_host_key_algs=host_key_algorithms(key_types, legacy=self.legacy),
             compression_algs=["none", "zlib@openssh.com", "zlib"],
             **options,
         )
+
+    async def fetch_host_key(self, key_types: Sequence[str]) -> HostKey | None:
+        """Without `pins`: the first of `key_types` that the server has, or None if none matches."""
+        try:
+            await self.connect("keyscan", key_types)
+        except (asyncssh.Error, OSError) as error:
+            no_match = isinstance(error, asyncssh.KeyExchangeFailed)
+            if not (self.refused_key or no_match or self.closed_before_host_key(error)):
+                raise
+        return self.refused_key
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
         self._connection = conn
@@ -115,12 +105,12 @@ class Handshake(asyncssh.SSHClient):
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
     ) -> bool:
         host_key, self._saw_key = HostKey.of(key), True
-        self.refused_key = None if self._accepts(host_key) else host_key
+        self.refused_key = None if self.pins and self.pins.accepts(host_key) else host_key
         return self.refused_key is None
 
     def password_auth_requested(self) -> str | None:
         # Send the password once per connection: a second refusal would count towards a lock-out.
-        password, self._password = self._password, None
+        password, self.password = self.password, None
         self.sent_password |= password is not None
         return password
 
@@ -131,7 +121,7 @@ class Handshake(asyncssh.SSHClient):
     def kbdint_auth_requested(self) -> str | None:
         # Try keyboard-interactive once: a server may offer it endlessly without sending a prompt.
         asked, self._asked_for_prompts = self._asked_for_prompts, True
-        return None if asked or self._password is None else ""
+        return None if asked or self.password is None else ""
 
     def kbdint_challenge_received(
         self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
@@ -146,16 +136,10 @@ class Handshake(asyncssh.SSHClient):
 
 
 def read_secrets(account: SshAccount) -> tuple[str | None, asyncssh.SSHKey | None]:
-    """The password and the private key. An error starts with the name of the setting.
-
-    Unlocking a key may be slow.
-    """
+    """The password and the private key, which may be slow to unlock. Errors name the setting."""
     texts = {}
-    for setting, secret in (
-        ("password", account.password),
-        ("privateKey", account.private_key),
-        ("passphrase", account.passphrase),
-    ):
+    secrets = account.password, account.private_key, account.passphrase
+    for setting, secret in zip(("password", "privateKey", "passphrase"), secrets, strict=True):
         try:
             texts[setting] = secret.read() if secret else None
         except CredentialError as error:
@@ -170,9 +154,8 @@ def _import_key(text: str, passphrase: str | None) -> asyncssh.SSHKey:
         return asyncssh.import_private_key(text.strip() + "\n", passphrase)
     except ValueError as error:
         if "passphrase" in str(error).lower() or "ENCRYPTED" in text:
-            reason = "is encrypted, and passphrase " + (
-                "does not unlock it" if passphrase else "is not set"
-            )
+            problem = "does not unlock it" if passphrase else "is not set"
+            reason = f"is encrypted, and passphrase {problem}"
         elif text.startswith("PuTTY"):
             reason = "is a PuTTY key; convert it with `puttygen KEY -O private-openssh -o FILE`"
         elif text.startswith(("ssh-", "ecdsa-")):
@@ -180,15 +163,3 @@ def _import_key(text: str, passphrase: str | None) -> asyncssh.SSHKey:
         else:
             reason = "is not an RSA, ed25519 or ECDSA private key in OpenSSH or PEM format"
         raise CredentialError(f"privateKey: {reason}") from None
-
-
-def _key_pairs(key: asyncssh.SSHKey, *, legacy: bool) -> list[asyncssh.SSHKeyPair]:
-    pairs = list(asyncssh.load_keypairs([key]))
-    if legacy and key.get_algorithm() == "ssh-rsa":
-        # Offer the key a second time with a SHA-1 signature, as old servers do not say which
-        # signatures they accept. asyncssh has no option for this.
-        (with_sha1,) = asyncssh.load_keypairs([key])
-        with_sha1.sig_algorithms = [b"ssh-rsa"]
-        with_sha1.set_sig_algorithm(b"ssh-rsa")
-        pairs.append(with_sha1)
-    return pairs

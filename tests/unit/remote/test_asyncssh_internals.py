@@ -1,0 +1,79 @@
+"""Fails when a release of asyncssh changes what app/remote/ssh/asyncssh_internals.py relies on."""
+
+from contextlib import closing
+
+import asyncssh
+import pytest
+
+from app.remote.ssh.handshake import Handshake
+from app.remote.ssh.host_keys import PinnedHostKeys
+from app.write_coalescing import CoalescingTransport
+
+CHANGED = f"asyncssh {asyncssh.__version__} has changed; adapt app/remote/ssh/asyncssh_internals.py"
+HOST_KEY = asyncssh.generate_private_key("ssh-ed25519")
+
+
+@pytest.fixture(scope="module")
+def rsa_key():
+    return asyncssh.generate_private_key("ssh-rsa")
+
+
+async def authenticate(key, *, legacy, refusals=0):
+    """The algorithms that `key` signed with. The server refuses the first `refusals` offers."""
+    algorithms, offers = [], []
+
+    class Server(asyncssh.SSHServer):
+        def public_key_auth_supported(self):
+            return True
+
+        def validate_public_key(self, username, key):
+            offers.append(key)
+            return len(offers) > refusals
+
+    def sign(data, algorithm, sign=key.sign):
+        algorithms.append(algorithm.decode())
+        return sign(data, algorithm)
+
+    server = await asyncssh.listen(
+        "127.0.0.1",
+        0,
+        config=None,
+        gss_host=None,
+        server_factory=Server,
+        server_host_keys=[HOST_KEY],
+        pubkey_signature_algs="rsa-sha2-256,ssh-rsa",
+    )
+    pins = PinnedHostKeys([HOST_KEY.get_fingerprint()])
+    handshake = Handshake("127.0.0.1", server.get_port(), legacy, pins=pins, key=key)
+    with closing(server), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(key, "sign", sign)
+        async with await handshake.connect("user", ["ssh-ed25519"]):
+            return algorithms
+
+
+async def test_legacy_algorithms_sign_with_sha2_first(rsa_key):
+    assert await authenticate(rsa_key, legacy=True) == ["rsa-sha2-256"], CHANGED
+
+
+async def test_legacy_algorithms_offer_a_refused_rsa_key_again_with_sha1(rsa_key):
+    try:
+        assert await authenticate(rsa_key, legacy=True, refusals=1) == ["ssh-rsa"], CHANGED
+    except asyncssh.PermissionDenied:
+        pytest.fail(CHANGED)
+
+
+async def test_without_legacy_algorithms_a_key_is_offered_once(rsa_key):
+    with pytest.raises(asyncssh.PermissionDenied):
+        await authenticate(rsa_key, legacy=False, refusals=1)
+
+
+async def test_asyncssh_writes_through_the_coalescing_tunnel(rsa_key, monkeypatch):
+    written, write = [], CoalescingTransport.write
+
+    def record(transport, data):
+        written.append(data)
+        write(transport, data)
+
+    monkeypatch.setattr(CoalescingTransport, "write", record)
+    await authenticate(rsa_key, legacy=False)
+    assert b"".join(written).startswith(b"SSH-2.0-"), CHANGED
