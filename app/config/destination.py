@@ -43,8 +43,8 @@ class PoolSettings(OutputSettings):
     own. `%Y`, `%m`, `%d`, `%H` and `%M` stand for the UTC time at which the batch is accepted; no
     other `%` is allowed. In YAML, quote a value that starts with `%`."""
     buffer_bytes: Annotated[Size, Between(4 * MIB, 32 * TIB, size=True)] = 256 * MIB
-    """Memory for records that have not landed, counted before compression. Files can reach
-    `maxObjectBytes` only if this holds that many records."""
+    """Memory for records that have not landed, counted before compression. A file can reach
+    `maxObjectBytes` only if all its records fit in this memory uncompressed."""
     file_interval_secs: Annotated[int, Between(5, 3600)] = 60
     """The longest that any record, posted or from a source, waits before its file is finished."""
     hold_secs: Annotated[float, Between(0, 3600)] | None = None

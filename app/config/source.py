@@ -119,10 +119,11 @@ class SourceSettings(FileSettings):
     """`now` skips, and never removes, what is on the server when the source first starts."""
     poll_interval_secs: Annotated[float, Between(0.01, 86400)] = 1
     """The time between two listings. Raise it for folders with many thousands of files, or with
-    hundreds on an FTP server without `MLSD`, such as vsftpd: that is asked for each matching file's
-    size and time at every poll."""
+    hundreds on an FTP server without `MLSD`, such as vsftpd. Each poll asks such a server for the
+    size and time of every matching file."""
     minimum_age_secs: Annotated[float, Between(0, 86400)] = 30
-    """How long a file's size and time must stay the same before it is read, as uploads pause."""
+    """How long a file's size and modification time must stay the same before it is read. The wait
+    keeps a paused upload from being read as a complete file."""
     after_read: AfterReadAction = "keep"
     """What happens to a file on the source's server once all its records have landed."""
     allow_empty: bool = False

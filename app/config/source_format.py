@@ -77,7 +77,7 @@ class FileSettings(ColumnRules):
     """Fields to add to each record: `{sftp_path: path}` adds the file's path as `sftp_path`.
     `modTime` is the file's modification time, and `offset` the record's byte offset. `columns` need
     not list them. A record that already has such a field is rejected. A destination that writes
-    `__source.bytes` (the record as it was read) gets none of them."""
+    each record exactly as it was read, as `format: bytes` does by default, omits these fields."""
     max_error_count: Annotated[int, Between(0, 1_000_000)] = 0
     """How many bad records of a file may be left out; each is kept in the run's report. One more
     fails the file, and so does a file with bad records and no good one."""
