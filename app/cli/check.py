@@ -5,7 +5,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from ..config.root import Config
 from ..destination.factory import check_destination
 from ..errors import SftpostError
 from ..runtime.lifecycle import load_config
@@ -24,16 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checks = _checks(load_config(arguments.config))
+    config = load_config(arguments.config)
     print(f"ok    configuration {arguments.config}", flush=True)
-    return 0 if arguments.offline or asyncio.run(_report(checks)) else 1
-
-
-def _checks(config: Config) -> dict[str, Check]:
     checks: dict[str, Check] = {}
     checks |= {f"destination {s.id}": partial(check_destination, s) for s in config.destinations}
     checks |= {f"source {s.id}": partial(check_source, s) for s in config.sources}
-    return checks
+    return 0 if arguments.offline or asyncio.run(_report(checks)) else 1
 
 
 async def _report(checks: dict[str, Check]) -> bool:

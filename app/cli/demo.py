@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import gzip
-import json
 import logging
 import os
 import socket
@@ -90,5 +89,5 @@ async def _post_sample(url: str, folder: Path) -> None:
     for file in response.json()["files"]:
         path = folder / file["path"]
         print(f"{path} holds:\n{gzip.decompress(path.read_bytes()).decode()}")
-    record = json.dumps({"hello": "partner"})
+    record = '{"hello": "partner"}'
     print(f"While the demo runs, try:\n  curl {url} -H 'Prefer: wait=0' -d '{record}'")

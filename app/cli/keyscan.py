@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import sys
 
-from ..config.urls import check_host
+from ..config.checks import check_host
 from ..errors import ConfigError
 from ..remote.ssh.keyscan import scan
 from . import options

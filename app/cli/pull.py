@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import uvloop
 
 from .. import logs
-from ..client.display import Display, display_for
+from ..client.display import progress_bar, warn
 from ..config.root import Config
 from ..runtime.lifecycle import Runtime, load_config
 from ..sources.source import Source
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     destinations = [one for one in config.destinations if one.id in source.destinations]
     config = config.model_copy(update={"sources": [source], "destinations": destinations})
     logs.configure(logging.WARNING)
-    gc.freeze()  # what start-up made lives for ever, and need not be scanned again
+    gc.freeze()  # start-up's objects are never freed, so the collector need not scan them
     return uvloop.run(_pull(config, again=arguments.again))
 
 
@@ -58,26 +58,24 @@ async def _pull(config: Config, *, again: bool) -> int:
         _print_problems(run.summary, source.history.details(run.summary, _MAX_LINES))
         earlier = source.failed_files - run.summary.files_failed - run.summary.loads_failed
     if earlier > 0:
-        files = show_count(earlier, "file")
-        Display().warn(f"{files} failed in earlier runs, and did not change since")
+        warn(f"{show_count(earlier, 'file')} failed in earlier runs, and did not change since")
     print(_total(source.settings.id, run.summary, time.monotonic() - started))
     return 0 if run.summary.state == "succeeded" else 1
 
 
 async def _show_progress(task: asyncio.Task[None], source: Source, summary: StoredRun) -> None:
     with ExitStack() as stack:
-        display, last_pending = None, 0
+        advance, last_pending = None, 0
         while not (await asyncio.wait([task], timeout=_REFRESH_SECS))[0]:
             pending = source.pending_bytes
-            if display:
-                display.advance(last_pending - pending, summary.records)
+            if advance:
+                advance(last_pending - pending, summary.records)
             elif pending:
-                display = stack.enter_context(display_for(pending))
+                advance = stack.enter_context(progress_bar(pending))
             last_pending = pending
 
 
 def _print_problems(summary: StoredRun, details: RunDetails) -> None:
-    warn = Display().warn
     failures = [f"{file.path}: {file.error}" for file in details.files if file.error]
     failures += [f"{load.control_file}: {load.error}" for load in details.loads if load.error]
     printed = "\n".join(failures)

@@ -6,20 +6,18 @@ import sys
 
 import yaml
 
-from ..client.display import Display
+from ..client.display import warn
 from ..runtime.lifecycle import load_config
 from ..sources.infer_schema import sample
 from . import options
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_source(parser)
+add_arguments = options.add_source
 
 
 def run(arguments: argparse.Namespace) -> int:
     found = asyncio.run(sample(options.source_in(load_config(arguments.config), arguments)))
     for error in found.errors:
-        Display().warn(f"left out {error}")
+        warn(f"left out {error}")
     extent = "all" if found.is_everything else "the first"
     print(f"# From {extent} {found.records:,} records, in {found.files:,} file(s).")
     print("columns:")

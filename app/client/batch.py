@@ -1,19 +1,24 @@
-"""A run of whole records cut from a file, which knows where in the file it came from."""
+"""Cuts a file into batches of whole records, each of which knows its lines in the file."""
 
+import io
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
-from ..decoding.text_input import TextWindow
+from ..decoding.registry import BY_NAME, Decoder
+from ..decoding.text_input import TextWindow, first_block, sniff_json, with_line_feeds
+from ..errors import TooLargeError
 from ..units import MIB
 
 LONGEST_RECORD = 64 * MIB
 """The service's default `maxBodyBytes`. A larger batch size raises it."""
+_ARRAY_OF_OBJECTS = re.compile(rb"\s*+\[\s*+\{")
 
 BatchSize = Callable[[], int]
-"""Asked before each cut, as a 413 lowers it."""
+"""Returns the bytes of the next batch. It is called before each cut, as a 413 lowers the size."""
 
 
 class InputLayout(ABC):
@@ -21,7 +26,7 @@ class InputLayout(ABC):
 
     content_type: str
     unit = "line"
-    """What the user knows a line as."""
+    """What messages call a line."""
     is_binary = False
     head_lines = 0
     """The lines that `body` puts before the data."""
@@ -29,9 +34,9 @@ class InputLayout(ABC):
     @abstractmethod
     def batches(self, size: BatchSize) -> Iterator["InputBatch"]: ...
 
-    @abstractmethod
     def starts(self, data: bytes) -> list[int]:
-        """The offset of each record, counted as the service counts. Slow, and seldom needed."""
+        """Each record's offset, or none if they cannot be told apart. Slow, and seldom needed."""
+        return []
 
     def body(self, data: bytes) -> list[bytes]:
         return [data]
@@ -50,7 +55,7 @@ class InputBatch:
     line: int
     """The line on which the data starts."""
     span: range
-    """Its share of the file's lines. A file's spans leave no gaps."""
+    """The lines that it covers. The first batch covers any header too, so spans leave no gaps."""
 
     @cached_property
     def starts(self) -> list[int]:
@@ -82,26 +87,90 @@ class InputBatch:
         return f"record {record}"
 
 
-def cut(
-    layout: InputLayout,
-    text: TextWindow,
-    size: BatchSize,
-    whole_length: Callable[[bytes, int, bool], int],
-) -> Iterator[InputBatch]:
-    """`whole_length(data, line, final)` measures the whole records that `data` starts with."""
-    first, line = 1, layout.head_lines + 1
-    while True:
-        message = (
-            f"{layout.unit} {line} is longer than {max(size(), LONGEST_RECORD) // MIB} MiB; "
-            "check --format and, in CSV, that each quote is closed, "
-            "or raise --batch-size and the service's maxBodyBytes"
-        )
-        for data, final in text.widening(size(), LONGEST_RECORD, message):
-            if data and (length := whole_length(data, line, final)):
-                break
-        else:
-            return
-        text.skip(length)
-        end = line + layout.count_lines(data := data[:length])
-        yield InputBatch(layout, data, line, range(first, end))
-        first = line = end
+class TextLines(InputLayout):
+    """Text, of which every line is a record. The base of all layouts that are cut between lines."""
+
+    content_type = "text/plain"
+    _record_start = re.compile(rb"(?ms)^.")
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._text = TextWindow(chunks)
+
+    def batches(self, size: BatchSize) -> Iterator[InputBatch]:
+        first, line = 1, self.head_lines + 1
+        while True:
+            message = (
+                f"{self.unit} {line} is longer than {max(size(), LONGEST_RECORD) // MIB} MiB; "
+                "check --format and, in CSV, that each quote is closed, "
+                "or raise --batch-size and the service's maxBodyBytes"
+            )
+            for data, final in self._text.widening(size(), LONGEST_RECORD, message):
+                if data and (length := self._whole_length(data, line, final)):
+                    break
+            else:
+                return
+            self._text.skip(length)
+            end = line + self.count_lines(data := data[:length])
+            yield InputBatch(self, data, line, range(first, end))
+            first = line = end
+
+    def starts(self, data: bytes) -> list[int]:
+        return [line.start() for line in self._record_start.finditer(data)]
+
+    def _whole_length(self, data: bytes, line: int, final: bool) -> int:
+        """The bytes of the whole records that `data`, which starts on `line`, starts with."""
+        return len(data) if final else data.rfind(b"\n") + 1
+
+
+class JsonLines(TextLines):
+    """NDJSON, in which a blank line is not a record."""
+
+    content_type = "application/x-ndjson"
+    _record_start = re.compile(rb"(?m)^[^\S\n]*+\S")
+
+
+class JsonArrayInput(JsonLines):
+    """A JSON array. It is sent as one element a line, so that each line's number is a record's."""
+
+    unit = "record"
+
+
+class Document(InputLayout):
+    """A file that is sent whole: one JSON object or envelope, bytes, Parquet or Avro."""
+
+    def __init__(self, chunks: Iterable[bytes], decoder: Decoder) -> None:
+        self.content_type, self.is_binary = decoder.media_types[0], decoder.is_binary
+        self._chunks = chunks
+
+    def batches(self, size: BatchSize) -> Iterator[InputBatch]:
+        limit = max(size(), LONGEST_RECORD)
+        held = io.BytesIO()
+        for chunk in self._chunks:
+            held.write(chunk)
+            if held.tell() > limit:
+                raise TooLargeError(
+                    f"the file cannot be cut between records, and is longer than {limit // MIB} "
+                    "MiB; check --format, or raise --batch-size and the service's maxBodyBytes"
+                )
+        if data := held.getvalue():
+            yield InputBatch(self, data, 1, range(1, self.count_lines(data) + 1))
+
+
+def json_layout(text: Iterator[bytes], *, named_lines: bool) -> InputLayout:
+    """A file whose name says NDJSON is taken as lines, unless it is an array of objects."""
+    top = first_block(text)
+    chunks, shape = chain([top], text), sniff_json(top, lenient=True)
+    if shape == "array" and (not named_lines or _ARRAY_OF_OBJECTS.match(top)):
+        return JsonArrayInput(_elements_as_lines(chunks))
+    if shape == "lines" or named_lines:
+        return JsonLines(with_line_feeds(chunks, is_json=True))
+    return Document(chunks, BY_NAME["json"])
+
+
+def _elements_as_lines(array: Iterable[bytes]) -> Iterator[bytes]:
+    from ..decoding.json.array import elements  # slow to load
+    from ..decoding.json.parser import as_lines
+
+    # `elements` tries a cut only when its text has grown by half, so it may hold three records.
+    for values in elements(array, 3 * LONGEST_RECORD):
+        yield as_lines(values)

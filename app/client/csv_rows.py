@@ -5,42 +5,48 @@ from dataclasses import replace
 from email.utils import quote
 from itertools import chain
 
-from ..decoding.base import Position, ReadContext
+from ..decoding.base import ReadContext
 from ..decoding.csv.dialect import delimiter_name, from_parameters
 from ..decoding.csv.reader import CsvReader
 from ..decoding.csv.to_table import CellReader
 from ..decoding.csv.tokenizer import Row, count_lines, tokenizer_for
-from ..decoding.text_input import TextWindow
-from .batch import BatchSize, InputBatch, InputLayout, cut
+from .batch import BatchSize, InputBatch, TextLines
 
 
-class CsvRows(InputLayout):
+class CsvRows(TextLines):
     """CSV, of which each batch repeats the title and the header."""
 
     def __init__(self, chunks: Iterable[bytes], parameters: Mapping[str, str]) -> None:
         """`parameters` are those of the media type, and name the delimiter."""
+        self._seen: list[bytes] = []
+        """The chunks that were read to find the header. Cutting starts with them again."""
+        self._chunks = iter(chunks)
+        super().__init__(chain(self._seen, self._chunks))
         self.content_type = _content_type(parameters)
         self._parameters = parameters
         self._dialect = from_parameters(parameters, ",")
-        self._chunks = iter(chunks)
         self._head = b""
         self._names: list[str] = []
 
     def batches(self, size: BatchSize) -> Iterator[InputBatch]:
-        seen: list[bytes] = []
         reader = CsvReader(self._dialect, ReadContext())
-        if (start := self._first_row(reader, seen)) is None:
+        if (block := next(reader.blocks(self._recording()), None)) is None:
             return
+        start = block.start
         self._dialect = replace(self._dialect, delimiter=start.delimiter)
         self._names = list(start.names)
-        head = b"".join(seen)[: start.offset]
+        head = b"".join(self._seen)[: start.offset]
         self._head = self._unambiguous_head(head, reader.header) if reader.header else head
         self.head_lines = start.line - 1
-        if not self._dialect.header:
-            self.content_type = _content_type({**self._parameters, **_parameters_of(start)})
-        text = TextWindow(chain(seen, self._chunks))
-        text.skip(start.offset)
-        yield from cut(self, text, size, self._whole_rows)
+        if not self._dialect.header:  # state what the top showed, or each batch would be guessed at
+            found = {
+                "delimiter": delimiter_name(start.delimiter),
+                "skiplines": str(self.head_lines),
+                "cells": str(len(start.names)),
+            }
+            self.content_type = _content_type({**self._parameters, **found})
+        self._text.skip(start.offset)
+        yield from super().batches(size)
 
     def starts(self, data: bytes) -> list[int]:
         rows = tokenizer_for(self._dialect).rows(data, 1, final=True)
@@ -53,16 +59,10 @@ class CsvRows(InputLayout):
     def count_lines(self, data: bytes) -> int:
         return count_lines(data)
 
-    def _first_row(self, reader: CsvReader, seen: list[bytes]) -> Position | None:
-        """Reads past any title and header, noting in `seen` the chunks that this took."""
-
-        def recording() -> Iterator[bytes]:
-            for chunk in self._chunks:
-                seen.append(chunk)
-                yield chunk
-
-        block = next(reader.blocks(recording()), None)
-        return block.start if block else None
+    def _recording(self) -> Iterator[bytes]:
+        for chunk in self._chunks:
+            self._seen.append(chunk)
+            yield chunk
 
     def _unambiguous_head(self, head: bytes, header: Row) -> bytes:
         """Rewrites the header so that the service need not judge it by each batch's first rows.
@@ -78,22 +78,13 @@ class CsvRows(InputLayout):
         above, _, line_end = head.rpartition(header.text)
         return above + text + line_end
 
-    def _whole_rows(self, data: bytes, line: int, final: bool) -> int:
+    def _whole_length(self, data: bytes, line: int, final: bool) -> int:
         tokenizer = tokenizer_for(self._dialect)
         plain = tokenizer.plain_length(data)
         if plain == len(data) or (plain > len(data) // 2 and not final):
             return plain
         rest = tokenizer.rows(data[plain:], line + count_lines(data[:plain]), final=final)
         return plain + max((row.end for row in rest), default=0)
-
-
-def _parameters_of(start: Position) -> dict[str, str]:
-    """What the file's top showed, so that no batch is judged by its own first rows."""
-    return {
-        "delimiter": delimiter_name(start.delimiter),
-        "skiplines": str(start.line - 1),
-        "cells": str(len(start.names)),
-    }
 
 
 def _content_type(parameters: Mapping[str, str]) -> str:

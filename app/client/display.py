@@ -1,16 +1,14 @@
-"""What the user sees on stderr while files are sent."""
+"""Warnings and the progress bar, on stderr. Safe to use from many threads."""
 
 import sys
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
+Advance = Callable[[int, int], None]
+"""Moves the progress bar on by a number of bytes, and sets its count of records."""
 
-_RETRY_NOTICE_SECS = 10.0
+_stderr_lock = threading.Lock()
 
 
 def printable(text: str) -> str:
@@ -18,33 +16,16 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-class Display:
-    """Warnings and, if there is one, the progress bar. Safe to use from many threads."""
-
-    def __init__(self, bar: "Progress | None" = None) -> None:
-        self._bar = bar
-        self._lock = threading.Lock()
-        self._quiet_until = 0.0
-
-    def advance(self, size: int, records: int) -> None:
-        if self._bar:
-            self._bar.update(self._bar.task_ids[0], advance=size, records=records)
-
-    def warn(self, text: str) -> None:
-        with self._lock:
-            sys.stderr.write(f"sftpost: {printable(text)}\n")  # rich redraws the bar below this
-
-    def retrying(self, reason: str) -> None:
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _RETRY_NOTICE_SECS
-            self.warn(f"retrying, as {reason}")
+def warn(text: str) -> None:
+    with _stderr_lock:
+        sys.stderr.write(f"sftpost: {printable(text)}\n")  # rich redraws the bar below this
 
 
 @contextmanager
-def display_for(total: int | None) -> Iterator[Display]:
-    """Has a progress bar on a terminal. `total` is the files' bytes, if that is known."""
+def progress_bar(total_bytes: int | None) -> Iterator[Advance]:
+    """Shows a bar if stderr is a terminal."""
     if not sys.stderr.isatty():
-        yield Display()
+        yield lambda size, records: None
         return
     from rich import console, progress  # slow to load
 
@@ -59,5 +40,5 @@ def display_for(total: int | None) -> Iterator[Display]:
         redirect_stdout=False,
         transient=True,
     ) as bar:
-        bar.add_task("", total=total, records=0)
-        yield Display(bar)
+        task = bar.add_task("", total=total_bytes, records=0)
+        yield lambda size, records: bar.update(task, advance=size, records=records)

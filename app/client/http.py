@@ -4,16 +4,16 @@ It pools `http.client` connections itself because httpx is slow to import. With 
 75% more CPU time for a file of 10 records (0.20 s against 0.11 s), and 30% more for 190 MB.
 """
 
-import http.client
 import select
 import socket
 import ssl
 import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException, HTTPSConnection, IncompleteRead
 from queue import Empty, SimpleQueue
 from urllib.parse import SplitResult, quote
 
@@ -21,15 +21,16 @@ from .. import __version__
 from ..backoff import Backoff
 from ..errors import SftpostError
 from ..remote.http_responses import HttpResponse
+from .display import warn
 
 INTERRUPTED = "interrupted"
 
 _RETRY_SECS = 300.0
 _FIRST_CONNECTION_SECS = 5.0
 """Replaces `_RETRY_SECS` until one connection has succeeded, as the address may be wrong."""
+_RETRY_NOTICE_SECS = 10.0
 _MAX_RESPONSE_BYTES = 2**28
 _STEP_BYTES = 2**18
-_NETWORK = (OSError, http.client.HTTPException)
 
 
 @dataclass
@@ -38,7 +39,6 @@ class PostRequest:
 
     headers: dict[str, str]
     body: list[bytes]
-    key: str = field(default_factory=lambda: str(uuid.uuid4()))
     in_doubt: bool = False
     """Whether some attempt may have landed without a response that said so."""
     repeated: int = 0
@@ -61,12 +61,13 @@ class ServiceClient:
         name = quote(self.destination, safe="", errors="surrogateescape")
         self._path = f"{base}/v1/destinations/{name}/batches{query}"
         self._tls = ssl.create_default_context() if self.url.scheme == "https" else None
-        self._idle: SimpleQueue[http.client.HTTPConnection] = SimpleQueue()
-        self._busy: set[socket.socket] = set()
+        self._idle: SimpleQueue[HTTPConnection] = SimpleQueue()
+        self._sockets: dict[HTTPConnection, socket.socket] = {}
         self._aborted = threading.Event()
         self._reached = False
+        self._next_notice = 0.0
 
-    def post(self, request: PostRequest, on_retry: Callable[[str], None]) -> HttpResponse:
+    def post(self, request: PostRequest) -> HttpResponse:
         """Returns the first response that a retry would not change. Raises when time is up."""
         self._prepare(request)
         first_failure, backoff = None, Backoff(first=0.2, cap=10)
@@ -77,7 +78,7 @@ class ServiceClient:
                 reason = f"the certificate of {self.url.netloc} is not trusted"
                 hint = "for a private authority, set SSL_CERT_FILE"
                 raise SftpostError(f"{reason}: {error.verify_message}; {hint}") from None
-            except _NETWORK as error:
+            except (OSError, HTTPException) as error:
                 self._raise_if_aborted()
                 reason, retry_after = self._describe(error), 0.0
             else:
@@ -91,13 +92,15 @@ class ServiceClient:
             if time_left <= retry_after:
                 hint = "raise --retry-for to try for longer" if self._reached else "check --url"
                 raise SftpostError(f"{reason}; {hint}")
-            on_retry(reason)
+            if time.monotonic() >= self._next_notice:
+                self._next_notice = time.monotonic() + _RETRY_NOTICE_SECS
+                warn(f"retrying, as {reason}")
             self._raise_if_aborted(wait=min(time_left, max(retry_after, backoff.next_delay())))
 
     def abort(self) -> None:
         """Makes every call of `post` raise soon, unless it is blocked in connecting."""
         self._aborted.set()
-        for sock in self._busy.copy():
+        for sock in list(self._sockets.values()):
             with suppress(OSError):  # SSLSocket.shutdown would turn TLS off under the other thread
                 socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
@@ -120,14 +123,17 @@ class ServiceClient:
         request.headers |= {
             **self.headers,
             "User-Agent": f"sftpost/{__version__}",
-            "Idempotency-Key": request.key,
+            "Idempotency-Key": str(uuid.uuid4()),
             "Content-Length": str(sum(map(len, request.body))),
         }
 
     def _attempt(self, request: PostRequest) -> HttpResponse:
         connection = self._connection()
-        self._busy.add(sock := connection.sock)
         try:
+            if connection.sock is None:
+                connection.connect()
+            self._reached = True
+            self._sockets[connection] = connection.sock
             self._raise_if_aborted()
             was_in_doubt, request.in_doubt = request.in_doubt, True
             response = self._exchange(connection, request)
@@ -135,39 +141,27 @@ class ServiceClient:
             connection.close()
             raise
         finally:
-            self._busy.remove(sock)
-        self._idle.put(connection)
+            self._idle.put(connection)
         files_left = response.parsed.landed + response.parsed.unconfirmed
         request.repeated += sum(file.records for file in files_left)
         request.in_doubt = was_in_doubt or response.may_have_landed
         return response
 
-    def _connection(self) -> http.client.HTTPConnection:
+    def _connection(self) -> HTTPConnection:
+        """An idle connection or a new one. Either may have to connect."""
         try:
             connection = self._idle.get_nowait()
         except Empty:
-            netloc, timeout = self.url.netloc, self.timeout
-            connection = (
-                http.client.HTTPSConnection(netloc, timeout=timeout, context=self._tls)
-                if self._tls
-                else http.client.HTTPConnection(netloc, timeout=timeout)
-            )
+            if self._tls:
+                return HTTPSConnection(self.url.netloc, timeout=self.timeout, context=self._tls)
+            return HTTPConnection(self.url.netloc, timeout=self.timeout)
         # Reconnect if the other side has closed the idle connection, as load balancers do.
         # After a failed post into it, we could not tell whether the batch had landed.
         if connection.sock and select.select([connection.sock], [], [], 0)[0]:
             connection.close()
-        if connection.sock is None:
-            try:
-                connection.connect()
-            except OSError:
-                connection.close()
-                raise
-        self._reached = True
         return connection
 
-    def _exchange(
-        self, connection: http.client.HTTPConnection, request: PostRequest
-    ) -> HttpResponse:
+    def _exchange(self, connection: HTTPConnection, request: PostRequest) -> HttpResponse:
         headers = {
             name: value.encode("latin-1" if name == "Content-Type" else "utf-8")
             for name, value in request.headers.items()
@@ -186,7 +180,7 @@ class ServiceClient:
         with connection.getresponse() as raw:
             body = raw.read(_MAX_RESPONSE_BYTES)
             if raw.length and raw.status < 300:
-                raise http.client.IncompleteRead(b"")
+                raise IncompleteRead(b"")
         if not sent_all:
             connection.close()
         return HttpResponse(raw.status, raw.getheader("Retry-After"), body)

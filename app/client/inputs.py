@@ -14,9 +14,7 @@ from ..decoding.registry import BY_ENDING, BY_NAME
 from ..decoding.text_input import read_text, with_line_feeds
 from ..errors import ConfigError
 from ..units import MIB
-from .batch import InputLayout
-from .json_text import json_layout
-from .lines import Document, TextLines
+from .batch import Document, InputLayout, TextLines, json_layout
 
 FORMATS = ("ndjson", "json", "csv", "tsv", "text", "bytes", "parquet", "avro")
 
@@ -60,7 +58,7 @@ class Input:
 
     @contextmanager
     def open(self) -> Iterator[tuple[InputLayout, IO[bytes]]]:
-        """Also gives the file itself, whose position shows how far the reading is."""
+        """Also gives the file itself, whose position shows how much has been read."""
         with (
             io.FileIO(self._path or sys.stdin.fileno(), closefd=bool(self._path)) as file,
             open(file.fileno(), "rb", closefd=False) as view,  # a decompressor may close this

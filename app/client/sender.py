@@ -8,57 +8,47 @@ Invariants:
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
 from ..errors import ClientError, SftpostError, TooLargeError
-from . import messages
-from .batch import LONGEST_RECORD, InputBatch, InputLayout
-from .display import Display
+from .batch import LONGEST_RECORD, Document, InputBatch, InputLayout
+from .display import Advance, warn
 from .http import INTERRUPTED, PostRequest, ServiceClient
-from .lines import Document
 from .ranges import Ranges
-from .report import FileProgress, Report
+from .report import FileProgress, Report, refusal, rejection, with_options
 
 
-@dataclass(frozen=True)
-class SendOptions:
-    """How files are cut into batches, and how many are posted at once."""
-
-    batch_bytes: int
-    parallel: int
-    whole: bool = False
-    """Whether each file must be exactly one batch."""
-    file_name: str | None = None
-    """The value of X-File-Name, in which `{name}` stands for the input file's name."""
-
-
+@dataclass
 class Sender:
     """Sends the files of a `Report`, and records the outcome in it."""
 
-    def __init__(
-        self, service: ServiceClient, options: SendOptions, report: Report, display: Display
-    ) -> None:
-        self._service = service
-        self._options = options
-        self._report = report
-        self._display = display
-        self._slots = threading.Semaphore(options.parallel)
+    service: ServiceClient
+    report: Report
+    advance: Advance
+    batch_bytes: int
+    parallel: int
+    whole: bool
+    """Whether each file must be exactly one batch."""
+    file_name: str | None
+    """The value of X-File-Name, in which `{name}` stands for the input file's name."""
+
+    def __post_init__(self) -> None:
+        if self.whole:
+            self.batch_bytes = max(self.batch_bytes, LONGEST_RECORD)
+        self._slots = threading.Semaphore(self.parallel)
         self._lock = threading.Lock()
-        self._batch_bytes = (
-            max(options.batch_bytes, LONGEST_RECORD) if options.whole else options.batch_bytes
-        )
         self._largest_landed = 1024
         """Bytes. After a 413 for a larger batch, later batches are cut to this size."""
         self._threads: list[threading.Thread] = []
 
     def run(self) -> None:
         try:
-            for progress in self._report.files:
-                if not self._report.errors:
+            for progress in self.report.files:
+                if not self.report.errors:
                     self._send_file(progress)
             self._wait_for_batches()
         except KeyboardInterrupt:
@@ -67,16 +57,16 @@ class Sender:
             self._stop_threads()
 
     def _wait_for_batches(self) -> None:
-        for _ in range(self._options.parallel):
+        for _ in range(self.parallel):
             self._slots.acquire()
-        self._slots.release(self._options.parallel)
+        self._slots.release(self.parallel)
 
     def _stop_threads(self) -> None:
         """Aborts any request in flight and joins the threads, for at most 1 s in all.
 
         A thread that is blocked in connecting cannot be woken. It is a daemon, and sends nothing.
         """
-        self._service.abort()
+        self.service.abort()
         deadline = time.monotonic() + 1
         with suppress(KeyboardInterrupt):
             for thread in self._threads:
@@ -85,10 +75,10 @@ class Sender:
     def _send_file(self, progress: FileProgress) -> None:
         try:
             with progress.source.open() as (layout, file):
-                self._start_batches(progress, self._batches(progress, layout), file)
+                self._start_batches(progress, layout, file)
         except SftpostError as error:
             hints = error.hints if isinstance(error, ClientError) else ()
-            self._fail(f"{progress.source.label}: {messages.with_options(str(error), hints)}")
+            self._fail(f"{progress.source.label}: {with_options(str(error), hints)}")
         except OSError as error:
             self._fail(f"{progress.source.label}: {error.strerror}")
 
@@ -96,29 +86,24 @@ class Sender:
         if isinstance(layout, Document) and Ranges().minus(progress.wanted):
             raise SftpostError("the file is sent whole, so --only cannot choose lines of it")
         progress.unit, end = layout.unit, 1
-        batches = layout.batches(lambda: self._batch_bytes)
-        if self._options.whole:
-            first = list(islice(batches, 2))
-            if len(first) > 1:
-                raise TooLargeError(
-                    f"one batch holds only {self._batch_bytes} bytes of it; "
-                    "raise --batch-size and the service's maxBodyBytes"
-                )
-            batches = iter(first)
+        batches: Iterable[InputBatch] = layout.batches(lambda: self.batch_bytes)
+        if self.whole:
+            batches = list(islice(batches, 2))
+            if len(batches) > 1:
+                hint = "raise --batch-size and the service's maxBodyBytes"
+                raise TooLargeError(f"one batch holds only {self.batch_bytes} bytes of it; {hint}")
         for batch in batches:
             end = batch.span.stop
             yield from progress.wanted.select(batch)
         progress.end = end
 
-    def _start_batches(
-        self, progress: FileProgress, batches: Iterator[InputBatch], file: IO[bytes]
-    ) -> None:
+    def _start_batches(self, progress: FileProgress, layout: InputLayout, file: IO[bytes]) -> None:
         counted = 0
-        for index, batch in enumerate(batches):
+        for index, batch in enumerate(self._batches(progress, layout)):
             if index == 1:
                 self._wait_for_batches()
             self._slots.acquire()
-            if self._report.errors:
+            if self.report.errors:
                 self._slots.release()
                 return
             read = len(batch.data) if progress.source.size is None else file.tell() - counted
@@ -131,9 +116,9 @@ class Sender:
         try:
             self._deliver(progress, batch)
             if len(batch.data) > self._largest_landed:  # a 413 made us split it
-                self._batch_bytes = min(self._batch_bytes, self._largest_landed)
-            if not self._report.errors:
-                self._display.advance(bytes_read, self._report.records)
+                self.batch_bytes = min(self.batch_bytes, self._largest_landed)
+            if not self.report.errors:
+                self.advance(bytes_read, self.report.records)
         except SftpostError as error:
             self._fail(str(error))
         except BaseException:
@@ -145,24 +130,24 @@ class Sender:
     def _deliver(self, progress: FileProgress, batch: InputBatch) -> None:
         """Posts a batch, or after a 413 each of its halves."""
         headers, label = {"Content-Type": batch.layout.content_type}, progress.source.label
-        if self._options.file_name is not None:
-            headers["X-File-Name"] = self._options.file_name.replace("{name}", progress.source.name)
+        if self.file_name is not None:
+            headers["X-File-Name"] = self.file_name.replace("{name}", progress.source.name)
         request = progress.pending[batch.span] = PostRequest(headers, batch.layout.body(batch.data))
-        response = self._service.post(request, self._display.retrying)
+        response = self.service.post(request)
         if response.is_success and response.parsed.records is not None:
             with self._lock:
-                self._report.add(progress, batch.span, response.parsed)
+                self.report.add(progress, batch.span, response.parsed)
                 self._largest_landed = max(self._largest_landed, len(batch.data))
-            for rejection in response.parsed.rejected:
-                self._display.warn(f"rejected {messages.rejection(label, batch, rejection)}")
+            for problem in response.parsed.rejected:
+                warn(f"rejected {rejection(label, batch, problem)}")
             return
-        stays_whole = self._options.whole or request.in_doubt or request.repeated
+        stays_whole = self.whole or request.in_doubt or request.repeated
         if response.status != 413 or stays_whole or len(batch.starts) < 2:
-            raise SftpostError(messages.refusal(label, batch, response))
+            raise SftpostError(refusal(label, batch, response))
         del progress.pending[batch.span]
         for half in batch.split(len(batch.starts) // 2):
-            if not self._report.errors:
+            if not self.report.errors:
                 self._deliver(progress, half)
 
     def _fail(self, message: str) -> None:
-        self._report.errors[message] = None
+        self.report.errors[message] = None

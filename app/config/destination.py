@@ -2,7 +2,6 @@
 
 import re
 import ssl
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,15 +9,16 @@ from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, fiel
 
 from .. import paths
 from ..units import GIB, KIB, MIB, TIB
+from .checks import check_header_value, check_url
 from .columns import ColumnRules
-from .control_file import ControlFile
 from .credentials import Credential, SecretRef, SecretValue, text_or_secret
 from .output import OutputSettings
 from .ssh import SshSettings
-from .types import Between, Id, Size, Text
-from .urls import check_header_value, check_url
+from .types import Between, Id, MadeOf, Settings, Size, Text
 
-DEFAULT_HOLD_SECS = 3.0
+_DEFAULT_HOLD_SECS = 3.0
+PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_PLACEHOLDERS = ("name", "path", "records", "bytes", "sha256", "recordType")
 _LONGEST_NAME = paths.ID_LENGTH + 33 + 32
 """Bytes of a file name with the longest `extension`, and a control file's after that."""
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -67,7 +67,7 @@ class PoolSettings(OutputSettings):
             return self.hold_secs
         if "file_interval_secs" in self.model_fields_set:
             return self.file_interval_secs
-        return DEFAULT_HOLD_SECS
+        return _DEFAULT_HOLD_SECS
 
     @field_validator("prefix")
     @classmethod
@@ -76,6 +76,55 @@ class PoolSettings(OutputSettings):
             raise ValueError("may hold no % but %Y, %m, %d, %H and %M")
         if error := paths.prefix_problem(paths.fill_in_time(prefix), _LONGEST_NAME):
             raise ValueError(error)
+        return prefix
+
+
+def _line_value(given: Any, info: ValidationInfo) -> str | SecretValue:
+    if isinstance(given, dict) and any(key in _PLACEHOLDERS for key in given):
+        raise ValueError('needs quotes around a placeholder, as in "{name}"')
+    value = text_or_secret(given, info)
+    if isinstance(value, SecretValue):
+        value.read()
+    elif not value.isprintable():
+        raise ValueError("must be one line of text")
+    elif not set(PLACEHOLDER.findall(value)) <= set(_PLACEHOLDERS):
+        raise ValueError("may hold only " + ", ".join(f"{{{name}}}" for name in _PLACEHOLDERS))
+    return value
+
+
+_LineKey = Annotated[str, Field(pattern=r"^[^=\x00-\x1f]+$"), MadeOf("one line of text without =")]
+_LineValue = Annotated[
+    str | SecretValue, PlainValidator(_line_value, json_schema_input_type=str | int | SecretValue)
+]
+
+
+class ControlFile(Settings):
+    """A small file that tells the partner that a data file is complete."""
+
+    directory: str | None = None
+    """A folder under the destination's `directory`, made if missing; by default the data file's."""
+    extension: Annotated[
+        str,
+        Field(pattern=r"^\.[A-Za-z0-9._-]{1,31}$"),
+        MadeOf("a dot, then up to 31 letters, digits and _.-, as in .ctl"),
+    ] = ".ctl"
+    """Added to the data file's name to give the control file's name."""
+    lines: dict[_LineKey, _LineValue] = {}
+    """Written in order as `key=value`, each ending in LF; with none, the file is empty. In text,
+    `{name}`, `{path}`, `{records}`, `{bytes}`, `{sha256}` and `{recordType}` stand for those of the
+    data file. The value of a `{credential: ...}` is in no log, response or metric."""
+
+    def uses(self, placeholder: str) -> bool:
+        return any(isinstance(v, str) and f"{{{placeholder}}}" in v for v in self.lines.values())
+
+    @field_validator("directory")
+    @classmethod
+    def _under_directory(cls, folder: str | None) -> str | None:
+        if folder in (None, "", "."):
+            return folder and ""
+        prefix = f"{str(folder).removesuffix('/')}/"
+        if error := paths.prefix_problem(prefix, 0):
+            raise ValueError(f"must be a folder under the destination's directory, but {error}")
         return prefix
 
 
@@ -116,16 +165,6 @@ class SftpDestination(PoolSettings, SshSettings):
     def orphan_age(self) -> float:
         """At least four times the longest retry, so that no replica's live upload is removed."""
         return max(self.orphan_after_secs, 4 * (self.retry_for_secs + self.stall_after_secs))
-
-    def source_conflicts(self, *, splits_files: bool, resends: bool) -> Iterator[str]:
-        """The settings that rule out a source which splits files into batches, or resends them."""
-        if splits_files and self.file_per_batch:
-            yield "filePerBatch, which would cut each file into many of about 1 MiB"
-        if resends and self.if_unconfirmed == "fail":
-            yield (
-                "ifUnconfirmed: fail, but mode tail sends unconfirmed records "
-                "again as soon as their file grows"
-            )
 
     @field_validator("if_unconfirmed")
     @classmethod
@@ -173,7 +212,7 @@ class HttpDestination(ColumnRules):
     """Selects HTTP."""
     id: Id
     """The destination's name in URLs, logs and metrics."""
-    url: str = Field(repr=False)
+    url: Annotated[str, AfterValidator(check_url)] = Field(repr=False)
     """Where records are posted, as NDJSON: an `http` or `https` URL with no user name or password.
     Logs and responses show only its host and port."""
     token: Annotated[Credential, AfterValidator(_sendable)] | None = None
@@ -199,15 +238,6 @@ class HttpDestination(ColumnRules):
         rules = {n: getattr(self, n) for n in self.model_fields_set & set(ColumnRules.model_fields)}
         body = {"compression": "none", "extension": "", "max_object_bytes": self.max_batch_bytes}
         return _NdjsonBody.model_validate(rules | body, by_name=True)
-
-    def source_conflicts(self, *, splits_files: bool, resends: bool) -> Iterator[str]:
-        return iter(())
-
-    @field_validator("url")
-    @classmethod
-    def _can_be_posted_to(cls, url: str) -> str:
-        check_url(url)
-        return url
 
     @field_validator("headers")
     @classmethod

@@ -1,5 +1,6 @@
 """The top level of the configuration file."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -7,7 +8,7 @@ from pydantic import field_validator, model_validator
 
 from ..units import GIB, KIB, MIB
 from .credentials import Credential
-from .destination import AnyDestination
+from .destination import AnyDestination, SftpDestination
 from .source import AnySource, FolderPrefix
 from .types import DEFAULT_SECRETS_DIR, Between, Id, Settings, Size, Text
 
@@ -69,21 +70,20 @@ class Config(Settings):
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
         ids = [destination.id for destination in self.destinations]
+        sources = [source.id for source in self.sources]
         errors = [] if ids else ["destinations: must list at least one destination"]
         errors += _repeated("destinations", "id", ids)
         errors += _repeated("tokens", "name", [token.name for token in self.tokens])
         errors += _shared_secrets(self.tokens)
-        sources = [source.id for source in self.sources]
         errors += _repeated("sources", "id", sources)
         for index, source in enumerate(self.sources):
             path = f"sources[{index}].destination"
             errors += _unknown(path, source.destinations, ids)
-            splits, tails = source.format != "blob" or source.escaped, source.mode == "tail"
             errors += [
                 f"{path}: {destination.id} has {conflict}; use a destination without it"
                 for destination in self.destinations
-                if destination.id in source.destinations
-                for conflict in destination.source_conflicts(splits_files=splits, resends=tails)
+                if destination.id in source.destinations and destination.type == "sftp"
+                for conflict in _conflicts(source, destination)
             ]
         for index, token in enumerate(self.tokens):
             errors += _unknown(f"tokens[{index}].sources", token.sources or [], sources)
@@ -93,6 +93,15 @@ class Config(Settings):
         if errors:
             raise ValueError("\n".join(errors))
         return self
+
+
+def _conflicts(source: AnySource, destination: SftpDestination) -> Iterator[str]:
+    """The destination's settings that rule the source out."""
+    if destination.file_per_batch and (source.format != "blob" or source.escaped):
+        yield "filePerBatch, which would cut each file into many of about 1 MiB"
+    if destination.if_unconfirmed == "fail" and source.mode == "tail":
+        reason = "mode tail sends unconfirmed records again as soon as their file grows"
+        yield f"ifUnconfirmed: fail, but {reason}"
 
 
 def _repeated(section: str, key: str, names: list[str]) -> list[str]:

@@ -16,12 +16,12 @@ from pydantic import (
 
 from .. import paths
 from ..units import MIB, TIB
+from .checks import check_host
 from .columns import ColumnRules, sql_name_error
 from .credentials import Credential
 from .source_format import APPENDABLE_FORMATS, FileSettings
 from .ssh import SshSettings
 from .types import Between, Id, Port, Settings, Size, Text
-from .urls import check_host
 
 
 def _whole_folders(prefix: str) -> str:

@@ -6,7 +6,7 @@ from pydantic import ValidationInfo, field_validator
 
 from ..errors import UnsupportedError
 from ..units import KIB, MIB
-from .charsets import codec_name
+from .checks import codec_name
 from .columns import OWN_KEYS, ColumnRules
 from .credentials import Credential
 from .types import Between, OnlyWith, Settings, Size, Text

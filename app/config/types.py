@@ -1,9 +1,7 @@
 """The base of every group of settings, and value types that several groups share."""
 
 import difflib
-import re
 from dataclasses import dataclass, field
-from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,10 +11,9 @@ from pydantic_core import CoreSchema, ValidationError, core_schema
 from pydantic_core.core_schema import ValidationInfo, ValidatorFunctionWrapHandler
 
 from ..units import show_size
+from .checks import parse_size
 
 DEFAULT_SECRETS_DIR = Path("/run/secrets")
-
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 @dataclass
@@ -53,17 +50,6 @@ class Settings(BaseModel):
                     else f"the settings here are {', '.join(known.values())}"
                 )
         return given
-
-
-def _parse_size(given: object) -> int:
-    if isinstance(given, int) and not isinstance(given, bool):
-        return given
-    match = _SIZE.fullmatch(given.strip()) if isinstance(given, str) else None
-    if not match:
-        raise ValueError("must be a number of bytes, or a size such as '128 MiB' or '32 MB'")
-    number, unit, binary = match.groups()
-    power = "kmgt".index(unit.lower()) + 1 if unit else 0
-    return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
 class Rule:
@@ -133,7 +119,7 @@ class OnlyWith(Rule):
         return value
 
 
-Size = Annotated[int, BeforeValidator(_parse_size), WithJsonSchema({"type": ["integer", "string"]})]
+Size = Annotated[int, BeforeValidator(parse_size), WithJsonSchema({"type": ["integer", "string"]})]
 Id = Annotated[
     str,
     Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$"),

@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from ..config.charsets import codec_name
+from ..config.checks import codec_name
 from ..errors import MalformedError, TooLargeError
 from ..records.base import BLOCK_BYTES
 from .hints import Origin, setting_hint

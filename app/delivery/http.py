@@ -7,8 +7,8 @@ from functools import partial
 from .. import __version__, logs
 from ..backoff import Backoff
 from ..compression.writing import compressor
+from ..config.checks import check_header_value
 from ..config.destination import HttpDestination
-from ..config.urls import check_header_value
 from ..errors import (
     Cause,
     ClientError,

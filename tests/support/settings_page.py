@@ -11,9 +11,8 @@ from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
 from app.config.columns import Column, ColumnRules
-from app.config.control_file import ControlFile
 from app.config.credentials import SecretRef, SecretValue
-from app.config.destination import HttpDestination, SftpDestination
+from app.config.destination import ControlFile, HttpDestination, SftpDestination
 from app.config.output import CsvOptions, Encryption
 from app.config.root import Config, Token
 from app.config.source import (

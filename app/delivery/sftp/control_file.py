@@ -4,8 +4,8 @@ import hashlib
 import posixpath
 from functools import partial
 
-from ...config.control_file import PLACEHOLDER, ControlFile
 from ...config.credentials import CredentialError, SecretValue
+from ...config.destination import PLACEHOLDER, ControlFile
 from ...errors import Cause, InvalidRecordError, ServerRefusalError
 from ...remote.sftp.session import in_blocks
 from ...threads import Offload

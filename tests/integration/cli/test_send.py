@@ -247,12 +247,12 @@ def test_a_connection_closed_while_idle_puts_no_batch_in_doubt(running, relay_to
     relay = relay_to(receiver)
     url = urlsplit(f"http://{LOOPBACK}:{relay.port}")
     with closing(client.ServiceClient(url, "plain", {}, 60, 0, "none")) as service:
-        service.post(client.PostRequest({}, [b"a"]), print)
+        service.post(client.PostRequest({}, [b"a"]))
         service._idle.put(idle := service._idle.get())
         relay.cut()
         wait_until(lambda: select.select([idle.sock], [], [], 0)[0])
 
-        reply = service.post(request := client.PostRequest({}, [b"b"]), print)
+        reply = service.post(request := client.PostRequest({}, [b"b"]))
 
     assert (reply.status, request.in_doubt) == (200, False)
 
@@ -262,7 +262,7 @@ def test_abort_ends_a_post_that_awaits_its_response(running):
     receiver = running(Receiver(usual=lambda post: release.wait(60) and Response(None)))
     service = client.ServiceClient(urlsplit(receiver.url), "plain", {}, 600, None, "none")
     with closing(service), ThreadPoolExecutor() as pool:
-        post = pool.submit(service.post, request := client.PostRequest({}, [b"a"]), print)
+        post = pool.submit(service.post, request := client.PostRequest({}, [b"a"]))
         wait_until(lambda: request.in_doubt)
 
         service.abort()

@@ -4,7 +4,7 @@ import pytest
 
 from app.client.batch import InputBatch
 from app.client.csv_rows import CsvRows
-from app.client.messages import rejection
+from app.client.report import rejection
 from app.errors import MalformedError
 from app.remote.http_responses import Rejection
 from tests.support.bodies import decode

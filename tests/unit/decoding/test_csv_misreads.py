@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from app.client.csv_rows import CsvRows
-from app.client.messages import with_options
+from app.client.report import with_options
 from app.config.columns import Column
 from app.decoding.csv import reader
 from app.errors import MalformedError
