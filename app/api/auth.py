@@ -16,7 +16,6 @@ from ..errors import ConfigError, ForbiddenError, NotFoundError, RetryableError,
 T = TypeVar("T")
 Resource = Literal["destination", "source"]
 
-_MAY_USE = {"destination": Token.may_use_destination, "source": Token.may_use_source}
 _REREAD_SECS = 1.0
 _REREAD_SECS_FOR_UNKNOWN = 0.05
 
@@ -37,7 +36,7 @@ def check_listening_host(config: Config, host: str) -> None:
 
 def permitted(resource: Resource, by_id: Mapping[str, T], token: Token | None) -> dict[str, T]:
     """Those of the destinations or sources that `token` may use."""
-    return {name: by_id[name] for name in by_id if not token or _MAY_USE[resource](token, name)}
+    return {name: by_id[name] for name in by_id if not token or token.may_use(resource, name)}
 
 
 def find(resource: Resource, by_id: Mapping[str, T], name: str, token: Token | None) -> T:
@@ -45,7 +44,7 @@ def find(resource: Resource, by_id: Mapping[str, T], name: str, token: Token | N
     if name not in by_id:
         known = ", ".join(permitted(resource, by_id, token)) or "none"
         raise NotFoundError(f"there is no {resource} {name!r}; there are: {known}")
-    if token and not _MAY_USE[resource](token, name):
+    if token and not token.may_use(resource, name):
         raise ForbiddenError(f"the token {token.name} may not use the {resource} {name}")
     return by_id[name]
 

@@ -1,10 +1,12 @@
-"""The `sftpost` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `sftpost` command, and what its subcommands share. Each has `add_arguments` and `run`."""
 
 import argparse
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from .. import __version__
 from ..errors import ConfigError, SftpostError
@@ -44,3 +46,32 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 1
+
+
+def add_config_option(parser: argparse.ArgumentParser) -> None:
+    default = os.environ.get("SFTPOST_CONFIG")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        default=default,
+        required=not default,
+        help="the YAML or JSON configuration (or SFTPOST_CONFIG)",
+    )
+
+
+def add_source_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="the source's id")
+    add_config_option(parser)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """The signals on which `send` and `pull` stop and report. Without SIGHUP under nohup."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, *hangup]
+
+
+def port_number(text: str) -> int:
+    if not (text.isdecimal() and int(text) <= 65535):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 0 to 65535")
+    return int(text)

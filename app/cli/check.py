@@ -10,7 +10,7 @@ from ..errors import SftpostError
 from ..runtime.lifecycle import load_config
 from ..sources.check import check_source
 from ..tasks import TaskSet
-from . import options
+from . import add_config_option
 
 _MAX_PARALLEL = 4  # OpenSSH starts to drop connections when ten are authenticating
 
@@ -18,7 +18,7 @@ Check = Callable[[], Awaitable[str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_config(parser)
+    add_config_option(parser)
     parser.add_argument("--offline", action="store_true", help="only validate the configuration")
 
 

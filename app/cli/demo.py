@@ -14,12 +14,11 @@ import uvloop
 
 from .. import logs
 from ..api.server import Server, listen
-from ..config.load import parse
-from ..config.root import Config
+from ..config.root import Config, parse
 from ..errors import ConfigError, SftpostError
 from ..remote.sftp.demo_server import HOST, DemoServer, demo_server
 from ..runtime.lifecycle import Runtime
-from . import options
+from . import port_number
 
 _DEFAULT_PORT = 8080
 _KEY_VARIABLE = "SFTPOST_DEMO_KEY"
@@ -31,10 +30,9 @@ _SAMPLE = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--dir", type=Path, default="inbox", help="where files land (default inbox)"
-    )
-    parser.add_argument("--port", type=options.port, help="the HTTP port (default 8080 if free)")
+    folder = "where files land (default inbox)"
+    parser.add_argument("--dir", type=Path, default="inbox", help=folder)
+    parser.add_argument("--port", type=port_number, help="the HTTP port (default 8080 if free)")
     parser.add_argument("--once", action="store_true", help="exit after the sample batch")
 
 

@@ -7,14 +7,14 @@ import sys
 from ..config.checks import check_host
 from ..errors import ConfigError
 from ..remote.ssh.keyscan import scan
-from . import options
+from . import port_number
 
 _TIMEOUT_SECS = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("host", metavar="HOST", help="the server's name or address")
-    parser.add_argument("--port", type=options.port, default=22, help="its SSH port (default 22)")
+    parser.add_argument("--port", type=port_number, default=22, help="its SSH port (default 22)")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -16,7 +16,7 @@ from ..runtime.lifecycle import Runtime, load_config
 from ..sources.source import Source
 from ..state.history import RunDetails, StoredRun
 from ..units import show_count
-from . import options
+from . import add_source_options, stop_signals
 
 _REFRESH_SECS = 0.1
 _MAX_LINES = 1000
@@ -24,13 +24,13 @@ _MAX_LINES = 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_source(parser)
+    add_source_options(parser)
     parser.add_argument("--again", action="store_true", help="also read what was already read")
 
 
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config)
-    source = options.source_in(config, arguments)
+    source = config.source(arguments.source)
     destinations = [one for one in config.destinations if one.id in source.destinations]
     config = config.model_copy(update={"sources": [source], "destinations": destinations})
     logs.configure(logging.WARNING)
@@ -46,7 +46,7 @@ async def _pull(config: Config, *, again: bool) -> int:
             source.forget_files()
         run = source.new_run("pull")
         task = asyncio.create_task(source.run_once(run))
-        for stop in options.stop_signals():
+        for stop in stop_signals():
             asyncio.get_running_loop().add_signal_handler(stop, task.cancel)
         try:
             await _show_progress(task, source, run.summary)

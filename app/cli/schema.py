@@ -9,13 +9,13 @@ import yaml
 from ..client.display import warn
 from ..runtime.lifecycle import load_config
 from ..sources.infer_schema import sample
-from . import options
+from . import add_source_options
 
-add_arguments = options.add_source
+add_arguments = add_source_options
 
 
 def run(arguments: argparse.Namespace) -> int:
-    found = asyncio.run(sample(options.source_in(load_config(arguments.config), arguments)))
+    found = asyncio.run(sample(load_config(arguments.config).source(arguments.source)))
     for error in found.errors:
         warn(f"left out {error}")
     extent = "all" if found.is_everything else "the first"

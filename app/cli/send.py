@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+from ..client.batch import Ranges
 from ..client.display import printable, progress_bar, warn
 from ..client.http import ServiceClient
-from ..client.inputs import FORMATS, Input, InputFormat
-from ..client.ranges import Ranges
+from ..client.inputs import FORMATS, Input
 from ..client.report import FileProgress, Report
 from ..client.sender import Sender
 from ..compression.endings import COMPRESSIONS
@@ -19,7 +19,7 @@ from ..config.checks import check_header_value, check_url, codec_name, parse_siz
 from ..decoding.csv.dialect import DELIMITERS, check_delimiter, delimiter_name
 from ..errors import ConfigError, SftpostError
 from ..units import GIB, KIB, MIB
-from . import options
+from . import stop_signals
 
 _DAY = 86400
 _DEFAULT_URL = "http://127.0.0.1:8080"
@@ -78,12 +78,12 @@ def run(arguments: argparse.Namespace) -> int:
     report = Report([FileProgress(source, arguments.only or Ranges()) for source in inputs])
     sizes = [source.size for source in inputs]
     total = None if None in sizes else sum(size or 0 for size in sizes)
-    for number in options.stop_signals():
+    for number in stop_signals():
         signal.signal(number, signal.default_int_handler)
     with closing(_service(arguments)) as service, progress_bar(total) as advance:
         batch_bytes, parallel = arguments.batch_size, arguments.parallel
         Sender(service, report, advance, batch_bytes, parallel, whole, file_name).run()
-        for number in options.stop_signals():  # a signal now must not make a success a failure
+        for number in stop_signals():  # a signal now must not make a success a failure
             signal.signal(number, signal.SIG_IGN)
     for line in report.summary():
         print(printable(line), flush=True)
@@ -100,8 +100,8 @@ def _inputs(arguments: argparse.Namespace) -> list[Input]:
         "skiplines": arguments.skip_lines,
     }
     given = {name: str(value) for name, value in csv.items() if value}
-    input_format = InputFormat(arguments.format, arguments.unpack, arguments.charset, given)
-    return [Input(name, input_format) for name in arguments.files]
+    how_to_read = arguments.format, arguments.unpack, arguments.charset, given
+    return [Input(name, *how_to_read) for name in arguments.files]
 
 
 def _check_names(template: str, inputs: list[Input]) -> None:

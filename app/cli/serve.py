@@ -11,11 +11,11 @@ from ..api.auth import check_listening_host
 from ..api.server import Server, listen
 from ..config.root import Config
 from ..runtime.lifecycle import Runtime, load_config
-from . import options
+from . import add_config_option, port_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_config(parser)
+    add_config_option(parser)
     parser.add_argument(
         "--host",
         default=os.environ.get("SFTPOST_HOST") or "127.0.0.1",
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     port = os.environ.get("SFTPOST_PORT", "")
     parser.add_argument(
         "--port",
-        type=options.port,
+        type=port_number,
         default=port if port and not port.startswith("tcp://") else "8080",
         help="the port to listen on (or SFTPOST_PORT; default 8080)",
     )

@@ -1,12 +1,15 @@
-"""Cuts a file into batches of whole records, each of which knows its lines in the file."""
+"""Cuts a file into batches of whole records, and chooses among them by ranges of lines."""
 
 import io
 import re
+import sys
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
+from typing import Self
 
 from ..decoding.registry import BY_NAME, Decoder
 from ..decoding.text_input import TextWindow, first_block, sniff_json, with_line_feeds
@@ -15,6 +18,8 @@ from ..units import MIB
 
 LONGEST_RECORD = 64 * MIB
 """The service's default `maxBodyBytes`. A larger batch size raises it."""
+END = sys.maxsize
+"""Where a range without a last number stops."""
 _ARRAY_OF_OBJECTS = re.compile(rb"\s*+\[\s*+\{")
 
 BatchSize = Callable[[], int]
@@ -87,14 +92,68 @@ class InputBatch:
         return f"record {record}"
 
 
+class Ranges:
+    """A set of lines, written as `1-500,901-`; by default all. Adjacent ranges are joined."""
+
+    def __init__(self, ranges: Iterable[range] = (range(1, END),)) -> None:
+        self.ranges: list[range] = []
+        for span in sorted(filter(None, ranges), key=lambda span: span.start):
+            if self.ranges and span.start <= (last := self.ranges[-1]).stop:
+                self.ranges[-1] = range(last.start, max(last.stop, span.stop))
+            else:
+                self.ranges.append(span)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        ranges = []
+        for part in text.split(","):
+            match = re.fullmatch(r"([1-9]\d{0,17})(?:(-)(\d{0,18}))?", part.strip())
+            last = match and int(match[3] or END - 1 if match[2] else match[1])
+            if not match or not last or last < int(match[1]):
+                raise ValueError("must be ranges that count from 1, such as 1-500,901-")
+            ranges.append(range(int(match[1]), last + 1))
+        return cls(ranges)
+
+    def __str__(self) -> str:
+        return ",".join(map(_format_range, self.ranges))
+
+    def __bool__(self) -> bool:
+        return bool(self.ranges)
+
+    def minus(self, other: "Ranges") -> "Ranges":
+        left = self.ranges
+        for removed in other.ranges:
+            before = [range(span.start, min(span.stop, removed.start)) for span in left]
+            after = [range(max(span.start, removed.stop), span.stop) for span in left]
+            left = Ranges(before + after).ranges
+        return Ranges(left)
+
+    def select(self, batch: InputBatch) -> Iterator[InputBatch]:
+        """The parts of a batch whose records start within these ranges."""
+        for span in self.ranges:
+            if span.start <= batch.span.start and batch.span.stop <= span.stop:
+                yield batch
+            elif span.start < batch.span.stop and batch.span.start < span.stop:
+                first, stop = (bisect_left(batch.lines, at) for at in (span.start, span.stop))
+                if first < stop:
+                    part = batch.split(stop)[0] if stop < len(batch.lines) else batch
+                    yield part.split(first)[1] if first else part
+
+
+def _format_range(span: range) -> str:
+    if span.stop == END:
+        return f"{span.start}-"
+    return f"{span.start}-{span.stop - 1}" if len(span) > 1 else f"{span.start}"
+
+
 class TextLines(InputLayout):
     """Text, of which every line is a record. The base of all layouts that are cut between lines."""
 
     content_type = "text/plain"
-    _record_start = re.compile(rb"(?ms)^.")
+    _record = re.compile(rb".+\n?|\n")
 
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._text = TextWindow(chunks)
+    def __init__(self, chunks: Iterable[bytes], unit: str = "line") -> None:
+        self._text, self.unit = TextWindow(chunks), unit
 
     def batches(self, size: BatchSize) -> Iterator[InputBatch]:
         first, line = 1, self.head_lines + 1
@@ -115,7 +174,7 @@ class TextLines(InputLayout):
             first = line = end
 
     def starts(self, data: bytes) -> list[int]:
-        return [line.start() for line in self._record_start.finditer(data)]
+        return [record.start() for record in self._record.finditer(data)]
 
     def _whole_length(self, data: bytes, line: int, final: bool) -> int:
         """The bytes of the whole records that `data`, which starts on `line`, starts with."""
@@ -126,13 +185,7 @@ class JsonLines(TextLines):
     """NDJSON, in which a blank line is not a record."""
 
     content_type = "application/x-ndjson"
-    _record_start = re.compile(rb"(?m)^[^\S\n]*+\S")
-
-
-class JsonArrayInput(JsonLines):
-    """A JSON array. It is sent as one element a line, so that each line's number is a record's."""
-
-    unit = "record"
+    _record = re.compile(rb"(?m)^[^\S\n]*+\S.*")
 
 
 class Document(InputLayout):
@@ -161,16 +214,11 @@ def json_layout(text: Iterator[bytes], *, named_lines: bool) -> InputLayout:
     top = first_block(text)
     chunks, shape = chain([top], text), sniff_json(top, lenient=True)
     if shape == "array" and (not named_lines or _ARRAY_OF_OBJECTS.match(top)):
-        return JsonArrayInput(_elements_as_lines(chunks))
+        from ..decoding.json import array, parser  # slow to load
+
+        # `elements` tries a cut only when its text has grown by half, so it may hold three records.
+        lines = map(parser.as_lines, array.elements(chunks, 3 * LONGEST_RECORD))
+        return JsonLines(lines, unit="record")  # each line is one element of the array
     if shape == "lines" or named_lines:
         return JsonLines(with_line_feeds(chunks, is_json=True))
     return Document(chunks, BY_NAME["json"])
-
-
-def _elements_as_lines(array: Iterable[bytes]) -> Iterator[bytes]:
-    from ..decoding.json.array import elements  # slow to load
-    from ..decoding.json.parser import as_lines
-
-    # `elements` tries a cut only when its text has grown by half, so it may hold three records.
-    for values in elements(array, 3 * LONGEST_RECORD):
-        yield as_lines(values)

@@ -19,40 +19,36 @@ from .batch import Document, InputLayout, TextLines, json_layout
 FORMATS = ("ndjson", "json", "csv", "tsv", "text", "bytes", "parquet", "avro")
 
 
-@dataclass(frozen=True)
-class InputFormat:
-    """How to read every file; None leaves it to the file's name."""
+@dataclass
+class Input:
+    """One file, or `-` for standard input. An option that is None is left to the file's name."""
 
+    given: str
     format: str | None = None
     compression: str | None = None
     charset: str | None = None
     csv: Mapping[str, str] = field(default_factory=dict)
     """Parameters of the media type text/csv."""
 
-
-class Input:
-    """One file or standard input, with its format and compression settled."""
-
-    def __init__(self, given: str, options: InputFormat) -> None:
-        """Raises `ConfigError` if it cannot be sent. `-` is standard input."""
-        self._path = path = None if given == "-" else Path(given)
+    def __post_init__(self) -> None:
+        """Raises `ConfigError` if it cannot be sent."""
+        self._path = path = None if self.given == "-" else Path(self.given)
         if not (path or sys.stdin):
             raise ConfigError("standard input is closed")
-        self._options = options
-        self.label = given if path else "standard input"
+        self.label = self.given if path else "standard input"
         self.size = _size_of(path) if path else None
         ending = path.suffix.lower() if path else ""
         # The bytes format sends a compressed file as it is.
-        compression = None if options.format == "bytes" else COMPRESSIONS.get(ending)
+        compression = None if self.format == "bytes" else COMPRESSIONS.get(ending)
         self.name = (path.stem if compression else path.name) if path else "stdin"
         """Without its folder and the ending of its compression."""
         by_name = BY_ENDING.get(Path(self.name).suffix.lower()) if path else BY_NAME["json"]
-        if not (decoder := BY_NAME[options.format] if options.format else by_name):
-            raise ConfigError(f"{given}: its name does not tell its format; use --format")
-        if options.csv and decoder.name not in ("csv", "tsv"):
+        if not (decoder := BY_NAME[self.format] if self.format else by_name):
+            raise ConfigError(f"{self.given}: its name does not tell its format; use --format")
+        if self.csv and decoder.name not in ("csv", "tsv"):
             raise ConfigError(f"{self.label}: options for CSV need a .csv file or --format csv")
         self._decoder = decoder
-        self._compression = options.compression or compression or "none"
+        self._compression = self.compression or compression or "none"
         if self._compression == "zip" and self.size is None:
             raise ConfigError(f"{self.label}: a zip archive cannot be read from a pipe")
 
@@ -75,12 +71,12 @@ class Input:
     def _layout(self, chunks: Iterator[bytes]) -> InputLayout:
         if self._decoder.is_binary:
             return Document(chunks, self._decoder)
-        text = read_text(chunks, self._options.charset, "send")
+        text = read_text(chunks, self.charset, "send")
         if self._decoder.name in ("csv", "tsv"):
             from .csv_rows import CsvRows  # slow to load
 
             usual = "tab" if self._decoder.name == "tsv" else "comma"
-            return CsvRows(text, {"delimiter": usual, **self._options.csv})
+            return CsvRows(text, {"delimiter": usual, **self.csv})
         if self._decoder.name == "text":
             return TextLines(with_line_feeds(text, is_json=False))
         return json_layout(text, named_lines=self._decoder.name == "ndjson")

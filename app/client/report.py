@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from ..errors import ClientError, Hint
 from ..remote.http_responses import HttpResponse, Rejection, ResponseBody
 from ..units import show_count
-from .batch import InputBatch
+from .batch import END, InputBatch, Ranges
 from .http import PostRequest, describe
 from .inputs import Input
-from .ranges import Ranges
 
 _PATHS_SHOWN = 5
 _OPTIONS = {
@@ -38,11 +37,11 @@ class FileProgress:
     landed: Ranges = field(default_factory=lambda: Ranges([]))
     pending: dict[range, PostRequest] = field(default_factory=dict)
     """The batches that were posted and have not landed."""
-    end: int | None = None
+    end: int = END
     """One past the last line's number, once the file has been read to its end."""
 
     def state(self) -> str:
-        wanted = self.wanted if self.end is None else self.wanted.up_to(self.end)
+        wanted = self.wanted.minus(Ranges([range(self.end, END)]))
         label, missing = self.source.label, wanted.minus(self.landed)
         unsure = Ranges(span for span, r in self.pending.items() if r.in_doubt or r.repeated)
         if not missing:
@@ -70,7 +69,7 @@ class Report:
 
     def add(self, progress: FileProgress, span: range, body: ResponseBody) -> None:
         request = progress.pending.pop(span)
-        progress.landed = progress.landed.plus(span)
+        progress.landed = Ranges([*progress.landed.ranges, span])
         self.records += body.records or 0
         self.rejected += len(body.rejected)
         self.repeated += request.repeated

@@ -15,10 +15,9 @@ from itertools import islice
 from typing import IO
 
 from ..errors import ClientError, SftpostError, TooLargeError
-from .batch import LONGEST_RECORD, Document, InputBatch, InputLayout
+from .batch import LONGEST_RECORD, Document, InputBatch, InputLayout, Ranges
 from .display import Advance, warn
 from .http import INTERRUPTED, PostRequest, ServiceClient
-from .ranges import Ranges
 from .report import FileProgress, Report, refusal, rejection, with_options
 
 

@@ -17,6 +17,7 @@ OWN_KEYS = frozenset({"__destination", "__destination.prefix", "__source", "__so
 
 _TYPES = ("string", "int64", "float64", "bool", "date", "timestamp", "bytes", "json")
 _NUMBERS = ("int64", "float64", "decimal")
+_SIZED = ("string", "bytes", "json")
 _DECIMAL = re.compile(r"decimal\( *([0-9]{1,9}) *, *([0-9]{1,9}) *\)")
 _SAMPLE_TIME = datetime(2027, 11, 23, 15, 46, 57, tzinfo=UTC)
 
@@ -60,9 +61,7 @@ class Column(Settings):
     required: bool = False
     """Refuses a record in which the field is missing, null or an empty CSV cell (`""` too), and
     makes the column not nullable. Otherwise a missing field is null."""
-    max_length: Annotated[
-        Annotated[int, Between(1, GIB)] | None, OnlyWith("type", ("string", "bytes", "json"))
-    ] = None
+    max_length: Annotated[Annotated[int, Between(1, GIB)] | None, OnlyWith("type", _SIZED)] = None
     """The most characters in a `string` or `json` value, or the most bytes in a `bytes` value."""
     pattern: Annotated[Text | None, OnlyWith("type", ("date", "timestamp"))] = None
     """How the value is written if not in ISO 8601, in Python's `strptime` codes, such as
@@ -86,14 +85,12 @@ class Column(Settings):
         return self.type == "int64" or self.type.startswith("decimal")
 
     @field_validator("name")
-    @classmethod
     def _is_written(cls, name: str) -> str:
         if name in OWN_KEYS:
             raise ValueError(f"{name} is sftpost's own key, and is never written")
         return name
 
     @field_validator("type")
-    @classmethod
     def _is_known(cls, name: str) -> str:
         if name in _TYPES:
             return name
@@ -106,7 +103,6 @@ class Column(Settings):
         return f"decimal({precision},{scale})"
 
     @field_validator("pattern")
-    @classmethod
     def _reads_a_whole_date(cls, pattern: str | None) -> str | None:
         if pattern is None:
             return None
@@ -123,7 +119,6 @@ class Column(Settings):
         return pattern
 
     @field_validator("timezone")
-    @classmethod
     def _zone_exists(cls, name: str | None) -> str | None:
         try:
             return name and ZoneInfo(name).key
@@ -149,7 +144,6 @@ class ColumnRules(Settings):
     the whole batch."""
 
     @field_validator("columns")
-    @classmethod
     def _names_are_valid(cls, columns: list[Column] | None, info: ValidationInfo) -> Any:
         names = [column.name for column in columns or ()]
         errors = []
@@ -162,7 +156,6 @@ class ColumnRules(Settings):
         return columns
 
     @field_validator("extra_fields")
-    @classmethod
     def _needs_columns(cls, choice: str, info: ValidationInfo) -> str:
         if choice == "drop" and info.data.get("columns", ()) is None:
             raise ValueError("drop needs columns, which name the fields to keep")

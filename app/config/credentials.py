@@ -36,10 +36,8 @@ class SecretRef:
         elif self.place in os.environ:
             value = os.fsencode(os.environ[self.place])
         else:
-            raise CredentialError(
-                "names an environment variable that is not set; "
-                f"a credential is {_FORMS}, never the secret itself"
-            )
+            hint = f"a credential is {_FORMS}, never the secret itself"
+            raise CredentialError(f"names an environment variable that is not set; {hint}")
         if not value.strip():
             raise CredentialError("is empty")
         return value
@@ -54,37 +52,27 @@ class SecretRef:
 
 def _locate(given: Any, info: ValidationInfo) -> SecretRef:
     context = info.context if isinstance(info.context, LoadContext) else LoadContext()
-    place: str | Path
     match given:
         case str() if given.isidentifier():
-            place = given
+            credential = SecretRef(given)
         case {"file": str(path), **rest} if not rest:
-            place = Path(path)
+            credential = SecretRef(Path(path))
         case {"secret": str(name), **rest} if rest.keys() <= {"version"}:
-            place = context.secrets_dir / name / str(rest.get("version", ""))
+            credential = SecretRef(context.secrets_dir / name / str(rest.get("version", "")))
         case _:
             raise ValueError(f"must be {_FORMS}, never the secret itself")
-    credential = SecretRef(place)
     credential.read_bytes()
     return credential
 
 
-def _form(required: str, **properties: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "type": "object",
-        "properties": {required: {"type": "string"}} | properties,
-        "required": [required],
-        "additionalProperties": False,
-    }
+def _form(required: str, **optional: dict[str, Any]) -> dict[str, Any]:
+    """The JSON schema of a map with the text `required`."""
+    schema = {"type": "object", "properties": {required: {"type": "string"}} | optional}
+    return schema | {"required": [required], "additionalProperties": False}
 
 
-Credential = Annotated[
-    SecretRef,
-    PlainValidator(_locate),
-    WithJsonSchema(
-        {"anyOf": [{"type": "string"}, _form("file"), _form("secret", version={"type": "integer"})]}
-    ),
-]
+_SCHEMAS = [{"type": "string"}, _form("file"), _form("secret", version={"type": "integer"})]
+Credential = Annotated[SecretRef, PlainValidator(_locate), WithJsonSchema({"anyOf": _SCHEMAS})]
 
 
 class SecretValue(Settings):
@@ -100,9 +88,15 @@ class SecretValue(Settings):
         return secret
 
 
-def text_or_secret(given: Any, info: ValidationInfo) -> str | SecretValue:
+def _text_or_secret(given: Any, info: ValidationInfo) -> str | SecretValue:
     if isinstance(given, dict):
         return SecretValue.model_validate(given, context=info.context)
     if isinstance(given, bool) or not isinstance(given, str | int):
         raise ValueError("must be text in quotes, or {credential: ...}")
     return str(given)
+
+
+TextOrSecret = Annotated[
+    str | SecretValue,
+    PlainValidator(_text_or_secret, json_schema_input_type=str | int | SecretValue),
+]

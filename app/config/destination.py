@@ -5,13 +5,13 @@ import ssl
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from .. import paths
 from ..units import GIB, KIB, MIB, TIB
 from .checks import check_header_value, check_url
 from .columns import ColumnRules
-from .credentials import Credential, SecretRef, SecretValue, text_or_secret
+from .credentials import Credential, SecretRef, SecretValue, TextOrSecret
 from .output import OutputSettings
 from .ssh import SshSettings
 from .types import Between, Id, MadeOf, Settings, Size, Text
@@ -65,12 +65,10 @@ class PoolSettings(OutputSettings):
     def hold(self) -> float:
         if self.hold_secs is not None:
             return self.hold_secs
-        if "file_interval_secs" in self.model_fields_set:
-            return self.file_interval_secs
-        return _DEFAULT_HOLD_SECS
+        has_interval = "file_interval_secs" in self.model_fields_set
+        return self.file_interval_secs if has_interval else _DEFAULT_HOLD_SECS
 
     @field_validator("prefix")
-    @classmethod
     def _usable_prefix(cls, prefix: str) -> str:
         if re.search(r"%(?![YmdHM])", prefix):
             raise ValueError("may hold no % but %Y, %m, %d, %H and %M")
@@ -79,10 +77,13 @@ class PoolSettings(OutputSettings):
         return prefix
 
 
-def _line_value(given: Any, info: ValidationInfo) -> str | SecretValue:
+def _is_quoted(given: Any) -> Any:
     if isinstance(given, dict) and any(key in _PLACEHOLDERS for key in given):
         raise ValueError('needs quotes around a placeholder, as in "{name}"')
-    value = text_or_secret(given, info)
+    return given
+
+
+def _fits_a_line(value: str | SecretValue) -> str | SecretValue:
     if isinstance(value, SecretValue):
         value.read()
     elif not value.isprintable():
@@ -92,10 +93,8 @@ def _line_value(given: Any, info: ValidationInfo) -> str | SecretValue:
     return value
 
 
-_LineKey = Annotated[str, Field(pattern=r"^[^=\x00-\x1f]+$"), MadeOf("one line of text without =")]
-_LineValue = Annotated[
-    str | SecretValue, PlainValidator(_line_value, json_schema_input_type=str | int | SecretValue)
-]
+_Key = Annotated[str, Field(pattern=r"^[^=\x00-\x1f]+$"), MadeOf("one line of text without =")]
+_Value = Annotated[TextOrSecret, BeforeValidator(_is_quoted), AfterValidator(_fits_a_line)]
 
 
 class ControlFile(Settings):
@@ -109,7 +108,7 @@ class ControlFile(Settings):
         MadeOf("a dot, then up to 31 letters, digits and _.-, as in .ctl"),
     ] = ".ctl"
     """Added to the data file's name to give the control file's name."""
-    lines: dict[_LineKey, _LineValue] = {}
+    lines: dict[_Key, _Value] = {}
     """Written in order as `key=value`, each ending in LF; with none, the file is empty. In text,
     `{name}`, `{path}`, `{records}`, `{bytes}`, `{sha256}` and `{recordType}` stand for those of the
     data file. The value of a `{credential: ...}` is in no log, response or metric."""
@@ -118,7 +117,6 @@ class ControlFile(Settings):
         return any(isinstance(v, str) and f"{{{placeholder}}}" in v for v in self.lines.values())
 
     @field_validator("directory")
-    @classmethod
     def _under_directory(cls, folder: str | None) -> str | None:
         if folder in (None, "", "."):
             return folder and ""
@@ -167,14 +165,12 @@ class SftpDestination(PoolSettings, SshSettings):
         return max(self.orphan_after_secs, 4 * (self.retry_for_secs + self.stall_after_secs))
 
     @field_validator("if_unconfirmed")
-    @classmethod
     def _has_a_rename_to_confirm(cls, choice: str, info: ValidationInfo) -> str:
         if choice != "resend" and info.data.get("rename") is False:
             raise ValueError("cannot be used with rename: false, where a retry always resends")
         return choice
 
     @field_validator("temp_directory")
-    @classmethod
     def _needs_rename(cls, folder: str | None, info: ValidationInfo) -> str | None:
         if folder is not None and info.data.get("rename") is False:
             raise ValueError("cannot be used with rename: false")
@@ -183,26 +179,19 @@ class SftpDestination(PoolSettings, SshSettings):
         return folder
 
 
-def _sendable(secret: SecretRef) -> SecretRef:
-    check_header_value(secret.read().strip())
-    return secret
-
-
-def _header_value(given: Any, info: ValidationInfo) -> str | SecretValue:
-    value = text_or_secret(given, info)
-    check_header_value(value if isinstance(value, str) else value.credential.read().strip())
+def _sendable(value: str | SecretRef | SecretValue) -> object:
+    """Checks that a header can carry the value."""
+    source = value.credential if isinstance(value, SecretValue) else value
+    check_header_value(source if isinstance(source, str) else source.read().strip())
     return value
 
 
-HeaderValue = Annotated[
-    str | SecretValue, PlainValidator(_header_value, json_schema_input_type=str | int | SecretValue)
-]
-
-
-class _NdjsonBody(OutputSettings):
-    """The format of a request body, whose size limit may be lower than a file's."""
-
-    max_object_bytes: Size
+def _holds_certificates(path: Path) -> Path:
+    try:
+        ssl.create_default_context(cafile=path)
+    except OSError:
+        raise ValueError("must be a readable file of PEM certificates") from None
+    return path
 
 
 class HttpDestination(ColumnRules):
@@ -217,9 +206,9 @@ class HttpDestination(ColumnRules):
     Logs and responses show only its host and port."""
     token: Annotated[Credential, AfterValidator(_sendable)] | None = None
     """Sent as `Authorization: Bearer`."""
-    headers: dict[str, HeaderValue] = Field(default={}, repr=False)
+    headers: dict[str, Annotated[TextOrSecret, AfterValidator(_sendable)]] = Field({}, repr=False)
     """More request headers. They may replace `Content-Type`."""
-    ca_file: Path | None = None
+    ca_file: Annotated[Path, AfterValidator(_holds_certificates)] | None = None
     """A PEM file of certificates to trust in place of the system's. They are always verified."""
     max_batch_bytes: Annotated[Size, Between(KIB, GIB, size=True)] = MIB
     """The largest request body, before compression. A longer record gets a 422."""
@@ -237,10 +226,10 @@ class HttpDestination(ColumnRules):
         """Uncompressed, because `maxBatchBytes` counts before the uploader compresses."""
         rules = {n: getattr(self, n) for n in self.model_fields_set & set(ColumnRules.model_fields)}
         body = {"compression": "none", "extension": "", "max_object_bytes": self.max_batch_bytes}
-        return _NdjsonBody.model_validate(rules | body, by_name=True)
+        # `model_copy` does not validate, as a body's size limit may be lower than a file's.
+        return OutputSettings().model_copy(update=rules | body)
 
     @field_validator("headers")
-    @classmethod
     def _names_are_free(cls, headers: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         taken = _OWN_HEADERS | ({"authorization"} if info.data.get("token") else set())
         for name in headers:
@@ -250,16 +239,6 @@ class HttpDestination(ColumnRules):
                 raise ValueError(f"{name} is given twice, or is set by sftpost itself")
             taken.add(name.lower())
         return headers
-
-    @field_validator("ca_file")
-    @classmethod
-    def _holds_certificates(cls, path: Path | None) -> Path | None:
-        try:
-            if path:
-                ssl.create_default_context(cafile=path)
-        except OSError:
-            raise ValueError("must be a readable file of PEM certificates") from None
-        return path
 
 
 AnyDestination = Annotated[SftpDestination | HttpDestination, Field(discriminator="type")]

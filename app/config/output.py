@@ -17,7 +17,6 @@ Extension = Annotated[
 
 LEVELS = {"gzip": (1, 9), "zip": (1, 9), "lz4": (0, 12), "zstd": (1, 19)}
 _UNSUPPORTED_COMPRESSIONS = {"parquet": {"zip"}, "avro": {"zip", "lz4"}}
-_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t"}
 _LINE_ENDS = {"\r\n": "\r\n", "\\r\\n": "\r\n", "crlf": "\r\n", "\n": "\n", "\\n": "\n", "lf": "\n"}
 
 
@@ -39,9 +38,8 @@ class CsvOptions(Settings):
     `keep` when a program loads the files."""
 
     @field_validator("delimiter")
-    @classmethod
     def _one_character(cls, given: str) -> str:
-        char = _DELIMITER_NAMES.get(given.lower(), given)
+        char = "\t" if given.lower() in ("tab", "\\t") else given
         if len(char) != 1:
             raise ValueError("must be one character, or tab")
         if char in "\"'\r\n\0" or char.isalnum() or not (char.isascii() or char.isprintable()):
@@ -49,7 +47,6 @@ class CsvOptions(Settings):
         return char
 
     @field_validator("line_end")
-    @classmethod
     def _known_line_end(cls, given: str) -> str:
         if given.lower() not in _LINE_ENDS:
             raise ValueError("must be crlf or lf")
@@ -97,7 +94,6 @@ class OutputSettings(ColumnRules):
     """The largest file as stored, after compression and encryption."""
 
     @field_validator("csv")
-    @classmethod
     def _has_header_or_columns(cls, options: CsvOptions, info: ValidationInfo) -> CsvOptions:
         """Inferred columns differ from file to file, and only a header would say how."""
         if not options.header and not info.data.get("columns", True):
@@ -105,7 +101,6 @@ class OutputSettings(ColumnRules):
         return options
 
     @field_validator("compression")
-    @classmethod
     def _format_supports_it(cls, name: str, info: ValidationInfo) -> str:
         refused = _UNSUPPORTED_COMPRESSIONS.get(info.data.get("format", ""), set())
         if name in refused:
@@ -114,7 +109,6 @@ class OutputSettings(ColumnRules):
         return name
 
     @field_validator("compression_level")
-    @classmethod
     def _level_exists(cls, level: int | None, info: ValidationInfo) -> int | None:
         name = info.data.get("compression")
         if level is None or name is None:

@@ -1,16 +1,36 @@
-"""The top level of the configuration file."""
+"""The top level of the configuration file, and loading it with every error in one list."""
 
+import json
+import re
+from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+import yaml
+from pydantic import ValidationError, field_validator, model_validator
+from pydantic.alias_generators import to_camel
+from pydantic_core import ErrorDetails
 
+from ..errors import ConfigError
 from ..units import GIB, KIB, MIB
 from .credentials import Credential
 from .destination import AnyDestination, SftpDestination
 from .source import AnySource, FolderPrefix
-from .types import DEFAULT_SECRETS_DIR, Between, Id, Settings, Size, Text
+from .types import DEFAULT_SECRETS_DIR, Between, Id, LoadContext, Settings, Size, Text
+
+_MESSAGES = {
+    "missing": "is required",
+    "model_type": "must be a map of settings",
+    "model_attributes_type": "must be a map of settings",
+    "string_type": "must be text; put it in quotes",
+    "union_tag_not_found": "needs a type",
+    "union_tag_invalid": "type must be one of {expected_tags}",
+    "too_short": "needs at least {min_length} entry",
+}
+_MISREAD_VALUE = re.compile("cannot start|alias|anchor|tag|escape|indicator")
+"""PyYAML's errors about a value's first character or backslash. They would quote a secret."""
 
 
 class Token(Settings):
@@ -28,18 +48,11 @@ class Token(Settings):
     prefix: FolderPrefix = ""
     """A folder, ending in `/`, put before the path of all its files. It keeps clients apart."""
 
-    def may_use_destination(self, name: str) -> bool:
-        return self._unlimited or name in (self.destinations or ())
-
-    def may_use_source(self, name: str) -> bool:
-        return self._unlimited or name in (self.sources or ())
-
-    @property
-    def _unlimited(self) -> bool:
-        return self.destinations is None and self.sources is None
+    def may_use(self, resource: Literal["destination", "source"], name: str) -> bool:
+        listed = self.destinations if resource == "destination" else self.sources
+        return (self.destinations is None and self.sources is None) or name in (listed or ())
 
     @field_validator("destinations", "sources")
-    @classmethod
     def _not_left_blank(cls, names: list[str] | None) -> list[str]:
         """Refuses null, which is what a YAML list becomes when its last entry is removed."""
         if names is None:
@@ -66,6 +79,13 @@ class Config(Settings):
     """The largest request body, both before and after decompression."""
     shutdown_secs: Annotated[float, Between(0, 3600)] = 25
     """How long batches that were already received have to land after SIGTERM."""
+
+    def source(self, name: str) -> AnySource:
+        known = {source.id: source for source in self.sources}
+        if name not in known:
+            listed = ", ".join(known) or "none"
+            raise ConfigError(f"there is no source {name!r}; there are: {listed}")
+        return known[name]
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
@@ -104,25 +124,115 @@ def _conflicts(source: AnySource, destination: SftpDestination) -> Iterator[str]
         yield f"ifUnconfirmed: fail, but {reason}"
 
 
-def _repeated(section: str, key: str, names: list[str]) -> list[str]:
-    return [
-        f"{section}[{index}].{key}: {name} is used twice"
-        for index, name in enumerate(names)
-        if name in names[:index]
-    ]
+def _repeated(section: str, key: str, names: list[str]) -> Iterator[str]:
+    for index, name in enumerate(names):
+        if name in names[:index]:
+            yield f"{section}[{index}].{key}: {name} is used twice"
 
 
-def _shared_secrets(tokens: list[Token]) -> list[str]:
+def _shared_secrets(tokens: list[Token]) -> Iterator[str]:
     """Two tokens with one secret would both be taken for the first, and get its prefix."""
     secrets = [token.token.read_bytes().strip() for token in tokens]
-    return [
-        f"tokens[{index}].token: holds the same secret as tokens[{first}]; each needs its own"
-        for index, first in enumerate(map(secrets.index, secrets))
-        if first != index
-    ]
+    for n, first in enumerate(map(secrets.index, secrets)):
+        if first != n:
+            yield f"tokens[{n}].token: holds the same secret as tokens[{first}]; each needs its own"
 
 
 def _unknown(path: str, names: list[str], known: list[str]) -> list[str]:
-    return [
-        f"{path}: {name} is not one of {', '.join(known)}" for name in names if name not in known
-    ]
+    listed = ", ".join(known)
+    return [f"{path}: {name} is not one of {listed}" for name in names if name not in known]
+
+
+def load(path: Path) -> Config:
+    """Raises `ConfigError`. No message quotes the file, which may hold a pasted secret."""
+    try:
+        content = path.read_bytes()
+        if path.suffix.lower() == ".json":
+            document = json.loads(content, object_pairs_hook=partial(_unique_keys, path))
+        else:
+            document = yaml.load(content, _Loader)  # noqa: S506 - a SafeLoader
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: {error.msg}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}, line {line}: {_yaml_message(str(error.problem))}") from None
+    except (yaml.YAMLError, ValueError):
+        raise ConfigError(f"{path}: is not YAML or JSON in UTF-8") from None
+    return parse(document)
+
+
+def parse(document: Any) -> Config:
+    if not isinstance(document, dict):
+        raise ConfigError("the configuration must be a map with a list of destinations")
+    context = LoadContext(Path(str(document.get("secretsDir", DEFAULT_SECRETS_DIR))))
+    try:
+        return Config.model_validate(document, context=context)
+    except ValidationError as error:
+        errors = [_describe(details, document, context) for details in error.errors()]
+        raise ConfigError(*"\n".join(errors).splitlines()) from None
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key. PyYAML would silently keep the last value."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen: set[str] = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f"{key.value} is set twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+    def construct_plain_int(self, node: yaml.ScalarNode) -> int | str:
+        """Keeps 0123, 2027_01 and 12:30 as text. YAML would read 83, 202701 and 750."""
+        number = self.construct_yaml_int(node)
+        return number if str(number) == node.value else str(node.value)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_plain_int)
+
+
+def _unique_keys(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ConfigError(*(f"{path}: {key} is set twice" for key in repeated))
+    return dict(pairs)
+
+
+def _yaml_message(problem: str) -> str:
+    if "'\\t' that cannot start" in problem:
+        return "has a tab; indent with spaces"
+    if _MISREAD_VALUE.search(problem) and not problem.endswith("is set twice"):
+        return (
+            "a backslash, or a sign such as *, ! or % at the start of a value, means something "
+            "in YAML; put the value in quotes ('...'), or correct the alias"
+        )
+    return problem
+
+
+def _describe(details: ErrorDetails, document: Any, context: LoadContext) -> str:
+    if details["type"] == "extra_forbidden":
+        message = f"unknown setting; {context.hints.get(str(details['loc'][-1]), 'remove it')}"
+    elif details["type"] in _MESSAGES:
+        message = _MESSAGES[details["type"]].format_map(details.get("ctx", {}))
+    else:
+        message = details["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    path = _setting_path(details["loc"], document)
+    return f"{path}: {message}" if path else message
+
+
+def _setting_path(location: tuple[int | str, ...], node: Any) -> str:
+    """Spells a location as `destinations[0].port`, without the `type` that pydantic puts in."""
+    path = ""
+    for step in location:
+        if isinstance(node, list) and isinstance(step, int):
+            path, node = f"{path}[{step}]", node[step]
+        elif not isinstance(node, dict):
+            break
+        elif step in node or step != node.get("type"):
+            name = step if step in node else to_camel(str(step))
+            path, node = f"{path}.{name}", node.get(step)
+    return path.removeprefix(".")

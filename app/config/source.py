@@ -5,14 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    PlainValidator,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from .. import paths
 from ..units import MIB, TIB
@@ -68,6 +61,15 @@ class Table(ColumnRules):
     """How many bad rows a load may leave out, unless its control file gives a number."""
 
 
+def _valid_names(tables: dict[str, Table]) -> dict[str, Table]:
+    errors = [f"{name!r} {error}" for name in tables if (error := sql_name_error(name))]
+    if len({name.lower() for name in tables}) < len(tables):
+        errors.append("two names differ only in letter case")
+    if errors:
+        raise ValueError("; ".join(errors))
+    return tables
+
+
 class ControlFiles(Settings):
     """Loads: the partner uploads data files, then a control file that names them and a table."""
 
@@ -78,19 +80,9 @@ class ControlFiles(Settings):
     delete_after_days: Annotated[float, Between(0, 36500)] | None = None
     """Deletes data and control files this long after they were loaded; by default never. Files that
     failed, or that no control file named, stay."""
-    tables: Annotated[dict[str, Table], Field(min_length=1)]
+    tables: Annotated[dict[str, Table], Field(min_length=1), AfterValidator(_valid_names)]
     """The tables that `targetTableName` in a control file may name. Each table's name must follow
     the rules of `columnNames: sql`."""
-
-    @field_validator("tables")
-    @classmethod
-    def _names_are_valid(cls, tables: dict[str, Table]) -> dict[str, Table]:
-        errors = [f"{name!r} {error}" for name in tables if (error := sql_name_error(name))]
-        if len({name.lower() for name in tables}) < len(tables):
-            errors.append("two names differ only in letter case")
-        if errors:
-            raise ValueError("; ".join(errors))
-        return tables
 
 
 class SourceSettings(FileSettings):

@@ -16,8 +16,8 @@ SourceFormat = Literal[
 ]
 CELL_FORMATS = ("csv", "tsv", "delimited")
 APPENDABLE_FORMATS = ("ndjson", *CELL_FORMATS, "text", "chunks")
-
 _DELIMITED = (*CELL_FORMATS, "text")
+_EmptyRows = Literal["skip", "keep"]
 
 
 class Decryption(Settings):
@@ -51,9 +51,7 @@ class FileSettings(ColumnRules):
     quoted: Annotated[bool | None, OnlyWith("format", CELL_FORMATS, harmless=True)] = None
     """Cells may be in quotes unless this is `false`. A quoted cell whose lines look like whole rows
     is taken for a stray quote and refused, unless this is `true`."""
-    empty_rows: Annotated[Literal["skip", "keep"], OnlyWith("format", CELL_FORMATS, "skip")] = (
-        "skip"
-    )
+    empty_rows: Annotated[_EmptyRows, OnlyWith("format", CELL_FORMATS, harmless="skip")] = "skip"
     """Whether a row with no values is skipped, or kept as a record of nulls."""
     skip_lines: Annotated[
         int, Between(0, 1_000_000), OnlyWith("format", (*_DELIMITED, "ndjson"), harmless=0)
@@ -92,7 +90,6 @@ class FileSettings(ColumnRules):
         return self.format in APPENDABLE_FORMATS or self.escaped
 
     @field_validator("encoding")
-    @classmethod
     def _is_a_charset(cls, name: str | None) -> str | None:
         try:
             return name if codec_name(name) else None
@@ -100,14 +97,12 @@ class FileSettings(ColumnRules):
             raise ValueError("is not a known character set; try windows-1252 or utf-16") from None
 
     @field_validator("framing")
-    @classmethod
     def _has_its_own_separator(cls, framing: str, info: ValidationInfo) -> str:
         if framing != "none" and (info.data.get("delimiter") or info.data.get("encoding")):
             raise ValueError("cannot be used with delimiter or encoding")
         return framing
 
     @field_validator("add_fields")
-    @classmethod
     def _can_be_added(cls, fields: dict[str, str], info: ValidationInfo) -> dict[str, str]:
         if own := OWN_KEYS.intersection(fields):
             raise ValueError(f"{min(own)} is sftpost's own key")

@@ -70,7 +70,6 @@ class SshAccount(Settings):
     ciphers. RSA keys work without it if the server has SHA-2."""
 
     @field_validator("private_key")
-    @classmethod
     def _password_or_key(cls, key: object, info: ValidationInfo) -> object:
         if "password" in info.data and (info.data["password"] is None) == (key is None):
             raise ValueError("set exactly one of password and privateKey")

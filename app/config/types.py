@@ -42,13 +42,10 @@ class Settings(BaseModel):
     def _note_unknown_names(cls, given: Any, info: ValidationInfo) -> Any:
         if isinstance(given, dict) and isinstance(info.context, LoadContext):
             known = {str(f.alias).lower(): str(f.alias) for f in cls.model_fields.values()}
+            every = f"the settings here are {', '.join(known.values())}"
             for name in map(str, given.keys() - known.values()):
-                nearest = difflib.get_close_matches(name.lower(), known, n=1)
-                info.context.hints[name] = (
-                    f"did you mean {known[nearest[0]]}?"
-                    if nearest
-                    else f"the settings here are {', '.join(known.values())}"
-                )
+                close = difflib.get_close_matches(name.lower(), known, n=1)
+                info.context.hints[name] = f"did you mean {known[close[0]]}?" if close else every
         return given
 
 

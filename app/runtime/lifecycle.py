@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from ..config.destination import AnyDestination
-from ..config.load import load
-from ..config.root import Config
+from ..config.root import Config, load
 from ..destination.destination import Destination
 from ..destination.factory import build_destination
 from ..errors import ConfigError

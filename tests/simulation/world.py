@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from app.api.middleware import RequestMiddleware
-from app.config.load import parse
+from app.config.root import parse
 from app.destination.factory import build_destination
 from app.runtime.lifecycle import Runtime
 from tests.simulation.disk import DIRECTORY, wall_clock

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from app.config.load import parse
+from app.config.root import parse
 from app.runtime.lifecycle import Runtime
 from app.sources.clock import Clock
 from tests.support.ftp_servers import FTP_SERVERS

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from app.config.load import parse
+from app.config.root import parse
 from app.sources.infer_schema import sample
 from tests.integration.sources.rig import SkippingClock, numbered
 from tests.support.programs import child_process, free_port, wait_until

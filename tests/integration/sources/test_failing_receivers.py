@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from app.config.load import parse
+from app.config.root import parse
 from app.errors import ConfigError
 from tests.integration.sources.rig import LONG_AGO, SkippingClock, numbered, polls, until
 from tests.support.receiver import Response

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from app.config.load import parse
+from app.config.root import parse
 from app.errors import ConfigError
 from tests.integration.sources.rig import polls, until
 from tests.support.files import read_bytes, visible_files

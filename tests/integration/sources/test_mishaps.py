@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from app.config.load import parse
+from app.config.root import parse
 from app.errors import ConfigError
 from tests.integration.sources.rig import numbered
 from tests.support.files import visible_files

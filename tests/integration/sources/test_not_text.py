@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from app.config.load import parse
+from app.config.root import parse
 from app.sources.infer_schema import sample
 
 TABLE = b"id,amount\n1,20\n2,300\n"

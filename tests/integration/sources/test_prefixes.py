@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from app.config.load import parse
+from app.config.root import parse
 from app.errors import ConfigError
 from app.runtime.lifecycle import Runtime
 from tests.integration.sources.rig import numbered

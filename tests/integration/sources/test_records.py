@@ -9,7 +9,7 @@ import random
 import pysequoia
 import pytest
 
-from app.config.load import parse
+from app.config.root import parse
 from app.errors import ConfigError
 from app.runtime.lifecycle import Runtime, load_config
 from app.sources.glob import split

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from app.config.load import parse
+from app.config.root import parse
 from app.runtime.lifecycle import Runtime
 from tests.integration.sources.rig import LONG_AGO, report
 

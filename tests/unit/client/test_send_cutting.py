@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.client.batch import JsonLines, TextLines, json_layout
+from app.client.batch import JsonLines, Ranges, TextLines, json_layout
 from app.client.csv_rows import CsvRows
-from app.client.ranges import Ranges
 from app.decoding.body import decode_body
 from app.errors import MalformedError, TooLargeError
 from app.records.base import Rejects

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from app.config.load import load, parse
-from app.config.root import Config
+from app.config.root import Config, load, parse
 from app.errors import ConfigError
 from tests.support.generated import generated_files
 from tests.support.settings_page import settings_page

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pysequoia
 import pytest
 
-from app.client.inputs import Input, InputFormat
+from app.client.inputs import Input
 from app.errors import MalformedError
 from app.records.base import Rejects
 from tests.support.bodies import NDJSON, decode, objects
@@ -53,7 +53,7 @@ def records(request, tmp_path):
 
     def send(kind, data, charset=None):
         (tmp_path / "file").write_bytes(data)
-        with Input(str(tmp_path / "file"), InputFormat(kind, charset=charset)).open() as (
+        with Input(str(tmp_path / "file"), kind, charset=charset).open() as (
             layout,
             _,
         ):

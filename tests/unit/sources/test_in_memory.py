@@ -5,7 +5,7 @@ import json
 from contextlib import aclosing, asynccontextmanager, closing
 from itertools import pairwise
 
-from app.config.load import parse
+from app.config.root import parse
 from app.errors import Cause, ConnectionLostError
 from app.metrics import Metrics
 from app.receipts import FileShare, Outcome, Receipt

@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.config.load import parse
+from app.config.root import parse
 from app.state.settings_digest import settings_digest
 
 ACCOUNT = {
