@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import ValidationError, field_validator, model_validator
-from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
 from ..errors import ConfigError
@@ -233,6 +232,7 @@ def _setting_path(location: tuple[int | str, ...], node: Any) -> str:
         elif not isinstance(node, dict):
             break
         elif step in node or step != node.get("type"):
-            name = step if step in node else to_camel(str(step))
+            first, *rest = str(step).split("_")
+            name = step if step in node else first + "".join(map(str.title, rest))
             path, node = f"{path}.{name}", node.get(step)
     return path.removeprefix(".")

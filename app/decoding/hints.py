@@ -22,7 +22,7 @@ def parameter_hint(text: str, name: str, value: str | None = None) -> str:
 def setting_hint(origin: Origin, name: str, value: str) -> str:
     """`name` and `value` are those of the Content-Type parameter. The value NAME is a placeholder.
 
-    `send` gets the parameter too, and `client/messages.py` turns it into an option.
+    `send` gets the parameter too, and `client/report.py` turns it into an option.
     """
     if origin != "source":
         quoted = value if value.replace("-", "").replace("+", "").isalnum() else f'"{value}"'
