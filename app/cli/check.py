@@ -2,7 +2,7 @@
 
 import argparse
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 from ..destination.factory import check_destination
@@ -25,13 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config)
     print(f"ok    configuration {arguments.config}", flush=True)
-    checks: dict[str, Check] = {}
-    checks |= {f"destination {s.id}": partial(check_destination, s) for s in config.destinations}
+    checks = {f"destination {s.id}": partial(check_destination, s) for s in config.destinations}
     checks |= {f"source {s.id}": partial(check_source, s) for s in config.sources}
     return 0 if arguments.offline or asyncio.run(_report(checks)) else 1
 
 
-async def _report(checks: dict[str, Check]) -> bool:
+async def _report(checks: Mapping[str, Check]) -> bool:
     """Prints a line for each check, in the file's order, and says whether all passed."""
     slots, tasks = asyncio.Semaphore(_MAX_PARALLEL), TaskSet()
 
