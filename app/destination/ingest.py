@@ -94,7 +94,9 @@ class Ingest:
                     if client.disconnected:
                         raise DisconnectedError
                 entry, is_new = self._recognise(request, headers, body)
-                client.on_disconnect(partial(self._idempotency.on_disconnect, entry))
+                client.on_disconnect = partial(self._idempotency.on_disconnect, entry)
+                if client.disconnected:
+                    client.on_disconnect()
                 if is_new:
                     cheap, child = decoder.cheap_to_decode, decoder.uses_child
                     decode = partial(self._decode, headers, cheap, body, limit)
@@ -102,7 +104,10 @@ class Ingest:
                     await self.accept(conversion, lease, entry.receipt)
                 body.chunks.clear()
                 lease.release()
-                outcome = await self._wait_for_outcome(entry.receipt, client)
+                started, earlier = self._now(), entry.receipt.outcome
+                outcome = await client.wait_for(entry.receipt)
+                if not (earlier and earlier.error):  # a batch that was refused was not held
+                    self._metrics.hold_seconds.observe(self._now() - started)
         except SftpostError as error:
             outcome = Outcome(error.with_traceback(None))
         finally:
@@ -193,23 +198,6 @@ class Ingest:
         for prefix in batch.chunks:
             self._deliverer.fail_fast(prefix)
         self._pool.add(batch, lease, options, receipt)
-
-    async def _wait_for_outcome(self, receipt: Receipt, client: DisconnectWatcher) -> Outcome:
-        if client.disconnected:
-            raise DisconnectedError
-        if receipt.outcome and receipt.outcome.error:
-            return receipt.outcome
-        started = self._now()
-        outcome = receipt.future()
-        client.on_disconnect(outcome.cancel)
-        try:
-            await outcome
-        except asyncio.CancelledError:
-            if not client.disconnected:
-                raise
-            raise DisconnectedError from None
-        self._metrics.hold_seconds.observe(self._now() - started)
-        return outcome.result()
 
     def _on_settled(self, receipt: Receipt, outcome: Outcome) -> None:
         self._unsettled_batches -= 1

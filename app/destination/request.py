@@ -6,18 +6,19 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import Protocol, Self
 
 from ..compression.reading import decompress
 from ..config.root import Token
 from ..errors import TooLargeError, TooSlowError
+from ..receipts import Outcome, Receipt
 from ..tasks import TaskSet
 from ..units import KIB, MIB, show_size
 from .conversion import Converter
 from .memory_budget import Lease
 
 _LOOP_ITERATIONS_TO_NOTICE = 8
-"""From resuming a paused socket to reporting its end, the event loop needs 4 iterations."""
+"""From resuming a paused socket to reporting its end, the event loop needs about 5 iterations."""
 
 # A body that stops for 15 s, or arrives at less than 4 KiB/s, gets a 408.
 PAUSE_SECS = 15.0
@@ -72,37 +73,75 @@ class BatchRequest(Protocol):
         """May be called only after the whole body has been received."""
 
 
+class _CancelScope:
+    """A `with` block that ends early at `cancel` or its timeout. `asyncio.timeout` is slower."""
+
+    def __init__(self, timeout: float | None = None) -> None:
+        self.cancelled = False
+        self._task = asyncio.current_task()
+        # A timer is made only if the block has to wait, which it does not for a body that is there.
+        loop = asyncio.get_running_loop()
+        self._timer = None if timeout is None else loop.call_soon(self._start_timer, timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> bool:
+        if self._timer:
+            self._timer.cancel()
+        task, self._task, self._timer = self._task, None, None
+        assert task
+        return self.cancelled and not task.uncancel() and error_type is asyncio.CancelledError
+
+    def cancel(self, *_: object) -> None:
+        if self._task:
+            self.cancelled = self._task.cancel()
+
+    def _start_timer(self, timeout: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(timeout, self.cancel)
+
+
 class DisconnectWatcher:
     """Notices that a request's client disconnects, until `close` is called."""
 
-    __slots__ = ("_listeners", "_task", "disconnected")
-
     def __init__(self, request: BatchRequest, owner: TaskSet) -> None:
         self.disconnected = False
-        self._listeners: list[Callable[[], object]] = []
-        self._task = owner.start(self._watch(request))
-
-    def on_disconnect(self, listener: Callable[[], object]) -> None:
-        """Calls `listener` at the disconnect, or now if that has happened."""
-        if self.disconnected:
-            listener()
-        else:
-            self._listeners.append(listener)
+        self.on_disconnect: Callable[[], object] | None = None
+        self._request = request
+        # The task starts only if the request pauses before `wait_for`. Small ones do not, and a
+        # task would add 10% to their time.
+        self._watching: asyncio.Handle | asyncio.Task[None] | None
+        self._watching = asyncio.get_running_loop().call_soon(self._start, owner)
 
     async def catch_up(self) -> None:
         """Learns of a disconnect that arrived while the socket was not being read."""
         for _ in range(_LOOP_ITERATIONS_TO_NOTICE):
             await asyncio.sleep(0)
 
-    def close(self) -> None:
-        self._task.cancel()
-        del self._task  # its traceback refers to this object, which would make a cycle
+    async def wait_for(self, receipt: Receipt) -> Outcome:
+        """Returns the batch's outcome, or raises `DisconnectedError` if that comes first."""
+        self.close()
+        if not (self.disconnected or receipt.outcome):
+            with _CancelScope() as scope:
+                receipt.when_settled(scope.cancel)
+                await self._watch()
+        if self.disconnected or not receipt.outcome:
+            raise DisconnectedError
+        return receipt.outcome
 
-    async def _watch(self, request: BatchRequest) -> None:
-        await request.wait_for_disconnect()
+    def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+            self._watching = None  # it refers to this object, which would make a cycle
+
+    def _start(self, owner: TaskSet) -> None:
+        self._watching = owner.start(self._watch())
+
+    async def _watch(self) -> None:
+        await self._request.wait_for_disconnect()
         self.disconnected = True
-        for listener in self._listeners:
-            listener()
+        if self.on_disconnect:
+            self.on_disconnect()
 
 
 @dataclass(slots=True)
@@ -139,26 +178,22 @@ async def read_body(
     """`length` is the Content-Length, if there is one. Afterwards `lease` covers the body."""
     _check_size(length or 0, request.max_body_bytes, lease)
     reservation = converter.reservation_for(length or 0)
-    now = asyncio.get_running_loop().time
+    loop = asyncio.get_running_loop()
     body = RequestBody()
     to_continue = _MinRate(PAUSE_SECS, SLOWEST_RATE)
     to_keep_reservation = _MinRate(_MAX_RESERVED_PAUSE_SECS, _MIN_RESERVED_RATE)
     may_reserve, more = length is not None, True
     while more:
-        reserved, started = lease.size > body.size, now()
-        try:
-            async with asyncio.timeout((to_keep_reservation if reserved else to_continue).timeout):
-                chunk, more = await request.receive()
-        except TimeoutError:
-            if not reserved:
-                rate = show_size(SLOWEST_RATE)
-                raise TooSlowError(
-                    f"the body stopped for {PAUSE_SECS:g}s, or came slower than {rate} a second"
-                ) from None
-            chunk, may_reserve = b"", False
-        to_continue.update(now() - started, len(chunk))
+        reserved, started, chunk = lease.size > body.size, loop.time(), b""
+        with _CancelScope((to_keep_reservation if reserved else to_continue).timeout) as timeout:
+            chunk, more = await request.receive()
+        if timeout.cancelled and not reserved:
+            rate = f"{show_size(SLOWEST_RATE)} a second"
+            raise TooSlowError(f"the body stopped for {PAUSE_SECS:g}s, or came slower than {rate}")
+        may_reserve &= not timeout.cancelled
+        to_continue.update(loop.time() - started, len(chunk))
         if reserved:
-            to_keep_reservation.update(now() - started, len(chunk))
+            to_keep_reservation.update(loop.time() - started, len(chunk))
         body.add(chunk)
         _check_size(body.size, request.max_body_bytes, lease)
         wanted = reservation if may_reserve and body.size >= _RESERVE_AFTER_BYTES else body.size
