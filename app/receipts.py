@@ -1,6 +1,5 @@
 """Receipts, through which a request or a source learns the outcome of its batch."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -68,17 +67,6 @@ class Receipt:
             listener(self.outcome)
         else:
             self._listeners.append(listener)
-
-    def future(self) -> "asyncio.Future[Outcome]":
-        """The outcome, to await. Cancelling this future does not affect the batch."""
-        future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-
-        def set_result(outcome: Outcome) -> None:
-            if not future.done():
-                future.set_result(outcome)
-
-        self.when_settled(set_result)
-        return future
 
 
 class Sink(Protocol):

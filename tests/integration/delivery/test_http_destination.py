@@ -57,8 +57,14 @@ def batch_of(destination, records, record_type=""):
     return Batch(groups, record_type=record_type)
 
 
+def future_of(receipt):
+    future = asyncio.get_running_loop().create_future()
+    receipt.when_settled(future.set_result)
+    return future
+
+
 async def submit(destination, records, record_type=""):
-    return (await destination.submit(batch_of(destination, records, record_type))).future()
+    return future_of(await destination.submit(batch_of(destination, records, record_type)))
 
 
 async def deliver(destination, records, record_type=""):
@@ -191,7 +197,7 @@ async def test_a_batch_still_being_prepared_overtakes_none_that_is_given_up(
     newcomer = await submit(destination, [{"n": 2}])
     decoding.set()
     await accepting
-    outcomes += [await slow.future(), await newcomer]
+    outcomes += [await future_of(slow), await newcomer]
 
     assert all("answered 503" in str(outcome.error) for outcome in outcomes)
     assert (await deliver(destination, [{"n": 3}])).records == 1
