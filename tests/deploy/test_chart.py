@@ -110,7 +110,8 @@ def test_pods_meet_the_restricted_security_standard(full, name):
 def derived(release):
     annotations = release.find("Ingress")["metadata"]["annotations"]
     return {
-        "memory": release.container()["resources"]["limits"]["memory"],
+        "memory": release.container()["resources"]["requests"]["memory"],
+        "memory limit": release.container()["resources"]["limits"]["memory"],
         "grace": release.pod()["spec"]["terminationGracePeriodSeconds"],
         "pre-stop": release.container()["lifecycle"]["preStop"]["exec"]["command"],
         "timeout": annotations[f"{NGINX}/proxy-read-timeout"],
@@ -121,6 +122,7 @@ def derived(release):
 def test_limits_and_timeouts_follow_the_configuration(full):
     assert derived(full) == {
         "memory": f"{round((270 + 1536 + 128 + 2 * 64) * 1.5)}Mi",
+        "memory limit": f"{round((270 + 1536 + 128 + 2 * 64) * 1.5) + 192 + 92}Mi",
         "grace": 15 + 40 + 5,
         "pre-stop": ["sleep", "15"],
         "timeout": str(30 + 120 + 30 + 30 + 10),
@@ -153,6 +155,7 @@ def test_zero_is_a_setting_and_the_operator_has_the_last_word():
     )
     assert derived(release) == {
         "memory": "300Mi",
+        "memory limit": "300Mi",
         "grace": 30 + 25 + 5,
         "pre-stop": ["sleep", "30"],
         "timeout": "70",

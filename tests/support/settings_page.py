@@ -35,8 +35,8 @@ INTRODUCTION = """\
 
 <!-- Generated from app/config by `make openapi`. Change a description there, not here. -->
 
-The configuration is one YAML or JSON file. An unknown or out-of-range setting stops the start, and
-every error is listed with its place in the file. `sftpost check --config FILE --offline` validates
+The configuration is one YAML or JSON file. sftpost does not start if a setting is unknown or out of
+range, and lists every error with its place in the file. `sftpost check --config FILE --offline` validates
 the file without connecting anywhere. [`config.schema.json`](../openapi/config.schema.json) gives
 editors completion.
 
@@ -60,7 +60,7 @@ The file never holds a secret. A setting of the type *credential* says where to 
 | `{secret: NAME, version: 2}` | the file `<secretsDir>/NAME/2` |
 
 A file is read again each time it is used (a token's, at most once a second), so changing a secret
-needs no restart. A missing credential stops the start. The error names the setting but not its
+needs no restart. sftpost does not start without it. The error names the setting but not its
 value, which may be a pasted secret.
 
 Where plain text is allowed too, as in `headers`, write a secret as `{credential: NAME}`:"""
@@ -93,7 +93,7 @@ SECTIONS = [
     Section(
         "## SSH connection",
         (SshAccount, SshSettings),
-        "SFTP destinations and SFTP sources take these beside their other settings.",
+        "SFTP destinations and SFTP sources also have these settings.",
     ),
     Section(
         "## SFTP destinations",
@@ -168,7 +168,7 @@ SECTIONS = [
     Section(
         "## Declared columns",
         (ColumnRules,),
-        "Destinations, sources and tables take these beside their other settings. Sources and "
+        "Destinations, sources and tables also have these settings. Sources and "
         "tables have their own `maxErrorCount`.",
     ),
     Section("### Column", (Column,), "Each entry of `columns`."),

@@ -8,7 +8,10 @@
 {{- $secrets := include "sftpost.secrets" $config | fromJsonArray -}}
 {{- $preStop := ternary (include "sftpost.preStopSecs" $root) "0" $isApi -}}
 {{- $resources := ternary $values.resources $values.sources.resources $isApi | default dict | deepCopy -}}
-{{- $memory := dict "memory" (($resources.limits).memory | default (include "sftpost.memory" $config)) -}}
+{{- $needed := include "sftpost.memoryMib" $config -}}
+{{- $peak := add $needed (ternary (include "sftpost.decoderMib" $config) "0" $isApi) -}}
+{{- $request := dict "memory" (($resources.limits).memory | default (printf "%vMi" $needed)) -}}
+{{- $limit := dict "memory" (printf "%vMi" $peak) -}}
 metadata:
   labels:
     {{- merge (include "sftpost.selector" . | fromYaml) $values.podLabels | toYaml | nindent 4 }}
@@ -70,7 +73,7 @@ spec:
             command: [sleep, {{ quote $preStop }}]
       {{- end }}
       resources:
-        {{- merge $resources (dict "limits" $memory "requests" (deepCopy $memory)) | toYaml | nindent 8 }}
+        {{- merge $resources (dict "limits" $limit "requests" $request) | toYaml | nindent 8 }}
       volumeMounts:
         - {name: config, mountPath: /etc/sftpost, readOnly: true}
         - {name: tmp, mountPath: /tmp}

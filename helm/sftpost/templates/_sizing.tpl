@@ -19,7 +19,7 @@
 {{- end }}
 
 {{/* The memory that a configuration needs, and half as much again for what allocators keep. */}}
-{{- define "sftpost.memory" -}}
+{{- define "sftpost.memoryMib" -}}
 {{- $mib := 1048576 -}}
 {{- $bytes := mul $mib (add 270 (mul 200 (len (.sources | default list)))) -}}
 {{- range .destinations -}}
@@ -28,10 +28,16 @@
     {{- $bytes = add $bytes (mul 2 (include "sftpost.bytes" (.maxObjectBytes | default "64 MiB"))) -}}
   {{- end -}}
 {{- end -}}
-{{- divf (mulf $bytes 1.5) $mib | ceil | int64 }}Mi
+{{- divf (mulf $bytes 1.5) $mib | ceil | int64 -}}
 {{- end }}
 
-{{/* How long a proxy must wait: for room, for company, for a stall, for retries, and 10 s more. */}}
+{{/* The most that the child process takes which decodes Parquet and Avro bodies. */}}
+{{- define "sftpost.decoderMib" -}}
+{{- $body := include "sftpost.bytes" (.maxBodyBytes | default "64 MiB") -}}
+{{- add 192 (divf (mul 3 $body) 1048576 | ceil | int64) -}}
+{{- end }}
+
+{{/* How long a proxy must wait: for buffer space, the hold, a stall and retries, and 10 s more. */}}
 {{- define "sftpost.answerSecs" -}}
 {{- $longest := 0 -}}
 {{- range .Values.config.destinations -}}
