@@ -38,6 +38,7 @@ class Destination:
     def __init__(self, options: DestinationOptions, deliverer: Deliverer, order: AnyOrder) -> None:
         output = OutputPipeline(options.output)
         self._options = options
+        self._encryptor = output.encryptor
         self._deliverer = deliverer
         self._pool = WriterPool(options, output, deliverer, order)
         self._ingest = Ingest(options, output, self._pool, deliverer, order)
@@ -100,3 +101,5 @@ class Destination:
         await self._pool.stop()
         await self._deliverer.stop()
         await self._ingest.stop()
+        if self._encryptor:
+            await self._encryptor.close()

@@ -49,10 +49,13 @@ class Encryptor:
             cancelled.set()
         encrypted = FileBody(parts, body.records, body.uncompressed_size)
         if encrypted.size > self._limit:
-            raise RetryableError(
-                "encrypt: the new keys make files larger than maxObjectBytes; restart sftpost"
-            )
+            reason = "the new keys make files larger than maxObjectBytes; restart sftpost"
+            raise RetryableError(f"encrypt: {reason}")
         return encrypted
+
+    async def close(self) -> None:
+        """Joins the threads. One whose `encrypt` was cancelled may still be ending its child."""
+        await asyncio.to_thread(self._threads.shutdown)
 
     def _encrypt(self, parts: list[bytes], cancelled: threading.Event) -> list[bytes]:
         keys = self._read_keys()

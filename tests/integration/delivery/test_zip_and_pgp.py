@@ -5,6 +5,7 @@ import gzip
 import io
 import random
 import subprocess
+import threading
 import zipfile
 
 import pytest
@@ -12,7 +13,7 @@ import pytest
 from app import pgp
 from tests.support.files import all_files
 from tests.support.gnupg import LONG_AGO
-from tests.support.in_process import failure, landed_paths
+from tests.support.in_process import InProcessService, failure, landed_paths, write_config
 from tests.support.programs import require, wait_until
 from tests.support.service import ndjson
 
@@ -214,6 +215,16 @@ def test_a_key_file_is_read_anew_and_a_bad_one_lets_nothing_out(mock_sftp, in_pr
     gpg.public(renewed)["file"].replace(public["file"])
     (path,) = landed_paths(service.post(BODY))
     assert gpg.recipients(mock_sftp.directory / path) == {subkey[-16:]}
+
+
+def test_stopping_joins_the_threads_that_encrypt(mock_sftp, gpg, key, tmp_path):
+    settings = mock_sftp.settings(encrypt={"publicKey": gpg.public(key)})
+    before = set(threading.enumerate())
+    with InProcessService(write_config(tmp_path, settings)) as service:
+        assert landed_paths(service.post(BODY))
+        started = [t for t in set(threading.enumerate()) - before if t.name.startswith("encrypt")]
+    assert started
+    assert not any(thread.is_alive() for thread in started)
 
 
 def test_messages_appended_to_one_file_are_refused_rather_than_read_in_part(gpg, tmp_path):
