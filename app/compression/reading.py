@@ -1,5 +1,6 @@
 """Decompresses in steps of `STEP_BYTES`. Reads every member, and refuses a cut-off stream."""
 
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,13 +17,8 @@ from ..errors import MalformedError, TooLargeError, UnsupportedError
 STEP_BYTES = 2**20
 
 _SNAPPY_IDENTIFIER = b"\xff\x06\x00\x00sNaPpY"
-_DAMAGE_ERRORS: tuple[Any, ...] = (
-    EOFError,
-    isal_zlib.error,
-    cramjam.DecompressionError,
-    pa.ArrowException,
-    OSError,
-)
+_MACOS_METADATA = re.compile(r"^__MACOSX/|\.DS_Store\Z")
+_DAMAGED: Any = (EOFError, OSError, isal_zlib.error, cramjam.DecompressionError, pa.ArrowException)
 
 
 def decompress(name: str, source: IO[bytes], limit: int | None = None) -> Iterator[bytes]:
@@ -32,12 +28,13 @@ def decompress(name: str, source: IO[bytes], limit: int | None = None) -> Iterat
     hold one file, and `source` must then be able to seek.
     """
     total = 0
+    chunks = _snappy_block(source, limit) if name == "snappy-block" else _READERS[name](source)
     try:
-        for chunk in _READERS[name](source, limit):
+        for chunk in chunks:
             total += len(chunk)
             _check_size(total, limit)
             yield chunk
-    except _DAMAGE_ERRORS as error:
+    except _DAMAGED as error:
         codec = name.removesuffix("-block")
         raise MalformedError(f"the {codec} data is cut off or damaged: {error}") from None
 
@@ -47,18 +44,18 @@ def _check_size(size: int, limit: int | None) -> None:
         raise TooLargeError(f"the data decompresses to more than {limit} bytes")
 
 
-def _gzip(source: IO[bytes], _: int | None) -> Iterator[bytes]:
+def _gzip(source: IO[bytes]) -> Iterator[bytes]:
     with igzip.open(source) as stream:  # type: ignore[no-untyped-call]
         yield from iter(partial(stream.read, STEP_BYTES), b"")
 
 
-def _arrow(codec: str, source: IO[bytes], _: int | None) -> Iterator[bytes]:
+def _arrow(codec: str, source: IO[bytes]) -> Iterator[bytes]:
     # Arrow's reader is used, as those of zstandard and lz4 accept a stream that is cut off.
     stream = pa.CompressedInputStream(pa.PythonFile(source, mode="r"), codec)
     yield from iter(partial(stream.read, STEP_BYTES), b"")
 
 
-def _deflate(source: IO[bytes], _: int | None) -> Iterator[bytes]:
+def _deflate(source: IO[bytes]) -> Iterator[bytes]:
     stream = None
     data = b""
     while data := data or source.read(STEP_BYTES // 16):
@@ -83,7 +80,7 @@ def _snappy_block(source: IO[bytes], limit: int | None) -> Iterator[bytes]:
         yield bytes(whole[start : start + STEP_BYTES])
 
 
-def _snappy_framed(source: IO[bytes], _: int | None) -> Iterator[bytes]:
+def _snappy_framed(source: IO[bytes]) -> Iterator[bytes]:
     if source.read(len(_SNAPPY_IDENTIFIER)) != _SNAPPY_IDENTIFIER:
         raise EOFError("it does not start with the stream identifier")
     while header := source.read(4):
@@ -94,7 +91,7 @@ def _snappy_framed(source: IO[bytes], _: int | None) -> Iterator[bytes]:
         yield bytes(cramjam.snappy.decompress(_SNAPPY_IDENTIFIER + chunk))
 
 
-def _zip(file: IO[bytes], _: int | None) -> Iterator[bytes]:
+def _zip(file: IO[bytes]) -> Iterator[bytes]:
     try:
         with zipfile.ZipFile(file) as archive, archive.open(_only_entry(archive)) as entry:
             yield from iter(partial(entry.read, STEP_BYTES), b"")
@@ -106,24 +103,18 @@ def _zip(file: IO[bytes], _: int | None) -> Iterator[bytes]:
 
 
 def _only_entry(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
-    entries = [
-        entry
-        for entry in archive.infolist()
-        if not entry.is_dir()
-        and not entry.filename.startswith("__MACOSX/")
-        and not entry.filename.endswith(".DS_Store")
-    ]
+    files = [entry for entry in archive.infolist() if not entry.is_dir()]
+    entries = [entry for entry in files if not _MACOS_METADATA.search(entry.filename)]
     if len(entries) != 1:
         raise UnsupportedError(f"the zip archive holds {len(entries)} files; it must hold one")
     return entries[0]
 
 
-_READERS: dict[str, Callable[[IO[bytes], int | None], Iterator[bytes]]] = {
+_READERS: dict[str, Callable[[IO[bytes]], Iterator[bytes]]] = {
     "gzip": _gzip,
     "deflate": _deflate,
     "zstd": partial(_arrow, "zstd"),
     "lz4": partial(_arrow, "lz4"),
     "snappy": _snappy_framed,
-    "snappy-block": _snappy_block,
     "zip": _zip,
 }

@@ -1,17 +1,19 @@
 """Streaming compressors, and the choice of a level when `compressionLevel` is not set."""
 
+import io
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple
 
 import cramjam
-import lz4.frame
-import zstandard
 from isal import isal_zlib
+from lz4.frame import LZ4FrameCompressor
 from zlib_ng import zlib_ng
+from zstandard import COMPRESSOBJ_FLUSH_BLOCK, ZstdCompressionParameters, ZstdCompressor
 
 GZIP_HEADER_BYTES, GZIP_TRAILER_BYTES = 10, 8
 _GZIP_FRAMING = 31
+_SNAPPY_IDENTIFIER_BYTES = 10
 _STREAM_OVERHEAD = 256
 _ZSTD_LEVEL_3_WINDOW = {"window_log": 21, "hash_log": 17}
 """Also used at level 1, whose own window misses distant repeats that no sample would reveal."""
@@ -23,27 +25,24 @@ _SAMPLE_BYTES = 2**17
 _SAMPLE_EVERY_BYTES = 2**25
 
 
-class Compressor(Protocol):
-    """Writes one compressed stream."""
+class Compressor(NamedTuple):
+    """The functions that write one compressed stream. Each returns the output that is ready."""
 
-    def compress(self, data: bytes) -> bytes: ...
-
-    def flush(self) -> bytes:
-        """Returns all buffered output, and leaves the stream open."""
-
-    def finish(self) -> bytes: ...
+    compress: Callable[[bytes], bytes]
+    flush: Callable[[], bytes] = lambda: b""  # ends the current block, and leaves the stream open
+    finish: Callable[[], bytes] = lambda: b""
 
 
 def compressor(name: str, level: int | None = None) -> Compressor:
     """With no `level`, the fastest. `zip` gives gzip, which `gzip_to_zip` later repackages."""
     if name == "none":
-        return _Plain()
+        return Compressor(lambda data: data)
     if name == "snappy":
-        return _Snappy()
+        return _snappy()
     if name == "lz4":
-        return _Lz4(level or 0)
+        return _lz4(level or 0)
     level = 1 if level is None else level
-    return _Zstd(level) if name == "zstd" else _Gzip(level)
+    return _zstd(level) if name == "zstd" else _gzip(level)
 
 
 def max_input_size(name: str, limit: int) -> int:
@@ -51,79 +50,47 @@ def max_input_size(name: str, limit: int) -> int:
     return limit if name == "none" else limit - limit // 128 - _STREAM_OVERHEAD
 
 
-class _Plain:
-    def compress(self, data: bytes) -> bytes:
-        return data
-
-    def flush(self) -> bytes:
-        return b""
-
-    def finish(self) -> bytes:
-        return b""
+def compressor_bytes(name: str, level: int | None) -> int:
+    """A compressor's memory. Only zstd's high levels matter: about 80 MiB at level 19."""
+    if name != "zstd" or level is None:
+        return 0
+    return ZstdCompressionParameters.from_level(level).estimated_compression_context_size()
 
 
-class _Gzip:
-    def __init__(self, level: int) -> None:
-        # At level 1 ISA-L is faster and tighter, and zlib-ng may grow its input by an eighth.
-        library = isal_zlib if level == 1 else zlib_ng
-        self._stream = library.compressobj(level, wbits=_GZIP_FRAMING)
-
-    def compress(self, data: bytes) -> bytes:
-        return bytes(self._stream.compress(data))
-
-    def flush(self) -> bytes:
-        return bytes(self._stream.flush(zlib_ng.Z_SYNC_FLUSH))
-
-    def finish(self) -> bytes:
-        return bytes(self._stream.flush())
+def _gzip(level: int) -> Compressor:
+    # At level 1 ISA-L is faster and tighter, and zlib-ng may grow its input by an eighth.
+    library = isal_zlib if level == 1 else zlib_ng
+    stream = library.compressobj(level, wbits=_GZIP_FRAMING)
+    return Compressor(stream.compress, partial(stream.flush, zlib_ng.Z_SYNC_FLUSH), stream.flush)
 
 
-class _Zstd:
-    def __init__(self, level: int) -> None:
-        window = _ZSTD_LEVEL_3_WINDOW if level == 1 else {}
-        parameters = zstandard.ZstdCompressionParameters.from_level(
-            level, write_checksum=True, **window
-        )
-        self._stream = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
-
-    def compress(self, data: bytes) -> bytes:
-        return self._stream.compress(data)
-
-    def flush(self) -> bytes:
-        return self._stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
-
-    def finish(self) -> bytes:
-        return self._stream.flush()
+def _zstd(level: int) -> Compressor:
+    window = _ZSTD_LEVEL_3_WINDOW if level == 1 else {}
+    parameters = ZstdCompressionParameters.from_level(level, write_checksum=True, **window)
+    stream = ZstdCompressor(compression_params=parameters).compressobj()
+    return Compressor(stream.compress, partial(stream.flush, COMPRESSOBJ_FLUSH_BLOCK), stream.flush)
 
 
-class _Lz4(_Plain):
-    def __init__(self, level: int) -> None:
-        self._stream = lz4.frame.LZ4FrameCompressor(
-            compression_level=level, content_checksum=True, auto_flush=True
-        )
-        self._header: bytes = self._stream.begin()
-
-    def compress(self, data: bytes) -> bytes:
-        header, self._header = self._header, b""
-        return header + bytes(self._stream.compress(data))
-
-    def finish(self) -> bytes:
-        return self._header + bytes(self._stream.flush())
+def _lz4(level: int) -> Compressor:
+    stream = LZ4FrameCompressor(compression_level=level, content_checksum=True, auto_flush=True)
+    header = io.BytesIO(stream.begin())  # only the first `read` returns it
+    return Compressor(
+        compress=lambda data: header.read() + stream.compress(data),
+        finish=lambda: header.read() + stream.flush(),
+    )
 
 
-class _Snappy(_Plain):
+def _snappy() -> Compressor:
     """Uses the one-shot call, as the library's stream object holds the GIL."""
+    skip = 0
 
-    _IDENTIFIER_BYTES = 10
-
-    def __init__(self) -> None:
-        self._skip = 0
-
-    def compress(self, data: bytes) -> bytes:
-        framed = bytes(cramjam.snappy.compress(data))[self._skip :]
-        if framed:
-            self._skip = self._IDENTIFIER_BYTES
+    def compress(data: bytes) -> bytes:
+        nonlocal skip
+        if framed := bytes(cramjam.snappy.compress(data))[skip:]:
+            skip = _SNAPPY_IDENTIFIER_BYTES  # every call repeats it, and the stream needs it once
         return framed
+
+    return Compressor(compress)
 
 
 def compressor_factory(name: str, level: int | None) -> Callable[[], Compressor]:
@@ -146,9 +113,10 @@ class _LevelTuner:
         self._sample = bytearray()
 
     def compressor(self) -> Compressor:
-        return _SampledCompressor(compressor(self._name, self._level), self._observe)
+        stream = compressor(self._name, self._level)
+        return stream._replace(compress=partial(self._sample_and_compress, stream))
 
-    def _observe(self, data: bytes) -> None:
+    def _sample_and_compress(self, stream: Compressor, data: bytes) -> bytes:
         self._until_sample -= len(data)
         if self._until_sample < 0:
             self._sample += data[:_SAMPLE_BYTES]
@@ -156,6 +124,7 @@ class _LevelTuner:
                 sample, self._sample = bytes(self._sample), bytearray()
                 self._until_sample = _SAMPLE_EVERY_BYTES
                 self._level = self._fastest_for(sample)
+        return stream.compress(data)
 
     def _fastest_for(self, sample: bytes) -> int:
         def size(level: int) -> int:
@@ -165,18 +134,3 @@ class _LevelTuner:
         *faster, default = _LEVELS_TO_TRY[self._name]
         max_size = _TOLERANCE * size(default)
         return next((level for level in faster if size(level) <= max_size), default)
-
-
-class _SampledCompressor:
-    def __init__(self, inner: Compressor, observe: Callable[[bytes], None]) -> None:
-        self._inner, self._observe = inner, observe
-
-    def compress(self, data: bytes) -> bytes:
-        self._observe(data)
-        return self._inner.compress(data)
-
-    def flush(self) -> bytes:
-        return self._inner.flush()
-
-    def finish(self) -> bytes:
-        return self._inner.finish()

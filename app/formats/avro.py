@@ -10,7 +10,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -48,8 +48,7 @@ _ILLEGAL = re.compile(r"[^A-Za-z0-9_]")
 _NEEDS_ESCAPE = re.compile(r"^[0-9]|[^A-Za-z0-9_]")
 _LEGAL = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]")
-_NOT_LATIN = re.compile(r"[^\W\x00-\u024f\u1e00-\u1eff]")
-"""A letter or digit of another script."""
+_NOT_LATIN = re.compile(r"[^\W\x00-\u024f\u1e00-\u1eff]")  # a letter or digit of another script
 
 Parts = list[pa.Array | pa.Scalar]
 
@@ -58,6 +57,11 @@ _DIGIT_BITS = 14
 """Varints are encoded by table look-up, one 14-bit "digit" (two bytes of output) at a time."""
 _CONTINUES = 1 << _DIGIT_BITS
 _SKIP_NULLS = pc.JoinOptions("replace", "")
+
+# Cached, as making a scalar or an array takes longer than a small kernel does.
+_scalar = cache(pa.scalar)
+_bytes = cache(partial(pa.scalar, type=pa.binary()))
+_binary_array = cache(partial(pa.array, type=pa.binary()))
 
 
 class Avro(TypedFormat):
@@ -72,13 +76,13 @@ class Avro(TypedFormat):
         self._new_compressor = compressor_factory(settings.compression, settings.compression_level)
 
     def name_key(self, name: str) -> str:
-        return avro_name(name).lower()
+        return _avro_name(name).lower()
 
     def overhead(self, leaves: frozenset[Path]) -> int:
         size = _FILE_OVERHEAD + _COLUMN_OVERHEAD * len(leaves)
         size += _LEVEL_OVERHEAD * sum(map(len, leaves))
         for names in _names_by_record(leaves).values():
-            for name, written in zip(names, avro_names(names), strict=True):
+            for name, written in zip(names, _avro_names(names), strict=True):
                 size += len(written)
                 if written != name:
                     size += len(msgspec.json.encode({"doc": name, NAME_IN_DOC: True}))
@@ -87,12 +91,14 @@ class Avro(TypedFormat):
     def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, *, minimal: bool) -> FileBody:
         compression = "none" if minimal else self._compression
         sync = os.urandom(16)
-        schema = msgspec.json.encode(schema_of(dtype))
+        schema = msgspec.json.encode(_record_schema(dtype, count(1)))
         metadata = (b"avro.schema", schema, b"avro.codec", _CODECS[compression])
-        parts = [b"".join([b"Obj\x01", long(2), *map(_with_length, metadata), long(0), sync])]
+        entries = [_long(len(entry)) + entry for entry in metadata]
+        parts = [b"".join([b"Obj\x01", _long(2), *entries, _long(0), sync])]
         for array in arrays:
-            data = encode(array) if minimal else self._compressed(encode(array))
-            parts += [long(len(array)) + long(len(data)), data, sync]
+            data = bytes_of(_concat(_parts(array, nullable=False)))
+            data = data if minimal else self._compressed(data)
+            parts += [_long(len(array)) + _long(len(data)), data, sync]
         return FileBody(parts, 0, sum(map(len, parts)))
 
     def _compressed(self, data: bytes) -> bytes:
@@ -111,15 +117,7 @@ def _names_by_record(leaves: frozenset[Path]) -> dict[Path, list[str]]:
     return records
 
 
-def _with_length(data: bytes) -> bytes:
-    return long(len(data)) + data
-
-
-def schema_of(dtype: pa.StructType) -> dict[str, Any]:
-    return _record_schema(dtype, count(1))
-
-
-def is_avro_map(dtype: pa.DataType) -> bool:
+def _is_avro_map(dtype: pa.DataType) -> bool:
     """Avro's maps have string keys. Any other is a list of records with a key and a value."""
     return bool(types.is_map(dtype) and dtype.key_type == pa.string())
 
@@ -127,7 +125,7 @@ def is_avro_map(dtype: pa.DataType) -> bool:
 def _record_schema(dtype: pa.StructType, counter: Iterator[int]) -> dict[str, Any]:
     number = next(counter)
     fields = []
-    for field, name in zip(dtype, avro_names(dtype.names), strict=True):
+    for field, name in zip(dtype, _avro_names(dtype.names), strict=True):
         entry = {"name": name, "type": _field_schema(field, counter)}
         if field.nullable:
             entry["default"] = None
@@ -145,7 +143,7 @@ def _field_schema(field: pa.Field, counter: Iterator[int]) -> Any:
 def _type_schema(dtype: pa.DataType, counter: Iterator[int]) -> Any:
     if types.is_struct(dtype):
         return _record_schema(dtype, counter)
-    if is_avro_map(dtype):
+    if _is_avro_map(dtype):
         return {"type": "map", "values": _field_schema(dtype.item_field, counter)}
     if dtype.num_fields:
         return {"type": "array", "items": _field_schema(dtype.field(0), counter)}
@@ -160,7 +158,7 @@ def _type_schema(dtype: pa.DataType, counter: Iterator[int]) -> Any:
     return "bytes" if is_bytes(dtype) else _PRIMITIVES[dtype]
 
 
-def avro_name(name: str) -> str:
+def _avro_name(name: str) -> str:
     """Replaces forbidden characters by `_`, or by escapes if no readable name would remain."""
     if _LEGAL.fullmatch(name):
         return name
@@ -170,9 +168,9 @@ def avro_name(name: str) -> str:
     return replaced if _LEGAL.fullmatch(replaced) else "_" + replaced
 
 
-def avro_names(names: list[str]) -> list[str]:
+def _avro_names(names: list[str]) -> list[str]:
     """Names one record's fields. If replaced names collide, ignoring case, they are escaped."""
-    result = {name: avro_name(name) for name in names}
+    result = {name: _avro_name(name) for name in names}
     counts, taken = Counter(map(str.lower, result.values())), set(result.values())
     for name in sorted(names):
         if result[name] != name and counts[result[name].lower()] > 1:
@@ -194,13 +192,9 @@ def _escaped_name(name: str) -> str:
     return _NEEDS_ESCAPE.sub(escape, name) or "_"
 
 
-def long(number: int) -> bytes:
+def _long(number: int) -> bytes:
     """Encodes a non-negative integer as Avro's `long`."""
     return varint(2 * number)
-
-
-def encode(rows: pa.StructArray) -> bytes:
-    return bytes_of(_concat(_parts(rows, nullable=False)))
 
 
 def _parts(values: pa.Array, *, nullable: bool) -> Parts:
@@ -234,10 +228,7 @@ def _record(values: pa.StructArray, *, nullable: bool) -> Parts:
 def _list_or_map(values: pa.Array, *, nullable: bool) -> Parts:
     """A list or a map is a count and that many items, unless it is empty, and then a zero."""
     offsets, items = offsets_and_items(values)
-    if is_avro_map(values.type):
-        parts = _parts(items, nullable=False)
-    else:
-        parts = _parts(items, nullable=values.type.field(0).nullable)
+    parts = _parts(items, nullable=not _is_avro_map(values.type) and values.type.field(0).nullable)
     contents = pc.binary_join(pa.ListArray.from_arrays(offsets, _concat(parts)), _bytes(b""))
     counts = pc.subtract(offsets[1:], offsets[:-1])
     end = _choice(pc.greater(counts, _scalar(0, pa.int32())), _END, b"", b"")
@@ -307,12 +298,7 @@ def _choice(flags: pa.Array, true: bytes, false: bytes, null: bytes) -> pa.Array
     indexes = flags.cast(pa.uint8())
     if flags.null_count:
         indexes = pc.coalesce(indexes, _scalar(2, pa.uint8()))
-    return _choices(false, true, null).take(indexes)
-
-
-@cache
-def _choices(*choices: bytes) -> pa.Array:
-    return pa.array(choices, pa.binary())
+    return _binary_array((false, true, null)).take(indexes)
 
 
 def _raw_bytes(values: pa.Array) -> pa.Array:
@@ -324,13 +310,3 @@ def _concat(parts: Parts) -> pa.Array:
     if len(parts) == 1 and not parts[0].null_count:
         return parts[0]
     return pc.binary_join_element_wise(*parts, _bytes(b""), options=_SKIP_NULLS)
-
-
-@cache
-def _bytes(value: bytes | None) -> pa.Scalar:
-    return pa.scalar(value, pa.binary())
-
-
-@cache
-def _scalar(value: int | None, dtype: pa.DataType) -> pa.Scalar:
-    return pa.scalar(value, dtype)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 import pyarrow as pa
-import zstandard
 
 from ..compression.writing import Compressor, compressor_factory, max_input_size
 from ..config.output import OutputSettings
@@ -94,30 +93,15 @@ class Format(ABC, Generic[C]):
         """A valid file with no records. A format with columns gives it those."""
 
 
-def stream_factory(settings: OutputSettings, limit: int) -> "Callable[[], SizedStream]":
-    new_compressor = compressor_factory(settings.compression, settings.compression_level)
-    return lambda: SizedStream(settings.compression, new_compressor(), limit)
-
-
-def compressor_bytes(settings: OutputSettings) -> int:
-    """A compressor's memory. Only zstd's high levels matter: about 80 MiB at level 19."""
-    if settings.compression != "zstd" or settings.compression_level is None:
-        return 0
-    parameters = zstandard.ZstdCompressionParameters.from_level(settings.compression_level)
-    return parameters.estimated_compression_context_size()
-
-
 class SizedStream:
-    """Assumes that input does not shrink, until `flush` shows its true compressed size."""
+    """A compressed file within `limit`. Input counts in full until `flush` shows its true size."""
 
     def __init__(self, compression: str, compressor: Compressor, limit: int) -> None:
         self._compression = compression
         self._compressor = compressor
         self._limit = limit
         self._parts: list[bytes] = []
-        self._flushed_size = 0
-        self._unflushed_input = 0
-        self._total_input = 0
+        self._flushed_size = self._unflushed_input = self._total_input = 0
 
     @property
     def free_bytes(self) -> int:
@@ -127,7 +111,7 @@ class SizedStream:
 
     def write(self, data: bytes) -> None:
         for start in range(0, len(data), LARGE_RECORD_BYTES):
-            self._append(self._compressor.compress(data[start : start + LARGE_RECORD_BYTES]))
+            self._parts.append(self._compressor.compress(data[start : start + LARGE_RECORD_BYTES]))
         self._unflushed_input += len(data)
         self._total_input += len(data)
 
@@ -136,14 +120,15 @@ class SizedStream:
         if not self._unflushed_input:
             return False
         before = self.free_bytes
-        self._append(self._compressor.flush())
+        self._parts.append(self._compressor.flush())
         self._flushed_size, self._unflushed_input = sum(map(len, self._parts)), 0
         return self.free_bytes > before
 
     def finish(self, records: int) -> FileBody:
-        self._append(self._compressor.finish())
-        return FileBody(self._parts, records, self._total_input)
+        self._parts.append(self._compressor.finish())
+        return FileBody([part for part in self._parts if part], records, self._total_input)
 
-    def _append(self, part: bytes) -> None:
-        if part:
-            self._parts.append(part)
+
+def stream_factory(settings: OutputSettings, limit: int) -> Callable[[], SizedStream]:
+    new_compressor = compressor_factory(settings.compression, settings.compression_level)
+    return lambda: SizedStream(settings.compression, new_compressor(), limit)

@@ -23,26 +23,6 @@ from .table.base import Block, TableFormat, blocks_of
 _ZERO = pa.scalar(0, pa.int32())
 _NULL_AS_EMPTY = pc.JoinOptions("replace", "")
 
-_BLANK = r"[\x00-\x20\x{a0}\x{2000}-\x{200f}\x{2028}-\x{202f}\x{2060}\x{3000}\x{feff}]*"
-"""White space and invisible characters."""
-_SIGNS = "-+=@\uff0d\uff0b\uff1d\uff20"  # and their full-width forms
-_STARTS_WITH_SIGN = f"^{_BLANK}[{_SIGNS}]"
-
-_LETTERS = r"A-Za-z\x{c0}-\x{52f}"  # Latin, Greek and Cyrillic, as in functions' local names
-_NAME = rf"[{_LETTERS}][\d_.]*"
-# After a space, brackets that hold only words are a remark, as in `- item (optional)`.
-_CALL = rf"{_NAME}(?:\(|\s+\((?:\s*\)|[{_LETTERS}\s]*[^{_LETTERS}\s)]))"
-_LINK = r"\S\||\|\s*'|\|.*!|\S![\w$']|'\s*[!#]"  # DDE, or a cell of another sheet or file
-_CELL = r"\$?[A-Za-z]{1,3}\$?\d+"
-_NUMBER = r"(?:\d+(?:[.,]\d+)*|\.\d+)(?:[eE][-+]?\d+)?%?"
-_OPERAND = rf'[-+(\s]*(?:{_NUMBER}|{_CELL}(?::{_CELL})?|"(?:[^"]|"")*"|(?i:true|false))[)\s]*'
-_CALCULATION = rf"{_OPERAND}(?:(?:[-+*/^&=<>]|<>|<=|>=){_OPERAND})+$"
-_FORMULA = (
-    rf"(?s)^{_BLANK}(?:[-+@]*=|[-+@](?:.*(?:{_CALL}|{_LINK})|{_CALCULATION})"
-    rf"|[-+]{_CELL}[*&^]"  # with a named range
-    r"|[-+]\$?[A-Z]{1,2}\$?\d+(?::\$?[A-Z]{1,2}\$?\d+)?$)"  # a bare reference
-)
-
 
 class Csv(TableFormat):
     """The `csv` format."""
@@ -83,8 +63,8 @@ class Csv(TableFormat):
     def _cells(self, columns: list[pa.Array]) -> list[pa.Array]:
         """The columns as they are written: formulas escaped, and quotes added."""
         if self._options.formulas == "escape":
-            selected = [index for index, cells in enumerate(columns) if may_hold_formula(cells)]
-            columns = _map_columns(_escaped, columns, selected)
+            selected = [index for index, cells in enumerate(columns) if _may_hold_formula(cells)]
+            columns = _map_columns(_escape_formulas, columns, selected)
         return _map_columns(self._quoted, columns, self._columns_to_quote(columns))
 
     def _quoted(self, cells: pa.Array) -> pa.Array:
@@ -126,16 +106,33 @@ def _map_columns(
     return [changed.get(index, column) for index, column in enumerate(columns)]
 
 
-def _escaped(cells: pa.Array) -> pa.Array:
-    return _surround(cells, formulas(cells), "'", "")
-
-
 def _surround(cells: pa.Array, selected: pa.Array, before: str, after: str) -> pa.Array:
     if not selected.true_count:
         return cells
     if selected.false_count == 0:
         return join_texts(before, cells, after)
     return pc.if_else(selected, join_texts(before, cells, after), cells)
+
+
+_BLANK = r"[\x00-\x20\x{a0}\x{2000}-\x{200f}\x{2028}-\x{202f}\x{2060}\x{3000}\x{feff}]*"
+"""White space and invisible characters."""
+_SIGNS = "-+=@\uff0d\uff0b\uff1d\uff20"  # and their full-width forms
+_STARTS_WITH_SIGN = f"^{_BLANK}[{_SIGNS}]"
+
+_LETTERS = r"A-Za-z\x{c0}-\x{52f}"  # Latin, Greek and Cyrillic, as in functions' local names
+_NAME = rf"[{_LETTERS}][\d_.]*"
+# After a space, brackets that hold only words are a remark, as in `- item (optional)`.
+_CALL = rf"{_NAME}(?:\(|\s+\((?:\s*\)|[{_LETTERS}\s]*[^{_LETTERS}\s)]))"
+_LINK = r"\S\||\|\s*'|\|.*!|\S![\w$']|'\s*[!#]"  # DDE, or a cell of another sheet or file
+_CELL = r"\$?[A-Za-z]{1,3}\$?\d+"
+_NUMBER = r"(?:\d+(?:[.,]\d+)*|\.\d+)(?:[eE][-+]?\d+)?%?"
+_OPERAND = rf'[-+(\s]*(?:{_NUMBER}|{_CELL}(?::{_CELL})?|"(?:[^"]|"")*"|(?i:true|false))[)\s]*'
+_CALCULATION = rf"{_OPERAND}(?:(?:[-+*/^&=<>]|<>|<=|>=){_OPERAND})+$"
+_FORMULA = (
+    rf"(?s)^{_BLANK}(?:[-+@]*=|[-+@](?:.*(?:{_CALL}|{_LINK})|{_CALCULATION})"
+    rf"|[-+]{_CELL}[*&^]"  # with a named range
+    r"|[-+]\$?[A-Z]{1,2}\$?\d+(?::\$?[A-Z]{1,2}\$?\d+)?$)"  # a bare reference
+)
 
 
 def _base64_regex(digit: str) -> str:
@@ -158,21 +155,20 @@ _FIRST_BYTES = {*_SIGNS[:4].encode(), *range(0x21), *b"\xc2\xe2\xe3\xef"}
 _OTHER_BYTES = bytes(set(range(256)) - _FIRST_BYTES)
 
 
-def formulas(cells: pa.Array) -> pa.Array:
-    """For each cell, whether it is a formula."""
+def _escape_formulas(cells: pa.Array) -> pa.Array:
     signed = pc.match_substring_regex(cells, _STARTS_WITH_SIGN).fill_null(False)
     if not signed.true_count:
-        return signed
+        return cells
     texts = cells.filter(signed)
     if pc.string_is_ascii(texts).false_count:
         texts = pc.utf8_normalize(texts, "NFKC")  # full-width characters become ASCII
     matches = pc.match_substring_regex(texts, _FORMULA)
     if matches.true_count:
         matches = pc.and_not(matches, pc.match_substring_regex(texts, _ORDINARY))
-    return pc.replace_with_mask(signed, signed, matches)
+    return _surround(cells, pc.replace_with_mask(signed, signed, matches), "'", "")
 
 
-def may_hold_formula(cells: pa.Array) -> bool:
+def _may_hold_formula(cells: pa.Array) -> bool:
     """A quick test that rules out most columns."""
     data = bytes_of(cells)
     if not any(map(data.__contains__, _SIGN_BYTES)):

@@ -1,69 +1,43 @@
 """The formats that have one record a line: `ndjson`, `json`, `text` and `bytes`."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
 from ..compression.endings import EXTENSIONS
-from ..compression.writing import max_input_size
+from ..compression.writing import compressor_bytes, max_input_size
 from ..config.output import OutputSettings
 from ..errors import InvalidRecordError
-from ..records.base import (
-    BLOCK_BYTES,
-    RAW_FIELD,
-    SOURCE_BYTES_FIELD,
-    Lines,
-    Records,
-    Rejects,
-    convert_values,
-    record_too_large,
-)
-from ..records.limits import expect_memory
-from .base import (
-    LARGE_RECORD_BYTES,
-    FileBody,
-    Format,
-    SizedStream,
-    compressor_bytes,
-    stream_factory,
-)
+from ..records.base import BLOCK_BYTES, RAW_FIELD, SOURCE_BYTES_FIELD, Lines, Records, Rejects
+from ..records.limits import expect_memory, record_too_large
+from .base import LARGE_RECORD_BYTES, FileBody, Format, SizedStream, stream_factory
 
 _SHORT_LINE_BYTES = 32
 """Shorter lines drop their record numbers, which take 4 bytes each and are no longer needed."""
 
 
-@dataclass(frozen=True)
-class Frame:
-    """The text around a file's lines."""
-
-    opening: bytes = b""
-    closing: bytes = b""
-    separator: bytes = b""  # ends every line, and is removed from the last line of a file
-
-
 class LineFormat(Format[Lines]):
-    """Base of the line formats. Rejects a line that could not fit in an empty file."""
+    """The `ndjson` format, and the base of the others. Rejects a line that no file could hold."""
 
-    base_extension: str
-    frame = Frame()
+    base_extension = ".ndjson"
+    opening = closing = b""  # the text around a file's lines
+    separator = b""  # ends every line, and is removed from the last line of a file
 
     def __init__(self, settings: OutputSettings, limit: int) -> None:
         self.extension = self.base_extension + EXTENSIONS[settings.compression]
-        self._new_stream = stream_factory(settings, limit)
-        self.compressor_bytes = compressor_bytes(settings)
-        frame_bytes = len(self.frame.opening) + len(self.frame.closing)
-        self._max_line_bytes = max_input_size(settings.compression, limit) - frame_bytes
+        self.new_stream = stream_factory(settings, limit)
+        self.compressor_bytes = compressor_bytes(settings.compression, settings.compression_level)
+        frame_bytes = len(self.opening) + len(self.closing)
+        self.capacity = max_input_size(settings.compression, limit) - frame_bytes
 
-    @abstractmethod
     def lines(self, records: Records, rejects: Rejects) -> Iterable[Lines]:
         """The records as they will appear in the file."""
+        return records.json_lines(rejects)
 
     def prepare(self, records: Records, rejects: Rejects) -> list[Lines]:
         chunks, size = [], 0
         for block in self.lines(records, rejects):
-            fits = block.size <= self._max_line_bytes
+            fits = block.size <= self.capacity
             kept = block if fits else block.convert(self._check_length, rejects)
             if kept.size < _SHORT_LINE_BYTES * kept.count:
                 kept = Lines(kept.data, range(kept.count))
@@ -76,15 +50,15 @@ class LineFormat(Format[Lines]):
         return chunk.size if chunk.size > LARGE_RECORD_BYTES else 0
 
     def encoder(self, *, keep_whole: bool = False) -> "LineEncoder":
-        return LineEncoder(self._new_stream, self.frame, self._max_line_bytes)
+        return LineEncoder(self)
 
     def empty_file(self, columns: pa.StructType) -> FileBody:
-        stream = self._new_stream()
-        stream.write(self.frame.opening.rstrip() + self.frame.closing.lstrip())
+        stream = self.new_stream()
+        stream.write(self.opening.rstrip() + self.closing.lstrip())
         return stream.finish(0)
 
     def _check_length(self, line: bytes) -> bytes:
-        if len(line) >= self._max_line_bytes:
+        if len(line) >= self.capacity:
             raise record_too_large(len(line))
         return line
 
@@ -92,24 +66,21 @@ class LineFormat(Format[Lines]):
 class LineEncoder:
     """Holds only compressed bytes, and fills each file until the next line might not fit."""
 
-    def __init__(self, new_stream: Callable[[], SizedStream], frame: Frame, capacity: int) -> None:
-        self._new_stream = new_stream
-        self._frame = frame
+    def __init__(self, format_: LineFormat) -> None:
+        self._format = format_
         self._stream: SizedStream | None = None
         self._count = 0
-        self._capacity = capacity
-        self.free_bytes = capacity
+        self.free_bytes = format_.capacity
 
     def write(self, chunks: Sequence[Lines]) -> list[FileBody]:
         return [file for data, count in _concatenated(chunks) for file in self._write(data, count)]
 
     def finish(self) -> list[FileBody]:
         stream, count = self._stream, self._count
-        self._stream, self._count, self.free_bytes = None, 0, self._capacity
+        self._stream, self._count, self.free_bytes = None, 0, self._format.capacity
         if stream is None:
             return []
-        if self._frame.closing:
-            stream.write(self._frame.closing)
+        stream.write(self._format.closing)
         return [stream.finish(count)]
 
     def _write(self, data: bytes, count: int) -> Iterator[FileBody]:
@@ -128,15 +99,14 @@ class LineEncoder:
                 yield from self.finish()
 
     def _add(self, data: bytes, count: int) -> None:
-        frame = self._frame
-        start = frame.separator if self._stream else frame.opening
-        self._stream = self._stream or self._new_stream()
-        self._stream.write(start + data.removesuffix(frame.separator))
+        start = self._format.separator if self._stream else self._format.opening
+        self._stream = self._stream or self._format.new_stream()
+        self._stream.write(start + data.removesuffix(self._format.separator))
         self._count += count
         self._update_free_bytes(self._stream)
 
     def _update_free_bytes(self, stream: SizedStream) -> None:
-        self.free_bytes = stream.free_bytes - len(self._frame.closing)
+        self.free_bytes = stream.free_bytes - len(self._format.closing)
 
 
 def _concatenated(chunks: Sequence[Lines]) -> Iterator[tuple[bytes, int]]:
@@ -156,20 +126,11 @@ def _concatenated(chunks: Sequence[Lines]) -> Iterator[tuple[bytes, int]]:
     yield b"".join(pending), count
 
 
-class Ndjson(LineFormat):
-    """JSON records as they were sent, one a line."""
-
-    base_extension = ".ndjson"
-
-    def lines(self, records: Records, rejects: Rejects) -> Iterable[Lines]:
-        return records.json_lines(rejects)
-
-
 class JsonArray(LineFormat):
     """One JSON array for each file, with a record on each line."""
 
     base_extension = ".json"
-    frame = Frame(opening=b"[\n", closing=b"\n]\n", separator=b",\n")
+    opening, closing, separator = b"[\n", b"\n]\n", b",\n"
 
     def lines(self, records: Records, rejects: Rejects) -> Iterable[Lines]:
         for block in records.json_lines(rejects):
@@ -177,16 +138,18 @@ class JsonArray(LineFormat):
 
 
 class Text(LineFormat):
-    """One field of each record, with line breaks escaped or refused."""
+    """The `text` and `bytes` formats: one field of each record, with line breaks escaped.
 
-    base_extension = ".txt"
-    default_field = RAW_FIELD
+    `bytes` differs in writing each record's original bytes by default, and escaping backslashes.
+    """
 
     def __init__(self, settings: OutputSettings, limit: int) -> None:
+        is_bytes = settings.format == "bytes"
+        self.base_extension = ".bin" if is_bytes else ".txt"
         super().__init__(settings, limit)
-        self._field = settings.field or self.default_field
+        self._field = settings.field or (SOURCE_BYTES_FIELD if is_bytes else RAW_FIELD)
         self._refuse_breaks = settings.newlines == "refuse"
-        self._escape_backslash = settings.format == "bytes" and not self._refuse_breaks
+        self._escape_backslash = is_bytes and not self._refuse_breaks
         self.needs_originals = self._field == SOURCE_BYTES_FIELD
 
     def lines(self, records: Records, rejects: Rejects) -> Iterable[Lines]:
@@ -197,7 +160,7 @@ class Text(LineFormat):
         for values, numbers in blocks:
             block = Lines.of(values, numbers)
             if b"\r" in block.data or block.data.count(b"\n") > block.count:
-                yield convert_values(values, numbers, self._escape_line_breaks, rejects)
+                yield Lines.converted((values, numbers), self._escape_line_breaks, rejects)
             else:
                 yield Lines(self._escape_backslashes(block.data), numbers)
 
@@ -209,10 +172,3 @@ class Text(LineFormat):
             reason = "holds a line break, and newlines is refuse"
             raise InvalidRecordError(reason, field=self._field)
         return self._escape_backslashes(value).replace(b"\n", b"\\n").replace(b"\r", b"\\r")
-
-
-class Bytes(Text):
-    """Like `Text`, but by default each record's original bytes, with backslashes escaped too."""
-
-    base_extension = ".bin"
-    default_field = SOURCE_BYTES_FIELD

@@ -1,8 +1,7 @@
 """Parquet, compressed column by column inside the file."""
 
-import io
 from collections.abc import Iterable
-from typing import Any
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -39,7 +38,8 @@ class Parquet(TypedFormat):
 
     def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, *, minimal: bool) -> FileBody:
         rows = pa.chunked_array(list(arrays), dtype)
-        sink = _Sink()
+        parts: list[bytes] = []  # a single buffer would be copied as it grew, and at the end
+        sink = SimpleNamespace(write=parts.append, closed=False, close=lambda: None)
         stream = pa.BufferedOutputStream(pa.PythonFile(sink, mode="w"), BLOCK_BYTES)
         pq.write_table(
             pa.Table.from_struct_array(rows),
@@ -51,21 +51,7 @@ class Parquet(TypedFormat):
             store_schema=not minimal,
         )
         stream.close()
-        return FileBody(sink.parts, 0, sum(map(len, sink.parts)))
-
-
-class _Sink(io.RawIOBase):
-    """Collects the file in parts. A single buffer would be copied as it grew, and at the end."""
-
-    def __init__(self) -> None:
-        self.parts: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self.parts.append(data)
-        return len(data)
+        return FileBody(parts, 0, sum(map(len, parts)))
 
 
 def _statistics_columns(rows: pa.ChunkedArray) -> list[str] | bool:

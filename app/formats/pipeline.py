@@ -16,7 +16,7 @@ from .avro import Avro
 from .base import Chunk, FileBody, Format
 from .csv import Csv
 from .encryption import Encryptor
-from .lines import Bytes, JsonArray, Ndjson, Text
+from .lines import JsonArray, LineFormat, Text
 from .parquet import Parquet
 from .table.base import TableFormat
 from .table.chunks import TableChunk
@@ -24,15 +24,14 @@ from .table.convert import K, TableConverter
 from .zip import ZIP_OVERHEAD, gzip_to_zip
 
 _FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
-    "ndjson": Ndjson,
+    "ndjson": LineFormat,
     "json": JsonArray,
     "csv": Csv,
     "parquet": Parquet,
     "avro": Avro,
     "text": Text,
-    "bytes": Bytes,
+    "bytes": Text,
 }
-
 _COMPRESSIONS = COMPRESSIONS | {
     ".gzip": "gzip",
     ".zstd": "zstd",
@@ -79,7 +78,7 @@ class OutputPipeline:
         return self if name is None else self._by_name(name)
 
     def _find_for_name(self, name: str) -> "OutputPipeline":
-        settings = settings_for_name(self._configured, name, otherwise="none")
+        settings = _settings_for_name(self._configured, name, otherwise="none")
         if settings.compression == self._settings.compression:
             return self
         if settings.compression not in self._by_compression:
@@ -126,12 +125,14 @@ def _apply_extension(settings: OutputSettings) -> OutputSettings:
     if not settings.extension:
         return settings
     try:
-        return settings_for_name(settings, f".{settings.extension}", otherwise=settings.compression)
+        return _settings_for_name(
+            settings, f".{settings.extension}", otherwise=settings.compression
+        )
     except InvalidRecordError as error:
         raise ConfigError(f"extension: {error}") from None
 
 
-def settings_for_name(settings: OutputSettings, name: str, *, otherwise: str) -> OutputSettings:
+def _settings_for_name(settings: OutputSettings, name: str, *, otherwise: str) -> OutputSettings:
     """The settings with the compression that `name` ends in, or `otherwise` if it says none.
 
     Raises `InvalidRecordError` for an ending that the file's bytes could not match.
@@ -144,18 +145,14 @@ def settings_for_name(settings: OutputSettings, name: str, *, otherwise: str) ->
         return settings
     if settings.encrypt and name.endswith(PGP_ENDINGS):
         name = name.rpartition(".")[0]
-    if unknown := [ending for ending in _NOT_WRITTEN if name.endswith(ending)]:
-        raise InvalidRecordError(
-            f"ends in {unknown[0]}, which sftpost does not write; use .gz or .zip"
-        )
-    ending = next((ending for ending in _COMPRESSIONS if name.endswith(ending)), "")
+    if ending := next(filter(name.endswith, _NOT_WRITTEN), ""):
+        raise InvalidRecordError(f"ends in {ending}, which sftpost does not write; use .gz or .zip")
+    ending = next(filter(name.endswith, _COMPRESSIONS), "")
     compression = _COMPRESSIONS.get(ending, otherwise)
     if settings.format in _COMPRESSED_INSIDE:
         if ending and compression != "none":
-            format_ = settings.format
-            raise InvalidRecordError(
-                f"ends in {ending}, but {format_} is compressed inside; end in .{format_}"
-            )
+            reason = f"{settings.format} is compressed inside; end in .{settings.format}"
+            raise InvalidRecordError(f"ends in {ending}, but {reason}")
         return settings
     low, high = LEVELS.get(compression, (0, -1))
     level = settings.compression_level

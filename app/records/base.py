@@ -47,13 +47,25 @@ class Rejects:
 class Lines:
     """A block of records, with their positions in the batch (counted from 1) as `numbers`."""
 
-    data: bytes
-    """Each record, followed by a line feed. No record contains a line feed."""
+    data: bytes  # each record, followed by a line feed; no record contains one
     numbers: Sequence[int]
 
     @classmethod
     def of(cls, values: Sequence[bytes], numbers: Sequence[int]) -> Self:
         return cls(b"\n".join([*values, b""]), numbers)
+
+    @classmethod
+    def converted(cls, block: Values, change: Callable[[bytes], bytes], rejects: Rejects) -> Self:
+        """Applies `change` to each value. A value for which it raises `ClientError` is rejected."""
+        changed, kept = [], array("I")
+        for value, number in zip(*block, strict=True):
+            try:
+                changed.append(change(value))
+                kept.append(number)
+            except ClientError as error:
+                error.record = number
+                rejects.add(error)
+        return cls.of(changed, kept)
 
     @property
     def count(self) -> int:
@@ -72,33 +84,14 @@ class Lines:
         return self.data.split(b"\n")[:-1]
 
     def convert(self, change: Callable[[bytes], bytes], rejects: Rejects) -> "Lines":
-        """Applies `change` to each line. A line for which it raises `ClientError` is rejected."""
-        return convert_values(self.values(), self.numbers, change, rejects)
-
-
-def convert_values(
-    values: Iterable[bytes],
-    numbers: Iterable[int],
-    change: Callable[[bytes], bytes],
-    rejects: Rejects,
-) -> Lines:
-    changed, kept = [], array("I")
-    for number, value in zip(numbers, values, strict=True):
-        try:
-            changed.append(change(value))
-            kept.append(number)
-        except ClientError as error:
-            error.record = number
-            rejects.add(error)
-    return Lines.of(changed, kept)
+        return self.converted((self.values(), self.numbers), change, rejects)
 
 
 @dataclass(frozen=True, slots=True)
 class Rows:
     """A table, with its records' positions in the batch (counted from 1) as `numbers`."""
 
-    table: "pa.Table"
-    """A row for each record. With no columns its `num_rows` means nothing: use `count`."""
+    table: "pa.Table"  # with no columns, its `num_rows` means nothing: use `count`
     numbers: Sequence[int]
     inferred: bool = False
     """Whether the types were inferred from JSON. If so, int64 may later be widened to float64."""
@@ -114,8 +107,7 @@ class Records(ABC):
     A view leaves out each record that it cannot represent, and adds its error to `rejects`.
     """
 
-    numbers: Sequence[int]
-    """Each record's position in its batch, counted from 1."""
+    numbers: Sequence[int]  # each record's position in its batch, counted from 1
 
     @property
     @abstractmethod
@@ -152,8 +144,7 @@ class Records(ABC):
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         """Each record's bytes as they arrived."""
-        for block in self.json_lines(rejects):
-            yield block.values(), block.numbers
+        return ((block.values(), block.numbers) for block in self.json_lines(rejects))
 
 
 @dataclass
@@ -167,11 +158,6 @@ class Batch:
     @property
     def size(self) -> int:
         return sum(records.size for records in self.groups.values())
-
-
-def record_too_large(size: int, number: int | None = None) -> InvalidRecordError:
-    reason = f"its {size} bytes do not fit in maxObjectBytes (for http, maxBatchBytes)"
-    return InvalidRecordError(reason, record=number)
 
 
 def missing_field(name: str, number: int) -> InvalidRecordError:

@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 
 import pyarrow as pa
 
-from ..errors import TooLargeError
+from ..errors import InvalidRecordError, TooLargeError
 from ..units import MIB, show_size
 
 T = TypeVar("T")
@@ -39,12 +39,11 @@ class SizeLimits(Protocol):
     def max_object_bytes(self) -> int: ...
 
 
+@dataclass(eq=False)
 class NeedsMemoryError(Exception):
     """The conversion needs `size` bytes, which is more than has been reserved."""
 
-    def __init__(self, size: int) -> None:
-        super().__init__(size)
-        self.size = size
+    size: int
 
 
 @dataclass(slots=True)
@@ -93,6 +92,11 @@ def keep(size: int) -> None:
 def fits_a_file(size: int) -> bool:
     allowance = _current.get()
     return allowance is None or size <= allowance.settings.max_object_bytes
+
+
+def record_too_large(size: int, number: int | None = None) -> InvalidRecordError:
+    reason = f"its {size} bytes do not fit in maxObjectBytes (for http, maxBatchBytes)"
+    return InvalidRecordError(reason, record=number)
 
 
 def never_fits(buffer_bytes: int) -> TooLargeError:

@@ -7,7 +7,7 @@ import msgspec
 import pyarrow as pa
 
 from ..errors import InvalidRecordError, MalformedError
-from .arrow.kernels import concat_numbers, is_utf8, split_lines
+from .arrow.kernels import as_array, concat_numbers, is_utf8, split_lines
 from .arrow.records import ArrowRecords
 from .base import BLOCK_BYTES, RAW_FIELD, Lines, Records, Rejects, Rows, Values, missing_field
 from .json.records import JsonRecords, LineRecords
@@ -52,16 +52,13 @@ class TextRecords(LineRecords):
             yield Rows(pa.table({self._field: split_lines(valid.data)}), valid.numbers)
 
     def typed_rows(self, rejects: Rejects) -> Rows:
-        chunks, numbers = [], []
-        for rows in self.text_rows(rejects):
-            chunks += rows.table.column(0).chunks
-            numbers.append(rows.numbers)
-        column = pa.chunked_array(chunks, pa.string())
-        return Rows(pa.table({self._field: column}), concat_numbers(numbers), inferred=True)
+        parts = list(self.text_rows(rejects))
+        column = pa.chunked_array([as_array(rows.table[0]) for rows in parts], pa.string())
+        numbers = concat_numbers([rows.numbers for rows in parts])
+        return Rows(pa.table({self._field: column}), numbers, inferred=True)
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
-        for block in self.blocks:
-            yield block.values(), block.numbers
+        return ((block.values(), block.numbers) for block in self.blocks)
 
     def _as_json(self, block: Lines, rejects: Rejects) -> list[Lines]:
         block = self._valid_utf8(block, rejects)
@@ -111,6 +108,5 @@ class BytesRecord(Records):
 
 
 def not_utf8(error: UnicodeDecodeError) -> MalformedError:
-    return MalformedError(
-        f"is not valid UTF-8 at its byte {error.start + 1}; send UTF-8, or name the charset"
-    )
+    reason = f"is not valid UTF-8 at its byte {error.start + 1}; send UTF-8, or name the charset"
+    return MalformedError(reason)

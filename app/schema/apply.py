@@ -22,6 +22,10 @@ from .types import ColumnType, ConversionError
 from .validated_json import ValidatedJson
 
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
+_ROUNDED = (
+    "is in scientific notation, in which a spreadsheet drops digits; "
+    "export the column as text, or with all its digits"
+)
 _NULL = pa.scalar(None, pa.string())
 
 
@@ -46,8 +50,7 @@ def apply_schema(records: Records, rules: ColumnRules, rejects: Rejects) -> Reco
     texts = JsonRecords(lines).text_rows(rejects, as_json)
     converted = [applier.apply(ArrowRecords(t.table, t.numbers), from_json=True) for t in texts]
     drop_extras = rules.extra_fields == "drop" and bool(applier.extra_names)
-    declared = [column.name for column in columns]
-    return ValidatedJson(records, lines, converted, declared, drop_extras=drop_extras)
+    return ValidatedJson(records, lines, converted, [c.name for c in columns], drop_extras)
 
 
 def apply_schema_to_groups(groups: dict[str, Records], rules: ColumnRules) -> dict[str, Records]:
@@ -160,7 +163,7 @@ def _convert_column(
     if is_csv:
         texts = _from_csv(column, texts)
     elif column.type == "int64" and (from_json or pa.types.is_decimal(original.type)):
-        texts = unquoted(types.unambiguous(texts))
+        texts = unquoted(types.without_zero_fraction(texts))
     elif column.is_exact and from_json:
         texts = unquoted(texts)
     elif pa.types.is_temporal(original.type):
@@ -172,7 +175,8 @@ def _convert_column(
         # A JSON number is exact as it stands; only text may have come from a spreadsheet.
         was_string = pc.starts_with(raw_texts, '"') if from_json else True
         from_text = pc.and_(canonical.is_valid(), was_string)
-        _check_rounding(column, pc.if_else(from_text, texts, None), errors)
+        for index in types.possibly_rounded(pc.if_else(from_text, texts, None)):
+            errors.add(index, column.name, _ROUNDED)
     return values, canonical
 
 
@@ -216,15 +220,6 @@ def _check_length(column: Column, values: pa.Array, errors: RowErrors) -> None:
         errors.add(index, column.name, reason)
 
 
-def _check_rounding(column: Column, texts: pa.Array, errors: RowErrors) -> None:
-    for index in types.possibly_rounded(texts):
-        reason = (
-            "is in scientific notation, in which a spreadsheet drops digits; "
-            "export the column as text, or with all its digits"
-        )
-        errors.add(index, column.name, reason)
-
-
 def parse_column(column: Column, texts: pa.Array, errors: RowErrors) -> tuple[pa.Array, pa.Array]:
     """Returns the values and their canonical text. Both are null in rows that have an error."""
     target = column_type(column)
@@ -232,16 +227,17 @@ def parse_column(column: Column, texts: pa.Array, errors: RowErrors) -> tuple[pa
         return texts, texts
     if target.canonical:
         with suppress(pa.ArrowInvalid):  # canonical but impossible, such as 30 February
-            canonical = _normalise_rest(column, *_normalise_common(target, texts), errors)
+            canonical = _normalise_rest(column, *_normalise_common(column, texts), errors)
             return target.values(canonical), canonical
     canonical = _normalise_rest(column, texts, texts.is_valid(), errors)
     return target.values(canonical), canonical
 
 
-def _normalise_common(target: ColumnType, texts: pa.Array) -> tuple[pa.Array, pa.Array]:
+def _normalise_common(column: Column, texts: pa.Array) -> tuple[pa.Array, pa.Array]:
     """Normalises the common spellings with Arrow. Also returns a mask of the texts that remain."""
+    target = column_type(column)
     regex = f"^(?:{target.canonical})$"
-    if target.always_normalise:
+    if column.pattern:  # even text that looks canonical may then mean another day
         pending = texts.is_valid()
     else:
         pending = pc.invert(pc.match_substring_regex(texts, regex))

@@ -1,6 +1,6 @@
 """Parses dates and timestamps from ISO 8601 or a column's pattern, and refuses inexact ones.
 
-The `_vectorised` functions handle common patterns and zones in Arrow. Python parses the rest.
+`_to_iso` and `_in_zone` handle common patterns and zones in Arrow. Python parses the rest.
 """
 
 import re
@@ -31,7 +31,6 @@ _ISO = re.compile(
 _MAX_CHARS = 200
 _DIGITS = {"%Y": 4, "%G": 4, "%j": 3, "%u": 1, "%w": 1} | {f"%{code}": 2 for code in "ymdHIMSUWV"}
 _SEPARATOR = "\0"
-_Normaliser = Callable[[pa.Array], pa.Array]
 
 _FAST_CODES = "YmdHMS"
 # Outside these years, Arrow's zone rules are not those of zoneinfo.
@@ -120,34 +119,21 @@ def _expected(name: str, example: str, pattern: str | None) -> str:
 
 
 def date(pattern: str | None) -> ColumnType:
-    return ColumnType(
-        pa.date32(),
-        _expected("date", "2027-01-31", pattern),
-        _DATE,
-        partial(_date, pattern),
-        normalise_array=_vectorised_dates(pattern),
-        always_normalise=bool(pattern),
-    )
+    expected = _expected("date", "2027-01-31", pattern)
+    regex = _as_regex(pattern, "Ymd") if pattern else None
+    vectorised = partial(_to_iso, regex, False) if regex else None
+    return ColumnType(pa.date32(), expected, _DATE, partial(_date, pattern), vectorised)
 
 
 def timestamp(pattern: str | None, zone: str | None) -> ColumnType:
-    return ColumnType(
-        _TIMESTAMP,
-        _expected("timestamp", "2027-01-31T09:30:00Z", pattern),
-        _TIME + _OFFSET + ("" if zone else "?"),
-        partial(_timestamp, pattern, ZoneInfo(zone) if zone else None),
-        _to_timestamps,
-        normalise_array=_vectorised_timestamps(pattern, zone),
-        always_normalise=bool(pattern),
-    )
+    expected = _expected("timestamp", "2027-01-31T09:30:00Z", pattern)
+    canonical = _TIME + _OFFSET + ("" if zone else "?")
+    normalise = partial(_timestamp, pattern, ZoneInfo(zone) if zone else None)
+    vectorised = _vectorised(pattern, zone)
+    return ColumnType(_TIMESTAMP, expected, canonical, normalise, vectorised, _to_timestamps)
 
 
-def _vectorised_dates(pattern: str | None) -> _Normaliser | None:
-    regex = _as_regex(pattern, "Ymd") if pattern else None
-    return partial(_to_iso, regex, False) if regex else None
-
-
-def _vectorised_timestamps(pattern: str | None, zone: str | None) -> _Normaliser | None:
+def _vectorised(pattern: str | None, zone: str | None) -> Callable[[pa.Array], pa.Array] | None:
     if not pattern:
         return partial(_in_zone, zone) if zone else None
     if not (regex := _as_regex(pattern, _FAST_CODES)):
@@ -163,9 +149,7 @@ def _as_regex(pattern: str, allowed: str) -> str | None:
     if not set(codes) <= set(allowed) or not pattern.isascii() or re.search(r"\d", pattern):
         return None
     two_digits = r"\d\d?" if all(between[1:-1]) else r"\d\d"
-    groups = [
-        rf"(?P<{code}>\d{{4}})" if code == "Y" else f"(?P<{code}>{two_digits})" for code in codes
-    ]
+    groups = [r"(?P<Y>\d{4})" if code == "Y" else f"(?P<{code}>{two_digits})" for code in codes]
     literals = ["".join(f"\\x{ord(character):02x}" for character in text) for text in between]
     return "^" + "".join(a + b for a, b in zip(literals, [*groups, "$"], strict=True))
 

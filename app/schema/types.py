@@ -6,12 +6,19 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Context, Decimal
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..records.arrow.kernels import true_indexes
 from ..records.arrow.to_text import one_line_json
+
+_JSON = pa.json_()
+# The canonical spellings.
+_INT64 = r"0|-?(?:[1-9]\d{0,17}|[1-8]\d{18})"
+_FLOAT64 = r"-?(?:0|[1-9]\d{0,14})(?:\.\d{1,30})?(?:[eE][+-]?\d\d?)?"
+_BASE64 = r"(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
 
 _NUMBER = re.compile(r"([+-]?)(?=\.?[0-9])0*+([0-9]*+)(?:\.([0-9]*+))?([eE][+-]?[0-9]{1,9})?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.000")
@@ -40,10 +47,9 @@ class ColumnType:
     canonical: str | None  # a regex for text that is canonical already
     normalise: Callable[[str], str]
     """Returns the canonical spelling. Raises ValueError if the text is not exactly such a value."""
-    convert: Callable[[pa.Array], pa.Array] | None = None  # replaces the cast to `dtype`
     normalise_array: Callable[[pa.Array], pa.Array] | None = None
     """A fast `normalise` for common spellings. Others come out null or not canonical."""
-    always_normalise: bool = False  # with a date pattern, even canonical text may mean another day
+    convert: Callable[[pa.Array], pa.Array] | None = None  # replaces the cast to `dtype`
 
     def values(self, texts: pa.Array) -> pa.Array:
         return self.convert(texts) if self.convert else texts.cast(self.dtype)
@@ -78,7 +84,7 @@ def _integer(text: str) -> str:
     return str(value)
 
 
-def unambiguous(values: pa.Array) -> pa.Array:
+def without_zero_fraction(values: pa.Array) -> pa.Array:
     """Strips `.000` from JSON numbers, which `_integer` would take for a group of thousands."""
     if not pc.ends_with(values, ".000").true_count:
         return values
@@ -120,33 +126,14 @@ def _unpadded_integers(texts: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(_unpadded(texts), r"(\d)\.00?$", r"\1")
 
 
-INT64 = ColumnType(
-    pa.int64(),
-    "int64, a whole number such as -42",
-    r"0|-?(?:[1-9]\d{0,17}|[1-8]\d{18})",
-    _integer,
-    normalise_array=_unpadded_integers,
-)
-FLOAT64 = ColumnType(
-    pa.float64(),
-    "float64, a number such as -1234.5",
-    r"-?(?:0|[1-9]\d{0,14})(?:\.\d{1,30})?(?:[eE][+-]?\d\d?)?",
-    _double,
-    normalise_array=_unpadded,
-)
-
-
 def decimal(precision: int, scale: int) -> ColumnType:
     before = precision - scale
     integer = rf"(?:0|[1-9]\d{{0,{before - 1}}})" if before else "0"
-    return ColumnType(
-        pa.decimal128(precision, scale),
-        f"decimal({precision},{scale}), with at most {before} digits before the point "
-        f"and {scale} after it",
-        "-?" + integer + (rf"(?:\.\d{{1,{scale}}})?" if scale else ""),
-        lambda text: _fixed(text, before, scale),
-        normalise_array=_unpadded,
-    )
+    canonical = "-?" + integer + (rf"(?:\.\d{{1,{scale}}})?" if scale else "")
+    digits = f"at most {before} digits before the point and {scale} after it"
+    expected = f"decimal({precision},{scale}), with {digits}"
+    normalise = partial(_fixed, before=before, after=scale)
+    return ColumnType(pa.decimal128(precision, scale), expected, canonical, normalise, _unpadded)
 
 
 def _boolean(text: str) -> str:
@@ -160,22 +147,20 @@ def _base64(text: str) -> str:
     return binascii.b2a_base64(data, newline=False).decode()
 
 
-def _from_base64(texts: pa.Array) -> pa.Array:
+def _bytes(texts: pa.Array) -> pa.Array:
     values = [None if text is None else binascii.a2b_base64(text) for text in texts.to_pylist()]
     return pa.array(values, pa.binary())
 
 
 SIMPLE_TYPES = {
     "string": ColumnType(pa.string(), "a string", None, str),
-    "int64": INT64,
-    "float64": FLOAT64,
-    "bool": ColumnType(pa.bool_(), "bool: true or false", "true|false", _boolean),
-    "bytes": ColumnType(
-        pa.binary(),
-        "bytes, written in base64",
-        r"(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
-        _base64,
-        _from_base64,
+    "int64": ColumnType(
+        pa.int64(), "int64, a whole number such as -42", _INT64, _integer, _unpadded_integers
     ),
-    "json": ColumnType(pa.json_(), "valid JSON", None, one_line_json, pa.json_().wrap_array),
+    "float64": ColumnType(
+        pa.float64(), "float64, a number such as -1234.5", _FLOAT64, _double, _unpadded
+    ),
+    "bool": ColumnType(pa.bool_(), "bool: true or false", "true|false", _boolean),
+    "bytes": ColumnType(pa.binary(), "bytes, written in base64", _BASE64, _base64, convert=_bytes),
+    "json": ColumnType(_JSON, "valid JSON", None, one_line_json, convert=_JSON.wrap_array),
 }

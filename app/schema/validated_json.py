@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from typing import TypeVar
 
@@ -18,63 +19,58 @@ T = TypeVar("T")
 _read_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
+@dataclass(eq=False)
 class ValidatedJson(LineRecords):
     """Gives the declared columns in its table views, and the original JSON in the others."""
 
-    def __init__(
-        self,
-        source: Records,
-        lines: list[Lines],
-        converted: list[ArrowRecords],
-        declared: Sequence[str],
-        *,
-        drop_extras: bool,
-    ) -> None:
-        """`converted` has the valid records' declared columns, then appended ones as text."""
-        count = sum(len(block.numbers) for block in converted)
-        if count < sum(block.count for block in lines):
-            valid = _NumberSet([block.numbers for block in converted])
-            lines = [Lines.of(*valid.filter(block.values(), block.numbers)) for block in lines]
-        super().__init__([block for block in lines if block.count])
-        self._source = source
-        self._converted = converted
-        self._declared = declared
-        self._names = frozenset(declared)
-        self._drop_extras = drop_extras
+    source: Records
+    blocks: list[Lines]
+    converted: list[ArrowRecords]  # the valid records' declared columns, then appended ones as text
+    declared: Sequence[str]
+    drop_extras: bool
+
+    def __post_init__(self) -> None:
+        """Leaves out the lines of the records that were rejected."""
+        blocks, numbers = self.blocks, [block.numbers for block in self.converted]
+        if sum(map(len, numbers)) < sum(block.count for block in blocks):
+            valid = _NumberSet(numbers)
+            blocks = [Lines.of(*valid.filter(block.values(), block.numbers)) for block in blocks]
+        self.blocks = [block for block in blocks if block.count]
 
     def json_lines(self, rejects: Rejects) -> list[Lines]:
-        if not self._drop_extras:
+        if not self.drop_extras:
             return self.blocks
-        return [block.convert(self._only_declared, rejects) for block in self.blocks]
+        only_declared = partial(_only_fields, frozenset(self.declared))
+        return [block.convert(only_declared, rejects) for block in self.blocks]
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
         return JsonRecords(self.blocks).field_values(name, rejects)
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         valid = _NumberSet([block.numbers for block in self.blocks])
-        for values, numbers in self._source.originals(rejects):
+        for values, numbers in self.source.originals(rejects):
             yield valid.filter(values, numbers)
 
     def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
         if as_json:  # the text of an appended column no longer says which values were strings
             yield from JsonRecords(self.json_lines(rejects)).text_rows(rejects, as_json)
             return
-        for block in self._converted:
+        for block in self.converted:
             yield from block.text_rows(rejects)
 
     def typed_rows(self, rejects: Rejects) -> Rows:
-        if not self._converted:
+        if not self.converted:
             return Rows(pa.table({}), ())
-        parts = [ArrowRecords(b.table.select(self._declared), b.numbers) for b in self._converted]
+        parts = [ArrowRecords(b.table.select(self.declared), b.numbers) for b in self.converted]
         declared = concat_records(parts)
-        names = {name for block in self._converted for name in block.table.column_names}
-        if not (appended := names.difference(self._declared)):
+        names = {name for block in self.converted for name in block.table.column_names}
+        if not (appended := names.difference(self.declared)):
             return declared.typed_rows(rejects)
         inferred = JsonRecords(self.blocks).typed_rows(rejects)
         if inferred.count < len(declared.numbers):
             kept, _ = _NumberSet([inferred.numbers]).filter(range(len(self.numbers)), self.numbers)
             declared = declared.take(pa.array(kept, pa.uint32()))
-        if not self._declared:
+        if not self.declared:
             names_kept = [name for name in inferred.table.column_names if name in appended]
             return replace(inferred, table=inferred.table.select(names_kept))
         table = declared.table
@@ -83,10 +79,11 @@ class ValidatedJson(LineRecords):
                 table = table.append_column(field, inferred.table[field.name])
         return Rows(table, inferred.numbers)
 
-    def _only_declared(self, line: bytes) -> bytes:
-        members = _read_members(line)
-        kept = {name: value for name, value in members.items() if name in self._names}
-        return line if len(kept) == len(members) else msgspec.json.encode(kept)
+
+def _only_fields(names: frozenset[str], line: bytes) -> bytes:
+    members = _read_members(line)
+    kept = {name: value for name, value in members.items() if name in names}
+    return line if len(kept) == len(members) else msgspec.json.encode(kept)
 
 
 class _NumberSet:

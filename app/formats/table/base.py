@@ -9,45 +9,29 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 from pyarrow import types
 
-from ...errors import InvalidRecordError, TooLargeError
+from ...errors import InvalidRecordError
+from ...records.arrow import types as arrow_types
 from ...records.arrow.kernels import int64, true_indexes
 from ...records.arrow.records import ArrowRecords
 from ...records.arrow.to_text import MIXED
-from ...records.arrow.types import (
-    Path,
-    cached_by_type,
-    cast_exactly,
-    cast_nested,
-    replace_type,
-    widest_type,
-)
-from ...records.base import BLOCK_BYTES, Records, Rejects, Rows, record_too_large
-from ...records.limits import check_cells, check_columns, expect_memory
+from ...records.arrow.types import Path, cached_by_type, cast_exactly, cast_nested
+from ...records.base import BLOCK_BYTES, Records, Rejects, Rows
+from ...records.limits import check_cells, check_columns, expect_memory, record_too_large
 from ..base import LARGE_RECORD_BYTES, FileBody, Format
 from .chunks import AnyChunk, TableChunk, TableSlice
 from .encoder import TableEncoder
-from .schema import (
-    MAX_NAMES_SIZE,
-    MAX_TEXT_GROWTH,
-    FieldNames,
-    FileSchema,
-    memory_size,
-    row_size_bounds,
-)
+from .schema import MAX_TEXT_GROWTH, FieldNames, FileSchema, memory_size, size_bounds
 
 _PLACEHOLDER_COLUMN = pa.struct([("_empty", pa.string())])
 """The one column, all null, of a file whose records have no fields: readers need at least one."""
 
 _BYTES_PER_COLUMN = 1280
 """The measured memory of Arrow's objects and the `FileSchema` entries for a chunk's column."""
-_NAME_COPIES = 8
-"""The measured number of copies that Arrow's types keep of each column name."""
+_NAME_COPIES = 8  # the measured number of copies that Arrow's types keep of each column name
 _ENCODING_COPIES = 3
 _MEASURED_ROWS = 2**16
 
-Block = tuple[pa.StructArray, Sequence[int]]
-"""Rows, and their records' numbers."""
-
+Block = tuple[pa.StructArray, Sequence[int]]  # rows, and their records' numbers
 Substitutes = dict[pa.DataType, pa.DataType]
 
 _SUBSTITUTES: Substitutes = {
@@ -60,18 +44,8 @@ _SUBSTITUTES: Substitutes = {
     pa.date64(): pa.date32(),
     pa.time32("s"): pa.time32("ms"),
 }
-_SUPPORTED = (
-    types.is_null,
-    types.is_boolean,
-    types.is_integer,
-    types.is_floating,
-    types.is_string,
-    types.is_binary,
-    types.is_fixed_size_binary,
-    types.is_date,
-    types.is_time,
-    lambda dtype: dtype in (pa.json_(), pa.uuid()),
-)
+_SUPPORTED_TYPES = (pa.null(), pa.bool_(), pa.string(), pa.binary(), pa.json_(), pa.uuid())
+_SUPPORTED_FAMILIES = (types.is_integer, types.is_floating, types.is_date, types.is_time)
 
 
 class TableFormat(Format[AnyChunk]):
@@ -114,11 +88,7 @@ class TableFormat(Format[AnyChunk]):
         arrays = _compact(arrays, size)
         schema = FileSchema.of(arrays, size, self._names(arrays[0].type), inferred=inferred)
         check_columns(len(schema.leaves))
-        if schema.names.size > MAX_NAMES_SIZE:
-            raise TooLargeError(
-                f"the batch's column names have more than {MAX_NAMES_SIZE} characters in all; "
-                "send data as values rather than as keys"
-            )
+        schema.names.check_size()
         capacity = self.row_capacity(schema)
         if capacity < 0:
             raise InvalidRecordError(
@@ -129,9 +99,8 @@ class TableFormat(Format[AnyChunk]):
             # So far this bounds all rows together. It is too large to ignore, so measure each row.
             max_row_bytes = 0
             for index, (array, (_, numbers)) in enumerate(zip(arrays, blocks, strict=True)):
-                largest, suspects = self._measure_rows(array, capacity)
+                arrays[index], largest = self._measure_rows((array, numbers), capacity, rejects)
                 max_row_bytes = max(max_row_bytes, largest)
-                arrays[index] = self._drop_oversized((array, numbers), suspects, rejects)
             schema = replace(schema, max_row_bytes=max_row_bytes)
         size += max(_BYTES_PER_COLUMN * (1 + len(schema.leaves)), _NAME_COPIES * schema.names.size)
         return [TableChunk(arrays, schema, size, max_bytes)]
@@ -161,7 +130,7 @@ class TableFormat(Format[AnyChunk]):
         return chunk.lines.size if isinstance(chunk, TableSlice) else 0
 
     def encoder(self, *, keep_whole: bool = False) -> TableEncoder:
-        return TableEncoder(self._write_file, self._limit, self.concat_below, keep_whole=keep_whole)
+        return TableEncoder(self._encode, self._limit, self.concat_below, keep_whole=keep_whole)
 
     def empty_file(self, columns: pa.StructType) -> FileBody:
         # A row of nulls goes through `blocks`, so that the types are those of a file with records.
@@ -169,36 +138,31 @@ class TableFormat(Format[AnyChunk]):
         row = ArrowRecords(pa.Table.from_arrays(nulls, schema=pa.schema(columns)), [1])
         blocks, _ = self.blocks(row, Rejects())
         arrays = [array.slice(0, 0) for array, _ in blocks]
-        return self._write_file(arrays, arrays[0].type, False)
+        return self._encode(arrays, arrays[0].type, False)
 
-    def _write_file(
-        self, arrays: Iterable[pa.Array], dtype: pa.StructType, minimal: bool
-    ) -> FileBody:
+    def _encode(self, arrays: Iterable[pa.Array], dtype: pa.StructType, minimal: bool) -> FileBody:
         # Few readers support the null type, so a column of only nulls is written as strings.
-        dtype = replace_type(dtype, pa.null(), pa.string()) or _PLACEHOLDER_COLUMN
+        dtype = arrow_types.replace_type(dtype, pa.null(), pa.string()) or _PLACEHOLDER_COLUMN
         return self.write((cast_nested(array, dtype) for array in arrays), dtype, minimal=minimal)
 
-    def _measure_rows(self, array: pa.StructArray, capacity: int) -> tuple[int, list[int]]:
-        """An upper bound for the largest row, and the rows whose bound exceeds `capacity`."""
-        max_row_bytes, suspects = 0, []
-        for start in range(0, len(array), _MEASURED_ROWS):
-            sizes = row_size_bounds(array.slice(start, _MEASURED_ROWS), self.text_growth)
-            max_row_bytes = max(max_row_bytes, pc.max(sizes).as_py())
-            suspects += [start + row for row in true_indexes(pc.greater(sizes, int64(capacity)))]
-        return max_row_bytes, suspects
+    def _measure_rows(self, block: Block, capacity: int, rejects: Rejects) -> tuple[pa.Array, int]:
+        """Returns the rows that fit in a file, and an upper bound for the largest row.
 
-    def _drop_oversized(self, block: Block, suspects: list[int], rejects: Rejects) -> pa.Array:
-        """Encodes each suspect row alone, and rejects it if it does not fit in a file."""
-        array, numbers = block
-        oversized = set()
-        for index in suspects:
-            size = self._write_file([array.slice(index, 1)], array.type, True).uncompressed_size
-            if size > self._capacity:
-                rejects.add(record_too_large(size, numbers[index]))
-                oversized.add(index)
-        if not oversized:
-            return array
-        return array.filter(pa.array([i not in oversized for i in range(len(array))], pa.bool_()))
+        Only a row whose bound exceeds `capacity` is encoded, to learn its true size.
+        """
+        rows, numbers = block
+        largest, oversized = 0, set()
+        for start in range(0, len(rows), _MEASURED_ROWS):
+            bounds = size_bounds(rows.slice(start, _MEASURED_ROWS), self.text_growth)
+            largest = max(largest, pc.max(bounds).as_py())
+            for index in (start + row for row in true_indexes(pc.greater(bounds, int64(capacity)))):
+                size = self._encode([rows.slice(index, 1)], rows.type, True).uncompressed_size
+                if size > self._capacity:
+                    rejects.add(record_too_large(size, numbers[index]))
+                    oversized.add(index)
+        if oversized:
+            rows = rows.filter(pa.array([i not in oversized for i in range(len(rows))], pa.bool_()))
+        return rows, largest
 
 
 def blocks_of(rows: Rows) -> Iterator[Block]:
@@ -214,7 +178,7 @@ def blocks_of(rows: Rows) -> Iterator[Block]:
 def _unify_types(arrays: list[pa.StructArray], size: int) -> list[pa.StructArray]:
     if all(array.type == arrays[0].type for array in arrays[1:]):
         return arrays
-    dtype = widest_type(array.type for array in arrays)
+    dtype = arrow_types.widest_type(array.type for array in arrays)
     check_cells(sum(map(len, arrays)) * dtype.num_fields, size)
     return [cast_nested(array, dtype) for array in arrays]
 
@@ -249,12 +213,12 @@ class TypedFormat(TableFormat):
 
 
 def _stored_type(dtype: pa.DataType, name: str, table: Substitutes) -> pa.DataType:
+    """Narrows Arrow's many types to those that Parquet and Avro have."""
     if types.is_struct(dtype) and dtype.num_fields:
         return pa.struct([(field.name, _stored_type(field.type, name, table)) for field in dtype])
     if types.is_map(dtype):
-        return pa.map_(
-            _stored_type(dtype.key_type, name, table), _stored_type(dtype.item_type, name, table)
-        )
+        key = _stored_type(dtype.key_type, name, table)
+        return pa.map_(key, _stored_type(dtype.item_type, name, table))
     if types.is_list(dtype) or types.is_large_list(dtype) or types.is_fixed_size_list(dtype):
         return pa.list_(_stored_type(dtype.value_type, name, table))
     if types.is_dictionary(dtype):
@@ -266,12 +230,13 @@ def _stored_type(dtype: pa.DataType, name: str, table: Substitutes) -> pa.DataTy
     if types.is_decimal(dtype) and 0 <= dtype.scale <= dtype.precision:
         decimal = pa.decimal128 if dtype.precision <= 38 else pa.decimal256
         return decimal(dtype.precision, dtype.scale)
-    if isinstance(dtype, pa.BaseExtensionType) or dtype not in table:
-        if any(matches(dtype) for matches in _SUPPORTED):
-            return dtype
-        reason = f"the file format has no type for Arrow's {dtype}; cast it to a number or a string"
-        raise InvalidRecordError(reason, field=name)
-    return table[dtype]
+    if not isinstance(dtype, pa.BaseExtensionType) and dtype in table:
+        return table[dtype]
+    in_family = any(matches(dtype) for matches in _SUPPORTED_FAMILIES)
+    if in_family or types.is_fixed_size_binary(dtype) or dtype in _SUPPORTED_TYPES:
+        return dtype
+    reason = f"the file format has no type for Arrow's {dtype}; cast it to a number or a string"
+    raise InvalidRecordError(reason, field=name)
 
 
 def _cast(block: Block, dtype: pa.StructType, rejects: Rejects) -> Iterator[Block]:

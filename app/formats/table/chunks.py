@@ -6,10 +6,7 @@ from dataclasses import dataclass
 import msgspec
 import pyarrow as pa
 
-from ...records.arrow.types import (
-    concatenate,
-    type_info,
-)
+from ...records.arrow.types import concatenate, type_info
 from ...records.base import BLOCK_BYTES, Lines, Records, Rejects
 from ...records.json.records import JsonRecords
 from .schema import FileSchema

@@ -165,17 +165,19 @@ class TableConverter:
         # A schema with both `userId` and `userid` would put a batch of each into one table.
         if 0 < len(schema.leaves) <= _MAX_DEFERRED_COLUMNS and not schema.names.collisions:
             with suppress(ValueError):  # no check can be built, so such batches are not deferred
-                new = _KnownSchema(schema, self._check(schema), self._format.row_capacity(schema))
-                self._known = [new, *others][:_MAX_KNOWN_SCHEMAS]
+                check, capacity = self._check_for(schema), self._format.row_capacity(schema)
+                self._known = [_KnownSchema(schema, check, capacity), *others][:_MAX_KNOWN_SCHEMAS]
 
-    def _check(self, schema: FileSchema) -> SchemaCheck:
+    def _check_for(self, schema: FileSchema) -> SchemaCheck:
         if columns := self._settings.columns:
             if schema.dtype.num_fields > len(columns):
                 raise ValueError("some columns were appended")
-            return for_declared_columns(columns)
+            return _check_for_declared(columns)
         if self._settings.format == "csv":
-            return for_names(schema.dtype.names)
-        return for_inferred_types(schema)
+            return SchemaCheck(_struct_of(dict.fromkeys(schema.dtype.names, Raw)))
+        paths = _paths_to_objects(schema.dtype, ())
+        checks = [partial(_check_not_all_empty, path) for path in paths if path]
+        return SchemaCheck(_as_msgspec(schema.dtype, (), schema.integers), checks)
 
 
 class _KnownSchema:
@@ -230,17 +232,7 @@ def _apportion(total: int, weights: list[int]) -> list[int]:
     return [total * end // ends[-1] - total * start // ends[-1] for start, end in pairwise(ends)]
 
 
-def for_inferred_types(schema: FileSchema) -> SchemaCheck:
-    paths = _paths_to_objects(schema.dtype, ())
-    checks = [partial(_check_not_all_empty, path) for path in paths if path]
-    return SchemaCheck(_type_of(schema.dtype, (), schema.integers), checks)
-
-
-def for_names(names: Iterable[str]) -> SchemaCheck:
-    return SchemaCheck(_record(dict.fromkeys(names, Raw)))
-
-
-def for_declared_columns(columns: Sequence[Column]) -> SchemaCheck:
+def _check_for_declared(columns: Sequence[Column]) -> SchemaCheck:
     types, checks = {}, []
     for index, column in enumerate(columns):
         string = Annotated[str, Meta(max_length=column.max_length)]
@@ -249,7 +241,7 @@ def for_declared_columns(columns: Sequence[Column]) -> SchemaCheck:
             checks.append(partial(_check_texts, column, f"field{index}"))
         types[column.name] = Raw if dtype is None else dtype if column.required else dtype | None
     required = [column.name for column in columns if column.required]
-    return SchemaCheck(_record(types, required), checks)
+    return SchemaCheck(_struct_of(types, required), checks)
 
 
 def _check_texts(column: Column, field: str, records: list[Any]) -> None:
@@ -284,18 +276,20 @@ def _check_not_all_empty(steps: Path, values: list[Any]) -> None:
         raise ValueError
 
 
-def _type_of(dtype: pa.DataType, path: Path, large_integers: frozenset[Path]) -> Any:
+def _as_msgspec(dtype: pa.DataType, path: Path, large_integers: frozenset[Path]) -> Any:
+    """The msgspec type that accepts only the JSON which would be stored as `dtype`."""
+
     def inner(field: pa.Field, step: str | None) -> Any:
-        item_type = _type_of(field.type, (*path, step), large_integers)
+        item_type = _as_msgspec(field.type, (*path, step), large_integers)
         return item_type and item_type | None
 
     if pa.types.is_struct(dtype):
-        return _record({field.name: inner(field, field.name) for field in dtype})
+        return _struct_of({field.name: inner(field, field.name) for field in dtype})
     if pa.types.is_list(dtype):
         return list[inner(dtype.field(0), None)]  # type: ignore[misc]
     return _INT64 if path in large_integers else _INFERRED[dtype]
 
 
-def _record(types: dict[str, Any], required: Iterable[str] = ()) -> type:
+def _struct_of(types: dict[str, Any], required: Iterable[str] = ()) -> type:
     defaults = dict.fromkeys(required, msgspec.NODEFAULT)
     return record_struct([(name, types[name], defaults.get(name, UNSET)) for name in types])

@@ -6,7 +6,7 @@ Buffered rows therefore keep their own batch's type, and a table shared by batch
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -36,28 +36,20 @@ class _Part(NamedTuple):
         return _Part(rows, self.size * len(rows) / len(self.rows))
 
 
+@dataclass(eq=False)
 class TableEncoder:
     """The `Encoder` of the table formats."""
 
-    def __init__(
-        self,
-        encode: Callable[[Iterable[pa.StructArray], pa.StructType, bool], FileBody],
-        limit: int,
-        concat_below: int,
-        *,
-        keep_whole: bool,
-    ) -> None:
-        """With `keep_whole`, rows are split into files only in `finish`, and only if need be."""
-        self._encode = encode
-        self._limit = limit
-        self._concat_below = concat_below
-        self._keep_whole = keep_whole
+    encode: Callable[[Iterable[pa.StructArray], pa.StructType, bool], FileBody]
+    limit: int
+    concat_below: int
+    keep_whole: bool  # whether rows are split into files only in `finish`, and only if need be
+
+    def __post_init__(self) -> None:
         self._unconverted: list[AnyChunk] = []
         self._parts: list[_Part] = []
-        self._size = 0.0
-        self._rows = 0
-        self._size_per_file = float(limit)
-        """How many buffered bytes fill a file, according to the last trial."""
+        self._size, self._rows = 0.0, 0
+        self._size_per_file = float(self.limit)  # the `_size` that fills a file, by the last trial
         self._measured = False
 
     @property
@@ -70,7 +62,7 @@ class TableEncoder:
         self._unconverted = chunks[end:]
         self._add(chunks[:end])
         files = []
-        while not self._keep_whole and self._is_full() and (file := self._next_file(last=False)):
+        while not self.keep_whole and self._is_full() and (file := self._next_file(last=False)):
             files.append(file)
         return files
 
@@ -110,19 +102,19 @@ class TableEncoder:
             count = self._rows
         for attempt in range(self._rows):
             file = self._try_encode(count)
-            if file.size > self._limit:
+            if file.size > self.limit:
                 too_many = count
             else:
                 fits, best = count, file
             is_closest = self._boundary(fits + 1, fits) >= too_many
-            if is_closest or _MIN_FILL <= file.size / self._limit <= 1:
+            if is_closest or _MIN_FILL <= file.size / self.limit <= 1:
                 break
             # Scale the count in proportion. That can fail for uneven rows, so later bisect.
-            guess = int(count * _TARGET_FILL * self._limit / file.size)
+            guess = int(count * _TARGET_FILL * self.limit / file.size)
             if attempt >= 3:
                 guess = min((fits + too_many) // 2, 2 * count)
             count = self._boundary(min(max(guess, fits + 1), too_many - 1), fits)
-        if best and not last and fits == self._rows and best.size < _MIN_FILL * self._limit:
+        if best and not last and fits == self._rows and best.size < _MIN_FILL * self.limit:
             return None
         best = best or self._encode_parts(self._split(self._boundary(1, 0))[0], minimal=True)
         self._parts = self._split(best.records)[1]
@@ -133,7 +125,7 @@ class TableEncoder:
     def _try_encode(self, count: int) -> FileBody:
         parts, _ = self._split(count)
         file = self._encode_parts(parts, minimal=False)
-        self._size_per_file = sum(part.size for part in parts) * self._limit / file.size
+        self._size_per_file = sum(part.size for part in parts) * self.limit / file.size
         self._measured = True
         return file
 
@@ -142,8 +134,8 @@ class TableEncoder:
         columns = count_leaves(dtype)
         per_row = _BYTES_PER_CELL * columns
         padded = (_Part(part.rows, max(part.size, per_row * len(part.rows))) for part in parts)
-        blocks = _in_blocks(padded, min(_CONCAT_BYTES, self._concat_below * columns))
-        file = self._encode((block.rows for block in blocks), dtype, minimal)
+        blocks = _in_blocks(padded, min(_CONCAT_BYTES, self.concat_below * columns))
+        file = self.encode((block.rows for block in blocks), dtype, minimal)
         return replace(file, records=sum(len(part.rows) for part in parts))
 
     def _boundary(self, count: int, above: int) -> int:

@@ -7,16 +7,10 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...errors import TooLargeError
+from ...records.arrow import types as arrow_types
 from ...records.arrow.kernels import int64
-from ...records.arrow.types import (
-    Path,
-    any_magnitude_reaches,
-    common_type,
-    offsets_and_items,
-    running_total,
-    type_info,
-    values_at,
-)
+from ...records.arrow.types import Path, common_type, running_total, type_info, values_at
 from ...records.base import BLOCK_BYTES
 from ...records.json.to_table import EXACT_INTEGERS
 from ...records.limits import MAX_CELLS, MAX_COLUMNS
@@ -24,7 +18,7 @@ from ...records.limits import MAX_CELLS, MAX_COLUMNS
 _VALUE_OVERHEAD = 12
 """The most bytes that a format adds to a value: a length or a wider number, and a null flag."""
 MAX_TEXT_GROWTH = 2  # CSV doubles each quote
-MAX_NAMES_SIZE = 2**20
+_MAX_NAMES_SIZE = 2**20
 """For all of a file's column names. Writing Parquet takes more than ten copies of each."""
 _MAX_PADDING_BYTES = 16 * 2**20  # for the nulls that merging adds to fixed-size binary columns
 
@@ -50,6 +44,13 @@ class FieldNames(NamedTuple):
         collisions = frozenset(key for key, names in by_key.items() if len(names) > 1)
         return cls(by_key, collisions, _names_size(by_key, by_key))
 
+    def check_size(self) -> None:
+        if self.size > _MAX_NAMES_SIZE:
+            raise TooLargeError(
+                f"the batch's column names have more than {_MAX_NAMES_SIZE} characters in all; "
+                "send data as values rather than as keys"
+            )
+
     def merged(self, other: "FieldNames") -> "FieldNames | None":
         """None if the names are too long together, or either side would gain a collision."""
         existing, added = self.by_key, other.by_key
@@ -60,7 +61,7 @@ class FieldNames(NamedTuple):
         if any(existing.get(key, names) != names for key, names in added.items()):
             return None
         size = self.size + _names_size(added, added.keys() - existing.keys())
-        if size > MAX_NAMES_SIZE:
+        if size > _MAX_NAMES_SIZE:
             return None
         return FieldNames(existing | added, self.collisions, size)
 
@@ -131,7 +132,7 @@ def _large_integers(arrays: list[pa.StructArray], paths: frozenset[Path]) -> fro
 
     def any_large(*candidates: Path) -> bool:
         columns = [values_at(array, path) for array in arrays for path in candidates]
-        return any_magnitude_reaches(columns, EXACT_INTEGERS)
+        return arrow_types.any_magnitude_reaches(columns, EXACT_INTEGERS)
 
     return frozenset(filter(any_large, paths) if any_large(*paths) else ())
 
@@ -151,27 +152,20 @@ def small_slices(rows: pa.Array) -> Iterator[pa.Array]:
         yield from small_slices(rows.slice(start, step))
 
 
-def row_size_bounds(rows: pa.StructArray, text_growth: int) -> pa.Array:
-    """An upper bound on each row's bytes in a file, if text grows `text_growth` times."""
-    sizes = pa.repeat(int64(_VALUE_OVERHEAD), len(rows))
-    for column in rows.flatten():  # in slices, as measuring takes 8 bytes for each item of a list
-        parts = [_size_bounds(part, text_growth) for part in small_slices(column)]
-        sizes = pc.add(sizes, pa.concat_arrays(parts))
-    return sizes
-
-
-def _size_bounds(array: pa.Array, text_growth: int) -> pa.Array:
+def size_bounds(array: pa.Array, text_growth: int) -> pa.Array:
+    """An upper bound on each value's bytes in a file, if text grows `text_growth` times."""
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     dtype = array.type
     sizes = pa.repeat(int64(_VALUE_OVERHEAD), len(array))
     if pa.types.is_struct(dtype):
-        for child in array.flatten():
-            sizes = pc.add(sizes, _size_bounds(child, text_growth))
+        for child in array.flatten():  # in slices, as measuring takes 8 bytes for each list item
+            parts = [size_bounds(part, text_growth) for part in small_slices(child)]
+            sizes = pc.add(sizes, pa.concat_arrays(parts))
         return sizes
     if dtype.num_fields:
-        offsets, items = offsets_and_items(array)
-        ends = running_total(_size_bounds(items, text_growth)).take(offsets)
+        offsets, items = arrow_types.offsets_and_items(array)
+        ends = running_total(size_bounds(items, text_growth)).take(offsets)
         return pc.add(sizes, pc.subtract(ends[1:], ends[:-1]))
     if dtype in (pa.string(), pa.binary()):
         lengths = pc.coalesce(pc.binary_length(array), pa.scalar(0, pa.int32()))

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,16 +10,12 @@ import pyarrow.compute as pc
 _MAX_CACHED_CHARS = 256
 _MAX_CELLS_PER_TAKE = 2**19
 """`transpose` goes a column at a time above this, as one call needs 32 bytes for each cell."""
+_short_literal = lru_cache(maxsize=64)(partial(pa.scalar, type=pa.string()))
 
 
 def literal(text: str) -> pa.Scalar:
     """A string scalar, with its type given: inferring it takes longer than a small kernel does."""
     return _short_literal(text) if len(text) <= _MAX_CACHED_CHARS else pa.scalar(text, pa.string())
-
-
-@lru_cache(maxsize=64)
-def _short_literal(text: str) -> pa.Scalar:
-    return pa.scalar(text, pa.string())
 
 
 def int64(number: int) -> pa.Scalar:

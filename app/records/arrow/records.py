@@ -9,17 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InvalidRecordError
-from ..base import (
-    BLOCK_BYTES,
-    Lines,
-    Records,
-    Rejects,
-    Rows,
-    Values,
-    missing_field,
-    record_too_large,
-)
-from ..limits import expect_memory, fits_a_file
+from ..base import BLOCK_BYTES, Lines, Records, Rejects, Rows, Values, missing_field
+from ..limits import expect_memory, fits_a_file, record_too_large
 from . import to_text
 from .kernels import as_array, bytes_of, concat_numbers, join_texts, take_numbers
 from .types import cached_by_type
@@ -55,14 +46,11 @@ class ArrowRecords(Records):
 
     table: pa.Table
     numbers: Sequence[int]
-    untyped: bool = False
-    """Whether these are CSV cells: text that stands for a value of any type."""
-    sent: pa.ChunkedArray | None = None
-    """Each row's bytes as they arrived, if the format needs them."""
+    untyped: bool = False  # whether these are CSV cells: text that stands for a value of any type
+    sent: pa.ChunkedArray | None = None  # each row's bytes as they arrived, if a format needs them
     texts: Mapping[str, pa.ChunkedArray] = field(default_factory=dict)
     """For columns that were parsed from text, that text, so that `1.10` stays `1.10`."""
-    validated_for: object = None
-    """The `ColumnRules` that have already been applied to these records, if any."""
+    validated_for: object = None  # the `ColumnRules` that have already been applied, if any
 
     @cached_property
     def size(self) -> int:
@@ -88,22 +76,17 @@ class ArrowRecords(Records):
         """The rows at `indexes`; all of them for None."""
         if indexes is None:
             return self
-        return replace(
-            self,
-            table=self.table.take(indexes) if self.table.num_columns else self.table,
-            numbers=take_numbers(self.numbers, indexes),
-            sent=None if self.sent is None else self.sent.take(indexes),
-            texts={name: texts.take(indexes) for name, texts in self.texts.items()},
-        )
+        table = self.table.take(indexes) if self.table.num_columns else self.table
+        numbers = take_numbers(self.numbers, indexes)
+        sent = None if self.sent is None else self.sent.take(indexes)
+        texts = {name: column.take(indexes) for name, column in self.texts.items()}
+        return replace(self, table=table, numbers=numbers, sent=sent, texts=texts)
 
     def slice(self, start: int, count: int) -> Self:
-        return replace(
-            self,
-            table=self.table.slice(start, count),
-            numbers=self.numbers[start : start + count],
-            sent=None if self.sent is None else self.sent.slice(start, count),
-            texts={name: texts.slice(start, count) for name, texts in self.texts.items()},
-        )
+        table, numbers = self.table.slice(start, count), self.numbers[start : start + count]
+        sent = None if self.sent is None else self.sent.slice(start, count)
+        texts = {name: column.slice(start, count) for name, column in self.texts.items()}
+        return replace(self, table=table, numbers=numbers, sent=sent, texts=texts)
 
     def blocks(self) -> Iterator[Self]:
         """Slices of at most about 2 MiB as JSON, or of one row. Wide tables get larger ones."""
@@ -217,18 +200,16 @@ def concat_records(parts: Sequence[ArrowRecords]) -> ArrowRecords:
     first = parts[0]
     if len(parts) == 1:
         return first
-    sent = [part.sent for part in parts if part.sent is not None]
-    return replace(
-        first,
-        table=pa.concat_tables([part.table for part in parts]),
-        numbers=concat_numbers([part.numbers for part in parts]),
-        sent=_concat_chunked(sent) if sent else None,
-        texts={name: _concat_chunked([part.texts[name] for part in parts]) for name in first.texts},
-    )
+    table = pa.concat_tables([part.table for part in parts])
+    numbers = concat_numbers([part.numbers for part in parts])
+    sent = _concat_chunked([part.sent for part in parts if part.sent is not None])
+    texts = {name: _concat_chunked([part.texts[name] for part in parts]) for name in first.texts}
+    return replace(first, table=table, numbers=numbers, sent=sent, texts=texts)
 
 
-def _concat_chunked(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
-    return pa.chunked_array([c for column in columns for c in column.chunks], columns[0].type)
+def _concat_chunked(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray | None:
+    chunks = [chunk for column in columns for chunk in column.chunks]
+    return pa.chunked_array(chunks, columns[0].type) if columns else None
 
 
 @cached_by_type

@@ -57,11 +57,6 @@ def is_bytes(dtype: pa.DataType) -> bool:
     return fixed or dtype in (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def _is_quoted(dtype: pa.DataType) -> bool:
-    """Whether JSON holds such a value as a string."""
-    return is_text(dtype) or is_bytes(dtype) or types.is_temporal(dtype) or dtype == pa.uuid()
-
-
 def text_of(values: pa.Array) -> pa.Array:
     """Each value as text. That is its JSON, but without quotes and escapes. Null stays null."""
     for matches, write in _WRITERS:
@@ -78,9 +73,10 @@ def json_parts(values: pa.Array, texts: pa.Array | None = None) -> list[pa.Array
         texts = values.storage if values.type == MIXED else text_of(values)
         if types.is_floating(values.type):
             texts = _mark_invalid(texts, pc.is_finite(values.cast(pa.float64())), _NOT_FINITE)
-    if is_text(values.type):
+    if is_text(dtype := values.type):
         texts = _escaped(texts)
-    parts = ['"', texts, '"'] if _is_quoted(values.type) else [texts]
+    is_quoted = is_text(dtype) or is_bytes(dtype) or types.is_temporal(dtype) or dtype == pa.uuid()
+    parts = ['"', texts, '"'] if is_quoted else [texts]
     if not texts.null_count:
         return parts
     return [pc.coalesce(join_texts(*parts) if len(parts) > 1 else texts, literal("null"))]
@@ -138,10 +134,6 @@ def _escaped(texts: pa.Array) -> pa.Array:
 
 def each_as_text(values: pa.Array, write: Callable[..., str]) -> pa.Array:
     return pa.array([None if v is None else write(v) for v in values.to_pylist()], pa.string())
-
-
-def _base64(values: pa.Array) -> pa.Array:
-    return each_as_text(values, lambda value: b64encode(value).decode())
 
 
 def _floats(values: pa.Array) -> pa.Array:
@@ -278,7 +270,7 @@ _WRITERS: list[tuple[Callable[[pa.DataType], bool], Callable[[pa.Array], pa.Arra
     (types.is_date, _dates),
     (types.is_timestamp, _timestamps),
     (types.is_duration, _durations),
-    (is_bytes, _base64),
+    (is_bytes, lambda values: each_as_text(values, lambda value: b64encode(value).decode())),
     (types.is_struct, _structs),
     (types.is_nested, _lists),
     (types.is_dictionary, lambda values: text_of(values.dictionary_decode())),

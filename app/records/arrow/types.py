@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate
 from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import types
 
 T = TypeVar("T")
 Path = tuple[str | None, ...]
@@ -40,27 +40,36 @@ def cached_by_type(compute: Callable[[pa.StructType], T]) -> Callable[[pa.Struct
     return cached
 
 
-@dataclass(frozen=True, slots=True)
 class TypeInfo:
-    """The columns of a struct type, by path."""
+    """The columns of a struct type, by path. `type_info` caches it."""
 
-    dtype: pa.StructType
-    leaves: frozenset[Path]
-    integers: frozenset[Path]  # the int64 leaves
-    doubles: frozenset[Path]  # the float64 leaves
-    listed_objects: list[Path]  # list items that are structs, or are null and may become structs
-    value_counts: dict[Path, int]  # the values in one row, at (), and in one item of each list
-    depth: int
-    has_empty_object: bool
-    has_timestamp: bool
-    max_fixed_width: int  # of fixed-size binary columns, in which a null takes that many bytes
-    fields: list[Path]  # every named field, nested or not
+    def __init__(self, dtype: pa.StructType) -> None:
+        nodes = list(_nodes(dtype, (), ()))
+        leaves = {path: node for path, node, _ in nodes if path and not node.num_fields}
+        self.dtype = dtype
+        self.fields = [path for path, _, _ in nodes if path and path[-1] is not None]
+        self.leaves = frozenset(leaves)
+        self.integers = frozenset(path for path in leaves if types.is_int64(leaves[path]))
+        self.doubles = frozenset(path for path in leaves if types.is_float64(leaves[path]))
+        self.depth = max(map(len, leaves), default=1) - 1
+        self.has_empty_object = any(map(types.is_struct, leaves.values()))
+        self.has_timestamp = any(map(types.is_timestamp, leaves.values()))
+        widths = (leaf.byte_width for leaf in leaves.values() if types.is_fixed_size_binary(leaf))
+        self.max_fixed_width = max(widths, default=0)  # even a null takes that many bytes
+        objects = (path for path, node, _ in nodes if types.is_struct(node) or types.is_null(node))
+        self.listed_objects = [path for path in objects if path[-1:] == (None,)]
+        """The list items that are structs, or are null and may become structs."""
+        self.value_counts = Counter(items for _, _, items in nodes)
+        """The values in one row, at (), and in one item of each list."""
 
     def count_listed_objects(self, rows: pa.StructArray) -> int:
         return sum(len(values_at(rows, path)) for path in self.listed_objects)
 
     def count_values(self, rows: pa.StructArray) -> int:
         return sum(len(values_at(rows, path)) * n for path, n in self.value_counts.items())
+
+
+type_info = cached_by_type(TypeInfo)
 
 
 def values_at(rows: pa.Array, path: Path) -> pa.Array:
@@ -70,33 +79,10 @@ def values_at(rows: pa.Array, path: Path) -> pa.Array:
     return rows
 
 
-@cached_by_type
-def type_info(dtype: pa.StructType) -> TypeInfo:
-    nodes = list(_nodes(dtype, (), ()))
-    leaves = {path: node for path, node, _ in nodes if path and not node.num_fields}
-    return TypeInfo(
-        dtype,
-        frozenset(leaves),
-        frozenset(path for path, leaf in leaves.items() if pa.types.is_int64(leaf)),
-        frozenset(path for path, leaf in leaves.items() if pa.types.is_float64(leaf)),
-        [path for path, node, _ in nodes if path[-1:] == (None,) and _may_be_object(node)],
-        Counter(items for _, _, items in nodes),
-        max(map(len, leaves), default=1) - 1,
-        any(map(pa.types.is_struct, leaves.values())),
-        any(map(pa.types.is_timestamp, leaves.values())),
-        max((v.byte_width for v in leaves.values() if pa.types.is_fixed_size_binary(v)), default=0),
-        [path for path, _, _ in nodes if path and path[-1] is not None],
-    )
-
-
-def _may_be_object(dtype: pa.DataType) -> bool:
-    return bool(pa.types.is_struct(dtype) or pa.types.is_null(dtype))
-
-
 def _nodes(dtype: pa.DataType, path: Path, items: Path) -> Iterator[tuple[Path, pa.DataType, Path]]:
     """Each type within `dtype`, its path, and the path of the innermost list's items."""
     yield path, dtype, items
-    if pa.types.is_struct(dtype):
+    if types.is_struct(dtype):
         for field in dtype:
             yield from _nodes(field.type, (*path, field.name), items)
     elif dtype.num_fields:
@@ -116,7 +102,7 @@ def null_mask(array: pa.Array) -> pa.Array | None:
 
 def offsets_and_items(lists: pa.Array) -> tuple[pa.Array, pa.Array]:
     """Unpacks a list or map array, leaving out the items under a null or outside the slice."""
-    if pa.types.is_map(lists.type):
+    if types.is_map(lists.type):
         lists = _with_list_type(lists, pa.list_(lists.type.field(0)))
     offsets = running_total(pc.list_value_length(lists).cast(pa.int32()))
     # `flatten` fails if there are no items and their type contains a UUID or JSON.
@@ -134,16 +120,16 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
 
     int64 and float64 give float64: the caller must check that no integer is rounded.
     """
-    if first == second or pa.types.is_null(second):
+    if first == second or types.is_null(second):
         return first
-    if pa.types.is_null(first):
+    if types.is_null(first):
         return second
     if first.id != second.id:
         numbers = (pa.int64(), pa.float64())
         return pa.float64() if first in numbers and second in numbers else None
-    if pa.types.is_struct(first):
+    if types.is_struct(first):
         return _common_struct(first, second)
-    if pa.types.is_list(first):
+    if types.is_list(first):
         item = common_type(first.value_type, second.value_type)
         return None if item is None else pa.list_(item)
     return None
@@ -173,13 +159,13 @@ def cast_nested(array: pa.Array, dtype: pa.DataType, *, safe: bool = False) -> p
     """
     if array.type == dtype:
         return array
-    if pa.types.is_null(array.type):
+    if types.is_null(array.type):
         return pa.nulls(len(array), dtype)
     if isinstance(array, pa.ExtensionArray) and dtype.num_fields:
         return cast_nested(array.storage, dtype, safe=safe)
     if not dtype.num_fields:
         return array.cast(options=pc.CastOptions(dtype, allow_float_truncate=not safe))
-    if pa.types.is_struct(dtype):
+    if types.is_struct(dtype):
         own = dict(zip(array.type.names, array.flatten(), strict=True))
         absent = cache(partial(pa.nulls, len(array)))  # fields of one type share their nulls
         children = [
@@ -197,9 +183,8 @@ def replace_type(dtype: pa.DataType, old: pa.DataType, new: pa.DataType) -> pa.D
     if isinstance(dtype, pa.StructType):
         return pa.struct([field.with_type(replace_type(field.type, old, new)) for field in dtype])
     if isinstance(dtype, pa.MapType):
-        return pa.map_(
-            replace_type(dtype.key_type, old, new), replace_type(dtype.item_type, old, new)
-        )
+        key = replace_type(dtype.key_type, old, new)
+        return pa.map_(key, replace_type(dtype.item_type, old, new))
     if isinstance(dtype, pa.ListType):
         return pa.list_(replace_type(dtype.value_type, old, new))
     return new if dtype == old else dtype
@@ -218,12 +203,12 @@ def map_leaves(values: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.A
     dtype = values.type
     if not dtype.num_fields:
         return change(values)
-    if pa.types.is_struct(dtype):
+    if types.is_struct(dtype):
         children = [map_leaves(child, change) for child in values.flatten()]
         return pa.StructArray.from_arrays(children, dtype.names, mask=null_mask(values))
     offsets, items = offsets_and_items(values)
     items = map_leaves(items, change)
-    if pa.types.is_map(dtype):
+    if types.is_map(dtype):
         return pa.MapArray.from_arrays(offsets, *items.flatten(), mask=null_mask(values))
     return pa.ListArray.from_arrays(offsets, items, mask=null_mask(values))
 
@@ -269,9 +254,9 @@ def _concatenate_as(arrays: Sequence[pa.Array], dtype: pa.DataType) -> pa.Array:
 
 def _scatter(parts: list[tuple[int, pa.Array]], length: int, dtype: pa.DataType) -> pa.Array:
     """An array that has each part at its start index, and is null everywhere else."""
-    parts = [(start, part) for start, part in parts if not pa.types.is_null(part.type)]
+    parts = [(start, part) for start, part in parts if not types.is_null(part.type)]
     differ = any(part.type != dtype for _, part in parts)
-    if differ and pa.types.is_struct(dtype):
+    if differ and types.is_struct(dtype):
         fields = defaultdict(list)
         for start, part in parts:
             for name, child in zip(part.type.names, part.flatten(), strict=True):
@@ -280,7 +265,7 @@ def _scatter(parts: list[tuple[int, pa.Array]], length: int, dtype: pa.DataType)
         nulls = _scatter([(start, part.is_null()) for start, part in parts], length, pa.bool_())
         mask = nulls.fill_null(True) if nulls.false_count < length else None
         return pa.StructArray.from_arrays(children, type=dtype, mask=mask)
-    if differ and pa.types.is_list(dtype):
+    if differ and types.is_list(dtype):
         counts = [(start, pc.list_value_length(part)) for start, part in parts]
         lengths = _scatter(counts, length, pa.int32())
         items = _concatenate_as([offsets_and_items(part)[1] for _, part in parts], dtype.value_type)

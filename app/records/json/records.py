@@ -1,6 +1,7 @@
 """Records held as the JSON text that was sent."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any, Self
 
@@ -55,17 +56,7 @@ class JsonRecords(LineRecords):
         return self.blocks
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
-        for block in self.blocks:
-            if block.size > _LARGE_BYTES:
-                expect_parsing(block.data)
-                yield _values_of_any_type(block, name, rejects)
-                continue
-            try:
-                strings = _field_decoder(name, str).decode_lines(block.data)
-            except msgspec.DecodeError:
-                yield _values_of_any_type(block, name, rejects)
-            else:
-                yield [record.value.encode() for record in strings], block.numbers
+        return (_field_values(block, name, rejects) for block in self.blocks)
 
     def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
         for cells, block in split_records(self.blocks, rejects, CellLimit(self.size)):
@@ -80,10 +71,9 @@ class JsonRecords(LineRecords):
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         if not self._sent:
-            yield from super().originals(rejects)
-            return
-        for sent, block in zip(self._sent, self.blocks, strict=True):
-            yield sent.split(b"\0"), block.numbers
+            return super().originals(rejects)
+        blocks = zip(self._sent, self.blocks, strict=True)
+        return ((sent.split(b"\0"), block.numbers) for sent, block in blocks)
 
 
 @cache
@@ -92,7 +82,13 @@ def _field_decoder(name: str, dtype: type) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(record)
 
 
-def _values_of_any_type(block: Lines, name: str, rejects: Rejects) -> Values:
+def _field_values(block: Lines, name: str, rejects: Rejects) -> Values:
+    if block.size > _LARGE_BYTES:
+        expect_parsing(block.data)
+    else:
+        with suppress(msgspec.DecodeError):  # usually every record has a string there
+            strings = _field_decoder(name, str).decode_lines(block.data)
+            return [record.value.encode() for record in strings], block.numbers
     decoder = _field_decoder(name, msgspec.Raw)
     values, numbers = [], []
     for number, line in zip(block.numbers, block.split(), strict=True):

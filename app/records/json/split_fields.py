@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 import msgspec
@@ -21,15 +21,7 @@ from msgspec import Raw
 from msgspec.structs import astuple
 
 from ...errors import InvalidRecordError, TooLargeError
-from ..arrow.kernels import (
-    bytes_of,
-    join_texts,
-    literal,
-    single_string,
-    split_lines,
-    split_text,
-    transpose,
-)
+from ..arrow.kernels import bytes_of, join_texts, single_string, split_lines, split_text, transpose
 from ..base import BLOCK_BYTES, Lines, Rejects
 from ..limits import CELL_BYTES, check_columns, check_sparse, expect_memory
 
@@ -39,7 +31,7 @@ _SPLITTING_BYTES = 16  # temporary memory for each cell
 _OBJECT_BYTES = 200  # temporary memory for each parsed value
 _COPIES = 3  # of a large record, while it is parsed
 _MISSING = Raw(b"n")  # an absent field; `_mark_nulls` treats all that starts with "n" as null
-_MISSING_TEXT = literal("n")
+_MISSING_TEXT = pa.scalar("n", pa.string())
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _STRING_PART = re.compile(
@@ -54,8 +46,8 @@ _KEY_END = b'":'
 _PLAIN_KEY = re.compile(r'[^"\\,:\]}\s][^"\\]*')
 """A key that needs no escapes, and cannot be mistaken for the text between two strings."""
 
-
 _read_objects = msgspec.json.Decoder(dict[str, Raw]).decode_lines
+_read_lists = msgspec.json.Decoder(list[Raw]).decode_lines
 _read_strings = msgspec.json.Decoder(str).decode_lines
 _write_lines = msgspec.json.Encoder().encode_lines
 
@@ -135,14 +127,17 @@ def expect_parsing(lines: bytes) -> None:
         expect_memory(working=_COPIES * len(lines) + _OBJECT_BYTES * values)
 
 
-def raw_to_array(values: Iterable[Raw]) -> pa.Array:
-    """A string array of each value's JSON, with nulls for JSON's null."""
-    return _mark_nulls(split_lines(_write_lines(values)))
+def split_lists(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """Splits JSON lists, or nulls, into list offsets and each item's JSON."""
+    expect_parsing(lines := as_lines(texts, null="[]"))
+    lists = _read_lists(lines)
+    offsets = pa.array(list(accumulate(map(len, lists), initial=0)), pa.int32())
+    return offsets, _mark_nulls(split_lines(_write_lines(chain.from_iterable(lists))))
 
 
-def as_lines(texts: pa.Array) -> bytes:
-    """The values that are not null, each followed by a line feed."""
-    return bytes_of(join_texts(texts.drop_null(), "\n"))
+def as_lines(texts: pa.Array, *, null: str) -> bytes:
+    """Each value, or `null` in place of a null, followed by a line feed."""
+    return bytes_of(join_texts(pc.coalesce(texts, pa.scalar(null, pa.string())), "\n"))
 
 
 def unquoted(texts: pa.Array) -> pa.Array:
@@ -150,18 +145,14 @@ def unquoted(texts: pa.Array) -> pa.Array:
     if b"\\" not in bytes_of(texts):
         return pc.ascii_trim(texts, '"')
     if texts.nbytes > 4 * BLOCK_BYTES:
-        return _unquoted_in_parts(texts)
+        # Bisect until a long value is alone, so that it is copied only once.
+        if half := len(texts) // 2:
+            return pa.concat_arrays([unquoted(texts[:half]), unquoted(texts[half:])])
+        text = memoryview(texts[0].as_buffer()).cast("B")
+        return single_string(unescaped(text)) if text[0] == ord('"') else texts
     escaped = pc.match_substring_regex(texts, r'^"[^\\]*\\')
-    strings = _read_strings(as_lines(texts.filter(escaped)))
+    strings = _read_strings(bytes_of(join_texts(texts.filter(escaped), "\n")))
     return pc.replace_with_mask(pc.ascii_trim(texts, '"'), escaped, pa.array(strings, pa.string()))
-
-
-def _unquoted_in_parts(texts: pa.Array) -> pa.Array:
-    """Bisects the array until a long value is alone, so that it is copied only once."""
-    if half := len(texts) // 2:
-        return pa.concat_arrays([unquoted(texts[:half]), unquoted(texts[half:])])
-    text = memoryview(texts[0].as_buffer()).cast("B")
-    return single_string(unescaped(text)) if text[0] == ord('"') else texts
 
 
 def unescaped(string: memoryview) -> bytearray:
@@ -182,7 +173,7 @@ def _by_known_names(lines: bytes, count: int, limit: CellLimit) -> tuple[list[st
     sample = lines[: lines.find(b"\n", _SAMPLE_BYTES) + 1]
     if not 0 < 4 * len(sample) < len(lines) or len(sample) > 32 * _SAMPLE_BYTES:
         raise ValueError("too few objects to be worth it")
-    names = _names(_read_objects(sample))
+    names = list(dict.fromkeys(chain.from_iterable(_read_objects(sample))))
     CellLimit(limit.size, limit.cells).add(count, len(names))  # a copy: decoding may yet fail
     objects = _decoder(tuple(names)).decode_lines(lines)
     limit.add(count, len(names))
@@ -192,14 +183,10 @@ def _by_known_names(lines: bytes, count: int, limit: CellLimit) -> tuple[list[st
 def _by_any_names(lines: bytes, count: int, limit: CellLimit) -> tuple[list[str], Iterable[Raw]]:
     objects = _read_objects(lines)
     check_columns(max(map(len, objects), default=0))
-    names = _names(objects)
+    names = list(dict.fromkeys(chain.from_iterable(objects)))
     limit.add(count, len(names))
     rows = (map(row.get, names, repeat(_MISSING)) for row in objects)
     return names, chain.from_iterable(rows)
-
-
-def _names(objects: list[dict[str, Raw]]) -> list[str]:
-    return list(dict.fromkeys(chain.from_iterable(objects)))
 
 
 @lru_cache(maxsize=16)

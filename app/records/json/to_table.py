@@ -9,51 +9,30 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import accumulate, chain
+from itertools import chain
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
 from ... import logs
-from ..arrow.kernels import concat_numbers, literal
-from ..arrow.types import (
-    TypeInfo,
-    any_magnitude_reaches,
-    cast_nested,
-    common_type,
-    null_mask,
-    replace_type,
-    type_info,
-    values_at,
-)
+from ..arrow import types as arrow_types
+from ..arrow.kernels import concat_numbers, int64
+from ..arrow.types import TypeInfo, common_type, null_mask, type_info, values_at
 from ..base import BLOCK_BYTES, Lines, Rejects, Rows
 from ..limits import CELL_BYTES, MAX_COLUMNS, MAX_DEPTH, cell_limit, check_columns, expect_memory
-from .split_fields import (
-    CellLimit,
-    Cells,
-    RepeatedKeyError,
-    as_lines,
-    expect_parsing,
-    raw_to_array,
-    split_objects,
-    split_records,
-    unquoted,
-)
+from . import split_fields
+from .split_fields import CellLimit, Cells, RepeatedKeyError, as_lines, split_objects, unquoted
 
 EXACT_INTEGERS = 2**53
 """A double holds every integer of a smaller magnitude exactly."""
 
-Column = list[pa.Array]
-"""A chunk for each block of the batch, so that no call takes long."""
+Column = list[pa.Array]  # a chunk for each block of the batch, so that no call takes long
 
 _TYPE_BY_FIRST_CHAR = {"{": "object", "[": "list", '"': "string", "t": "bool", "f": "bool"}
 # A number below 1e-324 has an exponent of -100 or less, or else over 200 zeros after its point.
 _TINY_EXPONENT = re.compile(rb"-(?<=\d[eE]-)\d{3,}+[\s,\]}]")
 _MANY_ZEROS = b"0" * 200
-_read_lists = msgspec.json.Decoder(list[msgspec.Raw]).decode_lines
-
 _DATE_VALUE = re.compile(rb'"\d{4}-\d\d-\d\d[^"\\]*+"(?!\s*+:)')
 _NULL_FIELDS = (b":null", b": null")
 _ZERO = pa.scalar(0.0, pa.float64())
@@ -66,7 +45,7 @@ _ONE_BLOCK = pyarrow.json.ReadOptions(use_threads=False, block_size=8 * BLOCK_BY
 def read_reference(blocks: list[Lines], rejects: Rejects) -> Rows:
     limit = CellLimit(sum(block.size for block in blocks))
     parts, numbers = [], []
-    for cells, block in split_records(blocks, rejects, limit):
+    for cells, block in split_fields.split_records(blocks, rejects, limit):
         parts.append(cells)
         numbers.append(block.numbers)
     fields = _TypeInference(limit).fields(parts, 1)
@@ -111,7 +90,7 @@ class _TypeInference:
     def _structs(self, column: Column, depth: int) -> Column | None:
         """None if the objects are all empty or one repeats a key; the column is then text."""
         try:
-            parts = [split_objects(_lines_or(t, "{}"), len(t), self._limit) for t in column]
+            parts = [split_objects(as_lines(t, null="{}"), len(t), self._limit) for t in column]
         except RepeatedKeyError:
             return None
         if not any(cells.names for cells in parts):
@@ -126,7 +105,7 @@ class _TypeInference:
 
     def _lists(self, column: Column, depth: int) -> Column:
         masks = list(map(null_mask, column))
-        offsets, items = map(list, zip(*map(_split_lists, column), strict=True))
+        offsets, items = map(list, zip(*map(split_fields.split_lists, column), strict=True))
         column.clear()
         parts = zip(offsets, self._convert(items, depth + 1), masks, strict=True)
         return [pa.ListArray.from_arrays(ends, values, mask=mask) for ends, values, mask in parts]
@@ -142,18 +121,6 @@ def _json_type(column: Column) -> str:
     return types.pop() if len(types) == 1 else "mixed"
 
 
-def _lines_or(texts: pa.Array, default: str) -> bytes:
-    """The values as lines, with `default` for each null."""
-    return as_lines(pc.coalesce(texts, literal(default)))
-
-
-def _split_lists(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
-    expect_parsing(lines := _lines_or(texts, "[]"))
-    lists = _read_lists(lines)
-    offsets = pa.array(list(accumulate(map(len, lists), initial=0)), pa.int32())
-    return offsets, raw_to_array(chain.from_iterable(lists))
-
-
 def _numbers(column: Column) -> Column | None:
     """None if neither int64 nor float64 holds them all."""
     integers = [texts.filter(pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-"))) for texts in column]
@@ -161,7 +128,7 @@ def _numbers(column: Column) -> Column | None:
         if sum(map(len, integers)) == sum(len(texts) - texts.null_count for texts in column):
             return [texts.cast(pa.int64()) for texts in column]
         doubles = [texts.cast(pa.float64()) for texts in column]
-        exact = all(_exact_as_doubles(texts.cast(pa.int64())) for texts in integers)
+        exact = all(map(_exact_as_doubles, integers))
     except pa.ArrowInvalid:
         return None
     return doubles if exact and all(map(_in_range, column, doubles)) else None
@@ -169,19 +136,20 @@ def _numbers(column: Column) -> Column | None:
 
 def _in_range(texts: pa.Array, doubles: pa.Array) -> bool:
     """Whether no number became infinite, as 1e999 does, or zero, as 1e-400 does."""
-    zeros = texts.filter(pc.equal(doubles, pa.scalar(0.0, pa.float64())))
+    zeros = texts.filter(pc.equal(doubles, _ZERO))
     lost = pc.match_substring_regex(zeros, "^[-0.]*[1-9]").true_count if len(zeros) else 0
     return not (lost or pc.is_inf(doubles).true_count)
+
+
+def _exact_as_doubles(texts: pa.Array) -> bool:
+    integers = texts.cast(pa.int64())
+    large = pc.greater(pc.abs(integers), int64(EXACT_INTEGERS))
+    return all(float(number) == number for number in integers.filter(large).to_pylist())
 
 
 def may_underflow(lines: bytes) -> bool:
     """Whether a number may be too small for a double. Never misses one; false alarms are rare."""
     return bool(_TINY_EXPONENT.search(lines)) or _MANY_ZEROS in lines
-
-
-def _exact_as_doubles(integers: pa.Array) -> bool:
-    large = pc.greater(pc.abs(integers), pa.scalar(EXACT_INTEGERS, pa.int64()))
-    return all(float(number) == number for number in integers.filter(large).to_pylist())
 
 
 class _InexactError(Exception):
@@ -223,7 +191,10 @@ def _read_blocks(blocks: list[Lines]) -> list[pa.Array]:
         _require(0 < block.size < _ONE_BLOCK.block_size // 2)
         as_before = merged and _read_as(block.data, block.count, merged)
         for array, info in [as_before] if as_before else _read(block.data, block.count):
-            merged = _merge_types(merged, info) if merged else info
+            if merged and merged.dtype != info.dtype:
+                _require((dtype := common_type(merged.dtype, info.dtype)) is not None)
+                merged = type_info(dtype)
+            merged = merged or info
             arrays.append(array)
             height += len(array) + info.count_listed_objects(array)
             _require(0 < len(merged.leaves) <= MAX_COLUMNS and height * len(merged.leaves) <= limit)
@@ -231,21 +202,13 @@ def _read_blocks(blocks: list[Lines]) -> list[pa.Array]:
     if not merged or merged.depth > MAX_DEPTH or merged.has_empty_object:
         raise _InexactError
     # `safe` makes the cast fail for an integer that float64 might round.
-    arrays = [cast_nested(array, merged.dtype, safe=True) for array in arrays]
+    arrays = [arrow_types.cast_nested(array, merged.dtype, safe=True) for array in arrays]
     # In a column with fractions, the parser has already rounded any integer above 2**53.
     doubles = [values_at(array, path) for array in arrays for path in merged.doubles]
-    _require(not any_magnitude_reaches(doubles, EXACT_INTEGERS))
+    _require(not arrow_types.any_magnitude_reaches(doubles, EXACT_INTEGERS))
     if doubles and pc.index(pa.chunked_array(doubles), _ZERO).as_py() >= 0:
         _require(not any(may_underflow(block.data) for block in blocks))
     return arrays
-
-
-def _merge_types(first: TypeInfo, second: TypeInfo) -> TypeInfo:
-    if first.dtype == second.dtype:
-        return first
-    dtype = common_type(first.dtype, second.dtype)
-    _require(dtype is not None)
-    return type_info(dtype)
 
 
 def _read(lines: bytes, max_rows: int) -> Iterator[tuple[pa.Array, TypeInfo]]:
@@ -315,7 +278,7 @@ def _infer(lines: bytes) -> tuple[pa.Array, TypeInfo]:
     array = _parse(first_line + lines)[1:] if dates else _parse(lines)
     info = type_info(array.type)
     if info.has_timestamp:
-        info = type_info(replace_type(info.dtype, pa.timestamp("s"), pa.string()))
+        info = type_info(arrow_types.replace_type(info.dtype, pa.timestamp("s"), pa.string()))
         array = _parse(lines, info.dtype)
     return array, info
 
