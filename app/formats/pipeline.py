@@ -50,7 +50,14 @@ class OutputPipeline:
         self._configured = settings
         self._by_compression: dict[str, OutputPipeline] = {}
         self._by_name = lru_cache(maxsize=256)(self._find_for_name)  # each batch asks several times
-        self._settings = settings = _apply_extension(settings)
+        if settings.extension:
+            try:
+                settings = _settings_for_name(
+                    settings, f".{settings.extension}", settings.compression
+                )
+            except InvalidRecordError as error:
+                raise ConfigError(f"extension: {error}") from None
+        self._settings = settings
         limit = settings.max_object_bytes
         if settings.encrypt:
             encryptor = encryptor or Encryptor(settings.encrypt, limit)
@@ -121,18 +128,7 @@ class OutputPipeline:
         return gzip_to_zip(body, name, encrypted=bool(self.encryptor))
 
 
-def _apply_extension(settings: OutputSettings) -> OutputSettings:
-    if not settings.extension:
-        return settings
-    try:
-        return _settings_for_name(
-            settings, f".{settings.extension}", otherwise=settings.compression
-        )
-    except InvalidRecordError as error:
-        raise ConfigError(f"extension: {error}") from None
-
-
-def _settings_for_name(settings: OutputSettings, name: str, *, otherwise: str) -> OutputSettings:
+def _settings_for_name(settings: OutputSettings, name: str, otherwise: str) -> OutputSettings:
     """The settings with the compression that `name` ends in, or `otherwise` if it says none.
 
     Raises `InvalidRecordError` for an ending that the file's bytes could not match.

@@ -35,11 +35,8 @@ Block = tuple[pa.StructArray, Sequence[int]]  # rows, and their records' numbers
 Substitutes = dict[pa.DataType, pa.DataType]
 
 _SUBSTITUTES: Substitutes = {
-    pa.large_string(): pa.string(),
-    pa.string_view(): pa.string(),
-    pa.large_binary(): pa.binary(),
-    pa.binary_view(): pa.binary(),
-    pa.binary(0): pa.binary(),
+    **dict.fromkeys((pa.large_string(), pa.string_view()), pa.string()),
+    **dict.fromkeys((pa.large_binary(), pa.binary_view(), pa.binary(0)), pa.binary()),
     pa.float16(): pa.float32(),
     pa.date64(): pa.date32(),
     pa.time32("s"): pa.time32("ms"),

@@ -37,15 +37,12 @@ class DeferredChunk(msgspec.Struct, frozen=True):
     """JSON text that is known to fit `schema`, and is converted when its file is encoded."""
 
     lines: Lines
+    count: int
     schema: FileSchema
     size: int
     convert: Convert
     passed_check: object  # only chunks that passed the same `SchemaCheck` are converted together
     shared_limit: int  # for the sum of `schema.max_row_bytes` over chunks converted together
-
-    @property
-    def count(self) -> int:
-        return self.lines.count
 
 
 @dataclass(frozen=True, slots=True)

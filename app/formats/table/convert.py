@@ -208,7 +208,7 @@ class _KnownSchema:
         schema = self.schema.with_rows(objects, max_bytes, objects - lines.count)
         size = max(lines.size + _MEMORY_PER_VALUE * values, CELL_BYTES * cells)
         shared_limit = self._capacity // _MIN_TABLES_PER_FILE
-        return DeferredChunk(lines, schema, size, convert, self._check, shared_limit)
+        return DeferredChunk(lines, lines.count, schema, size, convert, self._check, shared_limit)
 
 
 class _SameSchemaRecords(JsonRecords):

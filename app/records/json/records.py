@@ -1,7 +1,6 @@
 """Records held as the JSON text that was sent."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any, Self
 
@@ -56,7 +55,8 @@ class JsonRecords(LineRecords):
         return self.blocks
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
-        return (_field_values(block, name, rejects) for block in self.blocks)
+        for block in self.blocks:
+            yield _string_values(block, name) or _values_of_any_type(block, name, rejects)
 
     def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
         for cells, block in split_records(self.blocks, rejects, CellLimit(self.size)):
@@ -82,13 +82,19 @@ def _field_decoder(name: str, dtype: type) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(record)
 
 
-def _field_values(block: Lines, name: str, rejects: Rejects) -> Values:
+def _string_values(block: Lines, name: str) -> Values | None:
+    """The fast way. None if the block is large, or some record has no string in that field."""
     if block.size > _LARGE_BYTES:
         expect_parsing(block.data)
-    else:
-        with suppress(msgspec.DecodeError):  # usually every record has a string there
-            strings = _field_decoder(name, str).decode_lines(block.data)
-            return [record.value.encode() for record in strings], block.numbers
+        return None
+    try:
+        records = _field_decoder(name, str).decode_lines(block.data)
+    except msgspec.DecodeError:
+        return None
+    return [record.value.encode() for record in records], block.numbers
+
+
+def _values_of_any_type(block: Lines, name: str, rejects: Rejects) -> Values:
     decoder = _field_decoder(name, msgspec.Raw)
     values, numbers = [], []
     for number, line in zip(block.numbers, block.split(), strict=True):
