@@ -36,7 +36,8 @@ INTRODUCTION = """\
 <!-- Generated from app/config by `make openapi`. Change a description there, not here. -->
 
 The configuration is one YAML or JSON file. sftpost does not start if a setting is unknown or out of
-range, and lists every error with its place in the file. `sftpost check --config FILE --offline` validates
+range, and lists every error with its place in the file.
+`sftpost check --config FILE --offline` validates
 the file without connecting anywhere. [`config.schema.json`](../openapi/config.schema.json) gives
 editors completion.
 
@@ -60,7 +61,8 @@ The file never holds a secret. A setting of the type *credential* says where to 
 | `{secret: NAME, version: 2}` | the file `<secretsDir>/NAME/2` |
 
 A file is read again each time it is used (a token's, at most once a second), so changing a secret
-needs no restart. sftpost does not start without it. The error names the setting but not its
+needs no restart. sftpost does not start if a credential is missing.
+The error names the setting but not its
 value, which may be a pasted secret.
 
 Where plain text is allowed too, as in `headers`, write a secret as `{credential: NAME}`:"""
