@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import traceback
 from datetime import UTC, datetime
 from typing import Any
 
@@ -19,11 +20,8 @@ def warning(message: str, **fields: object) -> None:
 
 def bug(message: str, error: BaseException, **fields: object) -> None:
     """Logs where an unexpected error arose, without its text, which may quote a record."""
-    frames = []
-    trace = error.__traceback__
-    while trace:
-        frames.append(f"{trace.tb_frame.f_globals.get('__name__')}:{trace.tb_lineno}")
-        trace = trace.tb_next
+    steps = traceback.walk_tb(error.__traceback__)
+    frames = [f"{frame.f_globals.get('__name__')}:{line}" for frame, line in steps]
     fields |= {"error": type(error).__name__, "trace": frames}
     _logger.error(message, extra={"fields": fields})
 

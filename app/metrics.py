@@ -1,43 +1,27 @@
 """The Prometheus series of destinations and sources. Each exists at zero from the start."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import StrEnum
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    disable_created_metrics,
-)
-from prometheus_client.metrics import MetricWrapperBase
+import prometheus_client
+from prometheus_client import Counter, Gauge, Histogram
 
 from .errors import Cause
 
-M = TypeVar("M", bound=MetricWrapperBase)
+M = TypeVar("M")
 
-disable_created_metrics()  # type: ignore[no-untyped-call]
+prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
-OPERATIONS = (
-    "connect",
-    "mkdir",
-    "open",
-    "write",
-    "sync",
-    "close",
-    "rename",
-    "remove",
-    "stat",
-    "list",
-    "read",
-)
-OUTCOMES = ("landed", "replayed", "refused", "no_room", "failed")
-RETRY_REASONS = (Cause.CONNECTION, Cause.STALL, Cause.SERVER)
+_WRITE_OPERATIONS = ("mkdir", "open", "write", "sync", "close", "rename", "remove")
+_OPERATIONS = ("connect", *_WRITE_OPERATIONS, "stat", "list", "read")
+_OUTCOMES = ("landed", "replayed", "refused", "no_room", "failed")
+_RETRY_REASONS = (Cause.CONNECTION, Cause.STALL, Cause.SERVER)
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-_BYTES = tuple(4**power for power in range(5, 17))
+_Durations = partial(Histogram, buckets=_SECONDS)
+_Sizes = partial(Histogram, buckets=[4**power for power in range(5, 17)])
 
 
 class RotationReason(StrEnum):
@@ -57,53 +41,40 @@ class Metrics:
     """One process's registry, which makes each family on first use."""
 
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        self._families: dict[str, MetricWrapperBase] = {}
+        self.registry = prometheus_client.CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=self.registry)
+        self._families: dict[str, Any] = {}
 
-    def series(
-        self, cls: type[M], name: str, text: str, labels: dict[str, str], **options: Any
-    ) -> M:
+    def series(self, cls: Callable[..., M], name: str, text: str, **labels: str) -> M:
         if name not in self._families:
-            self._families[name] = cls(
-                f"sftpost_{name}", text, list(labels), registry=self.registry, **options
-            )
-        family = self._families[name]
-        assert isinstance(family, cls)
-        return family.labels(**labels)
+            self._families[name] = cls(f"sftpost_{name}", text, [*labels], registry=self.registry)
+        return cast("M", self._families[name].labels(**labels))
 
 
 class DestinationMetrics:
     """The series of one destination."""
 
     def __init__(self, metrics: Metrics, destination: str) -> None:
-        def one(cls: type[M], name: str, text: str, **options: Any) -> M:
-            return metrics.series(cls, name, text, {"destination": destination}, **options)
+        def one(cls: Callable[..., M], name: str, text: str, **labels: str) -> M:
+            return metrics.series(cls, name, text, destination=destination, **labels)
 
-        def each(
-            cls: type[M], name: str, text: str, label: str, values: Iterable[str], **options: Any
-        ) -> dict[str, M]:
-            labels = {value: {"destination": destination, label: value} for value in values}
-            return {v: metrics.series(cls, name, text, labels[v], **options) for v in labels}
+        def counters(name: str, text: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
+            return {value: one(Counter, name, text, **{label: value}) for value in values}
 
         self.up = one(Gauge, "destination_up", "1 while the server can be reached and signed in to")
         self.stalled = one(Gauge, "stalled", "1 from a stall until the server answers again")
-        self.stalls = each(Counter, "stalls", "Calls that got no answer", "operation", OPERATIONS)
-        self.retries = each(Counter, "retries", "Attempts repeated", "reason", RETRY_REASONS)
-        self.failures = each(
-            Counter, "failures", "Failed attempts to connect or land", "cause", Cause
-        )
+        self.stalls = counters("stalls", "Calls that got no answer", "operation", _OPERATIONS)
+        self.retries = counters("retries", "Attempts repeated", "reason", _RETRY_REASONS)
+        self.failures = counters("failures", "Failed attempts to connect or land", "cause", Cause)
         self.orphans = one(Gauge, "orphaned_temp_files", "Temporary files known to be left behind")
         self.orphans_removed = one(Counter, "orphaned_temp_files_removed", "Orphans removed")
         self.last_landing = one(Gauge, "last_landing_timestamp_seconds", "When a file last landed")
         self.last_sweep = one(Gauge, "last_sweep_timestamp_seconds", "When a sweep last ended")
-        self.batches = each(Counter, "batches", "HTTP batches answered", "outcome", OUTCOMES)
+        self.batches = counters("batches", "HTTP batches answered", "outcome", _OUTCOMES)
         self.records_rejected = one(Counter, "records_rejected", "Left out under maxErrorCount")
         self.records_landed = one(Counter, "records_landed", "Records in files that landed")
         self.bytes_landed = one(Counter, "bytes_landed", "Bytes of files that landed, as stored")
-        self.files_landed = each(
-            Counter, "files_landed", "Files that landed", "reason", RotationReason
-        )
+        self.files_landed = counters("files_landed", "Files that landed", "reason", RotationReason)
         self.possible_duplicates = one(
             Counter,
             "possible_duplicate_records",
@@ -113,18 +84,13 @@ class DestinationMetrics:
         self.open_files = one(Gauge, "open_files", "Files that are gathering records")
         self.buffer_bytes = one(Gauge, "buffer_bytes", "Bytes held that have not landed")
         self.buffer_limit = one(Gauge, "buffer_limit_bytes", "The bufferBytes setting")
-        self.hold_seconds = one(
-            Histogram, "hold_seconds", "From accepting a batch to its answer", buckets=_SECONDS
-        )
-        self.file_bytes = one(Histogram, "file_bytes", "Sizes of files that landed", buckets=_BYTES)
-        self.operation_seconds = each(
-            Histogram,
-            "sftp_operation_seconds",
-            "Time for the server to answer a call",
-            "operation",
-            OPERATIONS,
-            buckets=_SECONDS,
-        )
+        self.hold_seconds = one(_Durations, "hold_seconds", "From accepting a batch to its answer")
+        self.file_bytes = one(_Sizes, "file_bytes", "Sizes of files that landed")
+        text = "Time for the server to answer a call"
+        self.operation_seconds = {
+            operation: one(_Durations, "sftp_operation_seconds", text, operation=operation)
+            for operation in _OPERATIONS
+        }
 
 
 class SourceMetrics:
@@ -132,7 +98,7 @@ class SourceMetrics:
 
     def __init__(self, metrics: Metrics, source: str) -> None:
         def one(cls: type[M], name: str, text: str, **labels: str) -> M:
-            return metrics.series(cls, f"source_{name}", text, {"source": source, **labels})
+            return metrics.series(cls, f"source_{name}", text, source=source, **labels)
 
         self.up = one(Gauge, "up", "1 while the server can be reached and listed")
         self.last_poll = one(Gauge, "last_poll_timestamp_seconds", "When it was last listed")

@@ -38,6 +38,8 @@ def fill_in_time(template: str, now: float | None = None) -> str:
 def prefix_problem(prefix: str, name_bytes: int) -> str | None:
     """Why `prefix` cannot go before a file name of `name_bytes` bytes, or None if it can."""
     *folders, stem = prefix.split("/")
+    longest_folder = max(map(_size, folders), default=0)
+    too_long = _size(stem) + name_bytes + _TEMPORARY_GROWTH > MAX_NAME_BYTES
     checks = [
         (prefix.startswith("/"), "starts with /"),
         ("\\" in prefix, "holds a backslash"),
@@ -45,14 +47,8 @@ def prefix_problem(prefix: str, name_bytes: int) -> str | None:
         (not {"", ".", ".."}.isdisjoint(folders), "has a folder that is '.', '..' or empty"),
         (stem.startswith("."), "would make the file's name start with a dot"),
         (_size(prefix) > MAX_PREFIX_BYTES, f"is longer than {MAX_PREFIX_BYTES} bytes"),
-        (
-            any(_size(folder) > MAX_NAME_BYTES for folder in folders),
-            f"has a folder name longer than {MAX_NAME_BYTES} bytes",
-        ),
-        (
-            _size(stem) + name_bytes + _TEMPORARY_GROWTH > MAX_NAME_BYTES,
-            f"is too long for the file's temporary name to fit in {MAX_NAME_BYTES} bytes",
-        ),
+        (longest_folder > MAX_NAME_BYTES, f"has a folder name longer than {MAX_NAME_BYTES} bytes"),
+        (too_long, f"is too long for the file's temporary name to fit in {MAX_NAME_BYTES} bytes"),
     ]
     return next((problem for found, problem in checks if found), None)
 

@@ -29,7 +29,6 @@ _SMALL_FILE_BYTES = 512 * KIB
 """Files up to this size share one child process. Each larger one streams through its own."""
 _CHUNK_BYTES = MIB
 _NEVER = datetime.max.replace(tzinfo=UTC)
-_KEY_TAGS = (Tag.PublicKey, Tag.PublicSubkey)
 _SIGNER_SECS = 3600
 _STALL_SECS = 120
 _ARMOR_START = b"-----BEGIN PGP MESSAGE-----"
@@ -57,10 +56,8 @@ def check_public_key(public_key: bytes) -> None:
     """Raises unless files can be encrypted, now, to each of the keys in `public_key`."""
     for certificate, expiry in _recipients(public_key):
         if expiry <= datetime.now(UTC):
-            raise PgpError(
-                f"the key {certificate.fingerprint.upper()} expired on {expiry:%Y-%m-%d}; "
-                "ask the partner for a current one"
-            )
+            expired = f"the key {certificate.fingerprint.upper()} expired on {expiry:%Y-%m-%d}"
+            raise PgpError(f"{expired}; ask the partner for a current one")
 
 
 def check_signing_key(key: PrivateKey) -> None:
@@ -85,9 +82,8 @@ def encrypt(
         job = partial(encrypt_in_process, b"".join(chunks), public_key, signer, armor=armor)
         return [_worker.run(job, abandoned)]
     stream = partial(_encrypt, public_key, signer, armor)
-    return list(
-        output_of(stream, PgpError, stall_secs=_STALL_SECS, abandoned=abandoned, chunks=chunks)
-    )
+    output = output_of(stream, PgpError, stall_secs=_STALL_SECS, abandoned=abandoned, chunks=chunks)
+    return list(output)
 
 
 def encrypt_in_process(
@@ -163,7 +159,7 @@ def _subkey_expiries(certificate: pysequoia.Cert) -> dict[bytes, datetime]:
     """When each subkey expires, by its newest binding."""
     bindings = []
     for packet in PacketPile.from_bytes(bytes(certificate)):
-        if packet.tag in _KEY_TAGS:
+        if packet.tag in (Tag.PublicKey, Tag.PublicSubkey):
             key = packet
         elif packet.signature_type == SignatureType.SubkeyBinding:
             validity = packet.key_validity_period
@@ -220,8 +216,7 @@ def _decrypt(source: str, key: PrivateKey) -> None:
 def _refuse_several_messages(source: str) -> None:
     """Raises if there are several armored messages, as pysequoia would read only the first."""
     with Path(source).open("rb") as file:
-        starts = 0
-        overlap = b""
+        starts, overlap = 0, b""
         while chunk := file.read(_CHUNK_BYTES):
             starts += (overlap + chunk).count(_ARMOR_START)
             overlap = chunk[1 - len(_ARMOR_START) :]
@@ -234,9 +229,8 @@ def _parse_secret_key(key: PrivateKey) -> pysequoia.Tsk:
         secret = pysequoia.Tsk.from_bytes(key.data.removeprefix(BOM_UTF8))
         if bytes(secret) != bytes(secret.extract_certificate()):
             return secret
-    raise PgpError(
-        "is not one OpenPGP private key; `gpg --export-secret-keys --armor NAME` writes one"
-    )
+    hint = "`gpg --export-secret-keys --armor NAME` writes one"
+    raise PgpError(f"is not one OpenPGP private key; {hint}")
 
 
 def _unlock(
@@ -248,6 +242,5 @@ def _unlock(
         except RuntimeError as error:
             if passphrase is None and "is encrypted" not in str(error):
                 raise PgpError(f"has no key that can {verb}: expired, revoked or weak") from None
-    raise PgpError(
-        "is locked, and passphrase " + ("does not unlock it" if key.passphrase else "is not set")
-    )
+    problem = "does not unlock it" if key.passphrase else "is not set"
+    raise PgpError(f"is locked, and passphrase {problem}")

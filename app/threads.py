@@ -68,9 +68,6 @@ class WorkQueue:
         except BaseException as error:  # noqa: BLE001 - raised where the future is awaited
             future.set_exception(error)
         del work, future  # an error's traceback keeps this frame
-        self._submit_next()
-
-    def _submit_next(self) -> None:
         with self._lock:
             if self._jobs:
                 _pool.submit(self._run, [self._jobs.popleft()])

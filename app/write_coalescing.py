@@ -7,6 +7,8 @@ saves up to a tenth of the CPU time for small files and small batches.
 import asyncio
 from typing import Any, cast
 
+_EVENTS = ("data_received", "eof_received", "connection_lost", "pause_writing", "resume_writing")
+
 
 class CoalescingTransport:
     """Wraps a transport, and holds writes until the loop's next iteration."""
@@ -44,16 +46,8 @@ class CoalescingProtocol(asyncio.BaseProtocol):
 
     def __init__(self, inner: asyncio.Protocol) -> None:
         self.inner = inner
-        self.data_received, self.eof_received = inner.data_received, inner.eof_received
+        for event in _EVENTS:
+            setattr(self, event, getattr(inner, event))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.inner.connection_made(cast("asyncio.Transport", CoalescingTransport(transport)))
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.inner.connection_lost(exc)
-
-    def pause_writing(self) -> None:
-        self.inner.pause_writing()
-
-    def resume_writing(self) -> None:
-        self.inner.resume_writing()

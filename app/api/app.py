@@ -1,33 +1,40 @@
-"""Assembles the ASGI application."""
+"""The ASGI application, and FastAPI's routes: status, probes, metrics and the runs of sources."""
 
-from typing import Any, NoReturn
+from typing import Annotated, NoReturn, cast
 
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Path, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi_offline import FastAPIOffline
+from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from .. import __version__
+from ..config.root import Token
+from ..errors import NotFoundError, ShuttingDownError
 from ..runtime.lifecycle import Runtime
-from . import routes
-from .middleware import RAW_ROUTES, RequestMiddleware
-from .openapi import complete
+from ..sources.source import Source
+from ..state.history import StoredRun
+from .auth import find, permitted
+from .middleware import RequestMiddleware
+from .models import Destinations, DestinationStatus, Probe, Run, Runs, Sources, SourceStatus
+from .openapi import complete, problems
 from .responses import PROBLEM_JSON, problem
+
+_PAGE_SIZE = 1000
+_LARGEST_ID = 2**62
+
+router = APIRouter()
 
 
 def create_app(runtime: Runtime) -> ASGIApp:
-    api = _fastapi_app()
+    api = fastapi_app()
     api.state.runtime = runtime
     return RequestMiddleware(runtime.config, runtime.destinations, api)
 
 
-def openapi_document() -> dict[str, Any]:
-    return _fastapi_app().openapi()
-
-
-def _fastapi_app() -> FastAPI:
+def fastapi_app() -> FastAPI:
     api = FastAPIOffline(
         redoc_url=None,
         title="sftpost",
@@ -42,9 +49,8 @@ def _fastapi_app() -> FastAPI:
             Exception: _reraise,
         },
     )
-    api.include_router(routes.router)
-    raw_paths = {r.path: {r.method.lower(): r.openapi_operation()} for r in RAW_ROUTES}
-    complete(api.openapi(), raw_paths)
+    api.include_router(router)
+    complete(api.openapi())
     return api
 
 
@@ -59,3 +65,115 @@ async def _as_problem(_: Request, error: Exception) -> JSONResponse:
 async def _reraise(_: Request, error: Exception) -> NoReturn:
     """Leaves the error to `RequestMiddleware`. Without this handler, FastAPI would send a 500."""
     raise error
+
+
+async def _runtime(request: Request) -> Runtime:
+    return cast("Runtime", request.app.state.runtime)
+
+
+async def _token(request: Request) -> Token | None:
+    return cast("Token | None", request.scope["token"])
+
+
+RuntimeDep = Annotated[Runtime, Depends(_runtime)]
+TokenDep = Annotated[Token | None, Depends(_token)]
+Id = Annotated[str, Path(alias="id")]
+
+
+async def _source(name: Id, runtime: RuntimeDep, token: TokenDep) -> Source:
+    return find("source", runtime.sources, name, token)
+
+
+SourceDep = Annotated[Source, Depends(_source)]
+
+
+@router.get("/v1/destinations", responses=problems(401, 403))
+async def list_destinations(runtime: RuntimeDep, token: TokenDep) -> Destinations:
+    """The destinations that the token may use."""
+    destinations = permitted("destination", runtime.destinations, token).values()
+    return Destinations(destinations=[destination.status() for destination in destinations])
+
+
+@router.get("/v1/destinations/{id}", responses=problems(401, 403, 404))
+async def get_destination(name: Id, runtime: RuntimeDep, token: TokenDep) -> DestinationStatus:
+    destination = find("destination", runtime.destinations, name, token)
+    return DestinationStatus.model_validate(destination.status())
+
+
+@router.get("/healthz")
+async def health() -> Probe:
+    """Answers while the process is alive."""
+    return Probe(status="ok")
+
+
+@router.get("/readyz", responses=problems(503))
+async def readiness(runtime: RuntimeDep) -> Probe:
+    """503 only while draining: one partner's outage must not take a replica out for all."""
+    if runtime.draining:
+        raise ShuttingDownError("sftpost is shutting down")
+    return Probe(status="ready")
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def metrics(runtime: RuntimeDep) -> Response:
+    """Prometheus metrics."""
+    content = generate_latest(runtime.metrics.registry)
+    return Response(content, media_type="text/plain; version=0.0.4")
+
+
+@router.get("/v1/sources", responses=problems(401, 403))
+async def list_sources(runtime: RuntimeDep, token: TokenDep) -> Sources:
+    """The sources that the token may see."""
+    sources = permitted("source", runtime.sources, token).values()
+    return Sources(sources=list(map(_source_status, sources)))
+
+
+@router.get("/v1/sources/{id}/runs", responses=problems(400, 401, 403, 404))
+async def list_runs(
+    source: SourceDep,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    before: Annotated[int | None, Query(ge=1, le=_LARGEST_ID, description="A run's id.")] = None,
+) -> Runs:
+    """Newest first. A poll that found nothing to do is not a run."""
+    return Runs(runs=[_run(source, summary) for summary in source.history.runs(limit, before)])
+
+
+@router.post("/v1/sources/{id}/runs", status_code=202, responses=problems(401, 403, 404, 503))
+async def start_run(source: SourceDep, runtime: RuntimeDep, response: Response) -> Run:
+    """Starts one pass over the source. `Location` is where to follow it."""
+    if runtime.draining:
+        raise ShuttingDownError("sftpost is shutting down; retry")
+    summary = source.request_run()
+    response.headers["Location"] = f"/v1/sources/{source.settings.id}/runs/{summary.id}"
+    return _run(source, summary)
+
+
+@router.get("/v1/sources/{id}/runs/{run}", responses=problems(400, 401, 403, 404))
+async def get_run(
+    source: SourceDep,
+    run: Annotated[int, Path(ge=1, le=_LARGEST_ID)],
+    skip: Annotated[int, Query(ge=0, le=_LARGEST_ID, description="Entries of each list.")] = 0,
+) -> Run:
+    found = source.history.runs(1, run + 1)
+    if not found or found[0].id != run:
+        raise NotFoundError(f"the source {source.settings.id} has no run {run}")
+    return _run(source, found[0], skip)
+
+
+def _run(source: Source, summary: StoredRun, skip: int = 0) -> Run:
+    details = source.history.details(summary, _PAGE_SIZE, skip)
+    return Run.model_validate(vars(summary) | vars(details))
+
+
+def _source_status(source: Source) -> SourceStatus:
+    return SourceStatus(
+        id=source.settings.id,
+        mode=source.settings.mode,
+        up=source.status.up,
+        last_poll=source.status.last_poll or None,
+        last_error=source.last_error,
+        warnings=source.status.warnings,
+        pending_bytes=source.pending_bytes,
+        failed_files=source.failed_files,
+        last_run=next(iter(source.history.runs(1)), None),
+    )

@@ -3,9 +3,8 @@
 import itertools
 import re
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable
 from dataclasses import dataclass
-from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -14,44 +13,18 @@ from ..config.root import Config, Token
 from ..destination.destination import Destination
 from ..destination.request import DisconnectedError
 from ..errors import RemoteError, RetryableError, SftpostError
-from ..receipts import Outcome
 from .auth import Authenticator, find
-from .batches import post_batch
-from .headers import combine_repeated
-from .openapi import batches_operation
+from .request import AsgiBatchRequest, combine_repeated
 from .responses import RawResponse, error_response, outcome_response, problem, status_and_cause
 
-Headers = Mapping[bytes, bytes]
-
+_BATCHES_PATH = re.compile(r"/v1/destinations/([^/]+)/batches")
 _VALID_REQUEST_ID = re.compile(rb"[!-~]{1,200}")
 _PROCESS_TAG = secrets.token_hex(6).encode()
 _request_numbers = itertools.count(1)
 
 
-@dataclass(frozen=True, slots=True)
-class RawRoute:
-    """A route to the destination `{id}` that bypasses FastAPI, which costs small batches 41%."""
-
-    method: str
-    path: str
-    handle: Callable[[Destination, Token | None, int, Headers, Receive], Awaitable[Outcome]]
-    openapi_operation: Callable[[], dict[str, Any]]
-
-
-RAW_ROUTES = (RawRoute("POST", "/v1/destinations/{id}/batches", post_batch, batches_operation),)
-_PATTERNS = [(re.compile(route.path.format(id="([^/]+)")), route) for route in RAW_ROUTES]
-
-
-def _match_raw_route(path: str) -> tuple[RawRoute | None, str]:
-    """The route, if one matches, and the destination's id."""
-    for pattern, route in _PATTERNS:
-        if match := pattern.fullmatch(path):
-            return route, match[1]
-    return None, ""
-
-
 @dataclass(slots=True)
-class _RequestContext:
+class _Context:
     """Sends one request's response with its `X-Request-Id`, and logs its failure."""
 
     request_id: bytes
@@ -90,11 +63,9 @@ class _RequestContext:
 
 
 class RequestMiddleware:
-    """The outermost ASGI application. It serves `RAW_ROUTES`, and passes the rest to `app`."""
+    """The outermost ASGI application. It serves batches itself: FastAPI costs small ones 41%."""
 
-    def __init__(
-        self, config: Config, destinations: Mapping[str, Destination], app: ASGIApp
-    ) -> None:
+    def __init__(self, config: Config, destinations: dict[str, Destination], app: ASGIApp) -> None:
         self._authenticator = Authenticator(config)
         self._max_body_bytes = config.max_body_bytes
         self._destinations = destinations
@@ -105,11 +76,19 @@ class RequestMiddleware:
         request_id = headers.get(b"x-request-id")
         if request_id is None or not _VALID_REQUEST_ID.fullmatch(request_id):
             request_id = b"%b-%d" % (_PROCESS_TAG, next(_request_numbers))
-        context = _RequestContext(request_id, send)
+        context = _Context(request_id, send)
         try:
             if len(headers) < len(scope["headers"]):
                 headers = combine_repeated(scope["headers"])
-            await self._route(scope, headers, receive, context)
+            if scope["path"].startswith("/v1"):
+                context.token = self._authenticator.authenticate(headers)
+            if not (match := _BATCHES_PATH.fullmatch(scope["path"])):
+                await self._app({**scope, "token": context.token}, receive, context.send)
+            elif scope["method"] != "POST":
+                await context.respond(problem(405, "Method Not Allowed", (b"allow", b"POST")))
+            else:
+                request = AsgiBatchRequest(context.token, self._max_body_bytes, headers, receive)
+                await self._post_batch(match[1], request, context)
         except DisconnectedError:
             return
         except SftpostError as error:
@@ -121,24 +100,10 @@ class RequestMiddleware:
                 failure = RetryableError("sftpost failed; its log has the details")
                 await context.respond(error_response(failure))
 
-    async def _route(
-        self, scope: Scope, headers: Headers, receive: Receive, context: _RequestContext
-    ) -> None:
-        if scope["path"].startswith("/v1"):
-            context.token = self._authenticator.authenticate(headers)
-        route, name = _match_raw_route(scope["path"])
-        if route is None:
-            await self._app({**scope, "token": context.token}, receive, context.send)
-            return
-        if scope["method"] != route.method:
-            response = problem(405, "Method Not Allowed")
-            response.headers.append((b"allow", route.method.encode()))
-            await context.respond(response)
-            return
+    async def _post_batch(self, name: str, request: AsgiBatchRequest, context: _Context) -> None:
         destination = find("destination", self._destinations, name, context.token)
         context.destination = name
-        limit = self._max_body_bytes
-        outcome = await route.handle(destination, context.token, limit, headers, receive)
+        outcome = await destination.ingest(request)
         if outcome.error:
             context.log_failure(outcome.error)
         response = outcome_response(outcome)

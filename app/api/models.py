@@ -10,10 +10,13 @@ from ..errors import Hint
 
 
 class Model(BaseModel):
-    """A model whose members are spelled in camelCase."""
+    """A model whose members are spelled in camelCase. A dataclass can stand in for one."""
 
     model_config = ConfigDict(
-        alias_generator=to_camel, validate_by_name=True, use_attribute_docstrings=True
+        alias_generator=to_camel,
+        validate_by_name=True,
+        from_attributes=True,
+        use_attribute_docstrings=True,
     )
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from ..decoding.registry import BY_MEDIA_TYPE
-from .headers import ENCODINGS, MAX_KEY_LENGTH
 from .models import Landed, Problem
+from .request import ENCODINGS, MAX_KEY_LENGTH
 from .responses import PROBLEM_JSON
 
 _SCHEMAS = "#/components/schemas/"
@@ -32,12 +32,7 @@ _HEADERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Idempotency-Key": ("A repeat gets the first attempt's answer.", {"maxLength": MAX_KEY_LENGTH}),
     "Content-Encoding": ("How the body is compressed.", {"enum": ["identity", *ENCODINGS]}),
 }
-_ID_PARAMETER = {
-    "name": "id",
-    "in": "path",
-    "required": True,
-    "schema": {"type": "string", "title": "Id"},
-}
+_ID_PARAMETER = {"name": "id", "in": "path", "required": True}
 _EXAMPLE = [{"id": 1, "event": "sign-up"}, {"id": 2, "event": "purchase"}]
 
 
@@ -52,8 +47,7 @@ def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
     }
 
 
-def batches_operation() -> dict[str, Any]:
-    """The OpenAPI operation of `POST /v1/destinations/{id}/batches`."""
+def _batches_operation() -> dict[str, Any]:
     record = {"type": "object"}
     json_body = {"anyOf": [{"type": "array", "items": record}, record]}
     content: dict[str, Any] = {"application/json": {"schema": json_body, "example": _EXAMPLE}}
@@ -73,15 +67,16 @@ def batches_operation() -> dict[str, Any]:
         "summary": "Post Batch",
         "description": "Holds its answer until every file that holds the batch has its final name.",
         "operationId": "post_batch",
-        "parameters": [_ID_PARAMETER, *parameters],
+        "parameters": [_ID_PARAMETER | {"schema": {"type": "string", "title": "Id"}}, *parameters],
         "responses": {"200": landed} | {str(status): failed[status] for status in failed},
         "requestBody": {"content": content},
     }
 
 
-def complete(document: dict[str, Any], raw_paths: dict[str, Any]) -> None:
-    """Adds the raw routes, their schemas and the bearer scheme, and removes FastAPI's own 422."""
-    document["paths"] = raw_paths | document["paths"]
+def complete(document: dict[str, Any]) -> None:
+    """Adds the batches route, its schemas and the bearer scheme. Removes FastAPI's own 422."""
+    batches = {"/v1/destinations/{id}/batches": {"post": _batches_operation()}}
+    document["paths"] = batches | document["paths"]
     _, shared = models_json_schema(
         [(Problem, "serialization"), (Landed, "serialization")], ref_template=_SCHEMAS + "{model}"
     )

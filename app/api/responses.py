@@ -51,14 +51,15 @@ def status_and_cause(error: Exception) -> tuple[int, str]:
     return status, error.cause if isinstance(error, errors.RemoteError) else cause
 
 
-def problem(status: int, detail: str, **members: object) -> RawResponse:
+def problem(status: int, detail: str, *headers: tuple[bytes, bytes]) -> RawResponse:
     body = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status}
-    return RawResponse(status, body | {"detail": detail} | members)
+    return RawResponse(status, body | {"detail": detail}, list(headers))
 
 
 def error_response(error: errors.SftpostError) -> RawResponse:
     status, cause = status_and_cause(error)
-    response = problem(status, str(error), cause=cause, **_error_members(error))
+    response = problem(status, str(error))
+    response.body |= {"cause": cause, **_error_members(error)}
     if status in (429, 503):
         seconds = getattr(error, "retry_after", errors.RetryableError.retry_after)
         response.headers.append((b"retry-after", b"%d" % seconds))

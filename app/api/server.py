@@ -5,8 +5,7 @@ import gc
 import resource
 import signal
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import cast
 
@@ -28,15 +27,12 @@ _OTHER_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 """Operators and log rotation send these, and by default each would end the process at once."""
 
 
-@contextmanager
-def listen(host: str, port: int) -> Iterator[socket.socket]:
+def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
         raise SftpostError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-    with listener:
-        yield listener
 
 
 class Server(GuardedServer):

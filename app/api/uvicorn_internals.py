@@ -192,9 +192,9 @@ class GuardedHttp(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         if not (self.in_body and self.cycle and self.cycle.response_started):
-            headers, content = problem(status, detail).encode()
+            headers, content = problem(status, detail, (b"connection", b"close")).encode()
             lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode()]
-            lines += [b"%b: %b" % header for header in [*headers, (b"connection", b"close")]]
+            lines += [b"%b: %b" % header for header in headers]
             self.transport.write(b"\r\n".join([*lines, b"", content]))
         self._disconnect_running()
         self.transport.close()

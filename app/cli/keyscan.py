@@ -6,7 +6,7 @@ import sys
 
 from ..config.checks import check_host
 from ..errors import ConfigError
-from ..remote.ssh.keyscan import scan
+from ..remote.ssh.connect import scan_host_keys
 from . import port_number
 
 _TIMEOUT_SECS = 30
@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
         check_host(arguments.host, "sftp")
     except ValueError as error:
         raise ConfigError(f"HOST {error}") from None
-    keys, needs_legacy = asyncio.run(scan(arguments.host, arguments.port, _TIMEOUT_SECS))
+    keys, needs_legacy = asyncio.run(scan_host_keys(arguments.host, arguments.port, _TIMEOUT_SECS))
     print("hostKey:")
     for key in keys:
         print(f"  # {key.fingerprint}\n  - {key.line}")

@@ -2,7 +2,7 @@
 
 import json
 
-from app.api.app import openapi_document
+from app.api.app import fastapi_app
 from app.config.root import Config
 from tests.support.programs import CHECKOUT
 from tests.support.settings_page import settings_page
@@ -10,7 +10,7 @@ from tests.support.settings_page import settings_page
 
 def generated_files():
     documents = {
-        "openapi.json": openapi_document(),
+        "openapi.json": fastapi_app().openapi(),
         "config.schema.json": Config.model_json_schema(),
     }
     return {

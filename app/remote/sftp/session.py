@@ -56,23 +56,18 @@ class UploadHandle:
     file: asyncssh.SFTPClientFile
 
 
+@dataclass(eq=False)
 class SftpSession:
     """One SFTP session. Its calls raise only `RemoteError`, and a stalled call closes it."""
 
-    def __init__(
-        self,
-        connection: asyncssh.SSHClientConnection,
-        client: asyncssh.SFTPClient,
-        stall_after: float,
-        observer: CallObserver,
-        jump_host: asyncssh.SSHClientConnection | None = None,
-    ) -> None:
-        self.client = client
-        self._connection = connection
-        self._jump_host = jump_host
-        self._observer = observer
-        self._stall_after = stall_after
-        self._watchdog = Watchdog(stall_after, self._on_stall)
+    _connection: asyncssh.SSHClientConnection
+    client: asyncssh.SFTPClient
+    _stall_after: float
+    _observer: CallObserver
+    _jump_host: asyncssh.SSHClientConnection | None = None
+
+    def __post_init__(self) -> None:
+        self._watchdog = Watchdog(self._stall_after, self._on_stall)
         self._has_stalled = self._aborted = False
         self._open_uploads = 0
 

@@ -1,4 +1,4 @@
-"""Opens an SFTP session, or raises an error that says why it failed and what to change."""
+"""Connects to an SSH server, for SFTP or for its host keys. A failure says what to change."""
 
 import asyncio
 import os
@@ -41,6 +41,35 @@ async def open_session(
         on_failure.pop_all()
     observer.on_response("connect", asyncio.get_running_loop().time() - started)
     return SftpSession(connection, client, stall_after, observer, tunnel)
+
+
+async def scan_host_keys(host: str, port: int, seconds: float) -> tuple[list[HostKey], bool]:
+    """The server's host keys, without authenticating, and whether they took `legacyAlgorithms`."""
+    try:
+        for legacy in (False, True):
+            if keys := await _fetch_host_keys(host, port, seconds, legacy=legacy):
+                return keys, legacy
+    except TimeoutError:
+        message = f"no connection within {seconds:g}s. {_unreachable_hint(host, port)}"
+        raise ConnectionLostError(message) from None
+    except (asyncssh.Error, OSError, UnicodeError) as error:
+        raise _no_connection(error, host, port) from None
+    reason = "it has no algorithm in common with sftpost, or turns this machine away"
+    raise ServerRefusalError(f"the server showed no key: {reason}")
+
+
+async def _fetch_host_keys(host: str, port: int, seconds: float, *, legacy: bool) -> list[HostKey]:
+    """Makes one connection per key, in sequence, because servers ban a burst of connections."""
+    keys: list[HostKey] = []
+    types = [name for name in KEY_TYPES if host_key_algorithms([name], legacy=legacy)]
+    while types:
+        async with asyncio.timeout(seconds):
+            key = await Handshake(host, port, legacy).fetch_host_key(types)
+        if key is None:
+            break
+        keys.append(key)
+        types.remove(key.type)
+    return keys
 
 
 def key_errors(account: SshAccount) -> list[str]:
@@ -95,7 +124,7 @@ class _Connector:
 
     async def _explain_early_close(self, error: Exception) -> RemoteError:
         """Connects again with every key type and algorithm, without authenticating."""
-        lost = no_connection(error, *self._address)
+        lost = _no_connection(error, *self._address)
         wanted = self._pins.types_left(self._refused, legacy=True)
         others = [t for t in KEY_TYPES if t not in (*wanted, *(k.type for k in self._refused))]
         handshake = Handshake(*self._address, legacy=True, tunnel=self._tunnel)
@@ -125,7 +154,7 @@ class _Connector:
                 f"no connection: jumpHost answered {error.reason[:200]!r}. Check that it allows "
                 f"TCP forwarding, and can reach host {account.host} on port {account.port}"
             )
-        return no_connection(error, *self._address)
+        return _no_connection(error, *self._address)
 
     def _no_common_algorithm(self, reason: str) -> RemoteError:
         found = _NO_MATCH.match(reason)
@@ -172,24 +201,24 @@ def _timeout_error(settings: SshSettings, seconds: float, past_jump_host: bool) 
     if past_jump_host:
         hint = f"Check that jumpHost can reach host {settings.host} on port {settings.port}"
     elif jump_host := settings.jump_host:
-        message, hint = f"jumpHost: {message}", unreachable_hint(jump_host.host, jump_host.port)
+        message, hint = f"jumpHost: {message}", _unreachable_hint(jump_host.host, jump_host.port)
     else:
-        hint = unreachable_hint(settings.host, settings.port)
+        hint = _unreachable_hint(settings.host, settings.port)
     return ConnectionLostError(f"{message}. {hint}")
 
 
-def no_connection(error: Exception, host: str, port: int) -> RemoteError:
+def _no_connection(error: Exception, host: str, port: int) -> RemoteError:
     if isinstance(error, ConnectionError) and error.errno:
         reason = os.strerror(error.errno)
     else:
         reason = (getattr(error, "strerror", None) or str(error))[:200]
-    hint = unreachable_hint(host, port)
+    hint = _unreachable_hint(host, port)
     if isinstance(error, asyncssh.Error | ConnectionResetError):
         hint += ", that it serves SSH there, and that the partner admits this machine's address"
     return ConnectionLostError(f"no connection: {reason}. {hint}")
 
 
-def unreachable_hint(host: str, port: int) -> str:
+def _unreachable_hint(host: str, port: int) -> str:
     return f"Check that this machine can reach host {host} on port {port}"
 
 
