@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 from .. import __version__
 from ..config.root import Token
 from ..errors import NotFoundError, ShuttingDownError
-from ..runtime.lifecycle import Runtime
+from ..runtime import Runtime
 from ..sources.source import Source
 from ..state.history import StoredRun
 from .auth import find, permitted

@@ -39,7 +39,10 @@ class RawResponse:
     headers: list[tuple[bytes, bytes]] = field(default_factory=list)
 
     def encode(self) -> tuple[list[tuple[bytes, bytes]], bytes]:
-        content = _encode(self.body)
+        try:
+            content = msgspec.json.encode(self.body)
+        except UnicodeEncodeError:  # a message quotes a name that is not valid Unicode
+            content = json.dumps(msgspec.to_builtins(self.body)).encode()
         media_type = b"application/json" if self.status < 400 else PROBLEM_JSON.encode()
         headers = [(b"content-type", media_type), (b"content-length", b"%d" % len(content))]
         return headers + self.headers, content
@@ -90,10 +93,3 @@ def _error_members(error: Exception) -> dict[str, object]:
         return {}
     members = {"record": error.record, "field": error.field, "hints": error.hints or None}
     return {name: value for name, value in members.items() if value is not None}
-
-
-def _encode(body: dict[str, Any]) -> bytes:
-    try:
-        return msgspec.json.encode(body)
-    except UnicodeEncodeError:  # a message quotes a name that is not valid Unicode
-        return json.dumps(msgspec.to_builtins(body)).encode()

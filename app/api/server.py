@@ -13,8 +13,7 @@ import uvicorn
 
 from .. import logs
 from ..errors import SftpostError
-from ..runtime.lifecycle import Runtime
-from ..runtime.malloc_trim import HeapTrimmer
+from ..runtime import HeapTrimmer, Runtime
 from .app import create_app
 from .http_protocol import HttpProtocol, SharedReadBuffer
 from .uvicorn_internals import GuardedServer
@@ -41,7 +40,6 @@ class Server(GuardedServer):
     def __init__(self, runtime: Runtime, *, stop_on_sighup: bool = False) -> None:
         """`stop_on_sighup` is for a server that should end with its terminal."""
         self._stop_signals = {signal.SIGQUIT, *([signal.SIGHUP] if stop_on_sighup else [])}
-        self._runtime = runtime
         budgets = [destination.budget for destination in runtime.destinations.values()]
         config = uvicorn.Config(
             create_app(runtime),
@@ -56,7 +54,7 @@ class Server(GuardedServer):
             backlog=_BACKLOG,
             timeout_graceful_shutdown=1,
         )
-        super().__init__(config, HeapTrimmer(budgets).trim_if_needed, self._drain_runtime)
+        super().__init__(config, HeapTrimmer(budgets).trim_if_needed, runtime.shut_down)
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         _raise_descriptor_limit()
@@ -72,10 +70,6 @@ class Server(GuardedServer):
             self.should_exit = True
         else:
             logs.info("ignored a signal; SIGTERM stops sftpost", signal=number.name)
-
-    async def _drain_runtime(self) -> None:
-        logs.info("draining")
-        await self._runtime.shut_down()
 
 
 def _raise_descriptor_limit() -> None:

@@ -17,7 +17,7 @@ from ..api.server import Server, listen
 from ..config.root import Config, parse
 from ..errors import ConfigError, SftpostError
 from ..remote.sftp.demo_server import HOST, DemoServer, demo_server
-from ..runtime.lifecycle import Runtime
+from ..runtime import Runtime
 from . import port_number
 
 _DEFAULT_PORT = 8080

@@ -12,7 +12,7 @@ import uvloop
 from .. import logs
 from ..client.display import progress_bar, warn
 from ..config.root import Config
-from ..runtime.lifecycle import Runtime, load_config
+from ..runtime import Runtime, load_config
 from ..sources.source import Source
 from ..state.history import RunDetails, StoredRun
 from ..units import show_count

@@ -7,7 +7,7 @@ import sys
 import yaml
 
 from ..client.display import warn
-from ..runtime.lifecycle import load_config
+from ..runtime import load_config
 from ..sources.infer_schema import sample
 from . import add_source_options
 

@@ -10,7 +10,7 @@ from .. import logs
 from ..api.auth import check_listening_host
 from ..api.server import Server, listen
 from ..config.root import Config
-from ..runtime.lifecycle import Runtime, load_config
+from ..runtime import Runtime, load_config
 from . import add_config_option, port_number
 
 

@@ -13,7 +13,7 @@ from unittest.mock import patch
 from app.api.middleware import RequestMiddleware
 from app.config.root import parse
 from app.destination.factory import build_destination
-from app.runtime.lifecycle import Runtime
+from app.runtime import Runtime
 from tests.simulation.disk import DIRECTORY, wall_clock
 from tests.simulation.server import Server
 from tests.simulation.virtual_time import now

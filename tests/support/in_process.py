@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 import httpx
 
 from app.api.app import create_app
-from app.runtime.lifecycle import Runtime, load_config
+from app.runtime import Runtime, load_config
 from tests.support.background import BackgroundLoop
 from tests.support.service import NDJSON, ndjson
 

@@ -13,8 +13,7 @@ from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalErro
 from ..base import CallObserver
 from ..reconnect import hash_secrets
 from ..sftp.session import SftpSession
-from .handshake import Handshake, read_secrets
-from .host_keys import KEY_TYPES, HostKey, host_key_algorithms, pins_for
+from .handshake import KEY_TYPES, Handshake, HostKey, host_key_algorithms, pins_for, read_secrets
 
 _LEGACY_HINT = "For an old server, set legacyAlgorithms: true"
 _NO_MATCH = re.compile(r"No matching (.+) algorithm found, sent \S+ and received (\S+)")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from app.config.root import parse
-from app.runtime.lifecycle import Runtime
+from app.runtime import Runtime
 from app.sources.clock import Clock
 from tests.support.ftp_servers import FTP_SERVERS
 from tests.support.openssh import OpenSSH

@@ -10,7 +10,7 @@ import pytest
 
 from app.config.root import parse
 from app.errors import ConfigError
-from app.runtime.lifecycle import Runtime
+from app.runtime import Runtime
 from tests.integration.sources.rig import numbered
 from tests.support.files import read_bytes, visible_files
 from tests.support.service import ndjson

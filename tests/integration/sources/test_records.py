@@ -11,7 +11,7 @@ import pytest
 
 from app.config.root import parse
 from app.errors import ConfigError
-from app.runtime.lifecycle import Runtime, load_config
+from app.runtime import Runtime, load_config
 from app.sources.glob import split
 from tests.integration.sources.rig import Rig, numbered
 from tests.support.files import read_bytes, visible_files

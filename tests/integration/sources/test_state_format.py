@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from app.config.root import parse
-from app.runtime.lifecycle import Runtime
+from app.runtime import Runtime
 from tests.integration.sources.rig import LONG_AGO, report
 
 FILES = {

@@ -5,8 +5,7 @@ from contextlib import closing
 import asyncssh
 import pytest
 
-from app.remote.ssh.handshake import Handshake
-from app.remote.ssh.host_keys import PinnedHostKeys
+from app.remote.ssh.handshake import Handshake, PinnedHostKeys
 from app.write_coalescing import CoalescingTransport
 
 CHANGED = f"asyncssh {asyncssh.__version__} has changed; adapt app/remote/ssh/asyncssh_internals.py"

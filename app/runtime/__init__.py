@@ -1,1 +1,0 @@
-"""The running process: its destinations, its sources and its memory."""
