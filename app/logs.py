@@ -5,7 +5,6 @@ import logging
 import sys
 import traceback
 from datetime import UTC, datetime
-from typing import Any
 
 _logger = logging.getLogger("sftpost")
 
@@ -33,8 +32,8 @@ def configure(level: int = logging.INFO) -> None:
     _logger.setLevel(level)
 
 
-def _fields(record: logging.LogRecord) -> dict[str, Any]:
-    fields: dict[str, Any] = getattr(record, "fields", {})
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    fields: dict[str, object] = getattr(record, "fields", {})
     if record.exc_info and record.exc_info[0]:
         fields = fields | {"error": record.exc_info[0].__name__}
     return {name: value for name, value in fields.items() if value is not None}

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import pickle
 import selectors
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from .units import KIB
 _CHUNK_BYTES = 64 * KIB
 _POLL_SECS = 0.1
 _SFTPOST_ERROR_STATUS = 3
+_Child = tuple[subprocess.Popen[bytes], Connection]
 
 
 class ChildError(RetryableError):
@@ -39,10 +39,9 @@ def output_of(
     An `SftpostError` of the job is raised here as `error_type`. Setting `abandoned` or closing the
     generator kills the process. The thread that feeds stdin is joined in every case.
     """
-    request = pickle.dumps(job)
-    child = _start("run_one_job()", subprocess.PIPE, descriptors)
-    parts, stderr = [len(request).to_bytes(4), request, *chunks], b""
-    feeder = threading.Thread(target=_feed, args=(child.stdin, parts))
+    child, connection = _start("run_one_job", subprocess.PIPE, descriptors)
+    feeder = threading.Thread(target=_feed, args=(connection, job, child.stdin, chunks))
+    stderr = b""
     with child:
         feeder.start()
         try:
@@ -73,7 +72,7 @@ class Worker:
     def __init__(self, stall_secs: float) -> None:
         self._stall_secs = stall_secs
         self._lock = threading.Lock()
-        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._running: _Child | None = None
         atexit.register(self._stop)
 
     def run(self, job: Callable[[], bytes], abandoned: threading.Event) -> bytes:
@@ -96,11 +95,7 @@ class Worker:
     def _exchange(
         self, job: Callable[[], bytes], abandoned: threading.Event
     ) -> bytes | SftpostError:
-        if self._running is None:
-            ours, theirs = Pipe()
-            with theirs:
-                call = f"run_jobs({theirs.fileno()})"
-                self._running = _start(call, subprocess.DEVNULL, [theirs.fileno()]), ours
+        self._running = self._running or _start("run_jobs", subprocess.DEVNULL, ())
         _, connection = self._running
         connection.send(job)
         since = time.monotonic()
@@ -117,21 +112,25 @@ class Worker:
             child.wait()
 
 
-def _start(call: str, streams: int, descriptors: Sequence[int]) -> "subprocess.Popen[bytes]":
-    """Starts a Python process that evaluates `call`, a call to a function of this module."""
+def _start(function: str, streams: int, descriptors: Sequence[int]) -> _Child:
+    """Starts a Python process that calls `function` of this module, and a connection to it."""
     environment = {"RUST_BACKTRACE": "0", "ARROW_DEFAULT_MEMORY_POOL": "system"}
     try:
-        return subprocess.Popen(  # noqa: S603 - a fixed command
-            [sys.executable, "-P", "-c", f"import {__name__} as child; child.{call}"],
-            stdin=streams,
-            stdout=streams,
-            stderr=streams,
-            pass_fds=descriptors,
-            env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C must not kill a job that shutdown waits for
-        )
+        ours, theirs = Pipe()
+        with theirs:
+            code = f"import {__name__} as child; child.{function}({theirs.fileno()})"
+            child = subprocess.Popen(  # noqa: S603 - a fixed command
+                [sys.executable, "-P", "-c", code],
+                stdin=streams,
+                stdout=streams,
+                stderr=streams,
+                pass_fds=[theirs.fileno(), *descriptors],
+                env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # Ctrl-C must not kill a job that shutdown waits for
+            )
     except OSError as error:
         raise ChildError(f"could not start a child process: {error.strerror}") from None
+    return child, ours
 
 
 def _check_progress(since: float, stall_secs: float, abandoned: threading.Event | None) -> None:
@@ -142,7 +141,7 @@ def _check_progress(since: float, stall_secs: float, abandoned: threading.Event 
 
 
 def _read_pipes(
-    child: "subprocess.Popen[bytes]", stall_secs: float, abandoned: threading.Event | None
+    child: subprocess.Popen[bytes], stall_secs: float, abandoned: threading.Event | None
 ) -> Iterator[tuple[object, bytes]]:
     """Yields (pipe, data) from stdout and stderr, until both are closed."""
     with selectors.DefaultSelector() as selector:
@@ -159,22 +158,15 @@ def _read_pipes(
                 since = time.monotonic()
 
 
-def _feed(pipe: IO[bytes], parts: list[bytes]) -> None:
-    with suppress(BrokenPipeError), pipe:  # the exit status reports an early exit
-        pipe.writelines(parts)
+def _feed(connection: Connection, job: object, stdin: IO[bytes], chunks: Iterable[bytes]) -> None:
+    with suppress(ConnectionError), connection, stdin:  # the exit status reports an early exit
+        connection.send(job)
+        stdin.writelines(chunks)
 
 
-def _read_exactly(count: int) -> bytes:
-    """Reads stdin without a buffer, because the job reads the rest of it."""
-    data = b""
-    while len(data) < count and (more := os.read(0, count - len(data))):
-        data += more
-    return data
-
-
-def run_one_job() -> None:
+def run_one_job(descriptor: int) -> None:
     """The child's side of `output_of`."""
-    job = pickle.loads(_read_exactly(int.from_bytes(_read_exactly(4))))  # noqa: S301 - from parent
+    job = Connection(descriptor).recv()
     try:
         job()
     except SftpostError as error:

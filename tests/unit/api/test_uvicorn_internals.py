@@ -14,7 +14,7 @@ import pytest
 import uvicorn
 
 from app.api import uvicorn_internals
-from app.api.http_protocol import HttpProtocol, SharedReadBuffer
+from app.api.server import HttpProtocol, SharedReadBuffer
 from app.api.uvicorn_internals import GuardedHttp, GuardedServer, _PipelineFlowControl
 
 MODULE = Path(uvicorn_internals.__file__)
