@@ -21,10 +21,9 @@ from .errors import ConfigError
 from .formats.pipeline import OutputPipeline
 from .metrics import Metrics
 from .remote.ssh import connect
-from .sources.check import settings_errors
-from .sources.clock import SYSTEM_CLOCK, Clock
-from .sources.factory import build_sources
-from .sources.source import Source
+from .sources.context import Clock
+from .sources.inspection import settings_errors
+from .sources.source import Source, build_sources
 from .state.sqlite import Database
 from .units import MIB
 
@@ -62,7 +61,7 @@ class Runtime:
         config: Config,
         *,
         polling: bool = True,
-        clock: Clock = SYSTEM_CLOCK,
+        clock: Clock | None = None,
         build_destination: Callable[[AnyDestination, Metrics], Destination] = build_destination,
     ) -> None:
         """Without `polling`, a source does nothing until its `run_once` is called."""
@@ -76,7 +75,7 @@ class Runtime:
         self._database = Database(config.state_dir) if config.sources else None
         if self._database:
             self.sources = build_sources(
-                config, self.destinations, self._database, self.metrics, clock
+                config, self.destinations, self._database, self.metrics, clock or Clock()
             )
 
     async def __aenter__(self) -> Self:

@@ -8,7 +8,7 @@ from functools import partial
 from ..destination.factory import check_destination
 from ..errors import SftpostError
 from ..runtime import load_config
-from ..sources.check import check_source
+from ..sources.inspection import check_source
 from ..tasks import TaskSet
 from . import add_config_option
 

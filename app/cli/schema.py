@@ -8,7 +8,7 @@ import yaml
 
 from ..client.display import warn
 from ..runtime import load_config
-from ..sources.infer_schema import sample
+from ..sources.inspection import sample
 from . import add_source_options
 
 add_arguments = add_source_options

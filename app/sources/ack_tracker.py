@@ -17,10 +17,9 @@ from msgspec.structs import replace
 from ..errors import ClientError, SftpostError, is_unconfirmed
 from ..receipts import Outcome, Receipt, Series, Sink
 from ..state.file_state import FileState, FileStateStore
-from ..state.history import FileReport, RejectedRecord, escape_surrogates
-from .clock import Clock
+from ..state.history import ActiveRun, FileReport, RejectedRecord, escape_surrogates
 from .listing import ListedFile
-from .runs import ActiveRun
+from .reader import OpenedFile
 
 _BATCH_OVERHEAD_BYTES = 2**12
 """About the memory that it takes to await a batch, however small."""
@@ -32,8 +31,7 @@ class DestinationUnavailableError(SftpostError):
     def __init__(self, read: "FileRead", outcome: Outcome) -> None:
         super().__init__(f"the destination failed at {read.file.name}: {outcome.error}")
         self.error = outcome.error
-        self.path = read.file.path
-        self.control_path = read.control_path
+        self.read = read
         self.was_received = bool(outcome.unconfirmed)
         """Whether the records were sent, rather than turned away unread."""
 
@@ -49,7 +47,7 @@ class FileRead:
     growing: bool
     saved: FileState
     """Where the read started, and then its last acknowledged checkpoint."""
-    control_path: str | None = None
+    control_path: str | None
     """The control file of the load that the file belongs to."""
 
     def add_delivered(self, records: int) -> None:
@@ -82,20 +80,20 @@ class _PathQueue:
     series: Series = field(default_factory=Series)
 
 
+@dataclass
 class CheckpointTracker:
     """Saves checkpoints as they are acknowledged, and lets at most `limit` bytes await that."""
 
-    def __init__(
-        self, states: FileStateStore, sinks: Collection[Sink], limit: int, clock: Clock
-    ) -> None:
+    states: FileStateStore
+    sinks: Collection[Sink]
+    limit: int
+    now: Callable[[], float]
+
+    def __post_init__(self) -> None:
         self.pending_bytes: dict[str, int] = {}
         """For each file, the bytes that have not been delivered."""
         self.acknowledged = 0
         """How many batches have been acknowledged since the start."""
-        self._states = states
-        self._sinks = sinks
-        self._limit = limit
-        self._clock = clock
         self._queues: dict[str, _PathQueue] = {}
         self._idle_callbacks: list[Callable[[], object]] = []
         self._unacknowledged_bytes = self._unflushed_bytes = 0
@@ -119,32 +117,29 @@ class CheckpointTracker:
         """Call after each listing, with the files that have something to be read."""
         self.pending_bytes = {path: self.pending_bytes.get(path, 0) for path in self._queues}
         for file in files:
-            state = self._states.get(file.path)
+            state = self.states.get(file.path)
             done = state.position.offset if state and state.position else 0
             self.pending_bytes[file.path] = file.size - done if done <= file.size else file.size
 
     def latest(self, path: str) -> FileState | None:
         """How far the file has been read, acknowledged or not."""
         queue = self._queues.get(path)
-        return (
-            queue.latest if queue and queue.latest and not queue.error else self._states.get(path)
-        )
+        return queue.latest if queue and queue.latest and not queue.error else self.states.get(path)
 
     def all_latest(self) -> dict[str, FileState]:
         in_flight = {path: state for path in self._queues if (state := self.latest(path))}
-        return dict(self._states.items()) | in_flight
+        return dict(self.states.items()) | in_flight
 
-    def begin(
-        self, file: ListedFile, run: ActiveRun, start: FileState, *, growing: bool
-    ) -> FileRead:
+    def begin(self, opened: OpenedFile, run: ActiveRun, control_path: str | None) -> FileRead:
+        file, start, growing = opened.download.file, opened.start, opened.context.growing
         queue = self._queues.setdefault(file.path, _PathQueue())
         queue.reads += 1
         # Save a new log's fingerprint now, to find the log again if it is rotated in an outage.
         if growing and not self.latest(file.path):
-            self._states.save(file.path, start)
+            self.states.save(file.path, start)
         run.hold()
         report = FileReport(escape_surrogates(file.name), size=file.size)
-        return FileRead(file, run, report, queue, growing, start)
+        return FileRead(file, run, report, queue, growing, start, control_path)
 
     def add(self, checkpoint: PendingCheckpoint, size: int = 0) -> None:
         """A read adds its checkpoints in order, and must end with one that `is_last`."""
@@ -163,9 +158,9 @@ class CheckpointTracker:
     async def wait_for_capacity(self) -> None:
         """Flushes at half of `limit`, so that one half lands while the other is read."""
         self._unflushed_bytes = min(self._unflushed_bytes, self._unacknowledged_bytes)
-        if 2 * self._unflushed_bytes >= self._limit:
+        if 2 * self._unflushed_bytes >= self.limit:
             self._flush()
-        await self._until(lambda: self._unacknowledged_bytes < self._limit or self._first_failure)
+        await self._until(lambda: self._unacknowledged_bytes < self.limit or self._first_failure)
         self.raise_if_failed()
 
     def raise_if_failed(self) -> None:
@@ -183,7 +178,7 @@ class CheckpointTracker:
 
     def _flush(self) -> None:
         self._unflushed_bytes = 0
-        for sink in self._sinks:
+        for sink in self.sinks:
             sink.flush()
 
     async def _until(self, condition: Callable[[], object]) -> None:
@@ -209,19 +204,17 @@ class CheckpointTracker:
     def _advance(self, path: str) -> None:
         """Handles the path's checkpoints, up to the first whose outcome is not known."""
         queue = self._queues[path]
-        while queue.checkpoints and (
-            not (receipt := queue.checkpoints[0].receipt) or receipt.outcome
-        ):
-            checkpoint = queue.checkpoints.popleft()
-            outcome = receipt.outcome if receipt else None
+        while queue.checkpoints:
+            receipt = queue.checkpoints[0].receipt
+            if receipt and not receipt.outcome:
+                break
+            checkpoint, outcome = queue.checkpoints.popleft(), receipt.outcome if receipt else None
             if outcome and outcome.error and not queue.error:
                 queue.error = outcome.error
                 self._save_failure(checkpoint, outcome)
             elif not queue.error:
                 self._save(checkpoint, outcome.records if outcome else 0)
-            elif outcome and _is_final(
-                queue.error
-            ):  # SFTP keeps no order, so these may have landed
+            elif outcome and _is_final(queue.error):  # SFTP may land it in any order
                 checkpoint.read.add_delivered(outcome.records)
             if checkpoint.is_last:
                 self._end(checkpoint.read)
@@ -236,7 +229,7 @@ class CheckpointTracker:
         read.run.add_rejected(checkpoint.rejected, left_out=not checkpoint.is_last)
         if state := checkpoint.state:
             read.saved = state
-            self._states.save(read.file.path, state)
+            self.states.save(read.file.path, state)
             self.pending_bytes[read.file.path] = checkpoint.bytes_left
             if state.status in ("read", "failed"):
                 read.report.state = state.status
@@ -253,17 +246,17 @@ class CheckpointTracker:
             left_out = {rejection.record for rejection in outcome.rejected}
             sent = [number for number in checkpoint.numbers if number not in left_out]
             read.saved = replace(read.saved, delivered=sent[outcome.records - 1])
-            self._states.save(path, read.saved)
+            self.states.save(path, read.saved)
             read.run.add_rejected(checkpoint.rejected)  # a retry may not come across them again
         if has_no_gap or _is_final(error):
             read.add_delivered(outcome.records)
         if _is_final(error):
-            verb, state = "refused", read.saved.as_failed(self._clock.time())
+            verb, state = "refused", read.saved.as_failed(self.now())
             if is_unconfirmed(error):
                 verb, state = "did not confirm", read.saved.as_unconfirmed()
             read.report.state = "failed"
             read.report.error = escape_surrogates(f"the destination {verb} its records: {error}")
-            self._states.save(path, state)
+            self.states.save(path, state)
             self.pending_bytes[path] = 0
 
     def _end(self, read: FileRead) -> None:

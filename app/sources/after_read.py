@@ -15,12 +15,11 @@ from ..errors import RemoteError, ServerRefusalError
 from ..remote.base import RemoteNotFoundError
 from ..remote.filesystem import exists, make_folders
 from ..state.file_state import FileState
-from .context import SourceContext
-from .download import ChangedError, Download, is_same_file
-from .failures import PathBackoff
+from ..state.history import ActiveRun
+from .context import PathBackoff, SourceContext
 from .listing import CLAIM, ListedFile, Listing
+from .reader import ChangedError, Download, is_same_file
 from .remote_calls import for_each, raise_if_server_failure
-from .runs import ActiveRun
 
 
 class AfterRead:
@@ -108,16 +107,13 @@ class AfterRead:
         except ServerRefusalError as error:
             if not await exists(self._fs, claimed.path):
                 raise
-            if claimed != file:
-                await self._unclaim(claimed.path, file.path)
+            state = self._states.get(claimed.path)
+            if claimed != file and state and not await exists(self._fs, file.path):
+                self._states.save(file.path, state)  # give the file its own name back
+                await self._fs.rename(claimed.path, file.path)
+                self._states.forget(claimed.path)
             message = str(error).replace(claimed.path, file.path)
             raise ServerRefusalError(message, error.cause) from None
-
-    async def _unclaim(self, claimed: str, path: str) -> None:
-        if (state := self._states.get(claimed)) and not await exists(self._fs, path):
-            self._states.save(path, state)
-            await self._fs.rename(claimed, path)
-            self._states.forget(claimed)
 
     async def _move(self, file: ListedFile, folder: str) -> None:
         """Never replaces a file: a second `a.csv.gz` becomes `a-2.csv.gz`."""

@@ -1,22 +1,39 @@
-"""Unpacks, decodes and checks a source's file, a block at a time. Runs in the source's thread."""
+"""Decrypts, decompresses, decodes and checks a file by the block, in the source's thread."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+from itertools import repeat
+from pathlib import Path
+from typing import NamedTuple
 
-from ..config.columns import ColumnRules
+import msgspec
+import pyarrow as pa
+
+from ..compression.endings import COMPRESSIONS, PGP_ENDINGS
+from ..compression.reading import STEP_BYTES, decompress
+from ..config.columns import Column, ColumnRules
+from ..config.source_format import Decryption, FileSettings
 from ..decoding.base import Position, ReadContext, RecordLocation
 from ..decoding.registry import decoder_of
-from ..decoding.streams import without_first
-from ..errors import ClientError
+from ..decoding.streams import as_file, spooled, without_first
+from ..errors import ClientError, InvalidRecordError, MalformedError, UnsupportedError
 from ..records.arrow.records import ArrowRecords
-from ..records.base import Records
+from ..records.base import Lines, Records, Rejects
+from ..records.json.records import JsonRecords
 from ..schema.apply import apply_schema
 from ..state.history import RejectedRecord, escape_surrogates
-from .added_fields import AddedFields, with_added_columns
 from .listing import ListedFile
-from .unpacking import encoding_of, unpack
+
+Locate = Callable[[int], RecordLocation]
+"""Gives the place in the file of the record with that number."""
 
 _KEPT_TEXT_BYTES = 2000
+_ADDED_TYPES = {"path": "string", "modTime": "timestamp", "offset": "int64"}
+_NAME_TAKEN = "is in the record already; give addFields another name"
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 @dataclass
@@ -26,7 +43,7 @@ class CheckedBlock:
     groups: dict[str, Records]
     end: Position
     rejected: list[RejectedRecord]
-    locate: Callable[[int], RecordLocation]
+    locate: Locate
     weight: int
     """About the most bytes that its records can come to in a destination."""
 
@@ -44,8 +61,8 @@ def read_blocks(
     settings, rejects = context.settings, context.rejects
     fields = {} if context.keep_originals else settings.add_fields
     added = AddedFields(fields, file) if fields else None
-    rules = with_added_columns(rules, fields)
-    chunks = unpack(chunks, encoding_of(file.name, settings), context)
+    rules = _with_added_columns(rules, fields)
+    chunks = unpack(chunks, file.name, context)
     chunks = without_first(context.first_byte - first_byte(file, context), chunks)
     for block in decoder_of(settings).read(chunks, context):
         groups = {}
@@ -53,14 +70,13 @@ def read_blocks(
             extended = added.add(records, block.locate, rejects) if added else records
             if (checked := apply_schema(extended, rules, rejects)).size or checked.numbers:
                 groups[prefix] = checked
-        errors, rejects.errors = rejects.errors, []
-        rejected = rejected_records(errors, file, block.locate)
+        rejected, rejects.errors = rejected_records(rejects.errors, file, block.locate), []
         weight = sum(map(_weight, groups.values()))
         yield CheckedBlock(groups, block.end, rejected, block.locate, weight)
 
 
 def rejected_records(
-    errors: Sequence[ClientError], file: ListedFile, locate: Callable[[int], RecordLocation]
+    errors: Sequence[ClientError], file: ListedFile, locate: Locate
 ) -> list[RejectedRecord]:
     rows = []
     for error in sorted(errors, key=lambda error: error.record or 0):
@@ -77,3 +93,143 @@ def _weight(records: Records) -> int:
         return records.size
     names = sum(len(name) + 2 for name in records.table.column_names)
     return records.size + names * len(records.numbers)
+
+
+def _with_added_columns(rules: ColumnRules, fields: Mapping[str, str]) -> ColumnRules:
+    """Declared columns need not list the added fields."""
+    if not rules.columns:
+        return rules
+    declared = {column.name for column in rules.columns}
+    added = [Column(name=n, type=_ADDED_TYPES[fields[n]]) for n in fields if n not in declared]
+    return rules.model_copy(update={"columns": rules.columns + added})
+
+
+class AddedFields:
+    """`addFields`: copies a file's path or time, or a record's offset, into each of its records."""
+
+    def __init__(self, fields: Mapping[str, str], file: ListedFile) -> None:
+        time = None
+        if file.modified is not None:
+            time = datetime.fromtimestamp(file.modified, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        self._fields = fields
+        self._values = {"path": escape_surrogates(file.name), "modTime": time}
+        self._keys = {name: msgspec.json.encode(name) for name in fields}
+
+    def add(self, records: Records, locate: Locate, rejects: Rejects) -> Records:
+        if isinstance(records, ArrowRecords):
+            return self._to_table(records, locate)
+        blocks = [self._without_clashes(block, rejects) for block in records.json_lines(rejects)]
+        return JsonRecords([self._to_lines(block, locate) for block in blocks if block.count])
+
+    def _to_table(self, records: ArrowRecords, locate: Locate) -> ArrowRecords:
+        columns = dict(zip(records.table.column_names, records.table.columns, strict=True))
+        for name, what in self._fields.items():
+            if name in columns:
+                raise InvalidRecordError(_NAME_TAKEN, field=name)
+            if what == "offset":
+                columns[name] = pa.array([locate(n).offset for n in records.numbers], pa.int64())
+            else:
+                value = pa.scalar(self._values[what], pa.string())
+                columns[name] = pa.repeat(value, len(records.numbers))
+        return replace(records, table=pa.table(columns))
+
+    def _to_lines(self, block: Lines, locate: Locate) -> Lines:
+        encode = msgspec.json.encode
+        members = [
+            [b"%b:%b" % (self._keys[name], encode(locate(n).offset)) for n in block.numbers]
+            if what == "offset"
+            else repeat(b"%b:%b" % (self._keys[name], encode(self._values[what])))
+            for name, what in self._fields.items()
+        ]
+        lines = []
+        for line, *added in zip(block.values(), *members, strict=False):
+            start = line.rstrip()[:-1].rstrip()
+            lines.append(b"%b%b%b}" % (start, b"," * (start[-1:] != b"{"), b",".join(added)))
+        return Lines.of(lines, block.numbers)
+
+    def _without_clashes(self, block: Lines, rejects: Rejects) -> Lines:
+        def check(line: bytes) -> bytes:
+            if taken := self._keys.keys() & _members(line).keys():
+                raise InvalidRecordError(_NAME_TAKEN, field=min(taken))
+            return line
+
+        # Parse the lines only if one may hold such a key, as it is or escaped.
+        needles = (b"\\u", b"\\/", *self._keys.values())
+        return block.convert(check, rejects) if any(s in block.data for s in needles) else block
+
+
+class FileEncoding(NamedTuple):
+    """The encryption and compression around a file's content."""
+
+    encrypted: bool
+    compression: str
+    inner_name: str
+    """The file's name without their endings."""
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.encrypted and self.compression == "none"
+
+
+def encoding_of(name: str, settings: FileSettings) -> FileEncoding:
+    if settings.decrypt:
+        encrypted = name.lower().endswith(PGP_ENDINGS)
+    else:  # `.asc` also stands for ASCII, and a blob may be wanted as it is
+        is_raw = settings.format in ("blob", "chunks")
+        encrypted = not is_raw and name.lower().endswith((".pgp", ".gpg"))
+    name = name.rpartition(".")[0] if encrypted else name
+    stem, _, ending = name.rpartition(".")
+    by_ending = COMPRESSIONS.get(f".{ending.lower()}") if stem else None
+    compression = (by_ending or "none") if settings.compression == "auto" else settings.compression
+    return FileEncoding(encrypted, compression, stem if by_ending else name)
+
+
+def unpack(chunks: Iterable[bytes], name: str, context: ReadContext) -> Iterable[bytes]:
+    encoding = encoding_of(name, context.settings)
+    if encoding.encrypted:
+        if not context.settings.decrypt:
+            raise UnsupportedError("the file is encrypted; set decrypt on the source")
+        chunks = _decrypted(chunks, context.settings.decrypt, context)
+    if encoding.compression == "zip":
+        return _unzipped(chunks, context.spool)
+    if encoding.compression != "none":
+        return decompress(encoding.compression, as_file(chunks))
+    return chunks
+
+
+def _unzipped(chunks: Iterable[bytes], spool: Path | None) -> Iterator[bytes]:
+    with spooled(chunks, spool) as file:
+        yield from decompress("zip", file)
+
+
+def decryption_errors(settings: FileSettings) -> list[str]:
+    """What is wrong with the `decrypt` key, if there is one."""
+    if settings.decrypt:
+        from .. import pgp
+
+        try:
+            pgp.check_decryption_key(pgp.PrivateKey(*_key(settings.decrypt)))
+        except pgp.PgpError as error:
+            return [f"decrypt.privateKey: {error}"]
+    return []
+
+
+def _key(settings: Decryption) -> tuple[bytes, str | None]:
+    passphrase = settings.passphrase.read() if settings.passphrase else None
+    return settings.private_key.read_bytes(), passphrase
+
+
+def _decrypted(chunks: Iterable[bytes], key: Decryption, context: ReadContext) -> Iterator[bytes]:
+    from .. import pgp  # slow to load
+
+    with tempfile.TemporaryDirectory(dir=context.spool) as folder:
+        encrypted, plain = Path(folder, "encrypted"), Path(folder, "plain")
+        with encrypted.open("wb") as file:
+            file.writelines(chunks)
+        try:
+            pgp.decrypt_file(encrypted, plain, pgp.PrivateKey(*_key(key)), context.abandoned)
+        except pgp.PgpError as error:
+            raise MalformedError(f"the file cannot be decrypted: {error}") from None
+        opened = plain.open("rb")
+    with opened:
+        yield from iter(partial(opened.read, STEP_BYTES), b"")

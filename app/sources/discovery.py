@@ -1,29 +1,20 @@
-"""Finds the files that a source's globs match."""
+"""Finds the files that a source's globs match, each under one path."""
 
 import posixpath
 import re
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from ..config.source import MoveTo, SourceSettings
-from ..errors import RemoteError
-from ..remote.base import (
-    DirEntry,
-    EntryType,
-    RemoteNotFoundError,
-    RemotePermissionError,
-    RemoteUnsupportedError,
-    TruncatedListingError,
-)
-from ..remote.filesystem import FileSystem
-from .glob import Glob, GlobState, split
-from .links import Links
-from .listing import ListedFile, Listing, unclaimed
-from .remote_calls import for_each, raise_if_server_failure
+from ..errors import Cause, RemoteError, ServerRefusalError
+from ..remote.base import DirEntry, EntryType, RemoteNotFoundError, TruncatedListingError
+from ..remote.filesystem import FileSystem, exists
+from .listing import Glob, GlobState, ListedFile, Listing, split, unclaimed
+from .remote_calls import for_each, raise_if_server_failure, unless_refused
 
 _MAX_DEPTH = 64
 """Ends a loop of links on a server that does not say where a link leads."""
+_MAX_LINK_CHAIN = 16
 _PARALLEL_STATS = 32
 _TEMPORARY_FILES = re.compile(
     r"""
@@ -53,30 +44,17 @@ def is_temporary(name: str, pattern: str) -> bool:
     return not (_TEMPORARY_FILES.fullmatch(asked) and name.startswith(".") == asked.startswith("."))
 
 
-def move_to_folders(settings: SourceSettings) -> list[str]:
-    return [settings.after_read.move_to] if isinstance(settings.after_read, MoveTo) else []
-
-
-async def discover(
-    fs: FileSystem,
-    patterns: Sequence[str],
-    skipped_folders: Iterable[str],
-    wanted: Callable[[str], object],
-    *,
-    claims: bool = False,
-    confined: bool = True,
-) -> Listing:
-    """Lists the files that match one of `patterns` and whose path is `wanted`.
-
-    `claims` says that the source removes files, and so may have left some under a `CLAIM`.
-    `confined` says that `Listing.outside` must be complete, which takes more requests.
-    """
-    await fs.connect()
-    walk = _Walk(fs, wanted, claims=claims, confined=confined)
-    walk.skipped = {await walk.links.identity(folder) for folder in skipped_folders}
-    for pattern in patterns:
-        await walk.add(pattern, is_only=len(patterns) == 1)
-    return await walk.finish()
+async def link_targets(fs: FileSystem, paths: Iterable[str]) -> dict[str, str]:
+    """Maps those of `paths` that are links to their targets."""
+    names = defaultdict(list)
+    for folder, name in map(posixpath.split, paths):
+        names[folder].append(name)
+    found = {}
+    for folder, in_folder in names.items():
+        links: dict[str, str] = await unless_refused(fs.links(folder, in_folder), {})
+        for name in links.keys() & in_folder:
+            found[posixpath.join(folder, name)] = posixpath.join(folder, links[name])
+    return found
 
 
 class _Node(NamedTuple):
@@ -84,181 +62,216 @@ class _Node(NamedTuple):
 
     path: str
     state: GlobState
-    depth: int
+    depth: int = 0
     linked: bool = False
     """Whether the way here from the glob's fixed part leads through a link."""
 
 
-class _Walk:
+class Discovery:
+    """Makes one listing, of the files whose path is `wanted`.
+
+    `claims` says that the source removes files, and so may have left some under a `CLAIM`.
+    `confined` says that `Listing.outside` must be complete, which takes more requests.
+    """
+
     def __init__(
         self, fs: FileSystem, wanted: Callable[[str], object], *, claims: bool, confined: bool
     ) -> None:
-        self.links = Links(fs)
-        self.listing = Listing()
-        self.skipped: set[str] = set()
         self._fs = fs
         self._wanted = wanted
         self._claims = claims
         self._confined = confined
-        self._pattern = ""
+        self._listing = Listing()
         self._inside: set[str] = set()
         """The files that were reached through no link to a folder."""
         self._possible_links: set[str] = set()
-        self._listed_links: set[str] = set()
-        self._ids: dict[str, str] = {}
+        self._file_ids: dict[str, str] = {}
+        self._folder_ids: dict[str, str] = {}
         self._folder_paths: dict[str, str] = {}
         """The first path by which each folder was reached, which is the one that its files get."""
 
-    async def finish(self) -> Listing:
-        listing = self.listing
-        listing.outside = listing.linked - self._inside
-        if self._possible_links or len(set(self._ids.values())) < len(self._ids):
-            await self.links.drop_duplicates(listing, self._possible_links, self._ids, self.skipped)
-        return listing
+    async def list_files(self, patterns: Sequence[str], skipped_folders: Iterable[str]) -> Listing:
+        """Files in `skipped_folders` are left out, even if a link leads to them."""
+        await self._fs.connect()
+        self._skipped = {await self._folder_id(folder) for folder in skipped_folders}
+        for pattern in patterns:
+            await self._add_pattern(pattern, is_only=len(patterns) == 1)
+        self._listing.outside = self._listing.linked - self._inside
+        if self._possible_links or len(set(self._file_ids.values())) < len(self._file_ids):
+            await self._drop_duplicates()
+        return self._listing
 
-    async def add(self, pattern: str, *, is_only: bool) -> None:
-        self._pattern = pattern
-        root, glob = split(pattern)
-        found: list[ListedFile] = []
+    async def _add_pattern(self, pattern: str, *, is_only: bool) -> None:
+        root, self._glob = split(pattern)
+        self._pattern, self._found = pattern, list[ListedFile]()
         try:
-            top = await self._fs.stat(root) if glob.accepts(glob.start) else None
+            top = await self._fs.stat(root) if self._glob.accepts(self._glob.start) else None
             if top and top.type is EntryType.FILE:
-                folder = posixpath.dirname(root)
-                if self._claims and await self.links.identity(folder) in self.skipped:
+                if self._claims and await self._folder_id(posixpath.dirname(root)) in self._skipped:
                     reason = f"{root} is in the moveTo folder already; choose another"
-                    raise RemoteUnsupportedError(reason)
-                self._add_file(root, top, found)
+                    raise ServerRefusalError(reason, Cause.SERVER)
+                self._add_file(root, top, linked=False)
                 if not is_only:  # another of the paths may lead to the same file
                     self._possible_links.add(root)
-                await self._add_claimed(root, found)
+                await self._add_claimed(root)
             else:
-                await self._walk(root, glob, found)
+                await self._walk(root)
         except RemoteNotFoundError:
-            await self._add_claimed(root, found)
-            if not found:
-                self.listing.missing.append(root)
+            await self._add_claimed(root)
+            if not self._found:
+                self._listing.missing.append(root)
                 return
         except RemoteError as error:
             self._add_error(root, error)
-        if not found and root not in self.listing.unreadable:
-            self.listing.unmatched.append(pattern)
-        for file in sorted(found):
-            self.listing.files.setdefault(file.path, file)
+        if not self._found and root not in self._listing.unreadable:
+            self._listing.unmatched.append(pattern)
+        for file in sorted(self._found):
+            self._listing.files.setdefault(file.path, file)
 
-    async def _add_claimed(self, path: str, found: list[ListedFile]) -> None:
+    async def _add_claimed(self, path: str) -> None:
         """For a pattern that names one file, finds that file under a `CLAIM`."""
-        folder, name = posixpath.split(path)
-        glob = Glob([name])
-        try:
-            if self._claims:
-                _, untyped = await self._list(_Node(folder, glob.start, 0), glob, found)
-                await self._stat_all(untyped, glob, found)
-        except RemoteError as error:
-            raise_if_server_failure(error)
+        if self._claims:
+            folder, name = posixpath.split(path)
+            self._glob = Glob([name])
+            await unless_refused(self._list(_Node(folder, self._glob.start)), None)
 
-    async def _walk(self, root: str, glob: Glob, found: list[ListedFile]) -> None:
+    async def _walk(self, root: str) -> None:
         # Enter links last, so that a folder that can be reached without one gets that path.
-        folders, links = deque([_Node(root, glob.start, 0)]), deque[_Node]()
+        folders, links = deque([_Node(root, self._glob.start)]), deque[_Node]()
         seen: set[tuple[str, GlobState, bool]] = set()
         while folders or links:
             folder = (folders or links).popleft()
-            identity = await self.links.identity(folder.path)
+            folder_id = await self._folder_id(folder.path)
             # A folder that was reached through a link is listed again if it has a name of its own.
-            visits = {(identity, folder.state, linked) for linked in (folder.linked, False)}
-            if visits & seen or (folder.depth and identity in self.skipped):
+            visits = {(folder_id, folder.state, linked) for linked in (folder.linked, False)}
+            if visits & seen or (folder.depth and folder_id in self._skipped):
                 continue
-            seen.add((identity, folder.state, folder.linked))
-            kept = [] if identity in self.skipped else found
-            folder = folder._replace(path=self._folder_paths.setdefault(identity, folder.path))
+            seen.add((folder_id, folder.state, folder.linked))
+            folder = folder._replace(path=self._folder_paths.setdefault(folder_id, folder.path))
             try:
-                if folder.depth > _MAX_DEPTH:
-                    reason = f"{folder.path} is more than {_MAX_DEPTH} folders deep"
-                    raise RemoteUnsupportedError(reason)
-                subfolders, untyped = await self._list(folder, glob, kept)
+                subfolders, likely_links = await self._list(folder)
             except RemoteError as error:
                 if not folder.depth:
                     raise
                 self._add_error(folder.path, error)
-            else:
-                folders += await self._to_enter(subfolders)
-                links += await self._to_enter(await self._stat_all(untyped, glob, kept))
+                continue
+            if folder_id in self._skipped:  # it is `root`: leave out its files, but go deeper
+                self._found.clear()
+            folders += await self._to_enter(subfolders)
+            links += await self._to_enter(likely_links)
 
     async def _to_enter(self, folders: list[_Node]) -> list[_Node]:
         """Asks which are links, as a listing may show a link as the folder that it leads to."""
         folders = [f for f in folders if posixpath.basename(f.path) not in _TEMPORARY_FOLDERS]
         unknown = [node.path for node in folders if self._confined and not node.linked]
-        links = await self.links.targets(unknown)
+        links = await link_targets(self._fs, unknown)
         return sorted(node._replace(linked=node.linked or node.path in links) for node in folders)
 
-    async def _list(
-        self, folder: _Node, glob: Glob, found: list[ListedFile]
-    ) -> tuple[list[_Node], list[_Node]]:
-        """Adds files to `found`. Returns the subfolders, and the entries that need a `stat`."""
-        subfolders: list[_Node] = []
-        untyped: list[_Node] = []
-        prefix = posixpath.join(folder.path, "")
+    async def _list(self, folder: _Node) -> tuple[list[_Node], list[_Node]]:
+        """Adds files. Returns the subfolders that were listed as such, and those `stat` found."""
+        if folder.depth > _MAX_DEPTH:
+            reason = f"{folder.path} is more than {_MAX_DEPTH} folders deep"
+            raise ServerRefusalError(reason, Cause.SERVER)
         try:
             entries = await self._fs.entries(folder.path)
         except TruncatedListingError as error:
-            self.listing.truncated.append(folder.path)
+            self._listing.truncated.append(folder.path)
             self._add_error(folder.path, error)
             entries = error.entries
+        subfolders, untyped, prefix = [], {}, posixpath.join(folder.path, "")
         for entry in entries:
-            state = glob.step(folder.state, unclaimed(entry.name))
+            state = self._glob.step(folder.state, unclaimed(entry.name))
             if not state or "/" in entry.name:  # a / in a name could lead out of the folder
                 continue
             path = prefix + entry.name
-            if entry.type is not EntryType.FILE or entry.size is None:
-                if entry.is_link:
-                    self._listed_links.add(path)
-                inner = _Node(path, state, folder.depth + 1, folder.linked)
-                (subfolders if entry.type is EntryType.FOLDER else untyped).append(inner)
-            elif glob.accepts(state):
-                self._add_file(path, entry, found, linked=folder.linked)
-        return subfolders, untyped
+            if entry.type is EntryType.FOLDER:
+                subfolders.append(_Node(path, state, folder.depth + 1, folder.linked))
+            elif entry.type is not EntryType.FILE or entry.size is None:
+                untyped[_Node(path, state, folder.depth + 1, folder.linked)] = entry.is_link
+            elif self._glob.accepts(state):
+                self._add_file(path, entry, linked=folder.linked)
+        return subfolders, await self._stat_all(untyped)
 
-    async def _stat_all(
-        self, untyped: list[_Node], glob: Glob, found: list[ListedFile]
-    ) -> list[_Node]:
+    async def _stat_all(self, is_link: dict[_Node, bool]) -> list[_Node]:
+        """Adds those of the nodes that are files, and returns those that are folders."""
         folders = []
 
         async def stat(node: _Node) -> None:
             try:
                 entry = await self._fs.stat(node.path)
             except RemoteError as error:
-                is_refusal = isinstance(error, RemotePermissionError)
-                if not (is_refusal and await self.links.is_dangling(node.path)):
+                if error.cause is not Cause.PERMISSION or not await self._is_dangling(node.path):
                     self._add_error(node.path, error)
                 return
             if entry.type is EntryType.FOLDER:
-                is_link = node.path in self._listed_links
-                folders.append(node._replace(linked=node.linked or is_link))
-            elif entry.type is EntryType.FILE and glob.accepts(node.state):
+                folders.append(node._replace(linked=node.linked or is_link[node]))
+            elif entry.type is EntryType.FILE and self._glob.accepts(node.state):
                 self._possible_links.add(node.path)
-                self._add_file(node.path, entry, found, linked=node.linked)
+                self._add_file(node.path, entry, linked=node.linked)
 
-        await for_each(stat, untyped, _PARALLEL_STATS)
+        await for_each(stat, is_link.keys(), _PARALLEL_STATS)
         return folders
 
-    def _add_file(
-        self, path: str, entry: DirEntry, found: list[ListedFile], *, linked: bool = False
-    ) -> None:
+    def _add_file(self, path: str, entry: DirEntry, *, linked: bool) -> None:
         if not self._wanted(unclaimed(path)):
             return
         if is_temporary(unclaimed(entry.name), self._pattern):
-            self.listing.unfinished[path] = entry.modified
+            self._listing.unfinished[path] = entry.modified
             return
-        (self.listing.linked if linked else self._inside).add(path)
+        (self._listing.linked if linked else self._inside).add(path)
         if entry.unique:
-            self._ids[path] = entry.unique
-            if self.skipped:  # MLSD may show a link into the moveTo folder as a file
+            self._file_ids[path] = entry.unique
+            if self._skipped:  # MLSD may show a link into the moveTo folder as a file
                 self._possible_links.add(path)
         if entry.size is None:
-            self.listing.unreadable[path] = f"the server does not tell the size of {path}"
+            self._listing.unreadable[path] = f"the server does not tell the size of {path}"
         else:
-            found.append(ListedFile(path, entry.size, entry.modified))
+            self._found.append(ListedFile(path, entry.size, entry.modified))
 
     def _add_error(self, path: str, error: RemoteError) -> None:
         raise_if_server_failure(error)
         if not isinstance(error, RemoteNotFoundError):
-            self.listing.unreadable[path] = str(error)
+            self._listing.unreadable[path] = str(error)
+
+    async def _is_dangling(self, path: str) -> bool:
+        """Whether `path` is a link to nothing, which FTP reports as a denied permission."""
+        for _ in range(_MAX_LINK_CHAIN):
+            if not (path := (await link_targets(self._fs, [path])).get(path, "")):
+                break
+            if not await unless_refused(exists(self._fs, path), True):
+                return True
+        return False
+
+    async def _drop_duplicates(self) -> None:
+        """Leaves one path for each file: its own name if that is listed, or else its first link."""
+        listing, ids, counts = self._listing, self._file_ids, Counter(self._file_ids.values())
+        suspects = self._possible_links | {path for path in ids if counts[ids[path]] > 1}
+        links = await link_targets(self._fs, filter(suspects.__contains__, listing.files))
+        leads_to = {await self._locate(link): await self._locate(to) for link, to in links.items()}
+        first_at: dict[tuple[str, str], str] = {}
+        first_with_id: dict[str, str] = {}
+        for path in sorted(listing.files, key=links.__contains__):
+            location = await self._locate(path)
+            for _ in range(_MAX_LINK_CHAIN if links else 0):
+                location = leads_to.get(location, location)
+            first = first_at.setdefault(location, path)
+            if path in ids:  # an FTP server may show a link's target outside the account's root
+                first_by_id = first_with_id.setdefault(ids[path], first)
+                first = first_by_id if path in links else first
+            if first != path or (path in links and location[0] in self._skipped):
+                del listing.files[path]
+                if first in links:  # keep it, or the other link would then look like a new file
+                    listing.outside.add(first)
+                elif path not in listing.outside and path not in links:
+                    listing.outside.discard(first)
+            if first != path or path in links:
+                listing.linked.add(first)
+
+    async def _locate(self, path: str) -> tuple[str, str]:
+        folder, name = posixpath.split(path)
+        return await self._folder_id(folder), name
+
+    async def _folder_id(self, folder: str) -> str:
+        if folder not in self._folder_ids:
+            self._folder_ids[folder] = await unless_refused(self._fs.identity(folder), folder)
+        return self._folder_ids[folder]

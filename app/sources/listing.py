@@ -1,15 +1,23 @@
-"""What a listing of a source's server holds."""
+"""A listing of a source's server, and the globs that choose its files."""
 
+import fnmatch
 import re
+import unicodedata
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from ..state.file_state import Version
 
 CLAIM = ".sftpost-claimed-"
 """A file that is being removed is renamed to this, eight hex digits, a dash and its name."""
-
 _CLAIMED = re.compile(rf"(?<![^/]){re.escape(CLAIM)}[0-9a-f]{{8}}-(?=[^/]+\Z)")
+_WILDCARD = re.compile(r"[*?\[]")
+
+GlobState = frozenset[int]
+"""The indexes of the components of a glob that the next name may match."""
 
 
 class ListedFile(NamedTuple):
@@ -69,3 +77,58 @@ class Listing:
 
 def is_within(path: str, folder: str) -> bool:
     return not folder or path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+class Glob:
+    """Matches a path and all below it, one component at a time, so that a walk can skip folders."""
+
+    def __init__(self, parts: Sequence[str]) -> None:
+        self._matchers = [None if part == "**" else _matcher(part) for part in parts] + [None]
+        self._with_skips = cache(self._add_skips)
+        self.start = self._with_skips((0,))
+
+    def step(self, state: GlobState, name: str) -> GlobState:
+        """The state after `name`. It is empty if neither `name` nor anything below it can match."""
+        name = unicodedata.normalize("NFC", name)
+        reached = []
+        for index in state:
+            if (matcher := self._matchers[index]) is None:
+                reached.append(index)
+            elif matcher(name):
+                reached.append(index + 1)
+        return self._with_skips(tuple(reached))
+
+    def accepts(self, state: GlobState) -> bool:
+        return len(self._matchers) - 1 in state
+
+    def matches(self, path: str) -> bool:
+        state = self.start
+        for name in components(path):
+            state = self.step(state, name)
+        return self.accepts(state)
+
+    def _add_skips(self, state: tuple[int, ...]) -> GlobState:
+        """`**` may also stand for no folder at all."""
+        indexes = set(state)
+        for index, matcher in enumerate(self._matchers[:-1]):
+            if matcher is None and index in indexes:
+                indexes.add(index + 1)
+        return frozenset(indexes)
+
+
+def components(path: str) -> list[str]:
+    return [part for part in path.split("/") if part not in ("", ".")]
+
+
+def split(pattern: str) -> tuple[str, Glob]:
+    """The path before the first wildcard, and a glob for the rest."""
+    parts = components(pattern)
+    fixed = list(takewhile(lambda part: not _WILDCARD.search(part), parts))
+    root = ("/" if pattern.startswith("/") else "") + "/".join(fixed)
+    return root, Glob(parts[len(fixed) :])
+
+
+def _matcher(part: str) -> Callable[[str], object]:
+    # A name such as `report [1].csv` also matches itself.
+    part = unicodedata.normalize("NFC", part)
+    return re.compile(rf"{fnmatch.translate(part)}|{re.escape(part)}\Z").match

@@ -1,12 +1,12 @@
 """Reads files in order and submits their records to a destination, ahead of its receipts."""
 
+import asyncio
 import threading
 from bisect import bisect
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -20,23 +20,23 @@ from ..records.arrow.records import ArrowRecords
 from ..records.base import Batch, Lines, Records, Rejects
 from ..records.json.records import JsonRecords
 from ..state.file_state import FileState
-from ..state.history import FileReport, RejectedRecord, escape_surrogates
+from ..state.history import ActiveRun, FileReport, RejectedRecord, escape_surrogates
 from .ack_tracker import DestinationUnavailableError, FileRead, PendingCheckpoint
 from .blocks import CheckedBlock, rejected_records
 from .context import SourceContext
-from .download import ChangedError, prefetch
 from .listing import ListedFile
-from .reader import OpenedFile
-from .remote_calls import raise_if_server_failure
-from .runs import ActiveRun
+from .reader import WHOLE_BYTES, ChangedError, OpenedFile
+from .remote_calls import cancel_and_wait, raise_if_server_failure
 
 _RECENT_SECS = 60
 """A log that was written this recently is checked once more: see `FileState.unsure`."""
 _MAX_FAILURES = 3
+_PREFETCH_BYTES = 24 * 2**20
 _PREFIX_IGNORED = (
     "__destination.prefix was ignored and left out of its records; "
     "to let this source's files choose folders, set recordPrefixes: true"
 )
+_Openings = AsyncGenerator[tuple[ListedFile, Awaitable[OpenedFile]], None]
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Target:
     max_errors: int
     record_type: str = ""
     control_path: str | None = None
+    reports: list[FileReport] = field(default_factory=list)
+    """For a load, one for each file that was begun; final once the checkpoints have settled."""
 
     def batch(self, block: CheckedBlock, errors_left: int) -> Batch:
         groups = {self.source.prefix + own: records for own, records in block.groups.items()}
@@ -72,46 +74,48 @@ class FilePipeline:
     """Downloads, decodes and submits files, and adds a checkpoint for each block."""
 
     def __init__(self, context: SourceContext) -> None:
+        self.context = context
         self._settings = context.settings
-        self._clock = context.clock
         self._reader = context.reader
         self._checkpoints = context.checkpoints
-        self._unreadable = context.unreadable
         self._failures: Counter[tuple[ListedFile, int]] = Counter()
         """How many passes in a row failed to download a file, by the offset where they did."""
 
-    def open_all(
-        self, files: Iterable[ListedFile], target: Target
-    ) -> aclosing[AsyncGenerator[tuple[ListedFile, Awaitable[OpenedFile]], None]]:
-        """Opens the files, `parallelFiles` at a time, and gives them in order."""
-        return aclosing(prefetch(files, partial(self._open, target), self._settings.parallel_files))
+    async def open_all(self, files: Iterable[ListedFile], target: Target) -> _Openings:
+        """Yields each file with the task that opens it, while `parallelFiles` such tasks run."""
+        started: deque[tuple[ListedFile, asyncio.Task[OpenedFile]]] = deque()
+        limit = self._settings.parallel_files
+        # With a limit of 1, prefetch nothing, as a large file may be streaming.
+        max_started = limit if limit == 1 else 4 * limit
+        buffered, slots = 0, asyncio.Semaphore(limit)
+        try:
+            for file in files:
+                buffered += min(file.size, WHOLE_BYTES)
+                while started and (len(started) >= max_started or buffered > _PREFETCH_BYTES):
+                    yield started[0]
+                    buffered -= min(started.popleft()[0].size, WHOLE_BYTES)
+                started.append((file, asyncio.create_task(self._open(file, target, slots))))
+            while started:
+                yield started[0]
+                started.popleft()
+        finally:
+            await cancel_and_wait([task for _, task in started])
 
-    async def deliver(
-        self,
-        files: Iterable[ListedFile],
-        target: Target,
-        run: ActiveRun,
-        reports: list[FileReport] | None = None,
-    ) -> None:
-        """Raises if the source's server or the destination fails, but not if one file does.
-
-        What it adds to `reports` is final once the checkpoints have settled.
-        """
+    async def deliver(self, files: Iterable[ListedFile], target: Target, run: ActiveRun) -> None:
+        """Raises if the source's server or the destination fails, but not if one file does."""
         earlier_failures, self._failures = self._failures, Counter()
-        async with self.open_all(files, target) as downloads:
+        async with aclosing(self.open_all(files, target)) as downloads:
             async for file, opening in downloads:
                 opened = None
                 try:
                     opened = await opening
                     # Skip the file if a batch failed meanwhile, as it must then resume earlier.
                     if opened.known is self._checkpoints.latest(file.path):
-                        growing = opened.context.growing
-                        read = self._checkpoints.begin(file, run, opened.start, growing=growing)
-                        read.control_path = target.control_path
-                        if reports is not None:
-                            reports.append(read.report)
+                        read = self._checkpoints.begin(opened, run, target.control_path)
+                        if target.control_path:
+                            target.reports.append(read.report)
                         await self._deliver_file(opened, read, target)
-                        self._unreadable.clear(file.path)
+                        self.context.unreadable.clear(file.path)
                 except (ChangedError, RemoteError) as error:
                     place = file, opened.fetched if opened else 0
                     self._failures[place] = count = earlier_failures[place] + 1
@@ -134,12 +138,13 @@ class FilePipeline:
             raise_if_server_failure(error)
         return state
 
-    async def _open(self, target: Target, file: ListedFile) -> OpenedFile:
+    async def _open(self, file: ListedFile, target: Target, slots: asyncio.Semaphore) -> OpenedFile:
         sink, columns = target.sink, self._file_columns(target.rules)
         context = ReadContext(self._settings, sink.default_prefix, columns, sink.needs_originals)
         context.prefix_ignored = None if self._settings.record_prefixes else threading.Event()
-        known = self._checkpoints.latest(file.path)
-        return await self._reader.open(file, known, context, target.record_type)
+        async with slots:
+            known = self._checkpoints.latest(file.path)
+            return await self._reader.open(file, known, context, target.record_type)
 
     def _file_columns(self, rules: ColumnRules) -> list[Column] | None:
         return [c for c in rules.columns or () if c.name not in self._settings.add_fields] or None
@@ -149,13 +154,13 @@ class FilePipeline:
     ) -> None:
         """Reports a refusal at once, and a lost connection or a change only if it is repeated."""
         cause = str(error)
-        if not isinstance(error, RemoteError):
+        if isinstance(error, ChangedError):
             if not repeatedly:
                 return
             cause = f"the server lists {file.path}, but does not give that file when asked for it"
         elif not (repeatedly and isinstance(error, ConnectionLostError)):
             raise_if_server_failure(error)
-        if self._unreadable.record_failure(file.path, cause):
+        if self.context.unreadable.record_failure(file.path, cause):
             run.add_unusable(file.name, cause)
 
     async def _deliver_file(self, opened: OpenedFile, read: FileRead, target: Target) -> None:
@@ -175,13 +180,12 @@ class FilePipeline:
                     any_good = any_good or bool(block.groups)
             if state.rejected and not any_good and not read.growing:
                 raise MalformedError("every record is bad; check format and columns")
-            last.state = _as_read(state, opened, self._clock.time())
+            last.state = _as_read(state, opened, self.context.clock.time())
         except (ChangedError, RemoteError, DestinationUnavailableError):
             raise
         except SftpostError as error:
             read.report.error = escape_surrogates(str(error))
-            if isinstance(error, TooManyErrorsError):
-                last.rejected = error.rows
+            last.rejected = error.rows if isinstance(error, TooManyErrorsError) else ()
         except Exception as error:  # noqa: BLE001 - one file must not stop the others
             logs.bug("could not read a file", error, source=self._settings.id, path=file.path)
             read.report.error = "sftpost failed; its log has the details"
@@ -189,7 +193,7 @@ class FilePipeline:
             if read.report.state != "failed" and read.report.error:
                 # If nothing was delivered, a retry starts over and counts the bad records again.
                 state = state if any_good or read.growing else state.at_start()
-                last.state = state.as_failed(self._clock.time())
+                last.state = state.as_failed(self.context.clock.time())
             self._checkpoints.add(last)
 
     async def _submit(

@@ -3,22 +3,17 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Protocol
 
-from ..state.file_state import Version
-from ..state.history import escape_surrogates
+from ..errors import Cause, RemoteError
+from ..state.file_state import FileState
+from ..state.history import ActiveRun, escape_surrogates
 from .ack_tracker import DestinationUnavailableError
 from .after_read import AfterRead
-from .clock import Clock
-from .context import SourceContext
-from .failures import FailingFiles
+from .context import PathBackoff, SourceContext
 from .listing import ListedFile, Listing
-from .moves import MoveTracker
 from .pipeline import FilePipeline
-from .runs import ActiveRun
-from .strategy import Pass, ReadStrategy
-from .tail.log_rotation import LogRotation
+from .renames import LogRotation, MoveTracker
+from .strategy import ReadStrategy
 
 _CLOCK_SKEW_SECS = 86400
 """Added to the age that a file needs to be read and removed at first sight, in case the server's
@@ -26,48 +21,106 @@ clock or time zone is wrong."""
 _RECHECK_SECS = 1.5
 """When an `unsure` log is checked again. Servers round times to a second, so a write now shows."""
 _ABANDONED_SECS = 600
-_SKIPPED = (
-    "was skipped, as its name is that of an unfinished upload; "
-    "if it is finished, spell out its ending in paths"
-)
+_MAX_FAILURES = 3
 
 
-class RenameTracker(Protocol):
-    """Moves a file's state when its path changes: `LogRotation` for `tail`, or `MoveTracker`."""
+@dataclass
+class _Failures:
+    data_path: str
+    """The file whose records failed. For a load, it is not the control file."""
+    progress: object
+    acknowledged: int
+    """`CheckpointTracker.acknowledged` at the last failure."""
+    count: int = 0
 
-    async def list_files(self) -> Listing: ...
 
-    def is_live_log(self, path: str) -> bool:
-        """Whether the file is read while it is being written."""
+class FailingFiles(PathBackoff):
+    """The files that their destination always fails, as opposed to during an outage.
+
+    After three failures at the same place in a file, one other file goes first. If the destination
+    takes that one and fails the first again, the first is reported, and retried with a back-off.
+    """
+
+    def __init__(self, context: SourceContext) -> None:
+        super().__init__(context.clock)
+        self._states = context.states
+        self._checkpoints = context.checkpoints
+        self._failures: dict[str, _Failures] = {}
+        self._waiting: list[str] = []
+        self._unreported: dict[str, str] = {}
+
+    def count_failure(self, failure: DestinationUnavailableError) -> None:
+        error, data_path = failure.error, failure.read.file.path
+        path = failure.read.control_path or data_path
+        cause = error.cause if isinstance(error, RemoteError) else None
+        if cause not in (Cause.SERVER, Cause.PERMISSION) and not failure.was_received:
+            return
+        progress, acknowledged = self._progress(data_path), self._checkpoints.acknowledged
+        known = self._failures.get(path)
+        if not known or (known.data_path, known.progress) != (data_path, progress):
+            known = self._failures[path] = _Failures(data_path, progress, acknowledged)
+        # Try another file at once after a denial, because `pull` gives up at the second one.
+        known.count += _MAX_FAILURES if cause is Cause.PERMISSION else 1
+        others_succeed = known.acknowledged != acknowledged
+        known.acknowledged = acknowledged
+        # With no other file left to try, blame this one only if the receiver got its records.
+        all_failed = min(map(self._failure_count, [path, *self._waiting])) >= _MAX_FAILURES
+        is_to_blame = others_succeed or (all_failed and failure.was_received)
+        if path in self or (known.count >= _MAX_FAILURES and is_to_blame):
+            reason = f"the destination keeps failing its records, so other files go first: {error}"
+            if self.record_failure(path, reason):
+                self._unreported[path] = reason
+
+    def update(self, due: Iterable[ListedFile], run: ActiveRun) -> None:
+        """Call after each listing. Reports files, and forgets those that have made progress."""
+        while self._unreported:
+            run.add_unusable(*self._unreported.popitem())
+        paths = {file.path for file in due} if self._failures else set()
+        self._failures = {
+            path: known
+            for path, known in self._failures.items()
+            if path in paths or self._checkpoints.is_in_flight(path)
+            if known.progress == self._progress(known.data_path)
+        }
+        self.keep_only(self._failures)
+
+    def in_order(self, files: list[ListedFile]) -> list[ListedFile]:
+        """Puts reported files last, and another file first if the first has failed three times."""
+        others = [file for file in files if file.path not in self]
+        self._waiting = [file.path for file in others]
+        if others and self._failure_count(others[0].path) >= _MAX_FAILURES:
+            trial = min(others, key=lambda file: self._failure_count(file.path))
+            others.sort(key=lambda file: file is not trial)
+        return others + [file for file in files if file.path in self]
+
+    def _failure_count(self, path: str) -> int:
+        return self._failures[path].count if path in self._failures else 0
+
+    def _progress(self, path: str) -> object:
+        state = self._states.get(path) or FileState(0, None, "partial")
+        return state.position, state.delivered, state.status == "read"
 
 
 class StabilityTracker:
     """Measures, by our own clock, how long each file's size and time have been unchanged."""
 
-    def __init__(self, minimum_age: float, skew: float, clock: Clock) -> None:
-        """A file's age when it is first seen, less `skew`, counts as time without a change."""
-        self._minimum_age = minimum_age
-        self._skew = skew
-        self._clock = clock
-        self._seen: dict[str, tuple[Version, float]] = {}
-        self._listed_at = 0.0
+    def __init__(self, context: SourceContext, *, trust_file_times: bool) -> None:
+        """With `trust_file_times`, a file's age when it is first seen counts too."""
+        skew = _CLOCK_SKEW_SECS if context.settings.removes_files else 0
+        self._skew = skew if trust_file_times else math.inf
+        self._clock = context.clock
+        self._seen: dict[ListedFile, float] = {}
 
-    def observe(self, files: Iterable[ListedFile]) -> None:
+    def ages(self, files: Iterable[ListedFile]) -> dict[ListedFile, float]:
         """Call after each listing. Forgets all other files."""
-        self._listed_at = self._clock.monotonic()
-        self._seen = {file.path: (file.version, self._unchanged_since(file)) for file in files}
-
-    def delay(self, file: ListedFile) -> float:
-        """The seconds from the last listing until one that could find the file old enough."""
-        return max(0.0, self._seen[file.path][1] + self._minimum_age - self._listed_at)
-
-    def _unchanged_since(self, file: ListedFile) -> float:
-        if seen := self._seen.get(file.path):
-            return seen[1] if seen[0] == file.version else self._listed_at
-        if file.modified is None:
-            return self._listed_at
-        age = self._clock.time() - file.modified - 1  # servers round times down to a second
-        return self._listed_at - max(0.0, age - self._skew)
+        now, seen, self._seen = self._clock.monotonic(), self._seen, {}
+        paths, cutoff = {file.path for file in seen}, self._clock.time() - self._skew
+        for file in files:
+            since = seen.get(file, now)
+            if file.path not in paths and file.modified is not None:
+                since -= max(0.0, cutoff - file.modified - 1)  # servers round times down
+            self._seen[file] = since
+        return {file: now - since for file, since in self._seen.items()}
 
 
 @dataclass
@@ -84,53 +137,40 @@ class Poller:
 
     def __init__(self, context: SourceContext, strategy: ReadStrategy) -> None:
         self.status = PollStatus()
-        self._context = context
-        self._settings = context.settings
+        self.context = context
+        self.strategy = strategy
+        self.failing = FailingFiles(context)
         self._states = context.states
-        self._strategy = strategy
         self._pipeline = FilePipeline(context)
         self._after_read = AfterRead(context, strategy.retention_secs)
         self._unreadable = context.unreadable
-        self._failing = FailingFiles(context.states, context.checkpoints, context.clock)
         self._unlistable: dict[str, str] = {}
         self._skipped: set[str] = set()
-        list_files = partial(strategy.list_files, context.fs)
-        self._renames: RenameTracker = (
-            LogRotation(context, list_files, self._pipeline.skip)
-            if context.settings.mode == "tail"
-            else MoveTracker(context, list_files)
-        )
+        tracker = LogRotation if context.settings.mode == "tail" else MoveTracker
+        self._renames = tracker(self._pipeline, strategy)
 
     def count_failed_files(self) -> int:
         failed = sum(state.status == "failed" for _, state in self._states.items())
-        return failed + len(self._unreadable) + len(self._failing) + len(self._unlistable)
-
-    def new_stability_tracker(self, *, trust_file_times: bool) -> StabilityTracker:
-        skew = _CLOCK_SKEW_SECS if self._settings.removes_files else 0
-        age, clock = self._strategy.minimum_age_secs, self._context.clock
-        return StabilityTracker(age, skew if trust_file_times else math.inf, clock)
+        return failed + len(self._unreadable) + len(self.failing) + len(self._unlistable)
 
     def reset_backoffs(self) -> None:
         """Makes the next pass retry, and report again, every path that is in a back-off."""
-        for backoff in self._unreadable, self._failing, self._after_read.unremovable:
+        for backoff in self._unreadable, self.failing, self._after_read.unremovable:
             backoff.keep_only(())
         self._unlistable = {}
-
-    def destination_failed(self, error: DestinationUnavailableError) -> None:
-        self._failing.count_failure(error)
 
     async def list_files(self) -> Listing:
         states, status = self._states, self.status
         states.commit()
         listing = await self._renames.list_files()
-        status.up, status.last_poll = True, self._context.clock.time()
+        status.up, status.last_poll = True, self.context.clock.time()
         status.warnings = list(map(escape_surrogates, listing.warnings))
-        for path in [path for path, _ in states.items() if path not in listing.files]:
-            if listing.lacks(path):
-                states.forget(path)
+        unlisted = [path for path, _ in states.items() if path not in listing.files]
+        for path in filter(listing.lacks, unlisted):
+            states.forget(path)
         if states.is_new:
-            for file in self._strategy.triggers(listing):
-                if self._settings.start_from == "now" and not states.get(file.path):
+            for file in self.strategy.triggers(listing):
+                if self.context.settings.start_from == "now" and not states.get(file.path):
                     states.save(file.path, await self._pipeline.skip(file))
             states.register_source()
         return listing
@@ -146,31 +186,28 @@ class Poller:
         self._unlistable = listing.unreadable
         self._report_skipped(listing, run)
         self._unreadable.keep_only(listing.files)
-        due = list(filter(self._is_due, self._strategy.triggers(listing)))
-        stability.observe(due)
-        self._context.checkpoints.expect(due)
-        self._failing.update(due, run)
+        due = list(filter(self._is_due, self.strategy.triggers(listing)))
+        ages, minimum_age = stability.ages(due), self.strategy.minimum_age_secs
+        self.context.checkpoints.expect(due)
+        self.failing.update(due, run)
         return listing, {
-            file: stability.delay(file) if self._must_be_stable(file) else 0.0
+            file: max(0.0, minimum_age - ages[file]) if self._must_be_stable(file) else 0.0
             for file in due
-            if not (self._unreadable.in_backoff(file.path) or self._failing.in_backoff(file.path))
+            if not (self._unreadable.in_backoff(file.path) or self.failing.in_backoff(file.path))
         }
 
-    def may_be_empty(self, listing: Listing) -> bool:
-        return self._settings.allow_empty or self._strategy.may_be_empty(listing)
-
     async def deliver(self, files: list[ListedFile], listing: Listing, run: ActiveRun) -> None:
-        if files := self._failing.in_order(files):
-            await self._strategy.deliver(files, Pass(self._context, self._pipeline, listing, run))
+        if files := self.failing.in_order(files):
+            await self.strategy.deliver(files, listing, self._pipeline, run)
 
     def is_done(self, file: ListedFile) -> bool:
         """Whether it was delivered, or reported as failed."""
         state = self._states.get(file.path)
-        is_reported = file.path in self._unreadable or file.path in self._failing
+        is_reported = file.path in self._unreadable or file.path in self.failing
         return bool(state and state.covers(file.version)) or is_reported
 
     async def clean_up(self, listing: Listing, due: Iterable[ListedFile], run: ActiveRun) -> None:
-        if not self._strategy.defers_removal or all(map(self.is_done, due)):
+        if not self.strategy.defers_removal or all(map(self.is_done, due)):
             await self._after_read.remove_delivered(listing, run)
 
     def _report_skipped(self, listing: Listing, run: ActiveRun) -> None:
@@ -178,18 +215,19 @@ class Poller:
 
         Polls warn once, when a file is 10 minutes old. Other runs warn of every such file.
         """
-        cutoff = self._context.clock.time() - _ABANDONED_SECS if run.is_poll else math.inf
+        cutoff = self.context.clock.time() - _ABANDONED_SECS if run.is_poll else math.inf
         old = {path for path, modified in listing.unfinished.items() if (modified or 0) < cutoff}
         old -= listing.files.keys()
         for path in sorted(old - self._skipped if run.is_poll else old):
-            run.warn(f"{path} {_SKIPPED}")
+            reason = f"{path} was skipped, as its name is that of an unfinished upload"
+            run.warn(f"{reason}; if it is finished, spell out its ending in paths")
         self._skipped = old
 
     def _is_due(self, file: ListedFile) -> bool:
-        state = self._context.checkpoints.latest(file.path)
+        state = self.context.checkpoints.latest(file.path)
         if not state or not state.covers(file.version):
             return True
-        return state.unsure and self._context.clock.time() > state.time + _RECHECK_SECS
+        return state.unsure and self.context.clock.time() > state.time + _RECHECK_SECS
 
     def _must_be_stable(self, file: ListedFile) -> bool:
         state = self._states.get(file.path)

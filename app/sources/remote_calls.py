@@ -9,13 +9,10 @@ from ..errors import Cause, ConnectionLostError, RemoteError
 T = TypeVar("T")
 
 
-def is_server_failure(error: RemoteError) -> bool:
-    """Whether the connection or the login failed, rather than one file or folder."""
-    return isinstance(error, ConnectionLostError) or error.cause in (Cause.SIGN_IN, Cause.HOST_KEY)
-
-
 def raise_if_server_failure(error: Exception) -> None:
-    if isinstance(error, RemoteError) and is_server_failure(error):
+    """Raises `error` if the connection or the login failed, rather than one file or folder."""
+    is_login = isinstance(error, RemoteError) and error.cause in (Cause.SIGN_IN, Cause.HOST_KEY)
+    if is_login or isinstance(error, ConnectionLostError):
         raise error
 
 
@@ -28,9 +25,7 @@ async def unless_refused(request: Awaitable[T], default: T) -> T:
         return default
 
 
-async def for_each(
-    work: Callable[[T], Awaitable[object]], items: Collection[T], limit: int
-) -> None:
+async def for_each(work: Callable[[T], Awaitable[None]], items: Collection[T], limit: int) -> None:
     """Awaits `work` for every item, `limit` at a time. The first error cancels the rest."""
     remaining = iter(items)
 

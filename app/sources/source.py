@@ -1,17 +1,27 @@
-"""One source: when it makes a pass, and what it does when one fails."""
+"""One source: how it is built, when it makes a pass, and what it does when one fails."""
 
 import asyncio
+from collections.abc import Callable, Mapping
 
 from .. import logs
 from ..backoff import Backoff
+from ..config.root import Config
+from ..config.source import AnySource, SourceSettings
 from ..errors import Cause, Failure, RemoteError, SftpostError
-from ..metrics import SourceMetrics
-from ..state.history import History, StoredRun, Trigger, escape_surrogates
-from .ack_tracker import DestinationUnavailableError
-from .context import SourceContext
+from ..metrics import Metrics, SourceMetrics
+from ..receipts import Sink
+from ..remote.filesystem import FileSystem
+from ..remote.sftp.sftp_fs import SftpFileSystem
+from ..state.file_state import FileStateStore, settings_digest
+from ..state.history import ActiveRun, History, StoredRun, Trigger, escape_surrogates
+from ..state.sqlite import Database
+from .ack_tracker import CheckpointTracker, DestinationUnavailableError
+from .context import Clock, PathBackoff, SourceContext
 from .listing import ListedFile, Listing
+from .loads import Loads
 from .poller import Poller, StabilityTracker
-from .runs import ActiveRun
+from .reader import BlockReader
+from .strategy import ReadStrategy
 
 _MAX_DELAY_SECS = 15.0
 _MAX_ATTEMPTS = 5
@@ -24,15 +34,13 @@ _MIN_PASS_INTERVAL_SECS = 0.05
 class Source:
     """Polls a server, or reads it once on request, and retries with a back-off."""
 
-    def __init__(
-        self, context: SourceContext, poller: Poller, history: History, metrics: SourceMetrics
-    ) -> None:
-        self.settings = context.settings
+    def __init__(self, poller: Poller, history: History, metrics: SourceMetrics) -> None:
+        self.settings = poller.context.settings
         self.history = history
         self.status = poller.status
         self.last_error: Failure | None = None
-        self._context = context
-        self._checkpoints = context.checkpoints
+        self._context = poller.context
+        self._checkpoints = poller.context.checkpoints
         self._poller = poller
         self._metrics = metrics
         self._requested: ActiveRun | None = None
@@ -59,7 +67,7 @@ class Source:
         self._context.states.forget_all()
 
     def new_run(self, trigger: Trigger) -> ActiveRun:
-        return ActiveRun(self.settings.id, self.history, self._metrics, trigger)
+        return ActiveRun(self.history, self._metrics, trigger)
 
     def request_run(self) -> StoredRun:
         """Asks `serve` for a single run. Requests that come before it has started share it."""
@@ -70,7 +78,7 @@ class Source:
 
     async def serve(self) -> None:
         """Runs until it is cancelled."""
-        stability = self._poller.new_stability_tracker(trust_file_times=False)
+        stability = StabilityTracker(self._context, trust_file_times=False)
         while True:
             self._wake.clear()
             run, self._requested = self._requested, None
@@ -92,7 +100,7 @@ class Source:
     async def run_once(self, run: ActiveRun) -> None:
         """Delivers what is there now, and returns when it has landed. `run` tells how it went."""
         run.begin()
-        single, self._failures, ended = _SingleRun(self._context, self._poller, run), 0, False
+        single, self._failures, ended = _SingleRun(self._poller, run), 0, False
         try:
             while not ended:
                 try:
@@ -127,9 +135,8 @@ class Source:
         if not landing:
             self._failures = 0
         # Cut a long interval short while files are landing, or waiting for `minimumAgeSecs`.
-        if landing or any(due.values()):
-            return min(interval, max([_MAX_DELAY_SECS, *due.values()]))
-        return interval
+        soon = max([_MAX_DELAY_SECS, *due.values()])
+        return min(interval, soon) if landing or any(due.values()) else interval
 
     async def _record_failure(self, error: Exception) -> None:
         if not isinstance(error, SftpostError):
@@ -141,7 +148,7 @@ class Source:
                 await self._checkpoints.settle()
             except DestinationUnavailableError as first:
                 error = first
-            self._poller.destination_failed(error)
+            self._poller.failing.count_failure(error)
         failure, previous = self._as_failure(error), self.last_error
         if not self._failures or not previous or previous.message != failure.message:
             fields = {"cause": failure.cause, "detail": failure.message}
@@ -175,11 +182,11 @@ class Source:
 class _SingleRun:
     """Makes passes until the files that were due at the first one have landed."""
 
-    def __init__(self, context: SourceContext, poller: Poller, run: ActiveRun) -> None:
-        self._context = context
+    def __init__(self, poller: Poller, run: ActiveRun) -> None:
+        self._context = poller.context
         self._poller = poller
         self._run = run
-        self._stability = poller.new_stability_tracker(trust_file_times=True)
+        self._stability = StabilityTracker(poller.context, trust_file_times=True)
         self._remaining: set[str] | None = None
         self._passes = 0
         poller.reset_backoffs()
@@ -217,8 +224,45 @@ class _SingleRun:
         return paths is None or file.path in paths or bool(state and state.moved_from in paths)
 
     def _report_missing(self, listing: Listing) -> None:
-        summary, warnings = self._run.summary, list(map(escape_surrogates, listing.warnings))
-        if self._poller.may_be_empty(listing):
+        summary, warnings = self._run.summary, self._poller.status.warnings
+        if self._poller.strategy.may_be_empty(listing):
             summary.warnings += warnings
         elif warnings:
             summary.error = f"{'; '.join(warnings)}. If that is normal, set allowEmpty: true"
+
+
+def filesystem_for(settings: AnySource) -> FileSystem:
+    if settings.type == "sftp":
+        return SftpFileSystem(settings)
+    from ..remote.ftp.ftp_fs import FtpFileSystem
+
+    return FtpFileSystem(settings)
+
+
+def strategy_for(settings: SourceSettings) -> ReadStrategy:
+    loads = settings.control_files
+    return Loads(settings, loads) if loads else ReadStrategy(settings)
+
+
+def build_sources(
+    config: Config,
+    all_sinks: Mapping[str, Sink],
+    database: Database,
+    metrics: Metrics,
+    clock: Clock,
+    open_filesystem: Callable[[AnySource], FileSystem] = filesystem_for,
+) -> dict[str, Source]:
+    destinations = {settings.id: settings for settings in config.destinations}
+    sources = {}
+    for settings in config.sources:
+        fs = open_filesystem(settings)
+        reader = BlockReader(settings, fs, database.spool)
+        sinks = {name: all_sinks[name] for name in settings.destinations}
+        digest = settings_digest(settings, [destinations[name] for name in sinks])
+        states = FileStateStore(database, settings.id, digest, reader.grows)
+        tracker = CheckpointTracker(states, sinks.values(), settings.read_ahead_bytes, clock.time)
+        backoff = PathBackoff(clock)
+        context = SourceContext(settings, clock, fs, reader, sinks, states, tracker, backoff)
+        poller, history = Poller(context, strategy_for(settings)), History(database, settings.id)
+        sources[settings.id] = Source(poller, history, SourceMetrics(metrics, settings.id))
+    return sources

@@ -1,19 +1,37 @@
-"""How far each file of a source has been read: in memory, and written through to the database."""
+"""How far each file of a source has been read, and under which settings."""
 
+import hashlib
 from collections.abc import Callable, ItemsView
-from typing import Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 from msgspec.structs import replace
 
+from .. import __version__
+from ..config.columns import ColumnRules
+from ..config.destination import AnyDestination
+from ..config.source import SourceSettings
+from ..config.source_format import FileSettings
+from ..config.types import Settings
 from ..decoding.base import Position
-from .settings_digest import SettingsDigest
 from .sqlite import Database
 
 Version = tuple[int, float | None]
 """A file's size and modification time."""
 
 _NO_TIME = 0
+"""The `time` of failures that an upgrade does not retry, as that could repeat their records:
+unconfirmed files, failed loads, and files that failed in release 0.1, which stored no position."""
+_PATH_ERRORS = "surrogatepass"  # a path need not be UTF-8
+
+_CHECKS = {*ColumnRules.model_fields, "field", "add_fields", "decrypt"}
+_PARSING = FileSettings.model_fields.keys() - _CHECKS
+_OF_SOURCE = _CHECKS | {"prefix", "record_prefixes"}
+_OF_DESTINATION = {
+    *ColumnRules.model_fields,
+    *("type", "format", "field", "newlines", "csv", "compression", "prefix", "extension"),
+    *("max_object_bytes", "buffer_bytes", "file_per_batch", "url", "headers", "max_batch_bytes"),
+}
 
 
 class FileState(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -26,7 +44,7 @@ class FileState(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     modified: float | None
     status: Literal["partial", "read", "failed", "skipped"] = msgspec.field(name="state")
     time: float = _NO_TIME
-    """When it was read or failed, by our clock. `is_retried_on_upgrade` explains `_NO_TIME`."""
+    """When it was read or failed, by our clock."""
     position: Position | None = None
     rejected: int = 0
     """How many bad records lie before `position`."""
@@ -50,20 +68,9 @@ class FileState(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
         return bool(self.position or self.delivered)
 
     @property
-    def is_retried_on_upgrade(self) -> bool:
-        """False for the three failures that are stored with `_NO_TIME`.
-
-        Those are unconfirmed files, failed loads, and files that failed in release 0.1, which
-        stored no position. A retry could repeat their records.
-        """
-        return self.time != _NO_TIME
-
-    @property
     def is_unconfirmed(self) -> bool:
-        """For files that do not grow: whether records failed that may have landed.
-
-        Of the failures with `_NO_TIME`, only this one has a fingerprint.
-        """
+        """For files that do not grow: whether records failed that may have landed."""
+        # Of the failures with `_NO_TIME`, only this one has a fingerprint.
         return self.status == "failed" and self.time == _NO_TIME and self.fingerprint is not None
 
     def as_failed(self, now: float) -> Self:
@@ -76,24 +83,52 @@ class FileState(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
         return replace(self, position=None, rejected=0, delivered=0)
 
     def resumed_in(
-        self, version: Version, fingerprint: bytes | None, moved_from: str | None
+        self, version: Version, fingerprint: bytes | None, moved_from: str | None, table: str = ""
     ) -> "FileState":
         """The same position in `version`: this file, perhaps grown or compressed since."""
         start = FileState(*version, "partial", _NO_TIME, self.position, self.rejected, fingerprint)
-        return replace(start, moved_from=moved_from, delivered=self.delivered)
+        return replace(start, moved_from=moved_from, delivered=self.delivered, table=table)
 
     def covers(self, version: Version) -> bool:
         """Whether there is nothing to do while the file has that version."""
         return self.status != "partial" and (self.size, self.modified) == version
 
 
-_PATH_ERRORS = "surrogatepass"  # a path need not be UTF-8
-_encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(FileState).decode
+class SettingsDigest(NamedTuple):
+    """Digests of the settings that may fix a failed file. If one changes, the file is retried."""
+
+    parsing: str
+    """How bytes become records. After a change, a position in the file means nothing."""
+    checks: str
+    """Which records are accepted."""
+    release: str = __version__
+
+
+def settings_digest(source: SourceSettings, destinations: list[AnyDestination]) -> SettingsDigest:
+    parsing = [_non_defaults(source, _PARSING)]
+    checks: list[Any] = [_non_defaults(source, _OF_SOURCE)]
+    checks += [_non_defaults(destination, _OF_DESTINATION) for destination in destinations]
+    checks += [source.decrypt.private_key.read_bytes()] if source.decrypt else []
+    tables: list[ColumnRules] = [source]
+    if loads := source.control_files:
+        checks.append(_non_defaults(loads, {"api_key", "tables"}))
+        tables += loads.tables.values()
+    if source.header is False:  # the declared columns name the cells
+        parsing += [[column.name for column in table.columns or ()] for table in tables]
+    return SettingsDigest(_digest(parsing), _digest(checks))
+
+
+def _non_defaults(settings: Settings, names: set[str]) -> Any:
+    """Leaves out defaults, so that a release which adds a setting changes no digest."""
+    return settings.model_dump(include=names, exclude_defaults=True, warnings=False)
+
+
+def _digest(parts: list[Any]) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()
 
 
 class FileStateStore:
-    """The `FileState` of each file of one source, by path."""
+    """The `FileState` of each file of one source, by path: in memory, and written through."""
 
     def __init__(
         self, database: Database, source: str, digest: SettingsDigest, grows: Callable[[str], bool]
@@ -101,16 +136,18 @@ class FileStateStore:
         """Reopens failed files if `digest` has changed. `grows` says whether a path is tailed."""
         self._database = database
         self._source = source
+        self._grows = grows
         self._digest = ":".join(digest)
         rows = database.read("SELECT path, mark FROM marks WHERE source = ?", source)
-        self._states = {path.decode(errors=_PATH_ERRORS): _decode(state) for path, state in rows}
+        decode = msgspec.json.Decoder(FileState).decode
+        self._states = {path.decode(errors=_PATH_ERRORS): decode(state) for path, state in rows}
         stored = database.read("SELECT settings FROM sources WHERE source = ?", source)
         self.is_new = not stored
         """Whether the source has never been listed."""
         if stored and stored[0][0] != self._digest:
             # Release 0.1 stored one digest of all settings, which cannot be compared with these.
             if len(parts := stored[0][0].split(":")) == len(digest):
-                self._retry_failed(SettingsDigest(*parts), digest, grows)
+                self._retry_failed(SettingsDigest(*parts), digest)
             self.register_source()
 
     def get(self, path: str) -> FileState | None:
@@ -121,7 +158,7 @@ class FileStateStore:
 
     def save(self, path: str, state: FileState) -> None:
         self._states[path] = state
-        row = self._source, path.encode(errors=_PATH_ERRORS), _encode(state)
+        row = self._source, path.encode(errors=_PATH_ERRORS), msgspec.json.encode(state)
         self._database.write("REPLACE INTO marks VALUES (?, ?, ?)", *row)
 
     def forget(self, path: str) -> None:
@@ -143,13 +180,11 @@ class FileStateStore:
         self.is_new = False
         self._database.write("REPLACE INTO sources VALUES (?, ?)", self._source, self._digest)
 
-    def _retry_failed(
-        self, old: SettingsDigest, new: SettingsDigest, grows: Callable[[str], bool]
-    ) -> None:
+    def _retry_failed(self, old: SettingsDigest, new: SettingsDigest) -> None:
         is_only_an_upgrade = old._replace(release=new.release) == new
         for path, state in list(self.items()):
-            if state.status != "failed" or (state.is_unconfirmed and not grows(path)):
+            if state.status != "failed" or (state.is_unconfirmed and not self._grows(path)):
                 continue
-            if state.is_retried_on_upgrade or not is_only_an_upgrade:
-                restarts = old.parsing != new.parsing and not grows(path)
+            if state.time != _NO_TIME or not is_only_an_upgrade:
+                restarts = old.parsing != new.parsing and not self._grows(path)
                 self.save(path, replace(state.at_start() if restarts else state, status="partial"))

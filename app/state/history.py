@@ -1,16 +1,26 @@
 """Runs: what each pass over a source did, kept in the database."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Literal, TypeVar
 
 import msgspec
 
+from .. import logs
+from ..metrics import SourceMetrics
 from .sqlite import Database
 
 KEPT_RUNS = 1000
 """For each outcome, so that good runs do not push out failed ones. Runs with loads all stay."""
+_DELETE_OLD_RUNS = """DELETE FROM runs WHERE id IN
+    (SELECT id FROM runs WHERE source = ? AND shelf = ? ORDER BY id DESC LIMIT -1 OFFSET ?)"""
+_FIELD = re.compile(r"""field ('([^'\\]|\\.)*'|"([^"\\]|\\.)*")""")
+"""A field's name comes from the file, so it stays out of the log."""
+_MAX_WARNINGS = 100
 
+T = TypeVar("T")
 Trigger = Literal["poll", "request", "pull"]
 
 
@@ -93,7 +103,6 @@ class RunDetails:
 
 
 Entry = FileReport | LoadReport | RejectedRecord
-E = TypeVar("E", bound=Entry)
 
 
 class History:
@@ -101,17 +110,16 @@ class History:
 
     def __init__(self, database: Database, source: str) -> None:
         self._database = database
-        self._source = source
+        self.source = source
         self._running: dict[int, StoredRun] = {}
         database.before_commit.append(self._save_running)
-        crashed = "SELECT body FROM runs WHERE source = ? AND shelf = 'running'"
-        for (body,) in database.read(crashed, source):
-            self.save(replace(msgspec.json.decode(body, type=StoredRun), state="interrupted"))
+        for run in self._select(StoredRun, "runs WHERE source = ? AND shelf = 'running'", source):
+            self.save(replace(run, state="interrupted"))  # the process died
 
     def save(self, run: StoredRun) -> None:
         """Gives a new run its id. A running one is saved again at each commit."""
         write = self._database.write
-        run.id = run.id or write("INSERT INTO runs (source) VALUES (?)", self._source)
+        run.id = run.id or write("INSERT INTO runs (source) VALUES (?)", self.source)
         self._running[run.id] = run
         shelf: str = run.state
         if shelf != "running":
@@ -121,11 +129,7 @@ class History:
         body = msgspec.json.encode(run)
         write("UPDATE runs SET shelf = ?, body = ? WHERE id = ?", shelf, body, run.id)
         if shelf not in ("running", "loads"):
-            write(
-                "DELETE FROM runs WHERE id IN (SELECT id FROM runs WHERE source = ? AND shelf = ? "
-                "ORDER BY id DESC LIMIT -1 OFFSET ?)",
-                *(self._source, shelf, KEPT_RUNS),
-            )
+            write(_DELETE_OLD_RUNS, self.source, shelf, KEPT_RUNS)
 
     def add(self, run_id: int, entry: Entry, replacing: int | None = None) -> int:
         """Returns the entry's id, for a later `replacing`."""
@@ -137,19 +141,15 @@ class History:
 
     def runs(self, limit: int, before: int | None = None) -> list[StoredRun]:
         """Newest first."""
-        rows = self._database.read(
-            "SELECT body FROM runs WHERE source = ? AND id < ? ORDER BY id DESC LIMIT ?",
-            *(self._source, before or 2**63 - 1, limit),
-        )
-        stored = [msgspec.json.decode(body, type=StoredRun) for (body,) in rows]
+        query = "runs WHERE source = ? AND id < ? ORDER BY id DESC LIMIT ?"
+        stored = self._select(StoredRun, query, self.source, before or 2**63 - 1, limit)
         return [self._running.get(run.id, run) for run in stored]
 
     def details(self, run: StoredRun, limit: int, skip: int = 0) -> RunDetails:
         """`limit` and `skip` apply to each list. Failed files come first."""
         files = self._entries(run, "failure", FileReport, limit, skip)
-        [(failures,)] = self._database.read(
-            "SELECT count(*) FROM entries WHERE run = ? AND kind = 'failure'", run.id
-        )
+        count = "SELECT count(*) FROM entries WHERE run = ? AND kind = 'failure'"
+        [(failures,)] = self._database.read(count, run.id)
         files += self._entries(run, "file", FileReport, limit - len(files), max(0, skip - failures))
         loads = self._entries(run, "load", LoadReport, limit, skip)
         for load in loads:
@@ -162,9 +162,95 @@ class History:
             body = msgspec.json.encode(run)
             self._database.write("UPDATE runs SET body = ? WHERE id = ?", body, run.id)
 
-    def _entries(self, run: StoredRun, kind: str, cls: type[E], limit: int, skip: int) -> list[E]:
-        rows = self._database.read(
-            "SELECT body FROM entries WHERE run = ? AND kind = ? ORDER BY id LIMIT ? OFFSET ?",
-            *(run.id, kind, limit, skip),
-        )
+    def _entries(self, run: StoredRun, kind: str, cls: type[T], limit: int, skip: int) -> list[T]:
+        query = "entries WHERE run = ? AND kind = ? ORDER BY id LIMIT ? OFFSET ?"
+        return self._select(cls, query, run.id, kind, limit, skip)
+
+    def _select(self, cls: type[T], query: str, *values: object) -> list[T]:
+        rows = self._database.read(f"SELECT body FROM {query}", *values)  # noqa: S608 - constants
         return [msgspec.json.decode(body, type=cls) for (body,) in rows]
+
+
+class ActiveRun:
+    """Reports a run's events to the history, the metrics and the log. An idle poll has none."""
+
+    def __init__(self, history: History, metrics: SourceMetrics, trigger: Trigger) -> None:
+        self.summary = StoredRun(0, trigger)
+        self.is_poll = trigger == "poll"
+        self._source = history.source
+        self._history = history
+        self._metrics = metrics
+        self._holders = 1
+        self._interrupted = False
+        self._logs_events = trigger != "pull"  # `sftpost pull` prints its own report
+
+    def begin(self) -> int:
+        """Stores the run, if this is its first event, and returns its id."""
+        if not self.summary.id:
+            self._history.save(self.summary)
+        return self.summary.id
+
+    def hold(self) -> None:
+        """The run ends when its creator and each caller of `hold` have called `release`."""
+        self._holders += 1
+
+    def release(self, *, interrupted: bool = False) -> None:
+        self._holders -= 1
+        self._interrupted |= interrupted
+        summary = self.summary
+        if self._holders or not summary.id:
+            return
+        failed = summary.error or summary.files_failed or summary.loads_failed
+        summary.state = "failed" if failed else "interrupted" if self._interrupted else "succeeded"
+        summary.finished = datetime.now(UTC)
+        self._history.save(summary)
+        if self._logs_events:
+            fields = {"run": summary.id, "files": summary.files_read, "records": summary.records}
+            logs.info(f"run {summary.state}", source=self._source, **fields)
+
+    def warn(self, warning: str) -> None:
+        """Reports something that does not fail the run, once for each run."""
+        warning, warnings = escape_surrogates(warning), self.summary.warnings
+        if warning not in warnings and len(warnings) < _MAX_WARNINGS:
+            warnings.append(warning)
+            if self._logs_events:
+                logs.warning("a source needs attention", source=self._source, detail=warning)
+
+    def add_delivered(self, records: int) -> None:
+        self.summary.records += records
+        self._metrics.records.inc(records)
+
+    def add_rejected(self, rows: Sequence[RejectedRecord], *, left_out: bool = False) -> None:
+        """`left_out` says that delivery went on without the rows, rather than failed."""
+        if left_out:
+            self._metrics.records_rejected.inc(len(rows))
+        self.summary.records_rejected += len(rows)
+        for row in rows:
+            self._history.add(self.begin(), row)
+
+    def add_file(self, report: FileReport, log_message: str = "a file failed") -> None:
+        self._history.add(self.begin(), report)
+        if report.state == "read":
+            self.summary.files_read += 1
+            self._metrics.files["read"].inc()
+        elif report.state == "failed":
+            self.summary.files_failed += 1
+            self._failed(log_message, report.path, report.error)
+
+    def add_load(self, report: LoadReport, replacing: int | None = None) -> int:
+        entry = self._history.add(self.begin(), report, replacing)
+        if report.state == "failed":
+            self.summary.loads_failed += 1
+            self._failed("a load failed", report.control_file, report.error)
+        return entry
+
+    def add_unusable(self, path: str, cause: str) -> None:
+        """Reports a path that could not be listed, read, delivered or removed."""
+        report = FileReport(escape_surrogates(path), "failed", error=escape_surrogates(cause))
+        self.add_file(report, log_message="a file or folder cannot be used")
+
+    def _failed(self, message: str, path: str, cause: str | None) -> None:
+        self._metrics.files["failed"].inc()
+        if self._logs_events:
+            detail, run = _FIELD.sub("a field", cause or ""), self.summary.id
+            logs.warning(message, source=self._source, path=path, run=run, detail=detail)

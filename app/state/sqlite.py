@@ -12,8 +12,6 @@ from typing import Any
 from .. import logs
 from ..errors import RetryableError, SftpostError
 
-FILE_NAME = "sources.sqlite"
-
 _COMMIT_DELAY_SECS = 0.05
 _VERSION_1 = """
 CREATE TABLE sources (source TEXT PRIMARY KEY, settings TEXT NOT NULL);
@@ -28,14 +26,13 @@ CREATE INDEX entries_by_run ON entries (run, kind);
 """
 _MIGRATIONS = (_VERSION_1,)
 """Each script takes the database to the next format version. A released one never changes."""
-FORMAT_VERSION = len(_MIGRATIONS)
 
 
 class Database:
     """Commits writes together, within 50 ms. A crash in that time only repeats some reading."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self._path = folder / "sources.sqlite"
         self.spool = folder / "spool"
         """For files that have to be on disk to be read."""
         self.before_commit: list[Callable[[], None]] = []
@@ -48,26 +45,24 @@ class Database:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(self.spool, ignore_errors=True)  # what a crash left
                 self.spool.mkdir(mode=0o700, exist_ok=True)
-                (folder / FILE_NAME).touch(mode=0o600)  # it holds rejected rows
-                self._connection = sqlite3.connect(folder / FILE_NAME)
+                self._path.touch(mode=0o600)  # it holds rejected rows
+                self._connection = sqlite3.connect(self._path)
                 stack.callback(self._connection.close)
                 self._migrate()
                 self._resources = stack.pop_all()
         except BlockingIOError:
-            raise SftpostError(
-                f"stateDir {folder} is in use by another sftpost. Stop that one, "
-                "or ask it for a run with POST /v1/sources/{id}/runs"
-            ) from None
+            hint = "Stop that one, or ask it for a run with POST /v1/sources/{id}/runs"
+            raise SftpostError(f"stateDir {folder} is in use by another sftpost. {hint}") from None
         except OSError as error:
             raise SftpostError(f"stateDir {folder} cannot be used: {error.strerror}") from None
         except sqlite3.Error as error:
-            raise SftpostError(f"{folder / FILE_NAME} cannot be used: {error}") from None
+            raise SftpostError(f"{self._path} cannot be used: {error}") from None
 
     def read(self, statement: str, *values: object) -> list[Any]:
         try:
             return self._connection.execute(statement, values).fetchall()
         except sqlite3.Error as error:
-            raise RetryableError(f"{self.folder / FILE_NAME} cannot be read: {error}") from None
+            raise RetryableError(f"{self._path} cannot be read: {error}") from None
 
     def write(self, statement: str, *values: object) -> int:
         """Returns the id of an inserted row. A failure is kept for `commit` to raise."""
@@ -92,11 +87,9 @@ class Database:
 
     def _migrate(self) -> None:
         [(version,)] = self.read("PRAGMA user_version")
-        if not 0 <= version <= FORMAT_VERSION:
-            raise SftpostError(
-                f"{self.folder / FILE_NAME} has format version {version}, and this sftpost reads "
-                f"version {FORMAT_VERSION}. Run the release that wrote it"
-            )
+        if not 0 <= version <= len(_MIGRATIONS):
+            versions = f"version {version}, and this sftpost reads version {len(_MIGRATIONS)}"
+            raise SftpostError(f"{self._path} has format {versions}. Run the release that wrote it")
         for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
             self.read(f"PRAGMA {pragma}")
         for number, script in enumerate(_MIGRATIONS[version:], version + 1):
@@ -116,5 +109,5 @@ class Database:
 
     def _record_error(self, error: sqlite3.Error) -> None:
         if not self._error:
-            self._error = f"positions could not be saved in stateDir {self.folder}: {error}"
+            self._error = f"positions could not be saved in stateDir {self._path.parent}: {error}"
             logs.warning("could not save state", detail=self._error)

@@ -11,7 +11,7 @@ import pytest
 
 from app.config.root import parse
 from app.runtime import Runtime
-from app.sources.clock import Clock
+from app.sources.context import Clock
 from tests.support.ftp_servers import FTP_SERVERS
 from tests.support.openssh import OpenSSH
 from tests.support.service import ndjson, run_cli

@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from app.config.root import parse
-from app.sources.infer_schema import sample
+from app.sources.inspection import sample
 from tests.integration.sources.rig import SkippingClock, numbered
 from tests.support.programs import child_process, free_port, wait_until
 from tests.support.receiver import Response

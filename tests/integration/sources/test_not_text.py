@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from app.config.root import parse
-from app.sources.infer_schema import sample
+from app.sources.inspection import sample
 
 TABLE = b"id,amount\n1,20\n2,300\n"
 ARMOR = b"-----BEGIN PGP MESSAGE-----\n\nhF4DAAAAAAAAAAASAQdA\n-----END PGP MESSAGE-----\n"

@@ -4,7 +4,7 @@ import asyncssh
 import pytest
 
 from app.sources.discovery import is_temporary
-from app.sources.runs import ActiveRun
+from app.state.history import ActiveRun
 from tests.integration.sources.rig import Rig, numbered, polls
 from tests.support.ftp_servers import Pyftpdlib
 from tests.support.mock_sftp import session

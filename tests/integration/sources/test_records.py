@@ -12,7 +12,7 @@ import pytest
 from app.config.root import parse
 from app.errors import ConfigError
 from app.runtime import Runtime, load_config
-from app.sources.glob import split
+from app.sources.listing import split
 from tests.integration.sources.rig import Rig, numbered
 from tests.support.files import read_bytes, visible_files
 from tests.support.ftp_servers import Vsftpd

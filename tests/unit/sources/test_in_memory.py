@@ -10,8 +10,8 @@ from app.errors import Cause, ConnectionLostError
 from app.metrics import Metrics
 from app.receipts import FileShare, Outcome, Receipt
 from app.remote.base import DirEntry, EntryType
-from app.sources.clock import Clock
-from app.sources.factory import build_sources
+from app.sources.context import Clock
+from app.sources.source import build_sources
 from app.state.sqlite import Database
 
 START = 1_600_000_000

@@ -3,7 +3,7 @@
 import pytest
 
 from app.config.root import parse
-from app.state.settings_digest import settings_digest
+from app.state.file_state import settings_digest
 
 ACCOUNT = {
     "type": "sftp",

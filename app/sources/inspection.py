@@ -1,4 +1,4 @@
-"""Detects the columns of a source's files, from a sample of them."""
+"""Examines a source and delivers nothing: for `sftpost check` and `sftpost schema`."""
 
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -9,14 +9,18 @@ import pyarrow.compute as pc
 from ..config.columns import MAX_PRECISION, Column, ColumnRules
 from ..config.source import AnySource
 from ..decoding.base import ReadContext
+from ..decoding.csv.dialect import dialect_of
 from ..errors import ClientError, SftpostError
 from ..records.arrow.records import ArrowRecords
 from ..records.arrow.to_text import is_bytes
 from ..records.base import Records, Rejects
+from ..remote.ssh import connect
 from ..schema.apply import apply_schema
-from .factory import filesystem_for, strategy_for
+from ..units import show_count
+from .blocks import decryption_errors
 from .reader import BlockReader, OpenedFile
 from .remote_calls import raise_if_server_failure
+from .source import filesystem_for, strategy_for
 
 _MAX_FILES = 100
 _MAX_BYTES = 64 * 2**20
@@ -41,6 +45,33 @@ _STORED_TYPES = (
 )
 
 
+def settings_errors(settings: AnySource) -> list[str]:
+    """Checks the keys and the delimiter, which `app.config` cannot parse."""
+    errors = decryption_errors(settings)
+    if settings.type == "sftp":
+        errors += connect.key_errors(settings)
+    if settings.format in ("csv", "tsv", "delimited"):
+        try:
+            dialect_of(settings)
+        except ValueError as error:
+            errors.append(f"delimiter: {error}")
+    return errors
+
+
+async def check_source(settings: AnySource) -> str:
+    """Lists the server and returns a line for `sftpost check`, or raises."""
+    async with aclosing(filesystem_for(settings)) as fs:
+        listing = await strategy_for(settings).list_files(fs)
+    if listing.truncated:
+        raise SftpostError(listing.unreadable[listing.truncated[0]])
+    if listing.unreadable:
+        raise SftpostError(f"{min(listing.unreadable.values())}. Have the account's rights checked")
+    if listing.missing and not settings.allow_empty:
+        raise SftpostError(f"{listing.warnings[0]}. Correct the path, or set allowEmpty: true")
+    listed = show_count(len(listing.files), "file")
+    return "; ".join([f"signed in and listed {listed}", *listing.warnings])
+
+
 @dataclass
 class SchemaSample:
     """The columns of the records that were read so far."""
@@ -57,7 +88,17 @@ class SchemaSample:
     def columns(self) -> dict[str, str]:
         return {name: types[0] if types else "string" for name, types in self._types.items()}
 
-    def add(self, records: Records) -> None:
+    async def add_file(self, reader: BlockReader, opened: OpenedFile) -> None:
+        async with aclosing(reader.blocks(opened, ColumnRules())) as blocks:
+            async for block in blocks:
+                for records in block.groups.values():
+                    self._add(records)
+                if self.size >= _MAX_BYTES:
+                    self.is_everything = False
+                    break
+        self.files += 1
+
+    def _add(self, records: Records) -> None:
         self.records += len(records.numbers)
         self.size += records.size
         cells = isinstance(records, ArrowRecords) and records.untyped
@@ -86,24 +127,13 @@ async def sample(settings: AnySource) -> SchemaSample:
                 result.is_everything = False
                 break
             try:
-                await _read(reader, await reader.open(file, None, ReadContext(settings)), result)
+                await result.add_file(reader, await reader.open(file, None, ReadContext(settings)))
             except SftpostError as error:
                 raise_if_server_failure(error)
                 result.errors.append(f"{file.name}: {error}")
     if not result.columns:
         raise SftpostError("\n".join(["no columns were found", *result.errors, *listing.warnings]))
     return result
-
-
-async def _read(reader: BlockReader, opened: OpenedFile, result: SchemaSample) -> None:
-    async with aclosing(reader.blocks(opened, ColumnRules())) as blocks:
-        async for block in blocks:
-            for records in block.groups.values():
-                result.add(records)
-            if result.size >= _MAX_BYTES:
-                result.is_everything = False
-                break
-    result.files += 1
 
 
 def _cell_types(cells: pa.ChunkedArray) -> list[str]:

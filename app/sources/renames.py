@@ -1,42 +1,85 @@
-"""Follows tailed files through rotation, also to names that `paths` does not match."""
+"""Moves a file's state when its path changes, so that the file is not read again."""
 
+import posixpath
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ...errors import RemoteError
-from ...state.file_state import FileState
-from ..context import SourceContext
-from ..download import ChangedError
-from ..listing import ListedFile, Listing
-from ..remote_calls import raise_if_server_failure
-from .rotated_names import log_of, oldest_first
-from .search import RotationSearch, file_at
+from ..errors import RemoteError
+from ..state.file_state import FileState, Version
+from .discovery import link_targets
+from .listing import ListedFile, Listing
+from .pipeline import FilePipeline
+from .reader import ChangedError, is_same_file
+from .remote_calls import raise_if_server_failure, unless_refused
+from .rotation_search import RotationSearch, file_at, log_of, oldest_first
+from .strategy import ReadStrategy
 
 _MAX_SEARCHES = 20
 """How often a search starts again because files were renamed while it ran."""
 
 
-class LogRotation:
-    """The `RenameTracker` of mode `tail`."""
+class MoveTracker:
+    """Outside mode `tail`, follows a file whose path changes with a link or a folder."""
 
-    def __init__(
-        self,
-        context: SourceContext,
-        list_files: Callable[[], Awaitable[Listing]],
-        skip: Callable[[ListedFile], Awaitable[FileState]],
-    ) -> None:
-        self._context = context
-        self._states = context.states
-        self._checkpoints = context.checkpoints
-        self._list_files = list_files
-        self._skip = skip
+    def __init__(self, pipeline: FilePipeline, strategy: ReadStrategy) -> None:
+        self._context = pipeline.context
+        self._states = pipeline.context.states
+        self._checkpoints = pipeline.context.checkpoints
+        self._strategy = strategy
+        # Reopen the files that mode `tail` has read, as it leaves out a last line that has no end.
+        for path, state in list(self._states.items()):
+            if state.status == "read" and state.position:
+                self._states.save(path, state.resumed_in(state.version, None, None))
+
+    def is_live_log(self, path: str) -> bool:
+        return False
+
+    async def list_files(self) -> Listing:
+        listing = await self._strategy.list_files(self._context.fs)
+        known, files = self._checkpoints.all_latest(), listing.files
+        gone: defaultdict[Version, list[str]] = defaultdict(list)
+        new = files.keys() - known.keys()
+        for path, state in known.items() if new else ():
+            if files[path].version != state.version if path in files else listing.lacks(path):
+                gone[state.version].append(path)
+        for file in (files[path] for path in sorted(new) if files[path].version in gone):
+            for old in gone[file.version]:
+                if await self._has_moved(old, known[old], file, file.path in listing.linked):
+                    if self._checkpoints.is_in_flight(old):
+                        await self._checkpoints.settle()
+                    if (saved := self._states.get(old)) and saved.version == file.version:
+                        self._states.save(file.path, saved)
+                    gone[file.version].remove(old)
+                    break
+        return listing
+
+    async def _has_moved(self, old: str, state: FileState, file: ListedFile, linked: bool) -> bool:
+        """The same content under a new name counts as a new file, unless a link leads to it."""
+        same_name = posixpath.basename(old) == posixpath.basename(file.path)
+        if not state.fingerprint:
+            return same_name and linked
+        if same_name or linked or await link_targets(self._context.fs, [file.path]):
+            with suppress(ChangedError):
+                return await unless_refused(is_same_file(self._context.fs, file, state), False)
+        return False
+
+
+class LogRotation:
+    """In mode `tail`, follows logs through rotation, also to names that `paths` does not match."""
+
+    def __init__(self, pipeline: FilePipeline, strategy: ReadStrategy) -> None:
+        self._context = pipeline.context
+        self._states = pipeline.context.states
+        self._checkpoints = pipeline.context.checkpoints
+        self._strategy = strategy
+        self._skip = pipeline.skip
         self._copies: set[str] = set()
         """New files that are so far a copy of a log, as before `copytruncate` empties that log."""
 
     def is_live_log(self, path: str) -> bool:
+        """Whether the file is read while it is being written."""
         return self._context.reader.grows(path) and path not in self._copies
 
     async def list_files(self) -> Listing:
@@ -63,7 +106,7 @@ class LogRotation:
         return [(path, state) for path, state in self._states.items() if state.moved_from]
 
     async def _new_search(self) -> RotationSearch:
-        listing = await self._list_files()
+        listing = await self._strategy.list_files(self._context.fs)
         logs: defaultdict[str | None, list[ListedFile]] = defaultdict(list)
         for path, state in self._rotated():
             try:
@@ -72,11 +115,10 @@ class LogRotation:
             except RemoteError as error:
                 raise_if_server_failure(error)
                 listing.unreadable[path] = str(error)
-        for files in logs.values():
-            listing.files |= {file.path: file for file in files}
-        unlisted = {file.path for files in logs.values() for file in files}
+        unlisted = {file.path: file for files in logs.values() for file in files}
+        listing.files |= unlisted
         known = self._checkpoints.all_latest()
-        search = RotationSearch(self._context, listing, known, unlisted)
+        search = RotationSearch(self._context, listing, known, set(unlisted))
         await search.check_paths()
         # Forget finished rotated files, but not the newest, which the writer may still have open.
         for files in logs.values() if not search.lost else ():
@@ -91,7 +133,8 @@ class LogRotation:
     async def _is_current(self, search: RotationSearch) -> bool:
         """Whether the logs were not rotated again while the search ran."""
         now = RotationSearch(self._context, Listing(), {}, set())
-        return await now.rotated_files(search.logs) == await search.rotated_files(search.logs)
+        logs = set(map(search.log_for, search.lost))
+        return await now.rotated_files(logs) == await search.rotated_files(logs)
 
     def _apply(self, search: RotationSearch) -> None:
         for path in search.lost:

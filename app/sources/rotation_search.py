@@ -10,37 +10,41 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ...errors import ClientError, RemoteError
-from ...remote.base import DirEntry, EntryType, RemoteNotFoundError, TruncatedListingError
-from ...remote.filesystem import FileSystem
-from ...state.file_state import FileState
-from ..context import SourceContext
-from ..download import ChangedError, Download, is_same_file
-from ..listing import ListedFile, Listing
-from ..remote_calls import for_each, raise_if_server_failure, unless_refused
-from ..unpacking import encoding_of
-from .rotated_names import Age, log_of, oldest_first
+from ..config.source_format import FileSettings
+from ..errors import ClientError, RemoteError
+from ..remote.base import DirEntry, EntryType, RemoteNotFoundError, TruncatedListingError
+from ..remote.filesystem import FileSystem
+from ..state.file_state import FileState
+from .blocks import encoding_of
+from .context import SourceContext
+from .listing import ListedFile, Listing
+from .reader import ChangedError, Download, is_same_file
+from .remote_calls import for_each, raise_if_server_failure, unless_refused
 
 _DISTINCT_BYTES = 1024
 """Fewer bytes than this may be a header that other logs have too."""
+_DATE = r"(?:(?:19|20)\d\d-?\d\d|\d{10})[-_.:\dTZ]*?"
+_ROTATED = re.compile(rf"(.+?)(?:\.\d+|\.old|[-_.]{_DATE}(\.[A-Za-z]+)?)", re.DOTALL)
+
+Age = tuple[float, list[int]]
+"""A sort key that is greater for newer files."""
 
 
+@dataclass
 class RotationSearch:
     """Works out, for one listing, which file now holds the bytes that were read at each path."""
 
-    def __init__(
-        self,
-        context: SourceContext,
-        listing: Listing,
-        known: dict[str, FileState],
-        unlisted: set[str],
-    ) -> None:
-        self.listing = listing
-        self.unlisted = unlisted
-        """The rotated files that `paths` does not match, and that were added to the listing."""
+    context: SourceContext
+    listing: Listing
+    known: dict[str, FileState]
+    unlisted: set[str]
+    """The rotated files that `paths` does not match, and that were added to the listing."""
+
+    def __post_init__(self) -> None:
         self.lost: set[str] = set()
         """The paths that no longer hold the bytes that were read there."""
         self.short_logs: list[str] = []
@@ -49,19 +53,17 @@ class RotationSearch:
         """The same, for rotated files: each may have grown, or been replaced by the next."""
         self.found: dict[str, tuple[ListedFile, FileState]] = {}
         """The result: the state to save at each path. The search itself saves nothing."""
-        self._settings = context.settings
-        self._fs = context.fs
-        self._reader = context.reader
-        self._grows = context.reader.grows
-        self._known = known
+        self._settings = self.context.settings
+        self._fs = self.context.fs
+        self._grows = self.context.reader.grows
         self._folders: dict[str, dict[str, DirEntry]] = {}
         self._rotated: defaultdict[str | None, list[str]] = defaultdict(list)
         """The rotated files of each log in those folders."""
-        self._strict = False
+        self._ignored_errors: list[type[Exception]] = [ChangedError]
 
     async def check_paths(self) -> None:
         """Fills in `lost`, `short_logs` and `short_rotated`."""
-        known, files = self._known, self.listing.files
+        known, files = self.known, self.listing.files
         self.lost = set(filter(self.listing.lacks, known.keys() - files.keys()))
         # A rename keeps size and time, so a file that looks unchanged may have replaced another.
         versions = {known[path].version for path in self.lost}
@@ -77,11 +79,11 @@ class RotationSearch:
             is_settled = state.covers(file.version) and not state.unsure
             if is_settled and self._grows(file.path) and not state.is_begun:
                 return  # it is empty, or `watch` read it and made another kind of fingerprint
-            if not await self._is_in_place(file, state):
+            if not await self._is_in_place(file):
                 self.lost.add(file.path)
             elif state.size >= _DISTINCT_BYTES or is_settled:
                 return
-            elif self._log(file.path) == file.path:
+            elif self.log_for(file.path) == file.path:
                 self.short_logs.append(file.path)
             elif not state.covers(file.version):
                 self.short_rotated.add(file.path)
@@ -96,17 +98,17 @@ class RotationSearch:
 
     async def run(self, copies: set[str], *, strict: bool) -> None:
         """If `strict`, raises `ChangedError` when a file is not what the listing said."""
-        self._strict = strict
-        known = self._known
+        self._ignored_errors = [] if strict else [ChangedError]
+        known = self.known
         for path in sorted(self.short_rotated):  # a rename keeps the size and the time
-            others = await self._files(await self._rotated_names(self._log(path)))
+            others = await self._files(await self._rotated_names(self.log_for(path)))
             same = [file.path for file in others if file.version == known[path].version]
             if await self._find(path, same):
                 self.lost.add(path)
         # Match older and longer files first, as a short one's bytes may be the start of theirs.
-        order = {p: (not known[p].size, self._log(p) == p, -known[p].size) for p in self.lost}
+        order = {p: (not known[p].size, self.log_for(p) == p, -known[p].size) for p in self.lost}
         for path in sorted(self.lost, key=lambda p: (order[p], p)):
-            moved = await self._find(path, await self._rotated_names(self._log(path)))
+            moved = await self._find(path, await self._rotated_names(self.log_for(path)))
             moved = moved or await self._find(path, await self._other_names(path))
             await self._relocate(path, moved, copies)
         for path in self.short_logs:
@@ -118,29 +120,24 @@ class RotationSearch:
 
     async def earlier_files(self, log: ListedFile) -> list[ListedFile]:
         """For a new log: its unlisted rotated files that are not older by their time."""
-        files = await self._newer(log.path, _just_before(FileState(*log.version, "partial")))
+        files = await self._newer(log.path, _just_before(log.modified))
         return [file for file in files if file.path not in self.listing.files]
 
     async def rotated_files(self, logs: Iterable[str]) -> set[ListedFile]:
         return set(await self._files([p for log in logs for p in await self._rotated_names(log)]))
 
-    @property
-    def logs(self) -> set[str]:
-        return set(map(self._log, self.lost))
-
     async def is_copy(self, file: ListedFile, log: ListedFile) -> bool:
         """Whether one of the two files is the start of the other."""
-
-        async def sample(one: ListedFile) -> bytes:
-            return await Download(self._fs, one, growing=True).sample(min(file.size, log.size))
-
+        if not self._grows(file.path):
+            return False
+        size = min(file.size, log.size)
         with suppress(ChangedError):
-            if self._grows(file.path) and (own := await unless_refused(sample(file), b"")):
-                return own == await unless_refused(sample(log), b"")
+            own = await unless_refused(self._sample(file, size), b"")
+            return bool(own) and own == await unless_refused(self._sample(log, size), b"")
         return False
 
     async def _relocate(self, path: str, moved: ListedFile | None, copies: set[str]) -> None:
-        state, log = self._known[path], self._log(path)
+        state, log = self.known[path], self.log_for(path)
         before = await self._newest_known(log)
         is_unchanged = moved and moved.version == state.version
         if moved and is_unchanged and self._grows(moved.path) == self._grows(path):
@@ -151,7 +148,8 @@ class RotationSearch:
         if log != path:
             return
         # With several rotations between two listings, some files were never seen as the log.
-        unseen = await self._newer(log, oldest_first(moved) if moved else _just_after(state))
+        after_last_read = state.modified or 0, [2**63]  # newer than all files of that second
+        unseen = await self._newer(log, oldest_first(moved) if moved else after_last_read)
         between = [file for file in await self._newer(log, before) if file not in unseen]
         if moved and before[0] >= 0:
             unseen += between
@@ -169,22 +167,21 @@ class RotationSearch:
 
     async def _unread_state(self, file: ListedFile, log: str | None) -> FileState:
         download = Download(self._fs, file, growing=self._grows(file.path))
-        try:
+        with suppress(*self._ignored_errors):
             await unless_refused(download.identify(), None)
-        except ChangedError:
-            if self._strict:
-                raise
         return FileState(*file.version, "partial", fingerprint=download.fingerprint, moved_from=log)
 
     async def _find(self, path: str, candidates: list[str]) -> ListedFile | None:
         """The likeliest of the candidates that holds what was read at `path`."""
-        state = self._known[path]
+        state = self.known[path]
         files = await self._files([p for p in candidates if p != path and self._is_free(p, state)])
-        if state.size < _DISTINCT_BYTES and self._log(path) == path:  # older files may start alike
+        if (
+            state.size < _DISTINCT_BYTES and self.log_for(path) == path
+        ):  # older files may start alike
             newest = await self._newest_known(path)
             files = [file for file in files if oldest_first(file) > newest]
         elif not state.size:  # any file would match, but the newer ones were the log
-            newest = await self._newest_known(self._log(path))
+            newest = await self._newest_known(self.log_for(path))
             files = [file for file in files if not file.size or oldest_first(file) < newest]
         files.sort(key=oldest_first)
         files.sort(key=lambda file: (not self._grows(file.path), file.version != state.version))
@@ -197,8 +194,8 @@ class RotationSearch:
 
     async def _other_names(self, path: str) -> list[str]:
         """What `path` may be called now. The less was read, the more the name must resemble it."""
-        state, files = self._known[path], self.listing.files
-        log = self._log(path)
+        state, files = self.known[path], self.listing.files
+        log = self.log_for(path)
         name = posixpath.basename(log)
         stem, ending = map(re.escape, posixpath.splitext(name))
         variant = re.compile(rf"{stem}[-_.\d]+(old|bak|prev)?({ending})?(\.\w+)?")
@@ -233,7 +230,7 @@ class RotationSearch:
         return bool(now and file.size <= now.size and await self.is_copy(file, now))
 
     async def _rotated_since_read(self, log: str) -> list[ListedFile]:
-        age = max(await self._newest_known(log), _just_before(self._known[log]))
+        age = max(await self._newest_known(log), _just_before(self.known[log].modified))
         return await self._newer(log, age)
 
     async def _newest_known(self, log: str) -> Age:
@@ -283,53 +280,47 @@ class RotationSearch:
         """Whether no state belongs to the file. One in `short_rotated` yields to a `longer` one."""
         if path in self.found:
             return False
-        if longer and path in self.short_rotated and longer.size > self._known[path].size:
+        if longer and path in self.short_rotated and longer.size > self.known[path].size:
             return True
-        return path not in self._known or path in self.lost
+        return path not in self.known or path in self.lost
 
-    def _log(self, path: str) -> str:
+    def log_for(self, path: str) -> str:
         """The log that the file at `path` was rotated from, or else the path itself."""
-        log = self._known[path].moved_from
-        if not log and (named := log_of(path, self._settings)) in self._known:
-            log = named
-        return log or path
+        if moved_from := self.known[path].moved_from:
+            return moved_from
+        return log if (log := log_of(path, self._settings)) and log in self.known else path
 
-    async def _is_in_place(self, file: ListedFile, state: FileState) -> bool:
+    async def _is_in_place(self, file: ListedFile) -> bool:
         """Returns True after an error. The read then fails too, without blocking other files."""
         for _ in range(2):  # the first try may have met a lost connection
             with suppress(ChangedError, RemoteError):
-                return await self._has_content(file, state, file.path)
+                return await self._has_content(file, file.path)
         return True
 
     async def _matches(self, file: ListedFile, path: str) -> bool:
-        try:
-            return await unless_refused(self._has_content(file, self._known[path], path), False)
-        except ChangedError:
-            if self._strict:
-                raise
-            return False
+        with suppress(*self._ignored_errors):
+            return await unless_refused(self._has_content(file, path), False)
+        return False
 
-    async def _has_content(self, file: ListedFile, state: FileState, path: str) -> bool:
-        """Whether the file starts with the bytes that `state` was made from, at `path`."""
-        grew, grows = self._grows(path), self._grows(file.path)
+    async def _has_content(self, file: ListedFile, path: str) -> bool:
+        """Whether the file starts with the bytes that were read at `path`."""
+        state, grew, grows = self.known[path], self._grows(path), self._grows(file.path)
         if not (grew and state.fingerprint):
             return grew == grows and await is_same_file(self._fs, file, state)
         if not grows:
             with suppress(ClientError):
-                return await self._reader.unpacked_sample(file, state.size) == state.fingerprint
+                unpacked = await self.context.reader.unpacked_sample(file, state.size)
+                return unpacked == state.fingerprint
             return False
-        download = Download(self._fs, file, growing=True)
-        return file.size >= state.size and await download.sample(state.size) == state.fingerprint
+        return file.size >= state.size and await self._sample(file, state.size) == state.fingerprint
+
+    async def _sample(self, file: ListedFile, size: int) -> bytes:
+        return await Download(self._fs, file, growing=True).sample(size)
 
 
-def _just_before(state: FileState) -> Age:
-    """An age older than every file of the same second as `state`."""
-    return math.nextafter(state.modified or 0, -math.inf), []
-
-
-def _just_after(state: FileState) -> Age:
-    """An age newer than every file of the same second as `state`."""
-    return state.modified or 0, [2**63]
+def _just_before(modified: float | None) -> Age:
+    """An age older than every file of that second."""
+    return math.nextafter(modified or 0, -math.inf), []
 
 
 async def file_at(fs: FileSystem, path: str) -> ListedFile | None:
@@ -337,3 +328,17 @@ async def file_at(fs: FileSystem, path: str) -> ListedFile | None:
         if (entry := await fs.stat(path)).type is EntryType.FILE and entry.size is not None:
             return ListedFile(path, entry.size, entry.modified)
     return None
+
+
+def log_of(path: str, settings: FileSettings) -> str | None:
+    """`app.log` for `app.log.1`, `app.log.2.gz`, `app.log-20270104` and `app-2027-01-04.log`."""
+    folder, name = posixpath.split(encoding_of(path, settings).inner_name)
+    found = _ROTATED.fullmatch(name)
+    return found and posixpath.join(folder, found[1] + (found[2] or ""))
+
+
+def oldest_first(file: ListedFile) -> Age:
+    """By time. Within one second, `app.log.2` is older than `app.log.1`, and dates count up."""
+    name = posixpath.basename(file.path)
+    numbers = list(map(int, re.findall(r"\d+", name)))
+    return file.modified or 0, numbers if re.search(_DATE, name) else [-n for n in numbers[-1:]]

@@ -1,0 +1,340 @@
+"""Loads: a control file names data files, which are validated whole and then delivered."""
+
+import codecs
+import hmac
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import aclosing
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
+
+from ..config.source import ControlFiles, SourceSettings
+from ..errors import ClientError, MalformedError, RemoteError, TooLargeError
+from ..remote.base import RemoteNotFoundError, TruncatedListingError
+from ..remote.filesystem import FileSystem
+from ..state.file_state import FileState
+from ..state.history import ActiveRun, LoadReport, RejectedRecord, escape_surrogates
+from ..threads import WorkQueue
+from .blocks import CheckedBlock, encoding_of, rejected_records
+from .discovery import Discovery
+from .listing import Glob, ListedFile, Listing, components, is_within, split
+from .pipeline import FilePipeline, Target, TooManyErrorsError, refusal
+from .reader import ChangedError, Download
+from .remote_calls import raise_if_server_failure
+from .strategy import ReadStrategy
+
+_MAX_BYTES = 2**16
+_MAX_ERROR_COUNT = 1_000_000
+_CONTROL_FILE_AGE_SECS = 2.0
+"""A control file is written in an instant, but a partly written one could name other files."""
+
+
+class ControlKey(StrEnum):
+    """The keys of a control file, as senders spell them. Letter case is ignored."""
+
+    FILES = "uploadFilename"
+    API_KEY = "userAPIKey"
+    JOB = "runTaskJob"
+    TABLE = "targetTableName"
+    MAX_ERRORS = "maxErrorCount"
+    USER = "userName"
+
+
+_REQUIRED = (ControlKey.FILES, ControlKey.API_KEY, ControlKey.JOB, ControlKey.TABLE)
+_BY_LOWER_CASE = {key.lower(): key for key in ControlKey}
+
+
+class LoadRequest:
+    """A control file's `name=value` lines. No error repeats one, as any may hold the API key."""
+
+    def __init__(self, data: bytes, api_key: str) -> None:
+        self._api_key = api_key.strip()
+        self.values: dict[ControlKey, str] = {}
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        except UnicodeDecodeError:
+            raise MalformedError("the control file is not UTF-8 text") from None
+        for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+            if not line or line.startswith("#"):
+                continue
+            name, equals, value = map(str.strip, line.partition("="))
+            if not equals:
+                raise MalformedError(f"line {number} of the control file is not name=value")
+            key = _BY_LOWER_CASE.get(name.lower())  # unknown names are ignored
+            if key and self.values.setdefault(key, value) != value:
+                raise MalformedError(f"the control file gives {key} twice")
+
+    def redacted(self, key: ControlKey) -> str | None:
+        """A value that is safe to store, even if an API key was pasted into the wrong field."""
+        value = self.values.get(key)
+        for secret in filter(None, (self._api_key, self.values.get(ControlKey.API_KEY))):
+            # Leave a wrong key of under 8 characters, such as `x`: it would garble every name.
+            if value and (secret == self._api_key or len(secret) >= 8):
+                value = value.replace(secret, "[key]")
+        return value
+
+    def check(self) -> None:
+        if missing := [key for key in _REQUIRED if not self.values.get(key)]:
+            raise MalformedError(f"the control file lacks {', '.join(missing)}")
+        given = self.values[ControlKey.API_KEY]
+        if not hmac.compare_digest(given.encode(), self._api_key.encode()):
+            raise MalformedError(f"{ControlKey.API_KEY} is wrong")
+
+    def max_errors(self, default: int) -> int:
+        text = self.values.get(ControlKey.MAX_ERRORS) or str(default)
+        if not (text.isascii() and text.isdecimal() and len(text) < 20):
+            raise MalformedError(f"{ControlKey.MAX_ERRORS} must be a whole number, such as 1000")
+        return min(int(text), _MAX_ERROR_COUNT)
+
+
+def _is_control_file(path: str) -> bool:
+    return path.lower().endswith(".ctl")
+
+
+class DataFileResolver:
+    """Looks names up among the data files of one listing. A control file can name nothing else."""
+
+    def __init__(self, settings: SourceSettings, listing: Listing, files: list[ListedFile]) -> None:
+        self._roots = [split(pattern)[0] for pattern in settings.paths]
+        self._listing = listing
+        self._by_name: defaultdict[str, list[ListedFile]] = defaultdict(list)
+        self._by_short_name: defaultdict[str, list[ListedFile]] = defaultdict(list)
+        """Senders may leave out a file's folder, or its `.gz`."""
+        for file in files:
+            name, base = file.name, posixpath.basename(file.name)
+            relative = [name[len(r) :].lstrip("/") for r in self._roots if is_within(name, r)]
+            for spelling in {name, *(path or base for path in relative)}:
+                self._by_name[spelling].append(file)
+            for spelling in {base, encoding_of(base, settings).inner_name}:
+                self._by_short_name[spelling].append(file)
+
+    def resolve(self, name: str) -> list[ListedFile]:
+        """`name` is a path or a glob: absolute, or relative to the fixed part of one of `paths`."""
+        parts = components(name)
+        if ".." in parts or (name[0] == "/" and not any(is_within(name, r) for r in self._roots)):
+            raise MalformedError("reaches outside the source's paths")
+        plain = "/" * (name[0] == "/") + "/".join(parts)
+        truncated = self._listing.truncated
+        if truncated and plain not in self._by_name:  # the name may match unlisted files too
+            raise TruncatedListingError(self._listing.unreadable[truncated[0]], [])
+        glob = Glob(parts)
+        files = self._by_name.get(plain) or [
+            file
+            for spelling, files in self._by_name.items()
+            if (spelling[0] == "/") == (name[0] == "/") and glob.matches(spelling)
+            # `sales*` must not take all that is in a folder `sales_old`.
+            if "**" in parts or spelling.count("/") == plain.count("/")
+            for file in files
+        ]
+        if not files:
+            files = self._by_short_name[plain]
+            if len(files) != 1:
+                ambiguous = f"could mean any of {len(files)} files; give its folder and ending"
+                raise MalformedError(ambiguous if files else "matches no file")
+        return sorted(set(files))
+
+    async def check_links(self, files: Iterable[ListedFile], fs: FileSystem) -> None:
+        for file in files:
+            root = next((r for r in self._roots if is_within(file.path, r)), self._roots[-1])
+            try:
+                real_path, real_root = await fs.real_path(file.path), await fs.real_path(root)
+            except RemoteNotFoundError:
+                raise ChangedError from None
+            if file.path in self._listing.outside or not is_within(real_path, real_root):
+                raise MalformedError("reaches outside the source's paths, through a link")
+
+
+class Loads(ReadStrategy):
+    """The strategy in which the `.ctl` files of `controlFiles.directory` are the triggers."""
+
+    defers_removal = True  # a load that has not finished still needs its files
+
+    def __init__(self, settings: SourceSettings, loads: ControlFiles) -> None:
+        super().__init__(settings)
+        days = loads.delete_after_days if settings.after_read == "keep" else 0
+        self.minimum_age_secs = min(settings.minimum_age_secs, _CONTROL_FILE_AGE_SECS)
+        self.retention_secs = (days or 0.0) * 86400
+        self._loads = loads
+        self._control_root = split(loads.directory)[0]
+
+    async def list_files(self, fs: FileSystem) -> Listing:
+        settings, folder = self._settings, self._loads.directory
+        regex, skipped = settings.path_regex, self._skipped_folders
+        discovery = partial(Discovery, fs, claims=False, confined=True)
+
+        def is_data(path: str) -> object:
+            return not _is_control_file(path) and (not regex or regex.search(path))
+
+        # List control files first. The files that they name arrived earlier, so none is missed.
+        controls = await discovery(_is_control_file).list_files([f"{folder}/*"], skipped)
+        if self._control_root not in (split(pattern)[0] for pattern in settings.paths):
+            skipped = [*skipped, folder]
+        listing = await discovery(is_data).list_files(settings.paths, skipped)
+        listing.files |= controls.files
+        listing.unreadable |= controls.unreadable
+        listing.missing += controls.missing
+        listing.outside |= controls.outside
+        return listing
+
+    def triggers(self, listing: Listing) -> list[ListedFile]:
+        return [file for file in listing.files.values() if _is_control_file(file.path)]
+
+    def data_files(self, listing: Listing) -> list[ListedFile]:
+        return [file for file in listing.files.values() if not _is_control_file(file.path)]
+
+    def may_be_empty(self, listing: Listing) -> bool:
+        """Having nothing to load is normal, and a sender makes the control folder on first use."""
+        return self._settings.allow_empty or set(listing.missing) <= {self._control_root}
+
+    async def deliver(
+        self, triggers: list[ListedFile], listing: Listing, pipeline: FilePipeline, run: ActiveRun
+    ) -> None:
+        """Returns when each load has landed or failed, or has to be tried again."""
+        resolver = DataFileResolver(self._settings, listing, self.data_files(listing))
+        checkpoints, offload = pipeline.context.checkpoints, WorkQueue()
+        loads = [_Load(file, self._loads, pipeline, run, offload) for file in triggers]
+        try:
+            for load in loads:
+                await load.start(resolver)
+            await checkpoints.settle()
+        finally:
+            for load in loads:
+                if load.history_entry:
+                    checkpoints.when_idle(load.finish)
+
+
+@dataclass
+class _Load:
+    """The load of one control file."""
+
+    control: ListedFile
+    settings: ControlFiles
+    pipeline: FilePipeline
+    run: ActiveRun
+    offload: WorkQueue
+    history_entry: int | None = None
+    """Set when delivery starts. `finish` must then be called."""
+
+    def __post_init__(self) -> None:
+        self._context = self.pipeline.context
+        self._download = Download(self._context.fs, self.control)
+        self._report = LoadReport(escape_surrogates(self.control.name))
+        self._files: list[ListedFile] = []
+        """The data files that the control file names, and that have not been read."""
+
+    async def start(self, resolver: DataFileResolver) -> None:
+        report, control, run = self._report, self.control, self.run
+        try:
+            self._target = await self._resolve(resolver)
+            await self._validate(self._target)
+        except ChangedError:
+            return
+        except ClientError as error:
+            report.state, report.error = "failed", escape_surrogates(str(error))
+            report.rejected = len(error.rows) if isinstance(error, TooManyErrorsError) else 0
+            run.add_load(report)
+            self._context.states.save(control.path, FileState(*control.version, "failed"))
+        except RemoteError as error:
+            raise_if_server_failure(error)
+            report.state, report.error = "failed", escape_surrogates(str(error))
+            if self._context.unreadable.record_failure(control.path, report.error):
+                run.add_load(report)
+            return
+        else:
+            run.hold()
+            self.history_entry = run.add_load(report)
+            await self.pipeline.deliver(self._files, self._target, run)
+        self._context.unreadable.clear(control.path)
+
+    async def _resolve(self, resolver: DataFileResolver) -> Target:
+        """Reads the control file, fills in the report and `_files`, and returns the target."""
+        report, source, tables = self._report, self._context.settings, self.settings.tables
+        if self.control.size > _MAX_BYTES:
+            raise TooLargeError(f"a control file may hold at most {_MAX_BYTES} bytes")
+        request = LoadRequest(await self._download.read_all(0), self.settings.api_key.read())
+        report.table = request.redacted(ControlKey.TABLE)
+        report.upload_filename = request.redacted(ControlKey.FILES)
+        report.run_task_job = request.redacted(ControlKey.JOB)
+        report.user_name = request.redacted(ControlKey.USER)
+        request.check()
+        names = {name.lower(): name for name in tables}
+        if not (name := names.get(request.values[ControlKey.TABLE].lower())):
+            reason = f"is not one of the tables: {', '.join(tables)}"
+            raise MalformedError(f"{ControlKey.TABLE} {report.table} {reason}")
+        table = tables[name]
+        max_errors = request.max_errors(table.max_error_count)
+        try:
+            named = resolver.resolve(request.values[ControlKey.FILES])
+            self._files = list(filter(self._is_unread, named))
+            await resolver.check_links(self._files, self._context.fs)
+        except MalformedError as error:
+            raise MalformedError(f"{ControlKey.FILES} {report.upload_filename} {error}") from None
+        report.files = [escape_surrogates(file.name) for file in self._files]
+        sink = self._context.sinks[table.destination or str(source.destination)]
+        return Target(source, sink, table, max_errors, name, self.control.path)
+
+    def _is_unread(self, file: ListedFile) -> bool:
+        state = self._context.checkpoints.latest(file.path)
+        return not (state and state.covers(file.version) and state.status == "read")
+
+    async def _validate(self, target: Target) -> None:
+        """Reads every row and delivers none. The limit on bad rows is for all the files."""
+        bad: list[RejectedRecord] = []
+        any_good, reader = False, self._context.reader
+        async with aclosing(self.pipeline.open_all(self._files, target)) as downloads:
+            async for file, opening in downloads:
+                try:
+                    async with aclosing(reader.blocks(await opening, target.rules)) as blocks:
+                        async for block in blocks:
+                            refused = await self.offload(partial(_refused, file, block, target))
+                            target.check_error_count(block.rejected + refused, len(bad))
+                            bad += block.rejected + refused
+                            count = sum(len(records.numbers) for records in block.groups.values())
+                            any_good |= count > len(refused)
+                except ClientError as error:
+                    error.reason = f"{file.name}: {error.reason}"
+                    if isinstance(error, TooManyErrorsError):
+                        error.rows = bad + error.rows
+                        self.run.add_rejected(error.rows)
+                    raise
+        if bad and not any_good:  # the header or the table is wrong, so nothing may count as loaded
+            self.run.add_rejected(bad)
+            all_bad = TooManyErrorsError(bad, 0)
+            all_bad.reason = f"every row is bad; {bad[-1].file}: {all_bad.reason}"
+            raise all_bad
+
+    def finish(self) -> None:
+        """Saves the control file's state, once the outcome of all its batches is known."""
+        report, control, states = self._report, self.control, self._context.states
+        report.records = sum(file.records for file in self._target.reports)
+        report.rejected = sum(file.rejected for file in self._target.reports)
+        if failed := [file for file in self._target.reports if file.state == "failed"]:
+            report.state, report.error = "failed", f"{failed[0].path}: {failed[0].error}"
+            state = FileState(*control.version, "failed")
+            # A retry of the control file would send the unconfirmed records again.
+            if any((data := states.get(f.path)) and data.is_unconfirmed for f in self._files):
+                state = state.as_unconfirmed()
+            states.save(control.path, state)
+        elif any(map(self._is_unread, self._files)):
+            report.state = "interrupted"
+        else:
+            report.state = "loaded"
+            now, digest = self._context.clock.time(), self._download.fingerprint
+            states.save(control.path, FileState(*control.version, "read", now, fingerprint=digest))
+        self.run.add_load(report, self.history_entry)
+        self.run.release(interrupted=self.run.is_poll and report.state == "interrupted")
+
+
+def _refused(file: ListedFile, block: CheckedBlock, target: Target) -> list[RejectedRecord]:
+    """The rows that the destination would leave out."""
+    batch = target.batch(block, target.max_errors)
+    try:
+        target.sink.validate(batch)
+    except ClientError as error:
+        if not batch.rejects.errors:
+            raise refusal(error, file, block) from None
+        batch.rejects.errors.append(error)
+    return rejected_records(batch.rejects.errors, file, block.locate)

@@ -1,1 +1,0 @@
-"""Loads: data files that a control file names."""

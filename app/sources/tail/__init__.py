@@ -1,1 +1,0 @@
-"""Following log files through rotation."""
