@@ -202,7 +202,7 @@ class Loads(ReadStrategy):
             await checkpoints.settle()
         finally:
             for load in loads:
-                if load.history_entry:
+                if load.history_entry is not None:  # 0 if the database could not be written
                     checkpoints.when_idle(load.finish)
 
 
