@@ -75,11 +75,8 @@ class DestinationMetrics:
         self.records_landed = one(Counter, "records_landed", "Records in files that landed")
         self.bytes_landed = one(Counter, "bytes_landed", "Bytes of files that landed, as stored")
         self.files_landed = counters("files_landed", "Files that landed", "reason", RotationReason)
-        self.possible_duplicates = one(
-            Counter,
-            "possible_duplicate_records",
-            "Records that were uploaded again, or landed though their caller got no 200",
-        )
+        text = "Records that were uploaded again, or landed though their caller got no 200"
+        self.possible_duplicates = one(Counter, "possible_duplicate_records", text)
         self.held_requests = one(Gauge, "held_requests", "Requests that await their answer")
         self.open_files = one(Gauge, "open_files", "Files that are gathering records")
         self.buffer_bytes = one(Gauge, "buffer_bytes", "Bytes held that have not landed")

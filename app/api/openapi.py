@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic.json_schema import models_json_schema
+from pydantic import TypeAdapter
 
 from ..decoding.registry import BY_MEDIA_TYPE
 from .models import Landed, Problem
@@ -77,9 +77,7 @@ def complete(document: dict[str, Any]) -> None:
     """Adds the batches route, its schemas and the bearer scheme. Removes FastAPI's own 422."""
     batches = {"/v1/destinations/{id}/batches": {"post": _batches_operation()}}
     document["paths"] = batches | document["paths"]
-    _, shared = models_json_schema(
-        [(Problem, "serialization"), (Landed, "serialization")], ref_template=_SCHEMAS + "{model}"
-    )
+    shared = TypeAdapter(Problem | Landed).json_schema(ref_template=_SCHEMAS + "{model}")
     components = document["components"]
     components["schemas"] = dict(sorted((components["schemas"] | shared["$defs"]).items()))
     components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}

@@ -5,7 +5,7 @@ import time
 from .. import logs
 from ..errors import Cause, Failure, RemoteError
 from ..metrics import DestinationMetrics
-from ..remote.base import CallObserver
+from ..remote.sftp.watchdog import CallObserver
 
 _PERMANENT_CAUSES = (Cause.HOST_KEY, Cause.SIGN_IN, Cause.NO_DIRECTORY)
 _CAUSES_OF_ONE_FILE = (Cause.PERMISSION, Cause.SERVER, Cause.UNCONFIRMED)

@@ -1,11 +1,46 @@
-"""The interface through which sources use an SFTP or FTP server, and helpers for it."""
+"""Directory entries, and the interface through which sources use an SFTP or FTP server."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import accumulate
 from typing import Protocol
 
 from ..errors import ServerRefusalError
-from .base import DirEntry, RemoteNotFoundError
+from .refusals import RemoteNotFoundError
+
+
+class EntryType(Enum):
+    """What a `DirEntry` is."""
+
+    FILE = auto()
+    FOLDER = auto()
+    SPECIAL = auto()
+    """A device, a pipe or a socket."""
+    OTHER = auto()
+    """A symbolic link, or an entry whose type the server does not give."""
+
+
+@dataclass(frozen=True, slots=True)
+class DirEntry:
+    """One name in a listing, or the result of a `stat`."""
+
+    name: str
+    type: EntryType
+    size: int | None
+    modified: float | None
+    is_link: bool = field(default=False, compare=False)
+    """False does not rule out a link: some servers list a link as its target."""
+    unique: str | None = field(default=None, compare=False)
+    """The server's id of the file, which FTP's MLSD may give."""
+
+
+class TruncatedListingError(ServerRefusalError):
+    """The server listed only a part of a folder, which is in `entries`."""
+
+    def __init__(self, message: str, entries: list[DirEntry]) -> None:
+        super().__init__(message)
+        self.entries = entries
 
 
 class FileSystem(Protocol):

@@ -12,8 +12,8 @@ from itertools import count
 
 from ..config.source import MoveTo
 from ..errors import RemoteError, ServerRefusalError
-from ..remote.base import RemoteNotFoundError
 from ..remote.filesystem import exists, make_folders
+from ..remote.refusals import RemoteNotFoundError
 from ..state.file_state import FileState
 from ..state.history import ActiveRun
 from .context import PathBackoff, SourceContext

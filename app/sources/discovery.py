@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ..errors import Cause, RemoteError, ServerRefusalError
-from ..remote.base import DirEntry, EntryType, RemoteNotFoundError, TruncatedListingError
-from ..remote.filesystem import FileSystem, exists
+from ..remote.filesystem import DirEntry, EntryType, FileSystem, TruncatedListingError, exists
+from ..remote.refusals import RemoteNotFoundError
 from .listing import Glob, GlobState, ListedFile, Listing, split, unclaimed
 from .remote_calls import for_each, raise_if_server_failure, unless_refused
 

@@ -12,8 +12,8 @@ from functools import partial
 
 from ..config.source import ControlFiles, SourceSettings
 from ..errors import ClientError, MalformedError, RemoteError, TooLargeError
-from ..remote.base import RemoteNotFoundError, TruncatedListingError
-from ..remote.filesystem import FileSystem
+from ..remote.filesystem import FileSystem, TruncatedListingError
+from ..remote.refusals import RemoteNotFoundError
 from ..state.file_state import FileState
 from ..state.history import ActiveRun, LoadReport, RejectedRecord, escape_surrogates
 from ..threads import WorkQueue

@@ -14,8 +14,8 @@ from ..config.source import SourceSettings
 from ..decoding.base import ReadContext
 from ..decoding.registry import decoder_of
 from ..errors import Cause, ConnectionLostError, ServerRefusalError, SftpostError
-from ..remote.base import RemoteNotFoundError
 from ..remote.filesystem import FileSystem
+from ..remote.refusals import RemoteNotFoundError
 from ..state.file_state import FileState
 from ..subprocess_job import ChildError
 from .blocks import CheckedBlock, encoding_of, first_byte, read_blocks, unpack

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from ..config.source_format import FileSettings
 from ..errors import ClientError, RemoteError
-from ..remote.base import DirEntry, EntryType, RemoteNotFoundError, TruncatedListingError
-from ..remote.filesystem import FileSystem
+from ..remote.filesystem import DirEntry, EntryType, FileSystem, TruncatedListingError
+from ..remote.refusals import RemoteNotFoundError
 from ..state.file_state import FileState
 from .blocks import encoding_of
 from .context import SourceContext

@@ -16,12 +16,8 @@ from enum import Enum, auto
 from functools import partial
 
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
-from ...remote.base import (
-    EntryType,
-    RemoteNotFoundError,
-    RemotePermissionError,
-    RemoteUnsupportedError,
-)
+from ...remote.filesystem import EntryType
+from ...remote.refusals import RemoteNotFoundError, RemotePermissionError, RemoteUnsupportedError
 from ...remote.sftp.session import SftpSession
 from ..upload import FileStatus
 from .direct_upload import DirectUpload, name_taken

@@ -5,8 +5,9 @@ from contextlib import closing, suppress
 
 from ...config.destination import SftpDestination
 from ...errors import Cause, RemoteError, ServerRefusalError
-from ...remote.base import CallObserver, RemoteNotFoundError
+from ...remote.refusals import RemoteNotFoundError
 from ...remote.sftp.session import SftpSession, UploadHandle
+from ...remote.sftp.watchdog import CallObserver
 from ..upload import MemoryBody
 from .directory import RemoteDirectory
 from .hints import TEMPORARY_FILE_TAKEN

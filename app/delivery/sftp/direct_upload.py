@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...errors import NameTakenError, RemoteError, ServerRefusalError
-from ...remote.base import RemoteExistsError
+from ...remote.refusals import RemoteExistsError
 from ...remote.sftp.session import SftpSession
 from ..upload import FileStatus, Upload
 from .directory import RemoteDirectory

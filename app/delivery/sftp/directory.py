@@ -9,8 +9,8 @@ from typing import Literal, TypeVar
 from ... import paths
 from ...config.destination import SftpDestination
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
-from ...remote.base import DirEntry, EntryType, RemoteNotFoundError
-from ...remote.filesystem import make_folders
+from ...remote.filesystem import DirEntry, EntryType, make_folders
+from ...remote.refusals import RemoteNotFoundError
 from ...remote.sftp.session import SftpSession, UploadHandle
 from ...units import MIB
 from ..upload import UploadBody

@@ -5,7 +5,7 @@ import posixpath
 from ... import paths
 from ...config.destination import SftpDestination
 from ...errors import Cause, RemoteError
-from ...remote.base import RemoteNotFoundError, RemotePermissionError
+from ...remote.refusals import RemoteNotFoundError, RemotePermissionError
 
 NAME_MAY_BE_TAKEN = "A file of that name may exist, but the account may not look"
 TEMPORARY_FILE_TAKEN = (

@@ -6,13 +6,8 @@ import time
 
 from ... import logs, paths
 from ...errors import RemoteError, ServerRefusalError
-from ...remote.base import (
-    DirEntry,
-    EntryType,
-    RemoteNotFoundError,
-    RemotePermissionError,
-    RemoteUnsupportedError,
-)
+from ...remote.filesystem import DirEntry, EntryType
+from ...remote.refusals import RemoteNotFoundError, RemotePermissionError, RemoteUnsupportedError
 from ...remote.sftp.session import SftpSession
 from ..health import Health
 from ..upload import MemoryBody

@@ -17,9 +17,9 @@ from ...errors import (
     SftpostError,
     is_unconfirmed,
 )
-from ...remote.base import CallObserver
 from ...remote.reconnect import ReconnectingSession
 from ...remote.sftp.session import SftpSession
+from ...remote.sftp.watchdog import CallObserver
 from ...remote.ssh import connect
 from ...threads import Offload
 from ..deliverer import Retrier

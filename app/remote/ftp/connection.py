@@ -14,14 +14,8 @@ from typing import TypeVar
 from ...config.source import FtpSource, FtpsSource
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
 from ...units import KIB, MIB
-from ..base import (
-    DirEntry,
-    EntryType,
-    RemoteNotFoundError,
-    RemotePermissionError,
-    RemoteUnsupportedError,
-    TruncatedListingError,
-)
+from ..filesystem import DirEntry, EntryType, TruncatedListingError
+from ..refusals import RemoteNotFoundError, RemotePermissionError, RemoteUnsupportedError
 from . import mlsx
 from .connect import FTP_ERRORS, connect, from_wire, new_client, to_wire
 

@@ -14,7 +14,7 @@ from typing import Self, TypeVar
 
 from ...config.source import FtpSource, FtpsSource
 from ...errors import ConnectionLostError, RemoteError
-from ..base import DirEntry
+from ..filesystem import DirEntry
 from ..reconnect import ReconnectingSession, hash_secrets
 from .connect import tls_context
 from .connection import Action, FtpConnection, Transfer

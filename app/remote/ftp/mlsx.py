@@ -4,7 +4,7 @@ import calendar
 import posixpath
 import re
 
-from ..base import DirEntry, EntryType
+from ..filesystem import DirEntry, EntryType
 
 Facts = dict[str, str]
 

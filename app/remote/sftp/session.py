@@ -13,16 +13,14 @@ import asyncssh
 
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
 from ...units import KIB
-from ..base import (
-    CallObserver,
-    DirEntry,
-    EntryType,
+from ..filesystem import DirEntry, EntryType
+from ..refusals import (
     RemoteExistsError,
     RemoteNotFoundError,
     RemotePermissionError,
     RemoteUnsupportedError,
 )
-from .watchdog import Watchdog
+from .watchdog import CallObserver, Watchdog
 
 T = TypeVar("T")
 

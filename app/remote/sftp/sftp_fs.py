@@ -11,10 +11,11 @@ from functools import partial
 from ...config.source import SftpSource
 from ...errors import RemoteError, ServerRefusalError
 from ...units import MIB
-from ..base import CallObserver, DirEntry, EntryType
+from ..filesystem import DirEntry, EntryType
 from ..reconnect import ReconnectingSession
 from ..ssh import connect
 from .session import MAX_BLOCK_BYTES
+from .watchdog import CallObserver
 
 _WINDOW_BYTES = 4 * MIB
 _PATHS_AT_ONCE = 32

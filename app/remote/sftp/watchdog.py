@@ -5,6 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 
+class CallObserver:
+    """Learns how calls to a server went. This base class records nothing."""
+
+    def on_response(self, operation: str, seconds: float) -> None: ...
+
+    def on_stall(self, operation: str) -> None: ...
+
+
 @dataclass(eq=False, slots=True)
 class PendingCall:
     """A call that is waiting for its response."""

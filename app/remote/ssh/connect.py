@@ -10,9 +10,9 @@ import asyncssh
 from ...config.credentials import CredentialError
 from ...config.ssh import SshAccount, SshSettings
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError, remote_error
-from ..base import CallObserver
 from ..reconnect import hash_secrets
 from ..sftp.session import SftpSession
+from ..sftp.watchdog import CallObserver
 from .handshake import KEY_TYPES, Handshake, HostKey, host_key_algorithms, pins_for, read_secrets
 
 _LEGACY_HINT = "For an old server, set legacyAlgorithms: true"

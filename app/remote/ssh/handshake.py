@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import asyncssh
+from asyncssh import SSHKey
 
 from ...config.credentials import CredentialError
 from ...config.ssh import SshAccount
@@ -58,7 +59,7 @@ class HostKey:
     fingerprint: str
 
     @classmethod
-    def of(cls, key: asyncssh.SSHKey) -> "HostKey":
+    def of(cls, key: SSHKey) -> "HostKey":
         line = " ".join(key.export_public_key().decode().split()[:2])
         return cls(key.get_algorithm(), line, key.get_fingerprint())
 
@@ -107,7 +108,7 @@ class Handshake(asyncssh.SSHClient):
     tunnel: asyncssh.SSHClientConnection | None = None
     pins: PinnedHostKeys | None = None
     password: str | None = None
-    key: asyncssh.SSHKey | None = None
+    key: SSHKey | None = None
 
     refused_key: HostKey | None = None
     sent_password: bool = False
@@ -161,9 +162,7 @@ class Handshake(asyncssh.SSHClient):
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
         self._connection = conn
 
-    def validate_host_public_key(
-        self, host: str, addr: str, port: int, key: asyncssh.SSHKey
-    ) -> bool:
+    def validate_host_public_key(self, host: str, addr: str, port: int, key: SSHKey) -> bool:
         host_key, self._saw_key = HostKey.of(key), True
         self.refused_key = None if self.pins and self.pins.accepts(host_key) else host_key
         return self.refused_key is None
@@ -195,7 +194,7 @@ class Handshake(asyncssh.SSHClient):
         return None
 
 
-def read_secrets(account: SshAccount) -> tuple[str | None, asyncssh.SSHKey | None]:
+def read_secrets(account: SshAccount) -> tuple[str | None, SSHKey | None]:
     """The password and the private key, which may be slow to unlock. Errors name the setting."""
     texts = {}
     secrets = account.password, account.private_key, account.passphrase
@@ -209,7 +208,7 @@ def read_secrets(account: SshAccount) -> tuple[str | None, asyncssh.SSHKey | Non
 
 
 @lru_cache(maxsize=64)
-def _import_key(text: str, passphrase: str | None) -> asyncssh.SSHKey:
+def _import_key(text: str, passphrase: str | None) -> SSHKey:
     try:
         return asyncssh.import_private_key(text.strip() + "\n", passphrase)
     except ValueError as error:

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from app.errors import Cause, RemoteError
-from app.remote.base import DirEntry, EntryType, RemoteNotFoundError, RemotePermissionError
+from app.remote.filesystem import DirEntry, EntryType
+from app.remote.refusals import RemoteNotFoundError, RemotePermissionError
 from tests.support.filesystems import download, rest_of
 from tests.support.ftp_servers import FTP_SERVERS
 from tests.support.openssh import OpenSSH

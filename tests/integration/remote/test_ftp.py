@@ -9,9 +9,10 @@ import threading
 import pytest
 
 from app.errors import Cause, RemoteError
-from app.remote.base import DirEntry, EntryType, RemoteNotFoundError, RemoteUnsupportedError
+from app.remote.filesystem import DirEntry, EntryType
 from app.remote.ftp import ftp_fs
 from app.remote.ftp.mlsx import parse_mlsd, split_lines
+from app.remote.refusals import RemoteNotFoundError, RemoteUnsupportedError
 from tests.support.filesystems import download, rest_of
 from tests.support.ftp_servers import FTP_SERVERS, Pyftpdlib, Vsftpd, write_certificate
 from tests.support.programs import free_port

@@ -9,7 +9,7 @@ from app.config.root import parse
 from app.errors import Cause, ConnectionLostError
 from app.metrics import Metrics
 from app.receipts import FileShare, Outcome, Receipt
-from app.remote.base import DirEntry, EntryType
+from app.remote.filesystem import DirEntry, EntryType
 from app.sources.context import Clock
 from app.sources.source import build_sources
 from app.state.sqlite import Database
