@@ -15,6 +15,7 @@ from .dialect import DELIMITERS, MAX_DELIMITER, SKIP_LINES, Dialect, delimiter_n
 from .tokenizer import NUMBER, Row, has_words_above_numbers, tokenizer_for
 
 SAMPLE_ROWS = 30
+SAMPLE_BYTES = 2**18
 MAX_NAME_BYTES = 4096
 TITLE_HINT = "if a title stands above the header, give the number of its lines as " + SKIP_LINES
 """Suggests no number of lines, as the row below may be a record that skipping would lose."""
@@ -33,7 +34,6 @@ _QUOTED = re.compile(rb'"[^"]*+"')
 
 _SAMPLE_LINES = 6
 _MAX_TITLE_LINES = 5
-_SAMPLE_BYTES = 2**18
 _USUAL = ",;\t|"
 _CONTROLS = "".join(map(chr, [*range(0x01, 0x09), *range(0x0E, 0x1A), *range(0x1C, 0x20)]))
 _UNUSUAL = "~^¦§¬þ•│\uff0c\uff1b" + _CONTROLS
@@ -243,7 +243,7 @@ def _match_declared(
 def check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> None:
     if dialect.cells:
         return
-    top = top[:_SAMPLE_BYTES]
+    top = top[:SAMPLE_BYTES]
     bare = _QUOTED.sub(b"x", top) if dialect.quoted else top
     lines = list(filter(None, bare.splitlines()))[: _MAX_TITLE_LINES + _SAMPLE_LINES]
     first, *below = (line.decode(errors="replace") for line in lines or [b""])

@@ -54,7 +54,7 @@ class CsvBlock:
     start: Position
     end: Position
     _data: bytes
-    _dialect: Dialect
+    _cells: CellReader
 
     def locate(self, number: int) -> RecordLocation:
         row = self._rows[number - self.start.count - 1]
@@ -62,9 +62,8 @@ class CsvBlock:
 
     @cached_property
     def _rows(self) -> list[Row]:
-        rows = tokenizer_for(self._dialect).rows(self._data, self.start.line, final=True)
-        cells = CellReader(self._dialect, self.start.names, keep_originals=False)
-        return list(cells.records_among(rows))
+        rows = self._cells.tokenizer.rows(self._data, self.start.line, final=True)
+        return list(self._cells.records_among(rows))
 
 
 @dataclass
@@ -86,17 +85,18 @@ class CsvReader:
             return
         self.names = start.names
         dialect = replace(self.dialect, delimiter=start.delimiter)
-        cells = CellReader(dialect, start.names, keep_originals=context.keep_originals)
+        sample, _ = text.peek(csv_header.SAMPLE_BYTES)
+        cells = CellReader(dialect, start.names, context.keep_originals, sample)
         # Long names get smaller blocks, as JSON output repeats them in every record.
         size = BLOCK_BYTES // max(1, sum(map(len, start.names)) // (32 * len(start.names)))
-        while block := self._next_block(text, size, dialect, cells, start):
+        while block := self._next_block(text, size, cells, start):
             yield block
             start = block.end
 
     def _next_block(
-        self, text: TextWindow, size: int, dialect: Dialect, cells: CellReader, start: Position
+        self, text: TextWindow, size: int, cells: CellReader, start: Position
     ) -> CsvBlock | None:
-        tokenizer, first = tokenizer_for(dialect), start.count + 1
+        tokenizer, first = cells.tokenizer, start.count + 1
         for data, final in _windows(text, size, start.line):
             length = tokenizer.plain_length(data)
             if length and (records := cells.read_plain(data[:length], first)):
@@ -104,13 +104,13 @@ class CsvReader:
             elif every := list(tokenizer.rows(data, start.line, final=final)):
                 rows = list(cells.records_among(every))
                 length, count = every[-1].end, len(rows)
-                records = cells.read_each(rows, first, self.context.rejects, data[:length])
+                records = cells.read_each(rows, first, self.context.rejects)
             else:
                 continue
             text.skip(length)
             line = start.line + count_lines(taken := data[:length])
             end = replace(start, offset=text.offset, line=line, count=start.count + count)
-            return CsvBlock(records, start, end, taken, dialect)
+            return CsvBlock(records, start, end, taken, cells)
         return None
 
     def _read_top(self, text: TextWindow) -> Position | None:

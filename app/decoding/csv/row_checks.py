@@ -137,7 +137,7 @@ def may_join_rows(table: pa.Table, dialect: Dialect) -> bool:
     return False
 
 
-def check_quotes(row: Row, width: int, dialect: Dialect, block: bytes) -> None:
+def check_quotes(row: Row, width: int, dialect: Dialect, sample: bytes) -> None:
     """Refuses a quoted cell whose lines would each be a whole row if its quotes were ordinary."""
     if width < 2 or dialect.trusts_quotes or len(lines := row.text.splitlines()) < 2:
         return
@@ -156,7 +156,7 @@ def check_quotes(row: Row, width: int, dialect: Dialect, block: bytes) -> None:
         raise MalformedError(
             f"a quote on line {row.line} joins lines {row.line} to {row.line + len(lines) - 1} "
             f"into one row, though they look like rows of their own; "
-            + tokenizer.quoting_hint(block)
+            + tokenizer.quoting_hint(sample)
             + "; a cell that does span these lines is read once "
             + dialect.quotes_on()
         )

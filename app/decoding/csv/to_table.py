@@ -2,8 +2,8 @@
 
 from array import array
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, reduce
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,7 +15,7 @@ from ...records.base import Rejects
 from .dialect import Dialect
 from .header import TITLE_HINT, utf8_hint
 from .row_checks import RepeatedHeader, check_quotes, may_join_rows
-from .tokenizer import Row, tokenizer_for
+from .tokenizer import QUOTING_RULE, Row, tokenizer_for
 
 _AS_TEXT = csv.ConvertOptions(
     default_column_type=pa.string(),
@@ -28,10 +28,12 @@ _AS_TEXT = csv.ConvertOptions(
 class CellReader:
     """Reads rows with Arrow's parser (`read_plain`), or one at a time (`read_each`)."""
 
-    def __init__(self, dialect: Dialect, names: Sequence[str], *, keep_originals: bool) -> None:
-        self._dialect = dialect
-        self._tokenizer = tokenizer_for(dialect)
-        self._names = list(names)
+    def __init__(
+        self, dialect: Dialect, names: Sequence[str], keep_originals: bool, sample: bytes = b""
+    ) -> None:
+        """A bad row's hint depends on the row and on `sample`, but never on the row's block."""
+        self.tokenizer = tokenizer_for(dialect)
+        self._dialect, self._names, self._sample = dialect, list(names), sample
         self._named = [index for index, name in enumerate(names) if name]
         self._unnamed = [index for index, name in enumerate(names) if not name]
         self._keep_originals = keep_originals
@@ -42,7 +44,7 @@ class CellReader:
         """Leaves out empty rows and repeats of the header, which have no record number."""
         is_one_column = len(self._names) == 1
         for row in rows:
-            if self._tokenizer.has_no_value(row.text):
+            if self.tokenizer.has_no_value(row.text):
                 if self._keeps_blank_lines or (self._dialect.keep_empty_rows and row.text):
                     yield row
             elif (is_one_column or row.text.strip(b" ")) and not self._header.is_skipped(row):
@@ -75,20 +77,15 @@ class CellReader:
         sent = self._row_texts(data, table.num_rows) if self._keep_originals else []
         return self._records(table, range(first, first + table.num_rows), sent)
 
-    def read_each(
-        self, rows: Sequence[Row], first: int, rejects: Rejects, data: bytes
-    ) -> ArrowRecords:
-        """Reads the rows that `records_among` found in `data`, and hands bad ones to `rejects`."""
+    def read_each(self, rows: Sequence[Row], first: int, rejects: Rejects) -> ArrowRecords:
+        """Reads the rows that `records_among` found, and hands bad ones to `rejects`."""
         kept, numbers, sent = [], array("I"), []
-        quoting = cache(lambda: self._tokenizer.quoting_hint(data))
-        encoding = cache(lambda: utf8_hint(data, self._dialect))
         for number, row in enumerate(rows, first):
-            check_quotes(row, len(self._names), self._dialect, data)
+            check_quotes(row, len(self._names), self._dialect, self._sample)
             # Where files without a header were joined, a row starts with its file's BOM.
             text = row.text if self._dialect.header else row.text.removeprefix(BOM_UTF8)
-            cells = self._tokenizer.cells(text) if row.well_quoted else []
-            reason = self._problem(row, len(cells), number, quoting, encoding)
-            if reason := self._header.problem(row) or reason:
+            cells = self.tokenizer.cells(text) if row.well_quoted else []
+            if reason := self._header.problem(row) or self._problem(row, len(cells), number):
                 rejects.add(MalformedError(reason, record=number))
                 continue
             for index in self._unnamed:
@@ -104,30 +101,33 @@ class CellReader:
     def _row_texts(self, data: bytes, count: int) -> list[bytes]:
         if len(lines := data.splitlines()) == count:
             return lines
-        return [row.text for row in self.records_among(self._tokenizer.rows(data, 1, final=True))]
+        return [row.text for row in self.records_among(self.tokenizer.rows(data, 1, final=True))]
 
     def _records(self, table: pa.Table, numbers: Sequence[int], sent: list[bytes]) -> ArrowRecords:
         originals = pa.chunked_array([sent], pa.binary()) if self._keep_originals else None
         return ArrowRecords(table.select(self._named), numbers, untyped=True, sent=originals)
 
-    def _problem(
-        self,
-        row: Row,
-        count: int,
-        number: int,
-        quoting: Callable[[], str],
-        encoding: Callable[[], str],
-    ) -> str | None:
-        """Why a row is bad, if it is. The hints are lazy, as each searches the whole block."""
+    def _problem(self, row: Row, count: int, number: int) -> str | None:
+        """Why a row of `count` cells is bad, if it is."""
         if not row.well_quoted:
-            return f"line {row.line} has text after a closing quote; " + quoting()
+            hint = QUOTING_RULE if self._uses_quotes else self.tokenizer.quoting_hint(row.text)
+            return f"line {row.line} has text after a closing quote; " + hint
         if count != len(self._names):
             return self._wrong_width(row, count, number)
         try:
             row.text.decode()
         except UnicodeDecodeError:
-            return f"line {row.line} is not valid UTF-8; " + encoding()
+            hint = self._utf8_hint or utf8_hint(row.text, self._dialect)
+            return f"line {row.line} is not valid UTF-8; " + hint
         return None
+
+    @cached_property
+    def _uses_quotes(self) -> bool:
+        return self.tokenizer.has_quoted_cell(self._sample)
+
+    @cached_property
+    def _utf8_hint(self) -> str | None:
+        return None if self._sample.isascii() else utf8_hint(self._sample, self._dialect)
 
     def _wrong_width(self, row: Row, count: int, number: int) -> str:
         cells = "1 cell" if count == 1 else f"{count} cells"
@@ -136,7 +136,7 @@ class CellReader:
             ending = ", and the other rows end in a delimiter" if not self._names[-1] else ""
             return f"{reason}; an empty cell needs its delimiter too{ending}"
         reason += "; a cell that holds the delimiter needs quotes"
-        if row.text.endswith(self._tokenizer.separator):
+        if row.text.endswith(self.tokenizer.separator):
             return f"{reason}; if every row ends in a delimiter, the header must end in one too"
         return f"{reason}; " + TITLE_HINT if number == 1 and self._dialect.header else reason
 

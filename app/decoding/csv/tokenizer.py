@@ -19,6 +19,9 @@ from .dialect import Dialect
 LINE_END = re.compile(rb"\r\n?|\n")
 NUMBER = re.compile(rb"[ \"($+-]*+\d[\d\s.,:/%)\"TZ+-]*+")
 """A number, date or time in any spelling: almost certainly a value, not a column's name."""
+QUOTING_RULE = (
+    'a cell that starts with a quote must end in one, and a quote inside it is written ""'
+)
 _MISSING = re.compile(rb"(?i)#?n/a|na|nan|null|none|unknown|\\N|-+|\?")
 
 
@@ -132,13 +135,10 @@ class Tokenizer:
 
     def quoting_hint(self, data: bytes) -> str:
         """States the quoting rule. Advises turning quotes off only if `data` has no quoted cell."""
-        rule = (
-            'a cell that starts with a quote must end in one, and a quote inside it is written ""'
-        )
         if self.has_quoted_cell(data):
-            return rule
+            return QUOTING_RULE
         hint = self._dialect.hint("quoted", "false")
-        return f"{rule}; if quotes are ordinary characters, " + hint
+        return f"{QUOTING_RULE}; if quotes are ordinary characters, " + hint
 
     def _unreadable(self, line: int, problem: str, data: bytes) -> MalformedError:
         """An error for the whole input: where the row ends is unknown, so it cannot be skipped."""

@@ -41,8 +41,7 @@ def outcome(data, dialect):
         rows_of(blocks),
         [(n, block.locate(n).line) for block in blocks for n in block.records.numbers],
         [row for block in blocks for row in block.records.sent.to_pylist()],
-        # Whether turning quotes off is advised depends on the other rows of the same block.
-        [str(error).partition("; if quotes are ordinary")[0] for error in rejects.errors],
+        [str(error) for error in rejects.errors],
     )
 
 
@@ -73,6 +72,7 @@ def test_what_python_writes_is_read_back(rows, quoting, chunk, block):
     st.integers(4, 60),
 )
 @example(b"x\n0\n", [b'""\n""a'], Dialect(), 4)
+@example(b"x\n0\n", [b"\xff\n\xff\xff\xff"], Dialect(), 4)
 @example(b"x,y,\n0,0,\n", [b'1,2,""\n'], Dialect(), 60)
 def test_the_fast_path_agrees_with_the_exact_one(top, pieces, dialect, block):
     data = top + b"".join(pieces)
@@ -82,6 +82,24 @@ def test_the_fast_path_agrees_with_the_exact_one(top, pieces, dialect, block):
         fast = outcome(data, dialect)
     # Of two faults that each refuse the file, either may be met first.
     assert fast == exact or (isinstance(fast, str) and isinstance(exact, str))
+
+
+@pytest.mark.parametrize("block", [2**12, 2**20])
+@pytest.mark.parametrize(
+    ("first", "bad", "ending"),
+    [
+        (b'"a",b', b'"5" disk,b', 'is written ""'),
+        (b"a,b", b'"a","5" disk', 'is written ""'),
+        (b"a,b", b'"5" disk,b', "add `; quoted=false` to Content-Type"),
+        ("é,b".encode(), b"\xe9,b", "so correct that line"),
+        (b"a,b", b"\xe9,b", "add `; charset=windows-1252` to Content-Type"),
+    ],
+)
+def test_a_hint_depends_on_the_row_and_the_first_rows_only(first, bad, ending, block):
+    data = b"x,y\n%b\n%b%b\n" % (first, (b"0" * 999 + b",0\n") * 300, bad)
+    with patch.object(csv_reader, "BLOCK_BYTES", block):
+        *_, [error] = outcome(data, Dialect())
+    assert error.endswith(ending)
 
 
 def test_an_endless_file_is_read_as_it_comes():
