@@ -82,18 +82,16 @@ class ReadContext:
     """Whether the output format needs each record's bytes as they were sent."""
     rejects: Rejects = field(default_factory=lambda: Rejects(sys.maxsize))
     """A source empties this after each block, and decides itself how many are too many."""
-    prefix_ignored: threading.Event | None = None
-    """If given, all records get `prefix`, and the event is set when one carries its own."""
-    abandoned: threading.Event = field(default_factory=threading.Event)
-    """Set once nobody waits for the next block. That ends a child process that is decoding it."""
-
     origin: Origin = "source"
     """Decides whose settings a hint names, and `is_body`."""
     parameters: Mapping[str, str] = field(default_factory=dict)
     """A body's Content-Type parameters, with their names in lower case."""
     max_bytes: int = 64 * MIB
     """The most that an Arrow, Parquet or Avro body may unpack to."""
-
+    abandoned: threading.Event = field(default_factory=threading.Event)
+    """Set once nobody waits for the next block. That ends a child process that is decoding it."""
+    prefix_ignored: threading.Event | None = None
+    """If given, all records get `prefix`, and the event is set when one carries its own."""
     growing: bool = False
     """Whether the file may be appended to, so that an unfinished last record is left for later."""
     resume: Position | None = None

@@ -20,7 +20,16 @@ from .csv.dialect import DELIMITERS
 from .csv.header import MAX_NAME_BYTES
 from .json.parser import JsonParser
 from .text_check import check_text
-from .text_input import TextWindow, cr_to_lf, first_block, has_cr_lines, peek_text
+from .text_input import (
+    CR,
+    TextWindow,
+    cr_to_lf,
+    first_block,
+    has_cr_lines,
+    open_window,
+    peek_text,
+    with_line_feeds,
+)
 
 _LONE_CR = re.compile(rb"\r[^\n]")
 _ARRAY = re.compile(rb"\s*\[\s*[]{]")
@@ -42,10 +51,6 @@ class _LineBlock:
     def values(self) -> list[bytes]:
         values = self.data.split(self.separator)
         return values if values[-1] else values[:-1]
-
-    @cached_property
-    def count(self) -> int:
-        return _count(self.data, self.separator)
 
     @cached_property
     def texts(self) -> list[bytes]:
@@ -74,27 +79,36 @@ class _LineBlock:
         return list(accumulate(sizes, initial=self.start.offset))
 
 
-def read(chunks: Iterable[bytes], context: ReadContext, *, is_json: bool) -> Iterator[RecordBlock]:
+def read(
+    chunks: Iterable[bytes], context: ReadContext, is_json: bool = False
+) -> Iterator[RecordBlock]:
     if not context.is_body:
         return _blocks(_open_file(iter(chunks), context), context, is_json)
     top, rest = peek_text(chunks, context.charset, "body")
     return read_utf8(top, rest, context, is_json)
 
 
+def read_ndjson(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+    return read(chunks, context, is_json=True)
+
+
 def read_utf8(
     top: bytes, rest: Iterable[bytes], context: ReadContext, is_json: bool
 ) -> Iterator[RecordBlock]:
     """Reads what `peek_text` gave. A body of one block needs no cutting and no positions."""
-    if context.is_body and len(top) < BLOCK_BYTES and not has_cr_lines(top, is_json=is_json):
+    if not context.is_body:
+        return _blocks(TextWindow(chain([top], rest)), context, is_json)
+    if len(top) < BLOCK_BYTES and not has_cr_lines(top, is_json=is_json):
         data = top + b"\n" if top and not top.endswith(b"\n") else top
         return iter([RecordBlock(_parse_lines(data, 0, context, is_json)[0])])
-    return _blocks(TextWindow(chain([top], rest)), context, is_json)
+    text = TextWindow(with_line_feeds(chain([top], rest), is_json=is_json))
+    return _blocks(text, context, is_json)
 
 
 def _open_file(chunks: Iterator[bytes], context: ReadContext) -> TextWindow:
     offset, growing = context.first_byte, context.growing
     if not context.settings.escaped:
-        return TextWindow.open(chunks, context.charset, context.origin, offset, growing=growing)
+        return open_window(chunks, context.charset, context.origin, offset, growing=growing)
     # An escaped line may hold any bytes, even a gzip file, but never a carriage return.
     top = first_block(chunks)
     if not offset and _LONE_CR.search(top):
@@ -106,7 +120,7 @@ def _blocks(text: TextWindow, context: ReadContext, is_json: bool) -> Iterator[R
     settings, start = context.settings, context.start
     text.skip(start.offset - text.offset)
     # Only the top of a file shows whether CR alone ends its lines, so the position stores that.
-    detects_line_end = not (settings.delimiter or settings.escaped)
+    detects_line_end = not (settings.delimiter or settings.escaped or context.is_body)
     if detects_line_end and not start.offset:
         start = replace(start, delimiter="\r" if _ends_lines_in_cr(text, context, is_json) else "")
     cr_lines = detects_line_end and start.delimiter == "\r"
@@ -123,30 +137,29 @@ def _blocks(text: TextWindow, context: ReadContext, is_json: bool) -> Iterator[R
             data = data[: len(data) - len(rest)] if passed else data
         start = replace(start, offset=text.offset, line=line)
         block = _LineBlock(data, separator, start, is_json)
+        count = 0 if context.is_body else _count(data, separator)  # slow, and only files need it
         groups: dict[str, Records] = {}
         if context.is_body:
             groups, last_number = _parse_lines(data, last_number, context, is_json)
         elif line > skipped:
             groups = _parse_file_block(block, context)
-        elif settings.header and not settings.escaped and skipped < line + block.count:
+        elif settings.header and not settings.escaped and skipped < line + count:
             header = block.texts[-1]
             if header.strip() and len(header) <= MAX_NAME_BYTES:
                 start = replace(start, names=[header.decode(errors="replace")])
         text.skip(len(data))
-        line += 0 if context.is_body else block.count  # counting is slow, and only files need it
+        line += count
         yield RecordBlock(groups, replace(start, offset=text.offset, line=line), block.locate)
 
 
 def _ends_lines_in_cr(text: TextWindow, context: ReadContext, is_json: bool) -> bool:
     """Whether CR alone ends the lines. Refuses a file that would be split in the wrong places."""
     top, _ = text.peek(BLOCK_BYTES)
-    if is_json and not context.is_body and _ARRAY.match(top):
+    if is_json and _ARRAY.match(top):
         raise MalformedError("the file is a JSON array; set `format: json` on the source")
     if not has_cr_lines(top.removesuffix(b"\n"), is_json=is_json):
         return False
     has_line_feed = top.endswith(b"\n") and text.starts_with(top)  # `peek` may have added it
-    if context.is_body:
-        return not has_line_feed
     if not is_json and (context.growing or has_line_feed):  # one line of a log looks the same
         raise MalformedError(
             "the text is one line that holds carriage returns; if they end its lines, "
@@ -157,10 +170,11 @@ def _ends_lines_in_cr(text: TextWindow, context: ReadContext, is_json: bool) -> 
 
 def _whole_records(text: TextWindow, separator: bytes, line: int, context: ReadContext) -> bytes:
     """The next block of whole records, or one record that is longer. Empty at the end."""
-    why = (
-        ", and escapedLines cannot read back so large a record" if context.settings.escaped else ""
-    )
-    too_long = f"line {line} is longer than {MAX_LINE_BYTES >> 20} MiB{why}"
+    if separator == b"\n" and (lines := text.peek_lines(BLOCK_BYTES)):
+        return lines
+    too_long = f"line {line} is longer than {MAX_LINE_BYTES >> 20} MiB"
+    if context.settings.escaped:
+        too_long += ", and escapedLines cannot read back so large a record"
     limit = math.inf if context.is_body else MAX_LINE_BYTES
     for data, final in text.widening(BLOCK_BYTES, limit, too_long):
         if len(data) > BLOCK_BYTES + 1 and 0 < (end := data.find(separator) + 1) < len(data):
@@ -180,12 +194,12 @@ def _parse_lines(
     data: bytes, before: int, context: ReadContext, is_json: bool
 ) -> tuple[dict[str, Records], int]:
     """The records of lines that each end in LF, numbered after `before`, and the last number."""
-    if b"\r" in data:
+    if CR in data:
         data = data.replace(b"\r\n", b"\n")
     if is_json:
         parser = JsonParser(context, context.prefix(), before)
         parser.add_lines(data)
-        return parser.groups(), parser.count
+        return parser.groups, parser.count
     if b"\xef" in data:  # where files were joined, a line starts with the BOM of its file
         data = data.removeprefix(BOM_UTF8).replace(b"\n" + BOM_UTF8, b"\n")
     last = before + _count(data, b"\n")
@@ -210,7 +224,7 @@ def _parse_file_block(block: _LineBlock, context: ReadContext) -> dict[str, Reco
     # A line break in valid JSON lies outside any string, so a space can replace it.
     parser = JsonParser(context, context.prefix())
     parser.add_lines(Lines.of([value.replace(b"\n", b" ") for value in values], ()).data, values)
-    return parser.groups()
+    return parser.groups
 
 
 def _text_records(values: list[bytes], context: ReadContext) -> dict[str, Records]:

@@ -17,6 +17,8 @@ from .text_check import SAMPLE_BYTES, WIDE_CHARSETS, check_not_utf8, check_text
 
 JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 """What parsing bad JSON may raise."""
+CR = ord("\r")
+"""`CR in data` takes 0.4 µs less than a test for a byte string does, which small bodies notice."""
 
 _JSON_ARRAY = re.compile(rb"\s*+\[")
 _OBJECT_LINE = re.compile(rb"\s*+[^\n]*\}[ \t\r]*+\n\s*+[^,\]}]")
@@ -42,9 +44,9 @@ def peek_text(
     """The first block of `read_text`, and the rest."""
     rest = iter(chunks)
     top = first_block(rest)
-    is_plain = top.startswith(_JSON_STARTS) and _CTRL_Z not in top[-3:] and not codec_name(charset)
-    if is_plain and len(top) < BLOCK_BYTES:  # most requests; `read_text` would add 5 µs to each
-        return top, rest
+    is_plain = top.startswith(_JSON_STARTS) and not (charset and codec_name(charset))
+    if is_plain and len(top) < BLOCK_BYTES and _CTRL_Z[0] not in top[-3:]:
+        return top, rest  # most requests; `read_text` would add 5 µs to each
     rest = read_text(chain([top], rest), charset, origin)
     return first_block(rest), rest
 
@@ -116,7 +118,7 @@ def has_cr_lines(top: bytes, *, is_json: bool) -> bool:
 
     If the first block holds a line feed, a lone CR is part of its line, as in a progress bar.
     """
-    if b"\r" not in top or top.find(b"\n", 0, BLOCK_BYTES) >= 0:
+    if CR not in top or top.find(b"\n", 0, BLOCK_BYTES) >= 0:
         return False
     if is_json:
         return bool(_CR_BETWEEN_OBJECTS.search(top, 0, BLOCK_BYTES))
@@ -170,37 +172,28 @@ class TextWindow:
         """The bytes of UTF-8 before the window, a BOM included."""
         self._growing = growing
         self._chunks = iter(chunks)
-        self._buffer = memoryview(b"")
-
-    @classmethod
-    def open(
-        cls,
-        chunks: Iterable[bytes],
-        charset: str | None,
-        origin: Origin,
-        offset: int,
-        *,
-        growing: bool,
-    ) -> "TextWindow":
-        """`read_text` for chunks that start at `offset`, which only UTF-8 can have above 0."""
-        if not offset:
-            top, rest = _open_checked(iter(chunks), codec_name(charset), origin, growing=growing)
-            offset = len(codecs.BOM_UTF8) if top.startswith(codecs.BOM_UTF8) else 0
-            chunks = chain([top[offset:]], rest)
-        return cls(_without_ctrl_z(chunks), offset, growing=growing)
+        self._buffer, self._start = b"", 0
+        """The window is `_buffer[_start:]`."""
 
     def peek(self, size: int) -> tuple[bytes, bool]:
         """Up to `size` bytes, and whether they are the last; if so, they end in a line end.
 
         A CRLF is not cut in two, unless only its CR has been written so far.
         """
-        self._fill(size + 1)
-        data = bytes(self._buffer[:size])
-        if len(self._buffer) > size:
+        has_more = self._fill(size + 1)
+        data = self._buffer[self._start : self._start + size]
+        if has_more:
             return data.removesuffix(b"\r"), False
         if self._growing:
             return data, False
         return (data + b"\n" if data and data[-1] not in b"\r\n" else data), True
+
+    def peek_lines(self, size: int) -> bytes:
+        """The whole lines within `size` bytes, if more text follows. Saves copying them twice."""
+        if not self._fill(size + 1):
+            return b""
+        end = self._buffer.rfind(b"\n", self._start, self._start + size) + 1
+        return self._buffer[self._start : end]
 
     def widening(self, size: int, limit: float, too_long: str) -> Iterator[tuple[bytes, bool]]:
         """Yields `peek(size)`, then four times as much each time, until a whole record fits.
@@ -219,21 +212,33 @@ class TextWindow:
 
     def starts_with(self, prefix: bytes) -> bool:
         self._fill(len(prefix))
-        return self._buffer[: len(prefix)] == prefix
+        return self._buffer.startswith(prefix, self._start)
 
     def skip(self, size: int) -> None:
         while size > 0 and self._fill(1):
-            step = min(size, len(self._buffer))
-            self._buffer = self._buffer[step:]
+            step = min(size, len(self._buffer) - self._start)
+            self._start += step
             self.offset += step
             size -= step
 
     def _fill(self, size: int) -> bool:
-        parts: list[bytes | memoryview] = [self._buffer] if self._buffer else []
-        held = len(self._buffer)
-        while held < size and (chunk := next(self._chunks, None)) is not None:
-            parts.append(chunk)
-            held += len(chunk)
-        if held > len(self._buffer):
-            self._buffer = memoryview(b"".join(parts))
+        """Takes chunks until the window holds `size` bytes. False if they run out first."""
+        held = len(self._buffer) - self._start
+        if held < size:
+            parts = [self._buffer[self._start :]] if held else []
+            while held < size and (chunk := next(self._chunks, None)) is not None:
+                parts.append(chunk)
+                held += len(chunk)
+            self._buffer, self._start = b"".join(parts), 0
         return held >= size
+
+
+def open_window(
+    chunks: Iterable[bytes], charset: str | None, origin: Origin, offset: int, *, growing: bool
+) -> TextWindow:
+    """`read_text` for chunks that start at `offset`, which only UTF-8 can have above 0."""
+    if not offset:
+        top, rest = _open_checked(iter(chunks), codec_name(charset), origin, growing=growing)
+        offset = len(codecs.BOM_UTF8) if top.startswith(codecs.BOM_UTF8) else 0
+        chunks = chain([top[offset:]], rest)
+    return TextWindow(_without_ctrl_z(chunks), offset, growing=growing)

@@ -13,7 +13,7 @@ from ...records.base import BLOCK_BYTES
 from ...records.limits import expect_memory
 from ..base import MAX_LINE_BYTES, Position, ReadContext, RecordBlock, RecordLocation
 from ..tables import body_block, by_prefix, check_name_bytes
-from ..text_input import TextWindow
+from ..text_input import TextWindow, open_window
 from . import header as csv_header
 from .dialect import Dialect, dialect_of, from_parameters
 from .row_checks import check_quotes
@@ -25,7 +25,7 @@ _SEP_LINE = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*+(?:\r\n?|\n)', re.IGNORECAS
 
 
 def read(
-    chunks: Iterable[bytes], context: ReadContext, *, delimiter: str = ","
+    chunks: Iterable[bytes], context: ReadContext, delimiter: str = ","
 ) -> Iterator[RecordBlock]:
     """`delimiter` is the default for a body, whose Content-Type may name another."""
     if not context.is_body:
@@ -43,6 +43,10 @@ def read(
         columns = {name: pa.array([], pa.string()) for name in reader.names if name}
         parts = [ArrowRecords(pa.table(columns), [])]
     yield body_block(concat_records(parts), context)
+
+
+def read_tsv(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+    return read(chunks, context, "\t")
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class CsvReader:
 
     def blocks(self, chunks: Iterable[bytes]) -> Iterator[CsvBlock]:
         context, charset, origin = self.context, self.dialect.charset, self.dialect.origin
-        text = TextWindow.open(chunks, charset, origin, context.first_byte, growing=context.growing)
+        text = open_window(chunks, charset, origin, context.first_byte, growing=context.growing)
         start = _resume(text, context.resume) if context.resume else self._read_top(text)
         if start is None:
             return

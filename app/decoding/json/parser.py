@@ -6,16 +6,18 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 
 from ...errors import ClientError, InvalidRecordError, MalformedError, TooLargeError
 from ...records.arrow.kernels import is_utf8
-from ...records.base import MAX_PREFIXES, Lines, Records
+from ...records.base import Lines, Records
 from ...records.json.records import JsonRecords
 from ...records.raw import not_utf8
-from ..base import ReadContext, too_many_prefixes
-from ..text_input import JSON_ERRORS
+from ..base import ReadContext
+from ..body import add_group
+from ..text_input import CR, JSON_ERRORS
 from .reserved_keys import (
     NO_KEYS,
     ReservedKeys,
@@ -76,19 +78,16 @@ def _likely_cause(error: Exception, text: bytes) -> str:
     return next((f"; {cause}" for start, cause in _MISTAKES if text.startswith(start, at)), "")
 
 
+@dataclass(slots=True)
 class JsonParser:
-    """Collects records with `add_lines` or `add_values`, and gives them by prefix in `groups`."""
+    """Collects records with `add_lines` or `add_values`."""
 
-    def __init__(self, context: ReadContext, prefix: str, count: int = 0) -> None:
-        self.count = count
-        """The number of the last record so far, good or bad."""
-        self._context = context
-        self._prefix = prefix
-        self._blocks: defaultdict[str, list[Lines]] = defaultdict(list)
-        self._sent: defaultdict[str, list[bytes]] = defaultdict(list)
-
-    def groups(self) -> dict[str, Records]:
-        return {p: JsonRecords(blocks, self._sent.get(p)) for p, blocks in self._blocks.items()}
+    context: ReadContext
+    prefix: str
+    count: int = 0
+    """The number of the last record so far, good or bad."""
+    groups: dict[str, Records] = field(default_factory=dict)
+    """The good records by prefix."""
 
     def add_values(self, values: Sequence[bytes]) -> None:
         """Takes JSON values, which may span lines."""
@@ -99,11 +98,11 @@ class JsonParser:
         # Line by line, as msgspec's decode_lines would let a record span lines or share one.
         lines = io.BytesIO(block).readlines()
         numbers: Sequence[int] = range(self.count + 1, self.count + 1 + len(lines))
-        has_cr = b"\r" in block
+        has_cr = CR in block
         try:
             if not is_utf8(block):
                 block.decode()  # raises the error that says where
-            routed = None if has_cr else cut_trailing_keys(lines, self._prefix)
+            routed = None if has_cr else cut_trailing_keys(lines, self.prefix)
             keys = [] if routed else list(map(read_keys, lines))
             self.count += len(lines)
         except JSON_ERRORS:
@@ -113,7 +112,7 @@ class JsonParser:
             lines = [lines[index] for index in kept]
             sent = sent and [sent[index] for index in kept]
             block = b"".join(lines)
-        if not self._context.keep_originals:
+        if not self.context.keep_originals:
             sent = None
         elif sent is None:
             sent = block.split(b"\n")[:-1]
@@ -122,7 +121,7 @@ class JsonParser:
         if routed or keys.count(NO_KEYS) < len(keys):
             self._keep_by_prefix(*(routed or self._cut(block, keys)), numbers, sent)
         else:
-            self._keep(self._prefix, Lines(block, numbers), sent)
+            self._keep(self.prefix, Lines(block, numbers), sent)
 
     def _check_each(
         self, lines: list[bytes]
@@ -134,9 +133,9 @@ class JsonParser:
                 continue
             self.count += 1
             try:
-                keys.append(_checked_keys(line, self._context))
+                keys.append(_checked_keys(line, self.context))
             except JSON_ERRORS as error:
-                self._context.rejects.add(json_error(error, self.count, line))
+                self.context.rejects.add(json_error(error, self.count, line))
             else:
                 kept.append(index)
                 numbers.append(self.count)
@@ -149,7 +148,7 @@ class JsonParser:
         if not cut:
             pairs = zip(lines, keys, strict=True)
             lines = [line if found == NO_KEYS else cut_keys(line) + b"\n" for line, found in pairs]
-        return lines, [prefix_of(k.destination, k.dotted_prefix, self._prefix) for k in keys]
+        return lines, [prefix_of(k.destination, k.dotted_prefix, self.prefix) for k in keys]
 
     def _keep_by_prefix(
         self,
@@ -158,9 +157,9 @@ class JsonParser:
         numbers: Sequence[int],
         sent: Sequence[bytes] | None,
     ) -> None:
-        if (ignored := self._context.prefix_ignored) and set(prefixes) != {self._prefix}:
+        if (ignored := self.context.prefix_ignored) and set(prefixes) != {self.prefix}:
             ignored.set()
-            prefixes = [self._prefix] * len(lines)
+            prefixes = [self.prefix] * len(lines)
         by_prefix: defaultdict[str, list[int]] = defaultdict(list)
         for index, prefix in enumerate(prefixes):
             by_prefix[prefix].append(index)
@@ -171,13 +170,10 @@ class JsonParser:
             self._keep(prefix, group, sent and [sent[index] for index in indexes])
 
     def _keep(self, prefix: str, block: Lines, sent: Sequence[bytes] | None) -> None:
-        if not block.numbers:
-            return
-        self._blocks[prefix].append(block)
-        if len(self._blocks) > MAX_PREFIXES:
-            raise too_many_prefixes(block.numbers[0])
-        if sent:
-            self._sent[prefix].append(b"\0".join(sent))
+        if block.numbers:
+            add_group(
+                self.groups, prefix, JsonRecords([block], [b"\0".join(sent)] if sent else None)
+            )
 
 
 def _checked_keys(line: bytes, context: ReadContext) -> ReservedKeys:

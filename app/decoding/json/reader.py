@@ -59,7 +59,7 @@ def _array_blocks(text: Iterable[bytes], context: ReadContext) -> Iterator[Recor
         count += len(values)
         if wanted:
             parser.add_values(wanted)
-            groups, before = parser.groups(), count - len(wanted)
+            groups, before = parser.groups, count - len(wanted)
             yield RecordBlock(groups) if is_body else RecordBlock.counted(groups, before, count)
 
 
@@ -81,7 +81,7 @@ def _parse_whole(text: bytes, context: ReadContext) -> dict[str, Records]:
     if not envelope:
         parser = JsonParser(context, prefix)
         parser.add_values([bytes(record or b"")])
-        return parser.groups()
+        return parser.groups
     if not context.prefix_ignored:
         prefix = prefix_of(envelope.destination, envelope.dotted_prefix, prefix)
     elif envelope.destination or envelope.dotted_prefix:
@@ -110,4 +110,4 @@ def _parse_array(text: bytes | memoryview, prefix: str, context: ReadContext) ->
     parser = JsonParser(context, prefix)
     for values in array.elements([text]):
         parser.add_values(values)
-    return parser.groups()
+    return parser.groups
