@@ -214,10 +214,10 @@ def json_layout(text: Iterator[bytes], *, named_lines: bool) -> InputLayout:
     top = first_block(text)
     chunks, shape = chain([top], text), sniff_json(top, lenient=True)
     if shape == "array" and (not named_lines or _ARRAY_OF_OBJECTS.match(top)):
-        from ..decoding.json import array, parser  # slow to load
+        from ..decoding.json import parser, reader  # slow to load
 
         # `elements` tries a cut only when its text has grown by half, so it may hold three records.
-        lines = map(parser.as_lines, array.elements(chunks, 3 * LONGEST_RECORD))
+        lines = map(parser.as_lines, reader.elements(chunks, 3 * LONGEST_RECORD))
         return JsonLines(lines, unit="record")  # each line is one element of the array
     if shape == "lines" or named_lines:
         return JsonLines(with_line_feeds(chunks, is_json=True))

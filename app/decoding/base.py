@@ -125,7 +125,8 @@ class ReadContext:
         return max(0, self.resume.offset - (self.settings.format in CELL_FORMATS))
 
 
-Reader = Callable[[Iterable[bytes], ReadContext], Iterator[RecordBlock]]
+Blocks = Iterator[RecordBlock]
+Reader = Callable[[Iterable[bytes], ReadContext], Blocks]
 """Reads a body or a file, given in chunks of any size."""
 
 

@@ -1,7 +1,8 @@
 """Records that are plain bytes: a whole body, a whole file, or chunks of a file."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
@@ -9,19 +10,20 @@ from ..errors import TooLargeError
 from ..records.arrow.records import ArrowRecords
 from ..records.base import BLOCK_BYTES, Records
 from ..records.raw import BytesRecord
-from .base import MAX_WHOLE_BYTES, ReadContext, RecordBlock, RecordLocation
+from .base import MAX_WHOLE_BYTES, Blocks, ReadContext, RecordBlock, RecordLocation
+from .streams import as_file
 
 BODY_FIELD = "body"
 _MAX_CHUNKS_IN_BLOCK = 2**16
 
 
-def read_bytes(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+def read_bytes(chunks: Iterable[bytes], context: ReadContext) -> Blocks:
     """One record without fields, which only a destination with `format: bytes` accepts."""
     if data := b"".join(chunks):
         yield RecordBlock({context.prefix(): BytesRecord(data)})
 
 
-def read_blob(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+def read_blob(chunks: Iterable[bytes], context: ReadContext) -> Blocks:
     """One record with the whole file in one field."""
     data = read_whole(chunks, context, "a blob may hold at most {}; use format chunks")
     if data and not context.start.count:
@@ -29,29 +31,21 @@ def read_blob(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordB
         yield RecordBlock(byte_records([data], context), end, lambda _: RecordLocation(1, offset=0))
 
 
-def read_chunks(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+def read_chunks(chunks: Iterable[bytes], context: ReadContext) -> Blocks:
     """A record for each `chunkBytes` of the file."""
     size = context.settings.chunk_bytes
     step = size * max(1, min(_MAX_CHUNKS_IN_BLOCK, BLOCK_BYTES // size))
-    offset, buffer = context.start.offset, bytearray()
+    offset, file = context.start.offset, as_file(chunks)
 
-    def take_block(length: int) -> RecordBlock:
-        nonlocal offset
-        data, first = bytes(buffer[:length]), offset
-        del buffer[:length]
+    def locate(start: int, number: int) -> RecordLocation:
+        return RecordLocation(start // size + number, offset=start + (number - 1) * size)
+
+    while len(data := file.read(step)) >= (size if context.growing else 1):
+        length = len(data) - (len(data) % size if context.growing else 0)
+        groups = byte_records([data[at : at + size] for at in range(0, length, size)], context)
+        end = replace(context.start, offset=offset + length)
+        yield RecordBlock(groups, end, partial(locate, offset))
         offset += length
-        return RecordBlock(
-            byte_records([data[at : at + size] for at in range(0, length, size)], context),
-            replace(context.start, offset=offset),
-            lambda n: RecordLocation(first // size + n, offset=first + (n - 1) * size),
-        )
-
-    for chunk in chunks:
-        buffer += chunk
-        while len(buffer) >= step:
-            yield take_block(step)
-    if rest := len(buffer) - (len(buffer) % size if context.growing else 0):
-        yield take_block(rest)
 
 
 def read_whole(chunks: Iterable[bytes], context: ReadContext, too_large: str) -> bytes:

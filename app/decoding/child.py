@@ -19,8 +19,8 @@ from ..errors import TooLargeError
 from ..records.limits import expect_memory
 from ..subprocess_job import Worker
 from ..units import KIB, MIB, show_size
-from .arrow.reader import as_records, within_limits
-from .base import ReadContext, RecordBlock
+from .arrow import as_records, within_limits
+from .base import Blocks, ReadContext
 from .tables import body_block
 
 DECODING_BYTES = 96 * MIB
@@ -36,7 +36,7 @@ _worker = Worker(stall_secs=120)
 
 def read_in_child(
     read_tables: _TableReader, subject: str, chunks: Iterable[bytes], context: ReadContext
-) -> Iterator[RecordBlock]:
+) -> Blocks:
     """Blocks until the child is done. `subject` is what messages call the body."""
     if not (body := b"".join(chunks)):
         return
@@ -61,9 +61,8 @@ def _to_arrow(read_tables: _TableReader, subject: str, body: bytes, max_bytes: i
                     stream.write_batch(batch)
             return output.getvalue()
     except MemoryError:
-        raise TooLargeError(
-            f"{subject} needs more than {show_size(memory)} to decode; send fewer records at a time"
-        ) from None
+        reason = f"{subject} needs more than {show_size(memory)} to decode"
+        raise TooLargeError(f"{reason}; send fewer records at a time") from None
     finally:
         pa.default_memory_pool().release_unused()  # the process stays, so it gives memory back
 

@@ -14,22 +14,14 @@ from ..errors import MalformedError
 from ..records.arrow.records import ArrowRecords
 from ..records.base import BLOCK_BYTES, RAW_FIELD, Lines, Records
 from ..records.raw import TextRecords
-from .base import MAX_LINE_BYTES, Position, ReadContext, RecordBlock, RecordLocation
+from . import text_input
+from .base import MAX_LINE_BYTES, Blocks, Position, ReadContext, RecordBlock, RecordLocation
 from .binary import byte_records
 from .csv.dialect import DELIMITERS
 from .csv.header import MAX_NAME_BYTES
 from .json.parser import JsonParser
 from .text_check import check_text
-from .text_input import (
-    CR,
-    TextWindow,
-    cr_to_lf,
-    first_block,
-    has_cr_lines,
-    open_window,
-    peek_text,
-    with_line_feeds,
-)
+from .text_input import CR, TextWindow, first_block, has_cr_lines, peek_text
 
 _LONE_CR = re.compile(rb"\r[^\n]")
 _ARRAY = re.compile(rb"\s*\[\s*[]{]")
@@ -69,8 +61,7 @@ class _LineBlock:
 
     @cached_property
     def _record_indexes(self) -> list[int]:
-        header = self.header
-        texts = enumerate(self.texts)
+        header, texts = self.header, enumerate(self.texts)
         return [n for n, text in texts if (text.strip() if self.is_json else text != header)]
 
     @cached_property
@@ -79,76 +70,71 @@ class _LineBlock:
         return list(accumulate(sizes, initial=self.start.offset))
 
 
-def read(
-    chunks: Iterable[bytes], context: ReadContext, is_json: bool = False
-) -> Iterator[RecordBlock]:
+def read(chunks: Iterable[bytes], context: ReadContext, is_json: bool = False) -> Blocks:
     if not context.is_body:
-        return _blocks(_open_file(iter(chunks), context), context, is_json)
+        return _file_blocks(_open_file(iter(chunks), context), context, is_json)
     top, rest = peek_text(chunks, context.charset, "body")
     return read_utf8(top, rest, context, is_json)
 
 
-def read_ndjson(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+def read_ndjson(chunks: Iterable[bytes], context: ReadContext) -> Blocks:
     return read(chunks, context, is_json=True)
 
 
-def read_utf8(
-    top: bytes, rest: Iterable[bytes], context: ReadContext, is_json: bool
-) -> Iterator[RecordBlock]:
-    """Reads what `peek_text` gave. A body of one block needs no cutting and no positions."""
+def read_utf8(top: bytes, rest: Iterable[bytes], context: ReadContext, is_json: bool) -> Blocks:
+    """Reads what `peek_text` gave. A body needs no positions, and a small one no cutting."""
     if not context.is_body:
-        return _blocks(TextWindow(chain([top], rest)), context, is_json)
-    if len(top) < BLOCK_BYTES and not has_cr_lines(top, is_json=is_json):
+        yield from _file_blocks(TextWindow(chain([top], rest)), context, is_json)
+    elif len(top) < BLOCK_BYTES and not has_cr_lines(top, is_json=is_json):
         data = top + b"\n" if top and not top.endswith(b"\n") else top
-        return iter([RecordBlock(_parse_lines(data, 0, context, is_json)[0])])
-    text = TextWindow(with_line_feeds(chain([top], rest), is_json=is_json))
-    return _blocks(text, context, is_json)
+        yield RecordBlock(_parse_lines(data, 0, context, is_json)[0])
+    else:
+        text = TextWindow(text_input.with_line_feeds(chain([top], rest), is_json=is_json))
+        count = 0
+        while data := _whole_records(text, b"\n", 0, context):
+            text.skip(len(data))
+            groups, count = _parse_lines(data, count, context, is_json)
+            yield RecordBlock(groups)
 
 
 def _open_file(chunks: Iterator[bytes], context: ReadContext) -> TextWindow:
-    offset, growing = context.first_byte, context.growing
+    offset, origin, growing = context.first_byte, context.origin, context.growing
     if not context.settings.escaped:
-        return open_window(chunks, context.charset, context.origin, offset, growing=growing)
+        return text_input.open_window(chunks, context.charset, origin, offset, growing=growing)
     # An escaped line may hold any bytes, even a gzip file, but never a carriage return.
     top = first_block(chunks)
     if not offset and _LONE_CR.search(top):
-        check_text(top, None, context.origin)
+        check_text(top, None, origin)
     return TextWindow(chain([top], chunks), offset, growing=growing)
 
 
-def _blocks(text: TextWindow, context: ReadContext, is_json: bool) -> Iterator[RecordBlock]:
+def _file_blocks(text: TextWindow, context: ReadContext, is_json: bool) -> Blocks:
     settings, start = context.settings, context.start
     text.skip(start.offset - text.offset)
     # Only the top of a file shows whether CR alone ends its lines, so the position stores that.
-    detects_line_end = not (settings.delimiter or settings.escaped or context.is_body)
+    detects_line_end = not (settings.delimiter or settings.escaped)
     if detects_line_end and not start.offset:
         start = replace(start, delimiter="\r" if _ends_lines_in_cr(text, context, is_json) else "")
     cr_lines = detects_line_end and start.delimiter == "\r"
     delimiter = "\r" if cr_lines else settings.delimiter or "\n"
     split_at = _SEPARATORS.get(delimiter, delimiter).encode()
     separator = b"\n" if cr_lines else split_at
-    skipped = settings.skip_lines + bool(settings.header)
-    line, last_number = start.line, 0
+    line, skipped = start.line, settings.skip_lines + bool(settings.header)
     while data := _whole_records(text, split_at, line, context):
         if cr_lines:
-            data = cr_to_lf(data if data.endswith(b"\r") else data + b"\r")
+            data = text_input.cr_to_lf(data if data.endswith(b"\r") else data + b"\r")
         if line <= skipped:
             *passed, rest = data.split(separator, skipped - line + 1)
             data = data[: len(data) - len(rest)] if passed else data
         start = replace(start, offset=text.offset, line=line)
         block = _LineBlock(data, separator, start, is_json)
-        count = 0 if context.is_body else _count(data, separator)  # slow, and only files need it
-        groups: dict[str, Records] = {}
-        if context.is_body:
-            groups, last_number = _parse_lines(data, last_number, context, is_json)
-        elif line > skipped:
-            groups = _parse_file_block(block, context)
-        elif settings.header and not settings.escaped and skipped < line + count:
+        groups = _parse_file_block(block, context) if line > skipped else {}
+        line += _count(data, separator)
+        if settings.header and not settings.escaped and start.line <= skipped < line:
             header = block.texts[-1]
             if header.strip() and len(header) <= MAX_NAME_BYTES:
                 start = replace(start, names=[header.decode(errors="replace")])
         text.skip(len(data))
-        line += count
         yield RecordBlock(groups, replace(start, offset=text.offset, line=line), block.locate)
 
 

@@ -57,7 +57,7 @@ _ALL = (
     Decoder("csv", "csv.reader:read", ("text/csv", "application/csv"), (".csv",)),
     Decoder("tsv", "csv.reader:read_tsv", ("text/tab-separated-values",), (".tsv", ".tab")),
     Decoder("delimited", "csv.reader:read"),
-    Decoder("arrow", "arrow.reader:read", ("application/vnd.apache.arrow.stream",), is_binary=True),
+    Decoder("arrow", "arrow:read", ("application/vnd.apache.arrow.stream",), is_binary=True),
     Decoder(
         "parquet", "parquet.reader:read", _PARQUET, (".parquet",), is_binary=True, uses_child=True
     ),

@@ -40,7 +40,6 @@ _SIGNATURE = re.compile(
     b"|".join(b"(?P<%b>%b)" % (name.encode(), pattern) for name, pattern in _SIGNATURES.items()),
     re.DOTALL,
 )
-_READABLE_CODECS = ("gzip", "zstd", "lz4", "snappy")
 _OTHER_FORMATS = {
     "bzip2": "compressed with bzip2, which sftpost does not read; unpack it, or use gzip",
     "xz": "compressed with xz, which sftpost does not read; unpack it, or use gzip",
@@ -52,10 +51,8 @@ _OTHER_FORMATS = {
     "zeros": "not text: it starts with NUL bytes, as a file does whose upload failed",
 }
 # UTF-32 comes first, as its little-endian BOM starts with that of UTF-16.
-_BOMS = {
-    name: "\ufeff".encode(name)
-    for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
-}
+_WIDE_FORMS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+_BOMS = {name: "\ufeff".encode(name) for name in (*_WIDE_FORMS, "utf-8")}
 WIDE_CHARSETS = ("utf-16", "utf-32")
 _WESTERN = ("cp1252", "iso8859-1", "iso8859-15", "cp1250", "iso8859-2")
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
@@ -107,7 +104,7 @@ def check_not_utf8(data: bytes, charset: str, origin: Origin) -> None:
 
 
 def _describe(name: str, origin: Origin) -> str:
-    if name in _READABLE_CODECS:
+    if name in ("gzip", "zstd", "lz4", "snappy"):
         return f"compressed with {name}; {compression_hint(origin, name)}"
     if name == "zip":
         unpack = compression_hint(origin, name)
@@ -144,11 +141,9 @@ def _check_wide(start: bytes, stated: str, origin: Origin) -> None:
     if not wide and _is_utf8(start):
         raise _wrong_charset("looks like UTF-8", "utf-8", stated, origin)
     if not wide:
-        hint = setting_hint(origin, "charset", "NAME")
-        raise MalformedError(
-            f"the text has neither a byte order mark nor a line end in {stated}; "
-            f"add one, or to name another charset, " + hint
-        )
+        reason = f"the text has neither a byte order mark nor a line end in {stated}; "
+        hint = "add one, or to name another charset, " + setting_hint(origin, "charset", "NAME")
+        raise MalformedError(reason + hint)
 
 
 def _wide_charset(start: bytes) -> str | None:
@@ -158,7 +153,7 @@ def _wide_charset(start: bytes) -> str | None:
             return name
     if b"\0" not in start:
         return None
-    texts = {name: _decoded(start, name) for name in _BOMS if name != "utf-8"}
+    texts = {name: _decoded(start, name) for name in _WIDE_FORMS}
     counts = {name: len(_ASCII.findall(text)) for name, text in texts.items() if "\0" not in text}
     best = max(counts, key=lambda name: ("\n" in texts[name], counts[name]), default=None)
     if not best or not counts[best]:

@@ -27,6 +27,7 @@ _JSON_STARTS = (b'{"', b'[{"')
 _CR_BETWEEN_OBJECTS = re.compile(rb"\}[ \t]*+\r\s*+\{")
 _CTRL_Z = b"\x1a"
 """DOS programs, and `copy` on Windows, end a text file with this byte."""
+_TopAndRest = tuple[bytes, Iterator[bytes]]
 
 
 def read_text(chunks: Iterable[bytes], charset: str | None, origin: Origin) -> Iterator[bytes]:
@@ -38,9 +39,7 @@ def read_text(chunks: Iterable[bytes], charset: str | None, origin: Origin) -> I
     return _without_ctrl_z(chain([top.removeprefix(codecs.BOM_UTF8)], rest))
 
 
-def peek_text(
-    chunks: Iterable[bytes], charset: str | None, origin: Origin
-) -> tuple[bytes, Iterator[bytes]]:
+def peek_text(chunks: Iterable[bytes], charset: str | None, origin: Origin) -> _TopAndRest:
     """The first block of `read_text`, and the rest."""
     rest = iter(chunks)
     top = first_block(rest)
@@ -61,9 +60,15 @@ def first_block(chunks: Iterator[bytes], size: int = BLOCK_BYTES) -> bytes:
     return b"".join(taken)
 
 
+def split_large(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes]:
+    for chunk in chunks:
+        for start in range(0, len(chunk), BLOCK_BYTES):
+            yield bytes(chunk[start : start + BLOCK_BYTES])
+
+
 def _open_checked(
     chunks: Iterator[bytes], charset: str | None, origin: Origin, *, growing: bool
-) -> tuple[bytes, Iterator[bytes]]:
+) -> _TopAndRest:
     """The start of the text in UTF-8, with its BOM, and the rest."""
     top = first_block(chunks, SAMPLE_BYTES)
     if not charset and top.startswith(_JSON_STARTS):  # no other format or charset starts so
@@ -86,12 +91,10 @@ def _transcoded(
     decoder = codecs.getincrementaldecoder(charset)()
     only_ascii = True
     try:
-        while block := first_block(chunks):
-            for start in range(0, len(block), BLOCK_BYTES):
-                data = block[start : start + BLOCK_BYTES]
-                if only_ascii and not (only_ascii := data.isascii()):
-                    check_not_utf8(data, charset, origin)
-                yield decoder.decode(data).encode()
+        for data in split_large(iter(lambda: first_block(chunks), b"")):
+            if only_ascii and not (only_ascii := data.isascii()):
+                check_not_utf8(data, charset, origin)
+            yield decoder.decode(data).encode()
         yield decoder.decode(b"", final=not growing).encode()
     except UnicodeError:
         hint = setting_hint(origin, "charset", "NAME")

@@ -8,6 +8,7 @@ branch of a union.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, chain, islice
 from typing import Any
 
@@ -24,8 +25,10 @@ class AvroType(ABC):
 
     raw_schema: Any
     dtype: pa.DataType = MIXED
-    converts = False
-    """Whether raw values need converting before Arrow takes them."""
+    convert: Callable[[Any], Any] | None = None
+    """Changes a raw value that Arrow cannot take as it is."""
+    field_names: frozenset[str] | None = None
+    """Only a record has them."""
 
     def array(self, values: list[Any]) -> pa.Array:
         pairs = zip(values, self.json(values), strict=True)
@@ -42,18 +45,17 @@ class AvroType(ABC):
         """The JSON of at least one value, of which none is null."""
 
 
+@dataclass
 class Scalar(AvroType):
     """A primitive, enum or fixed type, or a union that one Arrow type holds."""
 
-    def __init__(
-        self, raw_schema: Any, dtype: pa.DataType, convert: Callable[[Any], Any] | None = None
-    ) -> None:
-        self.raw_schema, self.dtype, self._convert = raw_schema, dtype, convert
-        self.converts = convert is not None
+    raw_schema: Any
+    dtype: pa.DataType
+    convert: Callable[[Any], Any] | None = None
 
     def array(self, values: list[Any]) -> pa.Array:
         try:
-            if convert := self._convert:
+            if convert := self.convert:
                 values = [None if value is None else convert(value) for value in values]
             array = pa.array(values, self.dtype)
             array.validate(full=True)
@@ -138,6 +140,7 @@ class Alias(AvroType):
 
     def __init__(self, raw_schema: Any, target: AvroType) -> None:
         self.raw_schema, self.dtype, self.target = raw_schema, target.dtype, target
+        self.convert, self.field_names = target.convert, target.field_names
 
     def array(self, values: list[Any]) -> pa.Array:
         is_recursive = self.dtype != self.target.dtype

@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ...errors import UnsupportedError
-from ..hints import Origin, parameter_hint, setting_hint
+from ..hints import Origin, setting_hint
 
 if TYPE_CHECKING:  # `send` starts faster without pydantic
     from ...config.source_format import FileSettings
 
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 MAX_DELIMITER = 8
-QUOTES_ON = parameter_hint("Content-Type sets quoted to true", "quoted", "true")
-SKIP_LINES = parameter_hint("skipLines", "skipLines")
 _CODE_POINT = re.compile(r"U\+((?!D[89A-F])[0-9A-F]{4})", re.IGNORECASE)
 _SWITCHES = {
     "header": {"present": True, "absent": False, "true": True, "false": False},
@@ -35,7 +33,6 @@ class Dialect:
     trusts_quotes: bool = False
     """Whether `quoted` was set to true, so that a cell may span lines that look like rows."""
     skip_lines: int = 0
-    charset: str | None = None
     keep_empty_rows: bool = False
     """Whether a row with no value is a record of nulls, rather than a spreadsheet's spacing."""
     cells: int = 0
@@ -49,27 +46,20 @@ class Dialect:
             value = delimiter_name(value)
         return setting_hint(self.origin, name, value)
 
-    def quotes_on(self) -> str:
-        return "the source sets quoted to true" if self.origin == "source" else QUOTES_ON
-
 
 def check_delimiter(given: str) -> str:
     """The delimiter that `given` is or names. Raises ValueError if it cannot be one."""
     delimiter = {**DELIMITERS, "\\t": "\t"}.get(given.lower(), given)
     delimiter = _CODE_POINT.sub(lambda code: chr(int(code[1], 16)), delimiter)
     if not 0 < len(delimiter) <= MAX_DELIMITER or set(delimiter) & set('"\r\n'):
-        raise ValueError(
-            f"must be {', '.join(DELIMITERS)}, or up to {MAX_DELIMITER} characters "
-            "without a quote or line break"
-        )
+        other = f"up to {MAX_DELIMITER} characters without a quote or line break"
+        raise ValueError(f"must be {', '.join(DELIMITERS)}, or {other}")
     return delimiter
 
 
 def delimiter_name(delimiter: str) -> str:
     """Spells a delimiter for an HTTP header: by name, as itself, or as a code such as U+001F."""
-    spelled = "".join(
-        c if " " <= c <= "~" or c > "\uffff" else f"U+{ord(c):04X}" for c in delimiter
-    )
+    spelled = re.sub("[^ -~\U00010000-\U0010ffff]", lambda c: f"U+{ord(c[0]):04X}", delimiter)
     return next((name for name, known in DELIMITERS.items() if known == delimiter), spelled)
 
 
@@ -81,7 +71,6 @@ def dialect_of(settings: "FileSettings") -> Dialect:
         quoted=settings.quoted is not False,
         trusts_quotes=bool(settings.quoted),
         skip_lines=settings.skip_lines,
-        charset=settings.encoding,
         keep_empty_rows=settings.empty_rows == "keep",
         origin="source",
     )
@@ -105,7 +94,6 @@ def from_parameters(parameters: Mapping[str, str], delimiter: str) -> Dialect:
         quoted=_switch(parameters, "quoted", "true"),
         trusts_quotes=_switch(parameters, "quoted", "false"),
         skip_lines=_count(parameters, "skipLines", "lines"),
-        charset=parameters.get("charset"),
         keep_empty_rows=_switch(parameters, "emptyrows", "skip"),
         cells=cells,
     )

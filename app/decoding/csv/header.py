@@ -11,13 +11,15 @@ from itertools import dropwhile
 
 from ...errors import MalformedError, TooLargeError
 from ...records.limits import check_columns
-from .dialect import DELIMITERS, MAX_DELIMITER, SKIP_LINES, Dialect, delimiter_name
+from ..hints import parameter_hint
+from .dialect import DELIMITERS, MAX_DELIMITER, Dialect, delimiter_name
 from .tokenizer import NUMBER, Row, has_words_above_numbers, tokenizer_for
 
 SAMPLE_ROWS = 30
 SAMPLE_BYTES = 2**18
 MAX_NAME_BYTES = 4096
-TITLE_HINT = "if a title stands above the header, give the number of its lines as " + SKIP_LINES
+_SKIP_LINES = parameter_hint("skipLines", "skipLines")
+TITLE_HINT = "if a title stands above the header, give the number of its lines as " + _SKIP_LINES
 """Suggests no number of lines, as the row below may be a record that skipping would lose."""
 
 _OTHER_FORMAT = re.compile(
@@ -27,9 +29,7 @@ _OTHER_FORMAT = re.compile(
 _OTHER_LINE_END = re.compile("[\x1e\x85\u2028]")
 _OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{3}")
 _UTF8_CHARACTER = re.compile("[^\x00-\x7f\ufffd]")
-
-Cells = list[bytes]
-
+_DECIMAL_COMMA = re.compile(rb"-*\d+,\d{1,3}")
 _QUOTED = re.compile(rb'"[^"]*+"')
 
 _SAMPLE_LINES = 6
@@ -45,6 +45,12 @@ _NOT_A_SEPARATOR = re.compile(r"\([^()]*\)|\[[^][]*\]|://|/~")
 """Punctuation that separates nothing, as in the header `time (hh:mm)` or in a URL."""
 _SPACED_NAMES = re.compile(r"^id \w|_\w* \w| \w+_")
 """Tells `id amount` and `city unit_price` from one name of several words, such as `Net Weight`."""
+_SEPARATED = "the cells seem to be separated by {}; "
+_BELOW_TITLE = (
+    "the first row is one cell, but {} seems to separate those below it; if that row is a title, "
+)
+
+Cells = list[bytes]
 
 
 def utf8_hint(data: bytes, dialect: Dialect) -> str:
@@ -56,12 +62,6 @@ def utf8_hint(data: bytes, dialect: Dialect) -> str:
         return "save it as UTF-8, or to name its charset, " + dialect.hint("charset", "NAME")
     hint = dialect.hint("charset", "windows-1252")
     return "save it as UTF-8, or if it is Western European text from Windows, " + hint
-
-
-def check_format(top: bytes, dialect: Dialect) -> None:
-    """Refuses other kinds of text, whose first line would be taken for a header."""
-    if dialect.header and (found := _OTHER_FORMAT.match(top)):
-        raise MalformedError(f"the text is {found.lastgroup}, not a table with a header")
 
 
 def column_names(rows: Sequence[Row], dialect: Dialect, declared: Sequence[str]) -> list[str]:
@@ -82,11 +82,9 @@ def column_names(rows: Sequence[Row], dialect: Dialect, declared: Sequence[str])
     names = _with_trailing_cells(names, filled[1:], dialect)
     _check_title(filled, names, dialect, declared)
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        positions = [str(n) for n, name in enumerate(names, 1) if name == repeated[0]]
-        raise MalformedError(
-            f"the header on line {first.line} repeats a name, "
-            f"in cells {positions[0]} and {positions[1]}; rename one" + _record_hint(first, dialect)
-        )
+        one, other, *_ = (n for n, name in enumerate(names, 1) if name == repeated[0])
+        reason = f"the header on line {first.line} repeats a name, in cells {one} and {other}"
+        raise MalformedError(f"{reason}; rename one" + _record_hint(first, dialect))
     return _match_declared(names, declared, rows, dialect) if declared else names
 
 
@@ -94,12 +92,9 @@ def with_optional_space(header: Row, dialect: Dialect, declared: Sequence[str]) 
     """Makes a space part of the delimiter, if one follows each in the header."""
     separator = dialect.delimiter.encode()
     bare = _QUOTED.sub(b"x", header.text) if dialect.quoted else header.text
-    typed_so = (
-        len(separator) == 1
-        and separator != b" "
-        and 0 < bare.count(separator) == bare.count(separator + b" ")
-    )
-    if dialect.header and typed_so and not any(name.startswith(" ") for name in declared):
+    may_be_spaced = dialect.header and len(separator) == 1 and separator != b" "
+    is_spaced = 0 < bare.count(separator) == bare.count(separator + b" ")
+    if may_be_spaced and is_spaced and not any(name.startswith(" ") for name in declared):
         return replace(dialect, delimiter=dialect.delimiter + " ")
     return dialect
 
@@ -135,10 +130,7 @@ def _may_lack_quotes(rows: Sequence[Row], table: list[Cells]) -> bool:
     if len(rows) < 2 or all(b", " in _QUOTED.sub(b"x", row.text) for row in rows):
         return True
     return any(
-        all(
-            cells[at].lstrip(b"-").isdigit() and cells[at + 1].isdigit() and len(cells[at + 1]) < 4
-            for cells in table
-        )
+        all(_DECIMAL_COMMA.fullmatch(b",".join(cells[at : at + 2])) for cells in table)
         for at in range(1, len(table[0]) - 2)
     )
 
@@ -168,10 +160,8 @@ def _check_title(
         hint = _title_hint(line, dialect)
     else:
         hint = "if they are a second table, send it as a file of its own; " + TITLE_HINT
-    raise MalformedError(
-        f"the rows from line {line} have {len(table[start])} cells, but the header on line "
-        f"{rows[0].line} has {width}; " + hint
-    )
+    below = f"the rows from line {line} have {len(table[start])} cells"
+    raise MalformedError(f"{below}, but the header on line {rows[0].line} has {width}; " + hint)
 
 
 def _is_header(cells: Cells, below: list[Cells], declared: Sequence[str]) -> bool:
@@ -227,23 +217,26 @@ def _match_declared(
     names = [name if name in known else absent.pop(name.strip().casefold(), name) for name in names]
     if not known.isdisjoint(names):
         return names
-    table = [_cells(row, dialect) or [b""] for row in rows]
+    first, table = rows[0], [_cells(row, dialect) or [b""] for row in rows]
     at = next((at for at, cells in enumerate(table) if _is_header(cells, [], declared)), 0)
     if at and _is_title(rows[: at + 1], table[:at], table[at]):
         hint = _title_hint(rows[at].line, dialect)
     else:
-        hint = (
-            "rename its cells or the columns" + _record_hint(rows[0], dialect) + "; " + TITLE_HINT
-        )
-    raise MalformedError(
-        f"the header on line {rows[0].line} names none of the declared columns; " + hint
-    )
+        hint = "rename its cells or the columns" + _record_hint(first, dialect) + "; " + TITLE_HINT
+    reason = f"the header on line {first.line} names none of the declared columns; "
+    raise MalformedError(reason + hint)
 
 
-def check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> None:
-    if dialect.cells:
-        return
-    top = top[:SAMPLE_BYTES]
+def check_format(top: bytes, dialect: Dialect, declared: Sequence[str]) -> None:
+    """Refuses text that is not a table, or whose cells have another delimiter."""
+    if dialect.header and (found := _OTHER_FORMAT.match(top)):
+        raise MalformedError(f"the text is {found.lastgroup}, not a table with a header")
+    if not dialect.cells:
+        whole_lines = top[: max(top.rfind(b"\n"), top.rfind(b"\r")) + 1]
+        _check_separator(whole_lines[:SAMPLE_BYTES], dialect, declared)
+
+
+def _check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> None:
     bare = _QUOTED.sub(b"x", top) if dialect.quoted else top
     lines = list(filter(None, bare.splitlines()))[: _MAX_TITLE_LINES + _SAMPLE_LINES]
     first, *below = (line.decode(errors="replace") for line in lines or [b""])
@@ -252,30 +245,18 @@ def check_separator(top: bytes, dialect: Dialect, declared: Sequence[str]) -> No
     if not own and (first in declared if dialect.header else len(declared) == 1):
         return
     if not own and dialect.header and _splits_at_spaces(first, others):
-        raise _wrong_separator(" ", dialect)
+        raise _separator_error(" ", dialect)
     may_be_title = not own and len(others) > 1 and not (dialect.quoted and top.startswith(b'"'))
     candidates = set(_CANDIDATE.findall(first + "".join(below[:_MAX_TITLE_LINES])))
     if own and not dialect.header and (dialect.delimiter != "," or len(declared) == own + 1):
         candidates.intersection_update(_USUAL)  # the settings fit, so the `^` of `DOE^JOHN` is text
     # The usual ones come first, and 0x1e last, as it is meant to separate rows.
-    ranks = {
-        sep: (
-            sep not in _USUAL,
-            sep == "\x1e",
-            -first.count(sep),
-            sep,
-        )
-        for sep in candidates
-    }
+    ranks = {sep: (sep not in _USUAL, sep == "\x1e", -first.count(sep), sep) for sep in candidates}
     for sep in sorted(candidates.difference(dialect.delimiter), key=ranks.__getitem__):
         if _splits_better(sep, own, first, others, has_header=dialect.header):
-            raise _wrong_separator(_whole_separator(sep, first, others), dialect)
+            raise _separator_error(_whole_separator(sep, first, others), dialect)
         if may_be_title and _splits_table(sep, below):
-            raise MalformedError(
-                f"the first row is one cell, but {_describe(sep)} "
-                "seems to separate those below it; if that row is a title, "
-                + _delimiter_hint(sep, dialect)
-            )
+            raise _separator_error(sep, dialect, _BELOW_TITLE)
 
 
 def _splits_better(sep: str, own: int, first: str, others: list[str], *, has_header: bool) -> bool:
@@ -321,18 +302,11 @@ def _whole_separator(sep: str, first: str, others: list[str]) -> str:
     return run if is_whole else sep
 
 
-def _wrong_separator(separator: str, dialect: Dialect) -> MalformedError:
-    reason = f"the cells seem to be separated by {_describe(separator)}; "
-    return MalformedError(reason + _delimiter_hint(separator, dialect))
-
-
-def _describe(separator: str) -> str:
+def _separator_error(separator: str, dialect: Dialect, finding: str = _SEPARATED) -> MalformedError:
+    """`finding` has a `{}` for the separator."""
     name = delimiter_name(separator)
-    return f"a {name}" if name in DELIMITERS else f"'{name}'"
-
-
-def _delimiter_hint(separator: str, dialect: Dialect) -> str:
-    hint = dialect.hint("delimiter", separator)
+    reason = finding.format(f"a {name}" if name in DELIMITERS else f"'{name}'")
+    otherwise = "if there is just one column, declare it in columns"
     if dialect.quoted:
-        return hint + "; if it is part of a cell instead, put that cell of the first row in quotes"
-    return hint + "; if there is just one column, declare it in columns"
+        otherwise = "if it is part of a cell instead, put that cell of the first row in quotes"
+    return MalformedError(reason + dialect.hint("delimiter", separator) + f"; {otherwise}")

@@ -11,22 +11,19 @@ import pyarrow as pa
 from ...records.arrow.records import ArrowRecords, concat_records
 from ...records.base import BLOCK_BYTES
 from ...records.limits import expect_memory
-from ..base import MAX_LINE_BYTES, Position, ReadContext, RecordBlock, RecordLocation
+from ..base import MAX_LINE_BYTES, Blocks, Position, ReadContext, RecordBlock, RecordLocation
 from ..tables import body_block, by_prefix, check_name_bytes
 from ..text_input import TextWindow, open_window
 from . import header as csv_header
 from .dialect import Dialect, dialect_of, from_parameters
-from .row_checks import check_quotes
-from .to_table import CellReader
+from .to_table import CellReader, check_quotes
 from .tokenizer import LINE_END, Row, count_lines, tokenizer_for
 
 _TOP_BYTES = 2**13
 _SEP_LINE = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*+(?:\r\n?|\n)', re.IGNORECASE)
 
 
-def read(
-    chunks: Iterable[bytes], context: ReadContext, delimiter: str = ","
-) -> Iterator[RecordBlock]:
+def read(chunks: Iterable[bytes], context: ReadContext, delimiter: str = ",") -> Blocks:
     """`delimiter` is the default for a body, whose Content-Type may name another."""
     if not context.is_body:
         for block in CsvReader(dialect_of(context.settings), context).blocks(chunks):
@@ -45,7 +42,7 @@ def read(
     yield body_block(concat_records(parts), context)
 
 
-def read_tsv(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+def read_tsv(chunks: Iterable[bytes], context: ReadContext) -> Blocks:
     return read(chunks, context, "\t")
 
 
@@ -82,10 +79,13 @@ class CsvReader:
     """The columns' names, once they are known."""
 
     def blocks(self, chunks: Iterable[bytes]) -> Iterator[CsvBlock]:
-        context, charset, origin = self.context, self.dialect.charset, self.dialect.origin
+        context, charset, origin = self.context, self.context.charset, self.dialect.origin
         text = open_window(chunks, charset, origin, context.first_byte, growing=context.growing)
-        start = _resume(text, context.resume) if context.resume else self._read_top(text)
-        if start is None:
+        if start := context.resume:  # also skip the LF of a CRLF whose CR ended the last read
+            text.skip(start.offset - 1 - text.offset)
+            text.skip(2 if text.starts_with(b"\r\n") else start.offset - text.offset)
+            start = replace(start, offset=text.offset)
+        elif not (start := self._read_top(text)):
             return
         self.names = start.names
         dialect = replace(self.dialect, delimiter=start.delimiter)
@@ -124,9 +124,7 @@ class CsvReader:
         tokenizer = tokenizer_for(dialect)
         rows: list[Row] = []
         for data, final in _windows(text, _TOP_BYTES, line):
-            whole_lines = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
-            csv_header.check_format(data, dialect)
-            csv_header.check_separator(whole_lines, dialect, declared)
+            csv_header.check_format(data, dialect, declared)
             filled = (r for r in tokenizer.rows(data, line, final=final) if r.text or not r.start)
             rows = list(islice(filled, csv_header.SAMPLE_ROWS))
             if len(rows) > 2 or (rows and len(data) > BLOCK_BYTES):
@@ -141,13 +139,6 @@ class CsvReader:
             text.skip(rows[0].end)
             line += count_lines(rows[0].text) + 1
         return Position(text.offset, line, 0, names, dialect.delimiter)
-
-
-def _resume(text: TextWindow, position: Position) -> Position:
-    """Moves to `position`, and past the LF of a CRLF whose CR ended the last read."""
-    text.skip(position.offset - 1 - text.offset)
-    text.skip(2 if text.starts_with(b"\r\n") else position.offset - text.offset)
-    return replace(position, offset=text.offset)
 
 
 def _skip_preamble(text: TextWindow, dialect: Dialect) -> tuple[Dialect, int]:
@@ -177,8 +168,5 @@ def _skip_preamble(text: TextWindow, dialect: Dialect) -> tuple[Dialect, int]:
 
 
 def _windows(text: TextWindow, size: int, line: int) -> Iterator[tuple[bytes, bool]]:
-    too_long = (
-        f"the row on line {line} is longer than {MAX_LINE_BYTES >> 20} MiB, "
-        "or has a quote that is never closed"
-    )
-    return text.widening(size, MAX_LINE_BYTES, too_long)
+    too_long = f"the row on line {line} is longer than {MAX_LINE_BYTES >> 20} MiB"
+    return text.widening(size, MAX_LINE_BYTES, f"{too_long}, or has a quote that is never closed")

@@ -126,8 +126,7 @@ class Tokenizer:
 
     def spacing_length(self, data: bytes) -> int:
         """The length of the empty rows at the start of `data`."""
-        match = self._spacing.match(data)
-        return match.end() if match else 0
+        return match.end() if (match := self._spacing.match(data)) else 0
 
     def has_quoted_cell(self, data: bytes) -> bool:
         """Whether some cell stands in quotes within one line, as a CSV writer puts them."""

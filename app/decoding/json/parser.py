@@ -1,15 +1,24 @@
-"""Validates JSON records and groups them by prefix. Their bytes are kept as they were sent."""
+"""Validates JSON records, groups them by prefix and removes their reserved keys (`OWN_KEYS`).
+
+The keys are cut out of the text, so every other byte of a record stays as it was sent. There are
+three ways, fastest first: `_cut_trailing_keys`, `_cut_plain_keys`, and `_cut_keys`, which always
+works but takes ten times as long as the second.
+"""
 
 import codecs
+import dataclasses
 import io
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, repeat
+from operator import contains
 
 import msgspec
+from msgspec import UNSET, Raw, UnsetType, field
 
+from ...config.columns import OWN_KEYS
 from ...errors import ClientError, InvalidRecordError, MalformedError, TooLargeError
 from ...records.arrow.kernels import is_utf8
 from ...records.base import Lines, Records
@@ -18,19 +27,8 @@ from ...records.raw import not_utf8
 from ..base import ReadContext
 from ..body import add_group
 from ..text_input import CR, JSON_ERRORS
-from .reserved_keys import (
-    NO_KEYS,
-    ReservedKeys,
-    cut_keys,
-    cut_plain_keys,
-    cut_trailing_keys,
-    keys_without_prefix,
-    prefix_of,
-    read_keys,
-)
 
-ERROR_OFFSET = re.compile(r" \(byte (\d+)\)")
-
+_ERROR_OFFSET = re.compile(r" \(byte (\d+)\)")
 _MISTAKES = [
     ((b"NaN", b"Infinity"), "JSON has no NaN or Infinity; send null or a string"),
     ((b"//", b"/*", b"#"), "JSON has no comments"),
@@ -39,9 +37,59 @@ _MISTAKES = [
 _LONE_SURROGATE = re.compile(rb"(?i)\\ud[89ab]..(?=[^\\]|\\[^u])")
 _NEAR_BYTES = 16
 
+_STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+_TOKEN = re.compile(_STRING + rb"|[][{},]")
+_KEY = re.compile(_STRING)
+_FLAT_VALUE = rb'(?:%b|\{[^"{}]*+(?:%b[^"{}]*+)*+\}|null)' % (_STRING, _STRING)
+_PLAIN_MEMBER = {
+    name: re.compile(rb'%b(?:\.%b)?": *+%b *+,? *+(?=["}])' % (name, part, _FLAT_VALUE))
+    for name, part in [(b"__destination", b"prefix"), (b"__source", b"bytes")]
+}
+_TRAILING_KEY = re.compile(rb', ?"__destination')
+_ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6|7[2-5])")
+_ABSENT = Raw()
+_CLOSE, _QUOTE = b'}"'
 
-def json_error(error: Exception, record: int | None, text: bytes = b"") -> ClientError:
-    """Turns one of `JSON_ERRORS` into a message for the client. `text` is what was parsed."""
+_Sent = Sequence[bytes] | None
+"""Each record as it arrived."""
+
+
+class _Destination(msgspec.Struct, gc=False):
+    """The value of `__destination`."""
+
+    prefix: str | None = None
+
+
+class PrefixKeys(msgspec.Struct, gc=False, kw_only=True):
+    """The two keys that can give a record or an envelope its prefix."""
+
+    destination: _Destination | UnsetType | None = field(name="__destination", default=UNSET)
+    dotted_prefix: str | UnsetType | None = field(name="__destination.prefix", default=UNSET)
+
+    def prefix(self, default: str) -> str:
+        if self.destination and self.destination.prefix is not None:
+            return self.destination.prefix
+        return self.dotted_prefix if isinstance(self.dotted_prefix, str) else default
+
+
+class _OwnKeys(PrefixKeys):
+    """A record's `OWN_KEYS`. Decoding as this checks all the syntax, and builds no other field."""
+
+    source: Raw = field(name="__source", default=_ABSENT)
+    source_bytes: Raw = field(name="__source.bytes", default=_ABSENT)
+
+
+class _OnlyOwnKeys(_OwnKeys, forbid_unknown_fields=True):
+    """The end of a record, from its first reserved key on."""
+
+
+_NO_KEYS = _OwnKeys()
+_read_keys = msgspec.json.Decoder(_OwnKeys).decode
+_read_only_keys = msgspec.json.Decoder(_OnlyOwnKeys).decode
+
+
+def json_error(error: Exception, record: int | None, text: bytes, cut: bool = False) -> ClientError:
+    """Words one of `JSON_ERRORS` in `text`. If that was `cut` from more, no offset is given."""
     result: ClientError
     if isinstance(error, RecursionError):
         result = TooLargeError("the JSON nests too deeply; 200 levels are always accepted")
@@ -49,6 +97,7 @@ def json_error(error: Exception, record: int | None, text: bytes = b"") -> Clien
         result = not_utf8(error)
     elif not isinstance(error, msgspec.ValidationError):
         reason = str(error).removeprefix("JSON is malformed: ")
+        reason = _ERROR_OFFSET.sub("", reason) if cut else reason
         result = MalformedError(f"malformed JSON: {reason}{_likely_cause(error, text)}")
     elif "__destination" in str(error):
         reason = 'the prefix must be a string, as in {"__destination": {"prefix": "a/"}}'
@@ -61,7 +110,7 @@ def json_error(error: Exception, record: int | None, text: bytes = b"") -> Clien
 
 
 def error_offset(error: Exception, text: bytes) -> int:
-    found = ERROR_OFFSET.search(str(error))
+    found = _ERROR_OFFSET.search(str(error))
     return int(found[1]) if found else len(text)
 
 
@@ -78,7 +127,7 @@ def _likely_cause(error: Exception, text: bytes) -> str:
     return next((f"; {cause}" for start, cause in _MISTAKES if text.startswith(start, at)), "")
 
 
-@dataclass(slots=True)
+@dataclasses.dataclass(slots=True)
 class JsonParser:
     """Collects records with `add_lines` or `add_values`."""
 
@@ -86,15 +135,15 @@ class JsonParser:
     prefix: str
     count: int = 0
     """The number of the last record so far, good or bad."""
-    groups: dict[str, Records] = field(default_factory=dict)
+    groups: dict[str, Records] = dataclasses.field(default_factory=dict)
     """The good records by prefix."""
 
     def add_values(self, values: Sequence[bytes]) -> None:
         """Takes JSON values, which may span lines."""
         self.add_lines(as_lines(values), values)
 
-    def add_lines(self, block: bytes, sent: Sequence[bytes] | None = None) -> None:
-        """Takes lines that each end in a line feed. `sent` is each as it arrived, if different."""
+    def add_lines(self, block: bytes, sent: _Sent = None) -> None:
+        """Takes lines that each end in a line feed, and `sent` if they arrived in another form."""
         # Line by line, as msgspec's decode_lines would let a record span lines or share one.
         lines = io.BytesIO(block).readlines()
         numbers: Sequence[int] = range(self.count + 1, self.count + 1 + len(lines))
@@ -102,8 +151,8 @@ class JsonParser:
         try:
             if not is_utf8(block):
                 block.decode()  # raises the error that says where
-            routed = None if has_cr else cut_trailing_keys(lines, self.prefix)
-            keys = [] if routed else list(map(read_keys, lines))
+            routed = None if has_cr else _cut_trailing_keys(lines, self.prefix)
+            keys = [] if routed else list(map(_read_keys, lines))
             self.count += len(lines)
         except JSON_ERRORS:
             routed = None
@@ -118,14 +167,12 @@ class JsonParser:
             sent = block.split(b"\n")[:-1]
         if has_cr:  # white space in JSON, but a line end to many readers
             block = block.replace(b"\r", b" ")
-        if routed or keys.count(NO_KEYS) < len(keys):
-            self._keep_by_prefix(*(routed or self._cut(block, keys)), numbers, sent)
+        if routed or keys.count(_NO_KEYS) < len(keys):
+            self._keep_by_prefix(*(routed or self._cut(block, keys)), list(numbers), sent)
         else:
             self._keep(self.prefix, Lines(block, numbers), sent)
 
-    def _check_each(
-        self, lines: list[bytes]
-    ) -> tuple[list[int], Sequence[int], list[ReservedKeys]]:
+    def _check_each(self, lines: list[bytes]) -> tuple[list[int], Sequence[int], list[_OwnKeys]]:
         """Rejects the bad lines. Gives the indexes, numbers and reserved keys of the good ones."""
         kept, numbers, keys = [], array("I"), []
         for index, line in enumerate(lines):
@@ -141,21 +188,17 @@ class JsonParser:
                 numbers.append(self.count)
         return kept, numbers, keys
 
-    def _cut(self, block: bytes, keys: list[ReservedKeys]) -> tuple[list[bytes], list[str]]:
+    def _cut(self, block: bytes, keys: list[_OwnKeys]) -> tuple[list[bytes], list[str]]:
         """Each line without its reserved keys, and each line's prefix."""
-        cut = cut_plain_keys(block, keys)
-        lines = io.BytesIO(cut or block).readlines()
-        if not cut:
-            pairs = zip(lines, keys, strict=True)
-            lines = [line if found == NO_KEYS else cut_keys(line) + b"\n" for line, found in pairs]
-        return lines, [prefix_of(k.destination, k.dotted_prefix, self.prefix) for k in keys]
+        if cut := _cut_plain_keys(block, keys):
+            lines = io.BytesIO(cut).readlines()
+        else:
+            pairs = zip(io.BytesIO(block), keys, strict=True)
+            lines = [line if found == _NO_KEYS else _cut_keys(line) for line, found in pairs]
+        return lines, [found.prefix(self.prefix) for found in keys]
 
     def _keep_by_prefix(
-        self,
-        lines: list[bytes],
-        prefixes: list[str],
-        numbers: Sequence[int],
-        sent: Sequence[bytes] | None,
+        self, lines: list[bytes], prefixes: list[str], numbers: list[int], sent: _Sent
     ) -> None:
         if (ignored := self.context.prefix_ignored) and set(prefixes) != {self.prefix}:
             ignored.set()
@@ -163,30 +206,29 @@ class JsonParser:
         by_prefix: defaultdict[str, list[int]] = defaultdict(list)
         for index, prefix in enumerate(prefixes):
             by_prefix[prefix].append(index)
-        numbers = list(numbers)
         for prefix, indexes in by_prefix.items():
             data = b"".join([lines[index] for index in indexes])
             group = Lines(data, array("I", [numbers[index] for index in indexes]))
             self._keep(prefix, group, sent and [sent[index] for index in indexes])
 
-    def _keep(self, prefix: str, block: Lines, sent: Sequence[bytes] | None) -> None:
+    def _keep(self, prefix: str, block: Lines, sent: _Sent) -> None:
         if block.numbers:
-            add_group(
-                self.groups, prefix, JsonRecords([block], [b"\0".join(sent)] if sent else None)
-            )
+            records = JsonRecords([block], [b"\0".join(sent)] if sent else None)
+            add_group(self.groups, prefix, records)
 
 
-def _checked_keys(line: bytes, context: ReadContext) -> ReservedKeys:
+def _checked_keys(line: bytes, context: ReadContext) -> _OwnKeys:
     line.decode()
     try:
-        return read_keys(line)
+        return _read_keys(line)
     except msgspec.ValidationError:
-        msgspec.json.decode(line, type=msgspec.Raw)  # a syntax error is reported first
+        msgspec.json.decode(line, type=Raw)  # a syntax error is reported first
         if not context.prefix_ignored:
             raise
-        keys = keys_without_prefix(line)
-        context.prefix_ignored.set()
-        return keys
+    # The prefix is not a string, which does not matter to a source that ignores prefixes.
+    get = msgspec.json.decode(line, type=dict[str, Raw]).get
+    context.prefix_ignored.set()
+    return _OwnKeys(get("__source", _ABSENT), get("__source.bytes", _ABSENT), destination=None)
 
 
 def as_lines(values: Sequence[bytes]) -> bytes:
@@ -195,3 +237,74 @@ def as_lines(values: Sequence[bytes]) -> bytes:
     if block.count(b"\n") == len(values):
         return block
     return b"\n".join([*(msgspec.json.format(value, indent=-1) for value in values), b""])
+
+
+def _cut_trailing_keys(lines: list[bytes], default: str) -> tuple[list[bytes], list[str]] | None:
+    """Validates lines that all end in their reserved keys, which is where most senders add them.
+
+    Gives the lines without those keys, and their prefixes; None for any other lines. A line is
+    valid if both of its parts are, and each distinct ending is parsed only once.
+    """
+    if not lines or not (found := _TRAILING_KEY.search(lines[0])):
+        return None
+    heads, _, tails = zip(*map(bytes.rpartition, lines, repeat(found[0])), strict=True)
+    bare = [head + b"}\n" for head in heads]
+    try:
+        prefixes = {t: _read_only_keys(b'{"__destination' + t).prefix(default) for t in set(tails)}
+        without_keys = list(map(_read_keys, bare)).count(_NO_KEYS)
+    except (ValueError, RecursionError):
+        return None
+    # A head without a quote has no member, so the comma after it was a syntax error.
+    if without_keys < len(bare) or not all(map(contains, heads, repeat(_QUOTE))):
+        return None
+    return bare, list(map(prefixes.__getitem__, tails))
+
+
+def _cut_plain_keys(block: bytes, keys: list[_OwnKeys]) -> bytes | None:
+    """Cuts the keys out of a whole block at once. None if one has escapes or a nested value."""
+    if b"\\" in block and _ESCAPED_LETTER.search(block):
+        return None
+    with_prefix = len([k for k in keys if not (k.destination is k.dotted_prefix is UNSET)])
+    with_source = len([k for k in keys if k.source or k.source_bytes])
+    cut = _cut_members(block, b"__destination", with_prefix)
+    return cut and _cut_members(cut, b"__source", with_source)
+
+
+def _cut_members(block: bytes, name: bytes, count: int) -> bytes | None:
+    """Cuts the key `name`, which `count` records have at their top level.
+
+    If that many members are cut and the name is left nowhere, no nested member was cut by mistake.
+    """
+    if not count:
+        return block
+    parts = _PLAIN_MEMBER[name].split(block)
+    if len(parts) != count + 1:
+        return None
+    # Each part ends in the key's opening quote; before a last member, a comma must go too.
+    kept = [a[:-1].rstrip(b", \t") if b[0] == _CLOSE else a[:-1] for a, b in pairwise(parts)]
+    cut = b"".join([*kept, parts[-1]])
+    return None if name in cut else cut
+
+
+def _cut_keys(record: bytes) -> bytes:
+    kept = [text for key, text in members(record) if key not in OWN_KEYS]
+    return b"{%b}\n" % b",".join(kept)
+
+
+def members(record: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each top-level key of a valid JSON object, with the text of its whole member."""
+    for start, end in pairwise(separators(record)):
+        text = record[start + 1 : end].strip()
+        if key := _KEY.match(text):
+            yield msgspec.json.decode(key[0]), text
+
+
+def separators(text: bytes) -> Iterator[int]:
+    """Where the outermost brackets of a JSON value are, and the commas directly inside them."""
+    depth = 0
+    for token in _TOKEN.finditer(text):
+        character = text[token.start()]
+        depth += character in b"[{"
+        if depth == 1 and character in b"[{,}]":
+            yield token.start()
+        depth -= character in b"]}"

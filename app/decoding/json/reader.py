@@ -1,45 +1,45 @@
 """JSON: an array of any length, one object a line, one object, or an envelope."""
 
+import re
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import msgspec
-from msgspec import UNSET, Raw, UnsetType, field
+from msgspec import Raw, field
 
-from ...errors import MalformedError
-from ...records.base import Records
+from ...errors import MalformedError, TooLargeError
+from ...records.base import BLOCK_BYTES, Records
 from ...records.json.records import JsonRecords
 from .. import lines
-from ..base import MAX_WHOLE_BYTES, ReadContext, RecordBlock
+from ..base import MAX_WHOLE_BYTES, Blocks, ReadContext, RecordBlock
 from ..binary import read_whole
 from ..body import join_blocks
-from ..text_input import JSON_ERRORS, peek_text, sniff_json
-from . import array
-from .parser import JsonParser, json_error
-from .reserved_keys import DestinationKey, members, prefix_of
+from ..text_input import JSON_ERRORS, peek_text, sniff_json, split_large
+from .parser import JsonParser, PrefixKeys, error_offset, json_error, members, separators
 
 _TOO_LARGE = "JSON that is not an array or one object a line may be at most {}"
+_read_array = msgspec.json.Decoder(list[Raw]).decode
+_OPENING = re.compile(rb'\s*+\[\s*+\{\s*+("[^"]{0,64}"|)')
+_WINDOW = BLOCK_BYTES // 2
 
 
-class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
+class _Envelope(PrefixKeys, forbid_unknown_fields=True):
     """An object that holds only `records`, and perhaps the prefix for them."""
 
     records: Raw
-    destination: DestinationKey | UnsetType | None = field(name="__destination", default=UNSET)
-    dotted_prefix: str | UnsetType | None = field(name="__destination.prefix", default=UNSET)
 
 
-class _AnyPrefixEnvelope(_Envelope):
+class _AnyPrefixEnvelope(_Envelope, kw_only=True):
     """For a source that ignores prefixes, which may then be of any type."""
 
     destination: Any = field(name="__destination", default=None)
     dotted_prefix: Any = field(name="__destination.prefix", default=None)
 
 
-def read(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+def read(chunks: Iterable[bytes], context: ReadContext) -> Blocks:
     top, rest = peek_text(chunks, context.charset, context.origin)
     text, shape = chain([top], rest), sniff_json(top)
     if shape == "array":
@@ -51,9 +51,9 @@ def read(chunks: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]
         yield RecordBlock(groups) if context.is_body else RecordBlock.counted(groups, 0, 1)
 
 
-def _array_blocks(text: Iterable[bytes], context: ReadContext) -> Iterator[RecordBlock]:
+def _array_blocks(text: Iterable[bytes], context: ReadContext) -> Blocks:
     is_body, skipped, count = context.is_body, context.start.count, 0
-    for values in array.elements(text, None if is_body else MAX_WHOLE_BYTES):
+    for values in elements(text, 0 if is_body else MAX_WHOLE_BYTES):
         wanted = values[skipped - count :] if skipped > count else values
         parser = JsonParser(context, context.prefix(), count if is_body else 0)
         count += len(values)
@@ -69,7 +69,7 @@ def _parse_whole(text: bytes, context: ReadContext) -> dict[str, Records]:
     if not text or text.isspace():
         return {}
     if text[:1].isspace() and sniff_json(text) == "array":
-        return _parse_array(text, prefix, context)
+        return _parse(elements([text]), prefix, context)
     try:
         envelope = _as_envelope(text, _AnyPrefixEnvelope if context.prefix_ignored else _Envelope)
         record = None if envelope else msgspec.json.decode(text, type=Raw)
@@ -79,14 +79,13 @@ def _parse_whole(text: bytes, context: ReadContext) -> dict[str, Records]:
             return join_blocks(lines.read_utf8(text, (), as_body, is_json=True))
         raise json_error(error, None if b'"records"' in text else 1, text) from None
     if not envelope:
-        parser = JsonParser(context, prefix)
-        parser.add_values([bytes(record or b"")])
-        return parser.groups
+        return _parse([[bytes(record or b"")]], prefix, context)
     if not context.prefix_ignored:
-        prefix = prefix_of(envelope.destination, envelope.dotted_prefix, prefix)
+        prefix = envelope.prefix(prefix)
     elif envelope.destination or envelope.dotted_prefix:
         context.prefix_ignored.set()
-    return _parse_array(memoryview(envelope.records), prefix, context) or {prefix: JsonRecords([])}
+    blocks = elements([memoryview(envelope.records)])
+    return _parse(blocks, prefix, context) or {prefix: JsonRecords([])}
 
 
 def _as_envelope(text: bytes, cls: type[_Envelope]) -> _Envelope | None:
@@ -106,8 +105,55 @@ def _as_envelope(text: bytes, cls: type[_Envelope]) -> _Envelope | None:
     return envelope
 
 
-def _parse_array(text: bytes | memoryview, prefix: str, context: ReadContext) -> dict[str, Records]:
+def _parse(blocks: Iterable[list[bytes]], prefix: str, context: ReadContext) -> dict[str, Records]:
     parser = JsonParser(context, prefix)
-    for values in array.elements([text]):
+    for values in blocks:
         parser.add_values(values)
     return parser.groups
+
+
+def elements(chunks: Iterable[bytes | memoryview], limit: int = 0) -> Iterator[list[bytes]]:
+    """Yields the text of an array's elements in blocks. Raises if `limit` bytes cannot be cut.
+
+    It guesses at which comma to cut, and the parser confirms the guess: the text before a comma
+    parses as an array only if that comma lies between two elements.
+    """
+    buffer, window, count = bytearray(), _WINDOW, 0
+    for chunk in split_large(chunks):
+        buffer += chunk
+        if limit and len(buffer) > limit:
+            raise TooLargeError(f"is too long: no end within {limit >> 20} MiB", record=count + 1)
+        while len(buffer) >= 2 * window:
+            cut = _likely_boundary(buffer, window)
+            found = cut > 0 and _parse_elements(bytes(buffer[:cut]) + b"]", count, guessed=True)
+            if found:
+                yield found
+                count += len(found)
+                del buffer[:cut]
+                buffer[0:1] = b"["
+            window = _WINDOW if found else window * 3 // 2
+    last = _parse_elements(bytes(buffer), count, guessed=False) or []
+    if count and not last:
+        raise MalformedError("malformed JSON: trailing comma in array", record=count + 1)
+    yield last
+
+
+def _likely_boundary(buffer: bytearray, start: int) -> int:
+    """Finds a comma before an object with the same first key as the first one, or any comma."""
+    opening = _OPENING.match(buffer)
+    first_key = re.escape(bytes(opening[1])) if opening else b""
+    comma = re.compile(rb",\s*+\{\s*+" + first_key).search(buffer, start, 2 * start)
+    return comma.start() if comma else buffer.find(b",", start, 2 * start)
+
+
+def _parse_elements(text: bytes, before: int, *, guessed: bool) -> list[bytes] | None:
+    """The elements, or None if a `guessed` cut was wrong. `before` elements came earlier."""
+    try:
+        return cast("list[bytes]", _read_array(text))  # a Raw serves wherever a buffer does
+    except JSON_ERRORS as error:
+        offset = error_offset(error, text)
+        located = isinstance(error, msgspec.DecodeError)
+        if guessed and located and offset >= len(text) - 1:
+            return None
+        record = before + sum(text[at] in b"[," for at in separators(text[:offset]))
+        raise json_error(error, record if located else None, text, cut=before > 0) from None

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from app.config.columns import OWN_KEYS
 from app.decoding.body import decode_body
-from app.decoding.json import array
+from app.decoding.json import reader
 from app.errors import InvalidRecordError, MalformedError, TooLargeError
 from app.records.base import BLOCK_BYTES, Rejects
 
@@ -122,8 +122,8 @@ def test_cutting_marks_out_changes_nothing_else(records, separators):
 def test_an_array_is_cut_only_between_its_elements(elements, window):
     text = json.dumps([{"k": element} for element in elements]).encode()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(array, "_WINDOW", window + 1)
-        blocks = list(array.elements(text[at : at + 7] for at in range(0, len(text), 7)))
+        patch.setattr(reader, "_WINDOW", window + 1)
+        blocks = list(reader.elements(text[at : at + 7] for at in range(0, len(text), 7)))
     assert [json.loads(bytes(value))["k"] for block in blocks for value in block] == elements
 
 
