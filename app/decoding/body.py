@@ -26,7 +26,7 @@ def decode_body(
 ) -> dict[str, Records]:
     """The body's records by prefix. `ReadContext` describes the arguments."""
     decoder, parameters = decoder_for(content_type)
-    # The arguments are positional, as keywords would add a tenth to a small body's time.
+    # The arguments are positional, as keywords would slow a small body measurably.
     common = DEFAULT_SETTINGS, lambda: prefix, columns, keep_originals, rejects or Rejects()
     context = ReadContext(*common, "body", parameters, max_bytes, _NEVER)
     return join_blocks(decoder.read(chunks, context))

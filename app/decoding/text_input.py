@@ -61,6 +61,7 @@ def first_block(chunks: Iterator[bytes], size: int = BLOCK_BYTES) -> bytes:
 
 
 def split_large(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes]:
+    """The same bytes, in chunks of at most `BLOCK_BYTES`."""
     for chunk in chunks:
         for start in range(0, len(chunk), BLOCK_BYTES):
             yield bytes(chunk[start : start + BLOCK_BYTES])

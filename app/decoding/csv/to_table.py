@@ -45,7 +45,7 @@ class CellReader:
     def __init__(
         self, dialect: Dialect, names: Sequence[str], keep_originals: bool, sample: bytes = b""
     ) -> None:
-        """A bad row's hint depends on the row and on `sample`, but never on the row's block."""
+        """`sample` is the first rows. A bad row's hint depends on them, and not on its block."""
         self.tokenizer = tokenizer_for(dialect)
         self._dialect, self._names, self._sample = dialect, list(names), sample
         self._named = [index for index, name in enumerate(names) if name]

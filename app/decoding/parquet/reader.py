@@ -244,7 +244,7 @@ def _join(steps: _Steps, max_rows: int = _MAX_ROWS, max_bytes: float = BLOCK_BYT
 
 
 def _adaptive_tables(parquet: pq.ParquetFile, scratch: _Scratch, columns: _Columns) -> _Tables:
-    """Call it only under `memory_limit`, as it tries what fits."""
+    """Reads in steps that shrink until they fit, so call it only under `memory_limit`."""
     schema = plain_schema(parquet.schema_arrow)
     schema = pa.schema(map(schema.field, columns)) if columns else schema
     with _as_malformed(except_memory=True):
@@ -277,7 +277,7 @@ def _fitting_steps(
 def _banded_steps(
     parquet: pq.ParquetFile, schema: pa.Schema, group: int, rows: int, scratch: _Scratch
 ) -> _Steps:
-    """Reads many columns in bands, each into a scratch file, as Arrow holds pages of every one."""
+    """Reads a band of columns at a time into scratch files, as Arrow holds pages of each column."""
     stored = parquet.metadata.row_group(group)
     sizes = (stored.column(n).total_uncompressed_size for n in range(stored.num_columns))
     count = min(len(schema), math.ceil(sum(min(n, _PAGE_BYTES) for n in sizes) / _BAND_BYTES))
