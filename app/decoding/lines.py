@@ -5,7 +5,7 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, chain
 
 import pyarrow as pa
@@ -70,15 +70,14 @@ class _LineBlock:
         return list(accumulate(sizes, initial=self.start.offset))
 
 
-def read(chunks: Iterable[bytes], context: ReadContext, is_json: bool = False) -> Blocks:
+def read(chunks: Iterable[bytes], context: ReadContext, is_json: bool = True) -> Blocks:
     if not context.is_body:
         return _file_blocks(_open_file(iter(chunks), context), context, is_json)
     top, rest = peek_text(chunks, context.charset, "body")
     return read_utf8(top, rest, context, is_json)
 
 
-def read_ndjson(chunks: Iterable[bytes], context: ReadContext) -> Blocks:
-    return read(chunks, context, is_json=True)
+read_plain = partial(read, is_json=False)
 
 
 def read_utf8(top: bytes, rest: Iterable[bytes], context: ReadContext, is_json: bool) -> Blocks:

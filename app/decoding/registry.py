@@ -48,9 +48,9 @@ _BYTES = ("application/octet-stream",)
 _PARQUET = ("application/vnd.apache.parquet", "application/x-parquet", "application/parquet")
 _AVRO = ("application/avro", "application/vnd.apache.avro", "application/x-avro", "avro/binary")
 _ALL = (
-    Decoder("ndjson", "lines:read_ndjson", _NDJSON, (".ndjson", ".jsonl"), cheap_to_decode=True),
+    Decoder("ndjson", "lines:read", _NDJSON, (".ndjson", ".jsonl"), cheap_to_decode=True),
     Decoder("json", "json.reader:read", ("application/json",), (".json",), cheap_to_decode=True),
-    Decoder("text", "lines:read", ("text/plain",), (".txt", ".log"), cheap_to_decode=True),
+    Decoder("text", "lines:read_plain", ("text/plain",), (".txt", ".log"), cheap_to_decode=True),
     Decoder("bytes", "binary:read_bytes", _BYTES, cheap_to_decode=True, is_binary=True),
     Decoder("blob", "binary:read_blob", cheap_to_decode=True, is_binary=True),
     Decoder("chunks", "binary:read_chunks", is_binary=True),

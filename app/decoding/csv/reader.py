@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 
 import pyarrow as pa
@@ -42,8 +42,7 @@ def read(chunks: Iterable[bytes], context: ReadContext, delimiter: str = ",") ->
     yield body_block(concat_records(parts), context)
 
 
-def read_tsv(chunks: Iterable[bytes], context: ReadContext) -> Blocks:
-    return read(chunks, context, "\t")
+read_tsv = partial(read, delimiter="\t")
 
 
 @dataclass(frozen=True)
