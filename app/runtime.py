@@ -4,7 +4,7 @@ import asyncio
 import ctypes
 import mmap
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -16,7 +16,6 @@ from .config.destination import AnyDestination
 from .config.root import Config, load
 from .destination.destination import Destination
 from .destination.factory import build_destination
-from .destination.memory_budget import MemoryBudget
 from .errors import ConfigError
 from .formats.pipeline import OutputPipeline
 from .metrics import Metrics
@@ -119,9 +118,9 @@ class HeapTrimmer:
     shared heap would avoid that, but waiting for its lock slows wide tables by a third.
     """
 
-    def __init__(self, budgets: Sequence[MemoryBudget]) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         """Call before threads start. From then on, a freed block of 2 MiB or more is unmapped."""
-        self._budgets = budgets
+        self._budgets = [destination.budget for destination in runtime.destinations.values()]
         self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
         if self._libc:
             pa.set_memory_pool(pa.system_memory_pool())

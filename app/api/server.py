@@ -45,7 +45,6 @@ class Server(GuardedServer):
     def __init__(self, runtime: Runtime, *, stop_on_sighup: bool = False) -> None:
         """`stop_on_sighup` is for a server that should end with its terminal."""
         self._stop_signals = {signal.SIGQUIT, *([signal.SIGHUP] if stop_on_sighup else [])}
-        budgets = [destination.budget for destination in runtime.destinations.values()]
         config = uvicorn.Config(
             create_app(runtime),
             http=cast("type[asyncio.Protocol]", partial(HttpProtocol, SharedReadBuffer())),
@@ -59,7 +58,7 @@ class Server(GuardedServer):
             backlog=_BACKLOG,
             timeout_graceful_shutdown=1,
         )
-        super().__init__(config, HeapTrimmer(budgets).trim_if_needed, runtime.shut_down)
+        super().__init__(config, HeapTrimmer(runtime).trim_if_needed, runtime.shut_down)
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         _raise_descriptor_limit()
