@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from email.message import Message
 from functools import cached_property, lru_cache
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Literal
 
 from ..errors import UnsupportedError
 
@@ -26,8 +25,6 @@ class Decoder:
     """One input format."""
 
     name: "SourceFormat | Literal['bytes', 'arrow']"
-    reader: str
-    """Its `Reader` in this package, as `module:function`."""
     media_types: tuple[str, ...] = ()
     """The Content-Types of its bodies. `send` and hints use the first."""
     endings: tuple[str, ...] = ()
@@ -40,7 +37,32 @@ class Decoder:
 
     @cached_property
     def read(self) -> "Reader":
-        return cast("Reader", resolve_name(f"{__package__}.{self.reader}"))
+        """The format's reader, which is imported at its first use."""
+        if self.name == "parquet":
+            from .parquet import reader as parquet
+
+            return parquet.read
+        if self.name == "avro":
+            from .avro import reader as avro
+
+            return avro.read
+        from . import arrow, binary, lines
+        from .csv import reader as csv
+        from .json import reader as json
+
+        readers: dict[str, Reader] = {
+            "ndjson": lines.read,
+            "json": json.read,
+            "text": lines.read_plain,
+            "bytes": binary.read_bytes,
+            "blob": binary.read_blob,
+            "chunks": binary.read_chunks,
+            "csv": csv.read,
+            "tsv": csv.read_tsv,
+            "delimited": csv.read,
+            "arrow": arrow.read,
+        }
+        return readers[self.name]
 
 
 _NDJSON = ("application/x-ndjson", "application/ndjson", "application/jsonl")
@@ -48,20 +70,18 @@ _BYTES = ("application/octet-stream",)
 _PARQUET = ("application/vnd.apache.parquet", "application/x-parquet", "application/parquet")
 _AVRO = ("application/avro", "application/vnd.apache.avro", "application/x-avro", "avro/binary")
 _ALL = (
-    Decoder("ndjson", "lines:read", _NDJSON, (".ndjson", ".jsonl"), cheap_to_decode=True),
-    Decoder("json", "json.reader:read", ("application/json",), (".json",), cheap_to_decode=True),
-    Decoder("text", "lines:read_plain", ("text/plain",), (".txt", ".log"), cheap_to_decode=True),
-    Decoder("bytes", "binary:read_bytes", _BYTES, cheap_to_decode=True, is_binary=True),
-    Decoder("blob", "binary:read_blob", cheap_to_decode=True, is_binary=True),
-    Decoder("chunks", "binary:read_chunks", is_binary=True),
-    Decoder("csv", "csv.reader:read", ("text/csv", "application/csv"), (".csv",)),
-    Decoder("tsv", "csv.reader:read_tsv", ("text/tab-separated-values",), (".tsv", ".tab")),
-    Decoder("delimited", "csv.reader:read"),
-    Decoder("arrow", "arrow:read", ("application/vnd.apache.arrow.stream",), is_binary=True),
-    Decoder(
-        "parquet", "parquet.reader:read", _PARQUET, (".parquet",), is_binary=True, uses_child=True
-    ),
-    Decoder("avro", "avro.reader:read", _AVRO, (".avro",), is_binary=True, uses_child=True),
+    Decoder("ndjson", _NDJSON, (".ndjson", ".jsonl"), cheap_to_decode=True),
+    Decoder("json", ("application/json",), (".json",), cheap_to_decode=True),
+    Decoder("text", ("text/plain",), (".txt", ".log"), cheap_to_decode=True),
+    Decoder("bytes", _BYTES, cheap_to_decode=True, is_binary=True),
+    Decoder("blob", cheap_to_decode=True, is_binary=True),
+    Decoder("chunks", is_binary=True),
+    Decoder("csv", ("text/csv", "application/csv"), (".csv",)),
+    Decoder("tsv", ("text/tab-separated-values",), (".tsv", ".tab")),
+    Decoder("delimited"),
+    Decoder("arrow", ("application/vnd.apache.arrow.stream",), is_binary=True),
+    Decoder("parquet", _PARQUET, (".parquet",), is_binary=True, uses_child=True),
+    Decoder("avro", _AVRO, (".avro",), is_binary=True, uses_child=True),
 )
 BY_NAME: dict[str, Decoder] = {decoder.name: decoder for decoder in _ALL}
 BY_MEDIA_TYPE = {media_type: decoder for decoder in _ALL for media_type in decoder.media_types}
