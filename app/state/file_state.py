@@ -21,7 +21,9 @@ Version = tuple[int, float | None]
 
 _NO_TIME = 0
 """The `time` of failures that an upgrade does not retry, as that could repeat their records:
-unconfirmed files, failed loads, and files that failed in release 0.1, which stored no position."""
+failed loads, and files that failed in release 0.1, which stored no position."""
+_UNCONFIRMED_TIME = -1
+"""The `time` of a failure whose records may have landed. No upgrade or setting retries it."""
 _PATH_ERRORS = "surrogatepass"  # a path need not be UTF-8
 
 _CHECKS = {*ColumnRules.model_fields, "field", "add_fields", "decrypt"}
@@ -69,15 +71,14 @@ class FileState(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
 
     @property
     def is_unconfirmed(self) -> bool:
-        """For files that do not grow: whether records failed that may have landed."""
-        # Of the failures with `_NO_TIME`, only this one has a fingerprint.
-        return self.status == "failed" and self.time == _NO_TIME and self.fingerprint is not None
+        """Whether records failed that may have landed."""
+        return self.status == "failed" and self.time == _UNCONFIRMED_TIME
 
     def as_failed(self, now: float) -> Self:
         return replace(self, status="failed", time=now)
 
     def as_unconfirmed(self) -> Self:
-        return replace(self, status="failed", time=_NO_TIME, fingerprint=self.fingerprint or b"")
+        return self.as_failed(_UNCONFIRMED_TIME)
 
     def at_start(self) -> Self:
         return replace(self, position=None, rejected=0, delivered=0)
@@ -183,7 +184,7 @@ class FileStateStore:
     def _retry_failed(self, old: SettingsDigest, new: SettingsDigest) -> None:
         is_only_an_upgrade = old._replace(release=new.release) == new
         for path, state in list(self.items()):
-            if state.status != "failed" or (state.is_unconfirmed and not self._grows(path)):
+            if state.status != "failed" or state.is_unconfirmed:
                 continue
             if state.time != _NO_TIME or not is_only_an_upgrade:
                 restarts = old.parsing != new.parsing and not self._grows(path)
