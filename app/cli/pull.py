@@ -20,7 +20,7 @@ from . import add_source_options, stop_signals
 
 _REFRESH_SECS = 0.1
 _MAX_LINES = 1000
-"""The most files, loads and rows, each, that are printed. The history has the rest."""
+"""At most this many files are printed, and as many loads and rows. The history has the rest."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

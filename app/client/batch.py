@@ -31,7 +31,7 @@ class InputLayout(ABC):
 
     content_type: str
     unit = "line"
-    """What messages call a line."""
+    """The word for one line of the file in messages."""
     is_binary = False
     head_lines = 0
     """The lines that `body` puts before the data."""
@@ -47,7 +47,7 @@ class InputLayout(ABC):
         return [data]
 
     def count_lines(self, data: bytes) -> int:
-        """The last one counts even without its line feed."""
+        """The last line counts even without a line feed."""
         return data.count(b"\n", 0, -1) + bool(data)
 
 

@@ -38,7 +38,8 @@ class CsvRows(TextLines):
         head = b"".join(self._seen)[: start.offset]
         self._head = self._unambiguous_head(head, reader.header) if reader.header else head
         self.head_lines = start.line - 1
-        if not self._dialect.header:  # state what the top showed, or each batch would be guessed at
+        if not self._dialect.header:
+            # Send what the first rows showed, or the service would guess it anew for each batch.
             found = {
                 "delimiter": delimiter_name(start.delimiter),
                 "skiplines": str(self.head_lines),

@@ -39,7 +39,7 @@ class PostRequest:
 
     headers: dict[str, str]
     body: list[bytes]
-    in_doubt: bool = False
+    may_have_landed: bool = False
     """Whether some attempt may have landed without a response that said so."""
     repeated: int = 0
     """Records that failed attempts left on the server, or may have left there."""
@@ -135,7 +135,7 @@ class ServiceClient:
             self._reached = True
             self._sockets[connection] = connection.sock
             self._raise_if_aborted()
-            was_in_doubt, request.in_doubt = request.in_doubt, True
+            earlier, request.may_have_landed = request.may_have_landed, True
             response = self._exchange(connection, request)
         except BaseException:
             connection.close()
@@ -144,7 +144,7 @@ class ServiceClient:
             self._idle.put(connection)
         files_left = response.parsed.landed + response.parsed.unconfirmed
         request.repeated += sum(file.records for file in files_left)
-        request.in_doubt = was_in_doubt or response.may_have_landed
+        request.may_have_landed = earlier or response.may_have_landed
         return response
 
     def _connection(self) -> HTTPConnection:

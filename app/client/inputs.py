@@ -1,4 +1,4 @@
-"""A file to send: what its name says of it, and its bytes once unpacked and in UTF-8."""
+"""A file to send: its format, judged by its name, and its bytes, decompressed and in UTF-8."""
 
 import io
 import sys
@@ -41,7 +41,7 @@ class Input:
         # The bytes format sends a compressed file as it is.
         compression = None if self.format == "bytes" else COMPRESSIONS.get(ending)
         self.name = (path.stem if compression else path.name) if path else "stdin"
-        """Without its folder and the ending of its compression."""
+        """The file's name, without its folder and the ending of its compression."""
         by_name = BY_ENDING.get(Path(self.name).suffix.lower()) if path else BY_NAME["json"]
         if not (decoder := BY_NAME[self.format] if self.format else by_name):
             raise ConfigError(f"{self.given}: its name does not tell its format; use --format")

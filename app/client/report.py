@@ -43,7 +43,7 @@ class FileProgress:
     def state(self) -> str:
         wanted = self.wanted.minus(Ranges([range(self.end, END)]))
         label, missing = self.source.label, wanted.minus(self.landed)
-        unsure = Ranges(span for span, r in self.pending.items() if r.in_doubt or r.repeated)
+        unsure = Ranges(span for span, r in self.pending.items() if r.may_have_landed or r.repeated)
         if not missing:
             return f"{label}: all landed"
         if not self.landed and not unsure:
@@ -73,7 +73,7 @@ class Report:
         self.records += body.records or 0
         self.rejected += len(body.rejected)
         self.repeated += request.repeated
-        self.resent += request.in_doubt
+        self.resent += request.may_have_landed
         if len(self.paths) <= _PATHS_SHOWN:
             self.paths |= dict.fromkeys(file.path for file in body.files)
 

@@ -140,7 +140,7 @@ class Sender:
             for problem in response.parsed.rejected:
                 warn(f"rejected {rejection(label, batch, problem)}")
             return
-        stays_whole = self.whole or request.in_doubt or request.repeated
+        stays_whole = self.whole or request.may_have_landed or request.repeated
         if response.status != 413 or stays_whole or len(batch.starts) < 2:
             raise SftpostError(refusal(label, batch, response))
         del progress.pending[batch.span]

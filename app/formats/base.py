@@ -90,7 +90,7 @@ class Format(ABC, Generic[C]):
 
     @abstractmethod
     def empty_file(self, columns: pa.StructType) -> FileBody:
-        """A valid file with no records. A format with columns gives it those."""
+        """A valid file with no records. A table format writes `columns` into it."""
 
 
 class SizedStream:

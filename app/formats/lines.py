@@ -13,7 +13,7 @@ from ..records.limits import expect_memory, record_too_large
 from .base import LARGE_RECORD_BYTES, FileBody, Format, SizedStream, stream_factory
 
 _SHORT_LINE_BYTES = 32
-"""Shorter lines drop their record numbers, which take 4 bytes each and are no longer needed."""
+"""A block of shorter lines is kept without its record numbers, which take 4 bytes each."""
 
 
 class LineFormat(Format[Lines]):

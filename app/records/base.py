@@ -17,7 +17,7 @@ RAW_FIELD = "_raw"
 SOURCE_BYTES_FIELD = "__source.bytes"
 
 _MAX_FIELD_CHARS = 256
-"""A longer name is cut, as each rejected record repeats it in memory and in the response."""
+"""A longer field name is cut, as each rejected record repeats it in memory and in the response."""
 BLOCK_BYTES = 2**20
 """Work is done in blocks of about this size, which bounds both memory and time under the GIL."""
 

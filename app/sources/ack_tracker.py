@@ -214,7 +214,7 @@ class CheckpointTracker:
                 self._save_failure(checkpoint, outcome)
             elif not queue.error:
                 self._save(checkpoint, outcome.records if outcome else 0)
-            elif outcome and _is_final(queue.error):  # SFTP may land it in any order
+            elif outcome and _is_final(queue.error):  # SFTP may have landed a later batch
                 checkpoint.read.add_delivered(outcome.records)
             if checkpoint.is_last:
                 self._end(checkpoint.read)

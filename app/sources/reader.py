@@ -125,7 +125,7 @@ class Download:
                 data = b"".join([chunk async for chunk in chunks])
             except RemoteNotFoundError:
                 raise ChangedError from None
-        if len(data) != end - start:  # its fingerprint would make the file look replaced
+        if len(data) != end - start:  # a short read must not be taken for other content
             await self._raise_wrong_size(start + len(data))
         return data
 

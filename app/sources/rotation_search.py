@@ -175,12 +175,12 @@ class RotationSearch:
         """The likeliest of the candidates that holds what was read at `path`."""
         state = self.known[path]
         files = await self._files([p for p in candidates if p != path and self._is_free(p, state)])
-        if (
-            state.size < _DISTINCT_BYTES and self.log_for(path) == path
-        ):  # older files may start alike
+        if state.size < _DISTINCT_BYTES and self.log_for(path) == path:
+            # Leave out older rotated files, which may start with the same few bytes.
             newest = await self._newest_known(path)
             files = [file for file in files if oldest_first(file) > newest]
-        elif not state.size:  # any file would match, but the newer ones were the log
+        elif not state.size:
+            # Any file matches an empty one. Leave out the newer ones, which were the log itself.
             newest = await self._newest_known(self.log_for(path))
             files = [file for file in files if not file.size or oldest_first(file) < newest]
         files.sort(key=oldest_first)
@@ -207,7 +207,7 @@ class RotationSearch:
             is_listed = self._is_listed(other)
             if other_name.startswith(name) or (has_lines and variant.fullmatch(other_name)):
                 return True
-            if self._grows(other) != self._grows(path):  # unpacking a file to compare it is costly
+            if self._grows(other) != self._grows(path):  # decompressing a file to compare is slow
                 family = log_of(path, self._settings)
                 return is_listed and bool(family) and log_of(other, self._settings) == family
             return has_lines or files[other].version == state.version if is_listed else is_distinct
@@ -234,7 +234,7 @@ class RotationSearch:
         return await self._newer(log, age)
 
     async def _newest_known(self, log: str) -> Age:
-        """The age of the newest rotated file that has a state and, to be told apart, content."""
+        """The age of the newest rotated file with a state. Empty ones are alike, so none counts."""
         names = await self._rotated_names(log)
         certain = {p for p in names if not self._is_free(p)} - self.short_rotated
         assigned = [p for p in names if p in certain or p in self.found]
@@ -277,7 +277,7 @@ class RotationSearch:
         return path in self.listing.files and path not in self.unlisted
 
     def _is_free(self, path: str, longer: FileState | None = None) -> bool:
-        """Whether no state belongs to the file. One in `short_rotated` yields to a `longer` one."""
+        """Whether the file has no state, or a `short_rotated` one with less read than `longer`."""
         if path in self.found:
             return False
         if longer and path in self.short_rotated and longer.size > self.known[path].size:

@@ -93,7 +93,7 @@ class TableFormat(Format[AnyChunk]):
                 "in a file of maxObjectBytes"
             )
         if (max_bytes := schema.max_row_bytes) > min(capacity // 4, 4 * LARGE_RECORD_BYTES):
-            # So far this bounds all rows together. It is too large to ignore, so measure each row.
+            # `max_bytes` bounds all rows together, so one row may be too large. Measure each.
             max_row_bytes = 0
             for index, (array, (_, numbers)) in enumerate(zip(arrays, blocks, strict=True)):
                 arrays[index], largest = self._measure_rows((array, numbers), capacity, rejects)

@@ -139,7 +139,7 @@ class TableEncoder:
         return replace(file, records=sum(len(part.rows) for part in parts))
 
     def _boundary(self, count: int, above: int) -> int:
-        """`count`, or if that splits a shared part, its start (if past `above`) or its end."""
+        """Moves a cut at row `count` out of a shared part: to its start if past `above`, or end."""
         start = 0
         for part in self._parts:
             end = start + len(part.rows)

@@ -254,7 +254,7 @@ def test_a_connection_closed_while_idle_puts_no_batch_in_doubt(running, relay_to
 
         reply = service.post(request := client.PostRequest({}, [b"b"]))
 
-    assert (reply.status, request.in_doubt) == (200, False)
+    assert (reply.status, request.may_have_landed) == (200, False)
 
 
 def test_abort_ends_a_post_that_awaits_its_response(running):
@@ -263,13 +263,13 @@ def test_abort_ends_a_post_that_awaits_its_response(running):
     service = client.ServiceClient(urlsplit(receiver.url), "plain", {}, 600, None, "none")
     with closing(service), ThreadPoolExecutor() as pool:
         post = pool.submit(service.post, request := client.PostRequest({}, [b"a"]))
-        wait_until(lambda: request.in_doubt)
+        wait_until(lambda: request.may_have_landed)
 
         service.abort()
 
         error = post.exception(timeout=30)
         release.set()
-    assert (str(error), request.in_doubt) == ("interrupted", True)
+    assert (str(error), request.may_have_landed) == ("interrupted", True)
 
 
 def test_only_is_refused_for_a_file_that_is_sent_whole(send):
