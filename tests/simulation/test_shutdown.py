@@ -45,3 +45,16 @@ async def test_what_has_not_landed_as_time_runs_out_gets_503(step):
         assert (reply.status, reply.body["cause"]) == (503, "shutting_down")
         assert 10 < reply.seconds < 11
         assert ("unconfirmed" in reply.body) == (step == "rename")
+
+
+@on_virtual_time
+async def test_an_unconfirmed_file_stays_unconfirmed_if_the_shutdown_interrupts_its_clean_up():
+    async with World(ifUnconfirmed="fail", top={"shutdownSecs": 10}) as world:
+        world.server.discards_uploads = True
+        world.server.inject("rename", "cut")
+        clean_up = world.server.inject("remove", "freeze")
+        request = world.start(ONE)
+        await asyncio.sleep(1)
+        assert clean_up.fired
+        await world.runtime.shut_down()
+        assert (await request).body["cause"] == "unconfirmed"

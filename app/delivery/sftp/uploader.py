@@ -161,13 +161,14 @@ class SftpUploader:
     async def _land(self, steps: DirectUpload, retrier: Retrier) -> None:
         upload = steps.upload
         try:
-            await retrier.run(upload.path, partial(self._attempt, steps))
-        except SftpostError as error:
-            await steps.clean_up(self._connection.current)
-            if not is_unconfirmed(error):
-                self._raise_if_unconfirmed(upload, f"given up after: {error}")
-            raise
-        except asyncio.CancelledError:
+            try:
+                await retrier.run(upload.path, partial(self._attempt, steps))
+            except SftpostError as error:
+                await steps.clean_up(self._connection.current)
+                if not is_unconfirmed(error):
+                    self._raise_if_unconfirmed(upload, f"given up after: {error}")
+                raise
+        except asyncio.CancelledError:  # also during the clean-up above
             await steps.clean_up(None)
             self._raise_if_unconfirmed(upload, "sftpost shut down before it had the answer")
             raise
