@@ -119,7 +119,6 @@ class Deliverer:
 
     def __post_init__(self) -> None:
         self.name_growth = self._uploader.name_growth
-        self.recent_secs = 0.0  # a moving average of how long a file takes to land
         self.retrier = Retrier(self.parallel_files, self.retry_for_secs, self.health)
         self._now = asyncio.get_running_loop().time
         self._tasks = TaskSet()
@@ -150,7 +149,6 @@ class Deliverer:
 
         If this call is cancelled, `upload.result()` says what is known of the file.
         """
-        started, metrics = self._now(), self.health.metrics
         try:
             await self._uploader.upload(upload, self.retrier)
         except SftpostError as error:
@@ -158,9 +156,8 @@ class Deliverer:
                 self._mark_failing(posixpath.dirname(upload.path), error)
             return upload.result(error)
         finally:
-            metrics.possible_duplicates.inc(upload.resends * upload.records)
+            self.health.metrics.possible_duplicates.inc(upload.resends * upload.records)
         self._failing.pop(posixpath.dirname(upload.path), None)
-        self.recent_secs += (self._now() - started - self.recent_secs) / 4
         self.health.record_landing(upload.records, upload.body.size)
         return upload.result()
 

@@ -150,7 +150,7 @@ class Ingest:
         """Also refuses a bad name or prefix, before the body is read."""
         hold = self._options.hold_secs
         if headers.wait is not None:  # leave time to land within the wait that the client prefers
-            hold = min(hold, 0.75 * headers.wait - 2 * self._deliverer.recent_secs)
+            hold = min(hold, 0.75 * headers.wait - 2 * self._pool.landing_secs)
         tenant_prefix = request.token.prefix if request.token else ""
         options = BatchOptions(hold, tenant_prefix, headers.file_name)
         if headers.file_name is not None:

@@ -197,7 +197,8 @@ async def read_body(
         body.add(chunk)
         _check_size(body.size, request.max_body_bytes, lease)
         wanted = reservation if may_reserve and body.size >= _RESERVE_AFTER_BYTES else body.size
-        await lease.resize(wanted, uncounted=min(length or READ_AHEAD_BYTES, READ_AHEAD_BYTES))
+        uncounted = min(length or READ_AHEAD_BYTES, READ_AHEAD_BYTES) if more else len(chunk)
+        await lease.resize(wanted, uncounted)
     return body
 
 

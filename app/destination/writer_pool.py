@@ -44,6 +44,7 @@ class WriterPool:
         free_memory = partial(self._files.finish_all, RotationReason.BUFFER)
         self.budget = MemoryBudget(options.buffer_bytes, options.buffer_timeout_secs, free_memory)
         self.draining = False
+        self.landing_secs = 0.0  # a moving average of the time to encrypt and deliver a file
         self._loop = asyncio.get_running_loop()
         self._tasks = TaskSet()
         self._acks = AckTracker(lambda file: self._tasks.start(self._delete(file)))
@@ -243,6 +244,7 @@ class WriterPool:
     async def _upload(
         self, upload: Upload, body: FileBody, slices: list[BatchSlice], reason: RotationReason
     ) -> None:
+        started = self._loop.time()
         try:
             if self._stopped:
                 raise ShuttingDownError(_NOT_LANDED)
@@ -254,6 +256,7 @@ class WriterPool:
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
             result = upload.result(self._for_client(error))
         if not result.error:
+            self.landing_secs += (self._loop.time() - started - self.landing_secs) / 4
             self._deliverer.health.metrics.files_landed[reason].inc()
         body.parts.clear()
         self._record(result, slices)

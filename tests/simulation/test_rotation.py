@@ -1,6 +1,8 @@
 """When a file is finished, on a simulated clock and server."""
 
 import asyncio
+from dataclasses import replace
+from types import SimpleNamespace
 import random
 
 import pytest
@@ -131,3 +133,28 @@ async def test_in_flight_bounds_the_bytes_of_a_file_that_await_an_answer(parts):
     async with World(inFlight=parts) as world:
         assert (await world.post([{"noise": noise}] * 6000)).status == 200
         assert world.server.most_unanswered_bytes == parts * 2**20
+
+
+@on_virtual_time
+async def test_a_preferred_wait_leaves_time_for_the_encryption_too():
+    async def encrypt(body):
+        await asyncio.sleep(3)
+        return replace(body, parts=list(body.parts))
+
+    async with World(holdSecs=60) as world:
+        world.destination._pool._output.encryptor = SimpleNamespace(encrypt=encrypt)
+        for n in range(8):
+            await world.post([{"n": n}])
+        assert (await world.post(ONE, wait=8)).seconds < 8
+
+
+@on_virtual_time
+async def test_many_small_chunked_bodies_may_wait_for_the_buffer():
+    async with World() as world:
+        everything = world.destination.budget.lease()
+        await everything.resize(world.settings.buffer_bytes)
+        chunked = {"content_length": None, "transfer_encoding": "chunked"}
+        requests = [world.start([{"n": n}], **chunked) for n in range(200)]
+        await asyncio.sleep(1)
+        everything.release()
+        assert {reply.status for reply in await asyncio.gather(*requests)} == {200}
