@@ -40,17 +40,20 @@ class DiskBody:
 
     def __init__(self, file: IO[bytes]) -> None:
         file.flush()
-        self._descriptor = file.fileno()
-        self.size = os.fstat(self._descriptor).st_size
+        self._file = file  # not its descriptor, which another file gets once this one is closed
+        self.size = os.fstat(file.fileno()).st_size
 
     async def read(self) -> AsyncIterator[bytes]:
         offset = 0
         while offset < self.size:
-            chunk = await _on_disk(os.pread, self._descriptor, min(MIB, self.size - offset), offset)
+            chunk = await _on_disk(self._read_at, offset)
             if not chunk:
                 raise RetryableError("the local file became shorter while it was being uploaded")
             offset += len(chunk)
             yield chunk
+
+    def _read_at(self, offset: int) -> bytes:
+        return os.pread(self._file.fileno(), min(MIB, self.size - offset), offset)
 
 
 class StreamBody(DiskBody):
@@ -62,7 +65,6 @@ class StreamBody(DiskBody):
     def __init__(self, stream: AsyncIterable[bytes], spool: IO[bytes]) -> None:
         super().__init__(spool)
         self._stream = aiter(stream)
-        self._spool = spool
         self._error: SftpostError | None = None
 
     async def read(self) -> AsyncIterator[bytes]:
@@ -89,15 +91,15 @@ class StreamBody(DiskBody):
         return chunk
 
     def _append(self, chunk: bytes) -> None:
-        self._spool.write(chunk)
-        self._spool.flush()
+        self._file.write(chunk)
+        self._file.flush()
 
 
 async def _on_disk(call: Callable[..., T], *arguments: Any) -> T:
     try:
         return await asyncio.to_thread(call, *arguments)
-    except OSError as error:
-        raise RetryableError(f"the local copy of the file failed: {error.strerror}") from None
+    except (OSError, ValueError) as error:  # a closed file raises ValueError
+        raise RetryableError(f"the local copy of the file failed: {error}") from None
 
 
 class FileStatus(Enum):

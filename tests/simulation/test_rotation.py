@@ -1,9 +1,9 @@
 """When a file is finished, on a simulated clock and server."""
 
 import asyncio
+import random
 from dataclasses import replace
 from types import SimpleNamespace
-import random
 
 import pytest
 

@@ -132,7 +132,7 @@ class AtomicUpload(DirectUpload):
             self.opened, file.phase = True, _Phase.WRITING
             # A sweep counts from the last write, so this is earlier than it has to be.
             file.sweepable_at = self._now() + directory.settings.orphan_age
-            await directory.write(session, handle, upload.path, upload.body)
+            await directory.write(session, handle, upload.path, upload.body.read())
         except RemoteError as error:
             if file.phase is _Phase.WRITING or isinstance(error, ConnectionLostError):
                 await self.clean_up(session)

@@ -123,7 +123,7 @@ class _WriteCheck:
         # A server that needs `rename: false` may import any file at its close, so remove it first.
         gone = not self._settings.rename and await self._directory.try_remove(self._session, path)
         try:
-            await self._directory.write(self._session, handle, path, _BODY)
+            await self._directory.write(self._session, handle, path, _BODY.read())
         except ServerRefusalError as error:
             if not (gone and error.cause is Cause.NO_DIRECTORY):
                 raise

@@ -1,8 +1,9 @@
 """Uploads one file straight to its final name, for `rename: false`."""
 
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from ...errors import NameTakenError, RemoteError, ServerRefusalError
+from ...errors import NameTakenError, RemoteError, ServerRefusalError, SftpostError
 from ...remote.refusals import RemoteExistsError
 from ...remote.sftp.session import SftpSession
 from ..upload import FileStatus, Upload
@@ -38,7 +39,7 @@ class DirectUpload:
                 raise error.with_hint(NAME_MAY_BE_TAKEN) from None
             raise
         self.opened = True
-        await self._directory.write(session, handle, upload.path, upload.body)
+        await self._directory.write(session, handle, upload.path, self._read_body(session))
         upload.status = FileStatus.LANDED
 
     async def clean_up(self, session: SftpSession | None) -> None:
@@ -49,6 +50,16 @@ class DirectUpload:
         elif upload.status is FileStatus.UNKNOWN and upload.name_is_random:
             # A client's name is never removed later: by then an acknowledged file could have it.
             self._orphans.track(upload.path, certain=self.opened, remove=True)
+
+    async def _read_body(self, session: SftpSession) -> AsyncIterator[bytes]:
+        """If the body fails, removes the file before the close, at which a server may import it."""
+        try:
+            async for chunk in self.upload.body.read():
+                yield chunk
+        except SftpostError:
+            if await self._directory.try_remove(session, self.upload.path):
+                self.opened, self.upload.status = False, FileStatus.ABSENT
+            raise
 
     async def _created_earlier(self, session: SftpSession) -> bool:
         """Whether an earlier attempt made the file. An open with no response leaves it empty."""

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable
 from functools import partial
 from typing import Literal, TypeVar
 
@@ -13,7 +13,6 @@ from ...remote.filesystem import DirEntry, EntryType, make_folders
 from ...remote.refusals import RemoteNotFoundError
 from ...remote.sftp.session import SftpSession, UploadHandle
 from ...units import MIB
-from ..upload import UploadBody
 from .hints import Hints
 
 T = TypeVar("T")
@@ -59,11 +58,11 @@ class RemoteDirectory:
             raise self.hints.for_path(error, path) from None
 
     async def write(
-        self, session: SftpSession, handle: UploadHandle, path: str, body: UploadBody
+        self, session: SftpSession, handle: UploadHandle, path: str, chunks: AsyncIterable[bytes]
     ) -> None:
         """Writes, syncs and closes. `path` chooses the hint of an error."""
         try:
-            await session.write_and_close(handle, body.read(), self.settings.in_flight * MIB)
+            await session.write_and_close(handle, chunks, self.settings.in_flight * MIB)
         except RemoteError as error:
             raise self.hints.for_write(error, path) from None
 

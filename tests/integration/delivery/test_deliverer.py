@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import os
 import random
 import tempfile
 import tracemalloc
@@ -182,3 +183,44 @@ async def test_memory_does_not_grow_with_a_stream(openssh, deliverer_for, spool)
 
     assert (result.error, (openssh.directory / "in/a.bin").stat().st_size) == (None, 96 * MIB)
     assert peak < 32 * MIB
+
+
+async def test_a_closed_file_is_not_confused_with_the_next_one_that_is_opened(
+    mock_sftp, deliverer_for, spool, tmp_path
+):
+    spool.write(b"ours")
+    body = DiskBody(spool)
+    with (tmp_path / "other").open("w+b") as other:
+        os.write(other.fileno(), b"another tenant's")
+        descriptor = spool.fileno()
+        spool.close()
+        os.dup2(other.fileno(), descriptor)
+        result = await deliverer_for(mock_sftp.settings()).deliver(named(body))
+        os.close(descriptor)
+
+    assert "closed" in str(result.error)
+    assert all_files(mock_sftp.directory) == []
+
+
+async def test_without_a_rename_a_broken_stream_is_removed_before_it_is_closed(
+    mock_sftp, deliverer_for, spool
+):
+    body = StreamBody(arriving(PARTS[:9], then=MalformedError("short")), spool)
+
+    result = await deliverer_for(mock_sftp.settings(rename=False)).deliver(named(body))
+
+    ending = [call.operation for call in mock_sftp.calls if call.operation in ("remove", "close")]
+    assert (ending, result.status) == (["remove", "close"], FileStatus.ABSENT)
+
+
+async def test_a_file_that_lands_ends_its_folders_failure(mock_sftp, deliverer_for):
+    deliverer = deliverer_for(mock_sftp.settings())
+    mock_sftp.fail("open", asyncssh.FX_PERMISSION_DENIED)
+    await deliverer.deliver(Upload("", "1", MemoryBody([b"refused"])))
+    with pytest.raises(RemoteError):
+        deliverer.fail_fast("")
+
+    await deliverer.deliver(Upload("", "2", MemoryBody([b"taken"])))
+
+    deliverer.fail_fast("")
+    assert not deliverer.is_failing("")
