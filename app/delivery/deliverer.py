@@ -36,7 +36,7 @@ class Retrier:
         self._files = 0
         self._outage_deadline = math.inf
         self._expired_outage: RemoteError | None = None
-        """The error of the last outage that reached its deadline; a new object for each."""
+        """Replaced when an outage reaches its deadline, which fails the files then waiting."""
 
     async def run(self, path: str, attempt: Attempt) -> None:
         """Calls `attempt` until it succeeds, its error is permanent, or the time is up."""

@@ -1,4 +1,4 @@
-"""Delivers each file as the body of a POST request."""
+"""Delivers each file as the body of a POST request. It reads the whole file into memory first."""
 
 import asyncio
 from collections.abc import Iterable
@@ -83,13 +83,13 @@ class HttpUploader:
         return FileStatus.COMMITTED
 
     async def maintain(self) -> None:
-        """Connects while the host is not known to listen, so that `up` is right while idle."""
+        """While down and idle, tries to connect, so that `up` recovers without an upload."""
         backoff = Backoff(first=1.5, cap=30.0, factor=1.5)
         try:
             while True:
                 last = self._health.last_error
-                unreached = last is None or last.cause in (Cause.CONNECTION, Cause.HOST_KEY)
-                if unreached and not self._health.up and not self._uploads:
+                may_be_offline = last is None or last.cause in (Cause.CONNECTION, Cause.HOST_KEY)
+                if may_be_offline and not self._health.up and not self._uploads:
                     await self._try_to_connect()
                 if self._health.up:
                     backoff.reset()
@@ -114,18 +114,18 @@ class HttpUploader:
     async def _attempt(self, upload: Upload, content: bytes, seconds_left: float) -> None:
         await self._wait_for_retry_after(min(seconds_left, self._settings.retry_for_secs))
         configured = _configured_headers(self._settings)
-        reply = await self._post(upload, _headers(self._settings, upload) | configured, content)
-        if reply.is_success:
+        response = await self._post(upload, _headers(self._settings, upload) | configured, content)
+        if response.is_success:
             upload.status = FileStatus.COMMITTED
-            if left_out := len(reply.parsed.rejected):
+            if left_out := len(response.parsed.rejected):
                 name = self._settings.id
                 logs.warning("the receiver left records out", destination=name, records=left_out)
             return
-        error = _error_for(reply, self._endpoint.name, configured.values())
+        error = _error_for(response, self._endpoint.name, configured.values())
         if isinstance(error, ClientError):
             self._health.mark_up()
         else:
-            self._retry_after_ends = self._now() + reply.retry_after
+            self._retry_after_ends = self._now() + response.retry_after
         raise error
 
     async def _wait_for_retry_after(self, at_most: float) -> None:
@@ -138,7 +138,7 @@ class HttpUploader:
     async def _post(self, upload: Upload, headers: dict[str, str], content: bytes) -> HttpResponse:
         status_before, upload.status = upload.status, FileStatus.UNKNOWN
         try:
-            reply = await self._endpoint.post(headers, content)
+            response = await self._endpoint.post(headers, content)
         except (UnreachableError, ServerRefusalError):
             upload.status = status_before
             raise
@@ -146,9 +146,9 @@ class HttpUploader:
             if error.cause is Cause.STALL:
                 self._health.on_stall("write")
             raise
-        if not reply.may_have_landed:
+        if not response.may_have_landed:
             upload.status = status_before
-        return reply
+        return response
 
 
 def _headers(settings: HttpDestination, upload: Upload) -> dict[str, str]:
@@ -181,25 +181,25 @@ def _configured_headers(settings: HttpDestination) -> dict[str, str]:
         raise ServerRefusalError(message, Cause.SIGN_IN, permanent=True) from None
 
 
-def _error_for(reply: HttpResponse, host: str, secrets: Iterable[str]) -> SftpostError:
-    message = f"{host} answered {reply}{_quotable_detail(reply, secrets)}"
-    if cls := _CLIENT_ERRORS.get(reply.status):
-        return cls(f"{message}. Lower maxBatchBytes" if reply.status == 413 else message)
-    if reply.parsed.cause == Cause.UNCONFIRMED:  # another sftpost, with ifUnconfirmed: fail
+def _error_for(response: HttpResponse, host: str, secrets: Iterable[str]) -> SftpostError:
+    message = f"{host} answered {response}{_quotable_detail(response, secrets)}"
+    if cls := _CLIENT_ERRORS.get(response.status):
+        return cls(f"{message}. Lower maxBatchBytes" if response.status == 413 else message)
+    if response.parsed.cause == Cause.UNCONFIRMED:  # another sftpost, with ifUnconfirmed: fail
         return ServerRefusalError(message, Cause.UNCONFIRMED, permanent=True)
     # For a request with a key, 409 means that an earlier attempt is still in progress.
-    if reply.is_retryable or reply.status == 409:
+    if response.is_retryable or response.status == 409:
         return ServerRefusalError(message, Cause.SERVER)
     redirect = "Redirects are not followed; set url to the final address"
-    default = redirect if reply.status < 400 else "Check the url and headers"
-    cause, hint = _HINTS.get(reply.status, (Cause.SERVER, default))
+    default = redirect if response.status < 400 else "Check the url and headers"
+    cause, hint = _HINTS.get(response.status, (Cause.SERVER, default))
     return ServerRefusalError(f"{message}. {hint}", cause, permanent=True)
 
 
-def _quotable_detail(reply: HttpResponse, secrets: Iterable[str]) -> str:
+def _quotable_detail(response: HttpResponse, secrets: Iterable[str]) -> str:
     """Quotes only another sftpost, as other servers' responses may repeat a record or a header."""
-    problem = reply.parsed
-    if not (problem.cause and problem.detail and b'"about:blank"' in reply.body):
+    problem = response.parsed
+    if not (problem.cause and problem.detail and b'"about:blank"' in response.body):
         return ""
     if any(word in problem.detail for secret in secrets for word in secret.split()[-1:]):
         return ""

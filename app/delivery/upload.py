@@ -76,7 +76,7 @@ class StreamBody(DiskBody):
     async def _receive(self) -> bytes | None:
         if self._error:
             raise self._error
-        # Stays set unless this call succeeds, as a stream that failed would next look complete.
+        # Cleared only on success: a generator that has raised just ends, which looks complete.
         self._error = RetryableError("the stream that the file comes from broke off")
         try:
             chunk = await anext(self._stream, None)
@@ -137,7 +137,7 @@ class Upload:
     name_is_random: bool = True
     """False if a client chose the name, so that another file may have it."""
     status: FileStatus = FileStatus.ABSENT
-    """True at every moment, because an upload can be cancelled at any `await`."""
+    """Updated before each request that may change it, as any `await` can be cancelled."""
     resends: int = 0
     """How often the file was uploaded again although the partner may have had it already."""
 

@@ -133,7 +133,7 @@ class BatchCoalescer:
         return _result_or_error(partial(run_within, UNRESERVED_BYTES, self._options, work))
 
     def _convert_together(self, batches: dict[_Job, Batch]) -> dict[_Job, ValidatedBatch]:
-        """All the batches that share tables or none, as a refused one must leave no column."""
+        """Raises if any batch is refused, because the shared table would keep its columns."""
         by_file: defaultdict[tuple[str, str], dict[tuple[_Job, str], Records]] = defaultdict(dict)
         for job, batch in batches.items():
             for prefix, records in batch.groups.items():

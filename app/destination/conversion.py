@@ -66,9 +66,10 @@ class Converter:
 
     async def convert(self, conversion: Conversion, lease: Lease) -> ValidatedBatch:
         await lease.resize(self.reservation_for(conversion.body_size))
+        # A cheap batch of 1 MiB grows by 12 MiB at most, so its memory needs no checks.
         is_cheap = conversion.cheap_to_decode and self._output.is_cheap_to_prepare
         try:
-            if is_cheap and conversion.body_size <= _INLINE_BYTES_IF_CHEAP:  # grows 12 MiB at most
+            if is_cheap and conversion.body_size <= _INLINE_BYTES_IF_CHEAP:
                 return self._validator.validate(self._decoded(conversion), conversion.options)
             return await self._convert_within_lease(conversion, lease)
         finally:
@@ -95,8 +96,8 @@ class Converter:
                     return await self.coalescer.convert(decode, size, conversion.options)
                 async with self._large_batch_lock if size > _LARGE_BYTES else self.thread_slots:
                     self._budget.raise_if_closed()
-                    bind = ChildWork if conversion.uses_child and not conversion.batch else partial
-                    return await self.offload(bind(self._run, conversion, allowed))
+                    work = ChildWork if conversion.uses_child and not conversion.batch else partial
+                    return await self.offload(work(self._run, conversion, allowed))
             except NeedsMemoryError as error:
                 wanted = size + 2 * error.size  # doubling keeps the restarts few
             first = False

@@ -41,8 +41,8 @@ class StrictOrder(AnyOrder):
     def __init__(self, deliverer: Deliverer, offload: Offload) -> None:
         super().__init__(deliverer, self._offload_in_order)
         self._offload = offload
-        self._results = asyncio.Lock()
-        self._deliveries = asyncio.Lock()
+        self._result_lock = asyncio.Lock()
+        self._delivery_lock = asyncio.Lock()
         self._error: RemoteError | None = None
 
     def fail_fast(self) -> None:
@@ -54,7 +54,7 @@ class StrictOrder(AnyOrder):
 
     async def deliver(self, upload: Upload, series: Series | None) -> DeliveryResult:
         series = series or Series()
-        async with self._deliveries:
+        async with self._delivery_lock:
             series.error = series.error or self._error
             if series.error:
                 return upload.result(series.error.copy())
@@ -69,7 +69,7 @@ class StrictOrder(AnyOrder):
         """Runs in parallel but returns in call order, so a small batch cannot pass a large one."""
         result = asyncio.ensure_future(self._offload(work))
         try:
-            async with self._results:
+            async with self._result_lock:
                 return await result
         finally:
             result.cancel()

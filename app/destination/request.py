@@ -74,12 +74,12 @@ class BatchRequest(Protocol):
 
 
 class _CancelScope:
-    """A `with` block that ends early at `cancel` or its timeout. `asyncio.timeout` is slower."""
+    """A `with` block that `cancel` or a timeout ends silently. `asyncio.timeout` is slower."""
 
     def __init__(self, timeout: float | None = None) -> None:
         self.cancelled = False
         self._task = asyncio.current_task()
-        # A timer is made only if the block has to wait, which it does not for a body that is there.
+        # `call_soon` runs only if the block waits, so a body that has arrived costs no timer.
         loop = asyncio.get_running_loop()
         self._timer = None if timeout is None else loop.call_soon(self._start_timer, timeout)
 
@@ -91,6 +91,7 @@ class _CancelScope:
             self._timer.cancel()
         task, self._task, self._timer = self._task, None, None
         assert task
+        # Swallows our own cancellation, but not one from outside, such as the shutdown's.
         return self.cancelled and not task.uncancel() and error_type is asyncio.CancelledError
 
     def cancel(self, *_: object) -> None:

@@ -187,7 +187,7 @@ class OpenFiles:
         return file
 
     def finish(self, file: OpenFile, reason: RotationReason) -> None:
-        """The file counts as uploading until its encoding ends with `upload_ended`."""
+        """Its partition counts as uploading from now. Call `upload_ended` after the encoding."""
         if file in self._by_last_write:
             del self._by_last_write[file]
             self._by_key[file.key].remove(file)

@@ -136,6 +136,8 @@ class WriterPool:
             self._start_upload(empty, slices, RotationReason.BATCH)
             return
         format_ = self._output.for_name(options.file_name).format
+        # Each slice carries a part of `overhead`, and releases it when its file has a result: the
+        # receipt's goes to the batch's first slice, and a file's to that file's first slice.
         for_receipt = BATCH_OVERHEAD + batch.rejects_size
         # Partitions that have an open file come first, so that opening others does not close it.
         keys.sort(key=lambda key: key not in self._files)
@@ -229,7 +231,7 @@ class WriterPool:
         return [self._named(file.key, file.name, body) for body in bodies]
 
     def _named(self, key: PartitionKey, given_name: str | None, body: FileBody) -> _EncodedFile:
-        """Gives a file its name, and then its zip archive, whose entry repeats that name."""
+        """Names a file, and then zips it if configured, as the zip entry needs that name."""
         name = given_name or paths.random_id() + self._output.extension
         body = self._output.for_name(given_name).wrap(body, key.prefix.rpartition("/")[2] + name)
         facts = body.records, key.record_type, given_name is None

@@ -100,7 +100,7 @@ class AtomicUpload(DirectUpload):
     async def _upload_and_rename(self, session: SftpSession) -> bool:
         """Returns True if the file has landed, and False if it has to be sent again.
 
-        So do the other methods below that decide what has become of the file.
+        `_rename`, `_after_*`, `_decide_without_evidence` and `_try_another_name` return the same.
         """
         if (file := self._temporary) is None:
             if self._resending:
@@ -130,7 +130,7 @@ class AtomicUpload(DirectUpload):
         try:
             handle = await directory.create(session, file.path)
             self.opened, file.phase = True, _Phase.WRITING
-            # A sweep counts from the last write, so this is earlier than it has to be.
+            # Early on purpose: a sweep measures a file's age from its last write, not its open.
             file.sweepable_at = self._now() + directory.settings.orphan_age
             await directory.write(session, handle, upload.path, upload.body.read())
         except RemoteError as error:
@@ -234,7 +234,7 @@ class AtomicUpload(DirectUpload):
     ) -> bool:
         """For an account that may not stat or list: finds out whether the client's name is taken.
 
-        It is if the server renames the file to a new temporary name, and then refuses ours again.
+        The name is taken if a rename to a new temporary name works, and the final one fails again.
         """
         directory = self._directory
         if self._tried_another_name:

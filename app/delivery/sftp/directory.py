@@ -80,11 +80,11 @@ class RemoteDirectory:
         try:
             return await action()
         except RemoteNotFoundError:
-            blamed = [f for f, error in refusals.items() if error.cause is not Cause.NO_DIRECTORY]
-            if not blamed:
+            refused = [f for f, error in refusals.items() if error.cause is not Cause.NO_DIRECTORY]
+            if not refused:
                 raise
-        await self.raise_if_a_file(session, blamed[-1])
-        raise self.hints.for_mkdir(refusals[blamed[-1]], blamed[-1])
+        await self.raise_if_a_file(session, refused[-1])
+        raise self.hints.for_mkdir(refusals[refused[-1]], refused[-1])
 
     async def rename(self, session: SftpSession, old: str, new: str, *, is_random: bool) -> None:
         """Uses posix-rename for a random name if the server allows it, and else the plain rename.

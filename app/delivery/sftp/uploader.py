@@ -73,13 +73,13 @@ class SftpUploader:
     async def upload(self, upload: Upload, retrier: Retrier) -> None:
         async with self._lock_name(upload.path, upload.name_is_random):
             if self._settings.control_file is None:
-                return await self._land(self._steps(upload), retrier)
+                return await self._land(self._transfer_for(upload), retrier)
             template = ControlFileTemplate(self._settings.control_file, upload)
             async with self._lock_name(template.path, upload.name_is_random):
-                await self._land(self._steps(upload, template.path), retrier)
+                await self._land(self._transfer_for(upload, template.path), retrier)
                 control = await template.render(self._offload)
                 try:
-                    await self._land(self._steps(control, data=upload), retrier)
+                    await self._land(self._transfer_for(control, data=upload), retrier)
                 finally:
                     upload.resends += control.resends  # a second one can load the data twice
                     if control.status is not FileStatus.ABSENT:
@@ -146,10 +146,10 @@ class SftpUploader:
         """Uploads to one name run one after the other, so that the second finds the first file."""
         return nullcontext() if is_random else self._name_locks.setdefault(path, asyncio.Lock())
 
-    def _steps(
+    def _transfer_for(
         self, upload: Upload, control_path: str | None = None, data: Upload | None = None
     ) -> DirectUpload:
-        """A data file is followed by `control_path`, and a control file follows `data`."""
+        """For a data file, pass its control file's path. For a control file, pass its `data`."""
         where = self._directory, self._orphans
         if not self._settings.rename:
             return DirectUpload(upload, *where, control_path)
@@ -158,18 +158,18 @@ class SftpUploader:
         resend = AtomicUpload(replace(data, status=FileStatus.ABSENT), *where, upload.path)
         return AtomicUpload(upload, *where, None, resend)
 
-    async def _land(self, steps: DirectUpload, retrier: Retrier) -> None:
-        upload = steps.upload
+    async def _land(self, transfer: DirectUpload, retrier: Retrier) -> None:
+        upload = transfer.upload
         try:
             try:
-                await retrier.run(upload.path, partial(self._attempt, steps))
+                await retrier.run(upload.path, partial(self._attempt, transfer))
             except SftpostError as error:
-                await steps.clean_up(self._connection.current)
+                await transfer.clean_up(self._connection.current)
                 if not is_unconfirmed(error):
                     self._raise_if_unconfirmed(upload, f"given up after: {error}")
                 raise
         except asyncio.CancelledError:  # also during the clean-up above
-            await steps.clean_up(None)
+            await transfer.clean_up(None)
             self._raise_if_unconfirmed(upload, "sftpost shut down before it had the answer")
             raise
 
@@ -180,15 +180,15 @@ class SftpUploader:
             self._health.record_failure(error, upload.path)
             raise error from None
 
-    async def _attempt(self, steps: DirectUpload, seconds_left: float) -> None:
+    async def _attempt(self, transfer: DirectUpload, seconds_left: float) -> None:
         if session := self._connection.current:
             try:
-                return await steps.attempt(session)
+                return await transfer.attempt(session)
             except ConnectionLostError as error:
                 # A connection that died while idle does not count as this file's failed attempt.
-                if error.cause is not Cause.CONNECTION or steps.opened:
+                if error.cause is not Cause.CONNECTION or transfer.opened:
                     raise
-        return await steps.attempt(await self._session_within(seconds_left))
+        return await transfer.attempt(await self._session_within(seconds_left))
 
     async def _session_within(self, seconds: float) -> SftpSession:
         timeout = None if math.isinf(seconds) else max(seconds, _MIN_CONNECT_SECS)
