@@ -40,10 +40,10 @@ def output_of(
     generator kills the process. The thread that feeds stdin is joined in every case.
     """
     child, connection = _start("run_one_job", subprocess.PIPE, descriptors)
-    feeder = threading.Thread(target=_feed, args=(connection, job, child.stdin, chunks))
+    writer = threading.Thread(target=_write_input, args=(connection, job, child.stdin, chunks))
     stderr = b""
     with child:
-        feeder.start()
+        writer.start()
         try:
             for pipe, data in _read_pipes(child, stall_secs, abandoned):
                 if pipe is child.stdout:
@@ -54,7 +54,7 @@ def output_of(
             child.kill()
             raise
         finally:
-            feeder.join()
+            writer.join()
     last_line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
     if child.returncode == _SFTPOST_ERROR_STATUS:
         raise error_type(last_line)
@@ -158,7 +158,9 @@ def _read_pipes(
                 since = time.monotonic()
 
 
-def _feed(connection: Connection, job: object, stdin: IO[bytes], chunks: Iterable[bytes]) -> None:
+def _write_input(
+    connection: Connection, job: object, stdin: IO[bytes], chunks: Iterable[bytes]
+) -> None:
     with suppress(ConnectionError), connection, stdin:  # the exit status reports an early exit
         connection.send(job)
         stdin.writelines(chunks)

@@ -146,7 +146,7 @@ class BatchCoalescer:
                 chunks[job][prefix] = chunk
         results, capacity = {}, _MAX_GROWTH * self._group_bytes
         for job, own_chunks in chunks.items():
-            # A bad record raises here, so that the fallback starts with the batch's own count.
+            # A copy that allows no bad record, so that `_convert_each` does not count one twice.
             strict = replace(batches[job], rejects=Rejects(0, batches[job].rejects.errors))
             results[job] = self._validator.validate(strict, job.options, own_chunks)
             if (capacity := capacity - results[job].cost) < 0:

@@ -104,8 +104,8 @@ class Converter:
             held = size if conversion.batch is None else conversion.batch.size
             most = max(lease.size, min(wanted, self._budget.max_for_estimates))
             await lease.resize(most, max(0, held - lease.size), up_to=True)
-            # A batch that got less than it wanted has all the space that there is, which only one
-            # can have at a time. It runs unchecked: the limits on columns and cells bound it.
+            # If the lease is still smaller than `wanted`, it holds all free space, so waiting again
+            # cannot help. The batch then runs with only the limits on columns and cells.
             allowed = unreserved + lease.size - size if lease.size >= wanted else math.inf
 
     def _run(self, conversion: Conversion, allowed: float) -> ValidatedBatch:

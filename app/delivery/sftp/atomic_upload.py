@@ -130,7 +130,7 @@ class AtomicUpload(DirectUpload):
         try:
             handle = await directory.create(session, file.path)
             self.opened, file.phase = True, _Phase.WRITING
-            # Early on purpose: a sweep measures a file's age from its last write, not its open.
+            # A sweep counts a file's age from its last write, so none removes it before this time.
             file.sweepable_at = self._now() + directory.settings.orphan_age
             await directory.write(session, handle, upload.path, upload.body.read())
         except RemoteError as error:
