@@ -232,14 +232,13 @@ def test_callers_that_time_out_while_the_buffer_is_full_leave_no_copies(mock_sft
     def time_out(expected):
         with socket.create_connection((LOOPBACK, service.port)) as connection:
             connection.sendall(head(len(body)) + body)
-            wait_until(lambda: service.metric("sftpost_held_requests") >= expected)
+            wait_until(lambda: service.metric("sftpost_held_requests") == expected)
 
     with ThreadPoolExecutor(5) as threads:
         filling = threads.submit(service.post, [{"filling": "x" * (4 * MIB - 300)}])
         write.wait()
         for expected in (2, 3, 4):
-            threads.submit(time_out, expected)
-            wait_until(lambda count=expected: service.metric("sftpost_held_requests") == count)
+            time_out(expected)
         last = threads.submit(service.post, body)
         wait_until(lambda: service.metric("sftpost_held_requests") == 5)
         write.release()
