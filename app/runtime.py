@@ -24,6 +24,7 @@ from .sources.context import Clock
 from .sources.inspection import settings_errors
 from .sources.source import Source, build_sources
 from .state.sqlite import Database
+from .tasks import cancel_and_wait
 from .units import MIB
 
 _RESPONSE_SECS = 0.5
@@ -105,9 +106,7 @@ class Runtime:
                 await asyncio.gather(*(destination.drain() for destination in destinations))
                 await asyncio.gather(*self._polls, return_exceptions=True)
         await asyncio.gather(*(destination.stop() for destination in destinations))
-        for poll in self._polls:
-            poll.cancel()
-        await asyncio.gather(*self._polls, return_exceptions=True)
+        await cancel_and_wait(self._polls)
 
 
 class HeapTrimmer:

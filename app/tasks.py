@@ -1,7 +1,7 @@
 """Background tasks that have an owner."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -31,6 +31,11 @@ class TaskSet:
     async def cancel_and_wait(self) -> None:
         while self._tasks:
             await asyncio.sleep(0)  # a task that is cancelled before it starts runs no `finally`
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await cancel_and_wait(self._tasks)
+
+
+async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Returns when all `tasks` have ended. Their errors are dropped."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

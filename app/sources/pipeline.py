@@ -21,12 +21,13 @@ from ..records.base import Batch, Lines, Records, Rejects
 from ..records.json.records import JsonRecords
 from ..state.file_state import FileState
 from ..state.history import ActiveRun, FileReport, RejectedRecord, escape_surrogates
+from ..tasks import cancel_and_wait
 from .ack_tracker import DestinationUnavailableError, FileRead, PendingCheckpoint
 from .blocks import CheckedBlock, rejected_records
 from .context import SourceContext
 from .listing import ListedFile
 from .reader import WHOLE_BYTES, ChangedError, OpenedFile
-from .remote_calls import cancel_and_wait, raise_if_server_failure
+from .remote_calls import raise_if_server_failure
 
 _RECENT_SECS = 60
 """A log that was written this recently is checked once more: see `FileState.unsure`."""

@@ -18,9 +18,9 @@ from ..remote.filesystem import FileSystem
 from ..remote.refusals import RemoteNotFoundError
 from ..state.file_state import FileState
 from ..subprocess_job import ChildError
+from ..tasks import cancel_and_wait
 from .blocks import CheckedBlock, encoding_of, first_byte, read_blocks, unpack
 from .listing import ListedFile, unclaimed
-from .remote_calls import cancel_and_wait
 
 WHOLE_BYTES = 4 * 2**20
 """Files up to this size are prefetched whole. Larger ones are streamed as they are decoded."""

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..errors import Cause, ConnectionLostError, RemoteError
+from ..tasks import cancel_and_wait
 
 T = TypeVar("T")
 
@@ -38,9 +39,3 @@ async def for_each(work: Callable[[T], Awaitable[None]], items: Collection[T], l
         await asyncio.gather(*workers)
     finally:
         await cancel_and_wait(workers)
-
-
-async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

@@ -10,6 +10,7 @@ from functools import partial
 
 from ...config.source import SftpSource
 from ...errors import RemoteError, ServerRefusalError
+from ...tasks import cancel_and_wait
 from ...units import MIB
 from ..filesystem import DirEntry, EntryType
 from ..reconnect import ReconnectingSession
@@ -102,9 +103,7 @@ class SftpFileSystem:
                 if len(data) < block_size:
                     return
         finally:
-            for task in reads:
-                task.cancel()
-            await asyncio.gather(*reads, return_exceptions=True)
+            await cancel_and_wait(reads)
             with suppress(RemoteError):
                 await session.call("read", path, file.close)
 
