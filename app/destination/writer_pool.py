@@ -4,6 +4,7 @@ import asyncio
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from .. import logs, paths
 from ..delivery.deliverer import Deliverer
@@ -26,7 +27,11 @@ _ENCODE_STEP_BYTES = 8 * BLOCK_BYTES
 """The most to encode in one call. More would be in memory twice, and keep a shared thread busy."""
 _NOT_LANDED = "sftpost is shutting down, and the batch had not landed; retry"
 
-_EncodedFile = tuple[Upload, FileBody]
+
+class _EncodedFile(NamedTuple):
+    key: PartitionKey
+    upload: Upload
+    body: FileBody
 
 
 @dataclass
@@ -204,7 +209,7 @@ class WriterPool:
                     self.budget.release(freed)
                 for each in encoded:
                     reason = finished if finished and each is encoded[-1] else RotationReason.SIZE
-                    self._start_upload(each, file.take_slices(each[0].records), reason)
+                    self._start_upload(each, file.take_slices(each.body.records), reason)
             assert not (finished and file.slices), "the encoder lost records"
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
             if not file.finished:
@@ -234,18 +239,20 @@ class WriterPool:
         """Names a file, and then zips it if configured, as the zip entry needs that name."""
         name = given_name or paths.random_id() + self._output.extension
         body = self._output.for_name(given_name).wrap(body, key.prefix.rpartition("/")[2] + name)
-        facts = body.records, key.record_type, given_name is None
-        return Upload(key.prefix, name, MemoryBody(body.parts), *facts), body
+        upload = Upload(key.prefix, name, MemoryBody(body.parts), body.records, key.record_type)
+        upload.name_is_random = given_name is None
+        return _EncodedFile(key, upload, body)
 
     def _start_upload(
         self, file: _EncodedFile, slices: list[BatchSlice], reason: RotationReason
     ) -> None:
-        self._files.upload_started(PartitionKey(file[0].prefix, file[0].record_type))
-        self._tasks.start(self._upload(*file, slices, reason))
+        self._files.upload_started(file.key)
+        self._tasks.start(self._upload(file, slices, reason))
 
     async def _upload(
-        self, upload: Upload, body: FileBody, slices: list[BatchSlice], reason: RotationReason
+        self, file: _EncodedFile, slices: list[BatchSlice], reason: RotationReason
     ) -> None:
+        key, upload, body = file
         started = self._loop.time()
         try:
             if self._stopped:
@@ -262,7 +269,7 @@ class WriterPool:
             self._deliverer.health.metrics.files_landed[reason].inc()
         body.parts.clear()
         self._record(result, slices)
-        self._wake_at(self._files.upload_ended(PartitionKey(upload.prefix, upload.record_type)))
+        self._wake_at(self._files.upload_ended(key))
 
     async def _delete(self, file: TrackedFile) -> None:
         status = FileStatus.COMMITTED if self._stopped else FileStatus.UNKNOWN
