@@ -15,7 +15,8 @@ import uvicorn
 from .. import logs
 from ..destination.request import READ_BYTES
 from ..errors import SftpostError
-from ..runtime import HeapTrimmer, Runtime
+from ..malloc_trim import HeapTrimmer
+from ..runtime import Runtime
 from ..units import KIB, MIB
 from ..write_coalescing import CoalescingProtocol, CoalescingTransport
 from .app import create_app
