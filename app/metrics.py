@@ -14,7 +14,7 @@ M = TypeVar("M")
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
-_WRITE_OPERATIONS = ("mkdir", "open", "write", "sync", "close", "rename", "remove")
+_WRITE_OPERATIONS = ("mkdir", "open", "write", "sync", "close", "chmod", "rename", "remove")
 _OPERATIONS = ("connect", *_WRITE_OPERATIONS, "stat", "list", "read")
 _OUTCOMES = ("landed", "replayed", "refused", "no_room", "failed")
 _RETRY_REASONS = (Cause.CONNECTION, Cause.STALL, Cause.SERVER)

@@ -79,7 +79,7 @@ class Sink(Protocol):
     @property
     def max_error_count(self) -> int: ...
 
-    def default_prefix(self) -> str:
+    def default_prefix(self, record_type: str) -> str:
         """The prefix, right now, of records that carry none."""
 
     def validate(self, batch: Batch) -> None:

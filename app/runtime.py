@@ -30,11 +30,12 @@ def load_config(path: Path) -> Config:
     config = load(path)
     errors = []
     for index, settings in enumerate(config.destinations):
-        if settings.type != "sftp":
+        if settings.type == "http":
             continue
         found = connect.key_errors(settings)
         try:
-            OutputPipeline(settings)
+            if settings.format != "file":
+                OutputPipeline(settings)
         except ConfigError as error:
             found += error.messages
         errors += [f"destinations[{index}].{message}" for message in found]

@@ -4,12 +4,11 @@ import re
 from collections import Counter
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
-from zoneinfo import ZoneInfo
 
 from pydantic import Field, ValidationInfo, field_validator
 
 from ..units import GIB
-from .types import Between, OnlyWith, Settings, Text
+from .types import Between, OnlyWith, Settings, Text, TimeZone
 
 MAX_PRECISION = 38
 OWN_KEYS = frozenset({"__destination", "__destination.prefix", "__source", "__source.bytes"})
@@ -67,7 +66,7 @@ class Column(Settings):
     """How the value is written if not in ISO 8601, in Python's `strptime` codes, such as
     `%d/%m/%Y`. It must give year, month and day. Numbers with no separator need all their digits:
     `%d%m%Y` takes `01022027` and refuses `1022027`."""
-    timezone: Annotated[Text | None, OnlyWith("type", ("timestamp",))] = None
+    timezone: Annotated[TimeZone | None, OnlyWith("type", ("timestamp",))] = None
     """The zone of timestamps that have no offset, such as `Europe/Paris`; UTC by default. A time
     that the zone skips or repeats when its clocks change is refused."""
     decimal_mark: Annotated[Literal[".", ","], OnlyWith("type", _NUMBERS, harmless=".")] = "."
@@ -117,13 +116,6 @@ class Column(Settings):
         if parsed.hour not in (0, _SAMPLE_TIME.hour):
             raise ValueError("a 12-hour clock (%I) needs %p; %H is the 24-hour clock")
         return pattern
-
-    @field_validator("timezone")
-    def _zone_exists(cls, name: str | None) -> str | None:
-        try:
-            return name and ZoneInfo(name).key
-        except (KeyError, ValueError, OSError):
-            raise ValueError("must be an IANA time zone, such as Europe/Paris") from None
 
 
 class ColumnRules(Settings):

@@ -1,36 +1,42 @@
-"""The settings of a destination: an SFTP server, or a URL that records are posted to."""
+"""The settings of a destination that lands files on a server."""
 
 import re
-import ssl
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic.alias_generators import to_camel
 
 from .. import paths
+from ..templates import BEFORE_THE_NAME, Template, parse_template
 from ..units import GIB, KIB, MIB, TIB
-from .checks import check_header_value, check_url
-from .columns import ColumnRules
-from .credentials import Credential, SecretRef, SecretValue, TextOrSecret
+from .control_file import ControlFile
+from .http_destination import HttpDestination
 from .output import OutputSettings
 from .ssh import SshSettings
-from .types import Between, Id, MadeOf, Settings, Size, Text
+from .types import Between, Id, MadeOf, OnlyWith, Size, Text, refuse_unquoted_template
 
 _DEFAULT_HOLD_SECS = 3.0
-PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_PLACEHOLDERS = ("name", "path", "records", "bytes", "sha256", "recordType")
 _LONGEST_NAME = paths.ID_LENGTH + 33 + 32
 """Bytes of a file name with the longest `extension`, and a control file's after that."""
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_OWN_HEADERS = {
-    "accept-encoding",
-    "connection",
-    "content-encoding",
-    "content-length",
-    "idempotency-key",
-    "transfer-encoding",
-    "x-destination-prefix",
-}
+_WHOLE_FILES = OnlyWith("format", ("file",))
+_FOR_RECORDS = (
+    "columns",
+    "column_names",
+    "extra_fields",
+    "max_error_count",
+    "extension",
+    "max_object_bytes",
+)
+_MIN_RANDOM_DIGITS = 8
+
+SpoolBytes = Annotated[Size, Between(KIB, 32 * TIB, size=True)]
 
 
 class PoolSettings(OutputSettings):
@@ -38,10 +44,11 @@ class PoolSettings(OutputSettings):
 
     id: Id
     """The destination's name in URLs, logs and metrics."""
-    prefix: str = "%Y/%m/%d/%H/"
+    prefix: Annotated[str, BeforeValidator(refuse_unquoted_template)] = "%Y/%m/%d/%H/"
     """What a file's path starts with, under `directory`, unless its records bring a prefix of their
-    own. `%Y`, `%m`, `%d`, `%H` and `%M` stand for the UTC time at which the batch is accepted; no
-    other `%` is allowed. In YAML, quote a value that starts with `%`."""
+    own; by default `""` with `fileName` or `format: file`. It is a [template](names.md#templates)
+    with the time at which the batch is accepted, `{epoch}`, `{recordType}` and, where each request
+    is one file, `{random}`. In YAML, quote a value that starts with `%` or `{`."""
     buffer_bytes: Annotated[Size, Between(4 * MIB, 32 * TIB, size=True)] = 256 * MIB
     """Memory for records that have not landed, counted before compression. A file can reach
     `maxObjectBytes` only if all its records fit in this memory uncompressed."""
@@ -60,6 +67,20 @@ class PoolSettings(OutputSettings):
     """How long a call to the server may take, and how long a batch may wait for `bufferBytes`."""
     retry_for_secs: Annotated[float, Between(0, 3600)] = 30
     """How long an upload is retried after its first failure."""
+    max_file_bytes: Annotated[Size, Between(1, 32 * TIB, size=True), _WHOLE_FILES] = 64 * GIB
+    """The largest file that a client may send. A larger one gets a 413."""
+    spool_bytes: Annotated[SpoolBytes | None, _WHOLE_FILES] = None
+    """The most that this destination may take of the top level's `spoolBytes`; by default all."""
+
+    @property
+    def is_one_file_per_request(self) -> bool:
+        return self.file_per_batch or self.format == "file"
+
+    @property
+    def prefix_template(self) -> Template:
+        has_default = self.file_name is None and self.format != "file"
+        text = self.prefix if has_default or "prefix" in self.model_fields_set else ""
+        return parse_template(text, lenient=True)
 
     @property
     def hold(self) -> float:
@@ -70,67 +91,30 @@ class PoolSettings(OutputSettings):
 
     @field_validator("prefix")
     def _usable_prefix(cls, prefix: str) -> str:
-        if re.search(r"%(?![YmdHM])", prefix):
-            raise ValueError("may hold no % but %Y, %m, %d, %H and %M")
-        if error := paths.prefix_problem(paths.fill_in_time(prefix), _LONGEST_NAME):
+        template = parse_template(prefix, lenient=True)
+        template.check(BEFORE_THE_NAME)
+        parse_template(re.sub("[{}]", "_", prefix))  # refuses a % that starts no time code
+        if error := paths.prefix_problem(template.example(), _LONGEST_NAME):
             raise ValueError(error)
         return prefix
 
 
-def _is_quoted(given: Any) -> Any:
-    if isinstance(given, dict) and any(key in _PLACEHOLDERS for key in given):
-        raise ValueError('needs quotes around a placeholder, as in "{name}"')
-    return given
+def _octal_digits(given: Any) -> Any:
+    return str(given) if type(given) is int else given
 
 
-def _fits_a_line(value: str | SecretValue) -> str | SecretValue:
-    if isinstance(value, SecretValue):
-        value.read()
-    elif not value.isprintable():
-        raise ValueError("must be one line of text")
-    elif not set(PLACEHOLDER.findall(value)) <= set(_PLACEHOLDERS):
-        raise ValueError("may hold only " + ", ".join(f"{{{name}}}" for name in _PLACEHOLDERS))
-    return value
+def _can_repeat(name: str, *distinct: str) -> bool:
+    """Whether the template has neither one of the fields `distinct` nor enough of `{random}`."""
+    return not any(
+        field in distinct
+        or (field == "random" and format("a" * 32, spec).count("a") >= _MIN_RANDOM_DIGITS)
+        for field, spec in parse_template(name).fields
+    )
 
 
-_Key = Annotated[str, Field(pattern=r"^[^=\x00-\x1f]+$"), MadeOf("one line of text without =")]
-_Value = Annotated[TextOrSecret, BeforeValidator(_is_quoted), AfterValidator(_fits_a_line)]
+class ServerDestination(PoolSettings):
+    """Where and how files land on a server, whatever its protocol."""
 
-
-class ControlFile(Settings):
-    """A small file that tells the partner that a data file is complete."""
-
-    directory: str | None = None
-    """A folder under the destination's `directory`, made if missing; by default the data file's."""
-    extension: Annotated[
-        str,
-        Field(pattern=r"^\.[A-Za-z0-9._-]{1,31}$"),
-        MadeOf("a dot, then up to 31 letters, digits and _.-, as in .ctl"),
-    ] = ".ctl"
-    """Added to the data file's name to give the control file's name."""
-    lines: dict[_Key, _Value] = {}
-    """Written in order as `key=value`, each ending in LF; with none, the file is empty. In text,
-    `{name}`, `{path}`, `{records}`, `{bytes}`, `{sha256}` and `{recordType}` stand for those of the
-    data file. The value of a `{credential: ...}` is in no log, response or metric."""
-
-    def uses(self, placeholder: str) -> bool:
-        return any(isinstance(v, str) and f"{{{placeholder}}}" in v for v in self.lines.values())
-
-    @field_validator("directory")
-    def _under_directory(cls, folder: str | None) -> str | None:
-        if folder in (None, "", "."):
-            return folder and ""
-        prefix = f"{str(folder).removesuffix('/')}/"
-        if error := paths.prefix_problem(prefix, 0):
-            raise ValueError(f"must be a folder under the destination's directory, but {error}")
-        return prefix
-
-
-class SftpDestination(PoolSettings, SshSettings):
-    """A destination that uploads files to an SFTP server."""
-
-    type: Literal["sftp"]
-    """Selects SFTP."""
     directory: str = ""
     """The folder to write into: absolute, or under the user's home, which is the default. It must
     exist, and the user must be allowed to create files and folders in it and to rename there.
@@ -158,6 +142,34 @@ class SftpDestination(PoolSettings, SshSettings):
     orphan_after_secs: Annotated[int, Between(300, 30 * 86400)] = 7200
     """The age at which a temporary file counts as left by a crash. It is raised, if need be, to
     four times the sum of `retryForSecs` and `stallAfterSecs`."""
+    if_exists: Literal["fail", "replace"] = "fail"
+    """What happens if a file has the name already. `fail` gives a 409 for a client's name, and a
+    503 for one from `fileName`. `replace` puts the new file in its place."""
+    temp_extension: (
+        Annotated[
+            str,
+            Field(pattern=r"^\.[A-Za-z0-9._-]{1,31}$"),
+            MadeOf("a dot, then up to 31 letters, digits and _.-, as in .part"),
+        ]
+        | None
+    ) = None
+    """Unfinished files end in this and are not hidden. By default they start with a dot and end in
+    `.tmp`. Not with `rename: false`."""
+    file_mode: (
+        Annotated[
+            str,
+            Field(pattern=r"^0?[0-7]{3}$"),
+            MadeOf("three octal digits, as in 664"),
+            BeforeValidator(_octal_digits),
+        ]
+        | None
+    ) = None
+    """The permissions of each data and control file, set before its rename. By default the server
+    chooses."""
+
+    @property
+    def templates(self) -> list[Template]:
+        return super().templates + (self.control_file.templates if self.control_file else [])
 
     @property
     def orphan_age(self) -> float:
@@ -170,7 +182,7 @@ class SftpDestination(PoolSettings, SshSettings):
             raise ValueError("cannot be used with rename: false, where a retry always resends")
         return choice
 
-    @field_validator("temp_directory")
+    @field_validator("temp_directory", "temp_extension")
     def _needs_rename(cls, folder: str | None, info: ValidationInfo) -> str | None:
         if folder is not None and info.data.get("rename") is False:
             raise ValueError("cannot be used with rename: false")
@@ -178,67 +190,45 @@ class SftpDestination(PoolSettings, SshSettings):
             raise ValueError("cannot start with ~; give it absolute, or relative to directory")
         return folder
 
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        if errors := "; ".join([*self._conflicts(), *self._collisions()]):
+            raise ValueError(errors)
+        return self
 
-def _sendable(value: str | SecretRef | SecretValue) -> object:
-    """Checks that a header can carry the value."""
-    source = value.credential if isinstance(value, SecretValue) else value
-    check_header_value(source if isinstance(source, str) else source.read().strip())
-    return value
+    def _conflicts(self) -> Iterator[str]:
+        name = self.file_name
+        if self.format == "file":
+            for unused in filter(self.model_fields_set.__contains__, _FOR_RECORDS):
+                yield f"{to_camel(unused)} does not apply to format file"
+            if self.uses("records"):
+                yield "controlFile has {records}, which cannot be known of a whole file"
+        elif name and parse_template(name).names & {"name", "stem"}:
+            yield "fileName has {name} or {stem}, which only format file can know"
+        if name and self.extension is not None:
+            yield "fileName is the whole name, ending included; remove extension"
+        if name and self.temp_extension and name.lower().endswith(self.temp_extension.lower()):
+            yield "fileName ends in tempExtension, as only an unfinished file may"
 
-
-def _holds_certificates(path: Path) -> Path:
-    try:
-        ssl.create_default_context(cafile=path)
-    except OSError:
-        raise ValueError("must be a readable file of PEM certificates") from None
-    return path
-
-
-class HttpDestination(ColumnRules):
-    """A destination that posts records to a URL."""
-
-    type: Literal["http"]
-    """Selects HTTP."""
-    id: Id
-    """The destination's name in URLs, logs and metrics."""
-    url: Annotated[str, AfterValidator(check_url)] = Field(repr=False)
-    """Where records are posted, as NDJSON: an `http` or `https` URL with no user name or password.
-    Logs and responses show only its host and port."""
-    token: Annotated[Credential, AfterValidator(_sendable)] | None = None
-    """Sent as `Authorization: Bearer`."""
-    headers: dict[str, Annotated[TextOrSecret, AfterValidator(_sendable)]] = Field({}, repr=False)
-    """More request headers. They may replace `Content-Type`."""
-    ca_file: Annotated[Path, AfterValidator(_holds_certificates)] | None = None
-    """A PEM file of certificates to trust in place of the system's. They are always verified."""
-    max_batch_bytes: Annotated[Size, Between(KIB, GIB, size=True)] = MIB
-    """The largest request body, before compression. A longer record gets a 422."""
-    compression: Literal["none", "gzip", "zstd"] = "none"
-    """How each body is compressed; sent as `Content-Encoding`."""
-    buffer_bytes: Annotated[Size, Between(4 * MIB, 32 * TIB, size=True)] = 256 * MIB
-    """Memory for records that the receiving server has not yet acknowledged."""
-    stall_after_secs: Annotated[int, Between(1, 3600)] = 30
-    """How long the server may be silent, and how long a batch may wait for `bufferBytes`."""
-    retry_for_secs: Annotated[float, Between(0, 3600)] = 30
-    """How long a request is retried after its first failure."""
-
-    @property
-    def body_format(self) -> OutputSettings:
-        """Uncompressed, because `maxBatchBytes` counts before the uploader compresses."""
-        rules = {n: getattr(self, n) for n in self.model_fields_set & set(ColumnRules.model_fields)}
-        body = {"compression": "none", "extension": "", "max_object_bytes": self.max_batch_bytes}
-        # `model_copy` does not validate, as a body's size limit may be lower than a file's.
-        return OutputSettings().model_copy(update=rules | body)
-
-    @field_validator("headers")
-    def _names_are_free(cls, headers: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        taken = _OWN_HEADERS | ({"authorization"} if info.data.get("token") else set())
-        for name in headers:
-            if not _HEADER_NAME.fullmatch(name):
-                raise ValueError("a header's name holds no space or colon; write `Name: value`")
-            if name.lower() in taken:
-                raise ValueError(f"{name} is given twice, or is set by sftpost itself")
-            taken.add(name.lower())
-        return headers
+    def _collisions(self) -> Iterator[str]:
+        """Gathered files need different names, as no client controls when they are finished."""
+        if self.is_one_file_per_request:
+            return
+        control, advice = self.control_file, "or set filePerBatch: true"
+        if self.file_name and _can_repeat(self.file_name):
+            yield f"fileName can repeat, so files would collide; add {{random}}, {advice}"
+        if control and control.name and _can_repeat(control.name, "name", "stem"):
+            yield f"controlFile.name can repeat, so files would collide; add {{stem}}, {advice}"
+        if "random" in self.prefix_template.names:
+            yield f"prefix cannot know {{random}} while batches share files; remove it, {advice}"
 
 
-AnyDestination = Annotated[SftpDestination | HttpDestination, Field(discriminator="type")]
+class SftpDestination(ServerDestination, SshSettings):
+    """A destination that uploads files to an SFTP server."""
+
+    type: Literal["sftp"]
+    """Selects SFTP."""
+
+
+AnyServerDestination = SftpDestination
+AnyDestination = Annotated[AnyServerDestination | HttpDestination, Field(discriminator="type")]

@@ -4,12 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from ..templates import OF_THE_NAME, Template, parse_template
 from ..units import GIB, KIB, MIB
 from .columns import ColumnRules
 from .credentials import Credential
-from .types import Between, MadeOf, OnlyWith, Settings, Size, Text
+from .types import Between, MadeOf, NameTemplate, OnlyWith, Settings, Size, Text, TimeZone
 
-FormatName = Literal["ndjson", "json", "parquet", "avro", "csv", "text", "bytes"]
+FormatName = Literal["ndjson", "json", "parquet", "avro", "csv", "text", "bytes", "file"]
 CompressionName = Literal["none", "gzip", "snappy", "lz4", "zstd", "zip"]
 Extension = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9._-]{0,32}$"), MadeOf("up to 32 letters, digits and _.-")
@@ -70,7 +71,8 @@ class OutputSettings(ColumnRules):
     """How records become the bytes of a file."""
 
     format: FormatName = "ndjson"
-    """The files' format. `text` and `bytes` write one field of each record on each line."""
+    """The files' format. `text` and `bytes` write one field of each record on each line.
+    `file` takes whole files, through `PUT`, in place of records."""
     field: Annotated[Text | None, OnlyWith("format", ("text", "bytes"))] = None
     """The field that each line holds. By default `_raw` (a line of posted text) for `text`, and
     `__source.bytes` (the record exactly as it was sent) for `bytes`."""
@@ -81,8 +83,9 @@ class OutputSettings(ColumnRules):
     """The delimiter, header, quoting and line ends of CSV files."""
     compression: CompressionName = "gzip"
     """How each file is compressed. If you do not set it, the ending of `X-File-Name` or `extension`
-    can choose another. `zip` makes an archive with one entry, named as the file without `.zip`.
-    Parquet and Avro compress inside the file and have no `zip`; Avro has no `lz4` either."""
+    can choose another, and that of `fileName` does; `format: file` then has `none`. `zip` makes an
+    archive with one entry. Parquet and Avro compress inside the file and have no `zip`;
+    Avro has no `lz4` either."""
     compression_level: int | None = None
     """Higher is smaller and slower: 1 to 9 for `gzip` and `zip`, 1 to 19 for `zstd`, 0 to 12 for
     `lz4`. By default 0 for `lz4`; for the others, sftpost chooses."""
@@ -92,6 +95,22 @@ class OutputSettings(ColumnRules):
     """Replaces the whole ending of file names, `.gz` and `.pgp` included; `""` gives none."""
     max_object_bytes: Annotated[Size, Between(64 * KIB, 64 * GIB, size=True)] = 64 * MIB
     """The largest file as stored, after compression and encryption."""
+    file_name: Annotated[str, NameTemplate(OF_THE_NAME)] | None = None
+    """Each file's whole name, ending included, unless a client sends `X-File-Name`. `{name}` and
+    `{stem}` are those of the incoming file, and need `format: file`. A name without `{random}` can
+    repeat, and so needs `filePerBatch` or `format: file`."""
+    entry_name: Annotated[str, NameTemplate(OF_THE_NAME)] | None = None
+    """The name of the one entry of `compression: zip`; by default the file's, without `.zip`."""
+    timezone: TimeZone = "UTC"
+    """The IANA zone, such as `Europe/Berlin`, of every time that the destination writes."""
+
+    @property
+    def templates(self) -> list[Template]:
+        """All that are filled in for each file."""
+        return [parse_template(text) for text in (self.file_name, self.entry_name) if text]
+
+    def uses(self, field: str) -> bool:
+        return any(field in template.names for template in self.templates)
 
     @field_validator("csv")
     def _has_header_or_columns(cls, options: CsvOptions, info: ValidationInfo) -> CsvOptions:

@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 from ..errors import ConfigError
 from ..units import GIB, KIB, MIB
 from .credentials import Credential
-from .destination import AnyDestination, SftpDestination
+from .destination import AnyDestination, ServerDestination, SpoolBytes
 from .source import AnySource, FolderPrefix
 from .types import DEFAULT_SECRETS_DIR, Between, Id, LoadContext, Settings, Size, Text
 
@@ -73,7 +73,13 @@ class Config(Settings):
     secrets_dir: Path = DEFAULT_SECRETS_DIR
     """The folder in which `{secret: NAME}` credentials are looked up."""
     state_dir: Path = Path("state")
-    """The folder where sources save their progress and history. Not touched without sources."""
+    """The folder where sources save their progress and history. By default, not touched without
+    sources."""
+    spool_dir: Path | None = None
+    """Where a copy of each whole file is kept until it has landed. By default `spool` in
+    `stateDir` if you set that, else the system's temporary folder."""
+    spool_bytes: SpoolBytes = 128 * GIB
+    """The most that those copies may take together. Past it, a file gets a 429."""
     max_body_bytes: Annotated[Size, Between(KIB, GIB, size=True)] = 64 * MIB
     """The largest request body, both before and after decompression."""
     shutdown_secs: Annotated[float, Between(0, 3600)] = 25
@@ -101,7 +107,7 @@ class Config(Settings):
             errors += [
                 f"{path}: {destination.id} has {conflict}; use a destination without it"
                 for destination in self.destinations
-                if destination.id in source.destinations and destination.type == "sftp"
+                if destination.id in source.destinations and destination.type != "http"
                 for conflict in _conflicts(source, destination)
             ]
         for index, token in enumerate(self.tokens):
@@ -114,8 +120,10 @@ class Config(Settings):
         return self
 
 
-def _conflicts(source: AnySource, destination: SftpDestination) -> Iterator[str]:
+def _conflicts(source: AnySource, destination: ServerDestination) -> Iterator[str]:
     """The destination's settings that rule the source out."""
+    if destination.format == "file":
+        yield "format: file, which takes no records"
     if destination.file_per_batch and (source.format != "blob" or source.escaped):
         yield "filePerBatch, which would cut each file into many of about 1 MiB"
     if destination.if_unconfirmed == "fail" and source.mode == "tail":

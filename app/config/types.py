@@ -4,12 +4,23 @@ import difflib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
+from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    WithJsonSchema,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 from pydantic_core import CoreSchema, ValidationError, core_schema
 from pydantic_core.core_schema import ValidationInfo, ValidatorFunctionWrapHandler
 
+from .. import paths
+from ..templates import EXAMPLES, parse_template
 from ..units import show_size
 from .checks import parse_size
 
@@ -116,6 +127,49 @@ class OnlyWith(Rule):
         return value
 
 
+def refuse_unquoted_template(given: Any) -> Any:
+    """YAML reads `{name}` without quotes as a map."""
+    if isinstance(given, dict) and any(key in EXAMPLES for key in given):
+        raise ValueError('needs quotes around a placeholder, as in "{name}"')
+    return given
+
+
+@dataclass(frozen=True)
+class TextTemplate(Rule):
+    """A template that may hold time codes and `fields`."""
+
+    fields: tuple[str, ...]
+
+    def __str__(self) -> str:
+        fields = ", ".join(f"`{{{name}}}`" for name in self.fields).replace("sum", "sum.COLUMN")
+        return f"a [template](names.md#templates) with {fields}"
+
+    def check(self, given: Any, parse: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        text = parse(refuse_unquoted_template(given))
+        parse_template(text).check(self.fields)
+        return text
+
+
+class NameTemplate(TextTemplate):
+    """A template for a file's name."""
+
+    def check(self, given: Any, parse: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        text = super().check(given, parse, info)
+        example = parse_template(text).example()
+        if "/" in example:
+            raise ValueError(f"gives {example!r}, but a name holds no /; put folders in prefix")
+        if problem := paths.name_problem(example):
+            raise ValueError(problem)
+        return text
+
+
+def _zone_exists(name: str) -> str:
+    try:
+        return ZoneInfo(name).key
+    except (KeyError, ValueError, OSError):
+        raise ValueError("must be an IANA time zone, such as Europe/Paris") from None
+
+
 Size = Annotated[int, BeforeValidator(parse_size), WithJsonSchema({"type": ["integer", "string"]})]
 Id = Annotated[
     str,
@@ -123,4 +177,5 @@ Id = Annotated[
     MadeOf("up to 128 letters, digits and _.-, starting with a letter or digit"),
 ]
 Text = Annotated[str, Field(min_length=1)]
+TimeZone = Annotated[Text, AfterValidator(_zone_exists)]
 Port = Annotated[int, Between(1, 65535)]

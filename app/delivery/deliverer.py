@@ -10,6 +10,7 @@ from typing import Protocol
 from ..backoff import Backoff
 from ..errors import ConnectionLostError, RemoteError, SftpostError
 from ..tasks import TaskSet
+from ..templates import FileInfo
 from .health import Health
 from .upload import DeliveryResult, FileStatus, Upload
 
@@ -92,6 +93,9 @@ class Uploader(Protocol):
     name_growth: int
     """How many bytes it appends to a file's name to name a control file."""
 
+    def check_file(self, file: FileInfo) -> None:
+        """Raises a `ClientError` if no file can have this name and record type. Thread-safe."""
+
     def fail_fast(self, prefix: str) -> None:
         """Raises if a file under `prefix` is known to fail right now."""
 
@@ -119,6 +123,7 @@ class Deliverer:
 
     def __post_init__(self) -> None:
         self.name_growth = self._uploader.name_growth
+        self.check_file = self._uploader.check_file
         self.retrier = Retrier(self.parallel_files, self.retry_for_secs, self.health)
         self._now = asyncio.get_running_loop().time
         self._tasks = TaskSet()

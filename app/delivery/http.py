@@ -8,7 +8,7 @@ from .. import __version__, logs
 from ..backoff import Backoff
 from ..compression.writing import compressor
 from ..config.checks import check_header_value
-from ..config.destination import HttpDestination
+from ..config.http_destination import HttpDestination
 from ..errors import (
     Cause,
     ClientError,
@@ -21,6 +21,7 @@ from ..errors import (
 )
 from ..remote.http import HttpEndpoint, UnreachableError
 from ..remote.http_responses import HttpResponse
+from ..templates import FileInfo
 from ..threads import Offload
 from .deliverer import Retrier
 from .health import Health
@@ -57,6 +58,9 @@ class HttpUploader:
         self._uploads = 0
         self._retry_after_ends = 0.0
         """When the receiver's last Retry-After ends. No file is posted before then."""
+
+    def check_file(self, file: FileInfo) -> None:
+        pass
 
     def fail_fast(self, prefix: str) -> None:
         if prefix != prefix.strip(" "):
@@ -159,9 +163,9 @@ def _headers(settings: HttpDestination, upload: Upload) -> dict[str, str]:
         "content-encoding": "" if settings.compression == "none" else settings.compression,
         # The next request waits for this response, so a receiving sftpost must not delay it.
         "prefer": "wait=0",
-        "idempotency-key": upload.name,
-        "x-destination-prefix": upload.prefix,
-        "x-record-type": upload.record_type,
+        "idempotency-key": upload.file.name,
+        "x-destination-prefix": upload.file.prefix,
+        "x-record-type": upload.file.record_type,
     }
     return {name: value for name, value in headers.items() if value}
 

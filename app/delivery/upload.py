@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import IO, Any, Protocol, TypeVar
 
 from ..errors import ClientError, RemoteError, RetryableError, SftpostError
+from ..templates import FileInfo, NameOrigin
 from ..units import MIB
 
 T = TypeVar("T")
@@ -18,6 +19,8 @@ class UploadBody(Protocol):
 
     size: int
     """For a stream, how many bytes have arrived so far."""
+    sha256: str | None
+    """In hex, if it is known without reading the bytes."""
 
     def read(self) -> AsyncIterator[bytes]:
         """Never raises `RemoteError`, which an uploader would take for a failure of its server."""
@@ -25,6 +28,8 @@ class UploadBody(Protocol):
 
 class MemoryBody:
     """A file that is held as a list of byte strings."""
+
+    sha256: str | None = None
 
     def __init__(self, chunks: Sequence[bytes]) -> None:
         self._chunks = chunks
@@ -37,6 +42,8 @@ class MemoryBody:
 
 class DiskBody:
     """An open local file, up to the size that it has now. Whoever opened it closes it."""
+
+    sha256: str | None = None
 
     def __init__(self, file: IO[bytes]) -> None:
         file.flush()
@@ -129,13 +136,9 @@ class DeliveryResult:
 class Upload:
     """A file to deliver. The uploader keeps `status` and `resends` up to date."""
 
-    prefix: str
-    name: str
+    file: FileInfo
     body: UploadBody
     records: int = 0
-    record_type: str = ""
-    name_is_random: bool = True
-    """False if a client chose the name, so that another file may have it."""
     status: FileStatus = FileStatus.ABSENT
     """Updated before each request that may change it, as any `await` can be cancelled."""
     resends: int = 0
@@ -143,7 +146,12 @@ class Upload:
 
     @property
     def path(self) -> str:
-        return self.prefix + self.name
+        return self.file.path
+
+    @property
+    def name_is_random(self) -> bool:
+        """If not, another file may have the name."""
+        return self.file.origin is NameOrigin.RANDOM
 
     def result(self, error: SftpostError | None = None) -> DeliveryResult:
         if isinstance(error, RemoteError):

@@ -10,6 +10,7 @@ from ..receipts import Outcome, Receipt, Series
 from ..records.base import Batch
 from .conversion import Conversion
 from .ingest import Ingest
+from .naming import FileNamer
 from .options import BatchOptions, DestinationOptions
 from .ordering import AnyOrder
 from .request import BatchRequest
@@ -40,12 +41,13 @@ class Destination:
         self._options = options
         self._encryptor = output.encryptor
         self._deliverer = deliverer
-        self._pool = WriterPool(options, output, deliverer, order)
-        self._ingest = Ingest(options, output, self._pool, deliverer, order)
+        namer = FileNamer(options.prefix, options.output, output.extension)
+        self._pool = WriterPool(options, output, namer, deliverer, order)
+        self._ingest = Ingest(options, output, namer, self._pool, deliverer, order)
         self.budget = self._pool.budget
         self.needs_originals = output.format.needs_originals
         self.max_error_count = options.output.max_error_count
-        self.default_prefix = self._ingest.default_prefix
+        self.default_prefix = namer.prefix
         metrics = deliverer.health.metrics
         metrics.held_requests.set_function(lambda: self._ingest.held_requests)
         metrics.open_files.set_function(lambda: self._pool.open_files)

@@ -1,10 +1,12 @@
 """Builds a destination, with the uploader and the policies that its settings call for."""
 
-from ..config.destination import AnyDestination, HttpDestination, SftpDestination
+from ..config.destination import AnyDestination
+from ..config.http_destination import HttpDestination
 from ..delivery.deliverer import Deliverer
 from ..delivery.health import Health
-from ..delivery.sftp.check import check_sftp
-from ..delivery.sftp.uploader import OpenSession, SftpUploader, open_session
+from ..delivery.server.check import check_server
+from ..delivery.server.connect import OpenSession, open_session
+from ..delivery.server.uploader import ServerUploader
 from ..metrics import DestinationMetrics, Metrics
 from ..threads import Offload, WorkQueue
 from .destination import Destination
@@ -25,15 +27,15 @@ def build_destination(
     offload = offload or WorkQueue()
     if isinstance(settings, HttpDestination):
         return _http_destination(settings, health, offload)
-    uploader = SftpUploader(settings, health, offload, open_session)
+    uploader = ServerUploader(settings, health, offload, open_session)
     deliverer = Deliverer(uploader, health, settings.parallel_files, settings.retry_for_secs)
     options = DestinationOptions(
         output=settings,
         rotation=OneFilePerBatch() if settings.file_per_batch else RotationPolicy(),
         buffer_bytes=settings.buffer_bytes,
         buffer_timeout_secs=settings.stall_after_secs,
-        separates_record_types=settings.control_file is not None,
-        prefix=settings.prefix,
+        separates_record_types=bool(settings.control_file) or settings.uses("recordType"),
+        prefix=settings.prefix_template,
         hold_secs=settings.hold,
         interval_secs=settings.file_interval_secs,
     )
@@ -42,8 +44,8 @@ def build_destination(
 
 async def check_destination(settings: AnyDestination) -> str:
     """For `sftpost check`: says what worked, or raises a `RemoteError` with a hint."""
-    if isinstance(settings, SftpDestination):
-        return await check_sftp(settings)
+    if not isinstance(settings, HttpDestination):
+        return await check_server(settings)
     from ..delivery.http import check_http  # httpx is slow to import
 
     return await check_http(settings)

@@ -8,7 +8,7 @@ from functools import partial
 
 import xxhash
 
-from .. import logs, paths
+from .. import logs
 from ..decoding.body import decode_body
 from ..decoding.registry import decoder_for
 from ..delivery.deliverer import Deliverer
@@ -21,6 +21,7 @@ from ..tasks import TaskSet
 from .conversion import Conversion, Converter
 from .idempotency import IdempotencyCache, IdempotencyEntry
 from .memory_budget import Lease
+from .naming import FileNamer
 from .options import BatchOptions, DestinationOptions
 from .ordering import AnyOrder
 from .request import (
@@ -46,6 +47,7 @@ class Ingest:
 
     _options: DestinationOptions
     _output: OutputPipeline
+    _namer: FileNamer
     _pool: WriterPool
     _deliverer: Deliverer
     _order: AnyOrder
@@ -53,7 +55,7 @@ class Ingest:
     def __post_init__(self) -> None:
         options, output, budget = self._options, self._output, self._pool.budget
         self.held_requests = 0
-        self.validator = BatchValidator(output, options.rotation, self._deliverer.name_growth)
+        self.validator = BatchValidator(options, output, self._namer, self._deliverer)
         self.converter = Converter(options, output, self.validator, budget, self._order.offload)
         self._metrics = self._deliverer.health.metrics
         self._now = asyncio.get_running_loop().time
@@ -64,9 +66,6 @@ class Ingest:
     @property
     def is_idle(self) -> bool:
         return not (self._unsettled_batches or self.held_requests)
-
-    def default_prefix(self) -> str:
-        return paths.fill_in_time(self._options.prefix)
 
     async def stop(self) -> None:
         await self._watchers.cancel_and_wait()
@@ -171,7 +170,9 @@ class Ingest:
         return self._idempotency.begin(fingerprint.digest(), (token, key) if key else None)
 
     def _decode(self, headers: BatchHeaders, cheap: bool, body: RequestBody, limit: int) -> Batch:
-        prefix = self.default_prefix() if headers.prefix is None else headers.prefix
+        prefix = (
+            self._namer.prefix(headers.record_type) if headers.prefix is None else headers.prefix
+        )
         rejects = Rejects(self._options.output.max_error_count)
         groups = decode_body(
             # A table can grow, and is read again if it must first reserve more memory.

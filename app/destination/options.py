@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from ..config.output import OutputSettings
+from ..templates import Template
 from .rotation import RotationPolicy
+
+_NO_PREFIX = Template("")
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +20,7 @@ class DestinationOptions:
     """How long a batch may wait for space in the buffer."""
     separates_record_types: bool
     """Whether a file has one record type in every format, because its delivery reports the type."""
-    prefix: str = ""
+    prefix: Template = _NO_PREFIX
     hold_secs: float = 0.0
     """How long the records of an HTTP request may wait in an open file."""
     interval_secs: float = 0.0

@@ -10,12 +10,14 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..errors import InvalidRecordError
 from ..formats.base import Chunk, Encoder, Format
 from ..metrics import RotationReason
+from ..templates import FileInfo
 from ..units import MIB
 from .acks import BatchSlice, PendingBatch
 
@@ -65,6 +67,7 @@ class OpenFile:
     key: PartitionKey
     encoder: Encoder[Any]
     name: str | None = None
+    """The name that the client chose."""
     keep_whole: bool = False
     """Whether records that do not fit in one file are an error."""
     schema: object = None
@@ -110,6 +113,7 @@ class RotationPolicy:
     """The default policy: batches share files, which `OpenFiles` finishes by size and time."""
 
     shares_files = True
+    keep_whole = False
 
     def check_may_name_file(self) -> None:
         raise InvalidRecordError("X-File-Name needs a destination with filePerBatch: true")
@@ -117,24 +121,17 @@ class RotationPolicy:
     def check_prefix_count(self, count: int) -> None:
         """Raises if one batch may not have records under `count` prefixes."""
 
-    def own_file(
-        self, key: PartitionKey, format_: Format[Any], name: str | None
-    ) -> OpenFile | None:
-        """A file for one batch's records of one partition, or None if they join an open file."""
-        return None
-
 
 class FilesPerBatch(RotationPolicy):
     """Each batch gets files of its own at once, as many as its size and prefixes need."""
 
     shares_files = False
 
-    def own_file(self, key: PartitionKey, format_: Format[Any], name: str | None) -> OpenFile:
-        return OpenFile(key, format_.encoder())
-
 
 class OneFilePerBatch(FilesPerBatch):
     """`filePerBatch`: each batch becomes exactly one file at once, which its client may name."""
+
+    keep_whole = True
 
     def check_may_name_file(self) -> None:
         pass
@@ -144,15 +141,14 @@ class OneFilePerBatch(FilesPerBatch):
             reason = "with filePerBatch, all of a batch's records need the same prefix"
             raise InvalidRecordError(reason)
 
-    def own_file(self, key: PartitionKey, format_: Format[Any], name: str | None) -> OpenFile:
-        return OpenFile(key, format_.encoder(keep_whole=True), name, keep_whole=True)
-
 
 @dataclass
 class OpenFiles:
     """The files that are gathering records, and the partitions that have files being uploaded."""
 
     _format: Format[Any]
+    _new_file: Callable[[str, str], FileInfo]
+    """Takes a `PartitionKey`'s values."""
     _max_uploading: Callable[[], int]
     """While this many partitions are uploading, group commit finishes no more files."""
     _on_finish: Callable[[OpenFile], None]
@@ -177,10 +173,8 @@ class OpenFiles:
         else:
             if len(self) >= MAX_OPEN:
                 self.finish(next(iter(self._by_last_write)), RotationReason.OPEN_FILES)
-            file, schema = (
-                OpenFile(key, self._format.encoder()),
-                self._format.merge_schema(None, chunk),
-            )
+            file = OpenFile(key, self._format.encoder(partial(self._new_file, *key)))
+            schema = self._format.merge_schema(None, chunk)
             self._by_key.setdefault(key, []).append(file)
         file.schema = schema
         self._by_last_write[file] = None

@@ -1,19 +1,20 @@
 """Validates a whole batch and converts it to its format's chunks. It changes no shared state."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .. import paths
+from ..delivery.deliverer import Deliverer
 from ..errors import ClientError, InvalidRecordError
 from ..formats.base import Chunk, FileBody
 from ..formats.pipeline import OutputPipeline
 from ..records import limits
 from ..records.base import Batch
 from ..records.limits import check_sparse
+from ..templates import FileInfo
 from ..units import KIB
-from .options import BatchOptions
-from .rotation import RotationPolicy
+from .naming import FileNamer, check_record_type
+from .options import BatchOptions, DestinationOptions
 
 # What the buffer counts for the objects that go with records, until those have landed.
 CHUNK_OVERHEAD = 256
@@ -23,7 +24,6 @@ BATCH_OVERHEAD = 2 * KIB
 """A batch's receipt, which stays even after its client has disconnected."""
 _REJECT_OVERHEAD = 256
 
-_RECORD_TYPE = re.compile(r"[A-Za-z0-9_.$-]{0,127}")
 _MAX_CACHED_PREFIXES = 4096
 
 
@@ -64,17 +64,25 @@ class ValidatedBatch:
 class BatchValidator:
     """Checks one destination's file names, prefixes and records. Any thread may call it."""
 
-    def __init__(self, output: OutputPipeline, rotation: RotationPolicy, name_growth: int) -> None:
-        """`name_growth` is how many bytes the uploader may append to a file's name."""
+    def __init__(
+        self,
+        options: DestinationOptions,
+        output: OutputPipeline,
+        namer: FileNamer,
+        deliverer: Deliverer,
+    ) -> None:
         self._output = output
-        self._rotation = rotation
-        self._name_growth = name_growth
+        self._rotation = options.rotation
+        self._namer = namer
+        self._deliverer = deliverer
+        self._name_growth = deliverer.name_growth
+        self._has_file_name = options.output.file_name is not None
+        self._has_templates = bool(options.output.templates)
         self._valid_prefixes: set[tuple[str, str]] = set()
 
     def check_file_name(self, name: str) -> None:
         self._rotation.check_may_name_file()
-        problem = "is empty or holds a /" if not name or "/" in name else None
-        if problem := problem or paths.prefix_problem(name, self._name_growth):
+        if problem := paths.name_problem(name, self._name_growth):
             raise InvalidRecordError(f"X-File-Name {problem}")
         try:
             self._output.for_name(name)
@@ -84,7 +92,8 @@ class BatchValidator:
     def check_prefix(self, prefix: str, options: BatchOptions, field: str) -> None:
         if options.file_name is None and (options.tenant_prefix, prefix) in self._valid_prefixes:
             return
-        name = options.file_name or "0" * paths.ID_LENGTH + self._output.extension
+        random_name = "" if self._has_file_name else "0" * paths.ID_LENGTH + self._output.extension
+        name = options.file_name or random_name
         name_bytes = len(name.encode()) + self._name_growth
         for whole in (prefix, options.tenant_prefix + prefix):
             if problem := paths.prefix_problem(whole, name_bytes):
@@ -98,9 +107,7 @@ class BatchValidator:
         self, batch: Batch, options: BatchOptions, converted: Mapping[str, Chunk] = {}
     ) -> ValidatedBatch:
         """`converted` holds, by prefix, the records that were converted with other batches'."""
-        if not _RECORD_TYPE.fullmatch(batch.record_type):
-            reason = "X-Record-Type may hold only letters, digits and _.$-, up to 127"
-            raise InvalidRecordError(reason)
+        check_record_type(batch.record_type)
         rejected_before = len(batch.rejects.errors)
         try:
             chunks = self._convert(batch, options, converted)
@@ -109,11 +116,15 @@ class BatchValidator:
             raise
         self._rotation.check_prefix_count(len(chunks))
         rejected = sorted(batch.rejects.errors, key=lambda error: error.record or 0)
-        if chunks or options.file_name is None:
+        if self._has_templates or options.file_name:
+            for prefix in chunks:
+                self._new_file(prefix, batch, options)
+        is_named = options.file_name or (self._has_file_name and not self._rotation.shares_files)
+        if chunks or not is_named:
             return ValidatedBatch(chunks, batch.record_type, rejected)
         if rejected:  # an empty file would mean "no records", and take the corrected file's name
             raise rejected[0].copy()
-        return self._empty_file(batch, options, options.file_name)
+        return self._empty_file(batch, options)
 
     def _convert(
         self, batch: Batch, options: BatchOptions, converted: Mapping[str, Chunk]
@@ -139,9 +150,20 @@ class BatchValidator:
                         limits.keep(chunk.size)
         return by_prefix
 
-    def _empty_file(self, batch: Batch, options: BatchOptions, name: str) -> ValidatedBatch:
-        """A batch that names its file makes that file even if it has no records."""
+    def _new_file(self, prefix: str, batch: Batch, options: BatchOptions) -> FileInfo:
+        """Names a file on trial, and raises if its name or one of its templates would fail."""
+        file = self._namer.new_file(prefix, batch.record_type, options.file_name)
+        if problem := paths.prefix_problem(file.path, self._name_growth):
+            raise InvalidRecordError(f"the path {file.path!r} {problem}")
+        self._output.for_name(options.file_name).check_file(file)
+        self._deliverer.check_file(file)
+        return file
+
+    def _empty_file(self, batch: Batch, options: BatchOptions) -> ValidatedBatch:
+        """A batch whose file has a name of its own makes that file even if it has no records."""
         ((prefix, no_records),) = batch.groups.items()
         self.check_prefix(prefix, options, "__destination.prefix")
-        file = self._output.for_name(name).empty_file(no_records)
-        return ValidatedBatch({options.tenant_prefix + prefix: []}, batch.record_type, [], file)
+        file = self._new_file(options.tenant_prefix + prefix, batch, options)
+        output = self._output.for_name(options.file_name)
+        body = output.wrap(output.empty_file(no_records, file))
+        return ValidatedBatch({file.prefix: []}, batch.record_type, [], body)

@@ -4,9 +4,8 @@ import asyncio
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
-from .. import logs, paths
+from .. import logs
 from ..delivery.deliverer import Deliverer
 from ..delivery.upload import DeliveryResult, FileStatus, MemoryBody, Upload
 from ..errors import RetryableError, SftpostError, ShuttingDownError, TooLargeError
@@ -18,6 +17,7 @@ from ..records.base import BLOCK_BYTES
 from ..tasks import TaskSet
 from .acks import AckTracker, BatchSlice, PendingBatch, TrackedFile
 from .memory_budget import Lease, MemoryBudget
+from .naming import FileNamer
 from .options import BatchOptions, DestinationOptions
 from .ordering import AnyOrder
 from .rotation import OpenFile, OpenFiles, PartitionKey, deadline
@@ -28,24 +28,21 @@ _ENCODE_STEP_BYTES = 8 * BLOCK_BYTES
 _NOT_LANDED = "sftpost is shutting down, and the batch had not landed; retry"
 
 
-class _EncodedFile(NamedTuple):
-    key: PartitionKey
-    upload: Upload
-    body: FileBody
-
-
 @dataclass
 class WriterPool:
     """Owns a destination's open files, its memory budget, and the tasks that encode and upload."""
 
     _options: DestinationOptions
     _output: OutputPipeline
+    _namer: FileNamer
     _deliverer: Deliverer
     _order: AnyOrder
 
     def __post_init__(self) -> None:
         options, output = self._options, self._output
-        self._files = OpenFiles(output.format, self._max_uploading, self._start_encoding)
+        self._files = OpenFiles(
+            output.format, self._namer.new_file, self._max_uploading, self._start_encoding
+        )
         free_memory = partial(self._files.finish_all, RotationReason.BUFFER)
         self.budget = MemoryBudget(options.buffer_bytes, options.buffer_timeout_secs, free_memory)
         self.draining = False
@@ -136,9 +133,8 @@ class WriterPool:
         record_type = batch.record_type if self._separates_types else ""
         keys = [PartitionKey(prefix, record_type) for prefix in batch.chunks]
         if batch.empty_file:
-            empty = self._named(keys[0], options.file_name, batch.empty_file)
             slices = [BatchSlice(pending, 0, batch.cost + overhead)]
-            self._start_upload(empty, slices, RotationReason.BATCH)
+            self._start_upload(keys[0], batch.empty_file, slices, RotationReason.BATCH)
             return
         format_ = self._output.for_name(options.file_name).format
         # Each slice carries a part of `overhead`, and releases it when its file has a result: the
@@ -147,7 +143,7 @@ class WriterPool:
         # Partitions that have an open file come first, so that opening others does not close it.
         keys.sort(key=lambda key: key not in self._files)
         for key in keys:
-            own_file = self._options.rotation.own_file(key, format_, options.file_name)
+            own_file = None if self._options.rotation.shares_files else self._own_file(key, options)
             for chunk in batch.chunks[key.prefix]:
                 file = own_file or self._files.file_for(key, chunk)
                 cost = chunk.size - format_.freed_by_encoding(chunk) + CHUNK_OVERHEAD
@@ -167,6 +163,12 @@ class WriterPool:
             self._files.finish_all(RotationReason.SHUTDOWN)
         elif self.budget.has_waiters:
             self._files.finish_all(RotationReason.BUFFER)
+
+    def _own_file(self, key: PartitionKey, options: BatchOptions) -> OpenFile:
+        name, keep_whole = options.file_name, self._options.rotation.keep_whole
+        new_file = partial(self._namer.new_file, *key, name)
+        encoder = self._output.for_name(name).format.encoder(new_file, keep_whole=keep_whole)
+        return OpenFile(key, encoder, name, keep_whole)
 
     def _max_uploading(self) -> int:
         """A file that waits for its next attempt holds no upload slot, so it is not counted."""
@@ -209,7 +211,7 @@ class WriterPool:
                     self.budget.release(freed)
                 for each in encoded:
                     reason = finished if finished and each is encoded[-1] else RotationReason.SIZE
-                    self._start_upload(each, file.take_slices(each.body.records), reason)
+                    self._start_upload(file.key, each, file.take_slices(each.records), reason)
             assert not (finished and file.slices), "the encoder lost records"
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
             if not file.finished:
@@ -225,7 +227,7 @@ class WriterPool:
     def _freed_by_encoding(self, chunks: list[Chunk]) -> int:
         return sum(map(self._output.format.freed_by_encoding, chunks))
 
-    def _encode_chunks(self, file: OpenFile, chunks: list[Chunk], last: bool) -> list[_EncodedFile]:
+    def _encode_chunks(self, file: OpenFile, chunks: list[Chunk], last: bool) -> list[FileBody]:
         """Runs in a thread. Returns the files that are now complete, each with its name."""
         bodies = file.encoder.write(chunks)
         chunks.clear()
@@ -233,26 +235,19 @@ class WriterPool:
             bodies += file.encoder.finish()
         if len(bodies) > 1 and file.keep_whole:
             raise TooLargeError("with filePerBatch, the batch must fit in one maxObjectBytes")
-        return [self._named(file.key, file.name, body) for body in bodies]
-
-    def _named(self, key: PartitionKey, given_name: str | None, body: FileBody) -> _EncodedFile:
-        """Names a file, and then zips it if configured, as the zip entry needs that name."""
-        name = given_name or paths.random_id() + self._output.extension
-        body = self._output.for_name(given_name).wrap(body, key.prefix.rpartition("/")[2] + name)
-        upload = Upload(key.prefix, name, MemoryBody(body.parts), body.records, key.record_type)
-        upload.name_is_random = given_name is None
-        return _EncodedFile(key, upload, body)
+        return list(map(self._output.for_name(file.name).wrap, bodies))
 
     def _start_upload(
-        self, file: _EncodedFile, slices: list[BatchSlice], reason: RotationReason
+        self, key: PartitionKey, body: FileBody, slices: list[BatchSlice], reason: RotationReason
     ) -> None:
-        self._files.upload_started(file.key)
-        self._tasks.start(self._upload(file, slices, reason))
+        self._files.upload_started(key)
+        self._tasks.start(self._upload(key, body, slices, reason))
 
     async def _upload(
-        self, file: _EncodedFile, slices: list[BatchSlice], reason: RotationReason
+        self, key: PartitionKey, body: FileBody, slices: list[BatchSlice], reason: RotationReason
     ) -> None:
-        key, upload, body = file
+        assert body.file
+        upload = Upload(body.file, MemoryBody(body.parts), body.records)
         started = self._loop.time()
         try:
             if self._stopped:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from ..compression.writing import Compressor, compressor_factory, max_input_size
 from ..config.output import OutputSettings
 from ..records.base import Records, Rejects
+from ..templates import FileInfo
 
 LARGE_RECORD_BYTES = 4 * 2**20
 """Encoding copies a record whole. Above this size, the copies count against `bufferBytes`."""
@@ -26,6 +27,8 @@ class Chunk(Protocol):
         """The bytes held, which count against `bufferBytes`."""
 
 
+NewFile = Callable[[], FileInfo]
+"""Names the next file. An encoder calls it once for each, before it encodes any of that file."""
 C = TypeVar("C", bound=Chunk)
 C_contra = TypeVar("C_contra", bound=Chunk, contravariant=True)
 
@@ -37,6 +40,7 @@ class FileBody:
     parts: list[bytes]
     records: int
     uncompressed_size: int = 0  # before stream compression
+    file: FileInfo | None = None  # set by the encoder
 
     @property
     def size(self) -> int:
@@ -69,6 +73,9 @@ class Format(ABC, Generic[C]):
     def prepare(self, records: Records, rejects: Rejects) -> Sequence[C]:
         """Validates and converts the records of one prefix. Raises every `ClientError` here."""
 
+    def check_file(self, file: FileInfo) -> None:
+        """Raises if the file's content could not hold its name or record type."""
+
     def merge_schema(self, schema: object, chunk: C) -> object | None:
         """An open file's schema after adding `chunk`, or None if the chunk needs another file.
 
@@ -85,11 +92,11 @@ class Format(ABC, Generic[C]):
         return 0
 
     @abstractmethod
-    def encoder(self, *, keep_whole: bool = False) -> Encoder[C]:
+    def encoder(self, new_file: NewFile, *, keep_whole: bool = False) -> Encoder[C]:
         """With `keep_whole`, records are split into files only if one file proves too large."""
 
     @abstractmethod
-    def empty_file(self, columns: pa.StructType) -> FileBody:
+    def empty_file(self, columns: pa.StructType, file: FileInfo) -> FileBody:
         """A valid file with no records. A table format writes `columns` into it."""
 
 

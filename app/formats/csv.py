@@ -7,6 +7,7 @@ Unicode classes, which take milliseconds to compile.
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,6 +18,7 @@ from ..config.output import OutputSettings
 from ..records.arrow.kernels import as_array, bytes_of, join_texts, literal
 from ..records.arrow.types import Path
 from ..records.base import Records, Rejects
+from ..templates import FileInfo
 from .base import FileBody, stream_factory
 from .table.base import Block, TableFormat, blocks_of
 
@@ -57,8 +59,10 @@ class Csv(TableFormat):
             stream.write(self._lines(self._cells(array.flatten())))
         return stream.finish(0)
 
-    def empty_file(self, columns: pa.StructType) -> FileBody:
-        return super().empty_file(columns) if columns else self._new_stream().finish(0)
+    def empty_file(self, columns: pa.StructType, file: FileInfo) -> FileBody:
+        if columns:
+            return super().empty_file(columns, file)
+        return replace(self._new_stream().finish(0), file=file)
 
     def _cells(self, columns: list[pa.Array]) -> list[pa.Array]:
         """The columns as they are written: formulas escaped, and quotes added."""

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 from .. import pgp
 from ..config.credentials import CredentialError
@@ -47,7 +48,7 @@ class Encryptor:
             parts = await loop.run_in_executor(self._threads, self._encrypt, body.parts, cancelled)
         finally:
             cancelled.set()
-        encrypted = FileBody(parts, body.records, body.uncompressed_size)
+        encrypted = replace(body, parts=parts)
         if encrypted.size > self._limit:
             reason = "the new keys make files larger than maxObjectBytes; restart sftpost"
             raise RetryableError(f"encrypt: {reason}")

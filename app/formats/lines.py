@@ -1,6 +1,7 @@
 """The formats that have one record a line: `ndjson`, `json`, `text` and `bytes`."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -10,7 +11,8 @@ from ..config.output import OutputSettings
 from ..errors import InvalidRecordError
 from ..records.base import BLOCK_BYTES, RAW_FIELD, SOURCE_BYTES_FIELD, Lines, Records, Rejects
 from ..records.limits import expect_memory, record_too_large
-from .base import LARGE_RECORD_BYTES, FileBody, Format, SizedStream, stream_factory
+from ..templates import FileInfo
+from .base import LARGE_RECORD_BYTES, FileBody, Format, NewFile, SizedStream, stream_factory
 
 _SHORT_LINE_BYTES = 32
 """A block of shorter lines is kept without its record numbers, which take 4 bytes each."""
@@ -49,13 +51,13 @@ class LineFormat(Format[Lines]):
     def encoding_memory(self, chunk: Lines) -> int:
         return chunk.size if chunk.size > LARGE_RECORD_BYTES else 0
 
-    def encoder(self, *, keep_whole: bool = False) -> "LineEncoder":
-        return LineEncoder(self)
+    def encoder(self, new_file: NewFile, *, keep_whole: bool = False) -> "LineEncoder":
+        return LineEncoder(self, new_file)
 
-    def empty_file(self, columns: pa.StructType) -> FileBody:
+    def empty_file(self, columns: pa.StructType, file: FileInfo) -> FileBody:
         stream = self.new_stream()
         stream.write(self.opening.rstrip() + self.closing.lstrip())
-        return stream.finish(0)
+        return replace(stream.finish(0), file=file)
 
     def _check_length(self, line: bytes) -> bytes:
         if len(line) >= self.capacity:
@@ -66,7 +68,9 @@ class LineFormat(Format[Lines]):
 class LineEncoder:
     """Holds only compressed bytes, and fills each file until the next line might not fit."""
 
-    def __init__(self, format_: LineFormat) -> None:
+    def __init__(self, format_: LineFormat, new_file: NewFile) -> None:
+        self._new_file = new_file
+        self._file: FileInfo | None = None
         self._format = format_
         self._stream: SizedStream | None = None
         self._count = 0
@@ -81,7 +85,7 @@ class LineEncoder:
         if stream is None:
             return []
         stream.write(self._format.closing)
-        return [stream.finish(count)]
+        return [replace(stream.finish(count), file=self._file)]
 
     def _write(self, data: bytes, count: int) -> Iterator[FileBody]:
         start = 0
@@ -100,7 +104,8 @@ class LineEncoder:
 
     def _add(self, data: bytes, count: int) -> None:
         start = self._format.separator if self._stream else self._format.opening
-        self._stream = self._stream or self._format.new_stream()
+        if self._stream is None:
+            self._stream, self._file = self._format.new_stream(), self._new_file()
         self._stream.write(start + data.removesuffix(self._format.separator))
         self._count += count
         self._update_free_bytes(self._stream)

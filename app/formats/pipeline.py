@@ -12,6 +12,7 @@ from ..errors import ConfigError, InvalidRecordError
 from ..records.arrow.records import ArrowRecords
 from ..records.base import Records, Rejects
 from ..schema.apply import apply_schema, apply_schema_to_groups, column_type
+from ..templates import FileInfo, parse_template
 from .avro import Avro
 from .base import Chunk, FileBody, Format
 from .csv import Csv
@@ -21,7 +22,7 @@ from .parquet import Parquet
 from .table.base import TableFormat
 from .table.chunks import TableChunk
 from .table.convert import K, TableConverter
-from .zip import ZIP_OVERHEAD, gzip_to_zip
+from .zip import ZIP_OVERHEAD, entry_name, gzip_to_zip
 
 _FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
     "ndjson": LineFormat,
@@ -50,13 +51,18 @@ class OutputPipeline:
         self._configured = settings
         self._by_compression: dict[str, OutputPipeline] = {}
         self._by_name = lru_cache(maxsize=256)(self._find_for_name)  # each batch asks several times
-        if settings.extension:
-            try:
-                settings = _settings_for_name(
-                    settings, f".{settings.extension}", settings.compression
-                )
-            except InvalidRecordError as error:
-                raise ConfigError(f"extension: {error}") from None
+        try:
+            if settings.file_name:
+                example = parse_template(settings.file_name).example()
+                settings = _settings_for_name(settings, example, otherwise="none")
+            elif settings.extension:
+                ending = f".{settings.extension}"
+                settings = _settings_for_name(settings, ending, settings.compression)
+        except InvalidRecordError as error:
+            raise ConfigError(
+                f"{'fileName' if settings.file_name else 'extension'}: {error}"
+            ) from None
+        self.compression = settings.compression
         self._settings = settings
         limit = settings.max_object_bytes
         if settings.encrypt:
@@ -89,7 +95,8 @@ class OutputPipeline:
         if settings.compression == self._settings.compression:
             return self
         if settings.compression not in self._by_compression:
-            self._by_compression[settings.compression] = OutputPipeline(settings, self.encryptor)
+            named = settings.model_copy(update={"file_name": None})
+            self._by_compression[settings.compression] = OutputPipeline(named, self.encryptor)
         return self._by_compression[settings.compression]
 
     def apply_schema_to_groups(self, groups: dict[str, Records]) -> dict[str, Records]:
@@ -113,19 +120,26 @@ class OutputPipeline:
         records = apply_schema(records, self._settings, rejects)
         return [chunk for chunk in self.format.prepare(records, rejects) if chunk.count]
 
-    def empty_file(self, empty: Records) -> FileBody:
+    def empty_file(self, empty: Records, file: FileInfo) -> FileBody:
         """A file with no records. It has the declared columns, or else any that `empty` names."""
         if declared := self._settings.columns:
             fields = [pa.field(c.name, column_type(c).dtype, not c.required) for c in declared]
         else:
             fields = list(empty.table.schema) if isinstance(empty, ArrowRecords) else []
-        return self.format.empty_file(pa.struct(fields))
+        return self.format.empty_file(pa.struct(fields), file)
 
-    def wrap(self, body: FileBody, name: str) -> FileBody:
-        """Puts a finished file into its zip archive, if it has one. `name` is its final name."""
+    def check_file(self, file: FileInfo) -> None:
+        """Raises if a template cannot take the file's name or record type."""
+        self.format.check_file(file)
+        if self._settings.compression == "zip":
+            entry_name(self._settings, file)
+
+    def wrap(self, body: FileBody) -> FileBody:
+        """Puts a finished file into its zip archive, if it has one."""
         if self._settings.compression != "zip":
             return body
-        return gzip_to_zip(body, name, encrypted=bool(self.encryptor))
+        assert body.file
+        return gzip_to_zip(body, entry_name(self._settings, body.file), body.file.time)
 
 
 def _settings_for_name(settings: OutputSettings, name: str, otherwise: str) -> OutputSettings:

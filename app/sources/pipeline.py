@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -141,7 +142,8 @@ class FilePipeline:
 
     async def _open(self, file: ListedFile, target: Target, slots: asyncio.Semaphore) -> OpenedFile:
         sink, columns = target.sink, self._file_columns(target.rules)
-        context = ReadContext(self._settings, sink.default_prefix, columns, sink.needs_originals)
+        prefix = partial(sink.default_prefix, target.record_type)
+        context = ReadContext(self._settings, prefix, columns, sink.needs_originals)
         context.prefix_ignored = None if self._settings.record_prefixes else threading.Event()
         async with slots:
             known = self._checkpoints.latest(file.path)

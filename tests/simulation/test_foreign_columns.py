@@ -9,6 +9,7 @@ from app.records.base import Rejects
 from tests.simulation.disk import DIRECTORY
 from tests.simulation.virtual_time import on_virtual_time
 from tests.simulation.world import World, under
+from tests.support.file_names import any_file
 from tests.support.tables import READERS, output_for, records_of, write_files
 
 all_formats = pytest.mark.parametrize("kind", READERS)
@@ -24,7 +25,7 @@ def files_of(world, kind):
 
 
 def encoded_at_once(output, batches):
-    encoder = output.format.encoder()
+    encoder = output.format.encoder(any_file)
     pieces = [piece for batch in batches for piece in output.prepare(records_of(batch), Rejects())]
     return [b"".join(file.parts) for file in encoder.write(pieces) + encoder.finish()]
 

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from app import paths
-from app.delivery.sftp import orphans
+from app.delivery.server import orphans
 from tests.simulation.disk import DIRECTORY
 from tests.simulation.server import Server
 from tests.simulation.virtual_time import on_virtual_time

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from app.delivery.sftp.atomic_upload import AtomicUpload
+from app.delivery.server.atomic_upload import AtomicUpload
 from app.errors import ConnectionLostError, RemoteError
 from app.remote.sftp.session import SftpSession
 from tests.simulation.every_step import LAYOUTS, SERVERS, schedules

@@ -78,7 +78,7 @@ class World(logging.Handler):
         for change in (
             patch.dict(os.environ, SECRETS),
             patch.multiple(logger, handlers=[self], propagate=False),
-            patch("app.delivery.sftp.orphans.time", SimpleNamespace(time=wall_clock)),
+            patch("app.delivery.server.orphans.time", SimpleNamespace(time=wall_clock)),
         ):
             self._stack.enter_context(change)
         asyncio.get_running_loop().set_exception_handler(lambda _, what: self.bugs.append(what))

@@ -11,8 +11,10 @@ from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
 from app.config.columns import Column, ColumnRules
+from app.config.control_file import ControlFile
 from app.config.credentials import SecretRef, SecretValue
-from app.config.destination import ControlFile, HttpDestination, SftpDestination
+from app.config.destination import SftpDestination
+from app.config.http_destination import HttpDestination
 from app.config.output import CsvOptions, Encryption
 from app.config.root import Config, Token
 from app.config.source import (
@@ -27,7 +29,7 @@ from app.config.source import (
 )
 from app.config.source_format import Decryption, FileSettings
 from app.config.ssh import SshAccount, SshSettings
-from app.config.types import Between, Id, MadeOf, OnlyWith, Settings
+from app.config.types import Between, Id, MadeOf, OnlyWith, Settings, TextTemplate
 from app.units import show_size
 
 INTRODUCTION = """\
@@ -107,7 +109,8 @@ SECTIONS = [
     Section(
         "### Folders and names",
         (SftpDestination,),
-        names="directory prefix extension filePerBatch tempDirectory rename controlFile",
+        names="directory prefix fileName extension entryName timezone filePerBatch ifExists "
+        "fileMode tempDirectory tempExtension rename controlFile",
     ),
     Section(
         "### File contents",
@@ -119,6 +122,7 @@ SECTIONS = [
         (SftpDestination,),
         names="holdSecs fileIntervalSecs bufferBytes parallelFiles inFlight",
     ),
+    Section("### Whole files", (SftpDestination,), names="maxFileBytes spoolBytes"),
     Section("### Failures and retries", (SftpDestination,)),
     Section("### CSV output", (CsvOptions,), "The settings under a destination's `csv`."),
     Section("### Encryption", (Encryption,), "The settings under a destination's `encrypt`."),
@@ -267,6 +271,8 @@ def _plain_type(annotation, rules):
         if isinstance(rule, Between):
             name = "size" if rule.size else _PLAIN_TYPES[annotation]
             return f"{name}, {rule}".replace(" 1 bytes", " 1 byte")
+        if isinstance(rule, TextTemplate):
+            return str(rule)
         if isinstance(rule, MadeOf):
             return str(rule).replace("_.-", "`_.-`")
     return _PLAIN_TYPES[annotation]

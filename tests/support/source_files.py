@@ -10,6 +10,7 @@ from app.errors import MalformedError
 from app.records.base import Records, Rejects
 from app.sources.blocks import first_byte, read_blocks
 from app.sources.listing import ListedFile
+from tests.support.file_names import named
 from tests.support.tables import output_for, records_of
 
 
@@ -21,11 +22,12 @@ class Written(NamedTuple):
 def written(kind, *batches, **settings):
     """The one file that a destination makes of the batches."""
     output = output_for(kind, **settings)
-    encoder, name = output.format.encoder(), f"file{output.extension}"
+    name = f"file{output.extension}"
+    encoder = output.format.encoder(lambda: named("", name))
     given = [batch if isinstance(batch, Records) else records_of(batch) for batch in batches]
     pieces = [piece for records in given for piece in output.prepare(records, Rejects())]
     (content,) = encoder.write(pieces) + encoder.finish()
-    content = output.wrap(content, name)
+    content = output.wrap(content)
     if output.encryptor:
         content = asyncio.run(output.encryptor.encrypt(content))
     return Written(name, b"".join(content.parts))

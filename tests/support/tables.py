@@ -15,6 +15,7 @@ from app.decoding.body import decode_body
 from app.formats.pipeline import OutputPipeline
 from app.records.arrow.records import ArrowRecords
 from app.records.base import Rejects
+from tests.support.file_names import any_file
 
 DUCKDB = duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
 
@@ -38,7 +39,7 @@ def write_files(kind, *batches, rejects=None, **settings):
     layouts, files = {}, []
     for batch in batches:
         for piece in output.prepare(records_of(batch), rejects or Rejects()):
-            for encoder in [*layouts, output.format.encoder()]:
+            for encoder in [*layouts, output.format.encoder(any_file)]:
                 if (layout := output.format.merge_schema(layouts.get(encoder), piece)) is not None:
                     layouts[encoder] = layout
                     files += encoder.write([piece])

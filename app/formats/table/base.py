@@ -1,5 +1,6 @@
 """The base of the formats with columns: validates rows, and decides which can share a file."""
 
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -17,7 +18,8 @@ from ...records.arrow.to_text import MIXED
 from ...records.arrow.types import Path, cached_by_type, cast_exactly, cast_nested
 from ...records.base import BLOCK_BYTES, Records, Rejects, Rows
 from ...records.limits import check_cells, check_columns, expect_memory, record_too_large
-from ..base import LARGE_RECORD_BYTES, FileBody, Format
+from ...templates import FileInfo
+from ..base import LARGE_RECORD_BYTES, FileBody, Format, NewFile
 from .chunks import AnyChunk, TableChunk, TableSlice
 from .encoder import TableEncoder
 from .schema import MAX_TEXT_GROWTH, FieldNames, FileSchema, memory_size, size_bounds
@@ -126,16 +128,18 @@ class TableFormat(Format[AnyChunk]):
     def freed_by_encoding(self, chunk: AnyChunk) -> int:
         return chunk.lines.size if isinstance(chunk, TableSlice) else 0
 
-    def encoder(self, *, keep_whole: bool = False) -> TableEncoder:
-        return TableEncoder(self._encode, self._limit, self.concat_below, keep_whole=keep_whole)
+    def encoder(self, new_file: NewFile, *, keep_whole: bool = False) -> TableEncoder:
+        return TableEncoder(
+            self._encode, new_file, self._limit, self.concat_below, keep_whole=keep_whole
+        )
 
-    def empty_file(self, columns: pa.StructType) -> FileBody:
+    def empty_file(self, columns: pa.StructType, file: FileInfo) -> FileBody:
         # A row of nulls goes through `blocks`, so that the types are those of a file with records.
         nulls = [pa.nulls(1, field.type) for field in columns]
         row = ArrowRecords(pa.Table.from_arrays(nulls, schema=pa.schema(columns)), [1])
         blocks, _ = self.blocks(row, Rejects())
         arrays = [array.slice(0, 0) for array, _ in blocks]
-        return self._encode(arrays, arrays[0].type, False)
+        return dataclasses.replace(self._encode(arrays, arrays[0].type, False), file=file)
 
     def _encode(self, arrays: Iterable[pa.Array], dtype: pa.StructType, minimal: bool) -> FileBody:
         # Few readers support the null type, so a column of only nulls is written as strings.

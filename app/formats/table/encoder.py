@@ -15,7 +15,7 @@ import pyarrow as pa
 from ...records.arrow.types import concatenate, widest_type
 from ...records.base import BLOCK_BYTES
 from ...records.limits import count_leaves
-from ..base import FileBody
+from ..base import FileBody, NewFile
 from .chunks import AnyChunk, count_ready, to_arrays
 from .schema import memory_size, small_slices
 
@@ -41,6 +41,7 @@ class TableEncoder:
     """The `Encoder` of the table formats."""
 
     encode: Callable[[Iterable[pa.StructArray], pa.StructType, bool], FileBody]
+    new_file: NewFile
     limit: int
     concat_below: int
     keep_whole: bool  # whether rows are split into files only in `finish`, and only if need be
@@ -120,7 +121,7 @@ class TableEncoder:
         self._parts = self._split(best.records)[1]
         self._rows -= best.records
         self._size = sum(part.size for part in self._parts)
-        return best
+        return replace(best, file=self.new_file())
 
     def _try_encode(self, count: int) -> FileBody:
         parts, _ = self._split(count)

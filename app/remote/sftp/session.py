@@ -1,7 +1,6 @@
 """SFTP operations on one connection, through asyncssh."""
 
 import asyncio
-import posixpath
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import suppress
@@ -20,6 +19,7 @@ from ..refusals import (
     RemotePermissionError,
     RemoteUnsupportedError,
 )
+from ..upload_session import UploadHandle, UploadSession
 from .watchdog import CallObserver, Watchdog
 
 T = TypeVar("T")
@@ -39,6 +39,7 @@ _ENTRY_TYPES = {
 _VERBS = {
     "mkdir": "making the folder",
     "rename": "renaming",
+    "chmod": "setting the fileMode of",
     "remove": "removing",
     "stat": "examining",
     "list": "listing",
@@ -46,16 +47,8 @@ _VERBS = {
 }
 
 
-@dataclass(frozen=True)
-class UploadHandle:
-    """A remote file that is open for writing."""
-
-    path: str
-    file: asyncssh.SFTPClientFile
-
-
 @dataclass(eq=False)
-class SftpSession:
+class SftpSession(UploadSession):
     """One SFTP session. Its calls raise only `RemoteError`, and a stalled call closes it."""
 
     _connection: asyncssh.SSHClientConnection
@@ -91,7 +84,6 @@ class SftpSession:
         await self.call("remove", path, partial(self.client.rmdir, path))
 
     async def create(self, path: str, *, exclusive: bool = False) -> UploadHandle:
-        """Opens a file for `write_and_close`."""
         # With no block size, each write is one request, sent at once.
         mode = "xb" if exclusive else "wb"
         opening = partial(self.client.open, path, mode, block_size=None)
@@ -106,7 +98,11 @@ class SftpSession:
             raise
 
     async def write_and_close(
-        self, handle: UploadHandle, chunks: AsyncIterable[bytes], window: int
+        self,
+        handle: UploadHandle,
+        chunks: AsyncIterable[bytes],
+        window: int,
+        mode: int | None = None,
     ) -> None:
         """Writes, syncs and closes, with up to `window` bytes in flight. Checks every response.
 
@@ -121,6 +117,9 @@ class SftpSession:
 
         offset = 0
         try:
+            if mode is not None:  # first, so that a private file is never readable by others
+                send("chmod", partial(handle.file.chmod, mode))
+                await sent.popleft()
             async for block in in_blocks(chunks, block_size):
                 if len(sent) * block_size >= window:
                     await sent.popleft()
@@ -139,15 +138,12 @@ class SftpSession:
                 raise result
 
     async def rename(self, old: str, new: str) -> None:
-        """The plain rename, which most servers refuse if `new` exists."""
         await self.call("rename", new, partial(self.client.rename, old, new))
 
     async def posix_rename(self, old: str, new: str) -> None:
-        """Replaces `new` if it exists. May raise `RemoteUnsupportedError`."""
         await self.call("rename", new, partial(self.client.posix_rename, old, new))
 
     async def starts_with(self, path: str, chunks: AsyncIterable[bytes]) -> bool:
-        """Reads the file at `path` back, and says whether it starts with `chunks`."""
         file = await self.call("read", path, partial(self.client.open, path, "rb"))
         read: Callable[[int, int], Awaitable[bytes]] = file.read
         offset = 0
@@ -169,29 +165,10 @@ class SftpSession:
         attributes = await self.call("stat", path, partial(self.client.stat, path))
         return _entry(path.rpartition("/")[2], attributes)
 
-    async def find(self, path: str) -> DirEntry | None:
-        """Like `stat`, but gives None if there is no such file.
-
-        If the server refuses `stat`, as some do for upload-only accounts, this looks in the
-        folder's listing. Raises `ServerRefusalError` if that is refused too.
-        """
-        folder, name = posixpath.split(path)
-        try:
-            return await self.stat(path)
-        except RemoteNotFoundError:
-            return None
-        except ServerRefusalError:
-            found = []
-            with suppress(RemoteNotFoundError):
-                found = [entry async for entry in self.list(folder) if entry.name == name]
-            return found[0] if found else None
-
     async def filesystem_id(self, path: str) -> int:
-        """The id of the file system that holds `path`. Few servers but OpenSSH support this."""
         return (await self.call("stat", path, partial(self.client.statvfs, path))).fsid
 
     async def list(self, folder: str) -> AsyncIterator[DirEntry]:
-        """The folder's entries. Links are not followed."""
         names = aiter(self.client.scandir(folder or "."))
         while name := await self.call("list", folder, lambda: anext(names, None)):
             if name.filename not in (".", ".."):

@@ -109,7 +109,7 @@ def test_a_caller_cannot_name_a_file_as_a_control_file(mock_sftp, in_process):
     [
         ({"directory": "../ctl"}, "controlFile.directory"),
         ({"extension": "ctl/x"}, "controlFile.extension"),
-        ({"lines": {"a": "{nmae}"}}, "may hold only {name}"),
+        ({"lines": {"a": "{nmae}"}}, "is not a field; it may hold only {random}"),
         ({"lines": {"a": {"name": None}}}, "needs quotes"),
         ({"lines": {"a": "two\nlines"}}, "one line"),
         ({"lines": {"a": {"credential": SECRET}}}, "never the secret itself"),

@@ -15,10 +15,12 @@ from app.config.destination import AnyDestination
 from app.delivery.deliverer import Deliverer
 from app.delivery.health import Health
 from app.delivery.http import HttpUploader
-from app.delivery.sftp.uploader import SftpUploader, open_session
+from app.delivery.server.connect import open_session
+from app.delivery.server.uploader import ServerUploader
 from app.delivery.upload import DiskBody, FileStatus, MemoryBody, StreamBody, Upload
 from app.errors import Cause, ConnectionLostError, MalformedError, NameTakenError, RemoteError
 from app.metrics import DestinationMetrics, Metrics
+from app.templates import FileInfo, NameOrigin
 from app.threads import WorkQueue
 from tests.support.files import all_files
 from tests.support.programs import wait_until
@@ -63,7 +65,7 @@ async def deliverer_for():
         if settings.type == "http":
             uploader = HttpUploader(settings, health, WorkQueue())
         else:
-            uploader = SftpUploader(settings, health, WorkQueue(), open_session)
+            uploader = ServerUploader(settings, health, WorkQueue(), open_session)
         made.append(Deliverer(uploader, health, parallel_files=2, retry_for_secs=30))
         made[-1].start()
         return made[-1]
@@ -74,7 +76,7 @@ async def deliverer_for():
 
 
 def named(body):
-    return Upload("in/", "a.bin", body, name_is_random=False)
+    return Upload(FileInfo("in/", "a.bin", NameOrigin.CLIENT), body)
 
 
 async def test_a_file_and_its_control_file_land_on_openssh(openssh, deliverer_for, body):
@@ -119,7 +121,7 @@ async def test_a_refusal_is_a_result(mock_sftp, deliverer_for):
     await deliverer.deliver(named(MemoryBody([b"first"])))
     taken = await deliverer.deliver(named(MemoryBody([b"second"])))
     mock_sftp.fail("open", asyncssh.FX_PERMISSION_DENIED, times=None)
-    denied = await deliverer.deliver(Upload("in/", "0123", MemoryBody([b"third"])))
+    denied = await deliverer.deliver(Upload(FileInfo("in/", "0123"), MemoryBody([b"third"])))
 
     assert (type(taken.error), taken.status) == (NameTakenError, FileStatus.ABSENT)
     assert (denied.error.cause, denied.status) == (Cause.PERMISSION, FileStatus.ABSENT)
@@ -148,7 +150,7 @@ async def test_a_stream_that_breaks_off_leaves_nothing_and_disturbs_no_other_upl
 ):
     deliverer = deliverer_for(mock_sftp.settings(rename=rename))
     broken = named(StreamBody(arriving(PARTS[:9], then=error), spool))
-    other = Upload("", "other", MemoryBody(PARTS))
+    other = Upload(FileInfo("", "other"), MemoryBody(PARTS))
 
     failed, landed = await asyncio.gather(*map(deliverer.deliver, (broken, other)))
 
@@ -216,11 +218,11 @@ async def test_without_a_rename_a_broken_stream_is_removed_before_it_is_closed(
 async def test_a_file_that_lands_ends_its_folders_failure(mock_sftp, deliverer_for):
     deliverer = deliverer_for(mock_sftp.settings())
     mock_sftp.fail("open", asyncssh.FX_PERMISSION_DENIED)
-    await deliverer.deliver(Upload("", "1", MemoryBody([b"refused"])))
+    await deliverer.deliver(Upload(FileInfo("", "1"), MemoryBody([b"refused"])))
     with pytest.raises(RemoteError):
         deliverer.fail_fast("")
 
-    await deliverer.deliver(Upload("", "2", MemoryBody([b"taken"])))
+    await deliverer.deliver(Upload(FileInfo("", "2"), MemoryBody([b"taken"])))
 
     deliverer.fail_fast("")
     assert not deliverer.is_failing("")

@@ -88,7 +88,7 @@ def test_sizes(text, size):
         ("columns", [], "at least 1 entry"),
         ("prefix", "x" * 190, "too long"),
         ("format", "xml", "'ndjson'"),
-        ("prefix", "%S/", "%Y"),
+        ("prefix", "%Q/", "%%"),
         ("prefix", "/in/", "starts with /"),
         ("field", "message", "only to format text or bytes"),
         ("newlines", "refuse", "only to format bytes"),

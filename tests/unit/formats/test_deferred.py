@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from app.errors import ClientError
 from app.formats.table.chunks import DeferredChunk, to_arrays
 from app.records.base import Rejects
+from tests.support.file_names import any_file
 from tests.support.tables import READERS, output_for, records_of, write_file, write_files
 
 FORMATS = ["parquet", "avro", "csv"]
@@ -34,7 +35,7 @@ def outcome(output, body):
         pieces = output.prepare(records_of(body), Rejects())
     except ClientError as error:
         return str(error), False
-    encoder = output.format.encoder()
+    encoder = output.format.encoder(any_file)
     (file,) = encoder.write(pieces) + encoder.finish()
     return b"".join(file.parts), isinstance(pieces[0], DeferredChunk)
 

@@ -7,6 +7,7 @@ import pytest
 
 from app.errors import InvalidRecordError, TooLargeError
 from app.records.base import Rejects
+from tests.support.file_names import any_file
 from tests.support.tables import (
     READERS,
     output_for,
@@ -59,7 +60,7 @@ def test_records_of_very_uneven_size_never_make_a_file_too_large(kind):
 @all_formats
 def test_full_files_are_given_before_the_end(kind):
     output = output_for(kind, maxObjectBytes="4 MiB")
-    encoder = output.format.encoder()
+    encoder = output.format.encoder(any_file)
     files = encoder.write(output.prepare(records_of(noise([2000] * 3000)), Rejects()))
     assert files
     assert all(0.8 * 2**22 <= file.size <= 2**22 for file in files)
@@ -106,7 +107,7 @@ def test_many_small_batches_make_a_parquet_file_as_small_as_one_batch_does():
     source = random.Random(1)
     sent = [{"n": n, "level": source.choice("abc"), "x": source.random()} for n in range(100_000)]
     output = output_for("parquet")
-    encoder = output.format.encoder()
+    encoder = output.format.encoder(any_file)
     pieces = [p for few in in_batches(sent, 10) for p in output.prepare(records_of(few), Rejects())]
     assert not any(encoder.write(some) for some in in_batches(pieces, 20))
     (gathered,) = encoder.finish()

@@ -63,7 +63,7 @@ class MemoryFolder:
 class MemorySink:
     needs_originals = False
     max_error_count = 0
-    default_prefix = str
+    default_prefix = staticmethod(lambda _: "")
 
     def __init__(self):
         self.records = []

@@ -1,22 +1,23 @@
-"""`sftpost check` for an SFTP destination: tries an upload's steps without delivering a file."""
+"""`sftpost check` for a server: tries an upload's steps without delivering a file."""
 
 import posixpath
 from contextlib import closing, suppress
+from itertools import takewhile
 
-from ...config.destination import SftpDestination
+from ...config.destination import AnyServerDestination, ServerDestination
 from ...errors import Cause, RemoteError, ServerRefusalError
 from ...remote.refusals import RemoteNotFoundError
-from ...remote.sftp.session import SftpSession, UploadHandle
 from ...remote.sftp.watchdog import CallObserver
+from ...remote.upload_session import UploadHandle, UploadSession
 from ..upload import MemoryBody
+from .connect import open_session
 from .directory import RemoteDirectory
 from .hints import TEMPORARY_FILE_TAKEN
-from .uploader import open_session
 
 _BODY = MemoryBody([b"A test by sftpost check. It is safe to delete.\n"])
 
 
-async def check_sftp(settings: SftpDestination) -> str:
+async def check_server(settings: AnyServerDestination) -> str:
     """Says what worked, or raises a `RemoteError` with a hint."""
     with closing(await open_session(settings, CallObserver())) as session:
         return await _WriteCheck(settings, session).run()
@@ -29,7 +30,7 @@ class _NoFolderError(Exception):
 class _WriteCheck:
     """Writes, renames and deletes files with temporary names; only in `tempDirectory`, if set."""
 
-    def __init__(self, settings: SftpDestination, session: SftpSession) -> None:
+    def __init__(self, settings: ServerDestination, session: UploadSession) -> None:
         self._settings = settings
         self._session = session
         self._directory = RemoteDirectory(settings)
@@ -75,8 +76,9 @@ class _WriteCheck:
 
     async def _check_prefix(self) -> list[str]:
         """Uses the deepest folder of `prefix` that exists, so that the check leaves no folder."""
-        wanted = posixpath.dirname(self._settings.prefix)
-        folder = posixpath.dirname(self._settings.prefix.partition("%")[0])
+        template = self._settings.prefix_template
+        fixed = "".join(map(str, takewhile(lambda part: isinstance(part, str), template.parts)))
+        wanted, folder = posixpath.dirname(template.text), posixpath.dirname(fixed)
         while not await self._upload_if_folder_exists(folder):
             folder = posixpath.dirname(folder)
         if folder != wanted:

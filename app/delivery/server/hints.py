@@ -3,7 +3,7 @@
 import posixpath
 
 from ... import paths
-from ...config.destination import SftpDestination
+from ...config.destination import ServerDestination
 from ...errors import Cause, RemoteError
 from ...remote.refusals import RemoteNotFoundError, RemotePermissionError
 
@@ -17,7 +17,7 @@ TEMPORARY_FILE_TAKEN = (
 class Hints:
     """Adds to an error the hint that fits a destination's settings. Paths are as in `Upload`."""
 
-    def __init__(self, settings: SftpDestination, directory: str) -> None:
+    def __init__(self, settings: ServerDestination, directory: str) -> None:
         self._settings = settings
         self._directory = directory
         self.cannot_rename = "If the server cannot rename, set rename: false"

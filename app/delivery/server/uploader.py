@@ -1,55 +1,40 @@
-"""Delivers files to an SFTP server, over one connection that it keeps open."""
+"""Delivers files to an SFTP or FTP server, over one session that it keeps open."""
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakValueDictionary
 
 from ...backoff import Backoff
-from ...config.destination import SftpDestination
-from ...errors import (
-    Cause,
-    ConnectionLostError,
-    RemoteError,
-    SftpostError,
-    is_unconfirmed,
-)
+from ...config.destination import AnyServerDestination
+from ...errors import Cause, ConnectionLostError, RemoteError, SftpostError, is_unconfirmed
 from ...remote.reconnect import ReconnectingSession
-from ...remote.sftp.session import SftpSession
-from ...remote.sftp.watchdog import CallObserver
-from ...remote.ssh import connect
+from ...remote.upload_session import UploadSession
+from ...templates import FileInfo
 from ...threads import Offload
 from ..deliverer import Retrier
 from ..health import Health
 from ..upload import FileStatus, Upload
 from .atomic_upload import AtomicUpload, UnconfirmedError
-from .control_file import ControlFileTemplate
+from .connect import OpenSession, credentials_hash
+from .control_file import ControlFileTemplate, control_file_of
 from .direct_upload import DirectUpload
 from .directory import RemoteDirectory
 from .orphans import Orphans
 
-CONNECT_SECS = 30
 _MIN_CONNECT_SECS = 2.0
 _MAX_RECONNECT_DELAY_SECS = 30.0
 _SWEEP_INTERVAL_SECS = 3600.0
 _SWEEP_RETRY_SECS = 60.0
 
-OpenSession = Callable[[SftpDestination, CallObserver], Awaitable[SftpSession]]
-
-
-async def open_session(settings: SftpDestination, observer: CallObserver) -> SftpSession:
-    stall_secs = settings.stall_after_secs
-    return await connect.open_session(settings, min(CONNECT_SECS, stall_secs), stall_secs, observer)
-
 
 @dataclass
-class SftpUploader:
-    """The `Uploader` for SFTP. It lands each file, and then its control file if there is one."""
+class ServerUploader:
+    """The `Uploader` for SFTP and FTP. It lands each file, and then any control file."""
 
-    _settings: SftpDestination
+    _settings: AnyServerDestination
     _health: Health
     _offload: Offload
     _open_session: OpenSession
@@ -57,15 +42,17 @@ class SftpUploader:
     def __post_init__(self) -> None:
         settings, health = self._settings, self._health
         self.name_growth = len(settings.control_file.extension) if settings.control_file else 0
-        self._connection = ReconnectingSession(
-            self._connect, partial(connect.credentials_hash, settings)
-        )
+        self._connection = ReconnectingSession(self._connect, partial(credentials_hash, settings))
         self._directory = RemoteDirectory(settings)
         self._orphans = Orphans(self._directory, health)
         self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._connected = asyncio.Event()
         self._next_sweep = math.inf if settings.orphans == "ignore" or not settings.rename else 0.0
         health.sweep = "pending" if self._next_sweep == 0 else "off"
+
+    def check_file(self, file: FileInfo) -> None:
+        if self._settings.control_file:
+            control_file_of(self._settings.control_file, file)
 
     def fail_fast(self, prefix: str) -> None:
         self._connection.raise_if_auth_refused()
@@ -75,8 +62,8 @@ class SftpUploader:
             if self._settings.control_file is None:
                 return await self._land(self._transfer_for(upload), retrier)
             template = ControlFileTemplate(self._settings.control_file, upload)
-            async with self._lock_name(template.path, upload.name_is_random):
-                await self._land(self._transfer_for(upload, template.path), retrier)
+            async with self._lock_name(template.file.path, upload.name_is_random):
+                await self._land(self._transfer_for(upload, template.file.path), retrier)
                 control = await template.render(self._offload)
                 try:
                     await self._land(self._transfer_for(control, data=upload), retrier)
@@ -119,13 +106,13 @@ class SftpUploader:
         finally:
             await self._connection.aclose()
 
-    async def _connect(self) -> SftpSession:
+    async def _connect(self) -> UploadSession:
         session = await self._open_session(self._settings, self._health)
         self._health.mark_up()
         self._connected.set()
         return session
 
-    async def _sweep_until_closed(self, session: SftpSession) -> None:
+    async def _sweep_until_closed(self, session: UploadSession) -> None:
         now = asyncio.get_running_loop().time
         while not session.closed:
             await self._orphans.remove_all(session)
@@ -190,7 +177,7 @@ class SftpUploader:
                     raise
         return await transfer.attempt(await self._session_within(seconds_left))
 
-    async def _session_within(self, seconds: float) -> SftpSession:
+    async def _session_within(self, seconds: float) -> UploadSession:
         timeout = None if math.isinf(seconds) else max(seconds, _MIN_CONNECT_SECS)
         try:
             async with asyncio.timeout(timeout):

@@ -18,7 +18,7 @@ from functools import partial
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
 from ...remote.filesystem import EntryType
 from ...remote.refusals import RemoteNotFoundError, RemotePermissionError, RemoteUnsupportedError
-from ...remote.sftp.session import SftpSession
+from ...remote.upload_session import UploadSession
 from ..upload import FileStatus
 from .direct_upload import DirectUpload, name_taken
 from .directory import RemoteDirectory
@@ -56,7 +56,7 @@ class _Phase(Enum):
 @dataclass(slots=True)
 class _TemporaryFile:
     path: str
-    session: SftpSession
+    session: UploadSession
     """The session that wrote it."""
     phase: _Phase = _Phase.OPENING
     sweepable_at: float = math.inf
@@ -80,7 +80,7 @@ class AtomicUpload(DirectUpload):
         self._rename_refusals = 0
         self._tried_another_name = False
 
-    async def attempt(self, session: SftpSession) -> None:
+    async def attempt(self, session: UploadSession) -> None:
         while not await self._upload_and_rename(session):
             self._temporary, self._resending = None, True
         confirmed = self._temporary and self._temporary.phase is _Phase.RENAMED
@@ -89,7 +89,7 @@ class AtomicUpload(DirectUpload):
         may_delete = not self._resending and (confirmed or self.upload.name_is_random)
         self.upload.status = FileStatus.LANDED if may_delete else FileStatus.COMMITTED
 
-    async def clean_up(self, session: SftpSession | None) -> None:
+    async def clean_up(self, session: UploadSession | None) -> None:
         if self._data_resend:
             await self._data_resend.clean_up(session)
         if file := self._temporary:
@@ -97,7 +97,7 @@ class AtomicUpload(DirectUpload):
             await self._orphans.discard(session, file.path, certain=certain)
             self._temporary = None
 
-    async def _upload_and_rename(self, session: SftpSession) -> bool:
+    async def _upload_and_rename(self, session: UploadSession) -> bool:
         """Returns True if the file has landed, and False if it has to be sent again.
 
         `_rename`, `_after_*`, `_decide_without_evidence` and `_try_another_name` return the same.
@@ -117,14 +117,14 @@ class AtomicUpload(DirectUpload):
                 self._name_was_free = taken is False
         return await self._rename(session, file)
 
-    async def _resend_data_file_if_gone(self, session: SftpSession) -> None:
+    async def _resend_data_file_if_gone(self, session: UploadSession) -> None:
         """A control file without its data file would start a load of nothing."""
         if data := self._data_resend:
             if data.opened or await self._directory.exists(session, data.upload.path) is False:
                 await data.attempt(session)
             self._data_resend = None
 
-    async def _write_temporary_file(self, session: SftpSession) -> _TemporaryFile:
+    async def _write_temporary_file(self, session: UploadSession) -> _TemporaryFile:
         directory, upload = self._directory, self.upload
         self._temporary = file = _TemporaryFile(directory.temporary_path(upload.path), session)
         try:
@@ -142,7 +142,7 @@ class AtomicUpload(DirectUpload):
         upload.resends += self._resending
         return file
 
-    async def _rename(self, session: SftpSession, file: _TemporaryFile) -> bool:
+    async def _rename(self, session: UploadSession, file: _TemporaryFile) -> bool:
         directory, upload = self._directory, self.upload
         is_repeat = file.phase is _Phase.RENAMING
         file.phase, upload.status = _Phase.RENAMING, FileStatus.UNKNOWN
@@ -159,7 +159,7 @@ class AtomicUpload(DirectUpload):
         directory.has_renamed, file.phase = True, _Phase.RENAMED
         return True
 
-    async def _after_finding_name_taken(self, session: SftpSession, file: _TemporaryFile) -> bool:
+    async def _after_finding_name_taken(self, session: UploadSession, file: _TemporaryFile) -> bool:
         """The client's name exists, perhaps through an earlier rename of ours."""
         if self.upload.status is FileStatus.UNKNOWN:
             gone = await self._directory.exists(session, file.path) is False
@@ -170,7 +170,7 @@ class AtomicUpload(DirectUpload):
         raise name_taken(self.upload.path)
 
     async def _after_refusal(
-        self, session: SftpSession, file: _TemporaryFile, error: RemoteError, *, is_repeat: bool
+        self, session: UploadSession, file: _TemporaryFile, error: RemoteError, *, is_repeat: bool
     ) -> bool:
         """The server refused a rename, which can also mean that an earlier one took effect."""
         two_folders = bool(self._directory.settings.temp_directory)
@@ -200,7 +200,7 @@ class AtomicUpload(DirectUpload):
                 return await self._try_another_name(session, file, error)
         raise self._rename_error(error)
 
-    async def _is_in_place(self, session: SftpSession, *, temporary_is_gone: bool) -> bool:
+    async def _is_in_place(self, session: UploadSession, *, temporary_is_gone: bool) -> bool:
         """Whether the final name holds our file. If so, a temporary file that is left is removed.
 
         The size is enough if the name was free and the temporary file is gone. Under a client's
@@ -230,7 +230,7 @@ class AtomicUpload(DirectUpload):
         raise UnconfirmedError(self._directory, self.upload.path, reason)
 
     async def _try_another_name(
-        self, session: SftpSession, file: _TemporaryFile, refusal: RemoteError
+        self, session: UploadSession, file: _TemporaryFile, refusal: RemoteError
     ) -> bool:
         """For an account that may not stat or list: finds out whether the client's name is taken.
 

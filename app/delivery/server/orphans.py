@@ -8,7 +8,7 @@ from ... import logs, paths
 from ...errors import RemoteError, ServerRefusalError
 from ...remote.filesystem import DirEntry, EntryType
 from ...remote.refusals import RemoteNotFoundError, RemotePermissionError, RemoteUnsupportedError
-from ...remote.sftp.session import SftpSession
+from ...remote.upload_session import UploadSession
 from ..health import Health
 from ..upload import MemoryBody
 from .directory import RemoteDirectory
@@ -28,7 +28,7 @@ class Orphans:
         self._known: set[str] = set()
         """Those that are known to be on the server. The metric counts only these."""
 
-    async def discard(self, session: SftpSession | None, path: str, *, certain: bool) -> None:
+    async def discard(self, session: UploadSession | None, path: str, *, certain: bool) -> None:
         """Removes our own temporary file now, or else remembers it for a later connection."""
         try:
             if session:
@@ -52,7 +52,7 @@ class Orphans:
                 "a temporary file is left on the server", destination=destination, path=path
             )
 
-    async def remove_all(self, session: SftpSession) -> None:
+    async def remove_all(self, session: UploadSession) -> None:
         for path in list(self._to_remove):
             try:
                 await session.remove(self._directory.remote(path))
@@ -65,7 +65,7 @@ class Orphans:
             self._known.discard(path)
             self._health.orphans = len(self._known)
 
-    async def sweep(self, session: SftpSession) -> None:
+    async def sweep(self, session: UploadSession) -> None:
         """Lists the server, and removes or reports the temporary files older than `orphan_age`."""
         settings = self._directory.settings
         try:
@@ -91,7 +91,7 @@ class Orphans:
         self._health.sweep = "on"
         self._health.metrics.last_sweep.set_to_current_time()
 
-    async def _list_temporary_files(self, session: SftpSession) -> dict[str, float]:
+    async def _list_temporary_files(self, session: UploadSession) -> dict[str, float]:
         """Returns their modification times by path. It lists the newest folders first.
 
         A folder's rank is the number of newer siblings that it and its parents have. So one
@@ -122,7 +122,7 @@ class Orphans:
                 heapq.heappush(queue, (rank + newer, posixpath.join(folder, entry.name)))
         return found
 
-    async def _read_clock(self, session: SftpSession, folder: str) -> float | None:
+    async def _read_clock(self, session: UploadSession, folder: str) -> float | None:
         """Returns the earlier of our time and that which the server gives a new empty file."""
         path = posixpath.join(folder, paths.temporary_name("clock"))
         handle = None

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Literal, TypeVar
 
 from ... import paths
-from ...config.destination import SftpDestination
+from ...config.destination import ServerDestination
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
 from ...remote.filesystem import DirEntry, EntryType, make_folders
 from ...remote.refusals import RemoteNotFoundError
-from ...remote.sftp.session import SftpSession, UploadHandle
+from ...remote.upload_session import UploadHandle, UploadSession
 from ...units import MIB
 from .hints import Hints
 
@@ -26,7 +26,7 @@ _ANOTHER_ROOT = re.compile(r"~|[A-Za-z]:")
 class RemoteDirectory:
     """The `directory` setting. Paths are relative to it, unless `tempDirectory` is absolute."""
 
-    def __init__(self, settings: SftpDestination) -> None:
+    def __init__(self, settings: ServerDestination) -> None:
         home_relative = settings.directory == "~" or settings.directory.startswith("~/")
         self._root = settings.directory[2:] if home_relative else settings.directory
         self.settings = settings
@@ -35,7 +35,7 @@ class RemoteDirectory:
         """Whether any upload has been renamed to its final name."""
         self._posix_rename_works = False
         self._posix_rename_refusals = 0
-        self._lost_in_posix_rename: set[SftpSession] = set()
+        self._lost_in_posix_rename: set[UploadSession] = set()
 
     def remote(self, path: str) -> str:
         """The path to send to the server."""
@@ -48,7 +48,7 @@ class RemoteDirectory:
         return posixpath.join(self.settings.temp_directory or folder, paths.temporary_name(name))
 
     async def create(
-        self, session: SftpSession, path: str, *, exclusive: bool = False
+        self, session: UploadSession, path: str, *, exclusive: bool = False
     ) -> UploadHandle:
         """Opens a file for `write`, and makes its folders if they are missing."""
         create = partial(session.create, self.remote(path), exclusive=exclusive)
@@ -58,7 +58,7 @@ class RemoteDirectory:
             raise self.hints.for_path(error, path) from None
 
     async def write(
-        self, session: SftpSession, handle: UploadHandle, path: str, chunks: AsyncIterable[bytes]
+        self, session: UploadSession, handle: UploadHandle, path: str, chunks: AsyncIterable[bytes]
     ) -> None:
         """Writes, syncs and closes. `path` chooses the hint of an error."""
         try:
@@ -67,7 +67,7 @@ class RemoteDirectory:
             raise self.hints.for_write(error, path) from None
 
     async def with_folders(
-        self, session: SftpSession, path: str, action: Callable[[], Awaitable[T]]
+        self, session: UploadSession, path: str, action: Callable[[], Awaitable[T]]
     ) -> T:
         """Calls `action`. If the server refuses, makes the folders of `path` and calls it again."""
         folder = "" if path.startswith("/") else posixpath.dirname(path)
@@ -86,7 +86,7 @@ class RemoteDirectory:
         await self.raise_if_a_file(session, refused[-1])
         raise self.hints.for_mkdir(refusals[refused[-1]], refused[-1])
 
-    async def rename(self, session: SftpSession, old: str, new: str, *, is_random: bool) -> None:
+    async def rename(self, session: UploadSession, old: str, new: str, *, is_random: bool) -> None:
         """Uses posix-rename for a random name if the server allows it, and else the plain rename.
 
         OpenSSH does a plain rename by link and unlink, so a partner's inotify watcher sees no move.
@@ -110,19 +110,19 @@ class RemoteDirectory:
         await session.rename(old, new)
         self._posix_rename_refusals += is_random
 
-    async def exists(self, session: SftpSession, path: str) -> bool | None:
+    async def exists(self, session: UploadSession, path: str) -> bool | None:
         """None if the server refuses to say."""
         entry = await self.stat(session, path)
         return None if entry is None else bool(entry)
 
-    async def stat(self, session: SftpSession, path: str) -> DirEntry | Literal[False] | None:
+    async def stat(self, session: UploadSession, path: str) -> DirEntry | Literal[False] | None:
         """False if there is no such file, and None if the server refuses to say."""
         try:
             return await session.find(self.remote(path)) or False
         except ServerRefusalError:
             return None
 
-    async def try_remove(self, session: SftpSession, path: str) -> bool:
+    async def try_remove(self, session: UploadSession, path: str) -> bool:
         """Whether we removed the file. False if it is missing: the partner may have taken it."""
         try:
             await session.remove(self.remote(path))
@@ -130,7 +130,7 @@ class RemoteDirectory:
             return False
         return True
 
-    async def raise_if_a_file(self, session: SftpSession, folder: str) -> None:
+    async def raise_if_a_file(self, session: UploadSession, folder: str) -> None:
         try:
             entry = await session.stat(self.remote(folder))
         except ServerRefusalError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...errors import NameTakenError, RemoteError, ServerRefusalError, SftpostError
 from ...remote.refusals import RemoteExistsError
-from ...remote.sftp.session import SftpSession
+from ...remote.upload_session import UploadSession
 from ..upload import FileStatus, Upload
 from .directory import RemoteDirectory
 from .hints import NAME_MAY_BE_TAKEN
@@ -24,7 +24,7 @@ class DirectUpload:
     opened = False
     """Whether the server has confirmed an open, in any attempt."""
 
-    async def attempt(self, session: SftpSession) -> None:
+    async def attempt(self, session: UploadSession) -> None:
         upload = self.upload
         exclusive = not upload.name_is_random and not await self._created_earlier(session)
         if exclusive:
@@ -42,7 +42,7 @@ class DirectUpload:
         await self._directory.write(session, handle, upload.path, self._read_body(session))
         upload.status = FileStatus.LANDED
 
-    async def clean_up(self, session: SftpSession | None) -> None:
+    async def clean_up(self, session: UploadSession | None) -> None:
         """Removes what failed attempts left. Without a session, that is left to a later one."""
         upload = self.upload
         if self.opened and session and await self._directory.try_remove(session, upload.path):
@@ -51,7 +51,7 @@ class DirectUpload:
             # A client's name is never removed later: by then an acknowledged file could have it.
             self._orphans.track(upload.path, certain=self.opened, remove=True)
 
-    async def _read_body(self, session: SftpSession) -> AsyncIterator[bytes]:
+    async def _read_body(self, session: UploadSession) -> AsyncIterator[bytes]:
         """If the body fails, removes the file before the close, at which a server may import it."""
         try:
             async for chunk in self.upload.body.read():
@@ -61,7 +61,7 @@ class DirectUpload:
                 self.opened, self.upload.status = False, FileStatus.ABSENT
             raise
 
-    async def _created_earlier(self, session: SftpSession) -> bool:
+    async def _created_earlier(self, session: UploadSession) -> bool:
         """Whether an earlier attempt made the file. An open with no response leaves it empty."""
         if self.opened or self.upload.status is FileStatus.ABSENT:
             return self.opened
@@ -70,17 +70,17 @@ class DirectUpload:
         except ServerRefusalError:
             return False
 
-    async def _check_names_are_free(self, session: SftpSession) -> None:
+    async def _check_names_are_free(self, session: UploadSession) -> None:
         """Checks the control file's name too, as an old one would mark the new file complete."""
         await self._check_name_is_free(session, self.upload.path)
         if self._control_path:
             await self._check_name_is_free(session, self._control_path)
 
-    async def _check_name_is_free(self, session: SftpSession, path: str) -> None:
+    async def _check_name_is_free(self, session: UploadSession, path: str) -> None:
         if not self.upload.name_is_random and await self._directory.exists(session, path):
             raise name_taken(path)
 
-    async def _name_may_be_taken(self, session: SftpSession, refusal: RemoteError) -> bool:
+    async def _name_may_be_taken(self, session: UploadSession, refusal: RemoteError) -> bool:
         """Raises if the name is taken. True if that may explain `refusal`, but we cannot check."""
         upload = self.upload
         if upload.name_is_random:

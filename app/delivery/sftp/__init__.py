@@ -1,1 +1,0 @@
-"""Delivery to an SFTP server."""
