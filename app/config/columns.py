@@ -1,14 +1,16 @@
 """Declared columns: what each record must hold, and the layout of tabular files."""
 
+import json
 import re
 from collections import Counter
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
+from .. import templates
 from ..units import GIB
-from .types import Between, OnlyWith, Settings, Text, TimeZone
+from .types import Between, MadeOf, OnlyWith, Settings, Text, TimeZone
 
 MAX_PRECISION = 38
 OWN_KEYS = frozenset({"__destination", "__destination.prefix", "__source", "__source.bytes"})
@@ -18,6 +20,7 @@ _TYPES = ("string", "int64", "float64", "bool", "date", "timestamp", "bytes", "j
 _NUMBERS = ("int64", "float64", "decimal")
 _SIZED = ("string", "bytes", "json")
 _DECIMAL = re.compile(r"decimal\( *([0-9]{1,9}) *, *([0-9]{1,9}) *\)")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _SAMPLE_TIME = datetime(2027, 11, 23, 15, 46, 57, tzinfo=UTC)
 
 # Amazon Redshift's reserved words.
@@ -49,11 +52,62 @@ def sql_name_error(name: str) -> str | None:
     return "is a reserved SQL word" if name.lower() in _SQL_RESERVED else None
 
 
+def pattern_parts(pattern: str) -> list[str | templates.Field]:
+    """The plain text and the time codes of an output pattern, in which braces are plain text."""
+    return templates.parse_template(re.sub("([{}])", r"\1\1", pattern)).parts
+
+
+def _as_typed(given: Any) -> Any:
+    """The YAML loader keeps these settings as text. In JSON, `1.10` has become `1.1` by now."""
+    if given is None:
+        raise ValueError('is blank; write "" for no text, or "null" for that word')
+    return json.dumps(given) if isinstance(given, int) else given
+
+
+def _two_texts(given: Any) -> Any:
+    if not isinstance(given, list | tuple) or len(given) != 2 or given[0] == given[1]:
+        raise ValueError("must be two different texts, for true and for false, as in [Y, N]")
+    return tuple(map(_as_typed, given))
+
+
+_OneCharacter = Annotated[str, Field(pattern=r"^[^\p{C}\p{Zl}\p{Zp}]$"), MadeOf("one character")]
+
+
+class ColumnOutput(Settings):
+    """How a column's values are written to CSV and fixed-width files."""
+
+    pattern: Text | None = None
+    """For a `date` or `timestamp`: `strftime` codes, such as `%d.%m.%Y`. A timestamp is written in
+    the destination's `timezone`."""
+    decimal_mark: Literal[".", ",", ""] | None = None
+    """For a `decimal` or `float64`: the character before the fraction. `""` writes a `decimal` as a
+    whole number of its smallest unit: 12.50 as `1250`, and -0.05 as `-5`."""
+    values: Annotated[tuple[str, str] | None, BeforeValidator(_two_texts)] = None
+    """For a `bool`: the texts for true and for false, such as `[Y, N]`."""
+
+    @field_validator("pattern")
+    def _has_time_codes(cls, pattern: str | None) -> str | None:
+        if pattern and all(isinstance(part, str) for part in pattern_parts(pattern)):
+            raise ValueError("needs strftime codes, as in '%d.%m.%Y'")
+        return pattern
+
+    @model_validator(mode="after")
+    def _stays_in_its_cell(self) -> Self:
+        if _CONTROL.search("".join([self.pattern or "", *(self.values or ())])):
+            raise ValueError("cannot hold a line break, a tab or another control character")
+        return self
+
+
 class Column(Settings):
     """A declared column."""
 
     name: Text
-    """The name of a record's top-level field, or of a column in a CSV header."""
+    """The column's name. Without `from` or `value`, also that of the record's top-level field, or
+    of the column in a CSV header, that it reads."""
+    from_: Annotated[Text | None, Field(alias="from")] = None
+    """The field to read, with dots for a nested one, as in `payment.amount`."""
+    value: Annotated[str | None, BeforeValidator(_as_typed)] = None
+    """A constant for every record, in place of a field. It is read as a CSV cell would be."""
     type: str = "string"
     """`string`, `int64`, `float64`, `bool`, `date`, `timestamp`, `bytes`, `json`, or `decimal(p,s)`
     for up to p digits (at most 38), s of them after the point."""
@@ -71,6 +125,23 @@ class Column(Settings):
     that the zone skips or repeats when its clocks change is refused."""
     decimal_mark: Annotated[Literal[".", ","], OnlyWith("type", _NUMBERS, harmless=".")] = "."
     """The character before a fraction in CSV input. `","` reads `1,5` and refuses `1.250`."""
+    output: ColumnOutput = ColumnOutput()
+    """How the values are written to CSV and fixed-width files."""
+    width: Annotated[int, Between(1, 65_535)] | None = None
+    """For `format: fixed`: the column's size, in bytes of the encoding."""
+    align: Literal["left", "right"] | None = None
+    """The side of `width` that a value is on. By default `right` for numbers, and else `left`."""
+    pad: Annotated[_OneCharacter, BeforeValidator(_as_typed)] = " "
+    """What fills the rest of `width`. With `0`, a number's sign goes first."""
+
+    @property
+    def field(self) -> str | None:
+        """The input field that it reads. None for a constant."""
+        return (self.from_ or self.name) if self.value is None else None
+
+    @property
+    def is_number(self) -> bool:
+        return self.type.startswith(_NUMBERS)
 
     @property
     def digits(self) -> tuple[int, int] | None:
@@ -83,8 +154,29 @@ class Column(Settings):
         """Whether it holds numbers that must never be rounded."""
         return self.type == "int64" or self.type.startswith("decimal")
 
-    @field_validator("name")
-    def _is_written(cls, name: str) -> str:
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        output, scale = self.output, self.digits[1] if self.digits else 0
+        if self.from_ and self.value is not None:
+            raise ValueError("has both from and value; remove one")
+        if output.pattern and self.type not in ("date", "timestamp"):
+            raise ValueError("output.pattern applies only to type date or timestamp")
+        if self.type == "date" and re.search(
+            "%[-_^]?[szZ]", (output.pattern or "").replace("%%", "")
+        ):
+            raise ValueError("output.pattern has %s, %z or %Z, but a date has no time zone")
+        if output.values and self.type != "bool":
+            raise ValueError("output.values applies only to type bool")
+        if output.decimal_mark == "" and not scale:
+            raise ValueError('output.decimalMark "" needs a type decimal(p,s) with s above 0')
+        if output.decimal_mark and not scale and self.type != "float64":
+            raise ValueError(
+                "output.decimalMark needs type float64, or decimal(p,s) with s above 0"
+            )
+        return self
+
+    @field_validator("name", "from_")
+    def _is_written(cls, name: str | None) -> str | None:
         if name in OWN_KEYS:
             raise ValueError(f"{name} is sftpost's own key, and is never written")
         return name
@@ -134,6 +226,26 @@ class ColumnRules(Settings):
     max_error_count: Annotated[int, Between(0, 1_000_000)] = 0
     """How many bad records of a batch may be left out and listed in the response. One more refuses
     the whole batch."""
+
+    @property
+    def cell_zone(self) -> str | None:
+        """The time zone if columns are written as cells of text, and so may have `output`."""
+        return None
+
+    @model_validator(mode="after")
+    def _column_settings_apply(self) -> Self:
+        for column in self.columns or ():
+            if "output" in column.model_fields_set and not self.cell_zone:
+                where = "a destination with format csv or fixed"
+                raise ValueError(
+                    f"column {column.name!r} has output, which applies only to {where}"
+                )
+            unused = column.model_fields_set & {"width", "align", "pad"}
+            if unused and getattr(self, "format", None) != "fixed":
+                raise ValueError(
+                    f"column {column.name!r} has {max(unused)}, which needs format fixed"
+                )
+        return self
 
     @field_validator("columns")
     def _names_are_valid(cls, columns: list[Column] | None, info: ValidationInfo) -> Any:

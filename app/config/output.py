@@ -109,6 +109,10 @@ class OutputSettings(ColumnRules):
         """All that are filled in for each file."""
         return [parse_template(text) for text in (self.file_name, self.entry_name) if text]
 
+    @property
+    def cell_zone(self) -> str | None:
+        return self.timezone if self.format in ("csv", "fixed") else None
+
     def uses(self, field: str) -> bool:
         return any(field in template.names for template in self.templates)
 

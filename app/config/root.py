@@ -28,6 +28,8 @@ _MESSAGES = {
     "union_tag_invalid": "type must be one of {expected_tags}",
     "too_short": "needs at least {min_length} entry",
 }
+_AS_TYPED = ("value", "values", "pad")
+"""Settings of a column that stay text. YAML would read `1.10` as 1.1, and `no` as false."""
 _MISREAD_VALUE = re.compile("cannot start|alias|anchor|tag|escape|indicator")
 """PyYAML's errors about a value's first character or backslash. They would quote a secret."""
 
@@ -192,12 +194,21 @@ class _Loader(yaml.SafeLoader):
                 problem = f"{key.value} is set twice"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))
+        node.value = [(k, _as_text(v) if str(k.value) in _AS_TYPED else v) for k, v in node.value]
         return node
 
     def construct_plain_int(self, node: yaml.ScalarNode) -> int | str:
         """Keeps 0123, 2027_01 and 12:30 as text. YAML would read 83, 202701 and 750."""
         number = self.construct_yaml_int(node)
         return number if str(number) == node.value else str(node.value)
+
+
+def _as_text(node: yaml.Node) -> yaml.Node:
+    if isinstance(node, yaml.SequenceNode):
+        return yaml.SequenceNode(node.tag, list(map(_as_text, node.value)), node.start_mark)
+    if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
+        return yaml.ScalarNode("tag:yaml.org,2002:str", node.value, node.start_mark)
+    return node
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_plain_int)

@@ -18,6 +18,7 @@ from ..records.json.records import JsonRecords
 from ..records.json.split_fields import unquoted
 from ..records.limits import check_cells, check_columns
 from . import times, types
+from .output import cell_texts
 from .types import ColumnType, ConversionError
 from .validated_json import ValidatedJson
 
@@ -108,6 +109,8 @@ class _SchemaApplier:
         columns, texts = {}, {name: block.texts[name] for name in kept if name in block.texts}
         for name, column in self._declared.items():
             columns[name], canonical = _convert_column(block, column, errors, from_json)
+            if (zone := self._rules.cell_zone) and column.type not in ("string", "json"):
+                canonical = cell_texts(column, columns[name], zone, canonical)
             if canonical is not None and column.type != "string":
                 texts[name] = pa.chunked_array([canonical])
         columns.update({name: block.table[name] for name in kept})

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
-from app.config.columns import Column, ColumnRules
+from app.config.columns import Column, ColumnOutput, ColumnRules
 from app.config.control_file import ControlFile
 from app.config.credentials import SecretRef, SecretValue
 from app.config.destination import SftpDestination
@@ -178,6 +178,7 @@ SECTIONS = [
         "tables have their own `maxErrorCount`.",
     ),
     Section("### Column", (Column,), "Each entry of `columns`."),
+    Section("### Column output", (ColumnOutput,), "The settings under a column's `output`."),
 ]
 
 _MODELS = {model for section in SECTIONS for model in section.models}
@@ -189,6 +190,7 @@ _PLAIN_TYPES = {
     Path: "local path",
     re.Pattern[str]: "regular expression",
     tuple[str, ...]: "text, or a list of text",
+    tuple[str, str]: "list of two texts",
     SecretRef: "[credential](#credentials)",
     SecretValue: "[`{credential: ...}`](#credentials)",
 }
@@ -284,6 +286,8 @@ def _default(field):
         return "required"
     if default in (None, "", [], {}) or isinstance(default, Settings):
         return ""
+    if default == " ":
+        return "a space"
     if any(isinstance(rule, Between) and rule.size for rule in field.metadata):
         return f"`{show_size(default)}`"
     return f"`{str(default).lower() if isinstance(default, bool) else default}`"

@@ -27,13 +27,13 @@ It differs from Arrow's JSON type only in `text_of`, which gives a string withou
 
 REPEATED_KEY = "holds a map that repeats a key, of whose values readers would keep only one"
 _MARKER = "\x01"
-_NOT_FINITE, _NOT_A_TIME, _NOT_JSON, REPEATED_KEY_MARKER = (
+_NOT_FINITE, NOT_A_TIME, _NOT_JSON, REPEATED_KEY_MARKER = (
     f"{_MARKER}<{name}>" for name in ("not finite", "not a time", "not JSON", "repeated key")
 )
 _REASONS = {
     REPEATED_KEY_MARKER: REPEATED_KEY,
     _NOT_FINITE: "holds NaN or Infinity, which JSON cannot; send null or a string instead",
-    _NOT_A_TIME: "holds a time outside the years 1 to 9999, which ISO 8601 cannot write",
+    NOT_A_TIME: "holds a time outside the years 1 to 9999, which ISO 8601 cannot write",
     _NOT_JSON: "has Arrow's JSON type, but is not valid JSON",
 }
 _ESCAPED = b'\\"' + bytes(range(32))  # the backslash first
@@ -72,7 +72,7 @@ def json_parts(values: pa.Array, texts: pa.Array | None = None) -> list[pa.Array
     if texts is None:
         texts = values.storage if values.type == MIXED else text_of(values)
         if types.is_floating(values.type):
-            texts = _mark_invalid(texts, pc.is_finite(values.cast(pa.float64())), _NOT_FINITE)
+            texts = mark_invalid(texts, pc.is_finite(values.cast(pa.float64())), _NOT_FINITE)
     if is_text(dtype := values.type):
         texts = _escaped(texts)
     is_quoted = is_text(dtype) or is_bytes(dtype) or types.is_temporal(dtype) or dtype == pa.uuid()
@@ -118,7 +118,7 @@ def one_line_json(text: str) -> str:
         raise ValueError from None
 
 
-def _mark_invalid(texts: pa.Array, valid: pa.Array, marker: str) -> pa.Array:
+def mark_invalid(texts: pa.Array, valid: pa.Array, marker: str) -> pa.Array:
     return pc.if_else(valid, texts, literal(marker)) if valid.false_count else texts
 
 
@@ -162,7 +162,7 @@ def _in_calendar(values: pa.Array, per_day: int) -> pa.Array:
 
 def _dates(values: pa.Array) -> pa.Array:
     valid = _in_calendar(values, 1 if values.type == pa.date32() else _DAY_SECS * 1000)
-    return _mark_invalid(values.cast(pa.string()), valid, _NOT_A_TIME)
+    return mark_invalid(values.cast(pa.string()), valid, NOT_A_TIME)
 
 
 def _timestamps(values: pa.Array) -> pa.Array:
@@ -173,7 +173,7 @@ def _timestamps(values: pa.Array) -> pa.Array:
     naive = values.view(pa.timestamp(dtype.unit)).cast(pa.string())
     utc = join_texts(naive, "Z" if dtype.tz else "")
     texts = utc if dtype.tz in (None, "UTC") else _in_zone(values, utc)
-    return _mark_invalid(pc.binary_replace_slice(texts, 10, 11, "T"), valid, _NOT_A_TIME)
+    return mark_invalid(pc.binary_replace_slice(texts, 10, 11, "T"), valid, NOT_A_TIME)
 
 
 def _in_zone(values: pa.Array, utc: pa.Array) -> pa.Array:
