@@ -12,6 +12,7 @@ from ..units import MIB, TIB
 from .checks import check_host
 from .columns import ColumnRules, sql_name_error
 from .credentials import Credential
+from .proxy import Proxy
 from .source_format import APPENDABLE_FORMATS, FileSettings
 from .ssh import SshSettings
 from .types import Between, Id, Port, Settings, Size, Text
@@ -192,6 +193,8 @@ class FtpAccount(Settings):
     """The user to authenticate as."""
     password: Credential | None = None
     """The user's password. `username: anonymous` needs none."""
+    proxy: Proxy | None = None
+    """A SOCKS5 or HTTP proxy for the control connection and every data connection."""
 
 
 class FtpSource(SourceSettings, FtpAccount):

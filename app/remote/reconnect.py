@@ -7,6 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 from ..backoff import Backoff
 from ..config.credentials import CredentialError, SecretRef
+from ..config.proxy import Proxy
 from ..errors import Cause, RemoteError
 
 _RECONNECT_SECS = 0.2
@@ -105,8 +106,9 @@ class ReconnectingSession(Generic[S]):
         return self._session
 
 
-def hash_secrets(*secrets: SecretRef | None) -> int:
-    """A value that changes when the content of one of the secrets does."""
+def hash_secrets(*secrets: SecretRef | None, proxy: Proxy | None) -> int:
+    """A value that changes when one of the secrets, or the proxy's password, does."""
+    secrets += (proxy.password if proxy else None,)
     with suppress(CredentialError):
         return hash(tuple(secret.read_bytes() for secret in secrets if secret))
     return 0

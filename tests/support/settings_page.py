@@ -16,6 +16,7 @@ from app.config.credentials import SecretRef, SecretValue
 from app.config.destination import SftpDestination
 from app.config.http_destination import HttpDestination
 from app.config.output import CsvOptions, Encryption
+from app.config.proxy import Proxy
 from app.config.root import Config, Token
 from app.config.source import (
     ControlFiles,
@@ -99,6 +100,7 @@ SECTIONS = [
         (SshAccount, SshSettings),
         "SFTP destinations and SFTP sources also have these settings.",
     ),
+    Section("## Proxy", (Proxy,), "The settings under `proxy`, in a destination or a source."),
     Section(
         "## SFTP destinations",
         (SftpDestination,),

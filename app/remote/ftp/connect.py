@@ -7,11 +7,12 @@ import ssl
 from ...config.credentials import CredentialError
 from ...config.source import FtpSource, FtpsSource
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
+from .proxied import ProxiedFtp
 
 FTP_ERRORS = (ftplib.Error, OSError, EOFError)
 
 
-class _Ftps(ftplib.FTP_TLS):
+class _Ftps(ftplib.FTP_TLS, ProxiedFtp):
     """Adds what servers demand and ftplib lacks: implicit TLS, and reuse of the TLS session."""
 
     implicit = False
@@ -28,7 +29,7 @@ class _Ftps(ftplib.FTP_TLS):
     def ntransfercmd(
         self, cmd: str, rest: int | str | None = None
     ) -> tuple[socket.socket, int | None]:
-        data, size = ftplib.FTP.ntransfercmd(self, cmd, rest)  # noqa: S321
+        data, size = ProxiedFtp.ntransfercmd(self, cmd, rest)
         assert isinstance(self.sock, ssl.SSLSocket)
         data.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         session = self.sock.session
@@ -56,19 +57,20 @@ def tls_context(settings: FtpsSource) -> ssl.SSLContext:
     return context
 
 
-def new_client(settings: FtpSource | FtpsSource, context: ssl.SSLContext | None) -> ftplib.FTP:
+def new_client(settings: FtpSource | FtpsSource, context: ssl.SSLContext | None) -> ProxiedFtp:
     """A client that is not connected yet."""
     if not isinstance(settings, FtpsSource):
-        return ftplib.FTP(encoding="latin-1")  # noqa: S321 - the user chose plain FTP
+        return ProxiedFtp(encoding="latin-1")
     ftp = _Ftps(context=context, encoding="latin-1")
     ftp.implicit = settings.tls == "implicit"
     return ftp
 
 
-def connect(ftp: ftplib.FTP, settings: FtpSource | FtpsSource) -> None:
+def connect(ftp: ProxiedFtp, settings: FtpSource | FtpsSource) -> None:
     port = settings.port or (990 if isinstance(ftp, _Ftps) and ftp.implicit else 21)
+    ftp.proxy = settings.proxy
     try:
-        ftp.connect(settings.host, port, settings.connect_timeout_secs)
+        ftp.open(settings.host, port, settings.connect_timeout_secs)
         if isinstance(ftp, _Ftps) and not ftp.implicit:
             ftp.auth()
         _log_in(ftp, settings)
@@ -108,7 +110,8 @@ def _explain(error: Exception, settings: FtpSource | FtpsSource, port: int) -> R
         hint = "Check that host is the name in it; for a private authority, set caFile"
         return ServerRefusalError(f"{message}. {hint}", Cause.HOST_KEY, permanent=True)
     reason = getattr(error, "strerror", None) or str(error)[:200] or "the server hung up"
+    origin = "the proxy" if settings.proxy else "this machine"
     return ConnectionLostError(
-        f"no connection: {reason}. Check that this machine can reach host {settings.host} "
+        f"no connection: {reason}. Check that {origin} can reach host {settings.host} "
         f"on port {port}, and that type and tls are what the server speaks"
     )

@@ -31,7 +31,8 @@ class FtpFileSystem:
 
     def __init__(self, settings: FtpSource | FtpsSource) -> None:
         self._pools = ReconnectingSession(
-            lambda: FtpPool(settings).open(), lambda: hash_secrets(settings.password)
+            lambda: FtpPool(settings).open(),
+            lambda: hash_secrets(settings.password, proxy=settings.proxy),
         )
 
     async def connect(self) -> None:

@@ -91,7 +91,8 @@ def key_errors(account: SshAccount) -> list[str]:
 def credentials_hash(settings: SshSettings) -> int:
     """A value that changes when one of the passwords, private keys or passphrases does."""
     accounts = filter(None, (settings, settings.jump_host))
-    return hash_secrets(*(s for a in accounts for s in (a.password, a.private_key, a.passphrase)))
+    secrets = (s for a in accounts for s in (a.password, a.private_key, a.passphrase))
+    return hash_secrets(*secrets, proxy=None)
 
 
 class _Connector:

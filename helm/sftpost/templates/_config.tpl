@@ -87,7 +87,7 @@ which this turns into a map whose keys start with their place. Printing takes th
   {{- range $index, $entry := get $config $section | default list -}}
     {{- $place := printf "config.%s[%d]" $section $index -}}
     {{- include "sftpost.checkCredentials" (list $ $place $entry) -}}
-    {{- range $group := list "jumpHost" "encrypt" "decrypt" "controlFiles" -}}
+    {{- range $group := list "jumpHost" "proxy" "encrypt" "decrypt" "controlFiles" -}}
       {{- with get $entry $group -}}
         {{- include "sftpost.checkCredentials" (list $ (print $place "." $group) .) -}}
       {{- end -}}
