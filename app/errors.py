@@ -97,6 +97,10 @@ class NameTakenError(ClientError):
     """A file with the name that the client chose exists."""
 
 
+class SupersededError(ClientError):
+    """A file that was sent later has replaced the name, while this one was still arriving."""
+
+
 class UnauthorizedError(ClientError):
     """The request has no known token."""
 
@@ -116,9 +120,13 @@ class RetryableError(SftpostError):
 
 
 class BufferFullError(RetryableError):
-    """The destination's buffer is full."""
+    """The destination's buffer, or the spool, is full."""
 
     retry_after = 1
+
+
+class GeneratedNameTakenError(RetryableError):
+    """A file with the name that `fileName` gave exists."""
 
 
 class ShuttingDownError(RetryableError):

@@ -24,7 +24,7 @@ class HeapTrimmer:
 
     def __init__(self, runtime: Runtime) -> None:
         """Call before threads start. From then on, a freed block of 2 MiB or more is unmapped."""
-        self._budgets = [destination.budget for destination in runtime.destinations.values()]
+        self._budgets = [destination.budget for destination in runtime.sinks.values()]
         self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
         if self._libc:
             pa.set_memory_pool(pa.system_memory_pool())

@@ -81,6 +81,8 @@ class DestinationMetrics:
         self.open_files = one(Gauge, "open_files", "Files that are gathering records")
         self.buffer_bytes = one(Gauge, "buffer_bytes", "Bytes held that have not landed")
         self.buffer_limit = one(Gauge, "buffer_limit_bytes", "The bufferBytes setting")
+        self.spool_bytes = one(Gauge, "spool_bytes", "Bytes of whole files that have not landed")
+        self.spool_limit = one(Gauge, "spool_limit_bytes", "The spoolBytes that it may use, or 0")
         self.hold_seconds = one(_Durations, "hold_seconds", "From accepting a batch to its answer")
         self.file_bytes = one(_Sizes, "file_bytes", "Sizes of files that landed")
         text = "Time for the server to answer a call"

@@ -8,7 +8,7 @@ Keys and data reach them through a pipe, and no plain text is written to disk wh
 import threading
 import time
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -25,19 +25,19 @@ from .units import KIB, MIB
 
 T = TypeVar("T")
 
-_SMALL_FILE_BYTES = 512 * KIB
+SMALL_FILE_BYTES = 512 * KIB
 """Files up to this size share one child process. Each larger one streams through its own."""
 _CHUNK_BYTES = MIB
 _NEVER = datetime.max.replace(tzinfo=UTC)
 _SIGNER_SECS = 3600
-_STALL_SECS = 120
+STALL_SECS = 120
 _ARMOR_START = b"-----BEGIN PGP MESSAGE-----"
 _NEW_KEY_HINT = (
     "ask the partner for a current Curve25519 key, or RSA of 2048 bits or more (ElGamal and "
     "Brainpool are not supported)"
 )
 
-_worker = Worker(_STALL_SECS)
+_worker = Worker(STALL_SECS)
 
 
 class PgpError(SftpostError):
@@ -77,13 +77,26 @@ def encrypt(
     armor: bool,
 ) -> list[bytes]:
     """Encrypts in a child process. Blocks until done or `abandoned`, so call it in a thread."""
+    if sum(map(len, chunks)) > SMALL_FILE_BYTES:
+        return list(encrypt_stream(chunks, public_key, signer, abandoned, STALL_SECS, armor=armor))
     check_public_key(public_key)
-    if sum(map(len, chunks)) <= _SMALL_FILE_BYTES:
-        job = partial(encrypt_in_process, b"".join(chunks), public_key, signer, armor=armor)
-        return [_worker.run(job, abandoned)]
-    stream = partial(_encrypt, public_key, signer, armor)
-    output = output_of(stream, PgpError, stall_secs=_STALL_SECS, abandoned=abandoned, chunks=chunks)
-    return list(output)
+    job = partial(encrypt_in_process, b"".join(chunks), public_key, signer, armor=armor)
+    return [_worker.run(job, abandoned)]
+
+
+def encrypt_stream(
+    chunks: Iterable[bytes],
+    public_key: bytes,
+    signer: PrivateKey | None,
+    abandoned: threading.Event,
+    stall_secs: float,
+    *,
+    armor: bool,
+) -> Generator[bytes, None, None]:
+    """Like `encrypt`, in a child process of its own. Another thread iterates over `chunks`."""
+    check_public_key(public_key)
+    job = partial(_encrypt, public_key, signer, armor)
+    return output_of(job, PgpError, stall_secs=stall_secs, abandoned=abandoned, chunks=chunks)
 
 
 def encrypt_in_process(
@@ -102,7 +115,7 @@ def decrypt_file(
     Blocks until done or `abandoned`, so call it in a thread.
     """
     job = partial(_decrypt, str(source), key)
-    output = output_of(job, PgpError, stall_secs=_STALL_SECS, abandoned=abandoned)
+    output = output_of(job, PgpError, stall_secs=STALL_SECS, abandoned=abandoned)
     try:
         with closing(output), target.open("wb") as file:
             file.writelines(output)

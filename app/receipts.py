@@ -10,12 +10,13 @@ from .errors import ClientError, RemoteError, SftpostError
 from .records.base import Batch
 
 
-class FileShare(msgspec.Struct, frozen=True, gc=False):
-    """A file that holds records of a batch."""
+class FileShare(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    """A file that holds records of a batch, or a whole file."""
 
     path: str
     records: int
     bytes: int
+    sha256: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,10 +9,13 @@ from typing import Self
 from . import logs
 from .config.destination import AnyDestination
 from .config.root import Config, load
+from .delivery.spool import Spool
 from .destination.destination import Destination
 from .destination.factory import build_destination
+from .destination.record_destination import RecordDestination
 from .errors import ConfigError
 from .formats.pipeline import OutputPipeline
+from .formats.whole_file import WholeFileFormat
 from .metrics import Metrics
 from .remote.ssh import connect
 from .sources.context import Clock
@@ -20,6 +23,8 @@ from .sources.inspection import settings_errors
 from .sources.source import Source, build_sources
 from .state.sqlite import Database
 from .tasks import cancel_and_wait
+
+DestinationFactory = Callable[[AnyDestination, Metrics, Spool], Destination]
 
 _RESPONSE_SECS = 0.5
 """The last part of `shutdownSecs`, kept for telling clients that their batches did not land."""
@@ -34,8 +39,7 @@ def load_config(path: Path) -> Config:
             continue
         found = connect.key_errors(settings)
         try:
-            if settings.format != "file":
-                OutputPipeline(settings)
+            (WholeFileFormat if settings.format == "file" else OutputPipeline)(settings)
         except ConfigError as error:
             found += error.messages
         errors += [f"destinations[{index}].{message}" for message in found]
@@ -55,12 +59,20 @@ class Runtime:
         *,
         polling: bool = True,
         clock: Clock | None = None,
-        build_destination: Callable[[AnyDestination, Metrics], Destination] = build_destination,
+        build_destination: DestinationFactory = build_destination,
     ) -> None:
         """Without `polling`, a source does nothing until its `run_once` is called."""
         self.config = config
         self.metrics = Metrics()
-        self.destinations = {s.id: build_destination(s, self.metrics) for s in config.destinations}
+        spool = Spool(config.spool_folder, config.spool_bytes)
+        self.destinations = {
+            settings.id: build_destination(settings, self.metrics, spool)
+            for settings in config.destinations
+        }
+        self.sinks = {
+            n: d for n, d in self.destinations.items() if isinstance(d, RecordDestination)
+        }
+        """The destinations that take records."""
         self.sources: dict[str, Source] = {}
         self.draining = False
         self._polling = polling
@@ -68,7 +80,7 @@ class Runtime:
         self._database = Database(config.state_dir) if config.sources else None
         if self._database:
             self.sources = build_sources(
-                config, self.destinations, self._database, self.metrics, clock or Clock()
+                config, self.sinks, self._database, self.metrics, clock or Clock()
             )
 
     async def __aenter__(self) -> Self:

@@ -39,7 +39,7 @@ def fastapi_app() -> FastAPI:
         redoc_url=None,
         title="sftpost",
         version=__version__,
-        summary="POST a batch of records; get 200 once its files are on the SFTP server.",
+        summary="Send records or a file; get 200 once they are on the partner's server.",
         generate_unique_id_function=lambda route: route.name,
         redirect_slashes=False,
         swagger_ui_parameters={"validatorUrl": None},

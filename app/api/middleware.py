@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Awaitable
 from dataclasses import dataclass
+from urllib.parse import unquote_to_bytes
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -14,10 +15,10 @@ from ..destination.destination import Destination
 from ..destination.request import DisconnectedError
 from ..errors import RemoteError, RetryableError, SftpostError
 from .auth import Authenticator, find
-from .request import AsgiBatchRequest, combine_repeated
+from .request import AsgiRequest, combine_repeated
 from .responses import RawResponse, error_response, outcome_response, problem, status_and_cause
 
-_BATCHES_PATH = re.compile(r"/v1/destinations/([^/]+)/batches")
+_OWN_PATHS = re.compile(r"/v1/destinations/([^/]+)/(?:batches|(files(?:/.*)?))", re.DOTALL)
 _VALID_REQUEST_ID = re.compile(rb"[!-~]{1,200}")
 _PROCESS_TAG = secrets.token_hex(6).encode()
 _request_numbers = itertools.count(1)
@@ -63,7 +64,7 @@ class _Context:
 
 
 class RequestMiddleware:
-    """The outermost ASGI application. It serves batches itself: FastAPI costs small ones 41%."""
+    """The outermost ASGI application. It serves batches and files: FastAPI would cost 41%."""
 
     def __init__(self, config: Config, destinations: dict[str, Destination], app: ASGIApp) -> None:
         self._authenticator = Authenticator(config)
@@ -82,13 +83,10 @@ class RequestMiddleware:
                 headers = combine_repeated(scope["headers"])
             if scope["path"].startswith("/v1"):
                 context.token = self._authenticator.authenticate(headers)
-            if not (match := _BATCHES_PATH.fullmatch(scope["path"])):
-                await self._app({**scope, "token": context.token}, receive, context.send)
-            elif scope["method"] != "POST":
-                await context.respond(problem(405, "Method Not Allowed", (b"allow", b"POST")))
+            if match := _OWN_PATHS.fullmatch(scope["path"]):
+                await self._deliver(match, scope, headers, receive, context)
             else:
-                request = AsgiBatchRequest(context.token, self._max_body_bytes, headers, receive)
-                await self._post_batch(match[1], request, context)
+                await self._app({**scope, "token": context.token}, receive, context.send)
         except DisconnectedError:
             return
         except SftpostError as error:
@@ -100,10 +98,27 @@ class RequestMiddleware:
                 failure = RetryableError("sftpost failed; its log has the details")
                 await context.respond(error_response(failure))
 
-    async def _post_batch(self, name: str, request: AsgiBatchRequest, context: _Context) -> None:
+    async def _deliver(
+        self,
+        route: re.Match[str],
+        scope: Scope,
+        headers: dict[bytes, bytes],
+        receive: Receive,
+        context: _Context,
+    ) -> None:
+        name, is_file = route[1], route[2] is not None
+        if scope["method"] != (allowed := "PUT" if is_file else "POST"):
+            detail = f"Method Not Allowed; use {allowed}"
+            await context.respond(problem(405, detail, (b"allow", allowed.encode())))
+            return
         destination = find("destination", self._destinations, name, context.token)
         context.destination = name
-        outcome = await destination.ingest(request)
+        request = AsgiRequest(context.token, self._max_body_bytes, headers, receive)
+        if is_file:  # `scope["path"]` has U+FFFD in place of bytes that are not UTF-8
+            request.file_path = b"/".join(unquote_to_bytes(scope["raw_path"]).split(b"/")[5:])
+            outcome = await destination.put(request)
+        else:
+            outcome = await destination.ingest(request)
         if outcome.error:
             context.log_failure(outcome.error)
         response = outcome_response(outcome)

@@ -29,6 +29,8 @@ class File(Model):
     """This batch's share of the file."""
     bytes: int
     """The whole file's size."""
+    sha256: str | None = None
+    """Of a file that was sent whole, as it is stored. Its `records` is 0."""
 
 
 class Rejected(Model):

@@ -11,26 +11,34 @@ from .responses import PROBLEM_JSON
 
 _SCHEMAS = "#/components/schemas/"
 _DESCRIPTIONS = {
-    400: "The body is malformed or cut off.",
+    400: "The body is malformed, cut off, or unlike its digest.",
     401: "The token is missing or unknown.",
     403: "The token, or the web page, may not do this.",
-    404: "There is no such destination or source.",
+    404: "There is no such destination or source, or it takes the other call.",
     408: "The body stopped arriving.",
     409: "A file with that name exists.",
     411: "The request has neither Content-Length nor a chunked body.",
-    413: "The batch is past a limit.",
+    413: "The batch or file is past a limit.",
     415: "The media type, charset or encoding is not supported.",
     422: "The destination cannot take a record, the prefix or the name.",
-    429: "There is no room in the buffer. Retry.",
-    503: "The batch could not land, or the service is stopping. Retry.",
+    429: "There is no room in the buffer or the spool. Retry.",
+    503: "The data could not land, or the service is stopping. Retry.",
 }
-_HEADERS: dict[str, tuple[str, dict[str, Any]]] = {
+_Headers = dict[str, tuple[str, dict[str, Any]]]
+_HEADERS: _Headers = {
     "Prefer": ("`wait=N` shortens the hold to answer within N seconds.", {"examples": ["wait=0"]}),
     "X-Destination-Prefix": ("The prefix of records that carry none, in UTF-8.", {}),
     "X-Record-Type": ("Keeps kinds of record in separate Parquet, Avro and CSV files.", {}),
     "X-File-Name": ("The file's exact name, on a destination with filePerBatch.", {}),
     "Idempotency-Key": ("A repeat gets the first attempt's answer.", {"maxLength": MAX_KEY_LENGTH}),
     "Content-Encoding": ("How the body is compressed.", {"enum": ["identity", *ENCODINGS]}),
+}
+_FILE_HEADERS: _Headers = {
+    "Content-Digest": ("`sha-256=:BASE64:`, as in RFC 9530. Another body gets a 400.", {}),
+    "Idempotency-Key": _HEADERS["Idempotency-Key"],
+    "X-Destination-Prefix": ("In place of the destination's prefix, in UTF-8.", {}),
+    "X-File-Name": ("In place of the path's last part, and of fileName.", {}),
+    "X-Record-Type": ("The value of {recordType} in templates.", {}),
 }
 _ID_PARAMETER = {"name": "id", "in": "path", "required": True}
 _EXAMPLE = [{"id": 1, "event": "sign-up"}, {"id": 2, "event": "purchase"}]
@@ -54,19 +62,31 @@ def _batches_operation() -> dict[str, Any]:
     for media_type, decoder in BY_MEDIA_TYPE.items():
         binary = {"format": "binary"} if decoder.is_binary else {}
         content.setdefault(media_type, {"schema": {"type": "string"} | binary})
+    return _operation("Post Batch", "batch", _HEADERS, content)
+
+
+def _files_operation() -> dict[str, Any]:
+    content = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+    operation = _operation("Put File", "file", _FILE_HEADERS, content)
+    path = {"name": "path", "description": "The file's name, after any folders."}
+    operation["parameters"].insert(1, _ID_PARAMETER | path | {"schema": {"type": "string"}})
+    return operation
+
+
+def _operation(title: str, what: str, headers: _Headers, content: dict[str, Any]) -> dict[str, Any]:
     parameters = [
         {"name": name, "in": "header", "description": text, "schema": {"type": "string"} | more}
-        for name, (text, more) in _HEADERS.items()
+        for name, (text, more) in headers.items()
     ]
     landed = {
-        "description": "Every record is in a closed file under its final name.",
+        "description": f"All of the {what} is in a closed file under its final name.",
         "content": {"application/json": {"schema": {"$ref": _SCHEMAS + "Landed"}}},
     }
     failed = problems(400, 401, 403, 404, 408, 409, 411, 413, 415, 422, 429, 503)
     return {
-        "summary": "Post Batch",
-        "description": "Holds its answer until every file that holds the batch has its final name.",
-        "operationId": "post_batch",
+        "summary": title,
+        "description": f"Holds its response until the {what} has landed.",
+        "operationId": title.lower().replace(" ", "_"),
         "parameters": [_ID_PARAMETER | {"schema": {"type": "string", "title": "Id"}}, *parameters],
         "responses": {"200": landed} | {str(status): failed[status] for status in failed},
         "requestBody": {"content": content},
@@ -74,9 +94,11 @@ def _batches_operation() -> dict[str, Any]:
 
 
 def complete(document: dict[str, Any]) -> None:
-    """Adds the batches route, its schemas and the bearer scheme. Removes FastAPI's own 422."""
-    batches = {"/v1/destinations/{id}/batches": {"post": _batches_operation()}}
-    document["paths"] = batches | document["paths"]
+    """Adds the routes of batches and files, and the bearer scheme. Removes FastAPI's own 422."""
+    document["paths"] = {
+        "/v1/destinations/{id}/batches": {"post": _batches_operation()},
+        "/v1/destinations/{id}/files/{path}": {"put": _files_operation()},
+    } | document["paths"]
     shared = TypeAdapter(Problem | Landed).json_schema(ref_template=_SCHEMAS + "{model}")
     components = document["components"]
     components["schemas"] = dict(sorted((components["schemas"] | shared["$defs"]).items()))

@@ -19,11 +19,13 @@ _STATUSES: dict[type, tuple[int, str]] = {
     errors.NotFoundError: (404, "not_found"),
     errors.TooSlowError: (408, "too_slow"),
     errors.NameTakenError: (409, "name_taken"),
+    errors.SupersededError: (409, "superseded"),
     errors.LengthRequiredError: (411, "length_required"),
     errors.TooLargeError: (413, "too_large"),
     errors.UnsupportedError: (415, "unsupported"),
     errors.ClientError: (422, "unfit"),
     errors.BufferFullError: (429, "no_room"),
+    errors.GeneratedNameTakenError: (503, "name_taken"),
     errors.ShuttingDownError: (503, "shutting_down"),
     # Any other error is a 503, because log shippers retry that and drop a batch on most others.
     Exception: (503, "try_later"),

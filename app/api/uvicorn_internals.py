@@ -110,6 +110,11 @@ class GuardedHttp(HttpToolsProtocol):
         self._disconnect_running()
         super().connection_lost(exc)
 
+    def eof_received(self) -> None:
+        """A client that ends only its sending side can still read why its body was refused."""
+        if self.in_body and self.cycle is self._running:
+            self._refuse(400, "the body ended before its Content-Length, or its last chunk")
+
     def data_received(self, data: bytes | memoryview) -> None:
         self._header_bytes += len(data)
         try:

@@ -172,6 +172,11 @@ class ServerDestination(PoolSettings):
         return super().templates + (self.control_file.templates if self.control_file else [])
 
     @property
+    def replaces(self) -> bool:
+        """Gathered files never replace one another, as their names are meant to differ."""
+        return self.if_exists == "replace" and self.is_one_file_per_request
+
+    @property
     def orphan_age(self) -> float:
         """At least four times the longest retry, so that no replica's live upload is removed."""
         return max(self.orphan_after_secs, 4 * (self.retry_for_secs + self.stall_after_secs))

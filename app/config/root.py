@@ -87,6 +87,12 @@ class Config(Settings):
     shutdown_secs: Annotated[float, Between(0, 3600)] = 25
     """How long batches that were already received have to land after SIGTERM."""
 
+    @property
+    def spool_folder(self) -> Path | None:
+        """None for the system's temporary folder."""
+        has_state = "state_dir" in self.model_fields_set
+        return self.spool_dir or (self.state_dir / "spool" if has_state else None)
+
     def source(self, name: str) -> AnySource:
         known = {source.id: source for source in self.sources}
         if name not in known:

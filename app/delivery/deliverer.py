@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..backoff import Backoff
-from ..errors import ConnectionLostError, RemoteError, SftpostError
+from ..errors import Cause, ConnectionLostError, RemoteError, SftpostError
 from ..tasks import TaskSet
 from ..templates import FileInfo
 from .health import Health
@@ -32,6 +32,7 @@ class Retrier:
         self.in_backoff = 0
         """How many files are waiting for their next attempt. They hold no slot."""
         self._slots = asyncio.Semaphore(slots)
+        self._stream_slots = slots // 2
         self._retry_for_secs = retry_for_secs
         self._health = health
         self._files = 0
@@ -39,17 +40,31 @@ class Retrier:
         self._expired_outage: RemoteError | None = None
         """Replaced when an outage reaches its deadline, which fails the files then waiting."""
 
-    async def run(self, path: str, attempt: Attempt) -> None:
+    async def run_while_arriving(self, upload: Upload, attempt: Attempt) -> None:
+        """Like `run`, but does nothing if the body is complete before a slot for streams is free.
+
+        Streams get half of the slots, so that slow clients cannot delay complete files.
+        """
+        while upload.body.is_arriving and not self._stream_slots:
+            await upload.body.wait_for_more()
+        if upload.body.is_arriving:
+            self._stream_slots -= 1
+            try:
+                await self.run(upload, attempt)
+            finally:
+                self._stream_slots += 1
+
+    async def run(self, upload: Upload, attempt: Attempt) -> None:
         """Calls `attempt` until it succeeds, its error is permanent, or the time is up."""
         self._files += 1
         try:
-            await self._retry(path, attempt)
+            await self._retry(upload, attempt)
         finally:
             self._files -= 1
             if not self._files:
                 self._outage_deadline = math.inf
 
-    async def _retry(self, path: str, attempt: Attempt) -> None:
+    async def _retry(self, upload: Upload, attempt: Attempt) -> None:
         now = asyncio.get_running_loop().time
         earlier_outage = self._expired_outage
         deadline = math.inf
@@ -58,10 +73,14 @@ class Retrier:
             async with self._slots:
                 if self._expired_outage and self._expired_outage is not earlier_outage:
                     raise self._expired_outage.copy()
+                upload.body.raise_if_failed()
+                farthest = upload.body.farthest_read
                 try:
                     await attempt(min(deadline, self._outage_deadline) - now())
                 except RemoteError as error:
-                    self._health.record_failure(error, path)
+                    self._health.record_failure(error, upload.path)
+                    if upload.body.farthest_read > farthest and error.cause is not Cause.SERVER:
+                        deadline = self._outage_deadline = math.inf  # a new outage, not the last
                     deadline = min(deadline, now() + self._retry_for_secs)
                     seconds_left = self._seconds_left(error, deadline, now())
                     if error.permanent or seconds_left <= 0:
@@ -91,7 +110,7 @@ class Uploader(Protocol):
     """Puts files in place over one protocol, such as SFTP or HTTP."""
 
     name_growth: int
-    """How many bytes it appends to a file's name to name a control file."""
+    """How many more bytes than usual it appends to a name, as for a control file."""
 
     def check_file(self, file: FileInfo) -> None:
         """Raises a `ClientError` if no file can have this name and record type. Thread-safe."""
@@ -161,7 +180,7 @@ class Deliverer:
                 self._mark_failing(posixpath.dirname(upload.path), error)
             return upload.result(error)
         finally:
-            self.health.metrics.possible_duplicates.inc(upload.resends * upload.records)
+            self.health.metrics.possible_duplicates.inc(upload.resends * (upload.records or 1))
         self._failing.pop(posixpath.dirname(upload.path), None)
         self.health.record_landing(upload.records, upload.body.size)
         return upload.result()

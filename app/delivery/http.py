@@ -72,7 +72,7 @@ class HttpUploader:
         try:
             chunks = [chunk async for chunk in upload.body.read()]
             content = await self._offload(partial(self._compress, chunks))
-            await retrier.run(upload.path, partial(self._attempt, upload, content))
+            await retrier.run(upload, partial(self._attempt, upload, content))
         except RemoteError:
             self._health.up = False
             raise

@@ -1,20 +1,13 @@
-"""A destination, as the API, the sources and the runtime see it."""
+"""A destination, as the API and the runtime see it."""
 
-import asyncio
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from ..delivery.deliverer import Deliverer
-from ..errors import Failure
-from ..formats.pipeline import OutputPipeline
-from ..receipts import Outcome, Receipt, Series
-from ..records.base import Batch
-from .conversion import Conversion
-from .ingest import Ingest
-from .naming import FileNamer
-from .options import BatchOptions, DestinationOptions
-from .ordering import AnyOrder
+from ..errors import Failure, NotFoundError
+from ..receipts import Outcome
+from .file_request import FileRequest
 from .request import BatchRequest
-from .writer_pool import WriterPool
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,30 +26,33 @@ class StatusSnapshot:
     sweep: str
 
 
-class Destination:
-    """Joins `Ingest`, `WriterPool` and `Deliverer`. To sources it is a `receipts.Sink`."""
+class Destination(ABC):
+    """Takes either records or whole files. The other call raises an error that names this one."""
 
-    def __init__(self, options: DestinationOptions, deliverer: Deliverer, order: AnyOrder) -> None:
-        output = OutputPipeline(options.output)
-        self._options = options
-        self._encryptor = output.encryptor
+    def __init__(self, deliverer: Deliverer, buffer_limit: int) -> None:
         self._deliverer = deliverer
-        namer = FileNamer(options.prefix, options.output, output.extension)
-        self._pool = WriterPool(options, output, namer, deliverer, order)
-        self._ingest = Ingest(options, output, namer, self._pool, deliverer, order)
-        self.budget = self._pool.budget
-        self.needs_originals = output.format.needs_originals
-        self.max_error_count = options.output.max_error_count
-        self.default_prefix = namer.prefix
-        metrics = deliverer.health.metrics
-        metrics.held_requests.set_function(lambda: self._ingest.held_requests)
-        metrics.open_files.set_function(lambda: self._pool.open_files)
-        metrics.buffer_bytes.set_function(lambda: self.budget.used)
-        metrics.buffer_limit.set(options.buffer_bytes)
+        self._buffer_limit = buffer_limit
+        self._metrics = metrics = deliverer.health.metrics
+        metrics.held_requests.set_function(lambda: self.held_requests)
+        metrics.open_files.set_function(lambda: self.open_files)
+        metrics.buffer_bytes.set_function(lambda: self.buffer_bytes)
+        metrics.buffer_limit.set(buffer_limit)
 
     @property
-    def draining(self) -> bool:
-        return self._pool.draining
+    @abstractmethod
+    def draining(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def held_requests(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def open_files(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def buffer_bytes(self) -> int: ...
 
     def status(self) -> StatusSnapshot:
         health = self._deliverer.health
@@ -65,43 +61,35 @@ class Destination:
             up=health.up,
             last_error=health.last_error,
             last_landing=health.last_landing,
-            open_files=self._pool.open_files,
-            held_requests=self._ingest.held_requests,
-            buffer_bytes=self.budget.used,
-            buffer_limit_bytes=self.budget.limit,
+            open_files=self.open_files,
+            held_requests=self.held_requests,
+            buffer_bytes=self.buffer_bytes,
+            buffer_limit_bytes=self._buffer_limit,
             orphaned_temp_files=health.orphans,
             sweep=health.sweep,
         )
 
     async def ingest(self, request: BatchRequest) -> Outcome:
         """Returns once the request's batch has landed or failed, or raises `DisconnectedError`."""
-        return await self._ingest.handle(request)
+        raise self._wrong_call("whole files, not records", "PUT {}/files/NAME, or sftpost put")
 
-    def validate(self, batch: Batch) -> None:
-        self._ingest.validator.validate(batch, BatchOptions(hold=0))
-
-    async def submit(self, batch: Batch, series: Series | None = None) -> Receipt:
-        receipt, options = Receipt(series), BatchOptions(hold=self._options.interval_secs)
-        conversion = Conversion(lambda: batch, batch.size, options)
-        await self._ingest.accept(conversion, self.budget.lease(), receipt)
-        return receipt
-
-    def flush(self) -> None:
-        self._pool.flush()
+    async def put(self, request: FileRequest) -> Outcome:
+        """Returns once the request's file has landed or failed, or raises `DisconnectedError`."""
+        advice = "POST {}/batches, or sftpost send. Whole files need format: file"
+        raise self._wrong_call("records, not whole files", advice)
 
     def start(self) -> None:
         self._deliverer.start()
 
+    @abstractmethod
     async def drain(self) -> None:
-        """Refuses new requests, lands every batch at once, and returns when none is left."""
-        self._pool.drain()
-        while not self._ingest.is_idle:  # noqa: ASYNC110 - only at shutdown
-            await asyncio.sleep(0.02)
+        """Refuses new requests, lands what it holds at once, and returns when nothing is left."""
 
+    @abstractmethod
     async def stop(self) -> None:
-        """Fails the batches that have not landed, and awaits all of the destination's tasks."""
-        await self._pool.stop()
-        await self._deliverer.stop()
-        await self._ingest.stop()
-        if self._encryptor:
-            await self._encryptor.close()
+        """Fails what has not landed, and awaits all of the destination's tasks."""
+
+    def _wrong_call(self, takes: str, advice: str) -> NotFoundError:
+        name = self._deliverer.health.destination
+        advice = advice.format(f"/v1/destinations/{name}")
+        return NotFoundError(f"the destination {name} takes {takes}; use {advice}")

@@ -1,5 +1,7 @@
 """Builds a destination, with the uploader and the policies that its settings call for."""
 
+import asyncio
+
 from ..config.destination import AnyDestination
 from ..config.http_destination import HttpDestination
 from ..delivery.deliverer import Deliverer
@@ -7,28 +9,34 @@ from ..delivery.health import Health
 from ..delivery.server.check import check_server
 from ..delivery.server.connect import OpenSession, open_session
 from ..delivery.server.uploader import ServerUploader
+from ..delivery.spool import Spool
 from ..metrics import DestinationMetrics, Metrics
 from ..threads import Offload, WorkQueue
 from .destination import Destination
+from .file_destination import FileDestination
 from .options import DestinationOptions
-from .ordering import AnyOrder, StrictOrder
+from .ordering import AnyOrder, StartInOrder, StrictOrder
+from .record_destination import RecordDestination
 from .rotation import FilesPerBatch, OneFilePerBatch, RotationPolicy
 
 
 def build_destination(
     settings: AnyDestination,
     metrics: Metrics,
+    spool: Spool,
     *,
     offload: Offload | None = None,
     open_session: OpenSession = open_session,
 ) -> Destination:
     """A simulation replaces the threads with `offload`, and the network with `open_session`."""
     health = Health(settings.id, DestinationMetrics(metrics, settings.id))
-    offload = offload or WorkQueue()
+    offload, disk = offload or WorkQueue(), offload or asyncio.to_thread
     if isinstance(settings, HttpDestination):
         return _http_destination(settings, health, offload)
     uploader = ServerUploader(settings, health, offload, open_session)
     deliverer = Deliverer(uploader, health, settings.parallel_files, settings.retry_for_secs)
+    if settings.format == "file":
+        return FileDestination(settings, deliverer, spool, offload, disk)
     options = DestinationOptions(
         output=settings,
         rotation=OneFilePerBatch() if settings.file_per_batch else RotationPolicy(),
@@ -39,7 +47,8 @@ def build_destination(
         hold_secs=settings.hold,
         interval_secs=settings.file_interval_secs,
     )
-    return Destination(options, deliverer, AnyOrder(deliverer, offload))
+    order = StartInOrder if settings.replaces else AnyOrder
+    return RecordDestination(options, deliverer, order(deliverer, offload))
 
 
 async def check_destination(settings: AnyDestination) -> str:
@@ -63,4 +72,4 @@ def _http_destination(settings: HttpDestination, health: Health, offload: Offloa
         buffer_timeout_secs=settings.stall_after_secs,
         separates_record_types=True,
     )
-    return Destination(options, deliverer, StrictOrder(deliverer, offload))
+    return RecordDestination(options, deliverer, StrictOrder(deliverer, offload))

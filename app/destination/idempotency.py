@@ -37,6 +37,13 @@ class IdempotencyCache:
         self._settled: OrderedDict[IdempotencyEntry, None] = OrderedDict()
         self._weight = 0
 
+    def __contains__(self, key: Hashable) -> bool:
+        entry = self._by_key.get(key)
+        return not (entry is None or self._forget_if_expired(entry))
+
+    def has_outcome(self, key: Hashable) -> bool:
+        return key in self and self._by_key[key] in self._settled
+
     def begin(self, fingerprint: bytes, key: Hashable | None) -> tuple[IdempotencyEntry, bool]:
         """Returns the entry whose outcome is this request's, and whether the entry is new."""
         earlier = self._take_abandoned(fingerprint) if key is None else self._find(key, fingerprint)
@@ -62,9 +69,9 @@ class IdempotencyCache:
             entry.receipt.when_settled(lambda _: self._remove_abandoned(entry))
 
     def _find(self, key: Hashable, fingerprint: bytes) -> IdempotencyEntry | None:
-        entry = self._by_key.get(key)
-        if entry is None or self._forget_if_expired(entry):
+        if key not in self:
             return None
+        entry = self._by_key[key]
         if entry.fingerprint != fingerprint:
             reason = "this Idempotency-Key was used for another body, type or prefix"
             raise InvalidRecordError(reason)

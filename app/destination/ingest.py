@@ -12,13 +12,14 @@ from .. import logs
 from ..decoding.body import decode_body
 from ..decoding.registry import decoder_for
 from ..delivery.deliverer import Deliverer
-from ..errors import BufferFullError, ClientError, RetryableError, SftpostError, ShuttingDownError
+from ..errors import BufferFullError, RetryableError, SftpostError, ShuttingDownError
 from ..formats.pipeline import OutputPipeline
 from ..receipts import Outcome, Receipt
 from ..records.base import Batch, Rejects
 from ..records.json.records import JsonRecords
 from ..tasks import TaskSet
 from .conversion import Conversion, Converter
+from .failures import outcome_label
 from .idempotency import IdempotencyCache, IdempotencyEntry
 from .memory_budget import Lease
 from .naming import FileNamer
@@ -112,13 +113,14 @@ class Ingest:
         finally:
             lease.release()
             self.held_requests -= 1
-        self._metrics.batches[_outcome_label(outcome, is_new=is_new)].inc()
+        self._metrics.batches[outcome_label(outcome, is_new=is_new)].inc()
         return outcome
 
     async def accept(self, conversion: Conversion, lease: Lease, receipt: Receipt) -> None:
         """Validates a whole batch and gives it to the pool. Any failure settles `receipt`."""
         self._unsettled_batches += 1
         receipt.when_settled(partial(self._on_settled, receipt))
+        self._order.on_accept(receipt)
         try:
             self._order.fail_fast()
             batch = await self.converter.convert(conversion, lease)
@@ -209,11 +211,3 @@ class Ingest:
             self._metrics.possible_duplicates.inc(sum(file.records for file in files))
         if outcome.rejected and not outcome.error:
             self._metrics.records_rejected.inc(len(outcome.rejected))
-
-
-def _outcome_label(outcome: Outcome, *, is_new: bool) -> str:
-    if outcome.error is None:
-        return "landed" if is_new else "replayed"
-    if isinstance(outcome.error, ClientError):
-        return "refused"
-    return "no_room" if isinstance(outcome.error, BufferFullError) else "failed"

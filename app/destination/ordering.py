@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ..delivery.deliverer import Deliverer
+from ..delivery.turns import Turn, Turns
 from ..delivery.upload import DeliveryResult, Upload
 from ..errors import ClientError, RemoteError
-from ..receipts import Series
+from ..receipts import Receipt, Series
 from ..threads import Offload
 
 T = TypeVar("T")
@@ -27,8 +28,37 @@ class AnyOrder:
     def on_idle(self) -> None:
         """Called when every batch that was accepted has its outcome."""
 
-    async def deliver(self, upload: Upload, series: Series | None) -> DeliveryResult:
+    def on_accept(self, receipt: Receipt) -> None:
+        """Called for each batch before it is converted."""
+
+    async def deliver(self, upload: Upload, receipt: Receipt) -> DeliveryResult:
+        """`receipt` is that of the file's first batch."""
         return await self._deliverer.deliver(upload)
+
+
+class StartInOrder(AnyOrder):
+    """Starts each batch's one upload in the order of the batches, for `ifExists: replace`.
+
+    Otherwise a small batch would pass a large one while both are encoded, and be replaced by it.
+    """
+
+    def __init__(self, deliverer: Deliverer, offload: Offload) -> None:
+        super().__init__(deliverer, offload)
+        self._turns = Turns()
+        self._not_started: dict[Receipt, Turn] = {}
+
+    def on_accept(self, receipt: Receipt) -> None:
+        self._not_started[receipt] = self._turns.join([""])
+        receipt.when_settled(lambda _: self._leave(receipt))
+
+    async def deliver(self, upload: Upload, receipt: Receipt) -> DeliveryResult:
+        await self._not_started[receipt].is_first.wait()
+        self._leave(receipt)
+        return await self._deliverer.deliver(upload)
+
+    def _leave(self, receipt: Receipt) -> None:
+        if turn := self._not_started.pop(receipt, None):
+            self._turns.leave(turn)
 
 
 class StrictOrder(AnyOrder):
@@ -52,8 +82,8 @@ class StrictOrder(AnyOrder):
     def on_idle(self) -> None:
         self._error = None
 
-    async def deliver(self, upload: Upload, series: Series | None) -> DeliveryResult:
-        series = series or Series()
+    async def deliver(self, upload: Upload, receipt: Receipt) -> DeliveryResult:
+        series = receipt.series or Series()
         async with self._delivery_lock:
             series.error = series.error or self._error
             if series.error:

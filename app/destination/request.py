@@ -57,14 +57,10 @@ class BatchHeaders:
     idempotency_key: bytes | None
 
 
-class BatchRequest(Protocol):
-    """A request that posts a batch."""
+class HttpRequest(Protocol):
+    """A request whose body a destination reads."""
 
     token: Token | None
-    max_body_bytes: int
-
-    def headers(self) -> BatchHeaders:
-        """Raises a `ClientError` for a malformed header."""
 
     async def receive(self) -> tuple[bytes, bool]:
         """The next part of the body, and whether more follows. Raises `DisconnectedError`."""
@@ -73,7 +69,16 @@ class BatchRequest(Protocol):
         """May be called only after the whole body has been received."""
 
 
-class _CancelScope:
+class BatchRequest(HttpRequest, Protocol):
+    """A request that posts a batch."""
+
+    max_body_bytes: int
+
+    def headers(self) -> BatchHeaders:
+        """Raises a `ClientError` for a malformed header."""
+
+
+class CancelScope:
     """A `with` block that `cancel` or a timeout ends silently. `asyncio.timeout` is slower."""
 
     def __init__(self, timeout: float | None = None) -> None:
@@ -105,7 +110,7 @@ class _CancelScope:
 class DisconnectWatcher:
     """Notices that a request's client disconnects, until `close` is called."""
 
-    def __init__(self, request: BatchRequest, owner: TaskSet) -> None:
+    def __init__(self, request: HttpRequest, owner: TaskSet) -> None:
         self.disconnected = False
         self.on_disconnect: Callable[[], object] | None = None
         self._request = request
@@ -123,7 +128,7 @@ class DisconnectWatcher:
         """Returns the batch's outcome, or raises `DisconnectedError` if that comes first."""
         self.close()
         if not (self.disconnected or receipt.outcome):
-            with _CancelScope() as scope:
+            with CancelScope() as scope:
                 receipt.when_settled(scope.cancel)
                 await self._watch()
         if self.disconnected or not receipt.outcome:
@@ -162,7 +167,7 @@ class RequestBody:
             yield self.chunks.popleft()
 
 
-class _MinRate:
+class MinRate:
     """A timeout of up to `max_pause` seconds. Waiting uses it up, and each `rate` bytes add 1 s."""
 
     def __init__(self, max_pause: float, rate: float) -> None:
@@ -181,12 +186,12 @@ async def read_body(
     reservation = converter.reservation_for(length or 0)
     loop = asyncio.get_running_loop()
     body = RequestBody()
-    to_continue = _MinRate(PAUSE_SECS, SLOWEST_RATE)
-    to_keep_reservation = _MinRate(_MAX_RESERVED_PAUSE_SECS, _MIN_RESERVED_RATE)
+    to_continue = MinRate(PAUSE_SECS, SLOWEST_RATE)
+    to_keep_reservation = MinRate(_MAX_RESERVED_PAUSE_SECS, _MIN_RESERVED_RATE)
     may_reserve, more = length is not None, True
     while more:
         reserved, started, chunk = lease.size > body.size, loop.time(), b""
-        with _CancelScope((to_keep_reservation if reserved else to_continue).timeout) as timeout:
+        with CancelScope((to_keep_reservation if reserved else to_continue).timeout) as timeout:
             chunk, more = await request.receive()
         if timeout.cancelled and not reserved:
             rate = f"{show_size(SLOWEST_RATE)} a second"

@@ -5,10 +5,9 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-from .. import logs
 from ..delivery.deliverer import Deliverer
 from ..delivery.upload import DeliveryResult, FileStatus, MemoryBody, Upload
-from ..errors import RetryableError, SftpostError, ShuttingDownError, TooLargeError
+from ..errors import SftpostError, ShuttingDownError, TooLargeError
 from ..formats.base import LARGE_RECORD_BYTES, Chunk, FileBody
 from ..formats.pipeline import OutputPipeline
 from ..metrics import RotationReason
@@ -16,6 +15,7 @@ from ..receipts import Outcome, Receipt
 from ..records.base import BLOCK_BYTES
 from ..tasks import TaskSet
 from .acks import AckTracker, BatchSlice, PendingBatch, TrackedFile
+from .failures import NOT_LANDED, for_client
 from .memory_budget import Lease, MemoryBudget
 from .naming import FileNamer
 from .options import BatchOptions, DestinationOptions
@@ -25,7 +25,6 @@ from .validation import BATCH_OVERHEAD, CHUNK_OVERHEAD, FILE_OVERHEAD, Validated
 
 _ENCODE_STEP_BYTES = 8 * BLOCK_BYTES
 """The most to encode in one call. More would be in memory twice, and keep a shared thread busy."""
-_NOT_LANDED = "sftpost is shutting down, and the batch had not landed; retry"
 
 
 @dataclass
@@ -102,7 +101,7 @@ class WriterPool:
     async def stop(self) -> None:
         """Fails whatever has not landed."""
         self._stopped = True
-        self.budget.close(_NOT_LANDED)
+        self.budget.close(NOT_LANDED)
         self._files.finish_all(RotationReason.SHUTDOWN)
         await self._tasks.cancel_and_wait()
         if self._timer:
@@ -251,12 +250,12 @@ class WriterPool:
         started = self._loop.time()
         try:
             if self._stopped:
-                raise ShuttingDownError(_NOT_LANDED)
+                raise ShuttingDownError(NOT_LANDED)
             if self._output.encryptor:
                 plain, body = body, await self._output.encryptor.encrypt(body)
                 plain.parts.clear()
                 upload.body = MemoryBody(body.parts)
-            result = await self._order.deliver(upload, slices[0].batch.receipt.series)
+            result = await self._order.deliver(upload, slices[0].batch.receipt)
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
             result = upload.result(self._for_client(error))
         if not result.error:
@@ -279,10 +278,4 @@ class WriterPool:
         self._acks.record(result, slices)
 
     def _for_client(self, error: BaseException) -> SftpostError:
-        """The error to put into receipts. An unexpected one is logged, and replaced."""
-        if isinstance(error, asyncio.CancelledError):
-            return ShuttingDownError(_NOT_LANDED)
-        if isinstance(error, SftpostError):
-            return error.with_traceback(None)
-        logs.bug("could not write a file", error, destination=self._deliverer.health.destination)
-        return RetryableError("sftpost could not write the file; its log has the details")
+        return for_client(error, self._deliverer.health.destination)

@@ -95,7 +95,7 @@ class World(logging.Handler):
             await asyncio.sleep(0.1)
             assert not self.bugs
             assert asyncio.all_tasks() == {asyncio.current_task()}, "a task was left running"
-            assert self.destination.budget.used == 0, "the buffer did not return to zero"
+            assert self.destination.buffer_bytes == 0, "the buffer did not return to zero"
 
     def emit(self, record):
         line = {"message": record.getMessage(), **record.fields}
@@ -153,16 +153,16 @@ class World(logging.Handler):
             reply.body = json.loads(messages[1]["body"])
         return reply
 
-    def _build(self, settings, metrics):
+    def _build(self, settings, metrics, spool):
         self.settings = settings = settings.model_copy(update=self._shrink)
 
         async def open_session(settings, observer):
             return await self.server.dial(settings.stall_after_secs, observer)
 
         self.destination = build_destination(
-            settings, metrics, offload=_offload, open_session=open_session
+            settings, metrics, spool, offload=_offload, open_session=open_session
         )
-        self.ingest = self.destination._ingest
+        self.ingest = getattr(self.destination, "_ingest", None)
         return self.destination
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from contextlib import AsyncExitStack
+from urllib.parse import quote
 
 import httpx
 
@@ -47,6 +48,10 @@ class InProcessService:
     def post(self, body, **options):
         """`body` is bytes, or a list of records. Options are `name`, `prefix` and `headers`."""
         return self.post_together([body], **options)[0]
+
+    def put(self, path, content, headers=None):
+        url = f"/v1/destinations/{self._id}/files/{quote(path)}"
+        return self._loop.call(lambda: self._client.put(url, content=content, headers=headers))
 
     def post_together(self, bodies, **options):
         return self._loop.call(lambda: asyncio.gather(*(self._post(b, **options) for b in bodies)))

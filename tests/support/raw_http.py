@@ -30,6 +30,13 @@ def head(length, destination="partner", **headers):
     return f"POST /v1/destinations/{destination}/batches HTTP/1.1\r\n{lines}\r\n".encode()
 
 
+def put_head(path, length, destination="partner", **headers):
+    """The head of a request that puts a whole file."""
+    batches = f"POST /v1/destinations/{destination}/batches".encode()
+    files = f"PUT /v1/destinations/{destination}/files/{path}".encode()
+    return head(length, destination, **headers).replace(batches, files)
+
+
 def request(body, destination="partner", **headers):
     return [head(len(body), destination, **headers), body]
 

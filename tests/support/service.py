@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from urllib.parse import quote
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -93,6 +94,12 @@ class Service(Daemon):
             },
             **options,
         )
+
+    def put(self, path, content, headers=None, destination=None):
+        """Put a whole file, by default to the first destination, and return the response."""
+        destination = destination or self.config["destinations"][0]["id"]
+        url = f"/v1/destinations/{destination}/files/{quote(path)}"
+        return self.client.put(url, content=content, headers=headers)
 
     def metric(self, name, **labels):
         """The sum of the series of that full name that carry `labels`. There must be one."""

@@ -41,7 +41,9 @@ class UnconfirmedError(ServerRefusalError):
             super().__init__(message, Cause.SERVER, permanent=True)
 
 
-class _Phase(Enum):
+class Phase(Enum):
+    """How far a temporary file has got."""
+
     OPENING = auto()
     """The open has been sent, so the file may exist."""
     WRITING = auto()
@@ -53,12 +55,14 @@ class _Phase(Enum):
     """The server has confirmed a rename."""
 
 
-@dataclass(slots=True)
-class _TemporaryFile:
+@dataclass
+class TemporaryFile:
+    """One upload of a file's bytes."""
+
     path: str
     session: UploadSession
     """The session that wrote it."""
-    phase: _Phase = _Phase.OPENING
+    phase: Phase = Phase.OPENING
     sweepable_at: float = math.inf
     """From then on, a sweep may have removed it."""
 
@@ -67,12 +71,12 @@ class _TemporaryFile:
 class AtomicUpload(DirectUpload):
     """The state of one file across its attempts, so that a retry continues where the last ended."""
 
-    _data_resend: "AtomicUpload | None" = None
+    _data_resend: DirectUpload | None = None
     """For a control file: uploads its data file again, should that have been lost with it."""
 
     def __post_init__(self) -> None:
         self._now = asyncio.get_running_loop().time
-        self._temporary: _TemporaryFile | None = None
+        self._temporary: TemporaryFile | None = None
         self._resending = False
         """Whether a rename of an earlier temporary file may have taken effect."""
         self._name_was_free = self.upload.name_is_random
@@ -80,20 +84,25 @@ class AtomicUpload(DirectUpload):
         self._rename_refusals = 0
         self._tried_another_name = False
 
+    async def write_early(self, session: UploadSession) -> None:
+        """Writes the temporary file while the body arrives. `attempt` renames it later."""
+        await self._check_names_are_free(session)
+        await self._write_temporary_file(session)
+
     async def attempt(self, session: UploadSession) -> None:
         while not await self._upload_and_rename(session):
             self._temporary, self._resending = None, True
-        confirmed = self._temporary and self._temporary.phase is _Phase.RENAMED
+        confirmed = self._temporary and self._temporary.phase is Phase.RENAMED
         # Deleting the file would not undo an earlier copy. Under a client's name, and with no
         # confirmed rename, it could also be another writer's file.
         may_delete = not self._resending and (confirmed or self.upload.name_is_random)
-        self.upload.status = FileStatus.LANDED if may_delete else FileStatus.COMMITTED
+        self._mark_landed(may_delete=may_delete)
 
     async def clean_up(self, session: UploadSession | None) -> None:
         if self._data_resend:
             await self._data_resend.clean_up(session)
         if file := self._temporary:
-            certain = file.phase in (_Phase.WRITING, _Phase.CLOSED)
+            certain = file.phase in (Phase.WRITING, Phase.CLOSED)
             await self._orphans.discard(session, file.path, certain=certain)
             self._temporary = None
 
@@ -109,6 +118,11 @@ class AtomicUpload(DirectUpload):
                 await self._resend_data_file_if_gone(session)
             await self._check_names_are_free(session)
             file = await self._write_temporary_file(session)
+        elif self.upload.status is FileStatus.ABSENT:
+            await self._check_control_name_is_free(session)  # it may have been taken since
+        return await self._check_and_rename(session, file)
+
+    async def _check_and_rename(self, session: UploadSession, file: TemporaryFile) -> bool:
         if not self.upload.name_is_random:
             taken = await self._directory.exists(session, self.upload.path)
             if taken:
@@ -124,31 +138,31 @@ class AtomicUpload(DirectUpload):
                 await data.attempt(session)
             self._data_resend = None
 
-    async def _write_temporary_file(self, session: UploadSession) -> _TemporaryFile:
+    async def _write_temporary_file(self, session: UploadSession) -> TemporaryFile:
         directory, upload = self._directory, self.upload
-        self._temporary = file = _TemporaryFile(directory.temporary_path(upload.path), session)
+        self._temporary = file = TemporaryFile(directory.temporary_path(upload.path), session)
+        self._orphans.in_use[file.path] = file
         try:
             handle = await directory.create(session, file.path)
-            self.opened, file.phase = True, _Phase.WRITING
+            self.opened, file.phase = True, Phase.WRITING
             # A sweep counts a file's age from its last write, so none removes it before this time.
             file.sweepable_at = self._now() + directory.settings.orphan_age
             await directory.write(session, handle, upload.path, upload.body.read())
         except RemoteError as error:
-            if file.phase is _Phase.WRITING or isinstance(error, ConnectionLostError):
+            if file.phase is Phase.WRITING or isinstance(error, ConnectionLostError):
                 await self.clean_up(session)
             self._temporary = None
             raise
-        file.phase = _Phase.CLOSED
+        file.phase = Phase.CLOSED
         upload.resends += self._resending
         return file
 
-    async def _rename(self, session: UploadSession, file: _TemporaryFile) -> bool:
+    async def _rename(self, session: UploadSession, file: TemporaryFile) -> bool:
         directory, upload = self._directory, self.upload
-        is_repeat = file.phase is _Phase.RENAMING
-        file.phase, upload.status = _Phase.RENAMING, FileStatus.UNKNOWN
-        rename = partial(
-            directory.rename, session, file.path, upload.path, is_random=upload.name_is_random
-        )
+        is_repeat = file.phase is Phase.RENAMING
+        file.phase, upload.status = Phase.RENAMING, FileStatus.UNKNOWN
+        may_replace = upload.name_is_random or self.replaces
+        rename = partial(directory.rename, session, file.path, upload.path, may_replace=may_replace)
         try:
             if directory.settings.temp_directory:
                 await directory.with_folders(session, upload.path, rename)
@@ -156,21 +170,21 @@ class AtomicUpload(DirectUpload):
                 await rename()
         except ServerRefusalError as error:
             return await self._after_refusal(session, file, error, is_repeat=is_repeat)
-        directory.has_renamed, file.phase = True, _Phase.RENAMED
+        directory.has_renamed, file.phase = True, Phase.RENAMED
         return True
 
-    async def _after_finding_name_taken(self, session: UploadSession, file: _TemporaryFile) -> bool:
+    async def _after_finding_name_taken(self, session: UploadSession, file: TemporaryFile) -> bool:
         """The client's name exists, perhaps through an earlier rename of ours."""
         if self.upload.status is FileStatus.UNKNOWN:
             gone = await self._directory.exists(session, file.path) is False
             if await self._is_in_place(session, temporary_is_gone=gone):
                 return True
-            if gone and file.phase is _Phase.RENAMING:
+            if gone and file.phase is Phase.RENAMING:
                 return self._decide_without_evidence(file, may_assume=True)
         raise name_taken(self.upload.path)
 
     async def _after_refusal(
-        self, session: UploadSession, file: _TemporaryFile, error: RemoteError, *, is_repeat: bool
+        self, session: UploadSession, file: TemporaryFile, error: RemoteError, *, is_repeat: bool
     ) -> bool:
         """The server refused a rename, which can also mean that an earlier one took effect."""
         two_folders = bool(self._directory.settings.temp_directory)
@@ -191,13 +205,19 @@ class AtomicUpload(DirectUpload):
             await self.clean_up(session)
             return self._decide_without_evidence(file, may_assume=False)
         if not is_repeat:
-            file.phase = _Phase.CLOSED
-        if may_have_landed:
-            await self._check_name_is_free(session, self.upload.path)
-        else:
+            file.phase = Phase.CLOSED
+        if not may_have_landed:
             self.upload.status = FileStatus.ABSENT
-            if await self._name_may_be_taken(session, error):
-                return await self._try_another_name(session, file, error)
+        return await self._after_name_refused(session, file, error)
+
+    async def _after_name_refused(
+        self, session: UploadSession, file: TemporaryFile, error: RemoteError
+    ) -> bool:
+        """The temporary file is still there, so another file may have the name."""
+        if self.upload.status is FileStatus.UNKNOWN:
+            await self._check_name_is_free(session)
+        elif await self._name_may_be_taken(session, error):
+            return await self._try_another_name(session, file, error)
         raise self._rename_error(error)
 
     async def _is_in_place(self, session: UploadSession, *, temporary_is_gone: bool) -> bool:
@@ -219,7 +239,7 @@ class AtomicUpload(DirectUpload):
             await self.clean_up(session)
         return in_place
 
-    def _decide_without_evidence(self, file: _TemporaryFile, *, may_assume: bool) -> bool:
+    def _decide_without_evidence(self, file: TemporaryFile, *, may_assume: bool) -> bool:
         """Applies `ifUnconfirmed`. `may_assume` says that a rename of `file` got no response."""
         choice = self._directory.settings.if_unconfirmed
         if choice == "resend":
@@ -230,7 +250,7 @@ class AtomicUpload(DirectUpload):
         raise UnconfirmedError(self._directory, self.upload.path, reason)
 
     async def _try_another_name(
-        self, session: UploadSession, file: _TemporaryFile, refusal: RemoteError
+        self, session: UploadSession, file: TemporaryFile, refusal: RemoteError
     ) -> bool:
         """For an account that may not stat or list: finds out whether the client's name is taken.
 

@@ -132,7 +132,7 @@ class _WriteCheck:
 
     async def _rename(self, old: str, new: str) -> None:
         try:
-            await self._directory.rename(self._session, old, new, is_random=True)
+            await self._directory.rename(self._session, old, new, may_replace=True)
         except RemoteNotFoundError as error:
             raise error.with_hint(TEMPORARY_FILE_TAKEN) from None
         except ServerRefusalError as error:

@@ -20,15 +20,19 @@ class DirectUpload:
     _directory: RemoteDirectory
     _orphans: Orphans
     _control_path: str | None
-    """The path of the control file that will follow this file."""
+    """The path of the control file that will follow this file, unless its name is random."""
+    replaces = False
     opened = False
     """Whether the server has confirmed an open, in any attempt."""
 
     async def attempt(self, session: UploadSession) -> None:
         upload = self.upload
-        exclusive = not upload.name_is_random and not await self._created_earlier(session)
-        if exclusive:
+        may_be_taken = not (upload.name_is_random or self.replaces)
+        exclusive = may_be_taken and not await self._created_earlier(session)
+        if exclusive or (upload.name_is_random and not self.opened):
             await self._check_names_are_free(session)
+        if self.replaces and self._control_path:
+            await self._remove_old_control_file(session, self._control_path)
         upload.resends += self.opened  # some servers take a file when its connection ends
         status_before, upload.status = upload.status, FileStatus.UNKNOWN
         try:
@@ -40,7 +44,7 @@ class DirectUpload:
             raise
         self.opened = True
         await self._directory.write(session, handle, upload.path, self._read_body(session))
-        upload.status = FileStatus.LANDED
+        self._mark_landed(may_delete=True)
 
     async def clean_up(self, session: UploadSession | None) -> None:
         """Removes what failed attempts left. Without a session, that is left to a later one."""
@@ -50,6 +54,18 @@ class DirectUpload:
         elif upload.status is FileStatus.UNKNOWN and upload.name_is_random:
             # A client's name is never removed later: by then an acknowledged file could have it.
             self._orphans.track(upload.path, certain=self.opened, remove=True)
+
+    def _mark_landed(self, *, may_delete: bool) -> None:
+        """Deleting a replacement would not bring the old file back."""
+        may_delete &= not self.replaces
+        self.upload.status = FileStatus.LANDED if may_delete else FileStatus.COMMITTED
+
+    async def _remove_old_control_file(self, session: UploadSession, path: str) -> None:
+        try:
+            await session.remove(self._directory.remote(path))
+        except ServerRefusalError as error:
+            if not await self._directory.is_gone(session, path, error):
+                raise
 
     async def _read_body(self, session: UploadSession) -> AsyncIterator[bytes]:
         """If the body fails, removes the file before the close, at which a server may import it."""
@@ -72,12 +88,19 @@ class DirectUpload:
 
     async def _check_names_are_free(self, session: UploadSession) -> None:
         """Checks the control file's name too, as an old one would mark the new file complete."""
-        await self._check_name_is_free(session, self.upload.path)
-        if self._control_path:
-            await self._check_name_is_free(session, self._control_path)
+        await self._check_name_is_free(session)
+        await self._check_control_name_is_free(session)
 
-    async def _check_name_is_free(self, session: UploadSession, path: str) -> None:
-        if not self.upload.name_is_random and await self._directory.exists(session, path):
+    async def _check_name_is_free(self, session: UploadSession) -> None:
+        if not self.upload.name_is_random:
+            await self._raise_if_taken(session, self.upload.path)
+
+    async def _check_control_name_is_free(self, session: UploadSession) -> None:
+        if self._control_path:
+            await self._raise_if_taken(session, self._control_path)
+
+    async def _raise_if_taken(self, session: UploadSession, path: str) -> None:
+        if not self.replaces and await self._directory.exists(session, path):
             raise name_taken(path)
 
     async def _name_may_be_taken(self, session: UploadSession, refusal: RemoteError) -> bool:
@@ -93,4 +116,6 @@ class DirectUpload:
 
 
 def name_taken(path: str) -> NameTakenError:
-    return NameTakenError(f"the file {path} exists, and is never replaced")
+    return NameTakenError(
+        f"the file {path} exists, and is never replaced unless ifExists is replace"
+    )

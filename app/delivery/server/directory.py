@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import AsyncIterable, Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Literal, TypeVar
 
@@ -13,6 +14,7 @@ from ...remote.filesystem import DirEntry, EntryType, make_folders
 from ...remote.refusals import RemoteNotFoundError
 from ...remote.upload_session import UploadHandle, UploadSession
 from ...units import MIB
+from ..upload import MemoryBody
 from .hints import Hints
 
 T = TypeVar("T")
@@ -33,7 +35,9 @@ class RemoteDirectory:
         self.hints = Hints(settings, self._root)
         self.has_renamed = False
         """Whether any upload has been renamed to its final name."""
-        self._posix_rename_works = False
+        self.replaces_in_two_steps = False
+        """Whether an old file has had to be moved aside."""
+        self.posix_rename_works = False
         self._posix_rename_refusals = 0
         self._lost_in_posix_rename: set[UploadSession] = set()
 
@@ -43,9 +47,19 @@ class RemoteDirectory:
             return f"./{path}"
         return posixpath.join(self._root, path)
 
-    def temporary_path(self, path: str) -> str:
+    def temporary_path(self, path: str, tag: str | None = None) -> str:
         folder, name = posixpath.split(path)
-        return posixpath.join(self.settings.temp_directory or folder, paths.temporary_name(name))
+        name = paths.temporary_name(name, self.settings.temp_extension, tag)
+        return posixpath.join(self.settings.temp_directory or folder, name)
+
+    def aside_path(self, path: str, replacement: str) -> str:
+        """Where the file at `path` waits. It shares the tag of the temporary file `replacement`."""
+        match = self.match_temporary(replacement)
+        assert match
+        return self.temporary_path(path, match["tag"] + paths.OLD_FILE_MARK)
+
+    def match_temporary(self, path: str) -> re.Match[str] | None:
+        return paths.match_temporary_name(posixpath.basename(path), self.settings.temp_extension)
 
     async def create(
         self, session: UploadSession, path: str, *, exclusive: bool = False
@@ -61,8 +75,9 @@ class RemoteDirectory:
         self, session: UploadSession, handle: UploadHandle, path: str, chunks: AsyncIterable[bytes]
     ) -> None:
         """Writes, syncs and closes. `path` chooses the hint of an error."""
+        mode = None if self.settings.file_mode is None else int(self.settings.file_mode, 8)
         try:
-            await session.write_and_close(handle, chunks, self.settings.in_flight * MIB)
+            await session.write_and_close(handle, chunks, self.settings.in_flight * MIB, mode)
         except RemoteError as error:
             raise self.hints.for_write(error, path) from None
 
@@ -86,29 +101,31 @@ class RemoteDirectory:
         await self.raise_if_a_file(session, refused[-1])
         raise self.hints.for_mkdir(refusals[refused[-1]], refused[-1])
 
-    async def rename(self, session: UploadSession, old: str, new: str, *, is_random: bool) -> None:
-        """Uses posix-rename for a random name if the server allows it, and else the plain rename.
+    async def rename(
+        self, session: UploadSession, old: str, new: str, *, may_replace: bool
+    ) -> None:
+        """With `may_replace`, uses posix-rename if the server allows it. Else the plain rename.
 
         OpenSSH does a plain rename by link and unlink, so a partner's inotify watcher sees no move.
-        But posix-rename replaces a file that exists, so it is safe only for a random name.
+        But posix-rename replaces a file that exists, so a name that may be taken cannot use it.
         """
         old, new = self.remote(old), self.remote(new)
         failures = self._posix_rename_refusals + len(self._lost_in_posix_rename)
-        if is_random and (self._posix_rename_works or failures < _POSIX_RENAME_TRIES):
+        if may_replace and (self.posix_rename_works or failures < _POSIX_RENAME_TRIES):
             try:
                 await session.posix_rename(old, new)
             except ConnectionLostError:
-                if not self._posix_rename_works:
+                if not self.posix_rename_works:
                     self._lost_in_posix_rename.add(session)
                 raise
             except ServerRefusalError:
-                if self._posix_rename_works:
+                if self.posix_rename_works:
                     raise
             else:
-                self._posix_rename_works = True
+                self.posix_rename_works = True
                 return
         await session.rename(old, new)
-        self._posix_rename_refusals += is_random
+        self._posix_rename_refusals += may_replace
 
     async def exists(self, session: UploadSession, path: str) -> bool | None:
         """None if the server refuses to say."""
@@ -121,6 +138,24 @@ class RemoteDirectory:
             return await session.find(self.remote(path)) or False
         except ServerRefusalError:
             return None
+
+    async def is_gone(self, session: UploadSession, path: str, refusal: RemoteError) -> bool:
+        """Whether `path` is missing, and not only `directory`, as while a disk is remounted."""
+        if isinstance(refusal, RemoteNotFoundError) or await self.exists(session, path) is False:
+            return await self.exists(session, ".") is not False
+        return False
+
+    async def takes_files(self, session: UploadSession, path: str) -> bool:
+        """Whether `path` is a folder, for an account that may neither `stat` nor list."""
+        probe = self.remote(posixpath.join(path, paths.temporary_name("x")))
+        try:
+            handle = await session.create(probe)
+        except ServerRefusalError:
+            return False
+        with suppress(ServerRefusalError):
+            await session.write_and_close(handle, MemoryBody([]).read(), 1)
+            await session.remove(probe)
+        return True
 
     async def try_remove(self, session: UploadSession, path: str) -> bool:
         """Whether we removed the file. False if it is missing: the partner may have taken it."""

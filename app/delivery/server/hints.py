@@ -7,6 +7,7 @@ from ...config.destination import ServerDestination
 from ...errors import Cause, RemoteError
 from ...remote.refusals import RemoteNotFoundError, RemotePermissionError
 
+_REFUSALS = (Cause.SERVER, Cause.PERMISSION)
 NAME_MAY_BE_TAKEN = "A file of that name may exist, but the account may not look"
 TEMPORARY_FILE_TAKEN = (
     "If the partner collects hidden files too, set tempDirectory; if the server takes a file "
@@ -34,13 +35,18 @@ class Hints:
             return error.with_hint(f"Create {setting} on the server: {folder}")
         if not isinstance(error, RemotePermissionError):
             return error
-        if self._settings.temp_directory and paths.is_temporary_name(posixpath.basename(path)):
+        name, extension = posixpath.basename(path), self._settings.temp_extension
+        if self._settings.temp_directory and paths.is_temporary_name(name, extension):
             allowed = "create and rename files in tempDirectory"
         else:
             allowed = "create files and folders in directory and rename files there"
         return error.with_hint(f"Check that the user may {allowed}")
 
     def for_write(self, error: RemoteError, path: str) -> RemoteError:
+        if self._settings.file_mode and "fileMode" in str(error) and error.cause in _REFUSALS:
+            return error.with_hint(
+                "If the server sets no permissions, remove fileMode", permanent=True
+            )
         if error.cause is Cause.SERVER:
             return error.with_hint("Check the server's free space and quota")
         return self.for_path(error, path)

@@ -2,7 +2,10 @@
 
 import heapq
 import posixpath
+import re
 import time
+from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from ... import logs, paths
 from ...errors import RemoteError, ServerRefusalError
@@ -27,6 +30,8 @@ class Orphans:
         self._to_remove: dict[str, None] = {}
         self._known: set[str] = set()
         """Those that are known to be on the server. The metric counts only these."""
+        self.in_use: WeakValueDictionary[str, object] = WeakValueDictionary()
+        """This process's own temporary files. Some servers set a file's time only at its open."""
 
     async def discard(self, session: UploadSession | None, path: str, *, certain: bool) -> None:
         """Removes our own temporary file now, or else remembers it for a later connection."""
@@ -39,6 +44,21 @@ class Orphans:
         except RemoteError:
             pass
         self.track(path, certain=certain, remove=True)
+
+    async def put_back(self, session: UploadSession, aside: str, path: str) -> bool:
+        """Returns whether the old file at `aside` got its name back. If that is taken, it goes."""
+        directory = self._directory
+        is_aside = await directory.exists(session, aside)
+        if is_aside and await directory.exists(session, path):
+            await self.discard(session, aside, certain=True)
+            return False
+        try:
+            await session.rename(directory.remote(aside), directory.remote(path))
+        except ServerRefusalError as error:
+            if await directory.is_gone(session, aside, error):
+                return False
+            raise
+        return True
 
     def track(self, path: str, *, certain: bool, remove: bool) -> None:
         """`certain` says that the file is known to exist, and `remove` that it may be removed."""
@@ -74,8 +94,15 @@ class Orphans:
             self._health.sweep = "off: the server forbids listing"
             return
 
+        old_files = [path for path in found if self._parts_of(path)["old"]]
+        for path in old_files:
+            del found[path]  # its time is that of its own upload
+
         def old_at(now: float) -> list[str]:
-            return [path for path in found if found[path] < now - settings.orphan_age]
+            since = now - settings.orphan_age
+            return [
+                path for path, time in found.items() if time < since and path not in self.in_use
+            ]
 
         old, server_time = old_at(time.time()), None
         if old and settings.orphans == "remove":
@@ -85,11 +112,40 @@ class Orphans:
             old = old_at(server_time)
         for path in old:
             self.track(path, certain=True, remove=server_time is not None)
+        unfinished = {self._parts_of(path)["tag"]: path in old for path in found}
+        for path in old_files:
+            if (crashed := unfinished.get(self._parts_of(path)["tag"])) is not False:
+                old += await self._settle_old_file(session, path, crashed=bool(crashed))
         self._known &= {*old, *self._to_remove}  # someone else has removed the others
         self._health.orphans = len(self._known)
         await self.remove_all(session)
         self._health.sweep = "on"
         self._health.metrics.last_sweep.set_to_current_time()
+
+    def _parts_of(self, path: str) -> re.Match[str]:
+        match = self._directory.match_temporary(path)
+        assert match
+        return match
+
+    async def _settle_old_file(
+        self, session: UploadSession, aside: str, *, crashed: bool
+    ) -> list[str]:
+        """For a file that a replacement moved aside. Returns its path if it has to stay.
+
+        It is put back if its replacement was never renamed, and removed if another file has its
+        name. Else it stays: the partner may have taken the new file, and must not get the old one.
+        """
+        settings = self._directory.settings
+        path = posixpath.join(posixpath.dirname(aside), self._parts_of(aside)["name"])
+        with suppress(ServerRefusalError):  # a path in `tempDirectory` does not show the folder
+            if settings.orphans == "remove" and not settings.temp_directory:
+                if await self._directory.exists(session, path):
+                    await self.discard(session, aside, certain=True)
+                    return []
+                if crashed and await self.put_back(session, aside, path):
+                    return []
+        self.track(aside, certain=True, remove=False)
+        return [aside]
 
     async def _list_temporary_files(self, session: UploadSession) -> dict[str, float]:
         """Returns their modification times by path. It lists the newest folders first.
@@ -110,7 +166,7 @@ class Orphans:
                 async for entry in session.list(self._directory.remote(folder)):
                     if entry.type is EntryType.FOLDER and "/" not in entry.name:
                         subfolders.append(entry)
-                    elif _is_temporary_file(entry) and entry.modified:
+                    elif self._is_temporary_file(entry) and entry.modified:
                         found[posixpath.join(folder, entry.name)] = entry.modified
                     if (entries := entries + 1) >= MAX_SWEPT_ENTRIES:
                         break
@@ -124,7 +180,9 @@ class Orphans:
 
     async def _read_clock(self, session: UploadSession, folder: str) -> float | None:
         """Returns the earlier of our time and that which the server gives a new empty file."""
-        path = posixpath.join(folder, paths.temporary_name("clock"))
+        path = posixpath.join(
+            folder, paths.temporary_name("clock", self._directory.settings.temp_extension)
+        )
         handle = None
         try:
             handle = await session.create(self._directory.remote(path))
@@ -137,7 +195,6 @@ class Orphans:
                 await self.discard(session, path, certain=True)
         return None if modified is None else min(modified, time.time())
 
-
-def _is_temporary_file(entry: DirEntry) -> bool:
-    is_file = entry.type is EntryType.FILE and "/" not in entry.name
-    return is_file and paths.is_temporary_name(entry.name)
+    def _is_temporary_file(self, entry: DirEntry) -> bool:
+        is_file = entry.type is EntryType.FILE and "/" not in entry.name
+        return is_file and bool(self._directory.match_temporary(entry.name))

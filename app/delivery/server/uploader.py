@@ -2,20 +2,33 @@
 
 import asyncio
 import math
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from weakref import WeakValueDictionary
 
+from ... import paths
 from ...backoff import Backoff
 from ...config.destination import AnyServerDestination
-from ...errors import Cause, ConnectionLostError, RemoteError, SftpostError, is_unconfirmed
+from ...errors import (
+    Cause,
+    ConnectionLostError,
+    GeneratedNameTakenError,
+    InvalidRecordError,
+    NameTakenError,
+    RemoteError,
+    ServerRefusalError,
+    SftpostError,
+    SupersededError,
+    is_unconfirmed,
+)
 from ...remote.reconnect import ReconnectingSession
 from ...remote.upload_session import UploadSession
-from ...templates import FileInfo
+from ...templates import FileInfo, NameOrigin
 from ...threads import Offload
 from ..deliverer import Retrier
 from ..health import Health
+from ..turns import Turn, Turns
 from ..upload import FileStatus, Upload
 from .atomic_upload import AtomicUpload, UnconfirmedError
 from .connect import OpenSession, credentials_hash
@@ -23,11 +36,13 @@ from .control_file import ControlFileTemplate, control_file_of
 from .direct_upload import DirectUpload
 from .directory import RemoteDirectory
 from .orphans import Orphans
+from .replacement import Replacement, Replacements, ReplacingUpload
 
 _MIN_CONNECT_SECS = 2.0
 _MAX_RECONNECT_DELAY_SECS = 30.0
 _SWEEP_INTERVAL_SECS = 3600.0
 _SWEEP_RETRY_SECS = 60.0
+_SETTLE_INTERVAL_SECS = 5.0
 
 
 @dataclass
@@ -41,16 +56,26 @@ class ServerUploader:
 
     def __post_init__(self) -> None:
         settings, health = self._settings, self._health
-        self.name_growth = len(settings.control_file.extension) if settings.control_file else 0
+        self._replaces = settings.replaces
+        control = settings.control_file
+        self.name_growth = (
+            (len(control.extension) if control and not control.name else 0)
+            + max(0, len(settings.temp_extension or "") - len(f".{paths.TEMPORARY_EXTENSION}"))
+            + len(paths.OLD_FILE_MARK) * self._replaces
+        )
         self._connection = ReconnectingSession(self._connect, partial(credentials_hash, settings))
         self._directory = RemoteDirectory(settings)
         self._orphans = Orphans(self._directory, health)
-        self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._turns = Turns()
+        self._replacements = Replacements()
         self._connected = asyncio.Event()
         self._next_sweep = math.inf if settings.orphans == "ignore" or not settings.rename else 0.0
         health.sweep = "pending" if self._next_sweep == 0 else "off"
 
     def check_file(self, file: FileInfo) -> None:
+        ending = self._settings.temp_extension
+        if ending and file.name.lower().endswith(ending.lower()):
+            raise InvalidRecordError(f"the name ends in {ending}, as only an unfinished file may")
         if self._settings.control_file:
             control_file_of(self._settings.control_file, file)
 
@@ -58,19 +83,29 @@ class ServerUploader:
         self._connection.raise_if_auth_refused()
 
     async def upload(self, upload: Upload, retrier: Retrier) -> None:
-        async with self._lock_name(upload.path, upload.name_is_random):
-            if self._settings.control_file is None:
-                return await self._land(self._transfer_for(upload), retrier)
-            template = ControlFileTemplate(self._settings.control_file, upload)
-            async with self._lock_name(template.file.path, upload.name_is_random):
-                await self._land(self._transfer_for(upload, template.file.path), retrier)
-                control = await template.render(self._offload)
-                try:
-                    await self._land(self._transfer_for(control, data=upload), retrier)
-                finally:
-                    upload.resends += control.resends  # a second one can load the data twice
-                    if control.status is not FileStatus.ABSENT:
-                        upload.status = FileStatus.COMMITTED  # the partner may be loading it
+        settings = self._settings.control_file
+        control = ControlFileTemplate(settings, upload) if settings else None
+        files = [upload.file, control.file] if control else [upload.file]
+        names = {file.path for file in files if file.origin is not NameOrigin.RANDOM}
+        replacement = None
+        if self._replaces and names:
+            replacement = Replacement(self._directory, self._orphans, names)
+        turn = self._turns.join(names, lambda: upload.body.is_arriving)
+        try:
+            try:
+                await self._land_both(upload, control, turn, replacement, retrier)
+            finally:
+                if replacement:
+                    replacement.status = upload.status
+                    await self._replacements.end(replacement, self._session_to_clean_up())
+        except NameTakenError as error:
+            if upload.file.origin is NameOrigin.CLIENT:
+                raise
+            refusal = ServerRefusalError(str(error), Cause.SERVER)
+            self._health.record_failure(refusal, upload.path)
+            raise GeneratedNameTakenError(f"{error}; retry when its name is free") from None
+        finally:
+            self._turns.leave(turn, None if upload.status is FileStatus.ABSENT else upload.path)
 
     def blames_folder(self, upload: Upload, error: RemoteError) -> bool:
         # If a client chose the name, the server may have refused the name and not the folder.
@@ -114,8 +149,12 @@ class ServerUploader:
 
     async def _sweep_until_closed(self, session: UploadSession) -> None:
         now = asyncio.get_running_loop().time
+        next_removal = 0.0
         while not session.closed:
-            await self._orphans.remove_all(session)
+            await self._replacements.settle(session)
+            if now() >= next_removal:
+                next_removal = now() + _SWEEP_INTERVAL_SECS
+                await self._orphans.remove_all(session)
             if now() >= self._next_sweep:
                 self._next_sweep = now() + _SWEEP_INTERVAL_SECS
                 try:
@@ -125,31 +164,81 @@ class ServerUploader:
                     # A sweep that stalls delays the uploads too, so it is not retried early.
                     if error.cause is not Cause.STALL:
                         self._next_sweep = now() + _SWEEP_RETRY_SECS
+            # A replacement that failed without losing the connection must not wait for a sweep.
+            interval = _SETTLE_INTERVAL_SECS if self._replaces else _SWEEP_INTERVAL_SECS
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(_SWEEP_INTERVAL_SECS, self._next_sweep - now())):
+                async with asyncio.timeout(min(interval, self._next_sweep - now())):
                     await session.wait_closed()
 
-    def _lock_name(self, path: str, is_random: bool) -> AbstractAsyncContextManager[None]:
-        """Uploads to one name run one after the other, so that the second finds the first file."""
-        return nullcontext() if is_random else self._name_locks.setdefault(path, asyncio.Lock())
+    def _session_to_clean_up(self) -> UploadSession | None:
+        """None for a cancelled task, which must not wait for the server."""
+        task = asyncio.current_task()
+        return None if task and task.cancelling() else self._connection.current
+
+    async def _land_both(
+        self,
+        upload: Upload,
+        control: ControlFileTemplate | None,
+        turn: Turn,
+        replacement: Replacement | None,
+        retrier: Retrier,
+    ) -> None:
+        may_be_taken = control and control.file.path in turn.names
+        control_path = control.file.path if control and may_be_taken else None
+        transfer = partial(self._transfer_for, replacement)
+        await self._land(transfer(upload, control_path), retrier, turn)
+        if control:
+            file = await control.render(self._offload)
+            resend = transfer(replace(upload, status=FileStatus.ABSENT), control_path)
+            try:
+                await self._land(transfer(file, None, resend), retrier)
+            finally:
+                upload.resends += file.resends  # a second one can load the data twice
+                if file.status is not FileStatus.ABSENT:
+                    upload.status = FileStatus.COMMITTED  # the partner may be loading it
 
     def _transfer_for(
-        self, upload: Upload, control_path: str | None = None, data: Upload | None = None
+        self,
+        replacement: Replacement | None,
+        upload: Upload,
+        control_path: str | None,
+        data_resend: DirectUpload | None = None,
     ) -> DirectUpload:
-        """For a data file, pass its control file's path. For a control file, pass its `data`."""
-        where = self._directory, self._orphans
+        """For a data file, pass its control file's path. For a control file, pass `data_resend`."""
+        common = upload, self._directory, self._orphans, control_path
         if not self._settings.rename:
-            return DirectUpload(upload, *where, control_path)
-        if data is None:
-            return AtomicUpload(upload, *where, control_path)
-        resend = AtomicUpload(replace(data, status=FileStatus.ABSENT), *where, upload.path)
-        return AtomicUpload(upload, *where, None, resend)
+            direct = DirectUpload(*common)
+            direct.replaces = replacement is not None
+            return direct
+        if replacement is None:
+            return AtomicUpload(*common, data_resend)
+        earlier = self._replacements
+        return ReplacingUpload(*common, data_resend, replacement=replacement, earlier=earlier)
 
-    async def _land(self, transfer: DirectUpload, retrier: Retrier) -> None:
+    async def _wait_for_body_and_turn(
+        self, transfer: DirectUpload, retrier: Retrier, turn: Turn
+    ) -> None:
+        """Only a temporary file is written meanwhile, as the body may yet be refused."""
+        upload = transfer.upload
+        if upload.body.is_arriving and isinstance(transfer, AtomicUpload):
+            attempt = partial(self._attempt, transfer, transfer.write_early)
+            await retrier.run_while_arriving(upload, attempt)
+        while upload.body.is_arriving:
+            await upload.body.wait_for_more()
+        await self._turns.wait(turn)
+        if turn.superseded and transfer.replaces:
+            reason = "a file that was sent later has taken the name, and an older never replaces it"
+            raise SupersededError(f"{upload.path}: {reason}")
+
+    async def _land(
+        self, transfer: DirectUpload, retrier: Retrier, turn: Turn | None = None
+    ) -> None:
         upload = transfer.upload
         try:
             try:
-                await retrier.run(upload.path, partial(self._attempt, transfer))
+                if turn:
+                    await self._wait_for_body_and_turn(transfer, retrier, turn)
+                await retrier.run(upload, partial(self._attempt, transfer, transfer.attempt))
             except SftpostError as error:
                 await transfer.clean_up(self._connection.current)
                 if not is_unconfirmed(error):
@@ -167,15 +256,20 @@ class ServerUploader:
             self._health.record_failure(error, upload.path)
             raise error from None
 
-    async def _attempt(self, transfer: DirectUpload, seconds_left: float) -> None:
+    async def _attempt(
+        self,
+        transfer: DirectUpload,
+        step: Callable[[UploadSession], Awaitable[None]],
+        seconds_left: float,
+    ) -> None:
         if session := self._connection.current:
             try:
-                return await transfer.attempt(session)
+                return await step(session)
             except ConnectionLostError as error:
                 # A connection that died while idle does not count as this file's failed attempt.
                 if error.cause is not Cause.CONNECTION or transfer.opened:
                     raise
-        return await transfer.attempt(await self._session_within(seconds_left))
+        return await step(await self._session_within(seconds_left))
 
     async def _session_within(self, seconds: float) -> UploadSession:
         timeout = None if math.isinf(seconds) else max(seconds, _MIN_CONNECT_SECS)

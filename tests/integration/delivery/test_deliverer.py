@@ -1,4 +1,4 @@
-"""The delivery layer by itself: a file from memory, disk or a stream in, and a result out."""
+"""The delivery layer by itself: a file from memory or the spool in, and a result out."""
 
 import asyncio
 import hashlib
@@ -17,7 +17,8 @@ from app.delivery.health import Health
 from app.delivery.http import HttpUploader
 from app.delivery.server.connect import open_session
 from app.delivery.server.uploader import ServerUploader
-from app.delivery.upload import DiskBody, FileStatus, MemoryBody, StreamBody, Upload
+from app.delivery.upload import FileStatus, MemoryBody, Upload
+from app.delivery.spool import Spool, SpooledBody
 from app.errors import Cause, ConnectionLostError, MalformedError, NameTakenError, RemoteError
 from app.metrics import DestinationMetrics, Metrics
 from app.templates import FileInfo, NameOrigin
@@ -31,28 +32,21 @@ DATA = random.Random(1).randbytes(3 * MIB + 17)
 PARTS = [DATA[start : start + 100_000] for start in range(0, len(DATA), 100_000)]
 
 
-async def arriving(parts, then=None):
+def spooled(parts):
+    body = SpooledBody(Spool(None, 2**30), asyncio.to_thread)
     for part in parts:
-        await asyncio.sleep(0)
-        yield part
-    if then:
-        raise then
+        body.append(part)
+    body.complete(hashlib.sha256(b"".join(parts)).hexdigest())
+    return body
 
 
-@pytest.fixture
-def spool():
-    with tempfile.TemporaryFile() as file:
-        yield file
-
-
-@pytest.fixture(params=["memory", "disk", "stream"])
-def body(request, spool):
+@pytest.fixture(params=["memory", "spool"])
+async def body(request):
     if request.param == "memory":
-        return MemoryBody(PARTS)
-    if request.param == "stream":
-        return StreamBody(arriving(PARTS), spool)
-    spool.write(DATA)
-    return DiskBody(spool)
+        yield MemoryBody(PARTS)
+    else:
+        yield (made := spooled(PARTS))
+        await made.close()
 
 
 @pytest.fixture
@@ -129,88 +123,26 @@ async def test_a_refusal_is_a_result(mock_sftp, deliverer_for):
     assert (mock_sftp.directory / "in/a.bin").read_bytes() == b"first"
 
 
-async def test_a_stream_is_uploaded_while_it_arrives(mock_sftp, deliverer_for, spool):
-    async def stream():
-        yield DATA
-        await asyncio.to_thread(wait_until, lambda: mock_sftp.calls_to("write"))
-        yield b"end"
-
-    result = await deliverer_for(mock_sftp.settings()).deliver(named(StreamBody(stream(), spool)))
-
-    assert result.error is None
-    assert (mock_sftp.directory / "in/a.bin").read_bytes() == DATA + b"end"
-
-
-@pytest.mark.parametrize("rename", [True, False])
-@pytest.mark.parametrize(
-    "error", [MalformedError("short"), OSError(), ConnectionLostError("lost", Cause.CONNECTION)]
-)
-async def test_a_stream_that_breaks_off_leaves_nothing_and_disturbs_no_other_upload(
-    mock_sftp, deliverer_for, spool, error, rename
-):
-    deliverer = deliverer_for(mock_sftp.settings(rename=rename))
-    broken = named(StreamBody(arriving(PARTS[:9], then=error), spool))
-    other = Upload(FileInfo("", "other"), MemoryBody(PARTS))
-
-    failed, landed = await asyncio.gather(*map(deliverer.deliver, (broken, other)))
-
-    assert (failed.status, landed.error) == (FileStatus.ABSENT, None)
-    assert failed.error is error or "broke off" in str(failed.error)
-    assert not isinstance(failed.error, RemoteError), "it was not the partner's failure"
-    assert all_files(mock_sftp.directory) == [mock_sftp.directory / "other"]
-    assert {call.connection for call in mock_sftp.calls} == {1}
-    assert (await deliverer.deliver(broken)).error, "the part that arrived is not a whole file"
-
-
-async def test_a_local_file_that_shrinks_does_not_land(mock_sftp, deliverer_for, spool):
-    spool.write(DATA)
-    body = DiskBody(spool)
-    spool.truncate(MIB)
+async def test_a_copy_that_is_closed_does_not_land(mock_sftp, deliverer_for):
+    body = spooled(PARTS)
+    await body.close()
 
     result = await deliverer_for(mock_sftp.settings()).deliver(named(body))
-
-    assert "became shorter" in str(result.error)
-    assert all_files(mock_sftp.directory) == []
-
-
-async def test_memory_does_not_grow_with_a_stream(openssh, deliverer_for, spool):
-    deliverer = deliverer_for(openssh.settings())
-    tracemalloc.start()
-    try:
-        stream = arriving(bytes([n]) * MIB for n in range(96))
-        result = await deliverer.deliver(named(StreamBody(stream, spool)))
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-
-    assert (result.error, (openssh.directory / "in/a.bin").stat().st_size) == (None, 96 * MIB)
-    assert peak < 32 * MIB
-
-
-async def test_a_closed_file_is_not_confused_with_the_next_one_that_is_opened(
-    mock_sftp, deliverer_for, spool, tmp_path
-):
-    spool.write(b"ours")
-    body = DiskBody(spool)
-    with (tmp_path / "other").open("w+b") as other:
-        os.write(other.fileno(), b"another tenant's")
-        descriptor = spool.fileno()
-        spool.close()
-        os.dup2(other.fileno(), descriptor)
-        result = await deliverer_for(mock_sftp.settings()).deliver(named(body))
-        os.close(descriptor)
 
     assert "closed" in str(result.error)
     assert all_files(mock_sftp.directory) == []
 
 
-async def test_without_a_rename_a_broken_stream_is_removed_before_it_is_closed(
-    mock_sftp, deliverer_for, spool
+async def test_without_a_rename_an_unreadable_file_is_removed_before_it_is_closed(
+    mock_sftp, deliverer_for
 ):
-    body = StreamBody(arriving(PARTS[:9], then=MalformedError("short")), spool)
+    body = spooled(PARTS)
+    body._file.truncate(MIB)
 
     result = await deliverer_for(mock_sftp.settings(rename=False)).deliver(named(body))
+    await body.close()
 
+    assert "became shorter" in str(result.error)
     ending = [call.operation for call in mock_sftp.calls if call.operation in ("remove", "close")]
     assert (ending, result.status) == (["remove", "close"], FileStatus.ABSENT)
 

@@ -39,7 +39,7 @@ async def destination_for():
 
     def build(url, **settings):
         given = {"id": "api", "type": "http", "url": url, **settings}
-        made.append(build_destination(read_settings(given), Metrics()))
+        made.append(build_destination(read_settings(given), Metrics(), None))
         made[-1].start()
         return made[-1]
 

@@ -1,0 +1,72 @@
+"""A request that puts a whole file, and reading its body a block at a time."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..errors import TooLargeError, TooSlowError
+from ..units import KIB, show_size
+from .request import CancelScope, HttpRequest, MinRate
+
+# A body that stops for 60 s, or arrives at less than 1 KiB/s, gets a 408. Both allow more than for
+# a batch, as a file may be piped from the program that makes it.
+PAUSE_SECS = 60.0
+SLOWEST_RATE = KIB
+_GATHER_SECS = 0.05
+
+
+@dataclass(slots=True)
+class FileHeaders:
+    """The parts of the request that describe a file."""
+
+    path: str
+    length: int | None
+    digests: Sequence[tuple[str, bytes]]
+    """From `Content-Digest`, each with hashlib's name of its algorithm."""
+    prefix: str | None
+    record_type: str
+    file_name: str | None
+    idempotency_key: bytes | None
+
+
+class FileRequest(HttpRequest, Protocol):
+    """A request that puts a whole file."""
+
+    def file_headers(self) -> FileHeaders:
+        """Raises a `ClientError` for a malformed header or path."""
+
+
+def check_file_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLargeError(f"the file is larger than maxFileBytes, {show_size(limit)}")
+
+
+async def read_blocks(
+    request: FileRequest, limit: int, block_bytes: Callable[[], int]
+) -> AsyncGenerator[tuple[list[bytes], bool], None]:
+    """Yields the body in blocks, each with whether it is the last.
+
+    A block ends at `block_bytes()`, or 0.05 s after its first byte, so that a slow client's bytes
+    do not stay in memory.
+    """
+    now = asyncio.get_running_loop().time
+    to_continue = MinRate(PAUSE_SECS, SLOWEST_RATE)
+    block: list[bytes] = []
+    size = block_end = 0
+    block_due, more = 0.0, True
+    while more:
+        started, chunk = now(), b""
+        with CancelScope(block_due - started if block else to_continue.timeout) as timeout:
+            chunk, more = await request.receive()
+        if timeout.cancelled and not block and not chunk and more:
+            rate = f"{show_size(SLOWEST_RATE)} a second"
+            raise TooSlowError(f"the body stopped for {PAUSE_SECS:g}s, or came slower than {rate}")
+        to_continue.update(now() - started, len(chunk))
+        if chunk and not block:
+            block_end, block_due = size + block_bytes(), now() + _GATHER_SECS
+        block += [chunk] if chunk else []
+        check_file_size(size := size + len(chunk), limit)
+        if not more or (block and (timeout.cancelled or size >= block_end or now() >= block_due)):
+            yield block, not more
+            block = []

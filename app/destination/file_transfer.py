@@ -1,0 +1,85 @@
+"""One whole file on its way from a request, through the spool, to the server."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from ..delivery.deliverer import Deliverer
+from ..delivery.spool import SpooledBody
+from ..delivery.upload import DeliveryResult, FileStatus, Upload
+from ..formats.whole_file import WholeFileEncoder
+from ..metrics import RotationReason
+from ..receipts import FileShare, Outcome
+from ..tasks import TaskSet, cancel_and_wait
+from ..templates import FileInfo
+from .failures import for_client
+
+
+@dataclass(eq=False)
+class FileTransfer:
+    """Receives the body and uploads it at the same time. Only `land` lets it get its name."""
+
+    file: FileInfo
+    body: SpooledBody
+    encoder: WholeFileEncoder
+    _deliverer: Deliverer
+    _tasks: TaskSet
+    _uploading: asyncio.Task[DeliveryResult] | None = None
+
+    async def receive(self, blocks: AsyncIterator[tuple[list[bytes], bool]]) -> None:
+        """Reads each block while the one before it is written."""
+        writing = None
+        try:
+            async for block, last in blocks:
+                if writing:
+                    await writing
+                if last:
+                    await self.encoder.write(block, last=True)
+                else:
+                    writing = asyncio.create_task(self.encoder.write(block, last=False))
+        finally:
+            if writing:
+                await cancel_and_wait([writing])
+
+    def start_upload(self) -> asyncio.Task[DeliveryResult]:
+        self._uploading = self._tasks.start(self._upload())
+        return self._uploading
+
+    async def land(self) -> Outcome:
+        """Call it once the whole body has been received and accepted."""
+        self.body.complete(self.encoder.stored_sha256)
+        if self._uploading and not self._uploading.done():
+            result = await self._uploading  # cancelling this cancels it, and it returns a result
+        else:
+            result = await self._upload()
+        status = result.status
+        if result.error and status is FileStatus.LANDED:
+            status = await self._roll_back()
+        if not result.error:
+            self._deliverer.health.metrics.files_landed[RotationReason.BATCH].inc()
+        share = [FileShare(result.path, 0, result.size, self.body.sha256)]
+        has_landed = status in (FileStatus.LANDED, FileStatus.COMMITTED)
+        unconfirmed = share if status is FileStatus.UNKNOWN else []
+        return Outcome(result.error, share if has_landed else [], unconfirmed)
+
+    async def close(self) -> None:
+        """Frees the copy. An upload that has not landed ends, and removes its temporary file."""
+        await asyncio.gather(self.body.close(), self.encoder.close())
+        if self._uploading:
+            await asyncio.wait([self._uploading])
+
+    async def _roll_back(self) -> FileStatus:
+        """Deletes the file, because its control file has failed."""
+        if (task := asyncio.current_task()) and task.cancelling():
+            return FileStatus.COMMITTED
+        try:
+            return await self._deliverer.delete(self.file.path)
+        except asyncio.CancelledError:  # by the shutdown; the receipt must still settle
+            return FileStatus.UNKNOWN
+
+    async def _upload(self) -> DeliveryResult:
+        upload = Upload(self.file, self.body)
+        try:
+            return await self._deliverer.deliver(upload)
+        except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
+            return upload.result(for_client(error, self._deliverer.health.destination))
