@@ -2,10 +2,7 @@
 
 import asyncio
 import hashlib
-import os
 import random
-import tempfile
-import tracemalloc
 
 import asyncssh
 import pytest
@@ -17,14 +14,13 @@ from app.delivery.health import Health
 from app.delivery.http import HttpUploader
 from app.delivery.server.connect import open_session
 from app.delivery.server.uploader import ServerUploader
-from app.delivery.upload import FileStatus, MemoryBody, Upload
 from app.delivery.spool import Spool, SpooledBody
-from app.errors import Cause, ConnectionLostError, MalformedError, NameTakenError, RemoteError
+from app.delivery.upload import FileStatus, MemoryBody, Upload
+from app.errors import Cause, NameTakenError, RemoteError
 from app.metrics import DestinationMetrics, Metrics
 from app.templates import FileInfo, NameOrigin
 from app.threads import WorkQueue
 from tests.support.files import all_files
-from tests.support.programs import wait_until
 from tests.support.receiver import Receiver, Response
 
 MIB = 2**20
