@@ -18,6 +18,7 @@ from .formats.pipeline import OutputPipeline
 from .formats.whole_file import WholeFileFormat
 from .metrics import Metrics
 from .remote.ssh import connect
+from .schema.convert import constant_errors
 from .sources.context import Clock
 from .sources.inspection import settings_errors
 from .sources.source import Source, build_sources
@@ -35,6 +36,7 @@ def load_config(path: Path) -> Config:
     config = load(path)
     errors = []
     for index, settings in enumerate(config.destinations):
+        errors += [f"destinations[{index}].{message}" for message in constant_errors(settings)]
         if settings.type == "http":
             continue
         found = connect.key_errors(settings)

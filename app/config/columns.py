@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -65,9 +66,10 @@ def _as_typed(given: Any) -> Any:
 
 
 def _two_texts(given: Any) -> Any:
-    if not isinstance(given, list | tuple) or len(given) != 2 or given[0] == given[1]:
+    texts = tuple(map(_as_typed, given)) if isinstance(given, list | tuple) else ()
+    if len(texts) != 2 or texts[0] == texts[1]:
         raise ValueError("must be two different texts, for true and for false, as in [Y, N]")
-    return tuple(map(_as_typed, given))
+    return texts
 
 
 _OneCharacter = Annotated[str, Field(pattern=r"^[^\p{C}\p{Zl}\p{Zp}]$"), MadeOf("one character")]
@@ -210,6 +212,11 @@ class Column(Settings):
         return pattern
 
 
+def input_fields(columns: Iterable[Column] | None) -> list[str]:
+    """The fields that the columns read, in order and once each."""
+    return list(dict.fromkeys(filter(None, (column.field for column in columns or ()))))
+
+
 class ColumnRules(Settings):
     """What records must look like; shared by destinations and sources."""
 
@@ -226,6 +233,11 @@ class ColumnRules(Settings):
     max_error_count: Annotated[int, Between(0, 1_000_000)] = 0
     """How many bad records of a batch may be left out and listed in the response. One more refuses
     the whole batch."""
+
+    @property
+    def renames(self) -> bool:
+        """Whether some column has `from` or `value`."""
+        return any(column.from_ or column.value is not None for column in self.columns or ())
 
     @property
     def cell_zone(self) -> str | None:

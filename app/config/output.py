@@ -1,8 +1,8 @@
 """What a destination's files hold: format, compression, encryption and size."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ..templates import OF_THE_NAME, Template, parse_template
 from ..units import GIB, KIB, MIB
@@ -113,8 +113,21 @@ class OutputSettings(ColumnRules):
     def cell_zone(self) -> str | None:
         return self.timezone if self.format in ("csv", "fixed") else None
 
+    @property
+    def writes_originals(self) -> bool:
+        """Whether each record is written exactly as it arrived."""
+        return self.field == "__source.bytes" or (self.format == "bytes" and not self.field)
+
     def uses(self, field: str) -> bool:
         return any(field in template.names for template in self.templates)
+
+    @model_validator(mode="after")
+    def _writes_its_columns(self) -> Self:
+        if self.renames and self.format in ("text", "bytes"):
+            raise ValueError(
+                f"format {self.format} writes one field, so no column has from or value"
+            )
+        return self
 
     @field_validator("csv")
     def _has_header_or_columns(cls, options: CsvOptions, info: ValidationInfo) -> CsvOptions:

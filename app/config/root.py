@@ -132,6 +132,10 @@ def _conflicts(source: AnySource, destination: ServerDestination) -> Iterator[st
     """The destination's settings that rule the source out."""
     if destination.format == "file":
         yield "format: file, which takes no records"
+    tables = source.control_files.tables.values() if source.control_files else ()
+    sent = [source, *(t for t in tables if (t.destination or source.destination) == destination.id)]
+    if destination.writes_originals and any(rules.renames for rules in sent):
+        yield "a format that writes records as they were read, without the columns' from and value"
     if destination.file_per_batch and (source.format != "blob" or source.escaped):
         yield "filePerBatch, which would cut each file into many of about 1 MiB"
     if destination.if_unconfirmed == "fail" and source.mode == "tail":

@@ -155,7 +155,7 @@ class Text(LineFormat):
         self._field = settings.field or (SOURCE_BYTES_FIELD if is_bytes else RAW_FIELD)
         self._refuse_breaks = settings.newlines == "refuse"
         self._escape_backslash = is_bytes and not self._refuse_breaks
-        self.needs_originals = self._field == SOURCE_BYTES_FIELD
+        self.needs_originals = settings.writes_originals
 
     def lines(self, records: Records, rejects: Rejects) -> Iterable[Lines]:
         if self.needs_originals:

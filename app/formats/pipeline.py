@@ -11,7 +11,8 @@ from ..config.output import LEVELS, OutputSettings
 from ..errors import ConfigError, InvalidRecordError
 from ..records.arrow.records import ArrowRecords
 from ..records.base import Records, Rejects
-from ..schema.apply import apply_schema, apply_schema_to_groups, column_type
+from ..schema.apply import apply_schema, apply_schema_to_groups
+from ..schema.convert import column_type
 from ..templates import FileInfo, parse_template
 from .avro import Avro
 from .base import Chunk, FileBody, Format

@@ -1,33 +1,26 @@
 """Applies `columns`, `extraFields` and `columnNames` to records."""
 
-import re
-from contextlib import suppress
+from collections.abc import Collection
 from dataclasses import replace
-from functools import lru_cache
+from functools import partial
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from ..config.columns import Column, ColumnRules, sql_name_error
+from ..config.columns import Column, ColumnRules, input_fields, sql_name_error
 from ..errors import ClientError
-from ..records.arrow.kernels import as_array, literal, map_selected, true_indexes
+from ..records.arrow.kernels import as_array, int64, true_indexes
 from ..records.arrow.records import ArrowRecords, RowErrors, concat_records
-from ..records.arrow.to_text import is_text
+from ..records.arrow.to_text import unwritable_rows
 from ..records.base import Records, Rejects
 from ..records.json.records import JsonRecords
 from ..records.json.split_fields import unquoted
-from ..records.limits import check_cells, check_columns
-from . import times, types
+from ..records.limits import check_cells, check_columns, expect_memory
+from .convert import constant, convert_column
+from .fields import InputFields
 from .output import cell_texts
-from .types import ColumnType, ConversionError
-from .validated_json import ValidatedJson
+from .validated_json import ValidatedJson, only_fields
 
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
-_ROUNDED = (
-    "is in scientific notation, in which a spreadsheet drops digits; "
-    "export the column as text, or with all its digits"
-)
-_NULL = pa.scalar(None, pa.string())
+_OR_DROP = "leave it out, or set extraFields to drop"
 
 
 def apply_schema(records: Records, rules: ColumnRules, rejects: Rejects) -> Records:
@@ -40,18 +33,33 @@ def apply_schema(records: Records, rules: ColumnRules, rejects: Rejects) -> Reco
         return records
     if isinstance(records, ArrowRecords) and records.validated_for is rules:
         return records
-    applier = _SchemaApplier(rules, rejects, records.size)
-    if isinstance(records, ArrowRecords):
-        converted = [applier.apply(block) for block in records.blocks()]
+    fields = InputFields(rules)
+    applier = _SchemaApplier(rules, fields, rejects, records.size)
+    if isinstance(records, ArrowRecords) and (table := fields.of_table(records)):
+        converted = [applier.apply(block) for block in table.blocks()]
         return concat_records(converted) if converted else records
 
     columns = rules.columns or []
-    lines = records.json_lines(rejects)
-    as_json = {column.name for column in columns if column.type == "json" or column.is_exact}
+    lines, names = records.json_lines(rejects), [column.name for column in columns]
+    as_json = {c.field for c in columns if c.field and (c.type == "json" or c.is_exact)}
+    if rules.renames:
+        blocks = (_unquote_fields(block, as_json) for block in fields.of_json(lines, rejects))
+        converted = [applier.apply(block, as_json) for block in blocks]
+        constants = {c.name: constant(c).json for c in columns if c.value is not None}
+        renamed = partial(fields.renamed, constants)
+        return ValidatedJson(records, lines, converted, names, renamed, renames=True)
     texts = JsonRecords(lines).text_rows(rejects, as_json)
-    converted = [applier.apply(ArrowRecords(t.table, t.numbers), from_json=True) for t in texts]
-    drop_extras = rules.extra_fields == "drop" and bool(applier.extra_names)
-    return ValidatedJson(records, lines, converted, [c.name for c in columns], drop_extras)
+    converted = [applier.apply(ArrowRecords(t.table, t.numbers), as_json) for t in texts]
+    drops = rules.extra_fields == "drop" and bool(applier.extra_names)
+    rewrite = partial(only_fields, frozenset(names)) if drops else None
+    return ValidatedJson(records, lines, converted, names, rewrite)
+
+
+def _unquote_fields(block: ArrowRecords, as_json: Collection[str]) -> ArrowRecords:
+    fields = zip(block.table.column_names, map(as_array, block.table.columns), strict=True)
+    return replace(
+        block, table=pa.table({n: t if n in as_json else unquoted(t) for n, t in fields})
+    )
 
 
 def apply_schema_to_groups(groups: dict[str, Records], rules: ColumnRules) -> dict[str, Records]:
@@ -84,33 +92,37 @@ def apply_schema_to_groups(groups: dict[str, Records], rules: ColumnRules) -> di
 class _SchemaApplier:
     """Converts the blocks of one batch, and enforces the limits that span them."""
 
-    def __init__(self, rules: ColumnRules, rejects: Rejects, size: int) -> None:
+    def __init__(
+        self, rules: ColumnRules, fields: InputFields, rejects: Rejects, size: int
+    ) -> None:
         """`size` is that of the whole batch, which bounds the cells that may be built."""
         self._rules = rules
+        self._fields = fields
         self._rejects = rejects
         self._size = size
         self._declared = {column.name: column for column in rules.columns or ()}
         self._required = {name for name, column in self._declared.items() if column.required}
         self._by_lowercase = {name.lower(): name for name in self._declared}
+        self._read_by_lowercase = {name.lower(): name for name in input_fields(rules.columns)}
         self._appends = rules.columns is None or rules.extra_fields == "append"
-        self._cells = 0
+        self._constant_bytes = sum(len(c.value or "") for c in self._declared.values())
+        self._rows = 0
         self.extra_names: set[str] = set()
 
-    def apply(self, block: ArrowRecords, *, from_json: bool = False) -> ArrowRecords:
-        """`from_json`: the block is from `text_rows`, with json and exact columns as JSON."""
-        extras = [name for name in block.table.column_names if name not in self._declared]
+    def apply(self, block: ArrowRecords, as_json: Collection[str] = ()) -> ArrowRecords:
+        """`as_json` names the fields whose text is JSON, so that a string still has its quotes."""
+        extras = [name for name in block.table.column_names if name not in self._fields.read]
         self.extra_names.update(extras)
         check_columns(len(self._declared) + (len(self.extra_names) if self._appends else 0))
-        self._cells += len(block.numbers) * len(self._declared)
-        check_cells(self._cells, self._size)
+        self._rows += len(block.numbers)
+        check_cells(self._rows * len(self._declared), self._size)
+        expect_memory(working=self._rows * self._constant_bytes)
 
         errors = RowErrors(block.numbers)
         kept = [name for name in extras if self._keeps_extra(block, name, errors)]
         columns, texts = {}, {name: block.texts[name] for name in kept if name in block.texts}
         for name, column in self._declared.items():
-            columns[name], canonical = _convert_column(block, column, errors, from_json)
-            if (zone := self._rules.cell_zone) and column.type not in ("string", "json"):
-                canonical = cell_texts(column, columns[name], zone, canonical)
+            columns[name], canonical = self._convert(block, column, errors, as_json)
             if canonical is not None and column.type != "string":
                 texts[name] = pa.chunked_array([canonical])
         columns.update({name: block.table[name] for name in kept})
@@ -118,9 +130,29 @@ class _SchemaApplier:
         table = pa.Table.from_arrays(list(columns.values()), schema=pa.schema(fields))
         return replace(block, table=table, texts=texts).take(errors.report(self._rejects))
 
+    def _convert(
+        self, block: ArrowRecords, column: Column, errors: RowErrors, as_json: Collection[str]
+    ) -> tuple[pa.Array, pa.Array | None]:
+        """A column's values, and their text if they were parsed or are written as cells."""
+        if (field := column.field) is None:
+            fixed, firsts = constant(column), pa.repeat(int64(0), len(block.numbers))
+            values, texts = fixed.value.take(firsts), fixed.text.take(firsts)
+        else:
+            values, texts = convert_column(block, column, field, errors, field in as_json)
+        if (zone := self._rules.cell_zone) and column.type not in ("string", "json"):
+            texts = cell_texts(column, values, zone, texts)
+            for index, reason in (
+                unwritable_rows(texts) if pa.types.is_temporal(values.type) else ()
+            ):
+                errors.add(index, field or column.name, reason)
+        return values, texts
+
     def _keeps_extra(self, block: ArrowRecords, name: str, errors: RowErrors) -> bool:
         """Whether to write an undeclared column. If it is refused, so are rows that use it."""
-        if self._appends:
+        if name in self._declared and self._rules.extra_fields != "drop":
+            has = "a constant value" if self._declared[name].field is None else "another from"
+            reason: str | None = f"is not read, as the column of that name has {has}; {_OR_DROP}"
+        elif self._appends:
             reason = self._sql_name_error(name)
         elif self._rules.extra_fields == "refuse":
             reason = self._undeclared_error(name)
@@ -140,145 +172,8 @@ class _SchemaApplier:
         return problem and f"this name {problem}, and columnNames is sql"
 
     def _undeclared_error(self, name: str) -> str:
-        if similar := self._by_lowercase.get(name.strip().lower()):
+        if name in self._fields.parents:
+            return "is not an object, but a column's from names a field inside it"
+        if similar := self._read_by_lowercase.get(name.strip().lower()):
             return f"is not a declared column; did you mean {similar!r}?"
         return "is not a declared column; add it to columns, or set extraFields to append"
-
-
-def _convert_column(
-    block: ArrowRecords, column: Column, errors: RowErrors, from_json: bool
-) -> tuple[pa.Array, pa.Array | None]:
-    """A declared column's values, and their text if they were parsed."""
-    target = column_type(column)
-    if block.table.schema.get_field_index(column.name) < 0:
-        texts = pa.nulls(len(block.numbers), pa.string())
-        _check_required(column, texts, errors)
-        return target.values(texts), texts
-    original = as_array(block.table[column.name])
-    if original.type == target.dtype and column.type not in ("string", "json"):
-        _check_required(column, original, errors)
-        _check_length(column, original, errors)
-        return original, as_array(block.texts[column.name]) if column.name in block.texts else None
-
-    is_csv = block.untyped and original.type == pa.string()
-    as_json = column.type == "json" and not is_csv and not from_json
-    texts = raw_texts = block.text(column.name, errors, as_json=as_json)
-    if is_csv:
-        texts = _from_csv(column, texts)
-    elif column.type == "int64" and (from_json or pa.types.is_decimal(original.type)):
-        texts = unquoted(types.without_zero_fraction(texts))
-    elif column.is_exact and from_json:
-        texts = unquoted(texts)
-    elif pa.types.is_temporal(original.type):
-        column = column.model_copy(update={"pattern": None})  # its text is ISO 8601 already
-    _check_required(column, texts, errors)
-    values, canonical = parse_column(column, texts, errors)
-    _check_length(column, values, errors)
-    if column.is_exact and is_text(original.type) and not canonical.equals(texts):
-        # A JSON number is exact as it stands; only text may have come from a spreadsheet.
-        was_string = pc.starts_with(raw_texts, '"') if from_json else True
-        from_text = pc.and_(canonical.is_valid(), was_string)
-        for index in types.possibly_rounded(pc.if_else(from_text, texts, None)):
-            errors.add(index, column.name, _ROUNDED)
-    return values, canonical
-
-
-@lru_cache(maxsize=4096)
-def column_type(column: Column) -> ColumnType:
-    if column.digits:
-        return types.decimal(*column.digits)
-    if column.type == "date":
-        return times.date(column.pattern)
-    if column.type == "timestamp":
-        return times.timestamp(column.pattern, column.timezone)
-    return types.SIMPLE_TYPES[column.type]
-
-
-def _from_csv(column: Column, texts: pa.Array) -> pa.Array:
-    """Replaces a decimal comma, and makes empty cells null: quoted CSV has no other null."""
-    if column.type == "string" and not column.required:
-        return texts
-    if (empty := pc.equal(texts, literal(""))).true_count:
-        texts = pc.if_else(empty, _NULL, texts)
-    if column.decimal_mark == ",":  # a point would be a thousands separator, and must not parse
-        texts = pc.replace_substring(pc.replace_substring(texts, ".", " _"), ",", ".")
-    return texts
-
-
-def _check_required(column: Column, values: pa.Array, errors: RowErrors) -> None:
-    if column.required and values.null_count:
-        for index in true_indexes(values.is_null()):
-            errors.add(index, column.name, "is required, but is missing or empty")
-
-
-def _check_length(column: Column, values: pa.Array, errors: RowErrors) -> None:
-    if column.max_length is None:
-        return
-    if column.type == "bytes":
-        unit, lengths = "bytes", pc.binary_length(values)
-    else:
-        unit, lengths = "characters", pc.utf8_length(values.cast(pa.string()))
-    for index in true_indexes(pc.greater(lengths, pa.scalar(column.max_length, pa.int32()))):
-        reason = f"has {lengths[index]} {unit}; the column's maxLength is {column.max_length}"
-        errors.add(index, column.name, reason)
-
-
-def parse_column(column: Column, texts: pa.Array, errors: RowErrors) -> tuple[pa.Array, pa.Array]:
-    """Returns the values and their canonical text. Both are null in rows that have an error."""
-    target = column_type(column)
-    if column.type == "string":
-        return texts, texts
-    if target.canonical:
-        with suppress(pa.ArrowInvalid):  # canonical but impossible, such as 30 February
-            canonical = _normalise_rest(column, *_normalise_common(column, texts), errors)
-            return target.values(canonical), canonical
-    canonical = _normalise_rest(column, texts, texts.is_valid(), errors)
-    return target.values(canonical), canonical
-
-
-def _normalise_common(column: Column, texts: pa.Array) -> tuple[pa.Array, pa.Array]:
-    """Normalises the common spellings with Arrow. Also returns a mask of the texts that remain."""
-    target = column_type(column)
-    regex = f"^(?:{target.canonical})$"
-    if column.pattern:  # even text that looks canonical may then mean another day
-        pending = texts.is_valid()
-    else:
-        pending = pc.invert(pc.match_substring_regex(texts, regex))
-    if not target.normalise_array or not pending.true_count:
-        return texts, pending
-    normalised = target.normalise_array(texts)
-    done = pc.and_(pending, pc.match_substring_regex(normalised, regex)).fill_null(False)
-    return pc.if_else(done, normalised, texts), pc.and_not(pending, done)
-
-
-def _normalise_rest(column: Column, texts: pa.Array, mask: pa.Array, errors: RowErrors) -> pa.Array:
-    """Normalises the texts under `mask` in Python, and records an error for each that fails."""
-    target = column_type(column)
-    reasons: dict[str, str] = {}
-
-    def normalise(text: str) -> str | None:
-        try:
-            return target.normalise(text)
-        except ConversionError as error:
-            reasons[text] = f"{error}; expected {target.expected}"
-        except ValueError:  # its message may hold the value
-            reasons[text] = f"expected {target.expected}{_comma_hint(column, text)}"
-        return None
-
-    canonical = map_selected(texts, mask, normalise)
-    if reasons:
-        bad = pc.and_(texts.is_valid(), canonical.is_null())
-        for index, text in zip(true_indexes(bad), texts.filter(bad).to_pylist(), strict=True):
-            errors.add(index, column.name, reasons[text])
-    return canonical
-
-
-def _comma_hint(column: Column, text: str) -> str:
-    if column.type not in ("int64", "float64") and not column.digits:
-        return ""
-    if column.decimal_mark == ",":
-        return ", with no thousands separator (in CSV, its decimalMark is a comma)"
-    hint = ', with no thousands separator (for a decimal comma in CSV, set decimalMark: ",")'
-    if _THOUSANDS.fullmatch(text.strip()):  # a decimal comma would turn 1,250 into 1.25
-        return ", with no thousands separator"
-    return hint if "," in text else ""

@@ -26,9 +26,8 @@ _EPOCH_SECS = _EPOCH.toordinal() * _DAY_SECS
 
 _SHORTHANDS = {"F": "%Y-%m-%d", "T": "%H:%M:%S", "X": "%T", "r": "%I:%M:%S %p"}
 _SHORTHANDS["c"] = "%a %b %e %T %Y"
-_UNITS = dict.fromkeys("HIklMpPR", "minute") | dict.fromkeys("zZ", "zone")
-_UNITS |= {"S": "second", "f": "fraction", "s": "epoch"}
-"""What a code's text depends on, if not on the day."""
+_UNITS = dict.fromkeys("HIklMpPR", "minute") | {"S": "second", "f": "fraction", "s": "epoch"}
+"""What a code's text depends on, if not on the day or the zone."""
 
 _Offset = tuple[int, str]  # seconds ahead of UTC, and the zone's abbreviation
 
@@ -87,6 +86,8 @@ def _tokens(pattern: str) -> Iterator[tuple[str, str]]:
             yield "", part
         elif longhand := _SHORTHANDS.get(part.name[-1]):
             yield from _tokens(longhand.replace("%", "%^") if "^" in part.name else longhand)
+        elif part.name[-1] in "zZ":  # Python would lose the zone after a flag such as `-`
+            yield "zone", f"%{part.name[-1]}"
         else:
             yield _UNITS.get(part.name[-1], "day"), part.name
 

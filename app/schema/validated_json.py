@@ -1,7 +1,7 @@
 """JSON records after `apply_schema`."""
 
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
@@ -27,7 +27,8 @@ class ValidatedJson(LineRecords):
     blocks: list[Lines]
     converted: list[ArrowRecords]  # the valid records' declared columns, then appended ones as text
     declared: Sequence[str]
-    drop_extras: bool
+    rewrite: Callable[[Lines, Rejects], Lines] | None  # drops or renames fields
+    renames: bool = False
 
     def __post_init__(self) -> None:
         """Leaves out the lines of the records that were rejected."""
@@ -38,13 +39,11 @@ class ValidatedJson(LineRecords):
         self.blocks = [block for block in blocks if block.count]
 
     def json_lines(self, rejects: Rejects) -> list[Lines]:
-        if not self.drop_extras:
-            return self.blocks
-        only_declared = partial(_only_fields, frozenset(self.declared))
-        return [block.convert(only_declared, rejects) for block in self.blocks]
+        return [self.rewrite(b, rejects) for b in self.blocks] if self.rewrite else self.blocks
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
-        return JsonRecords(self.blocks).field_values(name, rejects)
+        blocks = self.json_lines(rejects) if self.renames else self.blocks
+        return JsonRecords(blocks).field_values(name, rejects)
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         valid = _NumberSet([block.numbers for block in self.blocks])
@@ -66,7 +65,7 @@ class ValidatedJson(LineRecords):
         names = {name for block in self.converted for name in block.table.column_names}
         if not (appended := names.difference(self.declared)):
             return declared.typed_rows(rejects)
-        inferred = JsonRecords(self.blocks).typed_rows(rejects)
+        inferred = JsonRecords(self.json_lines(rejects)).typed_rows(rejects)
         if inferred.count < len(declared.numbers):
             kept, _ = _NumberSet([inferred.numbers]).filter(range(len(self.numbers)), self.numbers)
             declared = declared.take(pa.array(kept, pa.uint32()))
@@ -80,7 +79,11 @@ class ValidatedJson(LineRecords):
         return Rows(table, inferred.numbers)
 
 
-def _only_fields(names: frozenset[str], line: bytes) -> bytes:
+def only_fields(names: frozenset[str], block: Lines, rejects: Rejects) -> Lines:
+    return block.convert(partial(_only_members, names), rejects)
+
+
+def _only_members(names: frozenset[str], line: bytes) -> bytes:
     members = _read_members(line)
     kept = {name: value for name, value in members.items() if name in names}
     return line if len(kept) == len(members) else msgspec.json.encode(kept)

@@ -99,7 +99,7 @@ def _with_added_columns(rules: ColumnRules, fields: Mapping[str, str]) -> Column
     """Declared columns need not list the added fields."""
     if not rules.columns:
         return rules
-    declared = {column.name for column in rules.columns}
+    declared = {name for column in rules.columns for name in (column.name, column.field)}
     added = [Column(name=n, type=_ADDED_TYPES[fields[n]]) for n in fields if n not in declared]
     return rules.model_copy(update={"columns": rules.columns + added})
 

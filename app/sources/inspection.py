@@ -16,6 +16,7 @@ from ..records.arrow.to_text import is_bytes
 from ..records.base import Records, Rejects
 from ..remote.ssh import connect
 from ..schema.apply import apply_schema
+from ..schema.convert import constant_errors
 from ..units import show_count
 from .blocks import decryption_errors
 from .reader import BlockReader, OpenedFile
@@ -46,8 +47,10 @@ _STORED_TYPES = (
 
 
 def settings_errors(settings: AnySource) -> list[str]:
-    """Checks the keys and the delimiter, which `app.config` cannot parse."""
-    errors = decryption_errors(settings)
+    """Checks the keys, the delimiter and the columns' values, which `app.config` cannot parse."""
+    errors = [*decryption_errors(settings), *constant_errors(settings)]
+    for name, table in settings.control_files.tables.items() if settings.control_files else ():
+        errors += [f"controlFiles.tables.{name}.{error}" for error in constant_errors(table)]
     if settings.type == "sftp":
         errors += connect.key_errors(settings)
     if settings.format in ("csv", "tsv", "delimited"):

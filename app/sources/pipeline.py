@@ -150,7 +150,7 @@ class FilePipeline:
             return await self._reader.open(file, known, context, target.record_type)
 
     def _file_columns(self, rules: ColumnRules) -> list[Column] | None:
-        return [c for c in rules.columns or () if c.name not in self._settings.add_fields] or None
+        return [c for c in rules.columns or () if c.field not in self._settings.add_fields] or None
 
     def _download_failed(
         self, file: ListedFile, error: SftpostError, run: ActiveRun, *, repeatedly: bool

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from .. import __version__
-from ..config.columns import ColumnRules
+from ..config.columns import ColumnRules, input_fields
 from ..config.destination import AnyDestination
 from ..config.source import SourceSettings
 from ..config.source_format import FileSettings
@@ -115,7 +115,7 @@ def settings_digest(source: SourceSettings, destinations: list[AnyDestination]) 
         checks.append(_non_defaults(loads, {"api_key", "tables"}))
         tables += loads.tables.values()
     if source.header is False:  # the declared columns name the cells
-        parsing += [[column.name for column in table.columns or ()] for table in tables]
+        parsing += [input_fields(table.columns) for table in tables]
     return SettingsDigest(_digest(parsing), _digest(checks))
 
 

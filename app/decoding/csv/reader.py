@@ -8,6 +8,7 @@ from itertools import islice
 
 import pyarrow as pa
 
+from ...config.columns import input_fields
 from ...records.arrow.records import ArrowRecords, concat_records
 from ...records.base import BLOCK_BYTES
 from ...records.limits import expect_memory
@@ -119,7 +120,7 @@ class CsvReader:
     def _read_top(self, text: TextWindow) -> Position | None:
         """Reads as far as the first record; None if there is not even a header yet."""
         dialect, line = _skip_preamble(text, self.dialect)
-        declared = [column.name for column in self.context.columns or ()]
+        declared = input_fields(self.context.columns)
         tokenizer = tokenizer_for(dialect)
         rows: list[Row] = []
         for data, final in _windows(text, _TOP_BYTES, line):

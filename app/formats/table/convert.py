@@ -10,7 +10,7 @@ that cost, and neither changes any batch's result:
   gets a slice of it. If one has an error, or their types differ, each is converted alone instead.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, chain, pairwise
@@ -28,10 +28,9 @@ from ...errors import ClientError, InvalidRecordError
 from ...records.arrow.types import Path, type_info
 from ...records.base import Lines, Records, Rejects, Rows
 from ...records.json.records import JsonRecords
-from ...records.json.split_fields import record_struct
 from ...records.json.to_table import EXACT_INTEGERS, count_objects, may_underflow, read_with_arrow
 from ...records.limits import CELL_BYTES
-from ...schema.apply import column_type
+from ...schema.quick_check import INT64, declared_struct, growth, struct_of
 from ...units import KIB
 from .base import TableFormat
 from .chunks import Convert, DeferredChunk, TableChunk, TableSlice
@@ -48,7 +47,6 @@ _MAX_DEFERRED_BRACKETS = 500  # however deeply these nest, they cannot overflow 
 _MAX_CELLS_PER_BYTE = 4  # a sparser batch is converted at once, where its memory is checked
 _MEMORY_PER_VALUE, _MAX_FILE_BYTES_PER_VALUE = 4, 64
 
-_INT64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 _WITHIN_DOUBLES = Meta(gt=-EXACT_INTEGERS, lt=EXACT_INTEGERS)
 _EMPTY_OBJECT = msgspec.defstruct("Empty", [], forbid_unknown_fields=True)
 _INFERRED: dict[pa.DataType, Any] = {
@@ -59,7 +57,6 @@ _INFERRED: dict[pa.DataType, Any] = {
     pa.float64(): Annotated[float, _WITHIN_DOUBLES],
 }
 
-_read_string = msgspec.json.Decoder(str).decode
 _write_lines = msgspec.json.Encoder().encode_lines
 
 
@@ -166,15 +163,16 @@ class TableConverter:
         if 0 < len(schema.leaves) <= _MAX_DEFERRED_COLUMNS and not schema.names.collisions:
             with suppress(ValueError):  # no check can be built, so such batches are not deferred
                 check, capacity = self._check_for(schema), self._format.row_capacity(schema)
-                self._known = [_KnownSchema(schema, check, capacity), *others][:_MAX_KNOWN_SCHEMAS]
+                known = _KnownSchema(schema, check, capacity, self._settings.columns or ())
+                self._known = [known, *others][:_MAX_KNOWN_SCHEMAS]
 
     def _check_for(self, schema: FileSchema) -> SchemaCheck:
         if columns := self._settings.columns:
             if schema.dtype.num_fields > len(columns):
                 raise ValueError("some columns were appended")
-            return _check_for_declared(columns)
+            return SchemaCheck(*declared_struct(columns))
         if self._settings.format == "csv":
-            return SchemaCheck(_struct_of(dict.fromkeys(schema.dtype.names, Raw)))
+            return SchemaCheck(struct_of(dict.fromkeys(schema.dtype.names, Raw)))
         paths = _paths_to_objects(schema.dtype, ())
         checks = [partial(_check_not_all_empty, path) for path in paths if path]
         return SchemaCheck(_as_msgspec(schema.dtype, (), schema.integers), checks)
@@ -183,10 +181,13 @@ class TableConverter:
 class _KnownSchema:
     """The columns of earlier batches. A batch that fits them can be deferred."""
 
-    def __init__(self, schema: FileSchema, check: SchemaCheck, capacity: int) -> None:
+    def __init__(
+        self, schema: FileSchema, check: SchemaCheck, capacity: int, columns: Sequence[Column]
+    ) -> None:
         self.schema = schema.with_rows(0, 0, 0)
         self._check = check
         self._capacity = capacity
+        self._copies, self._row_bytes = growth(columns)
         info = type_info(schema.dtype)
         self._fields = sum(info.value_counts.values())
         self._has_listed_objects = bool(info.listed_objects)
@@ -198,7 +199,8 @@ class _KnownSchema:
         objects = count_objects(data, in_lists=self._has_listed_objects)
         cells = objects * self._fields
         values = cells + data.count(b",")
-        max_bytes = 2 * lines.size + _MAX_FILE_BYTES_PER_VALUE * values
+        text_bytes = self._copies * lines.size + self._row_bytes * lines.count
+        max_bytes = 2 * text_bytes + _MAX_FILE_BYTES_PER_VALUE * values
         if (
             max_bytes > self._capacity
             or cells > _MAX_CELLS_PER_BYTE * lines.size
@@ -206,7 +208,7 @@ class _KnownSchema:
         ):
             return None
         schema = self.schema.with_rows(objects, max_bytes, objects - lines.count)
-        size = max(lines.size + _MEMORY_PER_VALUE * values, CELL_BYTES * cells)
+        size = max(text_bytes + _MEMORY_PER_VALUE * values, CELL_BYTES * cells)
         shared_limit = self._capacity // _MIN_TABLES_PER_FILE
         return DeferredChunk(lines, lines.count, schema, size, convert, self._check, shared_limit)
 
@@ -230,31 +232,6 @@ def _apportion(total: int, weights: list[int]) -> list[int]:
     """Whole numbers in these proportions that add up to `total`."""
     ends = list(accumulate(weights, initial=0))
     return [total * end // ends[-1] - total * start // ends[-1] for start, end in pairwise(ends)]
-
-
-def _check_for_declared(columns: Sequence[Column]) -> SchemaCheck:
-    types, checks = {}, []
-    for index, column in enumerate(columns):
-        string = Annotated[str, Meta(max_length=column.max_length)]
-        dtype: Any = {"string": string, "int64": _INT64, "bool": bool}.get(column.type)
-        if dtype is None:
-            checks.append(partial(_check_texts, column, f"field{index}"))
-        types[column.name] = Raw if dtype is None else dtype if column.required else dtype | None
-    required = [column.name for column in columns if column.required]
-    return SchemaCheck(_struct_of(types, required), checks)
-
-
-def _check_texts(column: Column, field: str, records: list[Any]) -> None:
-    normalise = column_type(column).normalise
-    for record in records:
-        text = b"null" if (value := getattr(record, field)) is UNSET else bytes(value)
-        if text == b"null":
-            if column.required:
-                raise ValueError
-        elif column.max_length and len(text) > column.max_length:
-            raise ValueError
-        elif column.type != "json":
-            normalise(_read_string(text) if text.startswith(b'"') else text.decode())
 
 
 def _paths_to_objects(dtype: pa.DataType, steps: Path) -> Iterator[Path]:
@@ -284,12 +261,7 @@ def _as_msgspec(dtype: pa.DataType, path: Path, large_integers: frozenset[Path])
         return item_type and item_type | None
 
     if pa.types.is_struct(dtype):
-        return _struct_of({field.name: inner(field, field.name) for field in dtype})
+        return struct_of({field.name: inner(field, field.name) for field in dtype})
     if pa.types.is_list(dtype):
         return list[inner(dtype.field(0), None)]  # type: ignore[misc]
-    return _INT64 if path in large_integers else _INFERRED[dtype]
-
-
-def _struct_of(types: dict[str, Any], required: Iterable[str] = ()) -> type:
-    defaults = dict.fromkeys(required, msgspec.NODEFAULT)
-    return record_struct([(name, types[name], defaults.get(name, UNSET)) for name in types])
+    return INT64 if path in large_integers else _INFERRED[dtype]

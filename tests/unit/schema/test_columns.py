@@ -16,7 +16,7 @@ from app.config.columns import Column, ColumnRules
 from app.errors import InvalidRecordError, TooLargeError
 from app.records.arrow.records import RowErrors
 from app.records.base import Rejects
-from app.schema import apply
+from app.schema import convert
 from app.schema.apply import apply_schema
 from tests.support.bodies import (
     ARROW,
@@ -184,13 +184,13 @@ def test_the_fast_path_agrees_with_the_exact_one(declared, spellings, data):
 
     def parsed():
         rejects, found = Rejects(9), RowErrors(range(9))
-        values, _ = apply.parse_column(column, given_texts, found)
+        values, _ = convert.parse_column(column, given_texts, found)
         found.report(rejects)
         return values.to_pylist(), list(map(str, rejects.errors))
 
     fast = parsed()
     with patch.object(
-        apply, "column_type", return_value=replace(apply.column_type(column), canonical=None)
+        convert, "column_type", return_value=replace(convert.column_type(column), canonical=None)
     ):
         assert parsed() == fast
 

@@ -1,0 +1,91 @@
+"""Declared columns as a msgspec struct, which checks a small batch without building a table.
+
+The check may fail for records that would fit. It never passes one that `apply_schema` refuses.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import UNSET, Meta, Raw
+
+from ..config.columns import Column
+from ..records.json.split_fields import record_struct
+from .convert import column_type
+
+INT64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+_PATTERN_GROWTH = 12  # %c writes 24 characters
+_read_string = msgspec.json.Decoder(str).decode
+
+_Checks = list[Callable[[list[Any]], None]]
+_Reader = tuple[Column, list[str]]  # a column, and the keys that lead to its field
+
+
+def struct_of(types: dict[str, Any], required: Iterable[str] = ()) -> type:
+    defaults = dict.fromkeys(required, msgspec.NODEFAULT)
+    return record_struct([(name, types[name], defaults.get(name, UNSET)) for name in types])
+
+
+def declared_struct(columns: Sequence[Column]) -> tuple[type, _Checks]:
+    """The struct, and further checks of a list of them. Raises ValueError if there is none."""
+    readers = [(c, c.from_.split(".") if c.from_ else [c.name]) for c in columns if c.field]
+    if any("." in keys[0] for _, keys in readers) and any(c.from_ for c in columns):
+        raise ValueError("a name with a dot may be a nested field too")
+    checks: _Checks = []
+    return _object(readers, (), checks), checks
+
+
+def growth(columns: Sequence[Column]) -> tuple[int, int]:
+    """The most columns that read one field, and the most bytes that the settings add to a row."""
+    copies = Counter(column.field for column in columns if column.field)
+    texts = [
+        (c.value or "")
+        + "".join(c.output.values or ())
+        + (c.output.pattern or "") * _PATTERN_GROWTH
+        for c in columns
+    ]
+    return max(copies.values(), default=1), len("".join(texts).encode())
+
+
+def _object(readers: list[_Reader], path: tuple[str, ...], checks: _Checks) -> type:
+    by_key: defaultdict[str, list[_Reader]] = defaultdict(list)
+    for column, (key, *rest) in readers:
+        by_key[key].append((column, rest))
+    types = {}
+    required = [key for key, group in by_key.items() if any(c.required for c, _ in group)]
+    for index, (key, group) in enumerate(by_key.items()):
+        steps, (column, _) = (*path, f"field{index}"), group[0]
+        string = Annotated[str, Meta(max_length=column.max_length)]
+        dtype: Any = {"string": string, "int64": INT64, "bool": bool}.get(column.type)
+        if all(rest for _, rest in group):
+            dtype = _object(group, steps, checks)
+        elif any(rest for _, rest in group):
+            raise ValueError("an object is read both whole and in parts")
+        elif dtype is None or len(group) > 1:
+            checks += [partial(_check_texts, column, steps) for column, _ in group]
+            dtype = Raw
+        types[key] = dtype if dtype is Raw or key in required else dtype | None
+    return struct_of(types, required)
+
+
+def _check_texts(column: Column, steps: tuple[str, ...], values: list[Any]) -> None:
+    normalise, is_exact = column_type(column).normalise, column.is_exact
+    for step in steps:
+        values = [getattr(value, step, UNSET) for value in values]
+    for value in values:
+        text = b"null" if value is UNSET else bytes(value)
+        if text == b"null":
+            if column.required:
+                raise ValueError
+        elif column.max_length and len(text) > column.max_length:
+            raise ValueError
+        elif column.type != "json":
+            is_string = text.startswith(b'"')
+            given = _read_string(text) if is_string else text.decode()
+            canonical = normalise(given)
+            if is_exact and is_string and "e" in given.lower():
+                raise ValueError("a spreadsheet may have rounded it")
+            if column.type == "timestamp" and canonical.startswith(("0001", "9999")):
+                raise ValueError("it may be outside the calendar in the destination's timezone")
