@@ -12,6 +12,7 @@ from .checks import check_header_value, check_url
 from .columns import ColumnRules
 from .credentials import Credential, SecretRef, SecretValue, TextOrSecret
 from .output import OutputSettings
+from .proxy import Proxy
 from .types import Between, Id, Size
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -57,6 +58,8 @@ class HttpDestination(ColumnRules):
     """More request headers. They may replace `Content-Type`."""
     ca_file: Annotated[Path, AfterValidator(_holds_certificates)] | None = None
     """A PEM file of certificates to trust in place of the system's. They are always verified."""
+    proxy: Proxy | None = None
+    """A SOCKS5 or HTTP proxy to connect through. An HTTP proxy gets `CONNECT` for `http` too."""
     max_batch_bytes: Annotated[Size, Between(KIB, GIB, size=True)] = MIB
     """The largest request body, before compression. A longer record gets a 422."""
     compression: Literal["none", "gzip", "zstd"] = "none"

@@ -13,7 +13,7 @@ _URL = re.compile(r"(socks5h?|http)://([\w.-]+|\[[0-9a-fA-F:.]+\]):\d{1,5}/?", r
 _SENDABLE = re.compile(r"[ -~]{1,255}")
 
 
-def check_proxy_url(url: str) -> str:
+def _check_url(url: str) -> str:
     """Raises ValueError, without repeating `url`, unless it is a proxy's address."""
     if "@" in url:
         raise ValueError("must hold no user name or password; they are given separately")
@@ -26,7 +26,7 @@ def check_proxy_url(url: str) -> str:
 class Proxy(Settings):
     """A proxy that carries every connection to a server, and resolves the server's name."""
 
-    url: Annotated[str, AfterValidator(check_proxy_url)]
+    url: Annotated[str, AfterValidator(_check_url)]
     """`socks5://HOST:PORT` (or `socks5h://`, which means the same), or `http://HOST:PORT` for a
     proxy that allows `CONNECT`. It holds no user name or password."""
     username: Text | None = None

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, fiel
 
 from .checks import check_host
 from .credentials import Credential
+from .proxy import Proxy
 from .types import Port, Settings, Text
 
 _PUBLIC_KEY = re.compile(r"(?:^|\s)((?:ssh|ecdsa|rsa)-[\w-]+)\s+([A-Za-z0-9+/]+=*)(?:\s|$)")
@@ -56,11 +57,13 @@ class SshAccount(Settings):
     """The user to authenticate as."""
     password: Credential | None = None
     """The user's password. It also answers a single keyboard-interactive prompt, in any language.
-    Set exactly one of `password` and `privateKey`."""
+    Set `password`, `privateKey`, or both for a server that demands both."""
     private_key: Credential | None = Field(None, validate_default=True)
     """The user's ed25519, ECDSA or RSA key, in OpenSSH, PEM or PKCS#8 format."""
     passphrase: Credential | None = None
     """Unlocks an encrypted `privateKey`."""
+    certificate: Credential | None = None
+    """An OpenSSH user certificate for `privateKey`: the file that ends in `-cert.pub`."""
     host_key: HostKeys
     """The server's public key or `SHA256:` fingerprint; no other server is trusted. `sftpost
     keyscan HOST` prints both. You can paste whole lines from `ssh-keyscan`, `known_hosts`, a `.pub`
@@ -71,9 +74,15 @@ class SshAccount(Settings):
 
     @field_validator("private_key")
     def _password_or_key(cls, key: object, info: ValidationInfo) -> object:
-        if "password" in info.data and (info.data["password"] is None) == (key is None):
-            raise ValueError("set exactly one of password and privateKey")
+        if "password" in info.data and info.data["password"] is None and key is None:
+            raise ValueError("set password, privateKey or both")
         return key
+
+    @field_validator("certificate")
+    def _has_its_key(cls, certificate: object, info: ValidationInfo) -> object:
+        if certificate and not info.data.get("private_key", "has its own error"):
+            raise ValueError("needs privateKey, the key that it certifies")
+        return certificate
 
 
 class SshSettings(SshAccount):
@@ -82,3 +91,5 @@ class SshSettings(SshAccount):
     jump_host: SshAccount | None = None
     """A bastion to connect through, with its own values for the other SSH settings. `sftpost
     keyscan` cannot go through one, so ask the partner for the inner server's fingerprint."""
+    proxy: Proxy | None = None
+    """A SOCKS5 or HTTP proxy to connect through: to `jumpHost` if there is one, else to `host`."""

@@ -39,7 +39,7 @@ _HINTS = {
 
 async def check_http(settings: HttpDestination) -> str:
     """For `sftpost check`: says what worked, or raises a `RemoteError` with a hint."""
-    endpoint = HttpEndpoint(settings.url, settings.ca_file, settings.stall_after_secs)
+    endpoint = HttpEndpoint(settings)
     await endpoint.connect()
     return f"connected to {endpoint.name}; posted nothing, so path and token are not proven"
 
@@ -54,7 +54,7 @@ class HttpUploader:
         self._health = health
         self._offload = offload
         self._now = asyncio.get_running_loop().time
-        self._endpoint = HttpEndpoint(settings.url, settings.ca_file, settings.stall_after_secs)
+        self._endpoint = HttpEndpoint(settings)
         self._uploads = 0
         self._retry_after_ends = 0.0
         """When the receiver's last Retry-After ends. No file is posted before then."""

@@ -1,20 +1,25 @@
 """The HTTP client behind an HTTP destination.
 
-It uses httpx's transport without its client, so there are no redirects, cookies, proxies or netrc.
+It uses httpx's transport without its client, so it ignores redirects, cookies and HTTP_PROXY.
 Errors leave out the URL's path, the headers and httpx's own text, which may hold secrets.
 """
 
 import asyncio
 import os
+import socket
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, suppress
-from pathlib import Path
+from typing import Any
 
 import httpx
+from anyio.abc import SocketStream
+from httpcore._backends.anyio import AnyIOStream
 
+from ..config.http_destination import HttpDestination
 from ..errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
 from .http_responses import HttpResponse
+from .proxy import connect_through
 
 _CHUNK_BYTES = 2**18
 _MAX_REPLY_BYTES = 2**20
@@ -25,22 +30,28 @@ class UnreachableError(ConnectionLostError):
 
 
 class HttpEndpoint:
-    """Posts to one URL. `timeout` limits each connect, read and write."""
+    """Posts to one URL. `stallAfterSecs` limits each connect, read and write."""
 
-    def __init__(self, url: str, ca_file: Path | None, timeout: float) -> None:
-        self._url = httpx.URL(url)
-        self._timeout = timeout
+    def __init__(self, settings: HttpDestination) -> None:
+        self._url = httpx.URL(settings.url)
+        self._timeout, self._proxy = settings.stall_after_secs, settings.proxy
         is_https = self._url.scheme == "https"
-        self._tls = ssl.create_default_context(cafile=ca_file) if is_https else None
+        self._tls = ssl.create_default_context(cafile=settings.ca_file) if is_https else None
         self._transport = httpx.AsyncHTTPTransport(verify=self._tls or False, trust_env=False)
+        if self._proxy:  # with httpx's own option, a proxy's response could pass for the receiver's
+            self._transport._pool._network_backend.connect_tcp = self._open_stream  # type: ignore[method-assign,assignment]
         self.name = self._url.netloc.decode()
 
     async def connect(self) -> None:
         """Checks that the host accepts a connection. Sends no request."""
         port = self._url.port or (443 if self._tls else 80)
+        peer: dict[str, Any] = {"host": self._url.host, "port": port}
+        if self._proxy:
+            sock = await self._open_socket(self._url.host, port)
+            peer = {"sock": sock, "server_hostname": self._tls and self._url.host}
         try:
             async with asyncio.timeout(self._timeout):
-                _, writer = await asyncio.open_connection(self._url.host, port, ssl=self._tls)
+                _, writer = await asyncio.open_connection(**peer, ssl=self._tls)
         except OSError as error:
             raise self._unreachable(error) from None
         writer.transport.abort()
@@ -68,6 +79,16 @@ class HttpEndpoint:
 
     async def close(self) -> None:
         await self._transport.aclose()
+
+    async def _open_stream(self, host: str, port: int, **_: Any) -> AnyIOStream:
+        return AnyIOStream(await SocketStream.from_socket(await self._open_socket(host, port)))
+
+    async def _open_socket(self, host: str, port: int) -> socket.socket:
+        assert self._proxy
+        try:
+            return await connect_through(self._proxy, host, port, self._timeout)
+        except ConnectionLostError as error:
+            raise UnreachableError(str(error), permanent=error.permanent) from None
 
     async def _read_body(self, response: httpx.Response) -> bytes:
         """Reads about 1 MiB at most, and ignores errors: the status has decided the outcome."""

@@ -69,6 +69,7 @@ def test_objects_match_the_kubernetes_schemas(default, full, kubernetes):
         (minimal({"privateKey": {"secret": "partner"}}), "must name a Secret and its key"),
         (minimal({"password": "hunter2"}), "config.destinations[0].password: must be"),
         (minimal({"jumpHost": {"password": "hunter2"}}), "[0].jumpHost.password: must be"),
+        (minimal({"proxy": {"password": "hunter2"}}), "[0].proxy.password: must be"),
         (minimal({"bufferBytes": "lots"}), "bufferBytes"),
         (minimal({"controlFile": {"lines": {"b": "1", "a": "2"}}}), "Helm would sort these"),
         (minimal(replicas=2), "replicas"),

@@ -8,14 +8,16 @@ from contextlib import ExitStack
 import asyncssh
 
 from ...config.credentials import CredentialError
+from ...config.proxy import Proxy
 from ...config.ssh import SshAccount, SshSettings
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError, remote_error
 from ..reconnect import hash_secrets
 from ..sftp.session import SftpSession
 from ..sftp.watchdog import CallObserver
-from .handshake import KEY_TYPES, Handshake, HostKey, host_key_algorithms, pins_for, read_secrets
+from .asyncssh_internals import CoalescingTunnel
+from .handshake import KEY_TYPES, Handshake, HostKey, Tunnel, host_key_algorithms, pins_for
+from .sign_in import LEGACY_HINT, read_secrets
 
-_LEGACY_HINT = "For an old server, set legacyAlgorithms: true"
 _NO_MATCH = re.compile(r"No matching (.+) algorithm found, sent \S+ and received (\S+)")
 _LOCKED_OUT = re.compile(r"authentication fail|too many|locked", re.IGNORECASE)
 
@@ -24,46 +26,51 @@ async def open_session(
     settings: SshSettings, connect_timeout: float, stall_after: float, observer: CallObserver
 ) -> SftpSession:
     started = asyncio.get_running_loop().time()
-    tunnel = None
+    tcp, tunnel = CoalescingTunnel(settings.proxy, connect_timeout), None
     with ExitStack() as on_failure:
         try:
             async with asyncio.timeout(connect_timeout):
                 if settings.jump_host:
-                    tunnel = await _connect_to_jump_host(settings.jump_host)
+                    tunnel = await _connect_to_jump_host(settings.jump_host, tcp)
                     on_failure.callback(tunnel.abort)
-                connection = await _Connector(settings, tunnel).connect()
+                connection = await _Connector(settings, tunnel or tcp).connect()
                 on_failure.callback(connection.abort)
                 client = await _start_sftp(connection)
         except TimeoutError:
             observer.on_stall("connect")
-            raise _timeout_error(settings, connect_timeout, tunnel is not None) from None
+            raise _timeout_error(settings, connect_timeout, tunnel or tcp) from None
         on_failure.pop_all()
     observer.on_response("connect", asyncio.get_running_loop().time() - started)
     return SftpSession(connection, client, stall_after, observer, tunnel)
 
 
-async def scan_host_keys(host: str, port: int, seconds: float) -> tuple[list[HostKey], bool]:
+async def scan_host_keys(
+    host: str, port: int, seconds: float, proxy: Proxy | None
+) -> tuple[list[HostKey], bool]:
     """The server's host keys, without authenticating, and whether they took `legacyAlgorithms`."""
+    tcp = CoalescingTunnel(proxy, seconds)
     try:
         for legacy in (False, True):
-            if keys := await _fetch_host_keys(host, port, seconds, legacy=legacy):
+            if keys := await _fetch_host_keys(host, port, tcp, legacy=legacy):
                 return keys, legacy
     except TimeoutError:
-        message = f"no connection within {seconds:g}s. {_unreachable_hint(host, port)}"
+        message = f"no connection within {seconds:g}s. {_unreachable_hint(host, port, tcp)}"
         raise ConnectionLostError(message) from None
     except (asyncssh.Error, OSError, UnicodeError) as error:
-        raise _no_connection(error, host, port) from None
+        raise _no_connection(error, host, port, tcp) from None
     reason = "it has no algorithm in common with sftpost, or turns this machine away"
     raise ServerRefusalError(f"the server showed no key: {reason}")
 
 
-async def _fetch_host_keys(host: str, port: int, seconds: float, *, legacy: bool) -> list[HostKey]:
+async def _fetch_host_keys(
+    host: str, port: int, tcp: CoalescingTunnel, *, legacy: bool
+) -> list[HostKey]:
     """Makes one connection per key, in sequence, because servers ban a burst of connections."""
     keys: list[HostKey] = []
     types = [name for name in KEY_TYPES if host_key_algorithms([name], legacy=legacy)]
     while types:
-        async with asyncio.timeout(seconds):
-            key = await Handshake(host, port, legacy).fetch_host_key(types)
+        async with asyncio.timeout(tcp.connect_timeout):
+            key = await Handshake(host, port, tcp, legacy=legacy).fetch_host_key(types)
         if key is None:
             break
         keys.append(key)
@@ -76,7 +83,7 @@ def key_errors(account: SshAccount) -> list[str]:
     errors = []
     try:
         if not pins_for(account.host_key).types_left([], legacy=account.legacy_algorithms):
-            errors.append(f"hostKey: is a DSA key. {_LEGACY_HINT}")
+            errors.append(f"hostKey: is a DSA key. {LEGACY_HINT}")
     except ValueError:
         errors.append("hostKey: is not a whole public key; `sftpost keyscan HOST` prints it")
     try:
@@ -89,16 +96,18 @@ def key_errors(account: SshAccount) -> list[str]:
 
 
 def credentials_hash(settings: SshSettings) -> int:
-    """A value that changes when one of the passwords, private keys or passphrases does."""
+    """A value that changes when one of the passwords, keys, passphrases or certificates does."""
     accounts = filter(None, (settings, settings.jump_host))
-    secrets = (s for a in accounts for s in (a.password, a.private_key, a.passphrase))
-    return hash_secrets(*secrets, proxy=None)
+    secrets = (
+        s for a in accounts for s in (a.password, a.private_key, a.passphrase, a.certificate)
+    )
+    return hash_secrets(*secrets, proxy=settings.proxy)
 
 
 class _Connector:
     """Connects to one server, once for each type of host key until one is pinned."""
 
-    def __init__(self, account: SshAccount, tunnel: asyncssh.SSHClientConnection | None) -> None:
+    def __init__(self, account: SshAccount, tunnel: Tunnel) -> None:
         self._account, self._tunnel = account, tunnel
         self._address = account.host, account.port
         self._legacy = account.legacy_algorithms
@@ -108,10 +117,13 @@ class _Connector:
     async def connect(self) -> asyncssh.SSHClientConnection:
         try:
             secrets = await asyncio.to_thread(read_secrets, self._account)
+            secrets.check_expiry()
         except CredentialError as error:
             raise ServerRefusalError(str(error), Cause.SIGN_IN, permanent=True) from None
         while types := self._pins.types_left(self._refused, legacy=self._legacy):
-            handshake = Handshake(*self._address, self._legacy, self._tunnel, self._pins, *secrets)
+            handshake = Handshake(
+                *self._address, self._tunnel, self._pins, legacy=self._legacy, secrets=secrets
+            )
             try:
                 return await handshake.connect(self._account.username, types)
             except (asyncssh.Error, OSError, UnicodeError) as error:
@@ -124,10 +136,10 @@ class _Connector:
 
     async def _explain_early_close(self, error: Exception) -> RemoteError:
         """Connects again with every key type and algorithm, without authenticating."""
-        lost = _no_connection(error, *self._address)
+        lost = _no_connection(error, *self._address, self._tunnel)
         wanted = self._pins.types_left(self._refused, legacy=True)
         others = [t for t in KEY_TYPES if t not in (*wanted, *(k.type for k in self._refused))]
-        handshake = Handshake(*self._address, legacy=True, tunnel=self._tunnel)
+        handshake = Handshake(*self._address, self._tunnel, legacy=True)
         try:
             key = await handshake.fetch_host_key(wanted + others)
         except (asyncssh.Error, OSError):
@@ -137,7 +149,7 @@ class _Connector:
         if not self._pins.accepts(key) and (key.type not in wanted or wanted == [key.type]):
             self._refused.append(key)
             return self._wrong_host_key()
-        return lost if self._legacy else lost.with_hint(_LEGACY_HINT)
+        return lost if self._legacy else lost.with_hint(LEGACY_HINT)
 
     def _explain(self, error: Exception, handshake: Handshake) -> RemoteError:
         account = self._account
@@ -147,14 +159,14 @@ class _Connector:
             return self._no_common_algorithm(error.reason)
         locked = isinstance(error, asyncssh.DisconnectError) and _LOCKED_OUT.search(error.reason)
         if locked or isinstance(error, asyncssh.PermissionDenied):
-            message = _auth_message(account, handshake)
+            message = handshake.explain_refusal(account.username)
             return ServerRefusalError(message, Cause.SIGN_IN, permanent=True)
         if isinstance(error, asyncssh.ChannelOpenError):
             return ConnectionLostError(
                 f"no connection: jumpHost answered {error.reason[:200]!r}. Check that it allows "
                 f"TCP forwarding, and can reach host {account.host} on port {account.port}"
             )
-        return _no_connection(error, *self._address)
+        return _no_connection(error, *self._address, self._tunnel)
 
     def _no_common_algorithm(self, reason: str) -> RemoteError:
         found = _NO_MATCH.match(reason)
@@ -164,9 +176,9 @@ class _Connector:
             if set(offered.split(",")).isdisjoint(host_key_algorithms(old_types, legacy=True)):
                 return self._wrong_host_key(offered)
             if self._refused:
-                return self._wrong_host_key().with_hint(_LEGACY_HINT)
+                return self._wrong_host_key().with_hint(LEGACY_HINT)
         no_match = f"no {step} algorithm in common: the server offers {offered}"
-        hint = "Ask the partner for a newer one" if self._legacy else _LEGACY_HINT
+        hint = "Ask the partner for a newer one" if self._legacy else LEGACY_HINT
         return ServerRefusalError(f"{no_match if found else reason[:200]}. {hint}", permanent=True)
 
     def _wrong_host_key(self, offered: str = "") -> RemoteError:
@@ -179,9 +191,11 @@ class _Connector:
         return ServerRefusalError(f"{message}. {hint}", Cause.HOST_KEY, permanent=True)
 
 
-async def _connect_to_jump_host(account: SshAccount) -> asyncssh.SSHClientConnection:
+async def _connect_to_jump_host(
+    account: SshAccount, tcp: CoalescingTunnel
+) -> asyncssh.SSHClientConnection:
     try:
-        return await _Connector(account, None).connect()
+        return await _Connector(account, tcp).connect()
     except RemoteError as error:
         raise remote_error(f"jumpHost: {error}", error.cause, permanent=error.permanent) from None
 
@@ -196,44 +210,32 @@ async def _start_sftp(connection: asyncssh.SSHClientConnection) -> asyncssh.SFTP
         ) from None
 
 
-def _timeout_error(settings: SshSettings, seconds: float, past_jump_host: bool) -> RemoteError:
+def _timeout_error(settings: SshSettings, seconds: float, tunnel: Tunnel) -> RemoteError:
     message = f"no connection within {seconds:g}s: connecting and signing in did not finish"
-    if past_jump_host:
-        hint = f"Check that jumpHost can reach host {settings.host} on port {settings.port}"
-    elif jump_host := settings.jump_host:
-        message, hint = f"jumpHost: {message}", _unreachable_hint(jump_host.host, jump_host.port)
-    else:
-        hint = _unreachable_hint(settings.host, settings.port)
-    return ConnectionLostError(f"{message}. {hint}")
+    server: SshAccount = settings
+    if settings.jump_host and isinstance(tunnel, CoalescingTunnel):
+        message, server = f"jumpHost: {message}", settings.jump_host
+    return ConnectionLostError(f"{message}. {_unreachable_hint(server.host, server.port, tunnel)}")
 
 
-def _no_connection(error: Exception, host: str, port: int) -> RemoteError:
+def _no_connection(error: Exception, host: str, port: int, tunnel: Tunnel) -> RemoteError:
     if isinstance(error, ConnectionError) and error.errno:
         reason = os.strerror(error.errno)
     else:
         reason = (getattr(error, "strerror", None) or str(error))[:200]
-    hint = _unreachable_hint(host, port)
+    hint = _unreachable_hint(host, port, tunnel)
     if isinstance(error, asyncssh.Error | ConnectionResetError):
-        hint += ", that it serves SSH there, and that the partner admits this machine's address"
+        address = f"{_origin(tunnel)}'s address"
+        hint += f", that it serves SSH there, and that the partner admits {address}"
     return ConnectionLostError(f"no connection: {reason}. {hint}")
 
 
-def _unreachable_hint(host: str, port: int) -> str:
-    return f"Check that this machine can reach host {host} on port {port}"
+def _unreachable_hint(host: str, port: int, tunnel: Tunnel) -> str:
+    return f"Check that {_origin(tunnel)} can reach host {host} on port {port}"
 
 
-def _auth_message(account: SshAccount, handshake: Handshake) -> str:
-    secret = "password" if account.password else "private key"
-    refused = f"the server refused the {secret} given for user {account.username}"
-    if handshake.password_expired:
-        return f"{refused}: it has expired. Change it, and put the new one in the credential"
-    if handshake.wanted_more:
-        return f"{refused}: it asks for more, such as a code. Ask the partner for a privateKey"
-    if account.password and not handshake.sent_password:
-        return f"{refused}: it takes no passwords. Check username, or set privateKey"
-    if not handshake.key:
-        return f"{refused}. Check username, and that the credential holds that user's password"
-    hint = "Check username, and that the server has the public half of privateKey for that user"
-    if handshake.key.get_algorithm() in ("ssh-rsa", "ssh-dss") and not account.legacy_algorithms:
-        hint += f". {_LEGACY_HINT}"
-    return f"{refused}. {hint}"
+def _origin(tunnel: Tunnel) -> str:
+    """Where the server sees the connection come from."""
+    if not isinstance(tunnel, CoalescingTunnel):
+        return "jumpHost"
+    return "the proxy" if tunnel.proxy else "this machine"

@@ -1,17 +1,19 @@
-"""The client side of an SSH handshake: algorithms, the host key check and authentication."""
+"""The client side of an SSH handshake: algorithms and the host key check."""
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 import asyncssh
 from asyncssh import SSHKey
 
-from ...config.credentials import CredentialError
-from ...config.ssh import SshAccount
-from .asyncssh_internals import CoalescingTunnel, signing_with_sha1
+from .asyncssh_internals import CoalescingTunnel
+from .sign_in import SignIn
+
+Tunnel = asyncssh.SSHClientConnection | CoalescingTunnel
+"""What carries an SSH connection: a jump host's connection, or TCP."""
 
 _ECDSA_TYPES = ("ecdsa-sha2-nistp256", "ecdsa-sha2-nistp384", "ecdsa-sha2-nistp521")
 KEY_TYPES = ("ssh-ed25519", *_ECDSA_TYPES, "ssh-rsa", "ssh-ed448", "ssh-dss")
@@ -99,25 +101,17 @@ def pins_for(pinned: tuple[str, ...]) -> PinnedHostKeys:
 
 
 @dataclass(eq=False, repr=False)
-class Handshake(asyncssh.SSHClient):
+class Handshake(SignIn):
     """Makes one connection, and records what the server did, so that a failure can be explained."""
 
     host: str
     port: int
-    legacy: bool
-    tunnel: asyncssh.SSHClientConnection | None = None
+    tunnel: Tunnel = field(default_factory=CoalescingTunnel)
     pins: PinnedHostKeys | None = None
-    password: str | None = None
-    key: SSHKey | None = None
 
     refused_key: HostKey | None = None
-    sent_password: bool = False
-    password_expired: bool = False
-    wanted_more: bool = False
-    """Whether the server asked for something besides the password."""
     _connection: asyncssh.SSHClientConnection | None = None
     _saw_key: bool = False
-    _asked_for_prompts: bool = False
 
     def closed_before_host_key(self, error: Exception) -> bool:
         """Whether the server sent its SSH version, and then closed before presenting a key.
@@ -132,17 +126,14 @@ class Handshake(asyncssh.SSHClient):
         # asyncssh fails without these if the UID has no passwd entry, as in a container.
         os.environ.setdefault("USER", "sftpost")
         os.environ.setdefault("HOME", "/nonexistent")
-        keys: list[Any] | None = [self.key] if self.key else None
-        if self.legacy and self.key and self.key.get_algorithm() == "ssh-rsa":
-            keys = [self.key, signing_with_sha1(self.key)]  # old servers do not say what they take
         options = {**(_LEGACY if self.legacy else _MODERN), **_NO_AMBIENT_STATE}
         return await asyncssh.connect(
             self.host,
             self.port,
-            tunnel=self.tunnel or CoalescingTunnel(),  # type: ignore[arg-type] # needs no close()
+            tunnel=self.tunnel,  # type: ignore[arg-type] # needs no close()
             username=user,
             client_factory=lambda: self,
-            client_keys=keys,
+            client_keys=None,  # `SignIn` offers the key
             keepalive_interval=_KEEPALIVE_SECS,
             server_host_key_algs=host_key_algorithms(key_types, legacy=self.legacy),
             compression_algs=["none", "zlib@openssh.com", "zlib"],
@@ -160,65 +151,10 @@ class Handshake(asyncssh.SSHClient):
         return self.refused_key
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
+        super().connection_made(conn)
         self._connection = conn
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: SSHKey) -> bool:
         host_key, self._saw_key = HostKey.of(key), True
         self.refused_key = None if self.pins and self.pins.accepts(host_key) else host_key
         return self.refused_key is None
-
-    def password_auth_requested(self) -> str | None:
-        # Send the password once per connection: a second refusal would count towards a lock-out.
-        password, self.password = self.password, None
-        self.sent_password |= password is not None
-        return password
-
-    def password_change_requested(self, prompt: str, lang: str) -> tuple[str, str]:
-        self.password_expired = True
-        return NotImplemented  # type: ignore[no-any-return]
-
-    def kbdint_auth_requested(self) -> str | None:
-        # Try keyboard-interactive once: a server may offer it endlessly without sending a prompt.
-        asked, self._asked_for_prompts = self._asked_for_prompts, True
-        return None if asked or self.password is None else ""
-
-    def kbdint_challenge_received(
-        self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
-    ) -> list[str] | None:
-        """Answers a lone prompt with the password, whatever its language."""
-        if not prompts:
-            return []
-        if len(prompts) == 1 and (password := self.password_auth_requested()):
-            return [password]
-        self.wanted_more = True
-        return None
-
-
-def read_secrets(account: SshAccount) -> tuple[str | None, SSHKey | None]:
-    """The password and the private key, which may be slow to unlock. Errors name the setting."""
-    texts = {}
-    secrets = account.password, account.private_key, account.passphrase
-    for setting, secret in zip(("password", "privateKey", "passphrase"), secrets, strict=True):
-        try:
-            texts[setting] = secret.read() if secret else None
-        except CredentialError as error:
-            raise CredentialError(f"{setting}: {error}") from None
-    key = texts["privateKey"]
-    return texts["password"], _import_key(key, texts["passphrase"]) if key else None
-
-
-@lru_cache(maxsize=64)
-def _import_key(text: str, passphrase: str | None) -> SSHKey:
-    try:
-        return asyncssh.import_private_key(text.strip() + "\n", passphrase)
-    except ValueError as error:
-        if "passphrase" in str(error).lower() or "ENCRYPTED" in text:
-            problem = "does not unlock it" if passphrase else "is not set"
-            reason = f"is encrypted, and passphrase {problem}"
-        elif text.startswith("PuTTY"):
-            reason = "is a PuTTY key; convert it with `puttygen KEY -O private-openssh -o FILE`"
-        elif text.startswith(("ssh-", "ecdsa-")):
-            reason = "is a public key; give the private half, the file without .pub"
-        else:
-            reason = "is not an RSA, ed25519 or ECDSA private key in OpenSSH or PEM format"
-        raise CredentialError(f"privateKey: {reason}") from None

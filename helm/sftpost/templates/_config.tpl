@@ -102,7 +102,7 @@ which this turns into a map whose keys start with their place. Printing takes th
 {{- $place := index . 1 -}}
 {{- $variables := list -}}
 {{- range $values.env }}{{ $variables = append $variables .name }}{{ end -}}
-{{- range $name, $given := pick (last .) "token" "password" "privateKey" "passphrase" "signWith" "apiKey" -}}
+{{- range $name, $given := pick (last .) "token" "password" "privateKey" "passphrase" "certificate" "signWith" "apiKey" -}}
   {{- $mayBeImported := and $values.envFrom (regexMatch `^[A-Z_][A-Z0-9_]*$` (toString $given)) -}}
   {{- if and $given (not (or (kindIs "map" $given) (has $given $variables) $mayBeImported)) -}}
     {{- fail (printf "%s.%s: must be {secret: NAME/KEY}, or a variable from env or (in capitals) from envFrom, never the secret itself" $place $name) -}}

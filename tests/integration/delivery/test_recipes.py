@@ -27,6 +27,7 @@ RECIPES = {
 SECRETS = dict.fromkeys(("NITRO_PASSWORD", "AZURE_SFTP_PASSWORD"), OpenSSH.password) | {
     "NITRO_API_KEY": "abcd1234",
     "PARTNER_API_KEY": "abcd1234",
+    "PROXY_PASSWORD": "abcd1234",
     "SIGNING_PASSPHRASE": "phrase",
 }
 
@@ -119,7 +120,7 @@ def test_azure(follow):
 
 
 def test_the_settings_in_the_page_on_partners_load(mock_sftp, check):
-    sections = ("Onboarding", "Encryption", "Control files")
+    sections = ("Onboarding", "Encryption", "Control files", "Proxies")
     settings = yaml.safe_load("".join(example("partners.md", "yaml", name) for name in sections))
-    assert settings.keys() == {"jumpHost", "encrypt", "controlFile"}
+    assert settings.keys() == {"jumpHost", "encrypt", "controlFile", "proxy"}
     assert check(mock_sftp.settings(**settings), "--offline").status == 0

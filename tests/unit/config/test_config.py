@@ -113,10 +113,9 @@ def test_all_faults_are_listed_at_once():
     assert places == {"maxBodyByte", "port", "format", "password"}
 
 
-@pytest.mark.parametrize("settings", [{"password": None}, {"privateKey": "PARTNER_PASSWORD"}])
-def test_exactly_one_of_password_and_key(settings):
-    assert faults(**settings) == (
-        "destinations[0].privateKey: set exactly one of password and privateKey",
+def test_a_password_or_a_key_is_needed():
+    assert faults(password=None) == (
+        "destinations[0].privateKey: set password, privateKey or both",
     )
 
 

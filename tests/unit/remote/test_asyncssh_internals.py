@@ -6,6 +6,7 @@ import asyncssh
 import pytest
 
 from app.remote.ssh.handshake import Handshake, PinnedHostKeys
+from app.remote.ssh.sign_in import Secrets
 from app.write_coalescing import CoalescingTransport
 
 CHANGED = f"asyncssh {asyncssh.__version__} has changed; adapt app/remote/ssh/asyncssh_internals.py"
@@ -43,7 +44,9 @@ async def authenticate(key, *, legacy, refusals=0):
         pubkey_signature_algs="rsa-sha2-256,ssh-rsa",
     )
     pins = PinnedHostKeys([HOST_KEY.get_fingerprint()])
-    handshake = Handshake("127.0.0.1", server.get_port(), legacy, pins=pins, key=key)
+    handshake = Handshake(
+        "127.0.0.1", server.get_port(), pins=pins, legacy=legacy, secrets=Secrets(key=key)
+    )
     with closing(server), pytest.MonkeyPatch.context() as patch:
         patch.setattr(key, "sign", sign)
         async with await handshake.connect("user", ["ssh-ed25519"]):
