@@ -20,6 +20,7 @@ from ..config.http_destination import HttpDestination
 from ..errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
 from .http_responses import HttpResponse
 from .proxy import connect_through
+from .reconnect import AuthBackoff, hash_secrets
 
 _CHUNK_BYTES = 2**18
 _MAX_REPLY_BYTES = 2**20
@@ -35,6 +36,7 @@ class HttpEndpoint:
     def __init__(self, settings: HttpDestination) -> None:
         self._url = httpx.URL(settings.url)
         self._timeout, self._proxy = settings.stall_after_secs, settings.proxy
+        self._proxy_auth = AuthBackoff(lambda: hash_secrets(proxy=settings.proxy))
         is_https = self._url.scheme == "https"
         self._tls = ssl.create_default_context(cafile=settings.ca_file) if is_https else None
         self._transport = httpx.AsyncHTTPTransport(verify=self._tls or False, trust_env=False)
@@ -85,8 +87,10 @@ class HttpEndpoint:
 
     async def _open_socket(self, host: str, port: int) -> socket.socket:
         assert self._proxy
+        self._proxy_auth.raise_if_refused()
         try:
-            return await connect_through(self._proxy, host, port, self._timeout)
+            with self._proxy_auth.attempt():
+                return await connect_through(self._proxy, host, port, self._timeout)
         except ConnectionLostError as error:
             raise UnreachableError(str(error), permanent=error.permanent) from None
 

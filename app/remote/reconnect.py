@@ -1,8 +1,8 @@
 """Keeps one session to a server, and reconnects when it is next needed."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Generic, Protocol, TypeVar
 
 from ..backoff import Backoff
@@ -26,25 +26,57 @@ class Session(Protocol):
 S = TypeVar("S", bound=Session)
 
 
-class ReconnectingSession(Generic[S]):
-    """Shares one session, and one attempt to connect, between all callers.
+class AuthBackoff:
+    """After credentials are refused, leaves the server alone for 30 s, doubling to 15 minutes.
 
-    After the server refuses the credentials, it is left alone for 30 s, doubling to 15 minutes,
-    because partners lock an account after a few failures. Changed credentials are tried at once.
+    Partners lock an account after a few failures. Changed credentials are tried at once.
     """
+
+    def __init__(self, credentials_hash: Callable[[], int]) -> None:
+        self._credentials_hash = credentials_hash
+        self._error: RemoteError | None = None
+        self._refused_hash = 0
+        self._ends = 0.0
+        # No jitter: it shortens a delay, and these delays are the least that the manual promises.
+        self._backoff = Backoff(first=30, cap=900, jitter=0)
+
+    def raise_if_refused(self) -> None:
+        """Raises the last authentication error again while its back-off lasts."""
+        if self._error is None:
+            return
+        if self._credentials_hash() != self._refused_hash:
+            self._error = None
+            self._backoff.reset()
+        elif asyncio.get_running_loop().time() < self._ends:
+            raise self._error.copy()
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Records how an attempt to connect ends."""
+        credentials = self._credentials_hash()
+        try:
+            yield
+        except RemoteError as error:
+            self._error = None
+            if error.cause is Cause.SIGN_IN:
+                self._error, self._refused_hash = error.copy(), credentials
+                self._ends = asyncio.get_running_loop().time() + self._backoff.next_delay()
+            raise
+        self._error = None
+        self._backoff.reset()
+
+
+class ReconnectingSession(Generic[S]):
+    """Shares one session, and one attempt to connect, between all callers."""
 
     def __init__(
         self, connect: Callable[[], Awaitable[S]], credentials_hash: Callable[[], int]
     ) -> None:
         self._open_session = connect
-        self._credentials_hash = credentials_hash
+        self._auth = AuthBackoff(credentials_hash)
         self._session: S | None = None
         self._connecting: asyncio.Task[S | RemoteError] | None = None
         self._connect_after = 0.0
-        self._auth_error: RemoteError | None = None
-        self._refused_hash = 0
-        # No jitter: it shortens a delay, and these delays are the least that the manual promises.
-        self._auth_backoff = Backoff(first=30, cap=900, jitter=0)
 
     @property
     def current(self) -> S | None:
@@ -63,14 +95,7 @@ class ReconnectingSession(Generic[S]):
         return result
 
     def raise_if_auth_refused(self) -> None:
-        """Raises the last authentication error again while its back-off lasts."""
-        if self._auth_error is None:
-            return
-        if self._credentials_hash() != self._refused_hash:
-            self._auth_error, self._connect_after = None, 0.0
-            self._auth_backoff.reset()
-        elif asyncio.get_running_loop().time() < self._connect_after:
-            raise self._auth_error.copy()
+        self._auth.raise_if_refused()
 
     async def aclose(self) -> None:
         """Cancels and awaits an attempt to connect, and drops the session."""
@@ -88,21 +113,16 @@ class ReconnectingSession(Generic[S]):
         loop = asyncio.get_running_loop()
         if self._session:
             self._session.close()
-        credentials = self._credentials_hash()
         try:
-            await asyncio.sleep(self._connect_after - loop.time())
-            self._session = await self._open_session()
+            with self._auth.attempt():
+                await asyncio.sleep(self._connect_after - loop.time())
+                self._session = await self._open_session()
         except RemoteError as error:
-            self._auth_error, delay = None, _RECONNECT_SECS
-            if error.cause is Cause.SIGN_IN:
-                self._auth_error, self._refused_hash = error, credentials
-                delay = self._auth_backoff.next_delay()
-            self._connect_after = loop.time() + delay
+            if error.cause is not Cause.SIGN_IN:
+                self._connect_after = loop.time() + _RECONNECT_SECS
             return error
         finally:
             self._connecting = None
-        self._auth_error = None
-        self._auth_backoff.reset()
         return self._session
 
 

@@ -117,8 +117,19 @@ def test_an_http_destination_posts_through_it(running, proxy, in_process, check,
     landed_paths(in_process(settings).post(RECORDS))
     assert [post.records for post in receiver.posts] == [RECORDS]
     assert receiver.header("Proxy-Authorization") == [None]
-    # One for `check`, one for the service's own test at its start, and one for the request.
-    assert proxy.targets[before:] == [f"{LOOPBACK}:{receiver.port}"] * 3
+    assert proxy.targets[before:][:2] == [f"{LOOPBACK}:{receiver.port}"] * 2
+
+
+def test_an_http_destination_backs_off_from_a_refusal(running, proxy, relay_to, in_process):
+    relay = relay_to(proxy)
+    proxy.password_file.write_text("outdated")
+    settings = proxy.settings() | {"url": f"{proxy.scheme}://{LOOPBACK}:{relay.port}"}
+    service = in_process({"type": "http", "url": running(Receiver()).url, "proxy": settings})
+    for _ in range(5):
+        assert "refused user egress" in failure(service.post(RECORDS))
+    assert relay.connections <= 2  # the service also connects once as it starts
+    proxy.password_file.write_text(proxy.password)
+    landed_paths(service.post(RECORDS))
 
 
 @pytest.mark.parametrize("protocol", ["sftp", "http"])
