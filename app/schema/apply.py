@@ -27,7 +27,7 @@ def apply_schema(records: Records, rules: ColumnRules, rejects: Rejects) -> Reco
     """Checks every record against `rules`, and adds each one that fails to `rejects`.
 
     The result suits any format: its tables have the declared columns, and JSON records keep their
-    bytes in the JSON views. If `rules` declare nothing, the records are returned unchanged.
+    values' bytes in the JSON views. If `rules` declare nothing, the records are returned unchanged.
     """
     if rules.columns is None and rules.column_names == "any":
         return records
@@ -57,9 +57,8 @@ def apply_schema(records: Records, rules: ColumnRules, rejects: Rejects) -> Reco
 
 def _unquote_fields(block: ArrowRecords, as_json: Collection[str]) -> ArrowRecords:
     fields = zip(block.table.column_names, map(as_array, block.table.columns), strict=True)
-    return replace(
-        block, table=pa.table({n: t if n in as_json else unquoted(t) for n, t in fields})
-    )
+    table = pa.table({name: t if name in as_json else unquoted(t) for name, t in fields})
+    return replace(block, table=table)
 
 
 def apply_schema_to_groups(groups: dict[str, Records], rules: ColumnRules) -> dict[str, Records]:
@@ -79,7 +78,8 @@ def apply_schema_to_groups(groups: dict[str, Records], rules: ColumnRules) -> di
         converted = apply_schema(combined, rules, Rejects())
     except ClientError:
         return groups
-    assert isinstance(converted, ArrowRecords)
+    if not isinstance(converted, ArrowRecords):  # `from` goes through a map or a union
+        return groups
     result: dict[str, Records] = {}
     start = 0
     for key, part in tables.items():
@@ -116,7 +116,7 @@ class _SchemaApplier:
         check_columns(len(self._declared) + (len(self.extra_names) if self._appends else 0))
         self._rows += len(block.numbers)
         check_cells(self._rows * len(self._declared), self._size)
-        expect_memory(working=self._rows * self._constant_bytes)
+        expect_memory(kept=self._rows * self._constant_bytes)
 
         errors = RowErrors(block.numbers)
         kept = [name for name in extras if self._keeps_extra(block, name, errors)]
@@ -141,10 +141,9 @@ class _SchemaApplier:
             values, texts = convert_column(block, column, field, errors, field in as_json)
         if (zone := self._rules.cell_zone) and column.type not in ("string", "json"):
             texts = cell_texts(column, values, zone, texts)
-            for index, reason in (
-                unwritable_rows(texts) if pa.types.is_temporal(values.type) else ()
-            ):
-                errors.add(index, field or column.name, reason)
+            if column.type in ("date", "timestamp"):
+                for index, reason in unwritable_rows(texts):
+                    errors.add(index, field or column.name, reason)
         return values, texts
 
     def _keeps_extra(self, block: ArrowRecords, name: str, errors: RowErrors) -> bool:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from ..records.arrow.records import ArrowRecords, concat_records
 from ..records.base import Lines, Records, Rejects, Rows, Values
 from ..records.json.records import JsonRecords, LineRecords
+from ..records.limits import expect_memory
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ _read_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 @dataclass(eq=False)
 class ValidatedJson(LineRecords):
-    """Gives the declared columns in its table views, and the original JSON in the others."""
+    """Gives the declared columns in its table views, and the JSON as sent in the others."""
 
     source: Records
     blocks: list[Lines]
@@ -39,7 +40,13 @@ class ValidatedJson(LineRecords):
         self.blocks = [block for block in blocks if block.count]
 
     def json_lines(self, rejects: Rejects) -> list[Lines]:
-        return [self.rewrite(b, rejects) for b in self.blocks] if self.rewrite else self.blocks
+        if not self.rewrite:
+            return self.blocks
+        blocks, size = [], 0
+        for block in self.blocks:
+            blocks.append(self.rewrite(block, rejects))
+            expect_memory(kept=(size := size + blocks[-1].size))
+        return blocks
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
         blocks = self.json_lines(rejects) if self.renames else self.blocks

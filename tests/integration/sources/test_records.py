@@ -143,6 +143,26 @@ async def test_fields_are_added(rig, kind, text, records, offsets, declared):
     assert rig.records == [r | facts | {"at": at} for r, at in zip(records, offsets, strict=True)]
 
 
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ({"format": "ndjson"}, '{"p": {"n": 7}}\n{"p": {"n": "x"}}\n'),
+        ({"format": "csv"}, "p.n\n7\nx\n"),
+        ({"format": "csv", "header": False}, "7\nx\n"),
+    ],
+)
+async def test_columns_read_other_fields_and_constants(rig, settings, text):
+    rig.put("a", text)
+    columns = [
+        {"name": "kind", "value": "007"},
+        {"name": "file", "from": "path"},
+        {"name": "n", "from": "p.n", "type": "int64"},
+    ]
+    run = await rig.pull(columns=columns, addFields={"path": "path"}, maxErrorCount=1, **settings)
+    assert rig.records == [{"kind": "007", "file": f"{rig.remote}/a", "n": 7}]
+    assert [row.field for row in run.rejected] == ["p.n"]
+
+
 @pytest.mark.parametrize(("kind", "text"), [("ndjson", '{"\\u0061":1}'), ("csv", "a\n1")])
 async def test_an_added_field_replaces_none(rig, kind, text):
     rig.put("file", text)

@@ -16,7 +16,7 @@ from app.errors import ClientError, ConfigError, InvalidRecordError
 from app.formats.table.chunks import DeferredChunk
 from app.records.base import Rejects
 from app.runtime import load_config
-from app.schema.apply import apply_schema
+from app.schema.apply import apply_schema, apply_schema_to_groups
 from tests.support.bodies import ARROW, NDJSON, arrow_stream, conformed, decode, json_text, texts
 from tests.support.file_names import any_file
 from tests.support.tables import READERS, output_for, read_parquet, records_of, write_file
@@ -88,6 +88,15 @@ def test_an_empty_file_has_the_names_of_the_columns():
     output = output_for("csv", columns=COLUMNS, compression="none")
     body = output.empty_file(decode("paid\n")[""], any_file())
     assert b"".join(body.parts) == b"Amount,Date,Kind\r\n"
+
+
+@pytest.mark.parametrize("body", ["Parquet", "a map"])
+def test_a_table_with_several_prefixes(body):
+    rules = ColumnRules.model_validate({"columns": COLUMNS})
+    groups = apply_schema_to_groups({key: decode(*BODIES[body])[""] for key in "ab"}, rules)
+    for records in groups.values():
+        converted = apply_schema(records, rules, Rejects())
+        assert converted.typed_rows(Rejects()).table.to_pylist() == [ROW]
 
 
 def test_several_columns_read_one_field():
