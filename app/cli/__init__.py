@@ -16,7 +16,8 @@ COMMANDS = {
     "demo": "Land a sample batch on an embedded SFTP server.",
     "check": "Validate the configuration, and test each destination and source.",
     "keyscan": "Print a server's host keys, ready to paste into the configuration.",
-    "send": "Post files of any size to a running service.",
+    "send": "Post the records in files of any size to a running service.",
+    "put": "Deliver files and folders unchanged, through a running service.",
     "pull": "Read a source's files once, deliver their records, and exit.",
     "schema": "Print the columns found in a source's files.",
 }
@@ -66,7 +67,7 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
 
 
 def stop_signals() -> list[signal.Signals]:
-    """The signals on which `send` and `pull` stop and report. Without SIGHUP under nohup."""
+    """The signals on which `send`, `put` and `pull` stop and report. Without SIGHUP under nohup."""
     hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, *hangup]
 

@@ -1,1 +1,1 @@
-"""The client behind `sftpost send`: cuts files into batches and posts them to a service."""
+"""The client behind `sftpost send`, which posts records in batches, and `sftpost put`."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 Advance = Callable[[int, int], None]
-"""Moves the progress bar on by a number of bytes, and sets its count of records."""
+"""Moves the progress bar on by a number of bytes, and sets its count of records or files."""
 
 _stderr_lock = threading.Lock()
 
@@ -22,10 +22,10 @@ def warn(text: str) -> None:
 
 
 @contextmanager
-def progress_bar(total_bytes: int | None) -> Iterator[Advance]:
+def progress_bar(total_bytes: int | None, noun: str = "records") -> Iterator[Advance]:
     """Shows a bar if stderr is a terminal."""
     if not sys.stderr.isatty():
-        yield lambda size, records: None
+        yield lambda size, count: None
         return
     from rich import console, progress  # slow to load
 
@@ -35,10 +35,10 @@ def progress_bar(total_bytes: int | None) -> Iterator[Advance]:
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
-        progress.TextColumn("{task.fields[records]:,} records"),
+        progress.TextColumn("{task.fields[count]:,} " + noun),
         console=console.Console(stderr=True, soft_wrap=True),
         redirect_stdout=False,
         transient=True,
     ) as bar:
-        task = bar.add_task("", total=total_bytes, records=0)
-        yield lambda size, records: bar.update(task, advance=size, records=records)
+        task = bar.add_task("", total=total_bytes, count=0)
+        yield lambda size, count: bar.update(task, advance=size, count=count)

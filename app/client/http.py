@@ -1,4 +1,4 @@
-"""Posts one batch to the service, with retries. Safe to use from many threads.
+"""Sends one batch or file to the service, with retries. Safe to use from many threads.
 
 It pools `http.client` connections itself because httpx is slow to import. With httpx, `send` took
 75% more CPU time for a file of 10 records (0.20 s against 0.11 s), and 30% more for 190 MB.
@@ -10,10 +10,12 @@ import ssl
 import threading
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from http.client import HTTPConnection, HTTPException, HTTPSConnection, IncompleteRead
+from functools import partial
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
+from itertools import chain
 from queue import Empty, SimpleQueue
 from urllib.parse import SplitResult, quote
 
@@ -24,21 +26,31 @@ from ..remote.http_responses import HttpResponse
 from .display import warn
 
 INTERRUPTED = "interrupted"
+UNREACHABLE = "unreachable"
+STEP_BYTES = 2**18
+"""A body is sent in steps, and the timeout applies to each, so a slow link does not hit it."""
 
 _RETRY_SECS = 300.0
 _FIRST_CONNECTION_SECS = 5.0
 """Replaces `_RETRY_SECS` until one connection has succeeded, as the address may be wrong."""
 _RETRY_NOTICE_SECS = 10.0
 _MAX_RESPONSE_BYTES = 2**28
-_STEP_BYTES = 2**18
+_KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
+"""Detects a dead link within 2 minutes of waiting for a response, and keeps a NAT's entry alive."""
 
 
 @dataclass
-class PostRequest:
-    """One batch to post. Its fields are kept current during each attempt, for an interrupt."""
+class ServiceRequest:
+    """One batch or file. Its fields are kept current during each attempt, for an interrupt."""
 
     headers: dict[str, str]
-    body: list[bytes]
+    body: Iterable[bytes]
+    """Each attempt iterates over it again."""
+    method: str = "POST"
+    route: str = "batches"
+    """What follows the destination in the URL."""
+    cause: str = ""
+    """The `cause` in the last attempt's response, or `UNREACHABLE` if it could not connect."""
     may_have_landed: bool = False
     """Whether some attempt may have landed without a response that said so."""
     repeated: int = 0
@@ -47,19 +59,19 @@ class PostRequest:
 
 @dataclass
 class ServiceClient:
-    """Posts to one destination of a running service."""
+    """Sends requests to one destination of a running service."""
 
     url: SplitResult
     destination: str
     headers: Mapping[str, str] = field(repr=False)
-    timeout: float
+    timeout: float | None
     retry_for: float | None
     compression: str
 
     def __post_init__(self) -> None:
-        base, query = self.url.path.rstrip("/"), self.url.query and f"?{self.url.query}"
         name = quote(self.destination, safe="", errors="surrogateescape")
-        self._path = f"{base}/v1/destinations/{name}/batches{query}"
+        self._path = f"{self.url.path.rstrip('/')}/v1/destinations/{name}/"
+        self._query = self.url.query and f"?{self.url.query}"
         self._tls = ssl.create_default_context() if self.url.scheme == "https" else None
         self._idle: SimpleQueue[HTTPConnection] = SimpleQueue()
         self._sockets: dict[HTTPConnection, socket.socket] = {}
@@ -67,7 +79,7 @@ class ServiceClient:
         self._reached = False
         self._next_notice = 0.0
 
-    def post(self, request: PostRequest) -> HttpResponse:
+    def send(self, request: ServiceRequest) -> HttpResponse:
         """Returns the first response that a retry would not change. Raises when time is up."""
         self._prepare(request)
         first_failure, backoff = None, Backoff(first=0.2, cap=10)
@@ -98,7 +110,7 @@ class ServiceClient:
             self._raise_if_aborted(wait=min(time_left, max(retry_after, backoff.next_delay())))
 
     def abort(self) -> None:
-        """Makes every call of `post` raise soon, unless it is blocked in connecting."""
+        """Makes every call of `send` raise soon, unless it is blocked in connecting."""
         self._aborted.set()
         for sock in list(self._sockets.values()):
             with suppress(OSError):  # SSLSocket.shutdown would turn TLS off under the other thread
@@ -113,7 +125,7 @@ class ServiceClient:
         if self._aborted.wait(wait):
             raise SftpostError(INTERRUPTED)
 
-    def _prepare(self, request: PostRequest) -> None:
+    def _prepare(self, request: ServiceRequest) -> None:
         if self.compression != "none":
             from ..compression.writing import compressor  # slow to load
 
@@ -124,18 +136,20 @@ class ServiceClient:
             **self.headers,
             "User-Agent": f"sftpost/{__version__}",
             "Idempotency-Key": str(uuid.uuid4()),
-            "Content-Length": str(sum(map(len, request.body))),
         }
+        if "Content-Length" not in request.headers:
+            request.headers["Content-Length"] = str(sum(map(len, request.body)))
 
-    def _attempt(self, request: PostRequest) -> HttpResponse:
+    def _attempt(self, request: ServiceRequest) -> HttpResponse:
         connection = self._connection()
         try:
             if connection.sock is None:
-                connection.connect()
-            self._reached = True
+                request.cause = UNREACHABLE
+                _connect(connection)
+            self._reached, request.cause = True, ""
             self._sockets[connection] = connection.sock
             self._raise_if_aborted()
-            earlier, request.may_have_landed = request.may_have_landed, True
+            earlier = request.may_have_landed
             response = self._exchange(connection, request)
         except BaseException:
             connection.close()
@@ -144,7 +158,8 @@ class ServiceClient:
             self._idle.put(connection)
         files_left = response.parsed.landed + response.parsed.unconfirmed
         request.repeated += sum(file.records for file in files_left)
-        request.may_have_landed = earlier or response.may_have_landed
+        request.may_have_landed = earlier or (request.may_have_landed and response.may_have_landed)
+        request.cause = response.parsed.cause
         return response
 
     def _connection(self) -> HTTPConnection:
@@ -156,40 +171,71 @@ class ServiceClient:
                 return HTTPSConnection(self.url.netloc, timeout=self.timeout, context=self._tls)
             return HTTPConnection(self.url.netloc, timeout=self.timeout)
         # Reconnect if the other side has closed the idle connection, as load balancers do.
-        # After a failed post into it, we could not tell whether the batch had landed.
+        # After a failed request on it, we could not tell whether the batch had landed.
         if connection.sock and select.select([connection.sock], [], [], 0)[0]:
             connection.close()
         return connection
 
-    def _exchange(self, connection: HTTPConnection, request: PostRequest) -> HttpResponse:
+    def _exchange(self, connection: HTTPConnection, request: ServiceRequest) -> HttpResponse:
         headers = {
             name: value.encode("latin-1" if name == "Content-Type" else "utf-8")
             for name, value in request.headers.items()
         }
-        # Send 256 KiB at a time. The timeout applies to each step, so a slow link does not hit it.
-        steps = (
-            memoryview(part)[start : start + _STEP_BYTES]
-            for part in request.body
-            for start in range(0, len(part), _STEP_BYTES)
-        )
-        sent_all = False
-        # A proxy may respond with 413 and disconnect while the body is still being sent.
-        with suppress(ConnectionError, ssl.SSLEOFError):
-            connection.request("POST", self._path, steps, headers)
-            sent_all = True
-        with connection.getresponse() as raw:
-            body = raw.read(_MAX_RESPONSE_BYTES)
+        steps, sent_all = _steps(request), False
+        first = next(steps, b"")  # before the headers, which are the whole request of an empty file
+        target = self._path + request.route + self._query
+        # The response object is made now, so that its buffer can hold an early response.
+        with HTTPResponse(connection.sock) as raw:
+            connection.response_class = lambda *_, **__: raw  # type: ignore[assignment]
+            # A proxy may respond with 413 and disconnect while the body is still being sent.
+            with suppress(ConnectionError, ssl.SSLEOFError):
+                connection.request(request.method, target, headers=headers)
+                for step in filter(None, chain([first], steps)):
+                    if step is not first and self._has_response(connection.sock, raw):
+                        break
+                    connection.send(step)
+                else:
+                    sent_all = True
+            body = connection.getresponse().read(_MAX_RESPONSE_BYTES)
             if raw.length and raw.status < 300:
                 raise IncompleteRead(b"")
         if not sent_all:
             connection.close()
         return HttpResponse(raw.status, raw.getheader("Retry-After"), body)
 
+    def _has_response(self, sock: socket.socket, response: HTTPResponse) -> bool:
+        """Does not wait. `select` would mistake a TLS session ticket for a response."""
+        sock.setblocking(False)
+        try:
+            return response.fp.peek(1)[9:10] not in (b"", b"1")  # "HTTP/1.1 1xx" is not final
+        except ssl.SSLWantReadError:
+            return False
+        finally:
+            sock.settimeout(self.timeout)
+
     def _describe(self, error: Exception) -> str:
-        if isinstance(error, TimeoutError):
+        if isinstance(error, TimeoutError) and not error.errno:
             return f"{self.url.netloc} was silent for {self.timeout:g} s"
         reason = getattr(error, "strerror", None) or "it ended without a whole answer"
         return f"the connection to {self.url.netloc} failed: {reason}"
+
+
+def _steps(request: ServiceRequest) -> Iterator[memoryview]:
+    """The body. The request cannot land before its last step is taken."""
+    left = int(request.headers["Content-Length"])
+    for part in request.body:
+        for start in range(0, len(part), STEP_BYTES):
+            left -= len(step := memoryview(part)[start : start + STEP_BYTES])
+            request.may_have_landed |= not left
+            yield step
+    request.may_have_landed = True
+
+
+def _connect(connection: HTTPConnection) -> None:
+    connection.connect()
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in filter(partial(hasattr, socket), _KEEPALIVE):
+        connection.sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
 
 
 def describe(response: HttpResponse) -> str:

@@ -9,7 +9,7 @@ from ..errors import ClientError, Hint
 from ..remote.http_responses import HttpResponse, Rejection, ResponseBody
 from ..units import show_count
 from .batch import END, InputBatch, Ranges
-from .http import PostRequest, describe
+from .http import ServiceRequest, describe
 from .inputs import Input
 
 _PATHS_SHOWN = 5
@@ -21,6 +21,8 @@ _OPTIONS = {
     ("skipLines", None): "--skip-lines",
 }
 _LINE_NUMBERS = re.compile(r"\b(?:line \d{1,12}|lines \d{1,12} to \d{1,12})\b")
+_OTHER_CALL = re.compile(r"\b(PUT|POST)\b")
+"""In a 404, the call that a destination of the other kind takes."""
 _STATUS_HINTS = {
     401: "set SFTPOST_TOKEN to a token that the service knows",
     404: "check the destination's name and --url",
@@ -35,7 +37,7 @@ class FileProgress:
     wanted: Ranges
     unit: str = "line"
     landed: Ranges = field(default_factory=lambda: Ranges([]))
-    pending: dict[range, PostRequest] = field(default_factory=dict)
+    pending: dict[range, ServiceRequest] = field(default_factory=dict)
     """The batches that were posted and have not landed."""
     end: int = END
     """One past the last line's number, once the file has been read to its end."""
@@ -58,6 +60,7 @@ class FileProgress:
 class Report:
     """The outcome of one `send`. `paths` and `errors` are used as ordered sets."""
 
+    noun = "records"
     files: list[FileProgress]
     records: int = 0
     rejected: int = 0
@@ -66,6 +69,10 @@ class Report:
     """Batches that landed after an attempt whose response was lost."""
     paths: dict[str, None] = field(default_factory=dict)
     errors: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def is_success(self) -> bool:
+        return not self.errors
 
     def add(self, progress: FileProgress, span: range, body: ResponseBody) -> None:
         request = progress.pending.pop(span)
@@ -88,13 +95,17 @@ class Report:
             records = show_count(self.repeated, "record")
             yield f"failed attempts left {records} that may be there twice"
         if self.resent:
-            yield (
-                f"{show_count(self.resent, 'request')} had to be repeated for want of an answer; "
-                "records are there twice only if the service restarted or another replica answered"
-            )
+            yield resent_warning(self.resent, self.noun)
         if self.errors:
             yield from list(self.errors)  # a thread that was blocked in connecting may add one
             yield from (progress.state() for progress in self.files)
+
+
+def resent_warning(requests: int, noun: str) -> str:
+    return (
+        f"{show_count(requests, 'request')} had to be repeated for want of an answer; "
+        f"{noun} are there twice only if the service restarted or another replica answered"
+    )
 
 
 def with_options(text: str, hints: Iterable[Hint]) -> str:
@@ -146,7 +157,15 @@ def refusal(label: str, batch: InputBatch, response: HttpResponse) -> str:
         if response.parsed.detail:
             return rejection(label, batch, response.parsed)
         return f"{label}, {batch.describe(None)}: {describe(response)}"
+    return explain(response)
+
+
+def explain(response: HttpResponse) -> str:
+    """Describes a response that is not a success, with advice on the command line."""
     if response.status < 400:
         reason = f"the answer, {response}, is not sftpost's, and redirects are not followed"
         return f"{reason}; check --url"
-    return "; ".join(filter(None, [describe(response), _STATUS_HINTS.get(response.status)]))
+    hint = _STATUS_HINTS.get(response.status)
+    if response.status == 404 and (call := _OTHER_CALL.search(response.parsed.detail)):
+        hint = f"use `sftpost {'put' if call[1] == 'PUT' else 'send'}`"
+    return "; ".join(filter(None, [describe(response), hint]))

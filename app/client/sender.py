@@ -7,18 +7,18 @@ Invariants:
 """
 
 import threading
-import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import IO
 
 from ..errors import ClientError, SftpostError, TooLargeError
 from .batch import LONGEST_RECORD, Document, InputBatch, InputLayout, Ranges
 from .display import Advance, warn
-from .http import INTERRUPTED, PostRequest, ServiceClient
+from .http import ServiceClient, ServiceRequest
 from .report import FileProgress, Report, refusal, rejection, with_options
+from .threads import RequestThreads
 
 
 @dataclass
@@ -38,38 +38,18 @@ class Sender:
     def __post_init__(self) -> None:
         if self.whole:
             self.batch_bytes = max(self.batch_bytes, LONGEST_RECORD)
-        self._slots = threading.Semaphore(self.parallel)
+        self._threads = RequestThreads(self.service, self.parallel, self.report.errors)
         self._lock = threading.Lock()
         self._largest_landed = 1024
         """Bytes. After a 413 for a larger batch, later batches are cut to this size."""
-        self._threads: list[threading.Thread] = []
 
     def run(self) -> None:
-        try:
-            for progress in self.report.files:
-                if not self.report.errors:
-                    self._send_file(progress)
-            self._wait_for_batches()
-        except KeyboardInterrupt:
-            self._fail(INTERRUPTED)
-        finally:
-            self._stop_threads()
+        self._threads.run(self._send_files)
 
-    def _wait_for_batches(self) -> None:
-        for _ in range(self.parallel):
-            self._slots.acquire()
-        self._slots.release(self.parallel)
-
-    def _stop_threads(self) -> None:
-        """Aborts any request in flight and joins the threads, for at most 1 s in all.
-
-        A thread that is blocked in connecting cannot be woken. It is a daemon, and sends nothing.
-        """
-        self.service.abort()
-        deadline = time.monotonic() + 1
-        with suppress(KeyboardInterrupt):
-            for thread in self._threads:
-                thread.join(deadline - time.monotonic())
+    def _send_files(self) -> None:
+        for progress in self.report.files:
+            if not self.report.errors:
+                self._send_file(progress)
 
     def _send_file(self, progress: FileProgress) -> None:
         try:
@@ -100,39 +80,27 @@ class Sender:
         counted = 0
         for index, batch in enumerate(self._batches(progress, layout)):
             if index == 1:
-                self._wait_for_batches()
-            self._slots.acquire()
-            if self.report.errors:
-                self._slots.release()
-                return
+                self._threads.wait()
             read = len(batch.data) if progress.source.size is None else file.tell() - counted
             counted += read
-            thread = threading.Thread(target=self._work, args=(progress, batch, read), daemon=True)
-            thread.start()
-            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+            if not self._threads.start(partial(self._work, progress, batch, read)):
+                return
 
     def _work(self, progress: FileProgress, batch: InputBatch, bytes_read: int) -> None:
-        try:
-            self._deliver(progress, batch)
-            if len(batch.data) > self._largest_landed:  # a 413 made us split it
-                self.batch_bytes = min(self.batch_bytes, self._largest_landed)
-            if not self.report.errors:
-                self.advance(bytes_read, self.report.records)
-        except SftpostError as error:
-            self._fail(str(error))
-        except BaseException:
-            self._fail("sftpost failed")
-            raise
-        finally:
-            self._slots.release()
+        self._deliver(progress, batch)
+        if len(batch.data) > self._largest_landed:  # a 413 made us split it
+            self.batch_bytes = min(self.batch_bytes, self._largest_landed)
+        if not self.report.errors:
+            self.advance(bytes_read, self.report.records)
 
     def _deliver(self, progress: FileProgress, batch: InputBatch) -> None:
         """Posts a batch, or after a 413 each of its halves."""
         headers, label = {"Content-Type": batch.layout.content_type}, progress.source.label
         if self.file_name is not None:
             headers["X-File-Name"] = self.file_name.replace("{name}", progress.source.name)
-        request = progress.pending[batch.span] = PostRequest(headers, batch.layout.body(batch.data))
-        response = self.service.post(request)
+        request = ServiceRequest(headers, batch.layout.body(batch.data))
+        progress.pending[batch.span] = request
+        response = self.service.send(request)
         if response.is_success and response.parsed.records is not None:
             with self._lock:
                 self.report.add(progress, batch.span, response.parsed)

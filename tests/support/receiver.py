@@ -1,4 +1,4 @@
-"""A web server on loopback that records each POST and responds from a script."""
+"""A web server on loopback that records each POST or PUT and responds from a script."""
 
 import json
 import threading
@@ -78,6 +78,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(response.body)
+
+    def do_PUT(self):
+        self.do_POST()
 
     def log_message(self, *_):
         pass

@@ -247,12 +247,12 @@ def test_a_connection_closed_while_idle_puts_no_batch_in_doubt(running, relay_to
     relay = relay_to(receiver)
     url = urlsplit(f"http://{LOOPBACK}:{relay.port}")
     with closing(client.ServiceClient(url, "plain", {}, 60, 0, "none")) as service:
-        service.post(client.PostRequest({}, [b"a"]))
+        service.send(client.ServiceRequest({}, [b"a"]))
         service._idle.put(idle := service._idle.get())
         relay.cut()
         wait_until(lambda: select.select([idle.sock], [], [], 0)[0])
 
-        reply = service.post(request := client.PostRequest({}, [b"b"]))
+        reply = service.send(request := client.ServiceRequest({}, [b"b"]))
 
     assert (reply.status, request.may_have_landed) == (200, False)
 
@@ -262,7 +262,7 @@ def test_abort_ends_a_post_that_awaits_its_response(running):
     receiver = running(Receiver(usual=lambda post: release.wait(60) and Response(None)))
     service = client.ServiceClient(urlsplit(receiver.url), "plain", {}, 600, None, "none")
     with closing(service), ThreadPoolExecutor() as pool:
-        post = pool.submit(service.post, request := client.PostRequest({}, [b"a"]))
+        post = pool.submit(service.send, request := client.ServiceRequest({}, [b"a"]))
         wait_until(lambda: request.may_have_landed)
 
         service.abort()

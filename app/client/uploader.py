@@ -1,0 +1,111 @@
+"""Sends whole files, several at once, and says which have landed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import IO
+from urllib.parse import quote
+
+from ..errors import Cause, SftpostError
+from ..units import show_count
+from .display import Advance
+from .http import INTERRUPTED, UNREACHABLE, ServiceClient, ServiceRequest
+from .local_files import FileBody, LocalFile, Selection
+from .report import explain, resent_warning
+from .threads import RequestThreads
+
+_COMMON_CAUSES = (
+    *(UNREACHABLE, "unauthorized", "forbidden", "not_found"),
+    *(Cause.HOST_KEY, Cause.SIGN_IN, Cause.CONNECTION),
+)
+"""Failures that every other file would meet too, so that no more files are started."""
+
+
+@dataclass
+class PutReport:
+    """The outcome of one `put`."""
+
+    noun = "files"
+    selection: Selection
+    requests: dict[LocalFile, ServiceRequest] = field(default_factory=dict)
+    landed: dict[LocalFile, str] = field(default_factory=dict)
+    """Each file's path as the service gave it, with any prefix and added ending."""
+    failed: dict[LocalFile, str] = field(default_factory=dict)
+    errors: dict[str, None] = field(default_factory=dict)
+    """An ordered set of the errors that stopped the command."""
+
+    @property
+    def is_success(self) -> bool:
+        is_complete = len(set(self.landed.values())) == len(self.selection.files)
+        return is_complete and not self.selection.failures
+
+    def summary(self) -> Iterator[str]:
+        problems = len(self.selection.files) - len(self.landed) + len(self.selection.failures)
+        others = {"failed": problems, "skipped": len(self.selection.skipped)}
+        counts = "".join(f", {count:,} {word}" for word, count in others.items() if count)
+        yield f"{show_count(len(self.landed), 'file')} landed{counts}"
+        yield from (f"  {path}" for path in sorted(self.landed.values()))
+
+    def warnings(self) -> Iterator[str]:
+        yield from (f"skipped {message}" for message in self.selection.skipped)
+        if resent := sum(self.requests[file].may_have_landed for file in self.landed):
+            yield resent_warning(resent, self.noun)
+        yield from [*self.selection.failures, *self.errors]
+        owners: dict[str, LocalFile] = {}
+        for file, path in self.landed.items():  # the destination's `fileName` may repeat
+            if (owner := owners.setdefault(path, file)) != file:
+                yield f"{owner.label} and {file.label} both landed as {path}, which holds only one"
+        for file in (file for file in self.selection.files if file not in self.landed):
+            request = self.requests.get(file)
+            in_doubt = request and (request.may_have_landed or request.cause == Cause.UNCONFIRMED)
+            if in_doubt or self.landed or file in self.failed:
+                state = "may have landed" if in_doubt else "did not land"
+                yield ": ".join(filter(None, [f"{file.label} {state}", self.failed.get(file)]))
+
+
+@dataclass
+class FileSender:
+    """Sends the files of a `PutReport`, and records the outcome in it."""
+
+    service: ServiceClient
+    report: PutReport
+    advance: Advance
+    parallel: int
+
+    def run(self) -> None:
+        threads = RequestThreads(self.service, self.parallel, self.report.errors)
+        threads.run(partial(self._start_all, threads))
+
+    def _start_all(self, threads: RequestThreads) -> None:
+        """Standard input is read in this thread, which gets Ctrl-C before the pipe's early end."""
+        for file in self.report.selection.files:
+            try:
+                opened = file.open()
+            except OSError as error:
+                where = "" if file.source else " while copying it to TMPDIR"
+                self.report.failed[file] = f"{error.strerror}{where}"
+                continue
+            if not threads.start(partial(self._put, file, opened)):
+                opened.close()
+                return
+
+    def _put(self, file: LocalFile, opened: IO[bytes]) -> None:
+        report, landed_before = self.report, len(self.report.landed)
+        body = FileBody(opened, self._advance)
+        headers, route = {"Content-Length": str(body.size)}, f"files/{quote(file.path)}"
+        request = report.requests[file] = ServiceRequest(headers, body, "PUT", route)
+        try:
+            with opened:
+                response = self.service.send(request)
+            if not (response.is_success and response.parsed.files):
+                raise SftpostError(explain(response))
+            report.landed[file] = response.parsed.files[0].path
+            self._advance(0)
+        except SftpostError as error:
+            is_common = request.cause in _COMMON_CAUSES and len(report.landed) == landed_before
+            if is_common or str(error) == INTERRUPTED:
+                raise
+            report.failed[file] = str(error)
+
+    def _advance(self, size: int) -> None:
+        self.advance(size, len(self.report.landed))
