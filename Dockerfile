@@ -19,11 +19,14 @@ RUN mkdir -p /var/lib/sftpost \
     && chown 10001:0 /var/lib/sftpost \
     && chmod 770 /var/lib/sftpost
 WORKDIR /var/lib/sftpost
+# Whole files are spooled in TMPDIR. As a volume, it is writable and on disk with --read-only too.
+VOLUME /var/tmp
 
 # The SSH library asks for USER and HOME, which a UID without a passwd entry does not have.
 ENV PATH="/opt/sftpost/bin:$PATH" \
     USER=sftpost \
     HOME=/var/lib/sftpost \
+    TMPDIR=/var/tmp \
     SFTPOST_CONFIG=/etc/sftpost/config.yaml \
     SFTPOST_HOST=0.0.0.0 \
     SFTPOST_PORT=8080

@@ -1,5 +1,5 @@
 # The service's configuration file, as it is outside Kubernetes. It needs `tokens`, or an
-# explicit `auth: none`. The chart sets `secretsDir` and `stateDir`.
+# explicit `auth: none`. The chart sets `secretsDir`, `stateDir` and `spoolDir`.
 #
 # A credential {secret: NAME/KEY} is that key of the existing Secret NAME, which the chart mounts.
 #
@@ -39,6 +39,11 @@ podDisruptionBudget:
 resources:
   requests:
     cpu: 500m
+
+# With a destination of `format: file`, each replica gets a volume for `config.spoolBytes`, which
+# is 8 GiB by default here. It is on the node's disk, unless a storage class is named.
+spool:
+  storageClassName: ""
 
 # How long a pod keeps serving after it was told to stop, while balancers take it out.
 # By default 5, or 15 behind an Ingress or a LoadBalancer Service.

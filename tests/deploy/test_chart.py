@@ -1,6 +1,7 @@
 """What the Helm chart renders, and what it refuses to."""
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -40,16 +41,28 @@ def full():
     return Release(yaml.safe_load(FULL.read_text()))
 
 
+@pytest.fixture(scope="module")
+def files():
+    return Release(minimal({"format": "file"}, ingress=INGRESS))
+
+
+@pytest.fixture(scope="module")
+def large_files():
+    destination, config = {"format": "file", "maxFileBytes": 10**11}, {"spoolBytes": 10**12}
+    return Release(minimal(destination, config, ingress=INGRESS, spool={"storageClassName": "ssd"}))
+
+
 def test_helm_lint_finds_nothing():
     assert "[ERROR]" not in helm("lint", yaml.safe_load(FULL.read_text()))
 
 
 @pytest.mark.parametrize("kubernetes", ["1.25", "1.37"])
-def test_objects_match_the_kubernetes_schemas(default, full, kubernetes):
+def test_objects_match_the_kubernetes_schemas(default, full, files, large_files, kubernetes):
     validator = pytest.importorskip(
         "kubernetes_validate", reason="needs kubernetes-validate: run .ci/chart-tools"
     )
-    built_in = [o for o in default.objects + full.objects if "coreos" not in o["apiVersion"]]
+    spooling = [release.find("Deployment") for release in (files, large_files)]
+    built_in = [o for o in default.objects + full.objects + spooling if "coreos" not in o["apiVersion"]]
     for manifest in built_in:
         validator.validate(manifest, kubernetes, strict=True)
     assert {o["kind"] for o in built_in} == {
@@ -66,6 +79,7 @@ def test_objects_match_the_kubernetes_schemas(default, full, kubernetes):
         (minimal(config={"auth": "none"}), "cannot be none when there are tokens"),
         (minimal(config={"destinations": []}), "at least one destination"),
         (minimal(config={"stateDir": "/data"}), "config.stateDir: is set by the chart"),
+        (minimal(config={"spoolDir": "/data"}), "config.spoolDir: is set by the chart"),
         (minimal({"privateKey": {"secret": "partner"}}), "must name a Secret and its key"),
         (minimal({"password": "hunter2"}), "config.destinations[0].password: must be"),
         (minimal({"jumpHost": {"password": "hunter2"}}), "[0].jumpHost.password: must be"),
@@ -163,6 +177,29 @@ def test_zero_is_a_setting_and_the_operator_has_the_last_word():
         "body": "1g",
     }
     assert release.container()["resources"]["requests"] == {"cpu": "500m", "memory": "300Mi"}
+
+
+def test_whole_files_get_a_disk_that_holds_more_than_the_spool(default, files, large_files):
+    config = files.config()
+    size = f"{math.ceil(8 * 1024 * 1.1) + 64}Mi"
+    assert config["spoolBytes"] == "8 GiB"
+    assert files.mounts()[config["spoolDir"]]["emptyDir"] == {"sizeLimit": size}
+    assert files.container()["resources"]["requests"]["ephemeral-storage"] == size
+
+    claim = large_files.mounts()[config["spoolDir"]]["ephemeral"]["volumeClaimTemplate"]["spec"]
+    assert large_files.config()["spoolBytes"] == 10**12
+    assert claim["resources"]["requests"]["storage"] == f"{math.ceil(1.1e12 / 2**20) + 64}Mi"
+    for release in (default, large_files):
+        assert "ephemeral-storage" not in release.container()["resources"]["requests"]
+    assert config["spoolDir"] not in default.mounts()
+
+
+def test_the_ingress_streams_whole_files_and_waits_for_them(files, large_files):
+    largest = SftpDestination.model_construct().max_file_bytes
+    assert (derived(files)["body"], derived(files)["timeout"]) == (str(largest), "3600")
+    assert derived(large_files)["body"] == str(10**11)
+    annotations = files.find("Ingress")["metadata"]["annotations"]
+    assert annotations[f"{NGINX}/proxy-request-buffering"] == "off"
 
 
 def test_a_change_restarts_only_the_pods_that_it_concerns(full):

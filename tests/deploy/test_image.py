@@ -22,6 +22,8 @@ NAMELESS_UID = 1000680000
 
 # The first unshare may remount; the second gives up that right, and the name of root.
 _CONFINED = f"""
+mkdir -p "$VOLUME"
+mount --bind "$VOLUME" "$VOLUME"
 for mount in / $(findmnt --noheadings --output TARGET --target .); do
     mount -o remount,bind,ro "$mount"
 done
@@ -33,7 +35,7 @@ exec unshare --map-user={NAMELESS_UID} --map-group=0 env PATH="$IMAGE_PATH" "$@"
 def stages(root):
     """Each stage's (instruction, arguments) pairs, with the image's own folders under `root`."""
     text = re.sub(r"(?m)^#.*\n|\\\n", "", DOCKERFILE.read_text())
-    text = re.sub(r"/(opt|etc|var/lib)/sftpost|/src\b", lambda path: f"{root}{path[0]}", text)
+    text = re.sub(r"/(opt|etc|var/lib)/sftpost|/src\b|/var/tmp", lambda path: f"{root}{path[0]}", text)
     return [
         [tuple(line.split(maxsplit=1)) for line in stage.splitlines()[1:] if line]
         for stage in text.split("FROM ")[1:]
@@ -85,6 +87,8 @@ class Container(Service):
         # The image has no compiler. If asyncssh finds one, its import needs a temporary file.
         own = self.environment["PATH"]
         self.environment |= {"IMAGE_PATH": own, "PATH": f"{own}:{os.defpath}", "TOKEN": TOKEN}
+        # The empty path hides this system's time zones.
+        self.environment |= {"VOLUME": self.image["VOLUME"], "PYTHONTZPATH": ""}
 
     def command(self):
         config = Path(self.environment["SFTPOST_CONFIG"])
@@ -116,7 +120,10 @@ def test_the_install_steps_give_a_service_that_runs_confined(tmp_path, openssh, 
     shutil.rmtree(tmp_path / "src")  # the last stage has no sources
     config = {
         "tokens": [{"name": "tests", "token": "TOKEN"}],
-        "destinations": [{"id": "partner", **openssh.settings()}],
+        "destinations": [
+            {"id": "partner", **openssh.settings()},
+            {"id": "files", **openssh.settings(format="file", timezone="Europe/Paris")},
+        ],
     }
     container = running(Container(config, final))
 
@@ -125,6 +132,9 @@ def test_the_install_steps_give_a_service_that_runs_confined(tmp_path, openssh, 
     assert container.post([{"n": 1}], headers=BEARER).status_code == 200, container.logs
     assert container.client.get("/docs").status_code == 200
     assert landed_records(openssh.directory) == [{"n": 1}]
+    large = bytes(2**20)  # a smaller file would stay in memory
+    container.client.put("/v1/destinations/files/files/a", content=large, headers=BEARER)
+    assert (openssh.directory / "a").read_bytes() == large
     assert container.terminate() == 0
     assert not container.is_healthy()
     shutil.rmtree(tmp_path / "opt")  # large, and pytest keeps its folders

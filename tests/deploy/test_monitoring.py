@@ -128,6 +128,7 @@ def test_the_dashboard_and_the_alerts_see_real_faults(
     destinations = [
         {"id": "partner", **openssh.settings(**troubled)},
         {"id": "misplaced", **openssh.settings(directory=str(openssh.home / "missing"))},
+        {"id": "files", **openssh.settings(format="file", orphans="ignore")},
         {"id": "impostor", **openssh.settings(hostKey=openssh.client_key.public)},
     ]
     replicas = [start_replica(start_service, *destinations) for _ in range(3)]

@@ -84,6 +84,18 @@ groups:
           summary: "A replica's buffer for {{ $labels.destination }} stays over 80% full."
           runbook: docs/runbook.md#sftpostbufferfull
 
+      # A destination that takes records has the limit 0.
+      - alert: SftpostSpoolFull
+        expr: |
+          max by (namespace, job, destination) (
+            avg_over_time(sftpost_spool_bytes{job="sftpost"}[5m]) / (sftpost_spool_limit_bytes{job="sftpost"} > 0)
+          ) > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A replica's spool for {{ $labels.destination }} stays over 80% full."
+          runbook: docs/runbook.md#sftpostspoolfull
+
       # Replicas see the same files, so their counts are not added. Two hours span two sweeps.
       - alert: SftpostOrphans
         expr: max by (namespace, destination) (sftpost_orphaned_temp_files{job=~"sftpost(-sources)?"}) > 0

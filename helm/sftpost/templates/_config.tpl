@@ -33,6 +33,11 @@ The scaled tier gets no sources. The sources' pod gets only the destinations tha
     {{- end -}}
   {{- end -}}
 {{- end -}}
+{{- if include "sftpost.largestFile" $config -}}
+  {{- $_ := set $config "spoolDir" "/var/spool/sftpost" -}}
+  {{- /* The service's own default, 128 GiB, would fit on few nodes. */ -}}
+  {{- $_ := set $config "spoolBytes" ($config.spoolBytes | default "8 GiB") -}}
+{{- end -}}
 {{- range $config.destinations -}}
   {{- if (.controlFile).lines }}{{ include "sftpost.numberLines" .controlFile }}{{ end -}}
 {{- end -}}
@@ -80,7 +85,7 @@ which this turns into a map whose keys start with their place. Printing takes th
 {{- if not $config.destinations -}}
   {{- fail "config.destinations: must list at least one destination" -}}
 {{- end -}}
-{{- range list "secretsDir" "stateDir" -}}
+{{- range list "secretsDir" "stateDir" "spoolDir" -}}
   {{- if hasKey $config . }}{{ fail (printf "config.%s: is set by the chart; remove it" .) }}{{ end -}}
 {{- end -}}
 {{- range $section := list "tokens" "destinations" "sources" -}}

@@ -12,6 +12,10 @@
 {{- $peak := add $needed (ternary (include "sftpost.decoderMib" $config) "0" $isApi) -}}
 {{- $request := dict "memory" (($resources.limits).memory | default (printf "%vMi" $needed)) -}}
 {{- $limit := dict "memory" (printf "%vMi" $peak) -}}
+{{- $spool := and $config.spoolDir (include "sftpost.spoolSize" $config) -}}
+{{- if and $spool (not $values.spool.storageClassName) -}}
+  {{- $_ := set $request "ephemeral-storage" $spool -}}
+{{- end -}}
 metadata:
   labels:
     {{- merge (include "sftpost.selector" . | fromYaml) $values.podLabels | toYaml | nindent 4 }}
@@ -77,6 +81,10 @@ spec:
       volumeMounts:
         - {name: config, mountPath: /etc/sftpost, readOnly: true}
         - {name: tmp, mountPath: /tmp}
+        - {name: tmp, mountPath: /var/tmp}
+        {{- if $spool }}
+        - {name: spool, mountPath: {{ $config.spoolDir }}}
+        {{- end }}
         {{- range $index, $name := $secrets }}
         - {name: secret-{{ $index }}, mountPath: /run/sftpost/{{ $name }}, readOnly: true}
         {{- end }}
@@ -91,6 +99,18 @@ spec:
       configMap: {name: {{ include "sftpost.name" . }}}
     - name: tmp
       emptyDir: {}
+    {{- if and $spool $values.spool.storageClassName }}
+    - name: spool
+      ephemeral:
+        volumeClaimTemplate:
+          spec:
+            accessModes: [ReadWriteOnce]
+            storageClassName: {{ quote $values.spool.storageClassName }}
+            resources: {requests: {storage: {{ $spool }}}}
+    {{- else if $spool }}
+    - name: spool
+      emptyDir: {sizeLimit: {{ $spool }}}
+    {{- end }}
     {{- range $index, $name := $secrets }}
     - name: secret-{{ $index }}
       secret: {secretName: {{ quote $name }}, defaultMode: 288} # 0440

@@ -37,6 +37,22 @@
 {{- add 192 (divf (mul 3 $body) 1048576 | ceil | int64) -}}
 {{- end }}
 
+{{/* The largest `maxFileBytes` of a configuration, or nothing if it takes no whole files. */}}
+{{- define "sftpost.largestFile" -}}
+{{- $bytes := 0 -}}
+{{- range .destinations -}}
+  {{- if eq (toString .format) "file" -}}
+    {{- $bytes = max $bytes (include "sftpost.bytes" (.maxFileBytes | default "64 GiB")) -}}
+  {{- end -}}
+{{- end -}}
+{{- if $bytes }}{{ $bytes }}{{ end -}}
+{{- end }}
+
+{{/* The spool's volume: `spoolBytes`, 10% for the file system, and 64 MiB that sftpost leaves free. */}}
+{{- define "sftpost.spoolSize" -}}
+{{- add 64 (divf (mulf (include "sftpost.bytes" .spoolBytes) 1.1) 1048576 | ceil | int64) -}}Mi
+{{- end }}
+
 {{/* How long a proxy must wait: for buffer space, the hold, a stall and retries, and 10 s more. */}}
 {{- define "sftpost.answerSecs" -}}
 {{- $longest := 0 -}}

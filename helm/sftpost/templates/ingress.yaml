@@ -1,12 +1,22 @@
 {{- if .Values.ingress.enabled }}
 {{- $ingress := .Values.ingress }}
 {{- $wait := include "sftpost.answerSecs" . }}
+{{- $body := include "sftpost.bytes" (.Values.config.maxBodyBytes | default "64 MiB") }}
+{{- $largestFile := include "sftpost.largestFile" .Values.config }}
+{{- if $largestFile }}
+  {{- /* A whole file's response comes after its upload to the partner, which has no time limit. */}}
+  {{- $wait = max $wait (ternary 600 3600 (eq $ingress.controller "alb")) | toString }}
+  {{- $body = max $body $largestFile | toString }}
+{{- end }}
 {{- $annotations := dict }}
 {{- if eq $ingress.controller "nginx" }}
   {{- $annotations = dict
     "nginx.ingress.kubernetes.io/proxy-read-timeout" $wait
     "nginx.ingress.kubernetes.io/proxy-send-timeout" $wait
-    "nginx.ingress.kubernetes.io/proxy-body-size" (include "sftpost.bytes" (.Values.config.maxBodyBytes | default "64 MiB")) }}
+    "nginx.ingress.kubernetes.io/proxy-body-size" $body }}
+  {{- if $largestFile }}
+    {{- $_ := set $annotations "nginx.ingress.kubernetes.io/proxy-request-buffering" "off" }}
+  {{- end }}
 {{- else if eq $ingress.controller "haproxy" }}
   {{- $annotations = dict "haproxy.org/timeout-server" (print $wait "s") }}
 {{- else if eq $ingress.controller "alb" }}
