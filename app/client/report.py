@@ -21,8 +21,6 @@ _OPTIONS = {
     ("skipLines", None): "--skip-lines",
 }
 _LINE_NUMBERS = re.compile(r"\b(?:line \d{1,12}|lines \d{1,12} to \d{1,12})\b")
-_OTHER_CALL = re.compile(r"\b(PUT|POST)\b")
-"""In a 404, the call that a destination of the other kind takes."""
 _STATUS_HINTS = {
     401: "set SFTPOST_TOKEN to a token that the service knows",
     404: "check the destination's name and --url",
@@ -165,7 +163,6 @@ def explain(response: HttpResponse) -> str:
     if response.status < 400:
         reason = f"the answer, {response}, is not sftpost's, and redirects are not followed"
         return f"{reason}; check --url"
-    hint = _STATUS_HINTS.get(response.status)
-    if response.status == 404 and (call := _OTHER_CALL.search(response.parsed.detail)):
-        hint = f"use `sftpost {'put' if call[1] == 'PUT' else 'send'}`"
+    names_other_command = ", or sftpost " in response.parsed.detail
+    hint = None if names_other_command else _STATUS_HINTS.get(response.status)
     return "; ".join(filter(None, [describe(response), hint]))

@@ -5,10 +5,14 @@ import resource
 
 import pytest
 
-from tests.benchmarks import matrix, scaling, targets
+from tests.benchmarks import layouts, matrix, scaling, targets, whole_files
 from tests.benchmarks.rig import start_rig
 
-COMPARED = [targets.gateway, targets.tables, targets.distance, targets.sources]
+COMPARED = [
+    *(targets.gateway, targets.tables, targets.distance, targets.sources, layouts.layouts),
+    *(whole_files.large_file, whole_files.several_files, whole_files.small_files),
+    whole_files.put_command,
+]
 ALONE = [
     *(matrix.inputs, matrix.compressions, matrix.batches, matrix.features, matrix.command_line),
     *(scaling.growth, scaling.responsiveness),
@@ -24,12 +28,14 @@ def main():
     )
     parser.add_argument("suites", nargs="*", help="by default, all")
     parser.add_argument("--seconds", type=int, default=5, help="the length of each run of wrk")
+    size = "the size of a large whole file; there are 4 small files for each MB"
+    parser.add_argument("--megabytes", type=int, default=1000, help=size)
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - SUITES.keys():
         parser.error(f"no suite {unknown.pop()}; there are {', '.join(SUITES)}")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with start_rig(arguments.seconds) as rig:
+    with start_rig(arguments.seconds, arguments.megabytes) as rig:
         for name in arguments.suites or SUITES:
             print_table(SUITES[name], rig)
 

@@ -3,9 +3,8 @@
 import json
 import subprocess
 
-from tests.benchmarks.peers import rclone_config, sftp, timed
+from tests.benchmarks.peers import rclone, sftp, timed
 from tests.support import sample_records
-from tests.support.programs import require
 from tests.support.service import run_cli
 
 
@@ -30,7 +29,7 @@ def send(rig, files, **settings):
     folder, size, records = files
     with rig.service(**settings) as service:
         result = timed(
-            size, lambda: _run("send", "partner", *folder.iterdir(), "--url", service.url)
+            size, lambda: run("send", "partner", *folder.iterdir(), "--url", service.url)
         )
     return rig.check_landed(result, records)
 
@@ -50,7 +49,7 @@ def pull(rig, files, **settings):
     config = {"destinations": [rig.destination(**settings)], "sources": [source], "stateDir": state}
     path = rig.folder / "config.json"
     path.write_text(json.dumps(config))
-    return rig.check_landed(timed(size, lambda: _run("pull", "outbox", "--config", path)), records)
+    return rig.check_landed(timed(size, lambda: run("pull", "outbox", "--config", path)), records)
 
 
 def get_gzip_put(rig, files):
@@ -67,14 +66,10 @@ def get_gzip_put(rig, files):
 
 def rclone_copy(rig, files):
     folder, size, records = files
-    config = rig.folder / "rclone.conf"
-    remote = rclone_config(rig.server)
-    config.write_text(remote + remote.replace("[partner]", "[other]"))
-    command = [require("rclone", "rclone"), "--config", config, "--log-level", "ERROR", "copy"]
-    command += [f"partner:{folder}", f"other:{rig.empty_folder()}"]
-    return rig.check_landed(timed(size, lambda: subprocess.run(command, check=True)), records)
+    words = ["copy", f"partner:{folder}", f"other:{rig.empty_folder()}"]
+    return rig.check_landed(timed(size, lambda: rclone(rig, *words)), records)
 
 
-def _run(*args):
+def run(*args):
     result = run_cli(*args, timeout=600)
     assert result.returncode == 0, result.stderr

@@ -32,6 +32,15 @@ shell_type = none
 """
 
 
+def rclone(rig, *words):
+    """Runs rclone, in which both `partner:` and `other:` are the server."""
+    config = rig.folder / "rclone.conf"
+    remote = rclone_config(rig.server)
+    config.write_text(remote + remote.replace("[partner]", "[other]"))
+    options = ["--config", config, "--log-level", "ERROR"]
+    subprocess.run([require("rclone", "rclone"), *options, *words], check=True)
+
+
 class Gateway(Daemon):
     """rclone serving WebDAV over SFTP: one PUT, and one file, for each batch."""
 

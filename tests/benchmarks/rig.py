@@ -42,6 +42,7 @@ class Rig:
     server: OpenSSH
     folder: Path
     seconds: int
+    megabytes: int
 
     def empty_folder(self, name="inbox"):
         shutil.rmtree(self.folder / name, ignore_errors=True)
@@ -88,10 +89,10 @@ class Rig:
 
 
 @contextmanager
-def start_rig(seconds):
+def start_rig(seconds, megabytes):
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with OpenSSH() as server, tempfile.TemporaryDirectory(dir=memory) as folder:
-        yield Rig(server, Path(folder), seconds)
+        yield Rig(server, Path(folder), seconds, megabytes)
 
 
 def count_records(files):

@@ -35,7 +35,9 @@ exec unshare --map-user={NAMELESS_UID} --map-group=0 env PATH="$IMAGE_PATH" "$@"
 def stages(root):
     """Each stage's (instruction, arguments) pairs, with the image's own folders under `root`."""
     text = re.sub(r"(?m)^#.*\n|\\\n", "", DOCKERFILE.read_text())
-    text = re.sub(r"/(opt|etc|var/lib)/sftpost|/src\b|/var/tmp", lambda path: f"{root}{path[0]}", text)
+    text = re.sub(
+        r"/(opt|etc|var/lib)/sftpost|/src\b|/var/tmp", lambda path: f"{root}{path[0]}", text
+    )
     return [
         [tuple(line.split(maxsplit=1)) for line in stage.splitlines()[1:] if line]
         for stage in text.split("FROM ")[1:]
