@@ -21,7 +21,7 @@ from urllib.parse import SplitResult, quote
 
 from .. import __version__
 from ..backoff import Backoff
-from ..errors import SftpostError
+from ..errors import Cause, SftpostError
 from ..remote.http_responses import HttpResponse
 from .display import warn
 
@@ -53,6 +53,8 @@ class ServiceRequest:
     """The `cause` in the last attempt's response, or `UNREACHABLE` if it could not connect."""
     may_have_landed: bool = False
     """Whether some attempt may have landed without a response that said so."""
+    left_files: bool = False
+    """Whether a failed attempt left a file on the server, or may have left one."""
     repeated: int = 0
     """Records that failed attempts left on the server, or may have left there."""
 
@@ -157,6 +159,7 @@ class ServiceClient:
         finally:
             self._idle.put(connection)
         files_left = response.parsed.landed + response.parsed.unconfirmed
+        request.left_files |= bool(files_left) or response.parsed.cause == Cause.UNCONFIRMED
         request.repeated += sum(file.records for file in files_left)
         request.may_have_landed = earlier or (request.may_have_landed and response.may_have_landed)
         request.cause = response.parsed.cause

@@ -45,7 +45,7 @@ class LocalFile:
             return io.FileIO(os.dup(copy.fileno()))
 
 
-class FileBody:
+class UnchangedFile:
     """A file's bytes, for each attempt. Raises before the last of them if the file has changed.
 
     It does not use sendfile, with which a later write would still change bytes that were sent
@@ -90,9 +90,10 @@ class Selection:
         if name is not None and "-" not in given and len(given) > 1:
             raise ConfigError("--name takes one PATH, or - for standard input")
         for source in given:
-            own = os.path.basename(source.rstrip("/"))
-            path = name if source == "-" or len(given) == 1 else None
-            self._add_given(source, path or ("" if own in (".", "..") else own))
+            path = os.path.basename(source.rstrip("/"))
+            path = "" if path in (".", "..") else path
+            is_renamed = source == "-" or len(given) == 1
+            self._add_given(source, name if name is not None and is_renamed else path)
         self._refuse_collisions()
 
     def _add_given(self, source: str, path: str) -> None:

@@ -10,7 +10,7 @@ from ..errors import Cause, SftpostError
 from ..units import show_count
 from .display import Advance
 from .http import INTERRUPTED, UNREACHABLE, ServiceClient, ServiceRequest
-from .local_files import FileBody, LocalFile, Selection
+from .local_files import LocalFile, Selection, UnchangedFile
 from .report import explain, resent_warning
 from .threads import RequestThreads
 
@@ -40,8 +40,14 @@ class PutReport:
         return is_complete and not self.selection.failures
 
     def summary(self) -> Iterator[str]:
-        problems = len(self.selection.files) - len(self.landed) + len(self.selection.failures)
-        others = {"failed": problems, "skipped": len(self.selection.skipped)}
+        missing = self._missing()
+        in_doubt = sum(missing.values())
+        failed = len(missing) - in_doubt + len(self.selection.failures)
+        others = {
+            "may have landed": in_doubt,
+            "failed": failed,
+            "skipped": len(self.selection.skipped),
+        }
         counts = "".join(f", {count:,} {word}" for word, count in others.items() if count)
         yield f"{show_count(len(self.landed), 'file')} landed{counts}"
         yield from (f"  {path}" for path in sorted(self.landed.values()))
@@ -55,12 +61,17 @@ class PutReport:
         for file, path in self.landed.items():  # the destination's `fileName` may repeat
             if (owner := owners.setdefault(path, file)) != file:
                 yield f"{owner.label} and {file.label} both landed as {path}, which holds only one"
-        for file in (file for file in self.selection.files if file not in self.landed):
-            request = self.requests.get(file)
-            in_doubt = request and (request.may_have_landed or request.cause == Cause.UNCONFIRMED)
+        for file, in_doubt in self._missing().items():
             if in_doubt or self.landed or file in self.failed:
                 state = "may have landed" if in_doubt else "did not land"
                 yield ": ".join(filter(None, [f"{file.label} {state}", self.failed.get(file)]))
+
+    def _missing(self) -> dict[LocalFile, bool]:
+        """The files that got no 200, each with whether it may have landed all the same."""
+        in_doubt = {
+            f for f, sent in self.requests.items() if sent.may_have_landed or sent.left_files
+        }
+        return {file: file in in_doubt for file in self.selection.files if file not in self.landed}
 
 
 @dataclass
@@ -91,7 +102,7 @@ class FileSender:
 
     def _put(self, file: LocalFile, opened: IO[bytes]) -> None:
         report, landed_before = self.report, len(self.report.landed)
-        body = FileBody(opened, self._advance)
+        body = UnchangedFile(opened, self._advance)
         headers, route = {"Content-Length": str(body.size)}, f"files/{quote(file.path)}"
         request = report.requests[file] = ServiceRequest(headers, body, "PUT", route)
         try:

@@ -16,7 +16,7 @@ import asyncssh
 import pytest
 
 from app.client.http import STEP_BYTES
-from app.client.local_files import FileBody
+from app.client.local_files import UnchangedFile
 from app.errors import SftpostError
 from app.units import GIB, MIB
 from tests.support.files import visible_files
@@ -248,7 +248,7 @@ def test_the_last_bytes_are_withheld_after_any_change(tmp_path, size):
     (path := tmp_path / "a").write_bytes(DATA)
     os.utime(path, (0, 0))
     with path.open("rb") as file:
-        steps = iter(FileBody(file, lambda _: None))
+        steps = iter(UnchangedFile(file, lambda _: None))
         assert next(steps) + next(steps) + next(steps) == DATA[:-1]
         path.write_bytes(bytes(size))
 
@@ -299,7 +299,10 @@ def test_an_interrupt_says_which_files_have_landed(put):
         out, err = run.communicate(timeout=60)
     rename.release()
 
-    assert (run.returncode, out) == (1, f"1 file landed, 2 failed\n  {put.prefix}a\n")
+    assert (run.returncode, out) == (
+        1,
+        f"1 file landed, 1 may have landed, 1 failed\n  {put.prefix}a\n",
+    )
     assert err == "sftpost: interrupted\nsftpost: b may have landed\nsftpost: c did not land\n"
 
 
@@ -321,6 +324,16 @@ def test_a_folder_that_the_partner_refuses_stops_no_other_file(put):
 
     assert (result.returncode, put.landed) == (1, {"b": b"x"})
     assert "a/1 did not land: the service answered 503" in result.stderr
+
+
+def test_it_starts_without_the_libraries_of_the_service(put):
+    put.env["PYTHONPROFILEIMPORTTIME"] = "1"
+
+    result = put("files", put.write("a"))
+
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert (result.returncode, "http.client" in loaded) == (0, True)
+    assert not loaded & {"asyncio", "asyncssh", "httpx", "pyarrow", "pydantic", "rich"}
 
 
 def test_a_terminal_gets_a_progress_bar(put):
