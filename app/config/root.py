@@ -204,6 +204,7 @@ class _Loader(yaml.SafeLoader):
                 problem = f"{key.value} is set twice"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))
+        node.value = [_null_setting(*pair) for pair in node.value]
         node.value = [(k, _as_text(v) if str(k.value) in _AS_TYPED else v) for k, v in node.value]
         return node
 
@@ -211,6 +212,13 @@ class _Loader(yaml.SafeLoader):
         """Keeps 0123, 2027_01 and 12:30 as text. YAML would read 83, 202701 and 750."""
         number = self.construct_yaml_int(node)
         return number if str(number) == node.value else str(node.value)
+
+
+def _null_setting(key: yaml.Node, value: yaml.Node) -> tuple[yaml.Node, yaml.Node]:
+    """Keeps `csv.null` as typed. YAML would read both words of `null: NULL` as no value."""
+    if key.value == "null" and isinstance(value, yaml.ScalarNode):
+        key.tag = value.tag = "tag:yaml.org,2002:str"
+    return key, value
 
 
 def _as_text(node: yaml.Node) -> yaml.Node:

@@ -28,6 +28,7 @@ from ..records.arrow.types import Path, offsets_and_items
 from ..records.avro import NAME_IN_DOC, varint
 from .base import FileBody
 from .table.base import TypedFormat
+from .table.encoder import FilePlan
 
 _CODECS = {"none": b"null", "gzip": b"deflate", "snappy": b"snappy", "zstd": b"zstandard"}
 _FILE_OVERHEAD, _COLUMN_OVERHEAD, _LEVEL_OVERHEAD = 256, 72, 104
@@ -88,8 +89,8 @@ class Avro(TypedFormat):
                     size += len(msgspec.json.encode({"doc": name, NAME_IN_DOC: True}))
         return size
 
-    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, *, minimal: bool) -> FileBody:
-        compression = "none" if minimal else self._compression
+    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, plan: FilePlan) -> FileBody:
+        compression = "none" if plan.minimal else self._compression
         sync = os.urandom(16)
         schema = msgspec.json.encode(_record_schema(dtype, count(1)))
         metadata = (b"avro.schema", schema, b"avro.codec", _CODECS[compression])
@@ -97,7 +98,7 @@ class Avro(TypedFormat):
         parts = [b"".join([b"Obj\x01", _long(2), *entries, _long(0), sync])]
         for array in arrays:
             data = bytes_of(_concat(_parts(array, nullable=False)))
-            data = data if minimal else self._compressed(data)
+            data = data if plan.minimal else self._compressed(data)
             parts += [_long(len(array)) + _long(len(data)), data, sync]
         return FileBody(parts, 0, sum(map(len, parts)))
 

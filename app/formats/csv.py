@@ -1,45 +1,89 @@
-"""CSV, from each field's exact text, with the cells that a spreadsheet would run escaped.
+"""CSV, from each field's exact text: which cells are quoted, escaped or refused."""
 
-A cell that starts with `=` is a formula. Many ordinary values start with `+`, `-` or `@`, so such
-a cell counts only if it calls a function, refers to another sheet or program, or calculates.
-The patterns are in RE2's syntax. Arrow compiles them at every call, so they use ranges instead of
-Unicode classes, which take milliseconds to compile.
-"""
-
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..compression.endings import EXTENSIONS
-from ..compression.writing import max_input_size
 from ..config.output import OutputSettings
-from ..records.arrow.kernels import as_array, bytes_of, join_texts, literal
+from ..errors import ConfigError, InvalidRecordError
+from ..records.arrow.kernels import as_array, bytes_of, join_texts, literal, true_indexes
+from ..records.arrow.records import ArrowRecords, RowErrors
 from ..records.arrow.types import Path
-from ..records.base import Records, Rejects
+from ..records.base import Records, Rejects, Rows
 from ..templates import FileInfo
-from .base import FileBody, stream_factory
-from .table.base import Block, TableFormat, blocks_of
+from .base import FileBody
+from .charset import sharing_a_byte
+from .formulas import escape_formulas, may_hold_formula, surround
+from .table.base import Block, blocks_of
+from .table.text import TextTable
 
 _ZERO = pa.scalar(0, pa.int32())
-_NULL_AS_EMPTY = pc.JoinOptions("replace", "")
+_LINE_BREAKS = "\n\v\f\r\x85\u2028\u2029"
+_TEXT_TYPES = ("string", "json", "bytes")
+_JSON_ESCAPE = re.compile(rb"\\u([0-9a-fA-F]{4})")
 
 
-class Csv(TableFormat):
+class Csv(TextTable):
     """The `csv` format."""
 
+    base_extension = ".csv"
+
     def __init__(self, settings: OutputSettings, limit: int) -> None:
-        super().__init__(limit, max_input_size(settings.compression, limit))
-        self.extension = ".csv" + EXTENSIONS[settings.compression]
-        self._new_stream = stream_factory(settings, limit)
-        self._options = settings.csv
-        special = '"\r\n' + settings.csv.delimiter
-        self._special = [char.encode() for char in special]
-        self._needs_quotes = "^$|[" + "".join(f"\\x{{{ord(char):x}}}" for char in special) + "]"
+        super().__init__(settings, limit, _refused_characters(settings))
+        self._options = options = settings.csv
+        self.unit_growth = self._charset.growth
+        self.can_defer = options.quote != "none"
+        self._backslash = "\\" if options.escape == "backslash" else ""
+        self._separators = '"\r\n' + self._backslash + options.delimiter
+        self._separators += sharing_a_byte(settings, options.delimiter)
+        self._special = [char.encode() for char in self._separators]
+        self._needs_quotes = (
+            f"^(?:{_literal_regex(options.null)})?$|[{_literal_regex(self._separators)}]"
+        )
+        self._null_as_text = pc.JoinOptions("replace", options.null)
+        self._numbers = {name for name, column in self._declared.items() if column.is_number}
+        self._not_text = {n for n, c in self._declared.items() if c.type not in _TEXT_TYPES}
+        self._charset.require("csv.delimiter", options.delimiter)
+        self._charset.require("csv.null", options.null)
+        if set(options.null).intersection(
+            sharing_a_byte(settings, options.delimiter + self._backslash)
+        ):
+            raise ConfigError("csv.null: holds the byte of the delimiter or of a backslash")
+        for index, name in enumerate(self._declared):
+            if reason := self._name_problem(name):
+                raise ConfigError(f"columns[{index}].name: {reason}")
+        self._check_settings()
 
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
-        return [block for rows in records.text_rows(rejects) for block in blocks_of(rows)], False
+        parts: Iterable[Rows] = records.text_rows(rejects)
+        if not self._charset.takes_all:
+            parts = (self._writable(rows, rejects) for rows in parts)
+        return [block for rows in parts for block in blocks_of(rows)], False
+
+    def check_cells(self, name: str, cells: pa.Array, errors: RowErrors) -> None:
+        self._check_characters(name, cells, errors)
+        null = self._options.null
+        if self._options.quote == "none" and null and not (self._backslash and "\\" in null):
+            reason = "equals csv.null, and with quote: none it would be read as null"
+            self._refuse(errors, true_indexes(pc.equal(cells, literal(null))), name, reason)
+
+    def takes_unchecked(self, json: bytes) -> bool:
+        if self._charset.takes_all:
+            return True
+        escaped = "".join(chr(int(digits, 16)) for digits in set(_JSON_ESCAPE.findall(json)))
+        if re.search("[\ud800-\udfff]", escaped):
+            return False
+        return not self._charset.problem(json + escaped.encode())
+
+    def check_file(self, file: FileInfo) -> None:
+        self._frame.check_file(file, self._separators)
+        for name, value in self._frame.client_values(file).items():
+            cell = pa.array([value], pa.string())
+            if self._options.formulas == "escape" and not escape_formulas(cell).equals(cell):
+                raise InvalidRecordError(f"{{{name}}} would be a formula; choose another name")
 
     def name_key(self, name: str) -> str:
         return name.lower().removeprefix("'")  # `=a` is written as `'=a`
@@ -47,56 +91,127 @@ class Csv(TableFormat):
     def overhead(self, leaves: frozenset[Path]) -> int:
         names = [str(name) for (name,) in leaves]
         header = 2 * len("".join(names).encode()) if self._options.header else 0
-        return 32 + header + len(names) * (3 + 2 * len(self._special[-1]))
-
-    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, *, minimal: bool) -> FileBody:
-        stream = self._new_stream()
-        if self._options.header:
-            (names,) = self._cells([pa.array(dtype.names, pa.string())])
-            header = self._options.delimiter.join(names.to_pylist()) + self._options.line_end
-            stream.write(header.encode())
-        for array in arrays:
-            stream.write(self._lines(self._cells(array.flatten())))
-        return stream.finish(0)
+        delimiter, null = (
+            len(text.encode()) for text in (self._options.delimiter, self._options.null)
+        )
+        return 32 + header + max(1, len(names)) * (3 + 2 * delimiter + null)
 
     def empty_file(self, columns: pa.StructType, file: FileInfo) -> FileBody:
-        if columns:
-            return super().empty_file(columns, file)
-        return replace(self._new_stream().finish(0), file=file)
+        for name in columns.names:
+            if reason := self._name_problem(name):
+                raise InvalidRecordError(f"its name {reason}", field=name)
+        return super().empty_file(columns, file)
 
-    def _cells(self, columns: list[pa.Array]) -> list[pa.Array]:
+    def header(self, names: list[str]) -> tuple[bytes, int]:
+        if not (self._options.header and names):
+            return b"", 0
+        (cells,) = self._cells([pa.array(names, pa.string())], [None])
+        line = self._options.delimiter.join(cells.to_pylist()) + self._options.line_end
+        return self._charset.encode(line.encode()), line.count("\n")
+
+    def lines(self, rows: pa.StructArray) -> tuple[bytes, int]:
+        *others, last = self._cells(rows.flatten(), rows.type.names)
+        # Most readers skip an empty line, and would lose the record.
+        last = pc.coalesce(last, literal(self._options.null or ("" if others else '""')))
+        cells = [
+            *others,
+            join_texts(last, self._options.line_end),
+            literal(self._options.delimiter),
+        ]
+        data = bytes_of(pc.binary_join_element_wise(*cells, options=self._null_as_text))
+        return self._charset.encode(data), data.count(b"\n") if self._frame.counts_lines else 0
+
+    def _name_problem(self, name: str) -> str | None:
+        return self._charset.problem(name.encode()) if self._options.header else None
+
+    def _writable(self, rows: Rows, rejects: Rejects) -> Rows:
+        """Leaves out the records that cannot be written, and the columns whose names cannot."""
+        errors, table = RowErrors(rows.numbers), rows.table
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            if name not in self._declared and (reason := self._name_problem(name)):
+                used = true_indexes(as_array(column).is_valid())
+                self._refuse(errors, used, name, f"its name {reason}")
+                table = table.drop_columns([name])
+            else:
+                self.check_cells(name, as_array(column), errors)
+        if self._options.quote == "none" and len(self._declared) < 2:
+            self._check_not_blank(Rows(table, rows.numbers), errors)
+        return ArrowRecords(table, rows.numbers).take(errors.report(rejects)).typed_rows(rejects)
+
+    def _check_not_blank(self, rows: Rows, errors: RowErrors) -> None:
+        """In a file of one column, such a record would be an empty line, which readers skip."""
+        filled = pa.repeat(pa.scalar(False), rows.count)
+        empty = pa.repeat(pa.scalar(not self._options.null), rows.count)
+        for column in map(as_array, rows.table.columns):
+            lengths = pc.binary_length(column)
+            filled = pc.or_(filled, pc.greater(lengths, _ZERO).fill_null(False))
+            empty = pc.or_(empty, column.is_valid())
+        reason = "has only empty values, which with quote: none could make an empty line"
+        name = next(iter(rows.table.column_names), "")
+        self._refuse(errors, true_indexes(pc.and_not(empty, filled)), name, reason)
+
+    def _cells(self, columns: list[pa.Array], names: Sequence[str | None]) -> list[pa.Array]:
         """The columns as they are written: formulas escaped, and quotes added."""
         if self._options.formulas == "escape":
-            selected = [index for index, cells in enumerate(columns) if _may_hold_formula(cells)]
-            columns = _map_columns(_escape_formulas, columns, selected)
-        return _map_columns(self._quoted, columns, self._columns_to_quote(columns))
+            texts = [index for index, name in enumerate(names) if name not in self._numbers]
+            selected = [index for index in texts if may_hold_formula(columns[index])]
+            columns = _map_columns(escape_formulas, columns, selected)
+        quote, every = self._options.quote, list(range(len(columns)))
+        if quote == "none":
+            return _map_columns(self._with_backslashes, columns, every if self._backslash else [])
+        if quote == "strings":
+            always = [index for index in every if names[index] not in self._not_text]
+        else:
+            always = every if quote == "all" else []
+        sometimes = self._columns_to_quote(columns, always)
+        columns = _map_columns(partial(self._quoted, always=True), columns, always)
+        return _map_columns(self._quoted, columns, sometimes)
 
-    def _quoted(self, cells: pa.Array) -> pa.Array:
+    def _with_backslashes(self, cells: pa.Array) -> pa.Array:
+        if self._backslash and b"\\" in bytes_of(cells):
+            return pc.replace_substring(cells, "\\", "\\\\")
+        return cells
+
+    def _quoted(self, cells: pa.Array, *, always: bool = False) -> pa.Array:
+        cells = self._with_backslashes(cells)
         if b'"' in bytes_of(cells):
-            cells = pc.replace_substring(cells, '"', '""')
-        if self._options.quote == "all":
+            cells = pc.replace_substring(cells, '"', (self._backslash or '"') + '"')
+        if always:
             return join_texts('"', cells, '"')
-        return _surround(cells, pc.match_substring_regex(cells, self._needs_quotes), '"', '"')
+        return surround(cells, pc.match_substring_regex(cells, self._needs_quotes), '"', '"')
 
-    def _columns_to_quote(self, columns: list[pa.Array]) -> list[int]:
-        """The columns in which some cell may need quotes."""
-        if self._options.quote == "all":
-            return list(range(len(columns)))
+    def _columns_to_quote(self, columns: list[pa.Array], always: list[int]) -> list[int]:
+        """The columns, but for those quoted `always`, in which some cell may need quotes."""
+        if not (others := sorted(set(range(len(columns))).difference(always))):
+            return []
         empty = pc.equal(pc.binary_length(pa.chunked_array(columns)), _ZERO)
         empty, count = as_array(empty), len(columns[0])
+        special = [*self._special, *filter(None, [self._options.null.encode()])]
         return [
             index
-            for index, data in enumerate(map(bytes_of, columns))
-            if any(map(data.__contains__, self._special))
+            for index in others
+            if any(map(bytes_of(columns[index]).__contains__, special))
             or empty.slice(index * count, count).true_count
         ]
 
-    def _lines(self, columns: list[pa.Array]) -> bytes:
-        # Most readers skip an empty line, and would lose the record.
-        last = pc.coalesce(columns[-1], literal('""' if len(columns) == 1 else ""))
-        cells = [*columns[:-1], join_texts(last, self._options.line_end)]
-        delimiter = literal(self._options.delimiter)
-        return bytes_of(pc.binary_join_element_wise(*cells, delimiter, options=_NULL_AS_EMPTY))
+
+def _refused_characters(settings: OutputSettings) -> dict[str, str]:
+    """A reader that works on bytes takes the second byte of some characters for a separator."""
+    options = settings.csv
+    refused: dict[str, str] = {}
+    if options.escape == "backslash":
+        reason = "has the byte of a backslash in this encoding, and csv.escape is backslash"
+        refused |= dict.fromkeys(sharing_a_byte(settings, "\\"), reason)
+    if options.quote == "none":
+        reason = "has the delimiter's byte in this encoding, and csv.quote is none"
+        refused |= dict.fromkeys(sharing_a_byte(settings, options.delimiter), reason)
+        refused |= dict.fromkeys(_LINE_BREAKS, "is a line break, and csv.quote is none")
+        refused[options.delimiter] = "is the delimiter, and csv.quote is none"
+    return refused
+
+
+def _literal_regex(text: str) -> str:
+    return "".join(f"\\x{{{ord(char):x}}}" for char in text)
 
 
 def _map_columns(
@@ -108,88 +223,3 @@ def _map_columns(
     cells, count = change(pa.concat_arrays([columns[index] for index in selected])), len(columns[0])
     changed = {index: cells.slice(at * count, count) for at, index in enumerate(selected)}
     return [changed.get(index, column) for index, column in enumerate(columns)]
-
-
-def _surround(cells: pa.Array, selected: pa.Array, before: str, after: str) -> pa.Array:
-    if not selected.true_count:
-        return cells
-    if selected.false_count == 0:
-        return join_texts(before, cells, after)
-    return pc.if_else(selected, join_texts(before, cells, after), cells)
-
-
-_BLANK = r"[\x00-\x20\x{a0}\x{2000}-\x{200f}\x{2028}-\x{202f}\x{2060}\x{3000}\x{feff}]*"
-"""White space and invisible characters."""
-_SIGNS = "-+=@\uff0d\uff0b\uff1d\uff20"  # and their full-width forms
-_STARTS_WITH_SIGN = f"^{_BLANK}[{_SIGNS}]"
-
-_LETTERS = r"A-Za-z\x{c0}-\x{52f}"  # Latin, Greek and Cyrillic, as in functions' local names
-_NAME = rf"[{_LETTERS}][\d_.]*"
-# After a space, brackets that hold only words are a remark, as in `- item (optional)`.
-_CALL = rf"{_NAME}(?:\(|\s+\((?:\s*\)|[{_LETTERS}\s]*[^{_LETTERS}\s)]))"
-_LINK = r"\S\||\|\s*'|\|.*!|\S![\w$']|'\s*[!#]"  # DDE, or a cell of another sheet or file
-_CELL = r"\$?[A-Za-z]{1,3}\$?\d+"
-_NUMBER = r"(?:\d+(?:[.,]\d+)*|\.\d+)(?:[eE][-+]?\d+)?%?"
-_OPERAND = rf'[-+(\s]*(?:{_NUMBER}|{_CELL}(?::{_CELL})?|"(?:[^"]|"")*"|(?i:true|false))[)\s]*'
-_CALCULATION = rf"{_OPERAND}(?:(?:[-+*/^&=<>]|<>|<=|>=){_OPERAND})+$"
-_FORMULA = (
-    rf"(?s)^{_BLANK}(?:[-+@]*=|[-+@](?:.*(?:{_CALL}|{_LINK})|{_CALCULATION})"
-    rf"|[-+]{_CELL}[*&^]"  # with a named range
-    r"|[-+]\$?[A-Z]{1,2}\$?\d+(?::\$?[A-Z]{1,2}\$?\d+)?$)"  # a bare reference
-)
-
-
-def _base64_regex(digit: str) -> str:
-    """Matches base64. Without padding, the last digit must be one that an encoder can end with."""
-    digit = rf"(?:{digit}(?:\r?\n)?)"
-    last = f"{digit}{{2}}==|{digit}{{3}}=|{digit}[AQgw]|{digit}{{2}}[AEIMQUYcgkosw048]"
-    return rf"(?:{digit}{{4}})*(?:{last})?(?:\r?\n)?"
-
-
-_PHONE = r"\+(?:[-./() ]*\d){7,}(?: *(?i:x|ext\.?) *\d+)?"
-_DATE = r"[-+]\d{4,}-\d\d-\d\d"
-_HANDLE = r"@[\w.-]+"
-_ORDINARY_VALUES = (_base64_regex("[A-Za-z0-9+/]"), _base64_regex(r"[\w-]"), _PHONE, _DATE, _HANDLE)
-_ORDINARY = f"^(?:{'|'.join(_ORDINARY_VALUES)})$"
-"""Never escaped, though they may look like arithmetic: none can call a function or link."""
-
-_SIGN_BYTES = {sign.encode()[:1] for sign in _SIGNS}
-_FIRST_BYTES = {*_SIGNS[:4].encode(), *range(0x21), *b"\xc2\xe2\xe3\xef"}
-"""What a sign or a blank can start with in UTF-8."""
-_OTHER_BYTES = bytes(set(range(256)) - _FIRST_BYTES)
-
-
-def _escape_formulas(cells: pa.Array) -> pa.Array:
-    signed = pc.match_substring_regex(cells, _STARTS_WITH_SIGN).fill_null(False)
-    if not signed.true_count:
-        return cells
-    texts = cells.filter(signed)
-    if pc.string_is_ascii(texts).false_count:
-        texts = pc.utf8_normalize(texts, "NFKC")  # full-width characters become ASCII
-    matches = pc.match_substring_regex(texts, _FORMULA)
-    if matches.true_count:
-        matches = pc.and_not(matches, pc.match_substring_regex(texts, _ORDINARY))
-    return _surround(cells, pc.replace_with_mask(signed, signed, matches), "'", "")
-
-
-def _may_hold_formula(cells: pa.Array) -> bool:
-    """A quick test that rules out most columns."""
-    data = bytes_of(cells)
-    if not any(map(data.__contains__, _SIGN_BYTES)):
-        return False
-    firsts = _first_bytes(cells).translate(None, _OTHER_BYTES)
-    if not firsts:
-        return False
-    # A column of numbers is safe: it has only digits, points, and a minus at the start of a cell.
-    return bool(firsts.strip(b"-")) or data.translate(None, b"0123456789.") != firsts
-
-
-def _first_bytes(cells: pa.Array) -> bytes:
-    """The first byte of each cell that has one."""
-    _, offsets, data = cells.buffers()
-    bounds = pa.Array.from_buffers(pa.int32(), len(cells) + 1, [None, offsets], offset=cells.offset)
-    starts = bounds[:-1]
-    if (filled := pc.less(starts, bounds[1:])).false_count:
-        starts = starts.filter(filled)
-    firsts = pa.Array.from_buffers(pa.uint8(), data.size, [None, data]).take(starts)
-    return bytes(firsts.buffers()[1][: len(firsts)])

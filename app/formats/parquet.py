@@ -11,6 +11,7 @@ from ..records.arrow.types import Path, type_info, values_at
 from ..records.base import BLOCK_BYTES
 from .base import LARGE_RECORD_BYTES, FileBody
 from .table.base import TypedFormat
+from .table.encoder import FilePlan
 
 # The fastest levels whose files stay within 1.25 times their size at the codec's default.
 _DEFAULT_LEVELS = {"gzip": 3, "zstd": 1}
@@ -36,7 +37,7 @@ class Parquet(TypedFormat):
         names = 2 * len("".join(steps).encode()) + _LEVEL_OVERHEAD * len(steps)
         return _FILE_OVERHEAD + _COLUMN_OVERHEAD * len(leaves) + names
 
-    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, *, minimal: bool) -> FileBody:
+    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, plan: FilePlan) -> FileBody:
         rows = pa.chunked_array(list(arrays), dtype)
         parts: list[bytes] = []  # a single buffer would be copied as it grew, and at the end
         sink = SimpleNamespace(write=parts.append, closed=False, close=lambda: None)
@@ -44,11 +45,11 @@ class Parquet(TypedFormat):
         pq.write_table(
             pa.Table.from_struct_array(rows),
             stream,
-            compression="none" if minimal else self._compression,
-            compression_level=None if minimal else self._level,
-            use_dictionary=not minimal and _dictionary_columns(rows),
-            write_statistics=not minimal and _statistics_columns(rows),
-            store_schema=not minimal,
+            compression="none" if plan.minimal else self._compression,
+            compression_level=None if plan.minimal else self._level,
+            use_dictionary=not plan.minimal and _dictionary_columns(rows),
+            write_statistics=not plan.minimal and _statistics_columns(rows),
+            store_schema=not plan.minimal,
         )
         stream.close()
         return FileBody(parts, 0, sum(map(len, parts)))

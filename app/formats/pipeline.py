@@ -18,7 +18,8 @@ from .avro import Avro
 from .base import Chunk, FileBody, Format
 from .csv import Csv
 from .encryption import Encryptor
-from .lines import JsonArray, LineFormat, Text
+from .fixed import Fixed
+from .lines import JsonArray, LaidOutText, LineFormat, Text
 from .parquet import Parquet
 from .table.base import TableFormat
 from .table.chunks import TableChunk
@@ -29,9 +30,10 @@ _FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
     "ndjson": LineFormat,
     "json": JsonArray,
     "csv": Csv,
+    "fixed": Fixed,
     "parquet": Parquet,
     "avro": Avro,
-    "text": Text,
+    "text": LaidOutText,
     "bytes": Text,
 }
 _COMPRESSIONS = COMPRESSIONS | {
@@ -58,7 +60,8 @@ class OutputPipeline:
                 settings = _settings_for_name(settings, example, otherwise="none")
             elif settings.extension:
                 ending = f".{settings.extension}"
-                settings = _settings_for_name(settings, ending, settings.compression)
+                otherwise = "none" if settings.format == "fixed" else settings.compression
+                settings = _settings_for_name(settings, ending, otherwise)
         except InvalidRecordError as error:
             raise ConfigError(
                 f"{'fileName' if settings.file_name else 'extension'}: {error}"

@@ -32,6 +32,7 @@ _OF_SOURCE = _CHECKS | {"prefix", "record_prefixes"}
 _OF_DESTINATION = {
     *ColumnRules.model_fields,
     *("type", "format", "field", "newlines", "csv", "compression", "prefix", "extension"),
+    *("encoding", "bom", "line_end", "preamble", "trailer"),
     *("max_object_bytes", "buffer_bytes", "file_per_batch", "url", "headers", "max_batch_bytes"),
 }
 

@@ -120,6 +120,12 @@ SECTIONS = [
         names="format field newlines csv compression compressionLevel encrypt maxObjectBytes",
     ),
     Section(
+        "### Layout",
+        (SftpDestination,),
+        "[Layouts](layouts.md) has the rules and examples.",
+        "encoding bom lineEnd preamble trailer",
+    ),
+    Section(
         "### Timing and memory",
         (SftpDestination,),
         names="holdSecs fileIntervalSecs bufferBytes parallelFiles inFlight",

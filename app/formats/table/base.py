@@ -21,7 +21,7 @@ from ...records.limits import check_cells, check_columns, expect_memory, record_
 from ...templates import FileInfo
 from ..base import LARGE_RECORD_BYTES, FileBody, Format, NewFile
 from .chunks import AnyChunk, TableChunk, TableSlice
-from .encoder import TableEncoder
+from .encoder import FilePlan, TableEncoder
 from .schema import MAX_TEXT_GROWTH, FieldNames, FileSchema, memory_size, size_bounds
 
 _PLACEHOLDER_COLUMN = pa.struct([("_empty", pa.string())])
@@ -52,6 +52,8 @@ class TableFormat(Format[AnyChunk]):
 
     tabular = True
     text_growth = MAX_TEXT_GROWTH  # the most bytes that one byte of text becomes in a file
+    can_defer = True  # whether `takes_unchecked` is ever true
+    unit_growth = 1  # the most bytes that the file's encoding makes of one that the bounds count
     concat_below = BLOCK_BYTES  # arrays with fewer bytes a column are concatenated for `write`
 
     def __init__(self, limit: int, capacity: int) -> None:
@@ -70,12 +72,16 @@ class TableFormat(Format[AnyChunk]):
         """An upper bound on the size of a minimal file with these columns and one row of nulls."""
 
     @abstractmethod
-    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, *, minimal: bool) -> FileBody:
-        """Encodes a whole file. `minimal` turns off internal compression and optional metadata."""
+    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, plan: FilePlan) -> FileBody:
+        """Encodes a whole file."""
 
     def name_key(self, name: str) -> str:
         """Equal for names that a strict reader of the written file cannot tell apart."""
         return name.lower()
+
+    def takes_unchecked(self, json: bytes) -> bool:
+        """Whether `blocks` is sure to refuse none of these records for a character in them."""
+        return True
 
     def prepare(self, records: Records, rejects: Rejects) -> list[TableChunk]:
         blocks, inferred = self.blocks(records, rejects)
@@ -112,7 +118,7 @@ class TableFormat(Format[AnyChunk]):
         return _ENCODING_COPIES * row if row > LARGE_RECORD_BYTES else 0
 
     def row_capacity(self, schema: FileSchema) -> int:
-        return self._capacity - self._overhead(schema.leaves)
+        return self._capacity // self.unit_growth - self._overhead(schema.leaves)
 
     def merge_schema(self, schema: object, chunk: AnyChunk) -> FileSchema | None:
         if not isinstance(schema, FileSchema):
@@ -139,12 +145,14 @@ class TableFormat(Format[AnyChunk]):
         row = ArrowRecords(pa.Table.from_arrays(nulls, schema=pa.schema(columns)), [1])
         blocks, _ = self.blocks(row, Rejects())
         arrays = [array.slice(0, 0) for array, _ in blocks]
-        return dataclasses.replace(self._encode(arrays, arrays[0].type, False), file=file)
+        return dataclasses.replace(
+            self._encode(arrays, arrays[0].type, FilePlan(file, 0)), file=file
+        )
 
-    def _encode(self, arrays: Iterable[pa.Array], dtype: pa.StructType, minimal: bool) -> FileBody:
+    def _encode(self, arrays: Iterable[pa.Array], dtype: pa.StructType, plan: FilePlan) -> FileBody:
         # Few readers support the null type, so a column of only nulls is written as strings.
         dtype = arrow_types.replace_type(dtype, pa.null(), pa.string()) or _PLACEHOLDER_COLUMN
-        return self.write((cast_nested(array, dtype) for array in arrays), dtype, minimal=minimal)
+        return self.write((cast_nested(array, dtype) for array in arrays), dtype, plan)
 
     def _measure_rows(self, block: Block, capacity: int, rejects: Rejects) -> tuple[pa.Array, int]:
         """Returns the rows that fit in a file, and an upper bound for the largest row.
@@ -157,7 +165,8 @@ class TableFormat(Format[AnyChunk]):
             bounds = size_bounds(rows.slice(start, _MEASURED_ROWS), self.text_growth)
             largest = max(largest, pc.max(bounds).as_py())
             for index in (start + row for row in true_indexes(pc.greater(bounds, int64(capacity)))):
-                size = self._encode([rows.slice(index, 1)], rows.type, True).uncompressed_size
+                alone = FilePlan(None, 1, minimal=True)
+                size = self._encode([rows.slice(index, 1)], rows.type, alone).uncompressed_size
                 if size > self._capacity:
                     rejects.add(record_too_large(size, numbers[index]))
                     oversized.add(index)

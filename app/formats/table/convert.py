@@ -96,7 +96,7 @@ class TableConverter:
         self._known: list[_KnownSchema] = []
         # With `columnNames: sql`, two names that are each allowed may be refused together.
         any_names = settings.column_names == "any"
-        self._can_defer = bool(settings.columns) or any_names
+        self._can_defer = table.can_defer and (bool(settings.columns) or any_names)
         # Where columns are both checked and inferred, `_SameSchemaRecords.typed_rows` is bypassed.
         not_appended = settings.extra_fields != "append"
         self.can_coalesce = any_names if settings.columns is None else not_appended
@@ -108,7 +108,7 @@ class TableConverter:
             return self._convert(records, rejects)
         data = b"".join(block.data for block in records.json_lines(rejects))
         lines = Lines(data, records.numbers)
-        for known in self._known:
+        for known in self._known if self._format.takes_unchecked(data) else ():
             if deferred := known.defer(lines, self._convert):
                 return [deferred]
         chunks = self._convert(records, rejects)

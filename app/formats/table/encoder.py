@@ -5,6 +5,7 @@ A file must have only the columns and types of the batches in it, as any other b
 Buffered rows therefore keep their own batch's type, and a table shared by batches is never split.
 """
 
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -15,6 +16,7 @@ import pyarrow as pa
 from ...records.arrow.types import concatenate, widest_type
 from ...records.base import BLOCK_BYTES
 from ...records.limits import count_leaves
+from ...templates import FileInfo
 from ..base import FileBody, NewFile
 from .chunks import AnyChunk, count_ready, to_arrays
 from .schema import memory_size, small_slices
@@ -24,6 +26,14 @@ _SAMPLE_BYTES = 2 * BLOCK_BYTES
 _CONCAT_BYTES = 3 * BLOCK_BYTES // 4
 _LARGE_CHUNK_BYTES = 8 * BLOCK_BYTES
 _BYTES_PER_CELL = 4  # the memory for encoding a cell, even a null one
+
+
+class FilePlan(NamedTuple):
+    """What is known of a file before its rows are encoded."""
+
+    file: FileInfo | None  # None if only the size of the header and rows is wanted
+    records: int
+    minimal: bool = False  # turns off internal compression and optional metadata
 
 
 class _Part(NamedTuple):
@@ -40,13 +50,17 @@ class _Part(NamedTuple):
 class TableEncoder:
     """The `Encoder` of the table formats."""
 
-    encode: Callable[[Iterable[pa.StructArray], pa.StructType, bool], FileBody]
+    encode: Callable[[Iterable[pa.StructArray], pa.StructType, FilePlan], FileBody]
     new_file: NewFile
     limit: int
     concat_below: int
     keep_whole: bool  # whether rows are split into files only in `finish`, and only if need be
+    has_room: Callable[[list[pa.StructArray], FileInfo], bool] | None = None
+    """Whether the rows' count and totals fit their widths, as one row's always do. A format that
+    sets it has the same columns for all batches, so its shared tables may be split."""
 
     def __post_init__(self) -> None:
+        self._file: FileInfo | None = None
         self._unconverted: list[AnyChunk] = []
         self._parts: list[_Part] = []
         self._size, self._rows = 0.0, 0
@@ -77,7 +91,7 @@ class TableEncoder:
 
     def _add(self, chunks: list[AnyChunk]) -> None:
         parts = (
-            _Part(rows, memory_size(rows), shared)
+            _Part(rows, memory_size(rows), shared and not self.has_room)
             for array, shared in to_arrays(chunks)
             for rows in ([array] if shared else small_slices(array))
         )
@@ -92,7 +106,7 @@ class TableEncoder:
 
     def _is_full(self) -> bool:
         if not self._measured and self._size >= max(self._size_per_file, 2 * _SAMPLE_BYTES):
-            self._try_encode(self._rows_within(_SAMPLE_BYTES))
+            self._try_encode(self._rows_with_room(self._rows_within(_SAMPLE_BYTES), 1))
         return self._size >= self._size_per_file
 
     def _next_file(self, *, last: bool) -> FileBody | None:
@@ -102,6 +116,8 @@ class TableEncoder:
         if last and (not self._measured or self._size <= self._size_per_file):
             count = self._rows
         for attempt in range(self._rows):
+            if (fewer := self._rows_with_room(count, max(1, fits))) < count:
+                count, too_many = fewer, fewer + 1
             file = self._try_encode(count)
             if file.size > self.limit:
                 too_many = count
@@ -121,7 +137,24 @@ class TableEncoder:
         self._parts = self._split(best.records)[1]
         self._rows -= best.records
         self._size = sum(part.size for part in self._parts)
-        return replace(best, file=self.new_file())
+        self._file = None
+        return best
+
+    def _current_file(self) -> FileInfo:
+        """Every trial of one file has the same name, moment and `{random}`."""
+        self._file = self._file or self.new_file()
+        return self._file
+
+    def _rows_with_room(self, count: int, known: int) -> int:
+        """`count`, or fewer if a count or total would be too wide. `known` rows have room."""
+
+        def overflows(rows: int) -> bool:
+            arrays = [part.rows for part in self._split(rows)[0]]
+            return bool(self.has_room and not self.has_room(arrays, self._current_file()))
+
+        if not overflows(count):
+            return count
+        return bisect(range(count), False, known + 1, key=overflows) - 1
 
     def _try_encode(self, count: int) -> FileBody:
         parts, _ = self._split(count)
@@ -136,8 +169,9 @@ class TableEncoder:
         per_row = _BYTES_PER_CELL * columns
         padded = (_Part(part.rows, max(part.size, per_row * len(part.rows))) for part in parts)
         blocks = _in_blocks(padded, min(_CONCAT_BYTES, self.concat_below * columns))
-        file = self.encode((block.rows for block in blocks), dtype, minimal)
-        return replace(file, records=sum(len(part.rows) for part in parts))
+        plan = FilePlan(self._current_file(), sum(len(part.rows) for part in parts), minimal)
+        body = self.encode((block.rows for block in blocks), dtype, plan)
+        return replace(body, records=plan.records, file=plan.file)
 
     def _boundary(self, count: int, above: int) -> int:
         """Moves a cut at row `count` out of a shared part: to its start if past `above`, or end."""

@@ -1,0 +1,115 @@
+"""The base of CSV and fixed width: checks that each cell can be written, and frames the file."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from decimal import Context, Decimal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...compression.endings import EXTENSIONS
+from ...compression.writing import max_input_size
+from ...config.output import OutputSettings
+from ...errors import ConfigError
+from ...records.arrow.kernels import bytes_of
+from ...records.arrow.records import RowErrors
+from ...records.base import Rejects
+from ...schema.convert import constant, constant_errors
+from ...schema.output import cell_texts
+from ...templates import FileInfo
+from ..base import FileBody, stream_factory
+from ..charset import Charset
+from ..frame import Frame
+from .base import TableFormat
+from .encoder import FilePlan
+
+_EXACT = Context(prec=76)
+_SUM_TYPE = pa.decimal256(76, 0)  # Arrow's sums wrap around, and a value may have 38 digits
+
+
+class TextTable(TableFormat):
+    """Subclasses say which cells they refuse (`check_cells`), and how rows become `lines`."""
+
+    base_extension: str
+
+    def __init__(self, settings: OutputSettings, limit: int, refused: Mapping[str, str]) -> None:
+        """`refused` gives the reason for each character that no value may hold."""
+        self.extension = self.base_extension + EXTENSIONS[settings.compression]
+        self._new_stream = stream_factory(settings, limit)
+        self._settings = settings
+        self._declared = {column.name: column for column in settings.columns or ()}
+        self._charset = Charset(settings, refused)
+        capacity = max_input_size(settings.compression, limit)
+        self._frame = Frame(settings, self._charset, capacity)
+        super().__init__(limit, capacity - self._frame.max_bytes)
+
+    @abstractmethod
+    def lines(self, rows: pa.StructArray) -> tuple[bytes, int]:
+        """The rows in the file's encoding, and their number of lines if the trailer needs it."""
+
+    def header(self, names: list[str]) -> tuple[bytes, int]:
+        return b"", 0
+
+    def check_file(self, file: FileInfo) -> None:
+        self._frame.check_file(file)
+
+    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, plan: FilePlan) -> FileBody:
+        stream = self._new_stream()
+        header, lines = self.header(dtype.names)
+        stream.write((self._frame.opening(plan.file, plan.records) if plan.file else b"") + header)
+        totals: dict[str, Decimal] = {}
+        for array in arrays:
+            data, count = self.lines(array)
+            stream.write(data)
+            lines += count
+            self._add_totals(array, totals)
+        if plan.file:
+            stream.write(self._frame.closing(plan.file, plan.records, lines, totals))
+        return stream.finish(0)
+
+    def empty_file(self, columns: pa.StructType, file: FileInfo) -> FileBody:
+        return replace(self.write([], columns, FilePlan(file, 0)), file=file)
+
+    def _summed_cells(self, rows: pa.StructArray, name: str) -> pa.Array:
+        return rows.field(name)
+
+    def _add_totals(self, rows: pa.StructArray, totals: dict[str, Decimal]) -> None:
+        """A decimal's cell has all its places, so without the mark it counts the smallest unit."""
+        for name, column in self._frame.summed.items():
+            cells, scale = self._summed_cells(rows, name), column.digits[1] if column.digits else 0
+            if scale:
+                cells = pc.replace_substring(cells, column.output.decimal_mark or ".", "")
+            total = pc.sum(cells.cast(_SUM_TYPE), min_count=0).as_py()
+            totals[name] = _EXACT.add(totals.get(name, 0), total.scaleb(-scale, _EXACT))
+
+    def _check_characters(self, name: str, cells: pa.Array, errors: RowErrors) -> None:
+        if self._charset.problem(bytes_of(cells)):
+            for index, text in enumerate(cells.cast(pa.binary()).to_pylist()):
+                if text and (reason := self._charset.problem(text)):
+                    self._refuse(errors, [index], name, reason)
+
+    def _refuse(self, errors: RowErrors, indexes: list[int], name: str, reason: str) -> None:
+        """The error names the input field, which a column's `from` may choose."""
+        field = self._declared[name].field if name in self._declared else None
+        for index in indexes:
+            errors.add(index, field or name, reason)
+
+    def _check_settings(self) -> None:
+        """Stops the start if a constant, or a text of a column's `output`, cannot be written."""
+        if any(constant_errors(self._settings)):  # those are reported first, on their own
+            return
+        for index, column in enumerate(self._declared.values()):
+            self._charset.require(f"columns[{index}].output.pattern", column.output.pattern or "")
+            setting, cells = "output.values", pa.array(column.output.values or (), pa.string())
+            if column.value is not None:
+                value, text, _ = constant(column)
+                setting, cells = "value", cell_texts(column, value, self._settings.timezone, text)
+            self.check_cells(column.name, cells, errors := RowErrors(range(len(cells))))
+            errors.report(rejects := Rejects(len(cells)))
+            if rejects.errors:
+                raise ConfigError(f"columns[{index}].{setting}: {rejects.errors[0].reason}")
+
+    @abstractmethod
+    def check_cells(self, name: str, cells: pa.Array, errors: RowErrors) -> object:
+        """Adds an error for each of a column's cells that cannot be written."""
