@@ -39,6 +39,8 @@ class Spool:
     _whole: "Spool | None" = None
     """The process's spool, if this is one destination's share of it."""
     used: int = 0
+    announced: int = 0
+    """The sum of the lengths that the files in progress will reach."""
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def share(self, limit: int | None) -> "Spool":
@@ -57,15 +59,23 @@ class Spool:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return tempfile.TemporaryFile(dir=self.folder, buffering=0)
 
-    def check_room(self, size: int) -> None:
+    def announce(self, size: int) -> None:
+        """Raises `BufferFullError` for a large file that would fail midway. `-size` undoes it.
+
+        A file below a sixteenth of the limit only needs room now, so no slow client can block it.
+        """
+        for spool in self._both() if size > 0 else ():
+            spool.check_room(size, spool.announced if size > spool.limit // 16 else 0)
+        for spool in self._both():
+            spool.announced += size
+
+    def check_room(self, size: int, promised: int = 0) -> None:
         """Raises `BufferFullError` unless `size` more bytes fit now."""
         if size > self.limit:
             reason = f"the file is larger than spoolBytes, {show_size(self.limit)}"
             raise BufferFullError(f"{reason}; raise that setting, and retry")
-        if self.used + size > self.limit:
+        if max(self.used, promised) + size > self.limit:
             raise BufferFullError(f"spoolBytes, {show_size(self.limit)}, is used up; retry")
-        if self._whole:
-            self._whole.check_room(size)
 
     def check_disk(self, size: int) -> None:
         with _disk_errors():
@@ -78,10 +88,13 @@ class Spool:
     def add(self, size: int) -> None:
         """Counts `size` bytes, or raises `BufferFullError`. A negative `size` frees them."""
         with (self._whole or self)._lock:
-            if size > 0:
-                self.check_room(size)
-            for spool in filter(None, (self, self._whole)):
+            for spool in self._both() if size > 0 else ():
+                spool.check_room(size)
+            for spool in self._both():
                 spool.used += size
+
+    def _both(self) -> list["Spool"]:
+        return [self, self._whole] if self._whole else [self]
 
 
 class SpooledBody(UploadBody):
@@ -100,9 +113,16 @@ class SpooledBody(UploadBody):
         self._error: SftpostError | None = None
         self._memory = b""
         self._file: IO[bytes] | None = None
-        self._counted = 0
+        self._counted = self._announced = 0
         # `close` takes both locks, as another file would get the descriptor that a thread uses.
         self._writing, self._reading = threading.Lock(), threading.Lock()
+
+    def expect(self, size: int) -> None:
+        """Raises `BufferFullError` at once if a file of this size has no room."""
+        if size > IN_MEMORY_BYTES:
+            self._spool.check_disk(size)
+        self._spool.announce(size)
+        self._announced = size
 
     def append(self, data: bytes, *, last: bool = False) -> None:
         """Blocks on the disk, unless `data` is a whole file of up to `IN_MEMORY_BYTES`."""
@@ -133,7 +153,8 @@ class SpooledBody(UploadBody):
     async def close(self) -> None:
         """Frees the copy. Closing a large file takes up to a second, so a thread does it."""
         self.fail(RetryableError("the local copy of the file was closed"))
-        self._memory = b""
+        self._spool.announce(-self._announced)
+        self._memory, self._announced = b"", 0
         if self._file or self._writing.locked():
             await self._offload(self._close)
         else:

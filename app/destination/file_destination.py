@@ -61,7 +61,7 @@ class FileDestination(Destination):
         self._namer = FileNamer(settings.prefix_template, settings, "")
         self._now = asyncio.get_running_loop().time
         self._idempotency = IdempotencyCache(self._now)
-        self._tasks = TaskSet()
+        self._tasks, self._closing = TaskSet(), TaskSet()
         self._receiving: dict[CancelScope, SftpostError | None] = {}
         """The bodies that are arriving, each with the error that has ended it early."""
         self._held = self._transfers = 0
@@ -117,6 +117,7 @@ class FileDestination(Destination):
         while self._receiving:  # noqa: ASYNC110 - only at shutdown
             await asyncio.sleep(0.01)
         await self._tasks.cancel_and_wait()
+        await self._closing.wait()
         await self._deliverer.stop()
         if self._format.encryptor:
             await self._format.encryptor.close()
@@ -190,9 +191,7 @@ class FileDestination(Destination):
             size = self._settings.max_file_bytes if headers.length is None else headers.length
             compressor = self._format.compressor(file, posixpath.basename(headers.path), size)
             if headers.length and not compressor:
-                self.spool.check_room(headers.length)
-                if headers.length > IN_MEMORY_BYTES:
-                    self.spool.check_disk(headers.length)
+                body.expect(headers.length)
             encoder = new_encoder(compressor, self._format.encryptor, body.append)
         return FileTransfer(file, body, encoder, self._deliverer, self._tasks)
 
@@ -240,11 +239,11 @@ class FileDestination(Destination):
                 self._metrics.possible_duplicates.inc(len(outcome.files) + len(outcome.unconfirmed))
             receipt.settle(outcome)
         finally:
-            await self._free(transfer)
+            self._closing.start(self._free(transfer))
 
     async def _discard(self, transfer: FileTransfer) -> None:
         transfer.body.fail(RetryableError("the request ended before its file was accepted"))
-        await asyncio.wait([self._tasks.start(self._free(transfer))], timeout=_CLEAN_UP_SECS)
+        await asyncio.wait([self._closing.start(self._free(transfer))], timeout=_CLEAN_UP_SECS)
 
     async def _free(self, transfer: FileTransfer) -> None:
         try:

@@ -58,14 +58,14 @@ def is_survivable(fault, settings, server):
 
 def random_schedule(seed):
     rng = random.Random(seed)
-    settings, server = _settings(rng), _server(rng)
+    settings, server = _settings(rng), random_server(rng)
     if settings.get("rename") is False or "stat" in server["forbidden"]:
         server["rename_overwrites"] = False
     if settings.get("ifUnconfirmed") == "assumeLanded":  # it is unsafe on these servers
         server |= {"discards_uploads": False, "loses_directory_for": 0}
     if server["loses_directory_for"]:  # a name can seem free, and be back at the rename
         server["rename_overwrites"] = False
-    faults = [_fault(rng) for _ in range(rng.choice([0, 1, 1, 2, 3, 5, 8]))]
+    faults = [random_fault(rng) for _ in range(rng.choice([0, 1, 1, 2, 3, 5, 8]))]
     if settings.get("rename") is False or settings.get("filePerBatch"):
         for fault in faults:  # a final name is used again, so late calls of others could hit it
             fault.late = None if fault.operation != "rename" else fault.late
@@ -79,13 +79,13 @@ def random_schedule(seed):
         },
         server,
         [fault for fault in faults if is_survivable(fault, settings, server)],
-        _events(rng, collectors=settings.get("rename", True)),
-        shutdown_at=_moment(rng) if rng.random() < 0.15 else None,
+        random_events(rng, collectors=settings.get("rename", True)),
+        shutdown_at=random_moment(rng) if rng.random() < 0.15 else None,
         shutdown_secs=rng.choice([0, 0.52, 2, 25]),
     )
 
 
-def _moment(rng):
+def random_moment(rng):
     """A time in seconds, often during the first uploads, which take hundredths of a second."""
     return rng.uniform(0, rng.choice([0.05, 0.2, 4, 40]))
 
@@ -112,7 +112,7 @@ def _settings(rng):
     return settings
 
 
-def _server(rng):
+def random_server(rng):
     return {
         "offers_sync": rng.random() < 0.7,
         "rename_overwrites": rng.random() < 0.3,
@@ -126,7 +126,7 @@ def _server(rng):
     }
 
 
-def _fault(rng):
+def random_fault(rng):
     return Fault(
         rng.choice([*STEPS, "rename", "rename", "close"]),
         rng.choice([*FAULT_KINDS, "cut", "slow"]),
@@ -134,20 +134,20 @@ def _fault(rng):
         skip=rng.choice([0, 0, 1, 2, 4]),
         times=rng.choice([1, 1, 1, 2, 12]),
         path=rng.choice(["*", "*", "*", "*", "*.ctl*", "*/a/*"]),
-        late=rng.choice([None, None, _moment(rng)]),
+        late=rng.choice([None, None, random_moment(rng)]),
         seconds=rng.uniform(0, 14),
     )
 
 
-def _events(rng, *, collectors):
+def random_events(rng, *, collectors):
     events = []
     if rng.random() < 0.2:
-        start = _moment(rng)
+        start = random_moment(rng)
         events += [(start, "go_down"), (start + rng.choice([0.5, 10, 100]), "come_up")]
     if rng.random() < 0.2:
-        events.append((_moment(rng), "disconnect"))
+        events.append((random_moment(rng), "disconnect"))
     if collectors and rng.random() < 0.4:
-        events += [(_moment(rng), "collect") for _ in range(12)]
+        events += [(random_moment(rng), "collect") for _ in range(12)]
     return events
 
 
@@ -162,9 +162,9 @@ def _client(rng, number, settings):
         options["x_file_name"] = f"name-{rng.choice([number, 0])}"
     return Client(
         rng.choices(prefixes, k=rng.randint(1, 5 if single else 25)),
-        start=_moment(rng),
+        start=random_moment(rng),
         padding=rng.choice([10, 200]),
-        disconnects=[_moment(rng) if rng.random() < 0.3 else None for _ in range(3)],
+        disconnects=[random_moment(rng) if rng.random() < 0.3 else None for _ in range(3)],
         resend_after=rng.choice([0.001, 1, 15]),
         twin=keyed and rng.random() < 0.3,
         options=options,

@@ -123,15 +123,24 @@ class World(logging.Handler):
     def start(self, *args, **options):
         return asyncio.create_task(self.post(*args, **options))
 
-    async def post(self, body, *, wait=0, hang_up_after=None, parts=1, pause=0, **headers):
+    async def put(self, name, body, **options):
+        """Sends a whole file without a length, so that even a small one is uploaded as it comes."""
+        chunked = {"content_length": None, "transfer_encoding": "chunked"}
+        return await self.post(body, route=f"PUT files/{name}", **chunked | options)
+
+    async def post(
+        self, body, *, wait=0, hang_up_after=None, parts=1, pause=0, route="POST batches", **headers
+    ):
         """Sends records or bytes, in `parts` with a `pause` before each. `x_a` is header `X-A`."""
         body = ndjson(body) if isinstance(body, list) else body
         usual = {"content_type": "application/x-ndjson", "content_length": len(body)}
         headers = usual | {"prefer": None if wait is None else f"wait={wait}"} | headers
+        method, path = route.replace(" ", " /v1/destinations/partner/").split()
         scope = {
             "type": "http",
-            "method": "POST",
-            "path": "/v1/destinations/partner/batches",
+            "method": method,
+            "path": path,
+            "raw_path": path.encode(),
             "headers": [
                 (name.replace("_", "-").encode(), str(value).encode())
                 for name, value in headers.items()

@@ -141,9 +141,16 @@ class RemoteDirectory:
 
     async def is_gone(self, session: UploadSession, path: str, refusal: RemoteError) -> bool:
         """Whether `path` is missing, and not only `directory`, as while a disk is remounted."""
-        if isinstance(refusal, RemoteNotFoundError) or await self.exists(session, path) is False:
-            return await self.exists(session, ".") is not False
-        return False
+        if await self.exists(session, ".") is False:
+            return False
+        exists = await self.exists(session, path)
+        return isinstance(refusal, RemoteNotFoundError) if exists is None else not exists
+
+    async def raise_if_missing(self, session: UploadSession) -> None:
+        if await self.exists(session, ".") is False:
+            raise self.hints.for_path(
+                RemoteNotFoundError("examining directory: file not found"), ""
+            )
 
     async def takes_files(self, session: UploadSession, path: str) -> bool:
         """Whether `path` is a folder, for an account that may neither `stat` nor list."""

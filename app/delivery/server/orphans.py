@@ -35,6 +35,7 @@ class Orphans:
 
     async def discard(self, session: UploadSession | None, path: str, *, certain: bool) -> None:
         """Removes our own temporary file now, or else remembers it for a later connection."""
+        self.in_use.pop(path, None)
         try:
             if session:
                 await session.remove(self._directory.remote(path))

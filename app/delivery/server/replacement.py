@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 
 from ...errors import ConnectionLostError, NameTakenError, RemoteError, ServerRefusalError
 from ...remote.filesystem import EntryType
+from ...remote.reconnect import ReconnectingSession
 from ...remote.refusals import RemoteNotFoundError, RemoteUnsupportedError
 from ...remote.upload_session import UploadSession
 from ..upload import FileStatus
@@ -26,6 +27,7 @@ from .orphans import Orphans
 
 LATE_SECS = 600.0
 """A request that got no response is taken to run within this time, or never."""
+_SETTLE_EVERY_SECS = 5.0
 _REFUSALS_BEFORE_MOVING = 3
 """Fewer could be a passing fault of a server that can replace in one step."""
 
@@ -54,9 +56,8 @@ class _OldFile:
             self.may_move_until = _now() + LATE_SECS
             raise
         except ServerRefusalError as error:
+            is_gone = await self.directory.is_gone(session, self.path, error)
             is_aside = await self.directory.exists(session, self.aside)
-            is_gone = isinstance(error, RemoteNotFoundError)
-            is_gone = is_gone or await self.directory.exists(session, self.path) is False
             if not (is_aside or is_gone):
                 raise error.with_hint("The old file was to make way for the new one") from None
             self.moved = is_repeat if is_aside is None else is_aside
@@ -146,6 +147,7 @@ class Replacements:
 
     def __init__(self) -> None:
         self._unsettled: dict[Replacement, float] = {}
+        self._added = asyncio.Event()
 
     async def end(self, replacement: Replacement, session: UploadSession | None) -> None:
         """Settles it now if there is a session, and else leaves it to `settle`."""
@@ -156,6 +158,16 @@ class Replacements:
         finally:
             if not replacement.is_settled:
                 self._unsettled[replacement] = _now() + replacement.directory.settings.orphan_age
+                self._added.set()
+
+    async def keep_settling(self, connection: ReconnectingSession[UploadSession]) -> None:
+        """Tries again every 5 s while any is left. Runs until it is cancelled."""
+        while await self._added.wait():
+            self._added.clear()
+            while self._unsettled:
+                await asyncio.sleep(_SETTLE_EVERY_SECS)
+                if session := connection.current:
+                    await self.settle(session)
 
     async def settle(self, session: UploadSession, names: set[str] | None = None) -> None:
         """With `names`, settles those that share one, and raises if that fails. Else tries all."""
@@ -190,6 +202,8 @@ class ReplacingUpload(AtomicUpload):
         old = self.replacement.old_file(self.upload.path, file)
         if self._control_path and file.phase is Phase.CLOSED and not self._resending:
             control = self.replacement.old_file(self._control_path, file)
+            if session is not file.session or self._directory.settings.temp_directory:
+                await self._directory.raise_if_missing(session)  # it would hide the control file
             if control.moved is None or (
                 not control.moved and await self._is_file(session, control)
             ):

@@ -24,6 +24,7 @@ from ...errors import (
 )
 from ...remote.reconnect import ReconnectingSession
 from ...remote.upload_session import UploadSession
+from ...tasks import cancel_and_wait
 from ...templates import FileInfo, NameOrigin
 from ...threads import Offload
 from ..deliverer import Retrier
@@ -42,7 +43,6 @@ _MIN_CONNECT_SECS = 2.0
 _MAX_RECONNECT_DELAY_SECS = 30.0
 _SWEEP_INTERVAL_SECS = 3600.0
 _SWEEP_RETRY_SECS = 60.0
-_SETTLE_INTERVAL_SECS = 5.0
 
 
 @dataclass
@@ -124,6 +124,7 @@ class ServerUploader:
         """Stays connected, so that `up` is right while idle, and removes orphaned files."""
         now = asyncio.get_running_loop().time
         backoff = Backoff(first=1.5, cap=_MAX_RECONNECT_DELAY_SECS, factor=1.5)
+        settling = asyncio.create_task(self._replacements.keep_settling(self._connection))
         try:
             while True:
                 started = now()
@@ -139,6 +140,7 @@ class ServerUploader:
                     async with asyncio.timeout(0 if self._connection.current else delay):
                         await self._connected.wait()
         finally:
+            await cancel_and_wait([settling])
             await self._connection.aclose()
 
     async def _connect(self) -> UploadSession:
@@ -149,12 +151,9 @@ class ServerUploader:
 
     async def _sweep_until_closed(self, session: UploadSession) -> None:
         now = asyncio.get_running_loop().time
-        next_removal = 0.0
         while not session.closed:
             await self._replacements.settle(session)
-            if now() >= next_removal:
-                next_removal = now() + _SWEEP_INTERVAL_SECS
-                await self._orphans.remove_all(session)
+            await self._orphans.remove_all(session)
             if now() >= self._next_sweep:
                 self._next_sweep = now() + _SWEEP_INTERVAL_SECS
                 try:
@@ -164,10 +163,8 @@ class ServerUploader:
                     # A sweep that stalls delays the uploads too, so it is not retried early.
                     if error.cause is not Cause.STALL:
                         self._next_sweep = now() + _SWEEP_RETRY_SECS
-            # A replacement that failed without losing the connection must not wait for a sweep.
-            interval = _SETTLE_INTERVAL_SECS if self._replaces else _SWEEP_INTERVAL_SECS
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(interval, self._next_sweep - now())):
+                async with asyncio.timeout(min(_SWEEP_INTERVAL_SECS, self._next_sweep - now())):
                     await session.wait_closed()
 
     def _session_to_clean_up(self) -> UploadSession | None:

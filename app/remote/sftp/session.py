@@ -121,7 +121,7 @@ class SftpSession(UploadSession):
                 send("chmod", partial(handle.file.chmod, mode))
                 await sent.popleft()
             async for block in in_blocks(chunks, block_size):
-                if len(sent) * block_size >= window:
+                while sent and (sent[0].done() or len(sent) * block_size >= window):
                     await sent.popleft()
                 send("write", partial(handle.file.write, block, offset))
                 offset += len(block)

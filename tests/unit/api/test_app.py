@@ -37,4 +37,4 @@ async def test_every_error_is_a_problem_and_none_is_a_500(client, path, status, 
 async def test_another_method_on_a_raw_route_is_a_405(client):
     response = await client.get("/v1/destinations/partner/batches")
     assert (response.status_code, response.headers["Allow"]) == (405, "POST")
-    assert response.json()["detail"] == "Method Not Allowed"
+    assert response.json()["detail"] == "Method Not Allowed; use POST"

@@ -22,7 +22,8 @@ CHANGED = f"uvicorn {uvicorn.__version__} has changed; adapt app/api/{MODULE.nam
 OVERRIDES = {
     GuardedServer: "on_tick handle_exit shutdown",
     _PipelineFlowControl: "resume_reading",
-    GuardedHttp: "connection_made connection_lost data_received on_message_begin on_body "
+    GuardedHttp: "connection_made connection_lost eof_received data_received on_message_begin "
+    "on_body "
     "on_headers_complete on_message_complete on_response_complete _start_asgi_task _should_upgrade",
 }
 ATTRIBUTES = {
