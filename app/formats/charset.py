@@ -14,6 +14,7 @@ from ..errors import ConfigError
 from ..records.arrow.kernels import bytes_of
 
 _MAX_CHARACTER_BYTES = 4
+_LATIN1_ATTEMPTS = 3
 
 
 class Charset:
@@ -31,6 +32,7 @@ class Charset:
         self.growth = 2 if codec in ("gb18030", "euc_jp") else self.unit
         """The most bytes that one byte of UTF-8 becomes."""
         self._keeps_ascii = self.unit == 1 and not is_ebcdic(codec)
+        self._is_like_latin1 = codec in ("cp1252", "iso8859-1", "iso8859-15")
         self._refused = {"\x85": "ends a line in EBCDIC"} if is_ebcdic(codec) else {}
         self._refused |= refused
         self._plain = ASCII.translate(None, "".join(self._refused).encode())
@@ -41,7 +43,16 @@ class Charset:
         """`data` is UTF-8 in which `problem` found none."""
         if self.is_utf8 or (self._keeps_ascii and data.isascii()):
             return data
-        return data.decode().encode(self._codec)
+        text = original = data.decode()
+        # Python writes Latin-1 many times faster than a code page. So each of a few other
+        # characters, such as the euro sign, becomes the Latin-1 character that has its byte.
+        for _ in range(_LATIN1_ATTEMPTS if self._is_like_latin1 else 0):
+            try:
+                return text.encode("latin-1")
+            except UnicodeEncodeError as error:
+                char = text[error.start]
+            text = text.replace(char, char.encode(self._codec).decode("latin-1"))
+        return original.encode(self._codec)
 
     def lengths(self, texts: pa.Array) -> pa.Array:
         """Each text's size in the encoding, in `unit`s."""
@@ -49,9 +60,11 @@ class Charset:
             return pc.binary_length(texts)
         if self._codec not in MULTIBYTE and self.unit != 2:
             return pc.utf8_length(texts)
-        encoded = [text and text.encode(self._codec, "replace") for text in texts.to_pylist()]
-        sizes = pc.binary_length(pa.array(encoded, pa.binary()))
-        return pc.divide(sizes, pa.scalar(self.unit, pa.int32()))
+        sizes = [None if text is None else self.length(text) for text in texts.to_pylist()]
+        return pa.array(sizes, pa.int32())
+
+    def length(self, text: str) -> int:
+        return len(text.encode(self._codec, "replace")) // self.unit
 
     def problem(self, data: bytes) -> str | None:
         """Why UTF-8 `data` cannot be written as a value, or None if it can."""

@@ -1,6 +1,5 @@
 """CSV, from each field's exact text: which cells are quoted, escaped or refused."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -23,7 +22,6 @@ from .table.text import TextTable
 _ZERO = pa.scalar(0, pa.int32())
 _LINE_BREAKS = "\n\v\f\r\x85\u2028\u2029"
 _TEXT_TYPES = ("string", "json", "bytes")
-_JSON_ESCAPE = re.compile(rb"\\u([0-9a-fA-F]{4})")
 
 
 class Csv(TextTable):
@@ -35,7 +33,7 @@ class Csv(TextTable):
         super().__init__(settings, limit, _refused_characters(settings))
         self._options = options = settings.csv
         self.unit_growth = self._charset.growth
-        self.can_defer = options.quote != "none"
+        self.can_defer = options.quote != "none" or self._refuses_only_input()
         self._backslash = "\\" if options.escape == "backslash" else ""
         self._separators = '"\r\n' + self._backslash + options.delimiter
         self._separators += sharing_a_byte(settings, options.delimiter)
@@ -69,14 +67,6 @@ class Csv(TextTable):
         if self._options.quote == "none" and null and not (self._backslash and "\\" in null):
             reason = "equals csv.null, and with quote: none it would be read as null"
             self._refuse(errors, true_indexes(pc.equal(cells, literal(null))), name, reason)
-
-    def takes_unchecked(self, json: bytes) -> bool:
-        if self._charset.takes_all:
-            return True
-        escaped = "".join(chr(int(digits, 16)) for digits in set(_JSON_ESCAPE.findall(json)))
-        if re.search("[\ud800-\udfff]", escaped):
-            return False
-        return not self._charset.problem(json + escaped.encode())
 
     def check_file(self, file: FileInfo) -> None:
         self._frame.check_file(file, self._separators)
@@ -120,6 +110,12 @@ class Csv(TextTable):
         ]
         data = bytes_of(pc.binary_join_element_wise(*cells, options=self._null_as_text))
         return self._charset.encode(data), data.count(b"\n") if self._frame.counts_lines else 0
+
+    def _refuses_only_input(self) -> bool:
+        """With `quote: none`, whether only a character in a record's JSON can get it refused."""
+        patterns = "".join(column.output.pattern or "" for column in self._declared.values())
+        is_apart = self._options.delimiter in set("\t|;").difference(patterns)
+        return is_apart and len(self._declared) > 1 and not self._options.null
 
     def _name_problem(self, name: str) -> str | None:
         return self._charset.problem(name.encode()) if self._options.header else None

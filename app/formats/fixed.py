@@ -1,6 +1,9 @@
 """Fixed-width files. Lines are padded and encoded on arrival, so the buffer counts their size."""
 
+import re
+from collections.abc import Callable
 from decimal import Decimal
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,21 +16,20 @@ from ..records.arrow.records import ArrowRecords, RowErrors
 from ..records.arrow.types import Path
 from ..records.base import BLOCK_BYTES, Records, Rejects, Rows
 from ..records.limits import expect_memory
-from ..templates import FileInfo
+from ..templates import EXAMPLE_TIME, FileInfo
 from .base import NewFile
 from .table.base import Block
 from .table.encoder import TableEncoder
-from .table.text import TextTable
+from .table.text import TextTable, in_smallest_unit
 
 _CONTROLS = map(chr, [*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029])
 _REFUSED = dict.fromkeys(_CONTROLS, "is a line break or another control character")
 
 
 class Fixed(TextTable):
-    """The `fixed` format. A row holds its finished line, and the cells that the trailer totals."""
+    """The `fixed` format. A row holds its finished line, and the values that the trailer totals."""
 
     base_extension = ".txt"
-    can_defer = False
 
     def __init__(self, settings: OutputSettings, limit: int) -> None:
         super().__init__(settings, limit, _REFUSED)
@@ -40,6 +42,8 @@ class Fixed(TextTable):
         if self._line_bytes > self._capacity:
             raise ConfigError(f"maxObjectBytes: has no room for a line of {self._line_bytes} bytes")
         self._check_settings()
+        self._value_checks = {name: self._value_check(c) for name, c in self._declared.items()}
+        self.fits = lambda column, values: all(map(self._value_checks[column.name], values))
 
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
         blocks, size, step = [], 0, max(1, 2 * BLOCK_BYTES // self._line_bytes)
@@ -83,7 +87,7 @@ class Fixed(TextTable):
             self._add_totals(array, totals)
         return self._frame.has_room(file, sum(map(len, arrays)), totals)
 
-    def _summed_cells(self, rows: pa.StructArray, name: str) -> pa.Array:
+    def _summands(self, rows: pa.StructArray, name: str) -> pa.Array:
         return rows.field(f"sum.{name}")
 
     def _block(self, rows: Rows, rejects: Rejects) -> Block:
@@ -99,7 +103,10 @@ class Fixed(TextTable):
         assert len(data) == rows.count * self._line_bytes
         dtype = pa.binary(self._line_bytes)
         columns = {"line": pa.Array.from_buffers(dtype, rows.count, [None, pa.py_buffer(data)])}
-        columns |= {f"sum.{name}": cells[name] for name in self._frame.summed}
+        columns |= {
+            f"sum.{name}": in_smallest_unit(column, cells[name])
+            for name, column in self._frame.summed.items()
+        }
         return pa.StructArray.from_arrays(list(columns.values()), list(columns)), rows.numbers
 
     def _padded(self, name: str, cells: pa.Array, lengths: pa.Array) -> list[pa.Array]:
@@ -124,6 +131,27 @@ class Fixed(TextTable):
         for index in true_indexes(pc.greater(lengths, _int32(width))):
             reason = f"takes {lengths[index].as_py() * unit} bytes, and {where} is {width * unit}"
             self._refuse(errors, [index], name, reason)
+
+    def _value_check(self, column: Column) -> Callable[[Any], object]:
+        """For small batches: true only for a JSON value whose cell is sure to fit its width."""
+        output, name, length = column.output, column.name, self._charset.length
+        totals = [width - signed for of, width, signed in self._frame.total_widths if of == name]
+        width = min([self._widths[name], *totals])
+        if column.type == "string":
+            return lambda value: isinstance(value, str) and length(value) <= width
+        if column.type == "int64":
+            return lambda value: isinstance(value, int) and len(str(value)) <= width
+        if column.digits:
+            scale = column.digits[1]
+            before = width - scale - (scale > 0 and output.decimal_mark != "")
+            plain = rf'null|"?(?=-?\d)[-\d]{{1,{before}}}(?:\.\d*)?"?' if before > 0 else "null"
+            return re.compile(plain.encode()).fullmatch
+        longest = {"bool": "" if output.values else "false", "date": "2027-01-31"}.get(column.type)
+        if output.pattern:  # but for these codes, no time has a longer text than the example
+            varies = re.search("%-|%[_^]?[szZ]", output.pattern)
+            longest = None if varies else EXAMPLE_TIME.strftime(output.pattern)
+        always_fits = longest is not None and length(longest) <= width
+        return lambda _: always_fits
 
     def _checked_width(self, column: Column, place: str) -> int:
         charset, pad = self._charset, column.pad

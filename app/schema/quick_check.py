@@ -19,6 +19,8 @@ INT64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 _PATTERN_GROWTH = 12  # %c writes 24 characters
 _read_string = msgspec.json.Decoder(str).decode
 
+Fits = Callable[[Column, list[Any]], bool]
+"""Whether a column's values, each a str, int, bool or `Raw`, are sure to be within its width."""
 _Checks = list[Callable[[list[Any]], None]]
 _Reader = tuple[Column, list[str]]  # a column, and the keys that lead to its field
 
@@ -28,13 +30,13 @@ def struct_of(types: dict[str, Any], required: Iterable[str] = ()) -> type:
     return record_struct([(name, types[name], defaults.get(name, UNSET)) for name in types])
 
 
-def declared_struct(columns: Sequence[Column]) -> tuple[type, _Checks]:
+def declared_struct(columns: Sequence[Column], fits: Fits | None = None) -> tuple[type, _Checks]:
     """The struct, and further checks of a list of them. Raises ValueError if there is none."""
     readers = [(c, c.from_.split(".") if c.from_ else [c.name]) for c in columns if c.field]
     if any("." in keys[0] for _, keys in readers) and any(c.from_ for c in columns):
         raise ValueError("a name with a dot may be a nested field too")
     checks: _Checks = []
-    return _object(readers, (), checks), checks
+    return _object(readers, (), checks, fits), checks
 
 
 def growth(columns: Sequence[Column]) -> tuple[int, int]:
@@ -46,10 +48,13 @@ def growth(columns: Sequence[Column]) -> tuple[int, int]:
         + (c.output.pattern or "") * _PATTERN_GROWTH
         for c in columns
     ]
-    return max(copies.values(), default=1), len("".join(texts).encode())
+    widths = sum(column.width or 0 for column in columns)
+    return max(copies.values(), default=1), len("".join(texts).encode()) + widths
 
 
-def _object(readers: list[_Reader], path: tuple[str, ...], checks: _Checks) -> type:
+def _object(
+    readers: list[_Reader], path: tuple[str, ...], checks: _Checks, fits: Fits | None
+) -> type:
     by_key: defaultdict[str, list[_Reader]] = defaultdict(list)
     for column, (key, *rest) in readers:
         by_key[key].append((column, rest))
@@ -60,14 +65,22 @@ def _object(readers: list[_Reader], path: tuple[str, ...], checks: _Checks) -> t
         string = Annotated[str, Meta(max_length=column.max_length)]
         dtype: Any = {"string": string, "int64": INT64, "bool": bool}.get(column.type)
         if all(rest for _, rest in group):
-            dtype = _object(group, steps, checks)
+            dtype = _object(group, steps, checks, fits)
         elif any(rest for _, rest in group):
             raise ValueError("an object is read both whole and in parts")
         elif dtype is None or len(group) > 1:
             checks += [partial(_check_texts, column, steps) for column, _ in group]
             dtype = Raw
+        checks += [partial(_check_fit, fits, c, steps) for c, rest in group if fits and not rest]
         types[key] = dtype if dtype is Raw or key in required else dtype | None
     return struct_of(types, required)
+
+
+def _check_fit(fits: Fits, column: Column, steps: tuple[str, ...], values: list[Any]) -> None:
+    for step in steps:
+        values = [getattr(value, step, UNSET) for value in values]
+    if not fits(column, [value for value in values if value is not None and value is not UNSET]):
+        raise ValueError
 
 
 def _check_texts(column: Column, steps: tuple[str, ...], values: list[Any]) -> None:

@@ -18,6 +18,7 @@ from ...records.arrow.to_text import MIXED
 from ...records.arrow.types import Path, cached_by_type, cast_exactly, cast_nested
 from ...records.base import BLOCK_BYTES, Records, Rejects, Rows
 from ...records.limits import check_cells, check_columns, expect_memory, record_too_large
+from ...schema.quick_check import Fits
 from ...templates import FileInfo
 from ..base import LARGE_RECORD_BYTES, FileBody, Format, NewFile
 from .chunks import AnyChunk, TableChunk, TableSlice
@@ -52,7 +53,8 @@ class TableFormat(Format[AnyChunk]):
 
     tabular = True
     text_growth = MAX_TEXT_GROWTH  # the most bytes that one byte of text becomes in a file
-    can_defer = True  # whether `takes_unchecked` is ever true
+    can_defer = True  # whether `takes_unchecked` and `fits` foresee every refusal in `blocks`
+    fits: Fits | None = None  # for a format whose columns have a width
     unit_growth = 1  # the most bytes that the file's encoding makes of one that the bounds count
     concat_below = BLOCK_BYTES  # arrays with fewer bytes a column are concatenated for `write`
 

@@ -170,7 +170,7 @@ class TableConverter:
         if columns := self._settings.columns:
             if schema.dtype.num_fields > len(columns):
                 raise ValueError("some columns were appended")
-            return SchemaCheck(*declared_struct(columns))
+            return SchemaCheck(*declared_struct(columns, self._format.fits))
         if self._settings.format == "csv":
             return SchemaCheck(struct_of(dict.fromkeys(schema.dtype.names, Raw)))
         paths = _paths_to_objects(schema.dtype, ())

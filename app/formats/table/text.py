@@ -1,15 +1,18 @@
 """The base of CSV and fixed width: checks that each cell can be written, and frames the file."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from decimal import Context, Decimal
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...compression.endings import EXTENSIONS
 from ...compression.writing import max_input_size
+from ...config.columns import Column
 from ...config.output import OutputSettings
 from ...errors import ConfigError
 from ...records.arrow.kernels import bytes_of
@@ -25,7 +28,7 @@ from .base import TableFormat
 from .encoder import FilePlan
 
 _EXACT = Context(prec=76)
-_SUM_TYPE = pa.decimal256(76, 0)  # Arrow's sums wrap around, and a value may have 38 digits
+_JSON_ESCAPE = re.compile(rb"\\(?:u....|.)")
 
 
 class TextTable(TableFormat):
@@ -51,6 +54,16 @@ class TextTable(TableFormat):
     def header(self, names: list[str]) -> tuple[bytes, int]:
         return b"", 0
 
+    def takes_unchecked(self, json: bytes) -> bool:
+        if self._charset.takes_all:
+            return True
+        try:
+            escapes = set(_JSON_ESCAPE.findall(json))
+            escaped = "".join(msgspec.json.decode(b'"%b"' % escape) for escape in escapes)
+        except ValueError:  # half of a surrogate pair
+            return False
+        return not self._charset.problem(json.replace(b"\n", b"") + escaped.encode())
+
     def check_file(self, file: FileInfo) -> None:
         self._frame.check_file(file)
 
@@ -71,17 +84,14 @@ class TextTable(TableFormat):
     def empty_file(self, columns: pa.StructType, file: FileInfo) -> FileBody:
         return replace(self.write([], columns, FilePlan(file, 0)), file=file)
 
-    def _summed_cells(self, rows: pa.StructArray, name: str) -> pa.Array:
-        return rows.field(name)
+    def _summands(self, rows: pa.StructArray, name: str) -> pa.Array:
+        return in_smallest_unit(self._declared[name], rows.field(name))
 
     def _add_totals(self, rows: pa.StructArray, totals: dict[str, Decimal]) -> None:
-        """A decimal's cell has all its places, so without the mark it counts the smallest unit."""
         for name, column in self._frame.summed.items():
-            cells, scale = self._summed_cells(rows, name), column.digits[1] if column.digits else 0
-            if scale:
-                cells = pc.replace_substring(cells, column.output.decimal_mark or ".", "")
-            total = pc.sum(cells.cast(_SUM_TYPE), min_count=0).as_py()
-            totals[name] = _EXACT.add(totals.get(name, 0), total.scaleb(-scale, _EXACT))
+            total = pc.sum(self._summands(rows, name), min_count=0).as_py()
+            total = total.scaleb(-column.digits[1] if column.digits else 0, _EXACT)
+            totals[name] = _EXACT.add(totals.get(name, 0), total)
 
     def _check_characters(self, name: str, cells: pa.Array, errors: RowErrors) -> None:
         if self._charset.problem(bytes_of(cells)):
@@ -113,3 +123,16 @@ class TextTable(TableFormat):
     @abstractmethod
     def check_cells(self, name: str, cells: pa.Array, errors: RowErrors) -> object:
         """Adds an error for each of a column's cells that cannot be written."""
+
+
+def in_smallest_unit(column: Column, cells: pa.Array) -> pa.Array:
+    """The cells as whole numbers, in a type so wide that their sum cannot wrap around.
+
+    A decimal's cell has all its places, so without the mark it counts the smallest unit.
+    """
+    precision, scale = column.digits or (0, 0)
+    if scale and column.output.decimal_mark != "":
+        cells = pc.binary_replace_slice(cells, -scale - 1, -scale, "")
+    if precision > 18:
+        return cells.cast(pa.decimal256(76, 0))
+    return cells.cast(pa.int64()).cast(pa.decimal128(38, 0))

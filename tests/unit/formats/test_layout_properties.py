@@ -3,15 +3,18 @@
 import csv
 import gzip
 import io
+import json
 import re
 from decimal import Decimal
-from itertools import pairwise
+from itertools import pairwise, product
 from random import Random
 
 import pytest
 
+from app.errors import InvalidRecordError
+from app.formats.table.chunks import DeferredChunk
 from app.records.base import Rejects
-from tests.support.tables import write_files
+from tests.support.tables import output_for, records_of, write_files
 
 ENCODINGS = [
     *["utf-8", "utf-8-sig", "ascii", "cp1252", "koi8-r", "cp037", "utf-16", "utf-16-be", "utf-32"],
@@ -158,3 +161,39 @@ def test_a_record_near_the_limit_is_refused_or_fits_with_its_frame(kind, encodin
     assert rejects.errors
     assert len(files) == len(rows) - len(rejects.errors)
     assert LIMIT - 1000 < max(map(len, files)) <= LIMIT
+
+
+FIELDS = {
+    "s": ({}, ["", "ab", "abcd", "éé", "éé€", "a\n", "\t", "|", "\x7f", "😀", "表", "\\n", 12345]),
+    "i": ({"type": "int64"}, [0, -99, -100, 999, 1000, "12", "1e3"]),
+    "d": ({"type": "decimal(9,1)"}, [1, 9.9, -1, 10, -10, 100, "-.5", "1e2", " 5", "99.50"]),
+    "c": ({"type": "decimal(9,1)", "output": {"decimalMark": ""}}, [1, 99.9, -9.9, -10, 100]),
+    "b": ({"type": "bool"}, [True, False]),
+    "t": ({"type": "date", "output": {"pattern": "%b"}}, ["2027-05-01", "0001-01-01"]),
+    "m": ({"type": "date", "output": {"pattern": "%B"}}, ["2027-05-01", "2027-06-01"]),
+    "f": ({"type": "float64"}, [1.5, 1e100]),
+}
+
+
+@pytest.mark.parametrize("kind", ["fixed", "csv"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "cp932"])
+def test_a_small_batch_is_deferred_only_if_it_would_be_accepted(kind, encoding):
+    deferred = 0
+    for name, (column, values) in FIELDS.items():
+        columns = [{"name": name, **column}, {"name": "other"}]
+        settings = {"encoding": encoding, "csv": {"quote": "none", "delimiter": "|"}}
+        if kind == "fixed":
+            columns = [each | {"width": 3} for each in columns]
+            settings = {"encoding": encoding, "trailer": "{sum.i:+3}" if name == "i" else ""}
+        warm = output_for(kind, columns=columns, **settings)
+        warm.prepare(records_of([{}]), Rejects())
+        for value, ensure_ascii in product([*values, None], (True, False)):
+            body = json.dumps({name: value}, ensure_ascii=ensure_ascii).encode()
+            try:
+                (chunk,) = warm.prepare(records_of(body), Rejects())
+            except InvalidRecordError:
+                continue
+            if isinstance(chunk, DeferredChunk):
+                deferred += 1
+                assert write_files(kind, body, columns=columns, **settings)
+    assert deferred > 30

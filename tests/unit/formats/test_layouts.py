@@ -194,7 +194,7 @@ def test_a_bad_batch_is_refused_though_its_neighbours_share_a_table(kind, ensure
         )
 
     chunks = [output.prepare(batch("é"), Rejects())[0] for _ in range(2)]
-    assert isinstance(chunks[1], DeferredChunk) == (kind == "csv")
+    assert isinstance(chunks[1], DeferredChunk)
     for char in "€😀":
         with pytest.raises(InvalidRecordError, match="record 1, field 'a'"):
             output.prepare(batch(char), Rejects())
