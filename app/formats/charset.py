@@ -68,8 +68,9 @@ class Charset:
 
     def problem(self, data: bytes) -> str | None:
         """Why UTF-8 `data` cannot be written as a value, or None if it can."""
-        if self.takes_all or not (rest := data.translate(None, self._plain).decode()):
+        if self.takes_all:
             return None
+        rest = data.translate(None, self._plain).decode(errors="replace")  # nulls can hide junk
         if self._refused and (found := self._find_refused(rest)):
             return f"holds {_shown(found[0])}, which {self._refused[found[0]]}"
         return self.lacking(rest)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from ..config.output import OutputSettings
 from ..errors import ConfigError, InvalidRecordError
 from ..records.arrow.kernels import as_array, bytes_of, join_texts, literal, true_indexes
-from ..records.arrow.records import ArrowRecords, RowErrors
+from ..records.arrow.records import RowErrors
 from ..records.arrow.types import Path
 from ..records.base import Records, Rejects, Rows
 from ..templates import FileInfo
@@ -17,7 +17,7 @@ from .base import FileBody
 from .charset import sharing_a_byte
 from .formulas import escape_formulas, may_hold_formula, surround
 from .table.base import Block, blocks_of
-from .table.text import TextTable
+from .table.text import TextTable, only_rows
 
 _ZERO = pa.scalar(0, pa.int32())
 _LINE_BREAKS = "\n\v\f\r\x85\u2028\u2029"
@@ -132,7 +132,7 @@ class Csv(TextTable):
                 self.check_cells(name, as_array(column), errors)
         if self._options.quote == "none" and len(self._declared) < 2:
             self._check_not_blank(Rows(table, rows.numbers), errors)
-        return ArrowRecords(table, rows.numbers).take(errors.report(rejects)).typed_rows(rejects)
+        return only_rows(Rows(table, rows.numbers), errors.report(rejects))
 
     def _check_not_blank(self, rows: Rows, errors: RowErrors) -> None:
         """In a file of one column, such a record would be an empty line, which readers skip."""

@@ -12,7 +12,7 @@ from ..config.columns import Column
 from ..config.output import OutputSettings
 from ..errors import ConfigError
 from ..records.arrow.kernels import as_array, bytes_of, join_texts, literal, true_indexes
-from ..records.arrow.records import ArrowRecords, RowErrors
+from ..records.arrow.records import RowErrors
 from ..records.arrow.types import Path
 from ..records.base import BLOCK_BYTES, Records, Rejects, Rows
 from ..records.limits import expect_memory
@@ -20,7 +20,7 @@ from ..templates import EXAMPLE_TIME, FileInfo
 from .base import NewFile
 from .table.base import Block
 from .table.encoder import TableEncoder
-from .table.text import TextTable, in_smallest_unit
+from .table.text import TextTable, in_smallest_unit, only_rows
 
 _CONTROLS = map(chr, [*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029])
 _REFUSED = dict.fromkeys(_CONTROLS, "is a line break or another control character")
@@ -70,10 +70,8 @@ class Fixed(TextTable):
         return 0
 
     def lines(self, rows: pa.StructArray) -> tuple[bytes, int]:
-        lines = rows.field(0)
-        data = lines.buffers()[1].slice(
-            lines.offset * self._line_bytes, len(rows) * self._line_bytes
-        )
+        lines, size = rows.field(0), self._line_bytes
+        data = lines.buffers()[1].slice(lines.offset * size, len(rows) * size)
         return data.to_pybytes(), len(rows)
 
     def encoder(self, new_file: NewFile, *, keep_whole: bool = False) -> TableEncoder:
@@ -95,9 +93,7 @@ class Fixed(TextTable):
         cells = {name: as_array(rows.table[name]) for name in self._declared}
         lengths = {name: self.check_cells(name, cells[name], errors) for name in cells}
         if (valid := errors.report(rejects)) is not None:
-            return self._block(
-                ArrowRecords(rows.table, rows.numbers).take(valid).typed_rows(rejects), rejects
-            )
+            return self._block(only_rows(rows, valid), rejects)
         parts = [part for name in cells for part in self._padded(name, cells[name], lengths[name])]
         data = self._charset.encode(bytes_of(join_texts(*parts, self._line_end)))
         assert len(data) == rows.count * self._line_bytes
@@ -116,13 +112,15 @@ class Fixed(TextTable):
             blank = (" " if column.pad.isdigit() else column.pad) * width
             cells = pc.coalesce(cells, literal(blank))
             lengths = pc.coalesce(lengths, _int32(width))
-        padding = pc.binary_repeat(literal(column.pad), pc.subtract(_int32(width), lengths))
-        if (column.align or ("right" if column.is_number else "left")) == "left":
-            return [cells, padding]
+        is_left = (column.align or ("right" if column.is_number else "left")) == "left"
         if column.is_number and column.pad == "0" and b"-" in bytes_of(cells):
-            sign = pc.if_else(pc.starts_with(cells, "-"), literal("-"), literal(""))
-            return [sign, padding, pc.ascii_ltrim(cells, "-")]
-        return [padding, cells]
+            digits = pc.ascii_lpad(pc.ascii_ltrim(cells, "-"), width, "0")
+            negative = pc.binary_replace_slice(digits, 0, 1, "-")
+            return [pc.if_else(pc.starts_with(cells, "-"), negative, digits)]
+        if column.pad.isascii() and lengths.equals(pc.binary_length(cells)):  # twice as fast
+            return [(pc.ascii_rpad if is_left else pc.ascii_lpad)(cells, width, column.pad)]
+        padding = pc.binary_repeat(literal(column.pad), pc.subtract(_int32(width), lengths))
+        return [cells, padding] if is_left else [padding, cells]
 
     def _check_width(
         self, name: str, lengths: pa.Array, width: int, where: str, errors: RowErrors

@@ -117,6 +117,9 @@ class Frame:
                     f"trailer: {{{part.name}}} is written as its column is, so its spec gives only "
                     "fill, alignment, sign and width, as in 012 or >12"
                 )
+            splits = settings.csv.delimiter in total_text(column, -1) and settings.format == "csv"
+            if splits and not str(parts[index - 1]).endswith('"'):
+                raise ConfigError(f'trailer: {{{part.name}}} holds the delimiter; put it in "..."')
             if column.width and not spec:
                 align = "<" if column.align == "left" else "=" if column.pad == "0" else ">"
                 spec = f"{column.pad}{align}{column.width // self._charset.unit}"

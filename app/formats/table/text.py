@@ -16,8 +16,8 @@ from ...config.columns import Column
 from ...config.output import OutputSettings
 from ...errors import ConfigError
 from ...records.arrow.kernels import bytes_of
-from ...records.arrow.records import RowErrors
-from ...records.base import Rejects
+from ...records.arrow.records import ArrowRecords, RowErrors
+from ...records.base import Rejects, Rows
 from ...schema.convert import constant, constant_errors
 from ...schema.output import cell_texts
 from ...templates import FileInfo
@@ -136,3 +136,8 @@ def in_smallest_unit(column: Column, cells: pa.Array) -> pa.Array:
     if precision > 18:
         return cells.cast(pa.decimal256(76, 0))
     return cells.cast(pa.int64()).cast(pa.decimal128(38, 0))
+
+
+def only_rows(rows: Rows, indexes: pa.Array | None) -> Rows:
+    """The rows at `indexes`; all of them for None."""
+    return ArrowRecords(rows.table, rows.numbers).take(indexes).typed_rows(Rejects())

@@ -120,6 +120,21 @@ def test_a_character_that_would_be_lost_or_changed_is_refused(kind, encoding, ch
     assert [error.record for error in rejects.errors] == [2]
 
 
+@pytest.mark.parametrize("kind", ["csv", "fixed"])
+def test_the_bytes_behind_an_arrow_null_are_ignored(kind):
+    _, offsets, data = pa.array([b"\xff", b"x"]).buffers()
+    cells = pa.Array.from_buffers(pa.string(), 2, [pa.py_buffer(b"\x02"), offsets, data])
+    settings = {"encoding": "ascii", **ONE_TEXT[kind]}
+    assert file(kind, pa.table({"a": cells}), **settings) == file(
+        kind, [{}, {"a": "x"}], **settings
+    )
+
+
+def test_a_code_page_takes_many_characters_beyond_latin1():
+    for text in ("é€", "€„é“–…"):
+        assert file("text", [{"_raw": text}], encoding="cp1252") == f"{text}\n".encode("cp1252")
+
+
 def test_text_that_is_not_utf8_cannot_change_its_encoding():
     table = pa.table({"_raw": [b"\xff"]})
     assert file("text", table, lineEnd="crlf") == b"\xff\r\n"
@@ -143,8 +158,8 @@ def test_quotes_escapes_and_null(options, expected):
 
 def test_a_number_that_holds_the_delimiter_is_quoted():
     columns = [AMOUNT | {"output": {"decimalMark": ","}}]
-    data = file("csv", [{"n": -1}], columns=columns, csv={"quote": "strings"})
-    assert data == b'"n"\r\n"-1,00"\r\n'
+    data = file("csv", [{"n": -1}], columns=columns, csv={"quote": "strings"}, trailer='"{sum.n}"')
+    assert data == b'"n"\r\n"-1,00"\r\n"-1,00"'
 
 
 def test_a_character_with_the_delimiters_byte_is_quoted():
@@ -304,6 +319,10 @@ def test_a_clients_name_cannot_break_the_preamble(kind, preamble, name, expected
         ({"trailer": "{sum.n}"}, "needs a declared column"),
         ({"trailer": "{sum.n}", "columns": [{"name": "n", "type": "float64"}]}, "int64 or decimal"),
         ({"trailer": "{sum.n:.1f}", "columns": [AMOUNT]}, "only fill, alignment"),
+        (
+            {"trailer": "{sum.n}", "columns": [AMOUNT | {"output": {"decimalMark": ","}}]},
+            "put it in",
+        ),
         ({"encoding": "ascii", "trailer": "é"}, "trailer: holds"),
         ({"encoding": "ascii", "csv": {"delimiter": "§"}}, "csv.delimiter: holds"),
         ({"encoding": "ascii", "csv": {"null": "∅"}}, "csv.null: holds"),
