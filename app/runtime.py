@@ -10,6 +10,7 @@ from . import logs
 from .config.destination import AnyDestination
 from .config.root import Config, load
 from .delivery.spool import Spool
+from .delivery.server import connect
 from .destination.destination import Destination
 from .destination.factory import build_destination
 from .destination.record_destination import RecordDestination
@@ -17,7 +18,6 @@ from .errors import ConfigError
 from .formats.pipeline import OutputPipeline
 from .formats.whole_file import WholeFileFormat
 from .metrics import Metrics
-from .remote.ssh import connect
 from .schema.convert import constant_errors
 from .sources.context import Clock
 from .sources.inspection import settings_errors

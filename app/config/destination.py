@@ -17,12 +17,14 @@ from .. import paths
 from ..templates import BEFORE_THE_NAME, Template, parse_template
 from ..units import GIB, KIB, MIB, TIB
 from .control_file import ControlFile
+from .ftp import FtpAccount, FtpsAccount
 from .http_destination import HttpDestination
 from .output import OutputSettings
 from .ssh import SshSettings
 from .types import Between, Id, MadeOf, OnlyWith, Size, Text, refuse_unquoted_template
 
 _DEFAULT_HOLD_SECS = 3.0
+_CONNECT_SECS = 30
 _LONGEST_NAME = paths.ID_LENGTH + 33 + 32
 """Bytes of a file name with the longest `extension`, and a control file's after that."""
 _WHOLE_FILES = OnlyWith("format", ("file",))
@@ -120,7 +122,8 @@ class ServerDestination(PoolSettings):
     exist, and the user must be allowed to create files and folders in it and to rename there.
     Folders below it are made as needed."""
     in_flight: Annotated[int, Between(1, 64)] = 4
-    """How many MiB of one file are sent before waiting for the server to confirm them."""
+    """How many MiB of one file are sent before waiting for the server to confirm them. It has
+    no effect on FTP."""
     rename: bool = True
     """Files are uploaded under a temporary name and then renamed. `false` writes straight to the
     final name, so **the partner can see part of a file**, and a crash can leave one. Use it if the
@@ -175,6 +178,10 @@ class ServerDestination(PoolSettings):
     def replaces(self) -> bool:
         """Gathered files never replace one another, as their names are meant to differ."""
         return self.if_exists == "replace" and self.is_one_file_per_request
+
+    @property
+    def connect_timeout_secs(self) -> float:
+        return min(_CONNECT_SECS, self.stall_after_secs)
 
     @property
     def orphan_age(self) -> float:
@@ -235,5 +242,19 @@ class SftpDestination(ServerDestination, SshSettings):
     """Selects SFTP."""
 
 
-AnyServerDestination = SftpDestination
+class FtpDestination(ServerDestination, FtpAccount):
+    """A destination that uploads files to a plain FTP server."""
+
+    type: Literal["ftp"]
+    """Selects plain FTP, which encrypts nothing."""
+
+
+class FtpsDestination(ServerDestination, FtpsAccount):
+    """A destination that uploads files to an FTP server with TLS."""
+
+    type: Literal["ftps"]
+    """Selects FTP over TLS."""
+
+
+AnyServerDestination = SftpDestination | FtpDestination | FtpsDestination
 AnyDestination = Annotated[AnyServerDestination | HttpDestination, Field(discriminator="type")]

@@ -2,20 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from .. import paths
 from ..units import MIB, TIB
-from .checks import check_host
 from .columns import ColumnRules, sql_name_error
 from .credentials import Credential
-from .proxy import Proxy
+from .ftp import FtpAccount, FtpsAccount
 from .source_format import APPENDABLE_FORMATS, FileSettings
 from .ssh import SshSettings
-from .types import Between, Id, Port, Settings, Size, Text
+from .types import Between, Id, Settings, Size, Text
 
 
 def _whole_folders(prefix: str) -> str:
@@ -182,21 +180,6 @@ class SftpSource(SourceSettings, SshSettings):
     """Selects SFTP."""
 
 
-class FtpAccount(Settings):
-    """An account on an FTP server."""
-
-    host: Annotated[Text, AfterValidator(lambda host: check_host(host, "ftp"))]
-    """The server's name or address."""
-    port: Port | None = None
-    """The server's port: by default 21, or 990 with `tls: implicit`."""
-    username: Text
-    """The user to authenticate as."""
-    password: Credential | None = None
-    """The user's password. `username: anonymous` needs none."""
-    proxy: Proxy | None = None
-    """A SOCKS5 or HTTP proxy for the control connection and every data connection."""
-
-
 class FtpSource(SourceSettings, FtpAccount):
     """A source on a plain FTP server."""
 
@@ -204,17 +187,11 @@ class FtpSource(SourceSettings, FtpAccount):
     """Selects plain FTP, which encrypts nothing."""
 
 
-class FtpsSource(SourceSettings, FtpAccount):
+class FtpsSource(SourceSettings, FtpsAccount):
     """A source on an FTP server with TLS."""
 
     type: Literal["ftps"]
     """Selects FTP over TLS."""
-    tls: Literal["explicit", "implicit"] = "explicit"
-    """`explicit` connects in plain text and then sends `AUTH TLS`. `implicit` starts with TLS."""
-    ca_file: Path | None = None
-    """A PEM file of the certificates to trust, in place of the system's."""
-    verify: bool = True
-    """`false` accepts any certificate, so anyone on the network could pose as the server."""
 
 
 AnySource = Annotated[SftpSource | FtpSource | FtpsSource, Field(discriminator="type")]

@@ -11,6 +11,21 @@ from ..errors import ServerRefusalError
 from .filesystem import DirEntry
 from .refusals import RemoteNotFoundError, RemoteUnsupportedError
 
+VERBS = {
+    "mkdir": "making the folder",
+    "rename": "renaming",
+    "chmod": "setting the fileMode of",
+    "remove": "removing",
+    "stat": "examining",
+    "list": "listing",
+    "read": "reading",
+}
+
+
+def describe(operation: str, path: str) -> str:
+    """How an error's message starts. `operation` is as in the metrics."""
+    return f"{VERBS.get(operation, 'writing')} {path or '.'}"
+
 
 @dataclass(frozen=True)
 class UploadHandle:

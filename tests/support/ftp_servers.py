@@ -1,4 +1,4 @@
-"""vsftpd and pyftpdlib on loopback, plain or with TLS.
+"""vsftpd, ProFTPD and pyftpdlib on loopback, plain or with TLS.
 
 `with Vsftpd(tls="explicit") as server:`, or `FTP_SERVERS[name](**options)` for each of them.
 """
@@ -18,8 +18,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.support.account import NOBODY, PASSWORD, USERNAME
+from tests.support.account import NOBODY, PASSWORD, USERNAME, Account
 from tests.support.daemon import Daemon
+from tests.support.other_servers import proftpd_command
 from tests.support.programs import IS_ROOT, LOOPBACK, require
 
 
@@ -84,6 +85,9 @@ class FtpServer(Daemon):
         }
         return {name: value for name, value in settings.items() if value is not None}
 
+    def destination(self, **overrides):
+        return self.settings(**{"directory": self.remote_directory, **overrides})
+
 
 class Vsftpd(FtpServer):
     """It has no MLSD, and with TLS demands reuse of the session. `config` is more lines.
@@ -118,6 +122,7 @@ class Vsftpd(FtpServer):
         on = [
             *("listen", "run_as_launching_user", "anonymous_enable", "secure_email_list_enable"),
             *("write_enable", "anon_mkdir_write_enable", "anon_other_write_enable"),
+            "anon_upload_enable",
             *("xferlog_enable", "log_ftp_protocol", "no_log_lock"),
         ]
         off = ["background", "anon_world_readable_only", "seccomp_sandbox", "isolate"]
@@ -146,6 +151,31 @@ class Vsftpd(FtpServer):
             return [self._vsftpd, config]
         as_nobody = [f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
         return [require("setpriv", "util-linux"), *as_nobody, self._vsftpd, config]
+
+
+class ProFTPDFtp(FtpServer):
+    """ProFTPD speaking FTP. It has MLSD and SITE CHMOD. `config` is more lines."""
+
+    _write_user_database = Account._write_user_database
+    private_user_environment = Account.private_user_environment
+
+    def __init__(self, *, config=(), **options):
+        require("proftpd", "proftpd-core")
+        super().__init__(**options)
+        self.config = list(config)
+
+    def prepare(self):
+        super().prepare()
+        self.remote_directory = str(self.directory)
+        self.environment = self.private_user_environment(self.folder)
+
+    def command(self):
+        tls = ["LoadModule mod_tls.c", "TLSEngine on", "TLSRequired on"]
+        tls += [f"TLSECCertificateFile {self.certificate}", f"TLSECCertificateKeyFile {self.key}"]
+        tls += ["TLSOptions UseImplicitSSL"] if self.tls == "implicit" else []
+        return proftpd_command(
+            self, [*(tls if self.tls else ()), "AllowOverwrite on", *self.config]
+        )
 
 
 class Pyftpdlib(FtpServer):

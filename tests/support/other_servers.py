@@ -13,11 +13,38 @@ from tests.support.programs import LOOPBACK, require, skip_for
 _MOD_SFTP = Path("/usr/lib/proftpd/mod_sftp.so")
 
 
+def proftpd_command(server, lines):
+    """Writes proftpd.conf, with `lines` after what SFTP and FTP share."""
+    shared = [
+        f"ModulePath {_MOD_SFTP.parent}",
+        f"DefaultAddress {LOOPBACK}",
+        f"Port {server.port}",
+        "SocketBindTight on",
+        "UseIPv6 off",
+        "UseReverseDNS off",
+        f"PidFile {server.folder}/pid",
+        f"ScoreboardFile {server.folder}/scoreboard",
+        "DelayEngine off",
+        "DelayTable none",
+        "ControlsEngine off",
+        "WtmpLog off",
+        "TransferLog none",
+        "AuthOrder mod_auth_unix.c",
+        "PersistentPasswd off",
+        f"User {server.username}",
+        f"Group {server.username}",
+        "RootLogin on",
+        "UseFtpUsers off",
+    ]
+    config = server.write("proftpd.conf", "\n".join([*shared, *lines, ""]))
+    return [require("proftpd", "proftpd-core"), "--nodaemon", "--config", config]
+
+
 class ProFTPD(Account, Daemon):
     """ProFTPD with mod_sftp. `config` is more lines for proftpd.conf."""
 
     def __init__(self, *, config=(), **account):
-        self._proftpd = require("proftpd", "proftpd-core")
+        require("proftpd", "proftpd-core")
         if not _MOD_SFTP.exists():
             skip_for("mod_sftp", "proftpd-mod-crypto")
         super().__init__(**account)
@@ -31,26 +58,7 @@ class ProFTPD(Account, Daemon):
 
     def command(self):
         lines = [
-            f"ModulePath {_MOD_SFTP.parent}",
             "LoadModule mod_sftp.c",
-            f"DefaultAddress {LOOPBACK}",
-            f"Port {self.port}",
-            "SocketBindTight on",
-            "UseIPv6 off",
-            "UseReverseDNS off",
-            f"PidFile {self.folder}/pid",
-            f"ScoreboardFile {self.folder}/scoreboard",
-            "DelayEngine off",
-            "DelayTable none",
-            "ControlsEngine off",
-            "WtmpLog off",
-            "TransferLog none",
-            "AuthOrder mod_auth_unix.c",
-            "PersistentPasswd off",
-            f"User {self.username}",
-            f"Group {self.username}",
-            "RootLogin on",
-            "UseFtpUsers off",
             "SFTPEngine on",
             f"SFTPLog {self.log_file}",
             *(f"SFTPHostKey {key.path}" for key in self.host_keys.values()),
@@ -58,8 +66,7 @@ class ProFTPD(Account, Daemon):
             f"SFTPAuthMethods {'publickey' if self.sign_in == 'key' else 'password'}",
             *self.config,
         ]
-        config = self.write("proftpd.conf", "\n".join([*lines, ""]))
-        return [self._proftpd, "--nodaemon", "--config", config]
+        return proftpd_command(self, lines)
 
 
 class Dropbear(Account, Daemon):

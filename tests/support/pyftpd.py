@@ -35,7 +35,7 @@ def serve(address, account, uid, without, attributes, most_listed, listing_reply
             is_end = resp.startswith("226 Transfer")
             super().respond(self.reply if is_end and self.reply else resp, **options)
 
-    Handler.authorizer.add_user(*account, perm="elradfmw")
+    Handler.authorizer.add_user(*account, perm="elradfmwM")
     Handler.proto_cmds = {name: v for name, v in base.proto_cmds.items() if name not in without}
     for name, value in attributes.items():
         setattr(Handler, name, value)

@@ -13,14 +13,14 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 from app.config.columns import Column, ColumnOutput, ColumnRules
 from app.config.control_file import ControlFile
 from app.config.credentials import SecretRef, SecretValue
-from app.config.destination import SftpDestination
+from app.config.destination import FtpDestination, FtpsDestination, SftpDestination
+from app.config.ftp import FtpAccount, FtpsAccount
 from app.config.http_destination import HttpDestination
 from app.config.output import CsvOptions, Encryption
 from app.config.proxy import Proxy
 from app.config.root import Config, Token
 from app.config.source import (
     ControlFiles,
-    FtpAccount,
     FtpSource,
     FtpsSource,
     MoveTo,
@@ -89,6 +89,7 @@ class Section:
 
 
 SSH, COLUMNS = "[SSH connection](#ssh-connection)", "[declared columns](#declared-columns)"
+FTP, TLS = "[FTP connection](#ftp-connection)", "the [TLS](#tls) settings"
 
 # Other pages link to these headings, so keep their words.
 SECTIONS = [
@@ -101,6 +102,12 @@ SECTIONS = [
         "SFTP destinations and SFTP sources also have these settings.",
     ),
     Section("## Proxy", (Proxy,), "The settings under `proxy`, in a destination or a source."),
+    Section(
+        "## FTP connection",
+        (FtpAccount,),
+        "Destinations and sources of the types `ftp` and `ftps` also have these settings.",
+    ),
+    Section("### TLS", (FtpsAccount,), "Only for the type `ftps`."),
     Section(
         "## SFTP destinations",
         (SftpDestination,),
@@ -138,6 +145,14 @@ SECTIONS = [
         "### Control file", (ControlFile,), "The settings under a destination's `controlFile`."
     ),
     Section(
+        "## FTP destinations",
+        (FtpDestination,),
+        f"They take the settings of [SFTP destinations](#sftp-destinations), with the {FTP} in "
+        "place of the SSH connection.",
+        "type",
+    ),
+    Section("### FTPS destinations", (FtpsDestination,), f"They also take {TLS}.", "type"),
+    Section(
         "## HTTP destinations",
         (HttpDestination,),
         f"An entry of `destinations` takes the settings below and those of {COLUMNS}. Without "
@@ -151,13 +166,8 @@ SECTIONS = [
         "id destination prefix recordPrefixes",
     ),
     Section("### SFTP sources", (SftpSource,), f"They also take the settings of the {SSH}."),
-    Section("### FTP sources", (FtpSource, FtpAccount)),
-    Section(
-        "### FTPS sources",
-        (FtpsSource,),
-        "They also take `host`, `port`, `username` and `password`, as "
-        "[FTP sources](#ftp-sources) do.",
-    ),
+    Section("### FTP sources", (FtpSource,), f"They also take the settings of the {FTP}."),
+    Section("### FTPS sources", (FtpsSource,), f"They also take those of the {FTP}, and {TLS}."),
     Section(
         "### Which files and when",
         (SourceSettings,),

@@ -4,7 +4,7 @@ import posixpath
 from contextlib import closing, suppress
 from itertools import takewhile
 
-from ...config.destination import AnyServerDestination, ServerDestination
+from ...config.destination import AnyServerDestination
 from ...errors import Cause, RemoteError, ServerRefusalError
 from ...remote.refusals import RemoteNotFoundError
 from ...remote.sftp.watchdog import CallObserver
@@ -30,13 +30,14 @@ class _NoFolderError(Exception):
 class _WriteCheck:
     """Writes, renames and deletes files with temporary names; only in `tempDirectory`, if set."""
 
-    def __init__(self, settings: ServerDestination, session: UploadSession) -> None:
+    def __init__(self, settings: AnyServerDestination, session: UploadSession) -> None:
         self._settings = settings
         self._session = session
         self._directory = RemoteDirectory(settings)
         self._hints = self._directory.hints
         self._created: list[str] = []
         self._not_removed: list[str] = []
+        self._sees_size = True
 
     async def run(self) -> str:
         try:
@@ -48,6 +49,8 @@ class _WriteCheck:
             for path in self._created:
                 await self._remove(path)
         steps = ["signed in", "wrote"] + ["renamed"] * self._settings.rename
+        if self._settings.rename and not self._sees_size:
+            notes.append("the account may not see sizes, so the stored size cannot be checked")
         if self._not_removed:
             notes.append(f"the account may not delete, so it keeps {', '.join(self._not_removed)}")
         else:
@@ -99,10 +102,14 @@ class _WriteCheck:
     async def _upload_in(self, folder: str) -> None:
         path, handle = await self._create(folder)
         try:
-            if self._settings.parallel_files > 1:  # some servers allow only one open file
+            # Some SFTP servers allow only one open file. FTP uses as many connections as it gets.
+            if self._settings.parallel_files > 1 and self._settings.type == "sftp":
                 await self._write(*await self._create(folder))
         finally:
             await self._write(path, handle)
+        if self._settings.type != "sftp":
+            entry = await self._directory.stat(self._session, path)
+            self._sees_size = bool(entry and entry.size is not None)
         if self._settings.rename:
             await self._rename(path, self._new_path(folder))
 

@@ -3,20 +3,35 @@
 from collections.abc import Awaitable, Callable
 
 from ...config.destination import AnyServerDestination
+from ...errors import RemoteError
+from ...remote.ftp import connect as ftp
+from ...remote.ftp.session import FtpSession
 from ...remote.sftp.watchdog import CallObserver
-from ...remote.ssh import connect
+from ...remote.ssh import connect as ssh
 from ...remote.upload_session import UploadSession
-
-CONNECT_SECS = 30
 
 OpenSession = Callable[[AnyServerDestination, CallObserver], Awaitable[UploadSession]]
 
 
 async def open_session(settings: AnyServerDestination, observer: CallObserver) -> UploadSession:
-    stall_secs = settings.stall_after_secs
-    return await connect.open_session(settings, min(CONNECT_SECS, stall_secs), stall_secs, observer)
+    if settings.type != "sftp":
+        return await FtpSession(settings, observer).open()
+    timeouts = settings.connect_timeout_secs, settings.stall_after_secs
+    return await ssh.open_session(settings, *timeouts, observer)
 
 
 def credentials_hash(settings: AnyServerDestination) -> int:
     """A value that changes when one of the secrets does."""
-    return connect.credentials_hash(settings)
+    if settings.type == "sftp":
+        return ssh.credentials_hash(settings)
+    return ftp.credentials_hash(settings)
+
+
+def key_errors(settings: AnyServerDestination) -> list[str]:
+    """What is wrong with the keys or certificates that the settings name."""
+    try:
+        if settings.type == "ftps":
+            ftp.tls_context(settings)
+    except RemoteError as error:
+        return [str(error)]
+    return ssh.key_errors(settings) if settings.type == "sftp" else []

@@ -3,35 +3,35 @@
 import ftplib
 import posixpath
 import re
+import select
 import socket
 import ssl
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
-from ...config.source import FtpSource, FtpsSource
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
 from ...units import KIB, MIB
 from ..filesystem import DirEntry, EntryType, TruncatedListingError
 from ..refusals import RemoteNotFoundError, RemotePermissionError, RemoteUnsupportedError
 from . import mlsx
-from .connect import FTP_ERRORS, connect, from_wire, new_client, to_wire
+from .connect import FTP_ERRORS, FtpSettings, connect, from_wire, is_ready, new_client, to_wire
 
 T = TypeVar("T")
-Action = Callable[["FtpConnection"], T]
 
 _REFUSALS = (ftplib.error_perm, ftplib.error_temp)
 _UNKNOWN_COMMAND = ("500", "502", "504")
+_DISK_FULL = "552"
 _SESSION_ERRORS = ("42", "43", "52", "53")
-_SAYS_MISSING = re.compile(r"(no such file or directory|find the \w+ specified)\W*$", re.IGNORECASE)
+SAYS_MISSING = re.compile(r"(no such file or directory|find the \w+ specified)\W*$", re.IGNORECASE)
 # Pure-FTPd's code is still 226. The words must start a line, so that an echoed path cannot match.
 _SAYS_TRUNCATED = re.compile(
     r"(?im)^(\d{3}[- ])? *(output|results?|(directory )?list(ing)?) (was |is )?truncated\b"
 )
 _NO_GLOB = re.compile(r"[\w.][\w. ()=+,-]*")
-_CHUNK_BYTES = MIB
+CHUNK_BYTES = MIB
 _OVERLAP_BYTES = 4 * KIB
 _LISTING_HINT = "The others are not read until the folder holds fewer, or the limit is raised"
 _PORTS_HINT = "Check the server, and that its passive ports can be reached"
@@ -50,7 +50,7 @@ class Transfer:
 class FtpConnection:
     """One FTP control connection. Use its methods through `call`, one thread at a time."""
 
-    def __init__(self, settings: FtpSource | FtpsSource, context: ssl.SSLContext | None) -> None:
+    def __init__(self, settings: FtpSettings, context: ssl.SSLContext | None) -> None:
         self.closed = False
         self.transfer: Transfer | None = None
         """The download that is open between two calls."""
@@ -66,14 +66,14 @@ class FtpConnection:
     def open(self) -> None:
         """Connects, logs in, and finds out what the server supports."""
         connect(self._ftp, self._settings)
-        self._home = from_wire(self._ftp.pwd()) or "/"
+        self._home = self._find_home()
         with suppress(ftplib.error_perm):
             self._has_mlst = "MLST" in self._ftp.sendcmd("FEAT").upper()
         for option in ("UTF8 ON", "MLST type;size;modify;unique;"):
             with suppress(*_REFUSALS):
                 self._ftp.sendcmd(f"OPTS {option}")
 
-    def call(self, activity: str, action: Action[T], transfer: Transfer | None) -> T:
+    def call(self, activity: str, action: Callable[[Self], T], transfer: Transfer | None) -> T:
         """Aborts the open download unless it is `transfer`, and runs `action`.
 
         Raises only `RemoteError`. `activity`, such as "listing /in", starts its message.
@@ -101,10 +101,14 @@ class FtpConnection:
             with suppress(OSError):
                 socket.socket.shutdown(sock, socket.SHUT_RDWR)
         if self._in_call.acquire(blocking=False):
-            if self._data:
-                self._data.close()
-            self._ftp.close()
+            self._free_sockets()
             self._in_call.release()
+
+    def was_dropped(self) -> bool:
+        """Between calls: whether the server has sent a 421 or hung up. This does not block."""
+        if self.transfer or not self._ftp.sock:
+            return self.closed
+        return is_ready(self._ftp.sock, select.POLLIN)
 
     def entries(self, folder: str) -> list[DirEntry]:
         entries, reply = self._list(folder)
@@ -115,12 +119,9 @@ class FtpConnection:
 
     def links(self, folder: str, names: Sequence[str]) -> dict[str, str]:
         """Uses LIST, because NLST gives no types and MLSD may give the type of the target."""
-        self._detect_missing(folder, lambda: self._send("CWD", folder))
-        with suppress(*_REFUSALS):
-            if self._accepts_dash_a is not False and (lines := self._listing("LIST -a")[0]):
-                return mlsx.parse_links(lines)
+        self._enter(folder)
         with suppress(ftplib.error_perm):
-            return mlsx.parse_links(self._listing("LIST")[0])
+            return mlsx.parse_links(self._long_listing())
         # LIST is refused. Enter each name instead: on many servers, PWD then gives the target.
         parent, found = from_wire(self._ftp.pwd()), {}
         for name in names:
@@ -137,16 +138,13 @@ class FtpConnection:
             if entry.type is not EntryType.OTHER:
                 return entry
         try:
-            size = int(self._send("SIZE", path)[4:].partition(" ")[0])
+            size = self._size(path)
         except ftplib.error_perm as error:
             if str(error).startswith(_UNKNOWN_COMMAND):
                 raise
-            self._detect_missing(path, lambda: self._send("CWD", path))
+            self._enter(path)
             return DirEntry(name, EntryType.FOLDER, None, None)
-        modified = None
-        with suppress(ftplib.error_perm):
-            modified = mlsx.parse_time(self._send("MDTM", path)[4:])
-        return DirEntry(name, EntryType.FILE, size, modified)
+        return DirEntry(name, EntryType.FILE, size, self._modified(path))
 
     def real_path(self, path: str) -> str:
         try:
@@ -174,7 +172,7 @@ class FtpConnection:
         """The next bytes. If the file ends early, `transfer.end` is moved there."""
         if not self.transfer:
             self._detect_missing(path, lambda: self._start_transfer(path, transfer))
-        wanted = min(_CHUNK_BYTES, transfer.end - transfer.offset)
+        wanted = min(CHUNK_BYTES, transfer.end - transfer.offset)
         data = self._receive(wanted)
         transfer.offset += len(data)
         transfer.overlap = data[-_OVERLAP_BYTES:]
@@ -183,6 +181,25 @@ class FtpConnection:
         if self._data and transfer.offset == transfer.end:
             self._end_transfer()
         return data
+
+    def _find_home(self) -> str:
+        return from_wire(self._ftp.pwd()) or "/"
+
+    def _free_sockets(self) -> None:
+        if self._data:
+            self._data.close()
+        self._ftp.close()
+
+    def _enter(self, folder: str) -> None:
+        self._detect_missing(folder, lambda: self._send("CWD", folder))
+
+    def _size(self, path: str) -> int:
+        return int(self._send("SIZE", path)[4:].partition(" ")[0])
+
+    def _modified(self, path: str) -> float | None:
+        with suppress(ftplib.error_perm):
+            return mlsx.parse_time(self._send("MDTM", path)[4:])
+        return None
 
     def _start_transfer(self, path: str, transfer: Transfer) -> None:
         command, start = f"RETR {self._wire_path(path)}", transfer.offset - len(transfer.overlap)
@@ -197,7 +214,7 @@ class FtpConnection:
                     raise
             else:  # the server has no REST, so skip to the offset
                 self._data = self._ftp.transfercmd(command)
-                while start and (skipped := len(self._receive(min(start, _CHUNK_BYTES)))):
+                while start and (skipped := len(self._receive(min(start, CHUNK_BYTES)))):
                     start -= skipped
         self.transfer = transfer
         if self._receive(len(transfer.overlap)) != transfer.overlap:
@@ -207,7 +224,7 @@ class FtpConnection:
     def _receive(self, size: int) -> bytes:
         """Up to `size` bytes of the data connection; fewer only at its end."""
         parts = []
-        while size and self._data and (part := self._data.recv(min(size, _CHUNK_BYTES))):
+        while size and self._data and (part := self._data.recv(min(size, CHUNK_BYTES))):
             parts.append(part)
             size -= len(part)
         return b"".join(parts)
@@ -215,7 +232,7 @@ class FtpConnection:
     def _end_transfer(self) -> str:
         """Closes the data connection. Returns the server's reply, or "" if data was left unread."""
         assert self._data
-        complete = not self._data.recv(1)
+        complete = not self._data.recv(1) and not self.closed
         if complete and isinstance(self._data, ssl.SSLSocket):
             with suppress(OSError):
                 self._data.unwrap()
@@ -223,17 +240,20 @@ class FtpConnection:
         self._data = self.transfer = None
         if complete:
             return self._ftp.voidresp()
-        # Servers reply to an aborted transfer once or twice. Send NOOP, and read up to its reply.
+        self._skip_replies()
+        return ""
+
+    def _skip_replies(self) -> None:
+        """Servers reply to an aborted transfer once or twice. Sends NOOP, and reads up to its."""
         with suppress(*_REFUSALS):
             self._ftp.getresp()
         self._ftp.putcmd("NOOP")
         while not self._ftp.getmultiline().startswith(("200", "50")):
             pass
-        return ""
 
     def _list(self, folder: str) -> tuple[list[DirEntry], str]:
         # Enter the folder first: if it is only named, a missing or unreadable one looks empty.
-        self._detect_missing(folder, lambda: self._send("CWD", folder))
+        self._enter(folder)
         if self._has_mlst:
             lines, reply = self._listing("MLSD")
             entries = mlsx.parse_mlsd(lines)
@@ -252,6 +272,12 @@ class FtpConnection:
         names = self._listing("NLST")
         self._accepts_dash_a = False
         return names
+
+    def _long_listing(self) -> list[str]:
+        with suppress(*_REFUSALS):
+            if self._accepts_dash_a is not False and (lines := self._listing("LIST -a")[0]):
+                return lines
+        return self._listing("LIST")[0]
 
     def _listing(self, command: str) -> tuple[list[str], str]:
         """A listing's lines, and the reply that ended it."""
@@ -278,18 +304,21 @@ class FtpConnection:
         try:
             return request()
         except ftplib.error_perm as error:
-            folder, name = posixpath.split(posixpath.normpath(posixpath.join(self._home, path)))
+            folder, name = self._split(path)
             if not name or not str(error).startswith("550"):
                 raise
-            if _SAYS_MISSING.search(str(error)) or not self._is_listed(folder, name):
+            if SAYS_MISSING.search(str(error)) or not self._is_listed(folder, name):
                 raise RemoteNotFoundError(f"{self._activity}: file not found") from None
             raise
 
     def _is_listed(self, folder: str, name: str) -> bool:
         if self._accepts_dash_a and _NO_GLOB.fullmatch(name):  # avoids a full listing
-            self._detect_missing(folder, lambda: self._send("CWD", folder))
+            self._enter(folder)
             return bool(self._listing(f"NLST -a {to_wire(name)}")[0])
         return any(entry.name == name for entry in self._list(folder)[0])
+
+    def _split(self, path: str) -> tuple[str, str]:
+        return posixpath.split(posixpath.normpath(posixpath.join(self._home, path)))
 
     def _send(self, command: str, path: str) -> str:
         return self._ftp.sendcmd(f"{command} {self._wire_path(path)}")
@@ -314,4 +343,5 @@ def _explain(error: Exception, activity: str) -> RemoteError:
         return ConnectionLostError(message)
     if reply.startswith(_UNKNOWN_COMMAND):
         return RemoteUnsupportedError(message)
-    return RemotePermissionError(message) if reply.startswith("5") else ServerRefusalError(message)
+    is_forbidden = reply.startswith("5") and not reply.startswith(_DISK_FULL)
+    return RemotePermissionError(message) if is_forbidden else ServerRefusalError(message)

@@ -1,4 +1,4 @@
-"""Parses FTP listings: MLSD, MLST and MDTM (RFC 3659), and the links in LIST."""
+"""Parses FTP listings: MLSD, MLST and MDTM (RFC 3659), and LIST."""
 
 import calendar
 import posixpath
@@ -9,7 +9,10 @@ from ..filesystem import DirEntry, EntryType
 Facts = dict[str, str]
 
 _ENTRY_TYPES = {"file": EntryType.FILE, "dir": EntryType.FOLDER, "cdir": EntryType.FOLDER}
-_LINK_LINE = re.compile(r"l.*? \S+ +\d\d? +(?:\d\d?:\d\d|\d{4}) (.+?) -> (.+)")
+_UNIX_DATE = r"\S+ +\d\d? +(?:\d\d?:\d\d|\d{4})"
+_LINK_LINE = re.compile(rf"l.*? {_UNIX_DATE} (.+?) -> (.+)")
+_UNIX_LINE = re.compile(rf"(?:(d)|-).*? (\d+) +{_UNIX_DATE} (.+)")
+_WINDOWS_LINE = re.compile(r"[\d-]{8,10} +\d\d:\d\d(?:[AP]M)? +(?:(<DIR>) +|(\d+) )(.+)")
 
 
 def split_lines(listing: bytes) -> list[str]:
@@ -40,6 +43,18 @@ def to_entry(name: str, facts: Facts) -> DirEntry:
 def parse_links(lines: list[str]) -> dict[str, str]:
     """The target of each link in the lines of a Unix-style LIST."""
     return {found[1]: found[2] for found in map(_LINK_LINE.fullmatch, lines) if found}
+
+
+def parse_list(lines: list[str]) -> dict[str, DirEntry]:
+    """By name, what a LIST in Unix or Windows style shows. It leaves out the zoneless times."""
+    entries = {n: DirEntry(n, EntryType.OTHER, None, None, True) for n in parse_links(lines)}
+    for line in lines:
+        if found := _UNIX_LINE.fullmatch(line) or _WINDOWS_LINE.fullmatch(line):
+            is_folder, size, name = found.groups()
+            entries[name] = to_entry(
+                name, {"type": "dir" if is_folder else "file", "size": size or ""}
+            )
+    return entries
 
 
 def parse_time(text: str) -> float | None:

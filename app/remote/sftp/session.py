@@ -19,7 +19,7 @@ from ..refusals import (
     RemotePermissionError,
     RemoteUnsupportedError,
 )
-from ..upload_session import UploadHandle, UploadSession
+from ..upload_session import VERBS, UploadHandle, UploadSession, describe
 from .watchdog import CallObserver, Watchdog
 
 T = TypeVar("T")
@@ -35,15 +35,6 @@ _ENTRY_TYPES = {
     asyncssh.FILEXFER_TYPE_DIRECTORY: EntryType.FOLDER,
     asyncssh.FILEXFER_TYPE_SYMLINK: EntryType.OTHER,
     asyncssh.FILEXFER_TYPE_UNKNOWN: EntryType.OTHER,
-}
-_VERBS = {
-    "mkdir": "making the folder",
-    "rename": "renaming",
-    "chmod": "setting the fileMode of",
-    "remove": "removing",
-    "stat": "examining",
-    "list": "listing",
-    "read": "reading",
 }
 
 
@@ -184,7 +175,7 @@ class SftpSession(UploadSession):
             result = await request()
         except (asyncssh.Error, OSError) as error:
             if isinstance(error, asyncssh.SFTPError) and _is_server_status(error):
-                raise _refusal(error, _describe(operation, path)) from None
+                raise _refusal(error, describe(operation, path)) from None
             self.close()
             raise self._lost_error(operation, path) from None
         finally:
@@ -203,11 +194,11 @@ class SftpSession(UploadSession):
         self.close()
 
     def _lost_error(self, operation: str, path: str) -> RemoteError:
-        action = _describe(operation, path)
+        action = describe(operation, path)
         if not self._has_stalled:
             return ConnectionLostError(f"{action}: the connection was lost")
         if operation in ("mkdir", "rename"):
-            action = f"writing {path} ({_VERBS[operation]})"
+            action = f"writing {path} ({VERBS[operation]})"
         message = f"{action}: no answer within {self._stall_after:g}s"
         hint = "The server stopped answering; check it and the network, or raise stallAfterSecs"
         return ConnectionLostError(f"{message}. {hint}", Cause.STALL)
@@ -231,10 +222,6 @@ async def in_blocks(chunks: AsyncIterable[bytes], size: int) -> AsyncIterator[by
         space -= len(chunk) - start
     if space < size:
         yield b"".join(parts)
-
-
-def _describe(operation: str, path: str) -> str:
-    return f"{_VERBS.get(operation, 'writing')} {path or '.'}"
 
 
 def _is_server_status(error: asyncssh.SFTPError) -> bool:

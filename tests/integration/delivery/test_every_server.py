@@ -11,6 +11,7 @@ import yaml
 from app.paths import is_temporary_name
 from tests.support.account import KEY_TYPES
 from tests.support.files import all_files, read_records
+from tests.support.ftp_servers import FtpServer, ProFTPDFtp, Pyftpdlib, Vsftpd
 from tests.support.in_process import InProcessService, landed_paths, write_config
 from tests.support.mock_sftp import vendors
 from tests.support.openssh import OpenSSH
@@ -19,6 +20,7 @@ from tests.support.programs import LOOPBACK
 from tests.support.service import ndjson
 
 UPLOAD_ONLY = ["<Limit STAT LSTAT OPENDIR READDIR RETR DELE>", "DenyAll", "</Limit>"]
+FTP_UPLOAD_ONLY = ["<Limit DIRS READ DELE RMD>", "DenyAll", "</Limit>"]
 
 
 class Kind(NamedTuple):
@@ -52,6 +54,15 @@ KINDS = {
     "collects-on-close": Kind(partial(vendors.Collector, "close", hidden=True), {"rename": False}),
     "like-minio": Kind(vendors.NoRename, {"rename": False}),
     "like-a-jail": Kind(vendors.Jail),
+    "vsftpd": Kind(Vsftpd),
+    "vsftpd-explicit": Kind(partial(Vsftpd, tls="explicit", config=["strict_ssl_read_eof=YES"])),
+    "vsftpd-implicit": Kind(partial(Vsftpd, tls="implicit")),
+    "proftpd-ftp": Kind(ProFTPDFtp),
+    "proftpd-ftps": Kind(partial(ProFTPDFtp, tls="explicit")),
+    "proftpd-ftp-upload-only": Kind(
+        partial(ProFTPDFtp, config=[*FTP_UPLOAD_ONLY, "AllowOverwrite off"]), deletes=False
+    ),
+    "pyftpdlib-explicit": Kind(partial(Pyftpdlib, tls="explicit")),
 }
 
 
@@ -70,7 +81,8 @@ def server(kind):
 @pytest.fixture(scope="module")
 def settings(kind, server):
     # With no retries, a server that only sometimes copes does not pass.
-    return partial(server.settings, retryForSecs=0, **kind.needs)
+    of_server = server.destination if isinstance(server, FtpServer) else server.settings
+    return partial(of_server, retryForSecs=0, **kind.needs)
 
 
 @pytest.fixture(scope="module")

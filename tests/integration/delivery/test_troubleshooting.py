@@ -55,7 +55,7 @@ def test_a_closed_port(mock_sftp, fails, command):
 
 
 def test_a_host_that_says_nothing(mock_sftp, relay_to, fails, monkeypatch):
-    monkeypatch.setattr("app.delivery.server.connect.CONNECT_SECS", 0.2)
+    monkeypatch.setattr("app.config.destination._CONNECT_SECS", 0.2)
     relay = relay_to(mock_sftp)
     relay.freeze()
     settings = mock_sftp.settings(port=relay.port, retryForSecs=0)

@@ -10,7 +10,7 @@ import pytest
 
 from app.errors import Cause, RemoteError
 from app.remote.filesystem import DirEntry, EntryType
-from app.remote.ftp import ftp_fs
+from app.remote.ftp import pool
 from app.remote.ftp.mlsx import parse_mlsd, split_lines
 from app.remote.refusals import RemoteNotFoundError, RemoteUnsupportedError
 from tests.support.filesystems import download, rest_of
@@ -75,7 +75,7 @@ async def test_a_closed_port_is_named(open_store, running):
 
 @pytest.mark.slow
 async def test_closing_during_a_login_that_hangs_ends_its_thread(open_store, running, monkeypatch):
-    monkeypatch.setattr(ftp_fs, "_JOIN_SECS", 60)
+    monkeypatch.setattr(pool, "_JOIN_SECS", 60)
     others = set(threading.enumerate())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         store = open_store(running(Pyftpdlib()), port=listener.getsockname()[1])
@@ -227,7 +227,7 @@ async def test_a_read_goes_on_after_a_long_pause(open_store, running, monkeypatc
     first = await anext(chunks)
     server.restart()
     with monkeypatch.context() as later:
-        later.setattr(ftp_fs, "IDLE_SECS", 0)
+        later.setattr(pool, "IDLE_SECS", 0)
         second = await anext(chunks)
     same = first + second + await rest_of(chunks) == LARGE
     assert same
@@ -240,7 +240,7 @@ async def test_a_file_that_was_replaced_in_a_pause_is_not_spliced(open_store, ru
     chunks = open_store(server).read("inbox/a", 0, len(LARGE))
     await anext(chunks)
     (server.directory / "a").write_bytes(LARGE[::-1])
-    monkeypatch.setattr(ftp_fs, "IDLE_SECS", 0)
+    monkeypatch.setattr(pool, "IDLE_SECS", 0)
     assert "changed" in await failure(anext(chunks), Cause.SERVER)
 
 

@@ -1,0 +1,283 @@
+"""The FTP commands that a destination needs, on one connection. Everything here blocks.
+
+Over FTP, a file ends where its data connection ends, so a server cannot tell a cut upload from a
+whole one. An unfinished upload therefore ends in a TCP reset, and a finished one is checked.
+"""
+
+import ftplib
+import posixpath
+import re
+import select
+import socket
+import ssl
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Literal, TypeVar
+
+from ...errors import Cause, ServerRefusalError
+from ...units import KIB
+from ..filesystem import DirEntry, EntryType, TruncatedListingError
+from ..refusals import (
+    RemoteExistsError,
+    RemoteNotFoundError,
+    RemotePermissionError,
+    RemoteUnsupportedError,
+)
+from . import mlsx
+from .connect import is_ready
+from .connection import SAYS_MISSING, FtpConnection
+
+T = TypeVar("T")
+
+_SAYS_EXISTS = re.compile(r"(file|already) exists\W*$", re.IGNORECASE)
+_SAYS_NO_FILE = "550 Could not get file size."
+"""vsftpd's reply to SIZE for a missing file, a folder, and anything in a forbidden folder."""
+_POLL_SECS = 0.1
+_SEND_BYTES = 64 * KIB
+
+
+class UploadConnection(FtpConnection):
+    """Adds uploads, and is stricter about "not found", which the uploader takes as evidence."""
+
+    _upload: socket.socket | None = None
+    """Not `_data`, which `close` shuts down: the server would take that for the file's end."""
+    _sent = 0
+
+    def start_upload(self, path: str, *, exclusive: bool) -> None:
+        if exclusive and self._look_up(path):  # FTP has no exclusive open
+            raise RemoteExistsError(f"{self._activity}: it exists")
+        self._upload = self._make(path, lambda wire: self._ftp.transfercmd(f"STOR {wire}"))
+        self._sent = 0
+        # With this, closing the socket sends a reset, even if the process is killed.
+        self._upload.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._upload.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._upload.settimeout(_POLL_SECS)
+
+    def write(self, block: bytes) -> None:
+        assert self._upload
+        rest = memoryview(block)
+        try:
+            while rest:
+                rest = rest[self._wait_for(partial(self._upload.send, rest[:_SEND_BYTES])) :]
+        except (ConnectionError, ssl.SSLError):
+            self._reset_upload()
+            self._read_final_reply()  # it may give the cause, such as a full disk
+            raise self._cut_error() from None
+        self._sent += len(block)
+
+    def finish_upload(self, path: str) -> bool:
+        """Ends the file, and raises if it was cut. False if the partner has taken it already.
+
+        If the size cannot be seen, it is enough that the server has confirmed the file, and has
+        closed the data connection after all our bytes and without a reset.
+        """
+        assert self._upload
+        try:
+            was_open = self._send_end(self._upload)
+            self._read_final_reply()
+            entry = self._look_up(path)
+            if not entry or entry.size is None:
+                if not (was_open and self._ends_cleanly(self._upload)):
+                    raise self._cut_error()
+            elif entry.size != self._sent:
+                reason = f"the server stored {entry.size:,} of {self._sent:,} bytes"
+                raise ServerRefusalError(f"{self._activity}: {reason}")
+            return entry is not False
+        finally:
+            self._reset_upload()
+
+    def abort_upload(self) -> None:
+        """Sends ABOR before the reset, as some servers take even a reset for the file's end."""
+        assert self._ftp.sock
+        self._ftp.putcmd("ABOR")
+        is_ready(self._ftp.sock, select.POLLIN, _POLL_SECS)
+        self._reset_upload()
+        self._skip_replies()
+
+    def set_mode(self, path: str, mode: int) -> None:
+        self._send(f"SITE CHMOD {mode:03o}", path)
+
+    def rename(self, old: str, new: str) -> None:
+        self._detect_missing(old, lambda: self._send("RNFR", old))
+        self._make(new, lambda wire: self._ftp.voidcmd(f"RNTO {wire}"))
+
+    def make_folder(self, path: str) -> None:
+        self._make(path, lambda wire: self._ftp.voidcmd(f"MKD {wire}"))
+
+    def remove_folder(self, path: str) -> None:
+        self._send("RMD", path)
+
+    def keep_alive(self) -> None:
+        self._ftp.sendcmd("NOOP")
+
+    def stat(self, path: str) -> DirEntry:
+        entry = self._examine(path)
+        if entry.type is EntryType.FILE and entry.modified is None:
+            return replace(entry, modified=self._modified(path))
+        return entry
+
+    def typed_entries(self, folder: str) -> list[DirEntry]:
+        """Adds what LIST shows: NLST gives no types, and MLSD may show a link as a folder."""
+        entries, listed = self.entries(folder), {}
+        if any(entry.type is not EntryType.FILE for entry in entries):
+            with _unless_refused():
+                listed = mlsx.parse_list(self._long_listing())
+        if self._has_mlst:
+            listed = {name: entry for name, entry in listed.items() if entry.is_link}
+        return [listed.get(entry.name, entry) for entry in entries]
+
+    def _wait_for(self, call: Callable[[], T]) -> T:
+        """Repeats a call on the data connection until it works, stalls, or `close` is called."""
+        deadline = time.monotonic() + self._settings.stall_after_secs
+        while not self.closed:
+            try:
+                return call()
+            except TimeoutError:
+                if time.monotonic() > deadline:
+                    raise
+        raise EOFError
+
+    def _send_end(self, upload: socket.socket) -> bool:
+        """Sends TLS's close_notify and TCP's FIN. False if the connection had ended before."""
+        try:
+            if isinstance(upload, ssl.SSLSocket):
+                self._wait_for(lambda: _send_close_notify(upload))
+            elif is_ready(upload, select.POLLIN):
+                self._reset_upload()
+                return False
+            upload.shutdown(socket.SHUT_WR)
+        except TimeoutError:
+            raise
+        except OSError:
+            return False
+        return True
+
+    def _ends_cleanly(self, upload: socket.socket) -> bool:
+        with suppress(ConnectionError):
+            while self._wait_for(lambda: upload.recv(_SEND_BYTES)):
+                pass
+            return not upload.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        return False
+
+    def _read_final_reply(self) -> None:
+        try:
+            self._ftp.voidresp()
+        except ftplib.error_temp as error:
+            if str(error).startswith(("425", "426")):
+                raise self._cut_error() from None
+            raise
+
+    def _cut_error(self) -> ServerRefusalError:
+        """A refusal, as the outcome is known, and other uploads need not end."""
+        return ServerRefusalError(f"{self._activity}: the data connection broke", Cause.CONNECTION)
+
+    def _reset_upload(self) -> None:
+        if self._upload:
+            self._upload.close()
+
+    def _free_sockets(self) -> None:
+        self._reset_upload()
+        super()._free_sockets()
+
+    def _look_up(self, path: str) -> DirEntry | Literal[False] | None:
+        """False if there is no such file, and None if the server refuses to say."""
+        try:
+            with _unless_refused():
+                return self._examine(path)
+        except RemoteNotFoundError:
+            return False
+        return None
+
+    def _examine(self, path: str) -> DirEntry:
+        """Tries SIZE, MLST, CWD and the folder's listing, until one of them gives an answer."""
+        folder, name = self._split(path)
+        missing = RemoteNotFoundError(f"{self._activity}: file not found")
+        try:
+            return DirEntry(name, EntryType.FILE, self._size(path), None)
+        except ftplib.error_perm as error:
+            refusal = error
+        if SAYS_MISSING.search(str(refusal)):
+            raise missing
+        if self._has_mlst:
+            with _unless_refused():
+                return mlsx.to_entry(name, self._if_named_missing(lambda: self._mlst(path)))
+        with _unless_refused():
+            self._send("CWD", path)
+            return DirEntry(name, EntryType.FOLDER, None, None)
+        if name and str(refusal) == _SAYS_NO_FILE:
+            self._enter(folder)
+            raise missing
+        for entry in self.typed_entries(folder) if name else ():
+            if entry.name == name:
+                return entry
+        shows_hidden = self._has_mlst or self._accepts_dash_a
+        raise missing if name and (shows_hidden or not name.startswith(".")) else refusal
+
+    def _if_named_missing(self, request: Callable[[], T]) -> T:
+        try:
+            return request()
+        except ftplib.error_perm as error:
+            if SAYS_MISSING.search(str(error)):
+                raise RemoteNotFoundError(f"{self._activity}: file not found") from None
+            raise
+
+    def _is_listed(self, folder: str, name: str) -> bool:
+        return self._look_up(posixpath.join(folder, name)) is not False
+
+    def _make(self, path: str, request: Callable[[str], T]) -> T:
+        """Runs a request that makes `path`. If its folder is missing, that is "file not found"."""
+        try:
+            return self._if_named_missing(lambda: request(self._wire_path(path)))
+        except ftplib.error_perm as error:
+            if _SAYS_EXISTS.search(str(error)):
+                raise RemoteExistsError(f"{self._activity}: it exists") from None
+            folder = self._look_up(self._split(path)[0])
+            if folder is False or (folder and folder.type is EntryType.FILE):
+                raise RemoteNotFoundError(f"{self._activity}: file not found") from None
+            raise
+
+    def _find_home(self) -> str:
+        with _unless_refused():
+            return super()._find_home()
+        return "."
+
+    def _send(self, command: str, path: str) -> str:
+        if command == "CWD" and self._home == ".":  # there would be no way back
+            raise RemotePermissionError(f"{self._activity}: the server forbids PWD")
+        return super()._send(command, path)
+
+    def _wire_path(self, path: str) -> str:
+        if not {"\0", "\xff"}.isdisjoint(wire := super()._wire_path(path)):
+            reason = "servers read the bytes 0x00 and 0xFF in a name as Telnet codes"
+            raise RemoteUnsupportedError(f"{self._activity}: {reason}")
+        return wire
+
+
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    """Ends the block at a refusal. "File not found" and a lost connection are still raised."""
+    try:
+        yield
+    except (RemotePermissionError, TruncatedListingError, ftplib.error_perm):
+        pass
+    except ftplib.error_temp as error:
+        if not str(error).startswith("450"):  # ProFTPD's code for a forbidden listing
+            raise
+
+
+def _send_close_notify(upload: ssl.SSLSocket) -> None:
+    """Does not wait for the server's own, which some servers never send."""
+    upload.setblocking(False)
+    try:
+        upload.unwrap()
+    except ssl.SSLWantWriteError:
+        is_ready(upload, select.POLLOUT, _POLL_SECS)
+        raise TimeoutError from None
+    except (ssl.SSLWantReadError, ssl.SSLEOFError):
+        pass
+    finally:
+        upload.settimeout(_POLL_SECS)
