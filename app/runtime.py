@@ -9,8 +9,8 @@ from typing import Self
 from . import logs
 from .config.destination import AnyDestination
 from .config.root import Config, load
-from .delivery.spool import Spool
 from .delivery.server import connect
+from .delivery.spool import Spool
 from .destination.destination import Destination
 from .destination.factory import build_destination
 from .destination.record_destination import RecordDestination

@@ -15,6 +15,7 @@ def serve(address, account, uid, without, attributes, most_listed, listing_reply
 
     class Handler(base):
         authorizer = DummyAuthorizer()
+        reply = None
 
         def pre_process_command(self, line, cmd, arg):
             print("command", cmd, flush=True)

@@ -175,6 +175,9 @@ class UploadConnection(FtpConnection):
         """A refusal, as the outcome is known, and other uploads need not end."""
         return ServerRefusalError(f"{self._activity}: the data connection broke", Cause.CONNECTION)
 
+    def _not_found(self) -> RemoteNotFoundError:
+        return RemoteNotFoundError(f"{self._activity}: file not found")
+
     def _reset_upload(self) -> None:
         if self._upload:
             self._upload.close()
@@ -195,13 +198,12 @@ class UploadConnection(FtpConnection):
     def _examine(self, path: str) -> DirEntry:
         """Tries SIZE, MLST, CWD and the folder's listing, until one of them gives an answer."""
         folder, name = self._split(path)
-        missing = RemoteNotFoundError(f"{self._activity}: file not found")
         try:
             return DirEntry(name, EntryType.FILE, self._size(path), None)
         except ftplib.error_perm as error:
             refusal = error
         if SAYS_MISSING.search(str(refusal)):
-            raise missing
+            raise self._not_found()
         if self._has_mlst:
             with _unless_refused():
                 return mlsx.to_entry(name, self._if_named_missing(lambda: self._mlst(path)))
@@ -210,19 +212,28 @@ class UploadConnection(FtpConnection):
             return DirEntry(name, EntryType.FOLDER, None, None)
         if name and str(refusal) == _SAYS_NO_FILE:
             self._enter(folder)
-            raise missing
+            raise self._not_found()
         for entry in self.typed_entries(folder) if name else ():
             if entry.name == name:
                 return entry
         shows_hidden = self._has_mlst or self._accepts_dash_a
-        raise missing if name and (shows_hidden or not name.startswith(".")) else refusal
+        raise self._not_found() if name and (shows_hidden or not name.startswith(".")) else refusal
 
     def _if_named_missing(self, request: Callable[[], T]) -> T:
         try:
             return request()
         except ftplib.error_perm as error:
             if SAYS_MISSING.search(str(error)):
-                raise RemoteNotFoundError(f"{self._activity}: file not found") from None
+                raise self._not_found() from None
+            raise
+
+    def _enter(self, folder: str) -> None:
+        """Ignores the reply's text: ProFTPD says "No such file" for a forbidden folder too."""
+        try:
+            self._send("CWD", folder)
+        except ftplib.error_perm:
+            if self._look_up(folder) is False:
+                raise self._not_found() from None
             raise
 
     def _is_listed(self, folder: str, name: str) -> bool:
@@ -237,7 +248,7 @@ class UploadConnection(FtpConnection):
                 raise RemoteExistsError(f"{self._activity}: it exists") from None
             folder = self._look_up(self._split(path)[0])
             if folder is False or (folder and folder.type is EntryType.FILE):
-                raise RemoteNotFoundError(f"{self._activity}: file not found") from None
+                raise self._not_found() from None
             raise
 
     def _find_home(self) -> str:

@@ -29,7 +29,7 @@ class Kind(NamedTuple):
     deletes: bool = True
 
 
-KINDS = {
+SFTP_KINDS = {
     "openssh": Kind(partial(OpenSSH, host_keys=KEY_TYPES)),
     "openssh-password": Kind(partial(OpenSSH.variant, "password")),
     "openssh-chrooted": Kind(partial(OpenSSH.variant, "chrooted")),
@@ -54,6 +54,8 @@ KINDS = {
     "collects-on-close": Kind(partial(vendors.Collector, "close", hidden=True), {"rename": False}),
     "like-minio": Kind(vendors.NoRename, {"rename": False}),
     "like-a-jail": Kind(vendors.Jail),
+}
+FTP_KINDS = {
     "vsftpd": Kind(Vsftpd),
     "vsftpd-explicit": Kind(partial(Vsftpd, tls="explicit", config=["strict_ssl_read_eof=YES"])),
     "vsftpd-implicit": Kind(partial(Vsftpd, tls="implicit")),
@@ -64,6 +66,8 @@ KINDS = {
     ),
     "pyftpdlib-explicit": Kind(partial(Pyftpdlib, tls="explicit")),
 }
+KINDS = SFTP_KINDS | FTP_KINDS
+only_sftp = pytest.mark.parametrize("kind", SFTP_KINDS, indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -152,6 +156,7 @@ def test_check_passes_and_gives_a_collector_nothing(check, kind, settings, serve
     assert all(is_temporary_name(path.name) and path.name in result.out for path in left)
 
 
+@only_sftp
 def test_keyscan_prints_settings_that_work(command, check, kind, settings, server):
     result = command("keyscan", LOOPBACK, "--port", server.port)
     assert result.status == 0, result
@@ -162,6 +167,7 @@ def test_keyscan_prints_settings_that_work(command, check, kind, settings, serve
     assert check(settings(**found)).status == 0
 
 
+@only_sftp
 def test_each_fingerprint_works_alone_and_a_wrong_one_does_not(check, settings, server):
     for key in server.host_keys.values():
         assert check(settings(hostKey=key.fingerprint)).status == 0
@@ -180,13 +186,14 @@ def test_a_wrong_user_is_named(fails, settings, server):
         wrong = settings(privateKey={"file": server.host_key.path})  # it takes a key for any user
     else:
         wrong = settings(username="stranger")
-    fails(wrong, "sign_in", "the server refused the", "given for user", "Check username")
+    fails(wrong, "sign_in", "the server refused", f"user {wrong['username']}", "Check username")
 
 
 def test_a_dropped_idle_connection_costs_the_caller_nothing(in_process, settings, server, relay_to):
     relay = relay_to(server)
     service = in_process(settings(port=relay.port))
     landed_paths(service.post([{"n": 1}], prefix="idle/"))
+    before = relay.connections  # FTP may have opened a second one for the sweep
     relay.cut()
     landed_paths(service.post([{"n": 2}], prefix="idle/"))
-    assert relay.connections == 2
+    assert relay.connections > before
