@@ -185,17 +185,28 @@ class Pyftpdlib(FtpServer):
     handler  attributes to set on its FTPHandler, such as `masquerade_address`
     listing_reply  the reply that ends a listing, instead of 226
     most_listed    cuts listings off after so many lines; only those then get `listing_reply`
+    forbidden  commands that it answers with 550
+    collects   it moves each complete upload to the folder `collected` at once
+    faults     each happens once, in this order: `cut`, `stall`, `short`, `lose the reply to VERB`
     """
 
     remote_directory = "/inbox"
 
-    def __init__(
-        self, *, without=(), handler=None, listing_reply=None, most_listed=None, **options
-    ):
+    def __init__(self, *, without=(), handler=None, **options):
+        quirks = {"listing_reply": None, "most_listed": None}
+        quirks |= {"forbidden": [], "collects": False, "faults": []}
+        self._quirks = {name: options.pop(name, default) for name, default in quirks.items()}
         super().__init__(**options)
         self._without = list(without)
         self._handler = handler or {}
-        self._listing = {"listing_reply": listing_reply, "most_listed": most_listed}
+
+    def prepare(self):
+        super().prepare()
+        self._quirks["collected"] = None
+        if self._quirks.pop("collects"):
+            self.collected = self.home / "collected"
+            self.collected.mkdir()
+            self._quirks["collected"] = str(self.collected)
 
     @property
     def commands(self):
@@ -210,7 +221,7 @@ class Pyftpdlib(FtpServer):
             "account": [self.username, self.password, str(self.home)],
             "uid": self.uid,
             "without": self._without,
-            **self._listing,
+            **self._quirks,
             "attributes": {"auth_failed_timeout": 0, **(tls if self.tls else {}), **self._handler},
         }
         return [sys.executable, "-P", Path(__file__).with_name("pyftpd.py"), json.dumps(options)]

@@ -3,23 +3,60 @@
 import json
 import logging
 import os
+import shutil
+import socket
+import struct
 import sys
+from pathlib import Path
 
 from pyftpdlib.authorizers import DummyAuthorizer
 from pyftpdlib.handlers import FTPHandler, TLS_FTPHandler
 from pyftpdlib.servers import FTPServer
 
 
-def serve(address, account, uid, without, attributes, most_listed, listing_reply):
-    base = TLS_FTPHandler if "certfile" in attributes else FTPHandler
+def with_faults(base, faults, forbidden, collected):  # noqa: C901 - it counts the methods too
+    """The handler class, changed as `Pyftpdlib` describes."""
+
+    def is_due(fault):
+        return faults[:1] == [fault] and faults.pop(0)
+
+    class DataHandler(base.dtp_handler):
+        def handle_read_event(self):
+            if self.tot_bytes_received and is_due("stall"):
+                print("stalled", flush=True)
+                return self.del_channel()
+            if self.tot_bytes_received and is_due("cut"):  # it still replies 226
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                self._error = True  # so TLS is not ended cleanly
+                return self.handle_close()
+            return super().handle_read_event()
+
+    class Handler(base):
+        dtp_handler = DataHandler
+
+        def pre_process_command(self, line, cmd, arg):
+            print("command", cmd, flush=True)
+            if cmd in forbidden:
+                return self.respond("550 Permission denied.")
+            if is_due(f"lose the reply to {cmd}"):
+                self.respond = lambda *_, **__: self.close()
+            return super().pre_process_command(line, cmd, arg)
+
+        def on_file_received(self, file):
+            if is_due("short"):
+                os.truncate(file, Path(file).stat().st_size - 1)
+            if collected:
+                shutil.move(file, collected)
+
+    return Handler
+
+
+def serve(address, account, uid, without, attributes, *, most_listed, listing_reply, **faults):
+    base = with_faults(TLS_FTPHandler if "certfile" in attributes else FTPHandler, **faults)
 
     class Handler(base):
         authorizer = DummyAuthorizer()
         reply = None
-
-        def pre_process_command(self, line, cmd, arg):
-            print("command", cmd, flush=True)
-            super().pre_process_command(line, cmd, arg)
 
         def push_dtp_data(self, data, isproducer=False, file=None, cmd=None):
             """Ends a listing with `listing_reply`, and after `most_listed` lines if it has more."""

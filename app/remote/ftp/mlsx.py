@@ -11,7 +11,7 @@ Facts = dict[str, str]
 _ENTRY_TYPES = {"file": EntryType.FILE, "dir": EntryType.FOLDER, "cdir": EntryType.FOLDER}
 _UNIX_DATE = r"\S+ +\d\d? +(?:\d\d?:\d\d|\d{4})"
 _LINK_LINE = re.compile(rf"l.*? {_UNIX_DATE} (.+?) -> (.+)")
-_UNIX_LINE = re.compile(rf"(?:(d)|-).*? (\d+) +{_UNIX_DATE} (.+)")
+_UNIX_LINE = re.compile(rf"(?:(d)|-)\S+ +\d+ +\S+ +(?:\S+ +)?(\d+) +{_UNIX_DATE} (.+)")
 _WINDOWS_LINE = re.compile(r"[\d-]{8,10} +\d\d:\d\d(?:[AP]M)? +(?:(<DIR>) +|(\d+) )(.+)")
 
 

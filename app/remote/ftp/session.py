@@ -26,7 +26,7 @@ _Action = Callable[[UploadConnection], T]
 
 NOOP_SECS = 10
 _BLOCK_BYTES = 256 * KIB
-_HIDDEN_HINT = "If the server refuses names that start with a dot, set tempExtension"
+_HIDDEN_HINT = "If the server refuses names that start with a dot"
 
 
 class FtpSession(UploadSession):
@@ -37,6 +37,7 @@ class FtpSession(UploadSession):
         self._observer = observer
         self._pool = FtpPool(settings, UploadConnection)
         self._closed = asyncio.Event()
+        self._last_noop = time.monotonic()
         self._uploads: dict[UploadConnection, object] = {}
         """The task that has each upload open."""
 
@@ -61,8 +62,9 @@ class FtpSession(UploadSession):
         """Meanwhile, keeps one connection in use, so that a server that went away is noticed."""
         while not self.closed:
             with suppress(TimeoutError):
-                async with asyncio.timeout(NOOP_SECS):
+                async with asyncio.timeout(self._last_noop + NOOP_SECS - time.monotonic()):
                     await self._closed.wait()
+            self._last_noop = time.monotonic()
             if not (self.closed or self._pool.lent):
                 with suppress(RemoteError):
                     await self._call("stat", "", UploadConnection.keep_alive)
@@ -81,9 +83,9 @@ class FtpSession(UploadSession):
             )
         except BaseException as error:
             self._pool.release(connection)
-            is_hidden = self._settings.rename and posixpath.basename(path).startswith(".")
-            if is_hidden and isinstance(error, RemotePermissionError):
-                error.args = (f"{error}. {_HIDDEN_HINT}",)
+            if isinstance(error, RemotePermissionError) and posixpath.basename(path)[0] == ".":
+                advice = "set tempExtension" if self._settings.rename else "only check fails"
+                error.args = (f"{error}. {_HIDDEN_HINT}, {advice}",)
             raise
         self._uploads[connection] = asyncio.current_task()
         return UploadHandle(path, connection)

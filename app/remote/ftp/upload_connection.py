@@ -18,6 +18,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal, TypeVar
 
+from ... import paths
 from ...errors import Cause, ServerRefusalError
 from ...units import KIB
 from ..filesystem import DirEntry, EntryType, TruncatedListingError
@@ -102,6 +103,7 @@ class UploadConnection(FtpConnection):
         self._send(f"SITE CHMOD {mode:03o}", path)
 
     def rename(self, old: str, new: str) -> None:
+        self._wire_path(new)  # fails now, as after RNFR ProFTPD takes nothing but RNTO
         self._detect_missing(old, lambda: self._send("RNFR", old))
         self._make(new, lambda wire: self._ftp.voidcmd(f"RNTO {wire}"))
 
@@ -112,10 +114,15 @@ class UploadConnection(FtpConnection):
         self._send("RMD", path)
 
     def keep_alive(self) -> None:
-        self._ftp.sendcmd("NOOP")
+        self._reply_to("NOOP")
 
     def stat(self, path: str) -> DirEntry:
-        entry = self._examine(path)
+        try:
+            entry = self._examine(path)
+        except ftplib.error_perm:
+            if not self._shows_by_refusals(path):
+                raise
+            return DirEntry(posixpath.basename(path), EntryType.OTHER, None, None)
         if entry.type is EntryType.FILE and entry.modified is None:
             return replace(entry, modified=self._modified(path))
         return entry
@@ -213,11 +220,31 @@ class UploadConnection(FtpConnection):
         if name and str(refusal) == _SAYS_NO_FILE:
             self._enter(folder)
             raise self._not_found()
-        for entry in self.typed_entries(folder) if name else ():
-            if entry.name == name:
-                return entry
-        shows_hidden = self._has_mlst or self._accepts_dash_a
-        raise self._not_found() if name and (shows_hidden or not name.startswith(".")) else refusal
+        if name:
+            with _unless_refused():
+                if found := [entry for entry in self.typed_entries(folder) if entry.name == name]:
+                    return found[0]
+                if self._has_mlst or self._accepts_dash_a or not name.startswith("."):
+                    raise self._not_found()  # else the listing may have left it out as hidden
+        raise refusal
+
+    def _shows_by_refusals(self, path: str) -> bool:
+        """For an account that may not look: whether `path` gets other replies than an unused name.
+
+        RNTO replaces a file on most servers, so nothing else protects one that has the name.
+        """
+        unused = posixpath.join(posixpath.dirname(path), paths.random_id())
+        if SAYS_MISSING.search(self._reply_to("SIZE", unused)):
+            return not SAYS_MISSING.search(self._reply_to("SIZE", path))
+        exists = all(self._reply_to("RNFR", p)[0] == c for p, c in ((unused, "5"), (path, "3")))
+        self._reply_to("NOOP")  # some servers refuse the next command unless it is RNTO
+        return exists
+
+    def _reply_to(self, command: str, path: str | None = None) -> str:
+        try:
+            return self._ftp.sendcmd(command) if path is None else self._send(command, path)
+        except ftplib.error_perm as error:
+            return str(error)
 
     def _if_named_missing(self, request: Callable[[], T]) -> T:
         try:

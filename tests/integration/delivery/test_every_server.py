@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import shutil
 from functools import partial
 from typing import NamedTuple
 
@@ -27,13 +28,16 @@ class Kind(NamedTuple):
     make: object
     needs: dict = {}  # noqa: RUF012 - never changed
     deletes: bool = True
+    sets_modes: bool = True
 
 
 SFTP_KINDS = {
     "openssh": Kind(partial(OpenSSH, host_keys=KEY_TYPES)),
     "openssh-password": Kind(partial(OpenSSH.variant, "password")),
     "openssh-chrooted": Kind(partial(OpenSSH.variant, "chrooted")),
-    "openssh-upload-only": Kind(partial(OpenSSH.variant, "upload-only"), deletes=False),
+    "openssh-upload-only": Kind(
+        partial(OpenSSH.variant, "upload-only"), deletes=False, sets_modes=False
+    ),
     "openssh-rsa-sha2": Kind(partial(OpenSSH.variant, "rsa-sha2")),
     "openssh-legacy": Kind(partial(OpenSSH.variant, "legacy"), {"legacyAlgorithms": True}),
     "proftpd": Kind(partial(ProFTPD, host_keys=KEY_TYPES, client_key="rsa")),
@@ -43,12 +47,12 @@ SFTP_KINDS = {
     ),
     "dropbear": Kind(partial(Dropbear, host_keys=KEY_TYPES, client_key="ecdsa")),
     "dropbear-password": Kind(partial(Dropbear, sign_in="password")),
-    "rclone": Kind(partial(Rclone, host_keys=KEY_TYPES)),
-    "rclone-password": Kind(partial(Rclone, sign_in="password")),
-    "like-aws-transfer": Kind(vendors.AwsTransfer),
-    "like-azure-blob": Kind(vendors.AzureBlob),
+    "rclone": Kind(partial(Rclone, host_keys=KEY_TYPES), sets_modes=False),
+    "rclone-password": Kind(partial(Rclone, sign_in="password"), sets_modes=False),
+    "like-aws-transfer": Kind(vendors.AwsTransfer, sets_modes=False),
+    "like-azure-blob": Kind(vendors.AzureBlob, sets_modes=False),
     "like-old-windows": Kind(vendors.OldWindows),
-    "like-a-drop-box": Kind(vendors.DropBox, deletes=False),
+    "like-a-drop-box": Kind(vendors.DropBox, deletes=False, sets_modes=False),
     "like-sterling": Kind(vendors.Sterling, {"parallelFiles": 1}),
     "collects-on-rename": Kind(partial(vendors.Collector, "rename", hidden=False)),
     "collects-on-close": Kind(partial(vendors.Collector, "close", hidden=True), {"rename": False}),
@@ -56,14 +60,14 @@ SFTP_KINDS = {
     "like-a-jail": Kind(vendors.Jail),
 }
 FTP_KINDS = {
-    "vsftpd": Kind(Vsftpd),
-    "vsftpd-explicit": Kind(partial(Vsftpd, tls="explicit", config=["strict_ssl_read_eof=YES"])),
-    "vsftpd-implicit": Kind(partial(Vsftpd, tls="implicit")),
+    "vsftpd": Kind(Vsftpd, sets_modes=False),
+    "vsftpd-explicit": Kind(
+        partial(Vsftpd, tls="explicit", config=["strict_ssl_read_eof=YES"]), sets_modes=False
+    ),
+    "vsftpd-implicit": Kind(partial(Vsftpd, tls="implicit"), sets_modes=False),
     "proftpd-ftp": Kind(ProFTPDFtp),
     "proftpd-ftps": Kind(partial(ProFTPDFtp, tls="explicit")),
-    "proftpd-ftp-upload-only": Kind(
-        partial(ProFTPDFtp, config=[*FTP_UPLOAD_ONLY, "AllowOverwrite off"]), deletes=False
-    ),
+    "proftpd-ftp-upload-only": Kind(partial(ProFTPDFtp, config=FTP_UPLOAD_ONLY), deletes=False),
     "pyftpdlib-explicit": Kind(partial(Pyftpdlib, tls="explicit")),
 }
 KINDS = SFTP_KINDS | FTP_KINDS
@@ -141,6 +145,44 @@ def test_a_named_file_is_never_replaced(named, server, received):
     second = named.post([{"n": 2}], **options)
     assert second.status_code == 409, second.text
     assert read_records(server.directory / path) == [{"n": 1}]
+
+
+def test_whole_files_land_unchanged_and_keep_their_names(in_process, settings, server, received):
+    service = in_process(settings(format="file"))
+    for size in (0, 3 * 2**20 + 1):
+        path, content = f"whole/{size}.bin", random.Random(size).randbytes(size)
+        assert landed_paths(service.put(path, content)) == [path]
+        (received / path).rename(server.directory / path)  # as if no collector had come by yet
+        assert service.put(path, b"second").status_code == 409
+        assert (server.directory / path).read_bytes() == content
+
+
+def test_a_file_and_its_control_file_are_replaced(in_process, kind, settings, server, received):
+    control = {"lines": {"size": "{bytes}"}}
+    service = in_process(settings(format="file", ifExists="replace", controlFile=control))
+    folder = server.directory / "replaced"
+    folder.mkdir()
+    shutil.chown(folder, server.directory.stat().st_uid)
+    for name in ("a", "a.ctl"):
+        (folder / name).write_text("old")
+    for content in (b"first", b"second"):
+        landed_paths(service.put("replaced/a", content))
+        assert (received / "replaced/a").read_bytes() == content
+        assert (received / "replaced/a.ctl").read_text() == f"size={len(content)}\n"
+    left = {path.name for path in folder.iterdir()} - {"a", "a.ctl"}
+    assert all(map(is_temporary_name, left))
+    assert not (left and kind.deletes)
+
+
+def test_temp_extension_and_file_mode(in_process, kind, settings, server, received):
+    # A collector would take a file that is not hidden.
+    extension = ".prg" if received == server.directory and "rename" not in kind.needs else None
+    mode = "604" if kind.sets_modes else None
+    service = in_process(settings(format="file", tempExtension=extension, fileMode=mode))
+    landed_paths(service.put("mode/a.csv", b"data"))
+    (file,) = all_files(received / "mode")
+    assert (file.name, file.read_bytes()) == ("a.csv", b"data")
+    assert (file.stat().st_mode & 0o777 == 0o604) == kind.sets_modes
 
 
 def test_check_passes_and_gives_a_collector_nothing(check, kind, settings, server, received):
