@@ -23,6 +23,7 @@ from tests.support.files import all_files
 from tests.support.ftp_servers import ProFTPDFtp, Pyftpdlib, Vsftpd
 from tests.support.in_process import failure, landed_paths
 from tests.support.programs import wait_until
+from tests.support.proxies import Microsocks, Tinyproxy
 
 CONTENT = random.Random(1).randbytes(300_000)
 LOOKING = ["SIZE", "MLST", "MLSD", "NLST", "LIST", "MDTM", "RETR"]
@@ -280,6 +281,18 @@ def test_refused_dot_names_and_modes_get_advice(running, fails, check):
     fails(server.destination(), "permission", "set tempExtension")
     assert check(server.destination(tempExtension=".part")).status == 0
     fails(running(Vsftpd()).destination(fileMode="644"), "permission", "remove fileMode")
+
+
+@plain_and_tls
+@pytest.mark.parametrize("make", [Microsocks, Tinyproxy], ids=["socks5-vsftpd", "http-vsftpd"])
+def test_uploads_go_through_a_proxy(running, serve_files, make, tls):
+    server, proxy = running(Vsftpd(tls=tls)), running(make(authenticates=True))
+    service = serve_files(server, proxy=proxy.settings())
+    files = {"empty": b"", "small": b"data", "large": CONTENT * 20}
+    for name, content in files.items():
+        landed_paths(service.put(name, content))
+    assert contents(server.directory) == files
+    assert len(proxy.targets) > len(files)
 
 
 def test_an_unusable_ca_file_stops_the_start(check, tmp_path):
