@@ -1,4 +1,4 @@
-"""Sentences that tell an operator what to do about an SFTP server's refusal."""
+"""Sentences that tell an operator what to do about a server's refusal."""
 
 import posixpath
 

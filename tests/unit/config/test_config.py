@@ -159,7 +159,8 @@ def test_two_tokens_cannot_share_a_secret():
 
 
 def test_an_unknown_type_is_told_the_known_ones():
-    assert faults(type="SFTP") == ("destinations[0]: type must be one of 'sftp', 'http'",)
+    known = "'sftp', 'ftp', 'ftps', 'http'"
+    assert faults(type="SFTP") == (f"destinations[0]: type must be one of {known}",)
 
 
 def test_a_json_file_cannot_set_a_name_twice(tmp_path):
