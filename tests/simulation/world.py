@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest.mock import patch
+from urllib.parse import quote
 
 from app.api.middleware import RequestMiddleware
 from app.config.root import parse
@@ -135,12 +136,12 @@ class World(logging.Handler):
         body = ndjson(body) if isinstance(body, list) else body
         usual = {"content_type": "application/x-ndjson", "content_length": len(body)}
         headers = usual | {"prefer": None if wait is None else f"wait={wait}"} | headers
-        method, path = route.replace(" ", " /v1/destinations/partner/").split()
+        method, path = route.replace(" ", " /v1/destinations/partner/", 1).split(" ", 1)
         scope = {
             "type": "http",
             "method": method,
             "path": path,
-            "raw_path": path.encode(),
+            "raw_path": quote(path).encode(),
             "headers": [
                 (name.replace("_", "-").encode(), str(value).encode())
                 for name, value in headers.items()

@@ -219,7 +219,6 @@ class ReplacingUpload(AtomicUpload):
         finally:
             if file.phase is Phase.RENAMED:
                 self.replacement.unanswered.pop(file.path, None)
-                self._directory.replaces_in_two_steps |= bool(old.moved)
 
     async def _is_in_place(self, session: UploadSession, *, temporary_is_gone: bool) -> bool:
         return temporary_is_gone and await super()._is_in_place(session, temporary_is_gone=True)
@@ -239,7 +238,9 @@ class ReplacingUpload(AtomicUpload):
             raise self._rename_error(error)
         if directory.replaces_in_two_steps or self._name_refusals == _REFUSALS_BEFORE_MOVING:
             await old.move_aside(session)
-        return await self._rename(session, file)
+        has_landed = await self._rename(session, file)
+        directory.replaces_in_two_steps |= bool(has_landed and old.moved)
+        return has_landed
 
     async def _is_file(self, session: UploadSession, old: _OldFile) -> bool:
         """True also if the account may not look. Raises for a folder, which is never moved."""
