@@ -26,7 +26,7 @@ EXAMPLES: Mapping[str, object] = {
     "bytes": 1,
     "sha256": "0123456789abcdef" * 4,
     "lines": 1,
-    "sum": 1.0,
+    "sum": 1,
 }
 """Every field, with a value of its type. `sum` stands for each `sum.COLUMN`."""
 EXAMPLE_TIME = datetime(2027, 9, 22, 15, 46, 57, tzinfo=UTC)

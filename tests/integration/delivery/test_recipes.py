@@ -120,7 +120,7 @@ def test_azure(follow):
 
 
 def test_the_settings_in_the_page_on_partners_load(mock_sftp, check):
-    sections = ("Onboarding", "Encryption", "Control files", "Proxies")
+    sections = ("Onboarding", "Encryption", "Proxies")
     settings = yaml.safe_load("".join(example("partners.md", "yaml", name) for name in sections))
-    assert settings.keys() == {"jumpHost", "encrypt", "controlFile", "proxy"}
+    assert settings.keys() == {"jumpHost", "encrypt", "proxy"}
     assert check(mock_sftp.settings(**settings), "--offline").status == 0

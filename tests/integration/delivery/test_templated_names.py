@@ -1,6 +1,8 @@
 """`fileName`, `entryName`, `tempExtension`, `fileMode` and control files, for batches."""
 
 import gzip
+import hashlib
+import io
 import os
 import re
 import zipfile
@@ -9,10 +11,12 @@ from zoneinfo import ZoneInfo
 
 import asyncssh
 import pytest
+import yaml
 
 from app.paths import temporary_name
 from tests.support.files import all_files, read_records
 from tests.support.in_process import failure, landed_paths
+from tests.support.manual import examples
 from tests.support.programs import wait_until
 
 ONE = [{"n": 1}]
@@ -153,3 +157,18 @@ def test_a_wrong_setting_stops_the_start(mock_sftp, check, settings, words):
     result = check(mock_sftp.settings(**settings), "--offline")
 
     assert (result.status, words in result.err) == (2, True), result
+
+
+def test_the_examples_in_the_manual(in_process, mock_sftp, monkeypatch):
+    monkeypatch.setenv("PARTNER_API_KEY", "secret")
+    named, lines, text = map(yaml.safe_load, examples("names.md", "yaml"))
+
+    (archive,) = landed_paths(in_process(mock_sftp.settings(**named, **text)).post(ONE))
+    (other,) = landed_paths(in_process(mock_sftp.settings(**lines)).post(ONE))
+
+    stem, data = archive.removesuffix(".zip"), (mock_sftp.directory / archive).read_bytes()
+    assert re.fullmatch(r"ORDERS_\d{8}_\d{6}", stem)
+    assert zipfile.ZipFile(io.BytesIO(data)).read(f"{stem}.csv") == b"n\r\n1\r\n"
+    checksum = (mock_sftp.directory / f"{stem}.sha256").read_text()
+    assert checksum == f"{hashlib.sha256(data).hexdigest()}  {archive}\n"
+    assert (mock_sftp.directory / f"{other}.done").read_text().endswith("rows=1\nkey=secret\n")

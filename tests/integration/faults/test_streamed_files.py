@@ -2,6 +2,7 @@
 
 import asyncio
 import filecmp
+import json
 import os
 import random
 import resource
@@ -9,10 +10,12 @@ import subprocess
 
 import psutil
 import pytest
+import yaml
 
 from app.units import MIB
 from tests.support.files import all_files, temporary_sizes
 from tests.support.gnupg import GnuPG
+from tests.support.manual import example
 from tests.support.memory import memory_cap
 from tests.support.programs import require, wait_until
 from tests.support.raw_http import connection, put_head, read_reply, send
@@ -30,7 +33,6 @@ async def until(condition):
 def test_a_large_file_survives_a_cut_link_in_little_memory(
     serve, openssh, relay_to, running, tmp_path, encrypted
 ):
-    """`tests/benchmarks/large_file.py` does the same with 4 GB."""
     path, relay = tmp_path / "feed.bin", relay_to(openssh)
     with path.open("wb") as file:
         file.writelines(bytes([n]) + DATA for n in range(32))
@@ -109,3 +111,18 @@ async def test_a_refusal_comes_before_the_body_is_sent(serve, openssh):
         async with connection(service.port) as (reader, writer):
             await send(writer, [put_head(path, length)])
             assert (await read_reply(reader)).status == status
+
+
+def test_the_example_in_the_manual(serve, openssh, tmp_path):
+    (destination,) = yaml.safe_load(example("files.md", "yaml"))["destinations"]
+    service = serve(openssh, format=destination["format"])
+    (tmp_path / "orders.zip").write_bytes(DATA)
+    require("curl", "curl")
+    require("openssl", "openssl")
+    environment = {"PATH": os.environ["PATH"], "SFTPOST_URL": service.url}
+    command = ["sh", "-ec", example("files.md", "sh")]
+
+    first, again = (subprocess.check_output(command, cwd=tmp_path, env=environment) for _ in "12")
+
+    assert json.loads(first) == json.loads(again)
+    assert (openssh.directory / "2027/orders.zip").read_bytes() == DATA
