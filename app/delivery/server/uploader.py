@@ -7,14 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ... import paths
 from ...backoff import Backoff
 from ...config.destination import AnyServerDestination
 from ...errors import (
     Cause,
     ConnectionLostError,
     GeneratedNameTakenError,
-    InvalidRecordError,
     NameTakenError,
     RemoteError,
     ServerRefusalError,
@@ -33,9 +31,10 @@ from ..turns import Turn, Turns
 from ..upload import FileStatus, Upload
 from .atomic_upload import AtomicUpload, UnconfirmedError
 from .connect import OpenSession, credentials_hash
-from .control_file import ControlFileTemplate, control_file_of
+from .control_file import ControlFileTemplate
 from .direct_upload import DirectUpload
 from .directory import RemoteDirectory
+from .names import check_name, name_growth
 from .orphans import Orphans
 from .replacement import Replacement, Replacements, ReplacingUpload
 
@@ -57,12 +56,7 @@ class ServerUploader:
     def __post_init__(self) -> None:
         settings, health = self._settings, self._health
         self._replaces = settings.replaces
-        control = settings.control_file
-        self.name_growth = (
-            (len(control.extension) if control and not control.name else 0)
-            + max(0, len(settings.temp_extension or "") - len(f".{paths.TEMPORARY_EXTENSION}"))
-            + len(paths.OLD_FILE_MARK) * self._replaces
-        )
+        self.name_growth = name_growth(settings)
         self._connection = ReconnectingSession(self._connect, partial(credentials_hash, settings))
         self._directory = RemoteDirectory(settings)
         self._orphans = Orphans(self._directory, health)
@@ -73,11 +67,7 @@ class ServerUploader:
         health.sweep = "pending" if self._next_sweep == 0 else "off"
 
     def check_file(self, file: FileInfo) -> None:
-        ending = self._settings.temp_extension
-        if ending and file.name.lower().endswith(ending.lower()):
-            raise InvalidRecordError(f"the name ends in {ending}, as only an unfinished file may")
-        if self._settings.control_file:
-            control_file_of(self._settings.control_file, file)
+        check_name(self._settings, file)
 
     def fail_fast(self, prefix: str) -> None:
         self._connection.raise_if_auth_refused()
