@@ -187,7 +187,8 @@ class Pyftpdlib(FtpServer):
     most_listed    cuts listings off after so many lines; only those then get `listing_reply`
     forbidden  commands that it answers with 550
     collects   it moves each complete upload to the folder `collected` at once
-    faults     each happens once, in this order: `cut`, `stall`, `short`, `lose the reply to VERB`
+    faults     a list, of which each happens once and in turn: `cut`, `swallow`, `stall`, `short`
+               or `lose the reply to VERB`
     """
 
     remote_directory = "/inbox"

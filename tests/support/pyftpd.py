@@ -7,11 +7,19 @@ import shutil
 import socket
 import struct
 import sys
+import threading
 from pathlib import Path
 
 from pyftpdlib.authorizers import DummyAuthorizer
 from pyftpdlib.handlers import FTPHandler, TLS_FTPHandler
 from pyftpdlib.servers import FTPServer
+
+
+def read_to_end(connection):
+    with connection:
+        connection.setblocking(True)
+        while connection.recv(2**16):
+            pass
 
 
 def with_faults(base, faults, forbidden, collected):  # noqa: C901 - it counts the methods too
@@ -28,6 +36,9 @@ def with_faults(base, faults, forbidden, collected):  # noqa: C901 - it counts t
             if self.tot_bytes_received and is_due("cut"):  # it still replies 226
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 self._error = True  # so TLS is not ended cleanly
+                return self.handle_close()
+            if self.tot_bytes_received and is_due("swallow"):  # as a proxy that drops the rest does
+                threading.Thread(target=read_to_end, args=[self.socket.dup()]).start()
                 return self.handle_close()
             return super().handle_read_event()
 

@@ -21,7 +21,7 @@ from .connect import FTP_ERRORS, FtpSettings, connect, from_wire, is_ready, new_
 
 T = TypeVar("T")
 
-_REFUSALS = (ftplib.error_perm, ftplib.error_temp)
+REFUSALS = (ftplib.error_perm, ftplib.error_temp)
 _UNKNOWN_COMMAND = ("500", "502", "504")
 _DISK_FULL = "552"
 _SESSION_ERRORS = ("42", "43", "52", "53")
@@ -70,7 +70,7 @@ class FtpConnection:
         with suppress(ftplib.error_perm):
             self._has_mlst = "MLST" in self._ftp.sendcmd("FEAT").upper()
         for option in ("UTF8 ON", "MLST type;size;modify;unique;"):
-            with suppress(*_REFUSALS):
+            with suppress(*REFUSALS):
                 self._ftp.sendcmd(f"OPTS {option}")
 
     def call(self, activity: str, action: Callable[[Self], T], transfer: Transfer | None) -> T:
@@ -205,7 +205,7 @@ class FtpConnection:
         command, start = f"RETR {self._wire_path(path)}", transfer.offset - len(transfer.overlap)
         try:
             self._data = self._ftp.transfercmd(command, start or None)
-        except _REFUSALS as error:
+        except REFUSALS as error:
             if not start:
                 raise
             if not str(error).startswith(_UNKNOWN_COMMAND):
@@ -244,8 +244,8 @@ class FtpConnection:
         return ""
 
     def _skip_replies(self) -> None:
-        """Servers reply to an aborted transfer once or twice. Sends NOOP, and reads up to its."""
-        with suppress(*_REFUSALS):
+        """An aborted transfer gets one reply or two, so this reads up to the reply to a NOOP."""
+        with suppress(*REFUSALS):
             self._ftp.getresp()
         self._ftp.putcmd("NOOP")
         while not self._ftp.getmultiline().startswith(("200", "50")):
@@ -265,7 +265,7 @@ class FtpConnection:
     def _nlst(self) -> tuple[list[str], str]:
         """Tries `-a` first: some servers hide dot files without it, others take it for a name."""
         if self._accepts_dash_a is not False:
-            with suppress(*_REFUSALS):
+            with suppress(*REFUSALS):
                 if "." in (names := self._listing("NLST -a"))[0]:
                     self._accepts_dash_a = True
                     return names
@@ -274,7 +274,7 @@ class FtpConnection:
         return names
 
     def _long_listing(self) -> list[str]:
-        with suppress(*_REFUSALS):
+        with suppress(*REFUSALS):
             if self._accepts_dash_a is not False and (lines := self._listing("LIST -a")[0]):
                 return lines
         return self._listing("LIST")[0]
@@ -283,7 +283,7 @@ class FtpConnection:
         """A listing's lines, and the reply that ended it."""
         try:
             self._data = self._ftp.transfercmd(command)
-        except _REFUSALS as error:
+        except REFUSALS as error:
             if "no files" in str(error).lower():  # how some servers list an empty folder
                 return [], ""
             raise
@@ -339,7 +339,7 @@ def _explain(error: Exception, activity: str) -> RemoteError:
         return ConnectionLostError(f"{activity}: the connection was lost")
     reply = str(error)
     message = f"{activity}: the server answered {from_wire(reply)[:200]!r}"
-    if not isinstance(error, _REFUSALS) or reply.startswith(_SESSION_ERRORS):
+    if not isinstance(error, REFUSALS) or reply.startswith(_SESSION_ERRORS):
         return ConnectionLostError(message)
     if reply.startswith(_UNKNOWN_COMMAND):
         return RemoteUnsupportedError(message)

@@ -42,7 +42,7 @@ class FtpPool(Generic[C]):
     @property
     def stale(self) -> bool:
         """Whether no connection is left that can be used again."""
-        return not self.lent and all(map(self._has_expired, self._idle))
+        return not (self.lent or self._connecting) and all(map(self._has_expired, self._idle))
 
     async def open(self) -> Self:
         self._idle[await self._connect()] = time.monotonic()

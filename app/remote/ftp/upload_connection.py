@@ -30,7 +30,7 @@ from ..refusals import (
 )
 from . import mlsx
 from .connect import is_ready
-from .connection import SAYS_MISSING, FtpConnection
+from .connection import REFUSALS, SAYS_MISSING, FtpConnection
 
 T = TypeVar("T")
 
@@ -38,6 +38,7 @@ _SAYS_EXISTS = re.compile(r"(file|already) exists\W*$", re.IGNORECASE)
 _SAYS_NO_FILE = "550 Could not get file size."
 """vsftpd's reply to SIZE for a missing file, a folder, and anything in a forbidden folder."""
 _POLL_SECS = 0.1
+_EARLY_REPLY_SECS = 0.05
 _SEND_BYTES = 64 * KIB
 
 
@@ -47,12 +48,15 @@ class UploadConnection(FtpConnection):
     _upload: socket.socket | None = None
     """Not `_data`, which `close` shuts down: the server would take that for the file's end."""
     _sent = 0
+    _sees_sizes = False
+    _open_secs = 0.0
 
     def start_upload(self, path: str, *, exclusive: bool) -> None:
         if exclusive and self._look_up(path):  # FTP has no exclusive open
             raise RemoteExistsError(f"{self._activity}: it exists")
+        started = time.monotonic()
         self._upload = self._make(path, lambda wire: self._ftp.transfercmd(f"STOR {wire}"))
-        self._sent = 0
+        self._sent, self._open_secs = 0, time.monotonic() - started
         # With this, closing the socket sends a reset, even if the process is killed.
         self._upload.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._upload.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -73,14 +77,15 @@ class UploadConnection(FtpConnection):
     def finish_upload(self, path: str) -> bool:
         """Ends the file, and raises if it was cut. False if the partner has taken it already.
 
-        If the size cannot be seen, it is enough that the server has confirmed the file, and has
-        closed the data connection after all our bytes and without a reset.
+        If the size cannot be seen, it is enough that the server confirms the file and closes the
+        data connection without a reset, and does neither before we end the file.
         """
         assert self._upload
         try:
             was_open = self._send_end(self._upload)
             self._read_final_reply()
             entry = self._look_up(path)
+            self._sees_sizes = bool(entry and entry.size is not None)
             if not entry or entry.size is None:
                 if not (was_open and self._ends_cleanly(self._upload)):
                     raise self._cut_error()
@@ -119,8 +124,8 @@ class UploadConnection(FtpConnection):
     def stat(self, path: str) -> DirEntry:
         try:
             entry = self._examine(path)
-        except ftplib.error_perm:
-            if not self._shows_by_refusals(path):
+        except REFUSALS as error:
+            if not (_is_refusal(error) and self._shows_by_refusals(path)):
                 raise
             return DirEntry(posixpath.basename(path), EntryType.OTHER, None, None)
         if entry.type is EntryType.FILE and entry.modified is None:
@@ -149,19 +154,22 @@ class UploadConnection(FtpConnection):
         raise EOFError
 
     def _send_end(self, upload: socket.socket) -> bool:
-        """Sends TLS's close_notify and TCP's FIN. False if the connection had ended before."""
+        """Sends TLS's close_notify and TCP's FIN. False if the server had seen an end before."""
+        assert self._ftp.sock
+        # Opening took two round trips or more, so a reply to an earlier end arrives in that time.
+        seconds = 0 if self._sees_sizes else max(_EARLY_REPLY_SECS, self._open_secs)
+        ended_early = is_ready(self._ftp.sock, select.POLLIN, seconds)
         try:
             if isinstance(upload, ssl.SSLSocket):
                 self._wait_for(lambda: _send_close_notify(upload))
-            elif is_ready(upload, select.POLLIN):
-                self._reset_upload()
-                return False
+            else:
+                ended_early |= is_ready(upload, select.POLLIN)
             upload.shutdown(socket.SHUT_WR)
         except TimeoutError:
             raise
         except OSError:
             return False
-        return True
+        return not ended_early
 
     def _ends_cleanly(self, upload: socket.socket) -> bool:
         with suppress(ConnectionError):
@@ -207,7 +215,9 @@ class UploadConnection(FtpConnection):
         folder, name = self._split(path)
         try:
             return DirEntry(name, EntryType.FILE, self._size(path), None)
-        except ftplib.error_perm as error:
+        except REFUSALS as error:
+            if not _is_refusal(error):
+                raise
             refusal = error
         if SAYS_MISSING.search(str(refusal)):
             raise self._not_found()
@@ -243,7 +253,9 @@ class UploadConnection(FtpConnection):
     def _reply_to(self, command: str, path: str | None = None) -> str:
         try:
             return self._ftp.sendcmd(command) if path is None else self._send(command, path)
-        except ftplib.error_perm as error:
+        except REFUSALS as error:
+            if not _is_refusal(error):
+                raise
             return str(error)
 
     def _if_named_missing(self, request: Callable[[], T]) -> T:
@@ -273,8 +285,12 @@ class UploadConnection(FtpConnection):
         except ftplib.error_perm as error:
             if _SAYS_EXISTS.search(str(error)):
                 raise RemoteExistsError(f"{self._activity}: it exists") from None
-            folder = self._look_up(self._split(path)[0])
-            if folder is False or (folder and folder.type is EntryType.FILE):
+            folder = self._split(path)[0]
+            with suppress(RemotePermissionError):
+                if self._reply_to("CWD", folder).startswith("2"):
+                    raise
+            entry = self._look_up(folder)
+            if entry is False or (entry and entry.type is EntryType.FILE):
                 raise self._not_found() from None
             raise
 
@@ -300,11 +316,16 @@ def _unless_refused() -> Iterator[None]:
     """Ends the block at a refusal. "File not found" and a lost connection are still raised."""
     try:
         yield
-    except (RemotePermissionError, TruncatedListingError, ftplib.error_perm):
+    except (RemotePermissionError, TruncatedListingError):
         pass
-    except ftplib.error_temp as error:
-        if not str(error).startswith("450"):  # ProFTPD's code for a forbidden listing
+    except REFUSALS as error:
+        if not _is_refusal(error):
             raise
+
+
+def _is_refusal(error: ftplib.Error) -> bool:
+    """Some servers reply 450 for a missing file, or for a forbidden listing."""
+    return str(error).startswith(("5", "450"))
 
 
 def _send_close_notify(upload: ssl.SSLSocket) -> None:

@@ -41,9 +41,9 @@ def serve_files(in_process):
     return serve
 
 
-async def session_to(server):
+async def session_to(server, **unchecked):
     (settings,) = parse({"destinations": [{"id": "a", **server.destination()}]}).destinations
-    return closing(await open_session(settings, CallObserver()))
+    return closing(await open_session(settings.model_copy(update=unchecked), CallObserver()))
 
 
 def contents(folder):
@@ -64,6 +64,13 @@ def test_a_cut_upload_that_the_server_confirms_gets_no_name(running, serve_files
     assert "RNTO" not in server.commands
     landed_paths(service.put("a", CONTENT))
     assert contents(server.directory) == {"a": CONTENT}
+
+
+def test_a_reply_before_the_end_of_the_data_shows_a_cut(running, serve_files, monkeypatch):
+    monkeypatch.setattr("app.remote.ftp.upload_connection._EARLY_REPLY_SECS", 60)
+    server = running(Pyftpdlib(faults=["swallow"], forbidden=LOOKING))
+    assert "the data connection broke" in failure(serve_files(server).put("a", CONTENT))
+    assert contents(server.directory) == {}
 
 
 @pytest.mark.parametrize(
@@ -102,6 +109,18 @@ def test_a_stall_ends_and_is_counted(running, serve_files):
     assert 'operation="write"} 1.0' in "".join(
         line for line in service.get("/metrics").text.splitlines() if "stalls_total" in line
     )
+
+
+async def test_a_pause_in_the_body_is_not_a_stall(running):
+    async def body():
+        yield CONTENT
+        await asyncio.sleep(1.2)
+        yield CONTENT
+
+    server = running(Pyftpdlib())
+    with await session_to(server, stall_after_secs=1) as session:
+        await session.write_and_close(await session.create("inbox/a"), body(), 1)
+    assert contents(server.directory) == {"a": CONTENT * 2}
 
 
 async def test_closing_ends_a_blocked_upload_and_its_thread(running):
