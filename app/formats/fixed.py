@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..records.arrow.records import RowErrors
 from ..records.arrow.types import Path
 from ..records.base import BLOCK_BYTES, Records, Rejects, Rows
 from ..records.limits import expect_memory
+from ..schema.output import total_text
 from ..templates import EXAMPLE_TIME, FileInfo
 from .base import NewFile
 from .table.base import Block
@@ -24,6 +26,7 @@ from .table.text import TextTable, in_smallest_unit, only_rows
 
 _CONTROLS = map(chr, [*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029])
 _REFUSED = dict.fromkeys(_CONTROLS, "is a line break or another control character")
+_SHORTEST_TIME = datetime(2028, 5, 1, 1, tzinfo=UTC)  # a Monday in May, which have short names
 
 
 class Fixed(TextTable):
@@ -162,7 +165,21 @@ class Fixed(TextTable):
             raise ConfigError(f"{place}.width: is required with format fixed")
         if column.width % charset.unit:
             raise ConfigError(f"{place}.width: counts bytes, so needs a multiple of {charset.unit}")
+        if column.value is None and (text := _shortest_cell(column)):
+            charset.require(f"{place}.output.pattern", text)
+            if charset.length(text) * charset.unit > column.width:
+                advice = "widen it, or set a shorter form in output"
+                raise ConfigError(f"{place}.width: no value fits, not even {text!r}; {advice}")
         return column.width
+
+
+def _shortest_cell(column: Column) -> str:
+    """Empty if the type has values of any length, or `output.values` gives them."""
+    if column.type == "date" or column.output.pattern:
+        return _SHORTEST_TIME.strftime(column.output.pattern or "%F")
+    if column.digits:
+        return total_text(column, 0)
+    return "true" if column.type == "bool" and not column.output.values else ""
 
 
 def _int32(number: int) -> pa.Scalar:

@@ -183,7 +183,7 @@ def test_a_small_batch_is_deferred_only_if_it_would_be_accepted(kind, encoding):
         columns = [{"name": name, **column}, {"name": "other"}]
         settings = {"encoding": encoding, "csv": {"quote": "none", "delimiter": "|"}}
         if kind == "fixed":
-            columns = [each | {"width": 3} for each in columns]
+            columns = [each | {"width": 4 if name == "b" else 3} for each in columns]
             settings = {"encoding": encoding, "trailer": "{sum.i:+3}" if name == "i" else ""}
         warm = output_for(kind, columns=columns, **settings)
         warm.prepare(records_of([{}]), Rejects())
