@@ -12,11 +12,10 @@ from .config.root import Config, load
 from .delivery.server import connect
 from .delivery.spool import Spool
 from .destination.destination import Destination
+from .destination.example import ExampleWriter
 from .destination.factory import build_destination
 from .destination.record_destination import RecordDestination
 from .errors import ConfigError
-from .formats.pipeline import OutputPipeline
-from .formats.whole_file import WholeFileFormat
 from .metrics import Metrics
 from .schema.convert import constant_errors
 from .sources.context import Clock
@@ -41,7 +40,7 @@ def load_config(path: Path) -> Config:
             continue
         found = connect.key_errors(settings)
         try:
-            (WholeFileFormat if settings.format == "file" else OutputPipeline)(settings)
+            ExampleWriter(settings).check_names()
         except ConfigError as error:
             found += error.messages
         errors += [f"destinations[{index}].{message}" for message in found]

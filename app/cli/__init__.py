@@ -14,7 +14,7 @@ from ..errors import ConfigError, SftpostError
 COMMANDS = {
     "serve": "Run the service.",
     "demo": "Land a sample batch on an embedded SFTP server.",
-    "check": "Validate the configuration, and test each destination and source.",
+    "check": "Validate the configuration, show example files, and test each connection.",
     "keyscan": "Print a server's host keys, ready to paste into the configuration.",
     "send": "Post the records in files of any size to a running service.",
     "put": "Deliver files and folders unchanged, through a running service.",
