@@ -2,6 +2,8 @@
 
 import re
 
+import yaml
+
 from tests.support.programs import CHECKOUT
 
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -21,3 +23,9 @@ def examples(name, language, section=None):
 
 def example(name, language, section=None):
     return examples(name, language, section)[0]
+
+
+def recipes():
+    """The configuration and the command of each recipe, by its destination's id."""
+    pairs = zip(examples("recipes.md", "yaml"), examples("recipes.md", "sh"), strict=True)
+    return {yaml.safe_load(pair[0])["destinations"][0]["id"]: pair for pair in pairs}

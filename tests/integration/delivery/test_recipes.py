@@ -1,8 +1,12 @@
-"""The examples of docs/partners.md do what that page says."""
+"""The examples of docs/recipes.md and docs/partners.md do what those pages say.
+
+test_receivers.py runs the recipes that prescribe names and bytes.
+"""
 
 import json
 import re
 import subprocess
+from textwrap import dedent
 
 import pyarrow.parquet as pq
 import pytest
@@ -10,23 +14,17 @@ import yaml
 
 from tests.support.account import Key
 from tests.support.files import all_files, read_records
-from tests.support.manual import example, examples
+from tests.support.manual import example, recipes
 from tests.support.mock_sftp import vendors
 from tests.support.openssh import OpenSSH
 from tests.support.programs import require
 from tests.support.service import Service
 
-RECIPES = {
-    yaml.safe_load(text)["destinations"][0]["id"]: (text, command)
-    for text, command in zip(
-        examples("partners.md", "yaml", "Recipes"),
-        examples("partners.md", "sh", "Recipes"),
-        strict=True,
-    )
-}
+RECIPES = recipes()
 SECRETS = dict.fromkeys(("NITRO_PASSWORD", "AZURE_SFTP_PASSWORD"), OpenSSH.password) | {
     "NITRO_API_KEY": "abcd1234",
     "PARTNER_API_KEY": "abcd1234",
+    "FTP_PASSWORD": "abcd1234",
     "PROXY_PASSWORD": "abcd1234",
     "SIGNING_PASSPHRASE": "phrase",
 }
@@ -41,7 +39,7 @@ def signer(gpg):
 def key_files(gpg, signer, tmp_path_factory):
     """A folder with the files that the examples name."""
     folder = tmp_path_factory.mktemp("keys")
-    for name in ("bank_ssh_key", "aws_ssh_key", "bastion_key"):
+    for name in ("ssh_key", "bank_ssh_key", "aws_ssh_key", "bastion_key"):
         Key(folder / name)
     for name in ("bank.asc", "partner.asc"):
         (folder / name).symlink_to(gpg.public(gpg.new_key())["file"])
@@ -85,7 +83,15 @@ def follow(running, check, key_files):
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_loads_as_it_is(command, tmp_path, name):
     (tmp_path / "recipe.yaml").write_text(RECIPES[name][0])
-    assert command("check", "--offline", "--config", tmp_path / "recipe.yaml").status == 0
+    result = command("check", "--offline", "--config", tmp_path / "recipe.yaml")
+    assert (result.status, result.out.splitlines()[1].split()[:2]) == (0, ["example", "for"])
+
+
+def test_the_manual_shows_what_check_prints(command, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(RECIPES["dhs"][0])
+    out = command("check", "--offline", "--config", tmp_path / "recipe.yaml").out
+    shown = re.sub(r"\d+-\d+-\d{9}", "4242-0-505988571", dedent(out.partition("\n")[2]))
+    assert shown == example("partners.md", "text", "Comparing with the partner's specification")
 
 
 def test_nitro(follow):
