@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .. import paths
+from ..compression.endings import COMPRESSIONS
 from ..compression.reading import decompress
 from ..config.destination import ServerDestination
 from ..decoding.body import decode_body
@@ -106,6 +107,8 @@ class ExampleWriter:
     ) -> FileBody:
         """The first file that the sample's records make."""
         settings = self._settings
+        if sample.name.lower().endswith(tuple(COMPRESSIONS)):
+            raise InvalidRecordError("the sample is compressed; decompress it first")
         groups = decode_body(
             [sample.data],
             sample.content_type,

@@ -144,6 +144,12 @@ def test_a_refused_sample_does_not_fail_the_check(show, sample, data, reason):
     assert reason in line
 
 
+def test_only_a_whole_file_may_be_a_compressed_sample(show, sample):
+    option = sample("a.json.gz", gzip.compress(b"{}"))
+    assert show(*option)[0].endswith("decompress it first")
+    assert "path       in/a.json.gz" in show(*option, format="file")
+
+
 def test_records_that_are_left_out_are_named(show, sample):
     columns = [{"name": "n", "type": "int64"}]
     lines = show(*sample("a.csv", b"n\n1\nx\n"), columns=columns, maxErrorCount=1)
