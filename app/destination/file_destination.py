@@ -35,8 +35,8 @@ from .idempotency import IdempotencyCache, IdempotencyEntry
 from .naming import FileNamer, check_record_type
 from .request import CancelScope, DisconnectWatcher
 
-_BLOCK_BYTES = 64 * KIB, 2 * MIB
-"""The least and most of a body that is handed to a thread at once."""
+_BLOCK_BYTES = 64 * KIB, 3 * MIB // 2
+"""The least and most of a body that a thread gets at once. From 2 MiB, allocating is slower."""
 _ALL_BLOCKS_BYTES = 8 * MIB
 """The bodies that are arriving share this much."""
 _CLEAN_UP_SECS = 2.0

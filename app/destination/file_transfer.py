@@ -64,7 +64,8 @@ class FileTransfer:
 
     async def close(self) -> None:
         """Frees the copy. An upload that has not landed ends, and removes its temporary file."""
-        await asyncio.gather(self.body.close(), self.encoder.close())
+        await self.body.close()
+        await self.encoder.close()
         if self._uploading:
             await asyncio.wait([self._uploading])
 

@@ -1,4 +1,4 @@
-"""All uses of asyncssh's undocumented behaviour.
+"""The uses of asyncssh's undocumented behaviour that are needed; `fast_sending` has the rest.
 
 tests/unit/remote/test_asyncssh_internals.py fails if a release of asyncssh changes one of them,
 or, for certificates and partial success, tests/integration/delivery/test_two_methods.py.

@@ -15,6 +15,7 @@ from ..reconnect import hash_secrets
 from ..sftp.session import SftpSession
 from ..sftp.watchdog import CallObserver
 from .asyncssh_internals import CoalescingTunnel
+from .fast_sending import speed_up
 from .handshake import KEY_TYPES, Handshake, HostKey, Tunnel, host_key_algorithms, pins_for
 from .sign_in import LEGACY_HINT, read_secrets
 
@@ -40,6 +41,7 @@ async def open_session(
             observer.on_stall("connect")
             raise _timeout_error(settings, connect_timeout, tunnel or tcp) from None
         on_failure.pop_all()
+    speed_up(connection, client)
     observer.on_response("connect", asyncio.get_running_loop().time() - started)
     return SftpSession(connection, client, stall_after, observer, tunnel)
 
