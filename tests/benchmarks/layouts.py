@@ -42,7 +42,7 @@ def layouts(rig):
     """Fixed width and windows-1252 against our CSV in UTF-8, uncompressed."""
     plain = _measure(rig, "csv", "utf-8")
     for case in (("csv", "windows-1252"), ("fixed", "utf-8"), ("fixed", "windows-1252")):
-        yield row(", ".join(case), "csv, utf-8", _measure(rig, *case), plain, 0.5)
+        yield row(", ".join(case), "csv, utf-8", _measure(rig, *case), plain, 0.7)
 
 
 def _measure(rig, format_name, encoding):
