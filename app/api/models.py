@@ -95,6 +95,8 @@ class DestinationStatus(Model):
     orphaned_temp_files: int
     sweep: str
     """`on`, `pending`, or `off` or `failed` with the reason."""
+    file_name_repeats: bool
+    """Whether `fileName` can give two batches one name, so that a client must not split a file."""
 
 
 class Destinations(Model):

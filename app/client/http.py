@@ -47,7 +47,7 @@ class ServiceRequest:
     body: Iterable[bytes]
     """Each attempt iterates over it again."""
     method: str = "POST"
-    route: str = "batches"
+    route: str = "/batches"
     """What follows the destination in the URL."""
     cause: str = ""
     """The `cause` in the last attempt's response, or `UNREACHABLE` if it could not connect."""
@@ -72,7 +72,7 @@ class ServiceClient:
 
     def __post_init__(self) -> None:
         name = quote(self.destination, safe="", errors="surrogateescape")
-        self._path = f"{self.url.path.rstrip('/')}/v1/destinations/{name}/"
+        self._path = f"{self.url.path.rstrip('/')}/v1/destinations/{name}"
         self._query = self.url.query and f"?{self.url.query}"
         self._tls = ssl.create_default_context() if self.url.scheme == "https" else None
         self._idle: SimpleQueue[HTTPConnection] = SimpleQueue()
@@ -128,7 +128,7 @@ class ServiceClient:
             raise SftpostError(INTERRUPTED)
 
     def _prepare(self, request: ServiceRequest) -> None:
-        if self.compression != "none":
+        if self.compression != "none" and request.method != "GET":
             from ..compression.writing import compressor  # slow to load
 
             stream = compressor(self.compression)

@@ -106,6 +106,10 @@ def resent_warning(requests: int, noun: str) -> str:
     )
 
 
+def same_path_warning(first: str, second: str, path: str) -> str:
+    return f"{first} and {second} both landed as {path}, which holds only one"
+
+
 def with_options(text: str, hints: Iterable[Hint]) -> str:
     """Words each hint in `text` as an option of `send`, in place of a Content-Type parameter."""
     for hint in hints:

@@ -3,6 +3,7 @@
 Invariants:
 - At most `parallel` batches are in flight, so memory does not grow with a file.
 - A file's second batch waits for its first, so a wrong option lands nothing of that file.
+- A file is never split if `fileName` can repeat, as its parts would replace or block one another.
 - After an error no batch is started. Those in flight are awaited, to report whether they landed.
 """
 
@@ -17,7 +18,7 @@ from ..errors import ClientError, SftpostError, TooLargeError
 from .batch import LONGEST_RECORD, Document, InputBatch, InputLayout, Ranges
 from .display import Advance, warn
 from .http import ServiceClient, ServiceRequest
-from .report import FileProgress, Report, refusal, rejection, with_options
+from .report import FileProgress, Report, refusal, rejection, same_path_warning, with_options
 from .threads import RequestThreads
 
 
@@ -36,8 +37,9 @@ class Sender:
     """The value of X-File-Name, in which `{name}` stands for the input file's name."""
 
     def __post_init__(self) -> None:
-        if self.whole:
-            self.batch_bytes = max(self.batch_bytes, LONGEST_RECORD)
+        self._name_repeats = False
+        self._landed_at: dict[str, str] = {}
+        """With `_name_repeats`, the label of the input that landed at each path."""
         self._threads = RequestThreads(self.service, self.parallel, self.report.errors)
         self._lock = threading.Lock()
         self._largest_landed = 1024
@@ -47,9 +49,23 @@ class Sender:
         self._threads.run(self._send_files)
 
     def _send_files(self) -> None:
+        try:
+            self._name_repeats = self.file_name is None and self._needs_whole_files()
+        except SftpostError as error:
+            self._fail(str(error))
+        self.whole |= self._name_repeats
+        if self.whole:
+            self.batch_bytes = max(self.batch_bytes, LONGEST_RECORD)
         for progress in self.report.files:
             if not self.report.errors:
                 self._send_file(progress)
+
+    def _needs_whole_files(self) -> bool:
+        """If the service refuses to say, the first batch is refused too, and reports why."""
+        status = self.service.send(ServiceRequest({}, [], "GET", "")).parsed
+        if status.file_name_repeats and any(Ranges().minus(f.wanted) for f in self.report.files):
+            raise SftpostError("the destination's fileName needs whole files; remove --only")
+        return status.file_name_repeats
 
     def _send_file(self, progress: FileProgress) -> None:
         try:
@@ -105,6 +121,9 @@ class Sender:
             with self._lock:
                 self.report.add(progress, batch.span, response.parsed)
                 self._largest_landed = max(self._largest_landed, len(batch.data))
+                for file in response.parsed.files if self._name_repeats else ():
+                    if (other := self._landed_at.setdefault(file.path, label)) != label:
+                        self._fail(same_path_warning(other, label, file.path))
             for problem in response.parsed.rejected:
                 warn(f"rejected {rejection(label, batch, problem)}")
             return

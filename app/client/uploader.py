@@ -11,7 +11,7 @@ from ..units import show_count
 from .display import Advance
 from .http import INTERRUPTED, UNREACHABLE, ServiceClient, ServiceRequest
 from .local_files import LocalFile, Selection, UnchangedFile
-from .report import explain, resent_warning
+from .report import explain, resent_warning, same_path_warning
 from .threads import RequestThreads
 
 _COMMON_CAUSES = (
@@ -60,7 +60,7 @@ class PutReport:
         owners: dict[str, LocalFile] = {}
         for file, path in self.landed.items():  # the destination's `fileName` may repeat
             if (owner := owners.setdefault(path, file)) != file:
-                yield f"{owner.label} and {file.label} both landed as {path}, which holds only one"
+                yield same_path_warning(owner.label, file.label, path)
         for file, in_doubt in self._missing().items():
             if in_doubt or self.landed or file in self.failed:
                 state = "may have landed" if in_doubt else "did not land"
@@ -103,7 +103,7 @@ class FileSender:
     def _put(self, file: LocalFile, opened: IO[bytes]) -> None:
         report, landed_before = self.report, len(self.report.landed)
         body = UnchangedFile(opened, self._advance)
-        headers, route = {"Content-Length": str(body.size)}, f"files/{quote(file.path)}"
+        headers, route = {"Content-Length": str(body.size)}, f"/files/{quote(file.path)}"
         request = report.requests[file] = ServiceRequest(headers, body, "PUT", route)
         try:
             with opened:

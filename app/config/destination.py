@@ -120,7 +120,7 @@ class ServerDestination(PoolSettings):
     directory: str = ""
     """The folder to write into: absolute, or under the user's home, which is the default. It must
     exist, and the user must be allowed to create files and folders in it and to rename there.
-    Folders below it are made as needed."""
+    Folders below it are made as needed. Separate folders with `/`, on a Windows server too."""
     in_flight: Annotated[int, Between(1, 64)] = 4
     """How many MiB of one file are sent before waiting for the server to confirm them. It has
     no effect on FTP."""
@@ -175,6 +175,10 @@ class ServerDestination(PoolSettings):
         return super().templates + (self.control_file.templates if self.control_file else [])
 
     @property
+    def file_name_repeats(self) -> bool:
+        return self.file_name is not None and _can_repeat(self.file_name)
+
+    @property
     def replaces(self) -> bool:
         """Gathered files never replace one another, as their names are meant to differ."""
         return self.if_exists == "replace" and self.is_one_file_per_request
@@ -227,7 +231,7 @@ class ServerDestination(PoolSettings):
         if self.is_one_file_per_request:
             return
         control, advice = self.control_file, "or set filePerBatch: true"
-        if self.file_name and _can_repeat(self.file_name):
+        if self.file_name_repeats:
             yield f"fileName can repeat, so files would collide; add {{random}}, {advice}"
         if control and control.name and _can_repeat(control.name, "name", "stem"):
             yield f"controlFile.name can repeat, so files would collide; add {{stem}}, {advice}"

@@ -24,6 +24,7 @@ class StatusSnapshot:
     buffer_limit_bytes: int
     orphaned_temp_files: int
     sweep: str
+    file_name_repeats: bool
 
 
 class Destination(ABC):
@@ -32,6 +33,7 @@ class Destination(ABC):
     def __init__(self, deliverer: Deliverer, buffer_limit: int) -> None:
         self._deliverer = deliverer
         self._buffer_limit = buffer_limit
+        self._file_name_repeats = False
         self._metrics = metrics = deliverer.health.metrics
         metrics.held_requests.set_function(lambda: self.held_requests)
         metrics.open_files.set_function(lambda: self.open_files)
@@ -67,6 +69,7 @@ class Destination(ABC):
             buffer_limit_bytes=self._buffer_limit,
             orphaned_temp_files=health.orphans,
             sweep=health.sweep,
+            file_name_repeats=self._file_name_repeats,
         )
 
     async def ingest(self, request: BatchRequest) -> Outcome:

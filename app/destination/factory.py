@@ -46,6 +46,7 @@ def build_destination(
         prefix=settings.prefix_template,
         hold_secs=settings.hold,
         interval_secs=settings.file_interval_secs,
+        file_name_repeats=settings.file_name_repeats,
     )
     order = StartInOrder if settings.replaces else AnyOrder
     return RecordDestination(options, deliverer, order(deliverer, offload))

@@ -25,6 +25,7 @@ class DestinationOptions:
     """How long the records of an HTTP request may wait in an open file."""
     interval_secs: float = 0.0
     """How long any record may wait in an open file."""
+    file_name_repeats: bool = False
 
     @property
     def max_object_bytes(self) -> int:

@@ -23,6 +23,7 @@ class RecordDestination(Destination):
         super().__init__(deliverer, options.buffer_bytes)
         output = OutputPipeline(options.output)
         self._options = options
+        self._file_name_repeats = options.file_name_repeats
         self._encryptor = output.encryptor
         namer = FileNamer(options.prefix, options.output, output.extension)
         self._pool = WriterPool(options, output, namer, deliverer, order)

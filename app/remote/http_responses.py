@@ -38,6 +38,7 @@ class ResponseBody(Rejection):
     rejected: list[Rejection] = []
     landed: list[ResponseFile] = []
     unconfirmed: list[ResponseFile] = []
+    file_name_repeats: bool = msgspec.field(default=False, name="fileNameRepeats")
 
 
 @dataclass

@@ -41,6 +41,7 @@ def site():
             "strict": {"columns": COLUMNS},
             "lenient": {"columns": COLUMNS, "maxErrorCount": 10},
             "named": {"filePerBatch": True, "compression": "none"},
+            "nightly": {"filePerBatch": True, "fileName": "all.ndjson", "ifExists": "replace"},
         }
         config = {
             "destinations": [{"id": id_, **server.settings(**own)} for id_, own in kinds.items()],
@@ -370,6 +371,24 @@ def test_file_name_makes_one_file_of_each_input_and_replaces_none(send):
     assert [path.name for path in visible_files(send.inbox)] == ["PAY_a.ndjson", "PAY_b.ndjson"]
     assert len(send.landed) == 6000
     assert (again.returncode, "exists" in again.stderr) == (1, True)
+
+
+def test_a_file_is_not_split_if_its_parts_would_get_one_name(send):
+    name = send.write("a.ndjson", ndjson(RECORDS))
+    assert send("nightly", name, *SMALL, "--compress=gzip").returncode == 0
+    assert send.landed == RECORDS
+
+    too_large = send("nightly", send.write("b.ndjson", ndjson(RECORDS * 3)))
+    assert (too_large.returncode, too_large.stdout) == (1, "0 records landed\n")
+    assert "remove --only" in send("nightly", name, "--only=5-").stderr
+    assert send.landed == RECORDS
+
+
+def test_inputs_that_replace_one_another_are_a_failure(send):
+    files = [send.write(name, ndjson(RECORDS[:1])) for name in ("a.ndjson", "b.ndjson")]
+    result = send("nightly", *files, "--parallel=1")
+    assert result.returncode == 1
+    assert "a.ndjson and b.ndjson both landed as" in result.stderr
 
 
 def test_a_terminal_gets_a_progress_bar(send):
