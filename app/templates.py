@@ -89,7 +89,8 @@ class Template:
             if (kind := name.partition(".")[0]) not in allowed or name == "sum":
                 listed = ", ".join(f"{{{each}}}" for each in allowed).replace("sum", "sum.COLUMN")
                 why = "cannot be known here" if kind in EXAMPLES else "is not a field"
-                raise ValueError(f"{{{name}}} {why}; it may hold only {listed} and time codes")
+                listed += " and time codes such as %Y%m%d"
+                raise ValueError(f"{{{name}}} {why}; it may hold only {listed}")
             try:
                 # The type `c` would turn a count into any character, and `n` follows the locale.
                 if spec.endswith(("c", "n")) or _largest_number(spec) > _MAX_WIDTH:

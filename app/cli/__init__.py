@@ -26,7 +26,9 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 done, 1 failed, 2 wrong command line or configuration."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="sftpost", description="Delivers records over SFTP.")
+    parser = argparse.ArgumentParser(
+        prog="sftpost", description="Delivers records and files over SFTP and FTP."
+    )
     parser.add_argument("--version", action="version", version=f"sftpost {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, text in COMMANDS.items():

@@ -41,7 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     config, only = load_config(arguments.config), arguments.destination
     destinations = [each for each in config.destinations if only in (None, each.id)]
     if only is not None and not destinations:
-        raise ConfigError(f"--destination: the configuration has no destination {only!r}")
+        known = ", ".join(each.id for each in config.destinations)
+        raise ConfigError(f"--destination: there is no destination {only!r}; there are: {known}")
     sample = arguments.sample and _read_sample(arguments.sample, config.max_body_bytes)
     print(f"ok    configuration {arguments.config}", flush=True)
     asyncio.run(_show_examples(destinations, sample, in_full=bool(only)))

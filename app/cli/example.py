@@ -19,6 +19,7 @@ from ..schema.made_up import made_up_record
 
 _LAST_LINES = 3
 _RECORD_TYPE = "TYPE"
+_NOT_NDJSON = re.compile(r"\.(csv|tsv|xml|parquet|avro)(\.\w+)*$", re.IGNORECASE)
 _SHOWN_AS = {"\r": "<CR>", "\n": "<LF>", "\t": "<TAB>", "\ufeff": "<BOM>"}
 
 
@@ -67,6 +68,8 @@ def _rows(
         yield "content", ", then ".join([f"{settings.format} in {encoding}", *steps])
         text = example.content.decode(encoding, "backslashreplace")
         yield from _text_rows(text.replace(" ", "·") if settings.format == "fixed" else text, most)
+    if "format" not in settings.model_fields_set and _NOT_NDJSON.search(example.path):
+        yield "note", "the name suggests another format than the default, ndjson; set format"
     if example.rejected:
         yield "left out", f"{len(example.rejected)}, such as {example.rejected[0]}"
     if example.control_path:

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add, text = option_group(parser, "how files land"), checked(check_header_value)
     add("--name", "the path for standard input, or another for the only PATH")
-    add("--prefix", "what the paths start with, in place of the destination's prefix", text)
+    add("--prefix", "what the paths start with, such as out/; replaces the destination's", text)
     add("--record-type TYPE", "sent as X-Record-Type, for {recordType} in templates", text)
 
 

@@ -188,8 +188,10 @@ class Column(Settings):
         if name in _TYPES:
             return name
         match = _DECIMAL.fullmatch(name)
+        if not match and name.startswith("decimal"):  # in {...}, YAML ends the value at the comma
+            raise ValueError('must be decimal(p,s) in quotes, as in "decimal(10,2)"')
         if not match:
-            raise ValueError(f"must be {', '.join(_TYPES)} or decimal(p,s); quote that in {{...}}")
+            raise ValueError(f"must be {', '.join(_TYPES)} or decimal(p,s)")
         precision, scale = map(int, match.groups())
         if not 1 <= precision <= MAX_PRECISION or scale > precision:
             raise ValueError(f"decimal(p,s) needs p from 1 to {MAX_PRECISION}, and s from 0 to p")

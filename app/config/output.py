@@ -83,7 +83,7 @@ class CsvOptions(Settings):
     def _one_character(cls, given: str) -> str:
         char = "\t" if given.lower() in ("tab", "\\t") else given
         if len(char) != 1:
-            raise ValueError("must be one character, or tab")
+            raise ValueError('must be tab, or one character in quotes, such as ";" or "|"')
         if char in "\"'\r\n\0" or char.isalnum() or not (char.isascii() or char.isprintable()):
             raise ValueError("cannot be a letter, a digit, a quotation mark or a line break")
         return char
@@ -155,10 +155,9 @@ class OutputSettings(ColumnRules):
     ] = None
     """Text after each file's last record. `\\n` becomes the file's line end, and none is added."""
     compression: CompressionName = "gzip"
-    """How each file is compressed. If you do not set it, the ending of `X-File-Name` or `extension`
-    can choose another, and that of `fileName` does; `format: file` then has `none`. `zip` makes an
-    archive with one entry. Parquet and Avro compress inside the file and have no `zip`;
-    Avro has no `lz4` either."""
+    """How each file is compressed. If you do not set it, [the name's ending](names.md#endings) may
+    choose another, and `format: file` has `none`. `zip` makes an archive with one entry. Parquet
+    and Avro compress inside the file and have no `zip`; Avro has no `lz4` either."""
     compression_level: int | None = None
     """Higher is smaller and slower: 1 to 9 for `gzip` and `zip`, 1 to 19 for `zstd`, 0 to 12 for
     `lz4`. By default 0 for `lz4`; for the others, sftpost chooses."""
@@ -175,7 +174,8 @@ class OutputSettings(ColumnRules):
     entry_name: Annotated[str, NameTemplate(OF_THE_NAME)] | None = None
     """The name of the one entry of `compression: zip`; by default the file's, without `.zip`."""
     timezone: TimeZone = "UTC"
-    """The IANA zone, such as `Europe/Berlin`, of every time that the destination writes."""
+    """The IANA zone, such as `Europe/Berlin`, of every time that the destination writes. Name a
+    city, because `EST` and `MST` have no daylight saving time."""
 
     @property
     def templates(self) -> list[Template]:

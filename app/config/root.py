@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from ..errors import ConfigError
 from ..units import GIB, KIB, MIB
+from .advice import MAP_EXAMPLES, for_wrong_choice
 from .credentials import Credential
 from .destination import AnyDestination, ServerDestination, SpoolBytes
 from .source import AnySource, FolderPrefix
@@ -244,18 +245,25 @@ def _yaml_message(problem: str) -> str:
     if _MISREAD_VALUE.search(problem) and not problem.endswith("is set twice"):
         return (
             "a backslash, or a sign such as *, ! or % at the start of a value, means something "
-            "in YAML; put the value in quotes ('...'), or correct the alias"
+            "in YAML; put the value in single quotes, or correct the alias"
         )
+    if problem.startswith(("expected <block end>", "expected ',' or '}'")):
+        return f"{problem}; check the indentation, and put a value that holds {{ or }} in quotes"
     return problem
 
 
 def _describe(details: ErrorDetails, document: Any, context: LoadContext) -> str:
+    about = details.get("ctx", {})
     if details["type"] == "extra_forbidden":
         message = f"unknown setting; {context.hints.get(str(details['loc'][-1]), 'remove it')}"
     elif details["type"] in _MESSAGES:
-        message = _MESSAGES[details["type"]].format_map(details.get("ctx", {}))
+        message = _MESSAGES[details["type"]].format_map(about)
     else:
         message = details["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if example := MAP_EXAMPLES.get(about.get("class_name", "")):
+        message += f", such as {example}"
+    if choices := about.get("expected") or about.get("expected_tags"):
+        message += for_wrong_choice(about.get("tag", details["input"]), choices)
     path = _setting_path(details["loc"], document)
     return f"{path}: {message}" if path else message
 

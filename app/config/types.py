@@ -1,10 +1,10 @@
 """The base of every group of settings, and value types that several groups share."""
 
-import difflib
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import (
     AfterValidator,
@@ -22,9 +22,11 @@ from pydantic_core.core_schema import ValidationInfo, ValidatorFunctionWrapHandl
 from .. import paths
 from ..templates import EXAMPLES, parse_template
 from ..units import show_size
+from .advice import for_unknown_setting
 from .checks import parse_size
 
 DEFAULT_SECRETS_DIR = Path("/run/secrets")
+_DATE_IN_LETTERS = re.compile("yy[-_.]?mm[-_.]?dd|(mm[-_.]?dd|dd[-_.]?mm)[-_.]?yy", re.IGNORECASE)
 
 
 @dataclass
@@ -52,11 +54,9 @@ class Settings(BaseModel):
     @classmethod
     def _note_unknown_names(cls, given: Any, info: ValidationInfo) -> Any:
         if isinstance(given, dict) and isinstance(info.context, LoadContext):
-            known = {str(f.alias).lower(): str(f.alias) for f in cls.model_fields.values()}
-            every = f"the settings here are {', '.join(known.values())}"
-            for name in map(str, given.keys() - known.values()):
-                close = difflib.get_close_matches(name.lower(), known, n=1)
-                info.context.hints[name] = f"did you mean {known[close[0]]}?" if close else every
+            known = [str(f.alias) for f in cls.model_fields.values()]
+            for name in map(str, given.keys() - known):
+                info.context.hints[name] = for_unknown_setting(name, known)
         return given
 
 
@@ -154,6 +154,8 @@ class NameTemplate(TextTemplate):
     """A template for a file's name."""
 
     def check(self, given: Any, parse: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        if _DATE_IN_LETTERS.search(str(given)):
+            raise ValueError("needs time codes for a date: %Y%m%d for YYYYMMDD, %H%M%S for HHMMSS")
         text = super().check(given, parse, info)
         example = parse_template(text).example()
         if "/" in example:
@@ -167,7 +169,10 @@ def _zone_exists(name: str) -> str:
     try:
         return ZoneInfo(name).key
     except (KeyError, ValueError, OSError):
-        raise ValueError("must be an IANA time zone, such as Europe/Paris") from None
+        city = name.lower().replace(" ", "_").rpartition("/")[2]
+        same = (zone for zone in available_timezones() if zone.lower().endswith(f"/{city}"))
+        example = min(same, default="Europe/Paris or America/Chicago")
+        raise ValueError(f"must be an IANA time zone, such as {example}") from None
 
 
 Size = Annotated[int, BeforeValidator(parse_size), WithJsonSchema({"type": ["integer", "string"]})]

@@ -1,6 +1,6 @@
 apiVersion: v2
 name: sftpost
-description: POST a batch of records; get 200 once its files are on the partner's SFTP server.
+description: Delivers records and files to partners' SFTP, FTP and FTPS servers.
 type: application
 version: 0.1.0
 appVersion: 0.1.0

@@ -98,6 +98,16 @@ def test_sizes(text, size):
         ("username", 1234, "quotes"),
         ("maxObjectByte", 1, "did you mean maxObjectBytes?"),
         ("hold_secs", 1, "did you mean holdSecs?"),
+        ("overwrite", True, "did you mean ifExists: replace?"),
+        ("remote_dir", "/in", "did you mean directory?"),
+        ("delimiter", ";", "did you mean csv: {delimiter: ...}?"),
+        ("qqq", 1, "docs/settings.md lists them all"),
+        ("format", "CSV", "in that letter case"),
+        ("format", "zip", "file delivers a zip"),
+        ("controlFile", ".done", "such as {extension: .done}"),
+        ("fileName", "A_YYYYMMDD_{random}.csv", "%Y%m%d for YYYYMMDD"),
+        ("fileName", "A_{date}.csv", "such as %Y%m%d"),
+        ("timezone", "new york", "such as America/New_York"),
         ("username", None, "is required"),
     ],
 )
@@ -160,7 +170,9 @@ def test_two_tokens_cannot_share_a_secret():
 
 def test_an_unknown_type_is_told_the_known_ones():
     known = "'sftp', 'ftp', 'ftps', 'http'"
-    assert faults(type="SFTP") == (f"destinations[0]: type must be one of {known}",)
+    assert faults(type="SFTP") == (
+        f"destinations[0]: type must be one of {known}, in that letter case",
+    )
 
 
 def test_a_json_file_cannot_set_a_name_twice(tmp_path):
@@ -188,11 +200,12 @@ def test_a_file_with_a_bom_and_crlf_loads(tmp_path, name):
     ("text", "words"),
     [
         ("auth: none\nauth: none\n", "line 2: auth is set twice"),
-        ("a:\n  prefix: %Y/\n", "put the value in quotes"),
+        ("a:\n  prefix: %Y/\n", "put the value in single quotes"),
         ("password: [hunter2\n", "line 2"),
-        ("password: *hunter2\n", "line 1: .* put the value in quotes"),
-        ("password: !hunter2\n", "line 1: .* put the value in quotes"),
-        ("password: !hunter2!x\n", "line 1: .* put the value in quotes"),
+        ("password: *hunter2\n", "line 1: .* put the value in single quotes"),
+        ("password: !hunter2\n", "line 1: .* put the value in single quotes"),
+        ("password: !hunter2!x\n", "line 1: .* put the value in single quotes"),
+        ("fileName: {stem}.asc\n", "line 1: .* holds { or } in quotes"),
         ("a:\n\tport: 22\n", "line 2: has a tab"),
         ("", "must be a map"),
     ],
