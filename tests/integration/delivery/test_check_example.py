@@ -40,6 +40,12 @@ def content(lines):
     return [line[2:] for line in lines if line.startswith("| ")]
 
 
+def test_a_csv_name_without_a_format_gets_a_note(show):
+    named = {"fileName": "students.csv", "filePerBatch": True}
+    assert show(**named)[-1].endswith("the default, ndjson; set format")
+    assert not [line for line in show(**named, format="ndjson") if line.startswith("note")]
+
+
 def test_names_content_and_control_file(show, monkeypatch):
     monkeypatch.setenv("API_KEY", "hunter2")
     lines = show(
