@@ -52,7 +52,7 @@ async def test_a_failed_child_holds_up_no_other_file_and_is_tried_again(
 ):
     rig.put("b", numbered(1, 10))
     if fault == "gave nothing":
-        monkeypatch.setattr(pgp, "_STALL_SECS", 0.2)
+        monkeypatch.setattr(pgp, "STALL_SECS", 0.2)
     pulling = asyncio.create_task(rig.pull(decrypt=decrypt))
     if fault != "gave nothing":
         (await until(lambda: stuck))[0].kill()
