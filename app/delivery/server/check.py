@@ -4,6 +4,7 @@ import posixpath
 from contextlib import closing, suppress
 from itertools import takewhile
 
+from ... import paths
 from ...config.destination import AnyServerDestination
 from ...errors import Cause, RemoteError, ServerRefusalError
 from ...remote.refusals import RemoteNotFoundError
@@ -14,6 +15,7 @@ from .connect import open_session
 from .directory import RemoteDirectory
 from .hints import TEMPORARY_FILE_TAKEN
 
+_NAME = "sftpost-check"
 _BODY = MemoryBody([b"A test by sftpost check. It is safe to delete.\n"])
 
 
@@ -38,6 +40,7 @@ class _WriteCheck:
         self._created: list[str] = []
         self._not_removed: list[str] = []
         self._sees_size = True
+        self._hides_names = True
 
     async def run(self) -> str:
         try:
@@ -124,6 +127,9 @@ class _WriteCheck:
                 if folder and isinstance(error, RemoteNotFoundError):
                     await self._directory.raise_if_a_file(self._session, folder.removesuffix("/"))
                     raise _NoFolderError from None
+                if self._hides_names and not (self._settings.rename or self._created):
+                    self._hides_names = False  # such a destination needs no names with a dot first
+                    return await self._create(folder)
                 raise self._hints.for_path(error, path) from None
         self._created.append(path)
         return path, handle
@@ -165,4 +171,6 @@ class _WriteCheck:
             self._not_removed.append(path)
 
     def _new_path(self, folder: str) -> str:
-        return self._directory.temporary_path(posixpath.join(folder, "sftpost-check"))
+        if self._hides_names:
+            return self._directory.temporary_path(posixpath.join(folder, _NAME))
+        return posixpath.join(folder, paths.temporary_name(_NAME, paths.TEMPORARY_EXTENSION))
