@@ -3,7 +3,7 @@
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +76,11 @@ class UploadSession(ABC):
         Up to `window` bytes are in flight. An error of `chunks` closes the file and not the
         session, and is raised unchanged. Cancelling this may close the session.
         """
+
+    @asynccontextmanager
+    async def room_for_stream(self) -> AsyncIterator[bool]:
+        """Whether an upload may wait for its bytes in this block without delaying other calls."""
+        yield True
 
     @abstractmethod
     async def rename(self, old: str, new: str) -> None:

@@ -186,6 +186,7 @@ class Pyftpdlib(FtpServer):
     listing_reply  the reply that ends a listing, instead of 226
     most_listed    cuts listings off after so many lines; only those then get `listing_reply`
     forbidden  commands that it answers with 550
+    in_use     paths for which it answers SIZE with 451
     collects   it moves each complete upload to the folder `collected` at once
     faults     a list, of which each happens once and in turn: `cut`, `swallow`, `stall`, `short`
                or `lose the reply to VERB`
@@ -195,7 +196,7 @@ class Pyftpdlib(FtpServer):
 
     def __init__(self, *, without=(), handler=None, **options):
         quirks = {"listing_reply": None, "most_listed": None}
-        quirks |= {"forbidden": [], "collects": False, "faults": []}
+        quirks |= {"forbidden": [], "in_use": [], "collects": False, "faults": []}
         self._quirks = {name: options.pop(name, default) for name, default in quirks.items()}
         super().__init__(**options)
         self._without = list(without)

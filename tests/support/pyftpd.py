@@ -22,7 +22,7 @@ def read_to_end(connection):
             pass
 
 
-def with_faults(base, faults, forbidden, collected):  # noqa: C901 - it counts the methods too
+def with_faults(base, faults, forbidden, in_use, collected):  # noqa: C901 - it counts the methods too
     """The handler class, changed as `Pyftpdlib` describes."""
 
     def is_due(fault):
@@ -49,6 +49,8 @@ def with_faults(base, faults, forbidden, collected):  # noqa: C901 - it counts t
             print("command", cmd, flush=True)
             if cmd in forbidden:
                 return self.respond("550 Permission denied.")
+            if cmd == "SIZE" and arg in in_use:
+                return self.respond("451 The file is in use.")
             if is_due(f"lose the reply to {cmd}"):
                 self.respond = lambda *_, **__: self.close()
             return super().pre_process_command(line, cmd, arg)

@@ -87,7 +87,9 @@ class AtomicUpload(DirectUpload):
     async def write_early(self, session: UploadSession) -> None:
         """Writes the temporary file while the body arrives. `attempt` renames it later."""
         await self._check_names_are_free(session)
-        await self._write_temporary_file(session)
+        async with session.room_for_stream() as has_room:
+            if has_room:
+                await self._write_temporary_file(session)
 
     async def attempt(self, session: UploadSession) -> None:
         while not await self._upload_and_rename(session):

@@ -244,11 +244,11 @@ class FtpConnection:
         return ""
 
     def _skip_replies(self) -> None:
-        """An aborted transfer gets one reply or two, so this reads up to the reply to a NOOP."""
+        """An abort gets one reply or two, so this reads up to that of TYPE. NOOP may be denied."""
         with suppress(*REFUSALS):
             self._ftp.getresp()
-        self._ftp.putcmd("NOOP")
-        while not self._ftp.getmultiline().startswith(("200", "50")):
+        self._ftp.putcmd("TYPE I")
+        while not self._ftp.getmultiline().startswith("200"):
             pass
 
     def _list(self, folder: str) -> tuple[list[DirEntry], str]:

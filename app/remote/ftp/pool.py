@@ -10,7 +10,7 @@ from typing import Generic, Self, TypeVar
 
 from ...config.ftp import FtpsAccount
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
-from .connect import FtpSettings, tls_context
+from .connect import FtpSettings, credentials_hash, tls_context
 from .connection import FtpConnection, Transfer
 
 T = TypeVar("T")
@@ -35,9 +35,12 @@ class FtpPool(Generic[C]):
         # One more than the transfers, so that a listing need not abort one or wait for it.
         self._limit = self._permits = self._most = settings.parallel_files + 1
         self._limited_until = math.inf
+        self._refused_hash: int | None = None
+        """Of credentials that the server refused. Sending them again might lock the account."""
         self._semaphore = asyncio.Semaphore(self._permits)
         self._idle: dict[C, float] = {}
         self._connecting: set[C] = set()
+        self._growing = asyncio.Lock()
 
     @property
     def stale(self) -> bool:
@@ -50,7 +53,8 @@ class FtpPool(Generic[C]):
 
     async def acquire(self, transfer: Transfer | None = None, *, wait: bool = True) -> C:
         """Lends a connection until `release`, if possible the one that has `transfer` open."""
-        if time.monotonic() > self._limited_until:
+        waited = time.monotonic() > self._limited_until
+        if waited and credentials_hash(self._settings) != self._refused_hash:
             for _ in range(self._most - self._permits):
                 self._semaphore.release()
             self._limit, self._permits, self._limited_until = self._most, self._most, math.inf
@@ -68,6 +72,16 @@ class FtpPool(Generic[C]):
                 if connection is None:
                     self._semaphore.release()
         raise ServerRefusalError("connecting: the server allows no more connections")
+
+    async def grow_to(self, count: int) -> bool:
+        """Opens connections until there are `count`. False if the server allows fewer."""
+        async with self._growing:
+            self._close_expired()
+            while len(self._idle) + len(self.lent) < count:
+                if self._size >= self._limit or not (connection := await self._grow()):
+                    return False
+                self._idle[connection] = time.monotonic()
+        return True
 
     def release(self, connection: C) -> None:
         self.lent.remove(connection)
@@ -104,11 +118,14 @@ class FtpPool(Generic[C]):
     def _has_expired(self, idle: C) -> bool:
         return time.monotonic() - self._idle[idle] > IDLE_SECS or idle.was_dropped()
 
-    def _take_idle(self, transfer: Transfer | None) -> C | None:
-        """Prefers the one with `transfer`, then one with none. At the limit, it takes any."""
+    def _close_expired(self) -> None:
         for expired in list(filter(self._has_expired, self._idle)):
             del self._idle[expired]
             expired.close()
+
+    def _take_idle(self, transfer: Transfer | None) -> C | None:
+        """Prefers the one with `transfer`, then one with none. At the limit, it takes any."""
+        self._close_expired()
         choices = [idle for idle in self._idle if transfer and idle.transfer is transfer]
         choices = choices or [idle for idle in self._idle if not idle.transfer]
         if not choices and self._size >= self._limit:
@@ -122,6 +139,7 @@ class FtpPool(Generic[C]):
         """A new connection. If the server allows no more, lowers the limit and returns None."""
         if self.closed:
             raise ConnectionLostError("connecting: the connection was lost")
+        credentials = credentials_hash(self._settings)
         try:
             return await self._connect()
         except RemoteError as error:
@@ -129,8 +147,8 @@ class FtpPool(Generic[C]):
                 self.closed = True
                 raise
             self._limit = min(self._limit, self._size)
-            if error.cause is not Cause.SIGN_IN:  # more wrong passwords might lock the account
-                self._limited_until = time.monotonic() + LIMITED_SECS
+            self._limited_until = time.monotonic() + LIMITED_SECS
+            self._refused_hash = credentials if error.cause is Cause.SIGN_IN else None
             return None
 
     async def _connect(self) -> C:

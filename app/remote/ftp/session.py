@@ -26,7 +26,7 @@ _Action = Callable[[UploadConnection], T]
 
 NOOP_SECS = 10
 _BLOCK_BYTES = 256 * KIB
-_HIDDEN_HINT = "If the server refuses names that start with a dot"
+_HIDDEN_HINT = "If the server refuses names that start with a dot, set tempExtension"
 
 
 class FtpSession(UploadSession):
@@ -38,6 +38,7 @@ class FtpSession(UploadSession):
         self._pool = FtpPool(settings, UploadConnection)
         self._closed = asyncio.Event()
         self._last_noop = time.monotonic()
+        self._streams = 0
         self._uploads: dict[UploadConnection, object] = {}
         """The task that has each upload open."""
 
@@ -59,13 +60,13 @@ class FtpSession(UploadSession):
             self._pool.close()
 
     async def wait_closed(self) -> None:
-        """Meanwhile, keeps one connection in use, so that a server that went away is noticed."""
+        """Meanwhile, sends NOOP to keep one free connection open, and to notice a lost server."""
         while not self.closed:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._last_noop + NOOP_SECS - time.monotonic()):
                     await self._closed.wait()
             self._last_noop = time.monotonic()
-            if not (self.closed or self._pool.lent):
+            if not self.closed and len(self._pool.lent) <= self._streams:
                 with suppress(RemoteError):
                     await self._call("stat", "", UploadConnection.keep_alive)
 
@@ -83,9 +84,9 @@ class FtpSession(UploadSession):
             )
         except BaseException as error:
             self._pool.release(connection)
-            if isinstance(error, RemotePermissionError) and posixpath.basename(path)[0] == ".":
-                advice = "set tempExtension" if self._settings.rename else "only check fails"
-                error.args = (f"{error}. {_HIDDEN_HINT}, {advice}",)
+            hidden = self._settings.rename and paths.is_temporary_name(posixpath.basename(path))
+            if hidden and isinstance(error, RemotePermissionError):
+                error.args = (f"{error}. {_HIDDEN_HINT}",)
             raise
         self._uploads[connection] = asyncio.current_task()
         return UploadHandle(path, connection)
@@ -118,6 +119,15 @@ class FtpSession(UploadSession):
             del self._uploads[connection]
             self._pool.release(connection)
 
+    @asynccontextmanager
+    async def room_for_stream(self) -> AsyncIterator[bool]:
+        """Only if the server allows a connection for each stream, and one more for other calls."""
+        self._streams += 1
+        try:
+            yield await self._pool.grow_to(self._streams + 1)
+        finally:
+            self._streams -= 1
+
     async def rename(self, old: str, new: str) -> None:
         await self._call("rename", new, lambda c: c.rename(old, new))
 
@@ -142,10 +152,18 @@ class FtpSession(UploadSession):
         return await self._call("stat", path, lambda c: c.stat(path))
 
     async def find(self, path: str) -> DirEntry | None:
-        """`stat` has tried the listing already, and knows whether that can show the name."""
-        with suppress(RemoteNotFoundError):
+        """`stat` tries the listing, unless it gets a 451, as for a file that is in use.
+
+        Only a name in that listing counts, as it may leave out hidden ones.
+        """
+        try:
             return await self.stat(path)
-        return None
+        except RemoteNotFoundError:
+            return None
+        except ServerRefusalError as error:
+            if error.permanent or not (entry := await super().find(path)):
+                raise
+            return entry
 
     async def list(self, folder: str) -> AsyncIterator[DirEntry]:
         """Without MLSD, a time costs a request, so only temporary files get theirs."""

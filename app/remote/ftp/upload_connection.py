@@ -40,6 +40,8 @@ _SAYS_NO_FILE = "550 Could not get file size."
 _POLL_SECS = 0.1
 _EARLY_REPLY_SECS = 0.05
 _SEND_BYTES = 64 * KIB
+_UNSENT_BYTES = 128 * KIB
+"""The system would queue megabytes, and waiting for a slow server would look like a stall."""
 
 
 class UploadConnection(FtpConnection):
@@ -60,6 +62,8 @@ class UploadConnection(FtpConnection):
         # With this, closing the socket sends a reset, even if the process is killed.
         self._upload.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._upload.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with suppress(OSError):  # some sandboxed kernels lack it
+            self._upload.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         self._upload.settimeout(_POLL_SECS)
 
     def write(self, block: bytes) -> None:

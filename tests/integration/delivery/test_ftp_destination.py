@@ -5,6 +5,7 @@ import os
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -123,6 +124,22 @@ async def test_a_pause_in_the_body_is_not_a_stall(running):
     assert contents(server.directory) == {"a": CONTENT * 2}
 
 
+async def test_little_is_queued_for_a_slow_server(running):
+    """A long queue would still be draining when the wait for the server's reply times out."""
+
+    async def body():
+        while True:
+            sent.append(len(CONTENT))
+            yield CONTENT
+
+    server, sent = running(Pyftpdlib(faults=["stall"])), []
+    with await session_to(server, stall_after_secs=1) as session:
+        handle = await session.create("inbox/a")
+        with pytest.raises(ConnectionLostError):
+            await session.write_and_close(handle, body(), 1)
+    assert sum(sent) < 2_000_000
+
+
 async def test_closing_ends_a_blocked_upload_and_its_thread(running):
     server, others = running(Pyftpdlib(faults=["stall"])), set(threading.enumerate())
     with await session_to(server) as session:
@@ -144,7 +161,7 @@ async def test_a_body_that_fails_is_not_taken_for_a_whole_file(running, name, tl
         raise MalformedError("cut off")
 
     options = {
-        "vsftpd": {"config": ["delete_failed_uploads=YES"]},
+        "vsftpd": {"config": ["delete_failed_uploads=YES", "cmds_denied=NOOP"]},
         "proftpd": {"config": ["DeleteAbortedStores on"]},
         "pyftpdlib": {"collects": True},
     }
@@ -176,8 +193,8 @@ def test_the_sweep_finds_hidden_orphans_and_follows_no_link(running, serve_files
 
 @pytest.mark.parametrize(
     ("make", "limit"),
-    [(Vsftpd, "max_per_ip=1"), (Vsftpd, "max_per_ip=3"), (ProFTPDFtp, "MaxClientsPerUser 1")],
-    ids=["vsftpd-1", "vsftpd-3", "proftpd-1"],
+    [(Vsftpd, "max_per_ip=3"), (ProFTPDFtp, "MaxClientsPerUser 1")],
+    ids=["vsftpd-3", "proftpd-1"],
 )
 def test_a_limit_on_connections_fails_no_file(running, in_process, make, limit):
     server = running(make(config=[limit]))
@@ -185,6 +202,29 @@ def test_a_limit_on_connections_fails_no_file(running, in_process, make, limit):
     paths = [landed_paths(r)[0] for r in service.post_together([[{"n": n}] for n in range(12)])]
     assert set(all_files(server.directory)) == {server.directory / path for path in paths}
     assert status(service)["lastError"] is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [1, 3])
+def test_slow_clients_leave_a_connection_for_other_files(running, serve_files, limit):
+    async def slowly():
+        yield CONTENT * 8
+        await asyncio.to_thread(rest_is_due.wait)
+        yield b"end"
+
+    server, rest_is_due = running(Vsftpd(config=[f"max_per_ip={limit}"])), threading.Event()
+    service = serve_files(server)
+    with ThreadPoolExecutor() as clients:
+        slow = [clients.submit(service.put, f"slow{n}", slowly()) for n in range(3)]
+        try:
+            wait_until(lambda: "Connection refused: too many" in server.logs)
+            wait_until(lambda: server.commands.count("STOR") == limit - 1)
+            landed_paths(clients.submit(service.put, "quick", b"data").result(30))
+        finally:
+            rest_is_due.set()
+    assert [landed_paths(each.result()) for each in slow] == [["slow0"], ["slow1"], ["slow2"]]
+    whole = {f"slow{n}": CONTENT * 8 + b"end" for n in range(3)}
+    assert contents(server.directory) == {"quick": b"data", **whole}
 
 
 @pytest.mark.slow
@@ -209,14 +249,36 @@ async def test_the_pool_grows_again_when_the_server_has_room(running, monkeypatc
         assert all([await session.create(f"inbox/{name}") for name in "abc"])
 
 
+async def test_a_refused_password_limits_the_pool_only_until_it_changes(running, monkeypatch):
+    monkeypatch.setattr(pool, "LIMITED_SECS", 0)
+    server = running(Pyftpdlib())
+    with await session_to(server) as session:
+        server.password_file.write_text("outdated")
+        for _ in range(3):
+            await asyncio.gather(*(session.stat("inbox") for _ in "ab"))
+        assert server.commands.count("PASS") == 2
+        server.password_file.write_text(server.password)
+        assert all([await session.create(f"inbox/{name}") for name in "abc"])
+
+
 def test_an_idle_destination_stays_up_until_the_server_goes(running, serve_files, monkeypatch):
     monkeypatch.setattr(ftp_session, "NOOP_SECS", 0.02)
+    monkeypatch.setattr("app.delivery.server.uploader._MAX_RECONNECT_DELAY_SECS", 0.05)
     server = running(Pyftpdlib(faults=["lose the reply to NOOP"]))
     service = serve_files(server)
     wait_until(lambda: server.commands.count("NOOP") > 2)
     assert (status(service)["up"], status(service)["lastError"]) == (True, None)
     server.stop()
     wait_until(lambda: not status(service)["up"])
+
+
+@pytest.mark.slow
+def test_a_file_is_replaced_where_rnto_refuses_a_taken_name(running, serve_files):
+    server = running(ProFTPDFtp(config=["<Directory />", "AllowOverwrite off", "</Directory>"]))
+    service = serve_files(server, ifExists="replace")
+    for content in (b"first", b"second", b"third"):
+        landed_paths(service.put("a", content))
+        assert contents(server.directory) == {"a": content}
 
 
 @pytest.mark.slow
@@ -235,6 +297,13 @@ def test_an_account_that_may_not_look_replaces_nothing(running, serve_files, che
     service = serve_files(server)
     landed_paths(service.put("a", b"first"))
     assert service.put("a", b"second").status_code == 409
+    assert contents(server.directory) == {"a": b"first"}
+
+
+def test_a_file_that_is_in_use_is_not_replaced(running, serve_files):
+    server = running(Pyftpdlib(in_use=["/inbox/a"]))
+    (server.directory / "a").write_bytes(b"first")
+    assert serve_files(server).put("a", b"second").status_code == 409
     assert contents(server.directory) == {"a": b"first"}
 
 
@@ -298,12 +367,17 @@ async def test_an_exclusive_open_keeps_a_file_and_no_name_becomes_a_command(runn
 def test_refused_dot_names_and_modes_get_advice(running, fails, check):
     server = running(ProFTPDFtp(config=['PathDenyFilter "(^|/)[.][^/]*$"']))
     fails(server.destination(), "permission", "set tempExtension")
-    assert check(server.destination(tempExtension=".part")).status == 0
+    for settings in ({"tempExtension": ".part"}, {"rename": False, "prefix": "new/"}):
+        assert check(server.destination(**settings)).status == 0
+    assert contents(server.directory) == {}
     fails(running(Vsftpd()).destination(fileMode="644"), "permission", "remove fileMode")
 
 
-@plain_and_tls
-@pytest.mark.parametrize("make", [Microsocks, Tinyproxy], ids=["socks5-vsftpd", "http-vsftpd"])
+@pytest.mark.parametrize(
+    ("make", "tls"),
+    [(Microsocks, "explicit"), (Tinyproxy, None)],
+    ids=["socks5-vsftpd", "http-vsftpd"],
+)
 def test_uploads_go_through_a_proxy(running, serve_files, make, tls):
     server, proxy = running(Vsftpd(tls=tls)), running(make(authenticates=True))
     service = serve_files(server, proxy=proxy.settings())

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from itertools import cycle
 
 import pytest
 
@@ -46,7 +47,8 @@ def test_files_land_through_a_proxy_that_resolves_the_name(running, sshd, in_pro
     assert proxy.targets == [f"localhost:{sshd.port}"]
 
 
-def test_the_service_reconnects_when_the_proxy_restarts(sshd, proxy, serve):
+def test_the_service_reconnects_when_the_proxy_restarts(running, sshd, serve):
+    proxy = running(Tinyproxy(authenticates=True))
     service = serve(sshd, proxy=proxy.settings())
     for _ in range(2):
         landed_paths(service.post(RECORDS))
@@ -69,8 +71,9 @@ def test_the_proxy_leads_to_the_jump_host(sshd, mock_sftp, proxy, check):
     assert proxy.targets == [f"{LOOPBACK}:{sshd.port}"]
 
 
-@pytest.mark.parametrize("name", SERVERS)
-async def test_every_connection_of_a_source_goes_through_it(running, proxy, tmp_path, name):
+@pytest.mark.parametrize(("name", "kind"), list(zip(SERVERS, cycle([Microsocks, Tinyproxy]))))
+async def test_every_connection_of_a_source_goes_through_it(running, tmp_path, name, kind):
+    proxy = running(kind(authenticates=True))
     rig = Rig(server := running(SERVERS[name]()), running(Receiver()), tmp_path)
     rig.put("a.ndjson", records := numbered(2000, pad="x" * 1000))
     run = await rig.pull(proxy=proxy.settings(), afterRead="delete")
@@ -84,8 +87,8 @@ async def test_every_connection_of_a_source_goes_through_it(running, proxy, tmp_
 @pytest.mark.parametrize(
     "quirk", [{"handler": {"masquerade_address": "127.0.0.9"}}, {"without": ["PASV"]}]
 )
-async def test_data_connections_go_to_host_whatever_the_server_says(running, proxy, quirk):
-    server = running(Pyftpdlib(**quirk))
+async def test_data_connections_go_to_host_whatever_the_server_says(running, quirk):
+    server, proxy = running(Pyftpdlib(**quirk)), running(Microsocks())
     (server.directory / "a").write_bytes(b"0123456789")
     store = store_on(server, host="localhost", proxy=proxy.settings())
     assert await download(store, "/inbox/a", 4) == b"456789"
