@@ -116,6 +116,7 @@ class RequestMiddleware:
         request = AsgiRequest(context.token, self._max_body_bytes, headers, receive)
         if is_file:  # `scope["path"]` has U+FFFD in place of bytes that are not UTF-8
             request.file_path = b"/".join(unquote_to_bytes(scope["raw_path"]).split(b"/")[5:])
+            request.trailers = scope.get("trailers", ())
             outcome = await destination.put(request)
         else:
             outcome = await destination.ingest(request)

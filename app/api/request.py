@@ -58,6 +58,8 @@ class AsgiRequest:
     _receive: Receive
     file_path: bytes = b""
     """What follows `/files/` in the URL, without its percent-encoding."""
+    trailers: Sequence[tuple[bytes, bytes]] = ()
+    """The server fills it in when a chunked body ends."""
 
     def headers(self) -> BatchHeaders:
         headers = self._headers
@@ -91,6 +93,10 @@ class AsgiRequest:
             file_name=common.file_name,
             idempotency_key=common.idempotency_key,
         )
+
+    def trailer_digests(self) -> list[tuple[str, bytes]]:
+        values = [value for name, value in self.trailers if name in _DIGESTS]
+        return [pair for value in values for pair in _digests(value)]
 
     def _idempotency_key(self) -> bytes | None:
         key = self._headers.get(b"idempotency-key") or None

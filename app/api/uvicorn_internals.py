@@ -135,7 +135,8 @@ class GuardedHttp(HttpToolsProtocol):
         self._in_headers, self.in_body, self._header_bytes = False, True, 0
         self._close_at = math.inf
         super().on_headers_complete()
-        self.headers = []  # or a chunked body's trailers would be added to the request's headers
+        # uvicorn would add a chunked body's trailers to the request's headers.
+        self.headers = cast("dict[str, Any]", self.scope)["trailers"] = []
         if self.expect_100_continue and self.cycle and self.cycle.scope is self.scope:
             # Close after a response that is sent before the body has ended. The client may or may
             # not send that body, so the start of the next request could not be found.

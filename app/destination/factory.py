@@ -47,6 +47,7 @@ def build_destination(
         hold_secs=settings.hold,
         interval_secs=settings.file_interval_secs,
         file_name_repeats=settings.file_name_repeats,
+        replaces=settings.replaces,
     )
     order = StartInOrder if settings.replaces else AnyOrder
     return RecordDestination(options, deliverer, order(deliverer, offload))

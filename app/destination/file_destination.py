@@ -60,7 +60,7 @@ class FileDestination(Destination):
         self._format = WholeFileFormat(settings)
         self._namer = FileNamer(settings.prefix_template, settings, "")
         self._now = asyncio.get_running_loop().time
-        self._idempotency = IdempotencyCache(self._now)
+        self._idempotency = IdempotencyCache(self._now, by_content=not settings.replaces)
         self._tasks, self._closing = TaskSet(), TaskSet()
         self._receiving: dict[CancelScope, SftpostError | None] = {}
         """The bodies that are arriving, each with the error that has ended it early."""
@@ -134,10 +134,19 @@ class FileDestination(Destination):
         transfer = self._new_transfer(file, headers, only_hash=has_outcome)
         self._transfers += 1
         try:
-            await self._receive(request, headers, transfer, key)
+            # With `ifExists: replace`, the start fixes a file's place in the order. Otherwise a
+            # small file gains nothing from an early start, and a repeat is rarely needed.
+            is_large = headers.length is None or headers.length > IN_MEMORY_BYTES
+            is_repeat = key in self._idempotency
+            if not has_outcome and (self._settings.replaces or (is_large and not is_repeat)):
+                transfer.start_upload()
+            await self._receive(request, transfer, key)
             digests = transfer.encoder.digests
-            if any(digests[name] != wanted for name, wanted in headers.digests):
-                raise MalformedError("the body does not match its Content-Digest")
+            for name, wanted in [*headers.digests, *request.trailer_digests()]:
+                if name not in digests:
+                    raise MalformedError("a Content-Digest that follows the body must be sha-256")
+                if digests[name] != wanted:
+                    raise MalformedError("the body does not match its Content-Digest")
             if has_outcome and not self._idempotency.has_outcome(key):
                 raise RetryableError("the Idempotency-Key has just expired; retry")
             place = headers.path, headers.prefix, headers.record_type, headers.file_name
@@ -195,22 +204,16 @@ class FileDestination(Destination):
             encoder = new_encoder(compressor, self._format.encryptor, body.append)
         return FileTransfer(file, body, encoder, self._deliverer, self._tasks)
 
-    async def _receive(
-        self, request: FileRequest, headers: FileHeaders, transfer: FileTransfer, key: Hashable
-    ) -> None:
-        """Starts the upload too, unless the file is small or its key may belong to another.
-
-        With `ifExists: replace`, even a small one starts now, which fixes its place in the order.
-        """
+    async def _receive(self, request: FileRequest, transfer: FileTransfer, key: Hashable) -> None:
+        """Raises the error of an upload that fails before the body has ended."""
 
         def on_upload_end(upload: asyncio.Task[DeliveryResult]) -> None:
             # A repeat finds its name taken by the first request, and still gets that one's outcome.
             if scope in self._receiving and key not in self._idempotency:
                 self._interrupt(scope, upload.result().error)
 
-        is_small = headers.length is not None and headers.length <= IN_MEMORY_BYTES
-        if (self._settings.replaces or not is_small) and key not in self._idempotency:
-            transfer.start_upload().add_done_callback(on_upload_end)
+        if transfer.uploading:
+            transfer.uploading.add_done_callback(on_upload_end)
         blocks = read_blocks(request, self._settings.max_file_bytes, self._block_bytes)
         scope = CancelScope()
         self._receiving[scope] = None

@@ -36,6 +36,9 @@ class FileRequest(HttpRequest, Protocol):
     def file_headers(self) -> FileHeaders:
         """Raises a `ClientError` for a malformed header or path."""
 
+    def trailer_digests(self) -> Sequence[tuple[str, bytes]]:
+        """The digests that followed a chunked body. Call it after the body has ended."""
+
 
 def check_file_size(size: int, limit: int) -> None:
     if size > limit:

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from ..delivery.deliverer import Deliverer
 from ..delivery.spool import SpooledBody
 from ..delivery.upload import DeliveryResult, FileStatus, Upload
+from ..errors import GeneratedNameTakenError, NameTakenError
 from ..formats.whole_file import WholeFileEncoder
 from ..metrics import RotationReason
 from ..receipts import FileShare, Outcome
 from ..tasks import TaskSet, cancel_and_wait
 from ..templates import FileInfo
 from .failures import for_client
+
+_NAME_TAKEN = NameTakenError, GeneratedNameTakenError
 
 
 @dataclass(eq=False)
@@ -24,7 +27,7 @@ class FileTransfer:
     encoder: WholeFileEncoder
     _deliverer: Deliverer
     _tasks: TaskSet
-    _uploading: asyncio.Task[DeliveryResult] | None = None
+    uploading: asyncio.Task[DeliveryResult] | None = None
 
     async def receive(self, blocks: AsyncIterator[tuple[list[bytes], bool]]) -> None:
         """Reads each block while the one before it is written."""
@@ -41,17 +44,16 @@ class FileTransfer:
             if writing:
                 await cancel_and_wait([writing])
 
-    def start_upload(self) -> asyncio.Task[DeliveryResult]:
-        self._uploading = self._tasks.start(self._upload())
-        return self._uploading
+    def start_upload(self) -> None:
+        self.uploading = self._tasks.start(self._upload())
 
     async def land(self) -> Outcome:
         """Call it once the whole body has been received and accepted."""
         self.body.complete(self.encoder.stored_sha256)
-        if self._uploading and not self._uploading.done():
-            result = await self._uploading  # cancelling this cancels it, and it returns a result
-        else:
-            result = await self._upload()
+        early = self.uploading
+        if early and early.done() and isinstance(early.result().error, _NAME_TAKEN):
+            early = None  # by the first request with this key, which has since been rolled back
+        result = await (early or self._upload())  # cancelling this cancels it; it returns a result
         status = result.status
         if result.error and status is FileStatus.LANDED:
             status = await self._roll_back()
@@ -66,8 +68,8 @@ class FileTransfer:
         """Frees the copy. An upload that has not landed ends, and removes its temporary file."""
         await self.body.close()
         await self.encoder.close()
-        if self._uploading:
-            await asyncio.wait([self._uploading])
+        if self.uploading:
+            await asyncio.wait([self.uploading])
 
     async def _roll_back(self) -> FileStatus:
         """Deletes the file, because its control file has failed."""

@@ -29,8 +29,9 @@ class IdempotencyEntry:
 class IdempotencyCache:
     """Finds a batch by its Idempotency-Key or, if its client has disconnected, by its content."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
+    def __init__(self, clock: Callable[[], float], *, by_content: bool = True) -> None:
+        """`by_content` does not suit `ifExists: replace`: of files A, B and A, B would stay."""
+        self._clock, self._by_content = clock, by_content
         self._by_key: dict[Hashable, IdempotencyEntry] = {}
         self._abandoned: dict[bytes, list[IdempotencyEntry]] = {}
         """By fingerprint: batches without a key that have no client and no outcome yet."""
@@ -64,7 +65,7 @@ class IdempotencyCache:
         """
         entry.clients -= 1
         entry.receipt.abandoned = not entry.clients
-        if entry.key is None:
+        if entry.key is None and self._by_content:
             self._abandoned.setdefault(entry.fingerprint, []).append(entry)
             entry.receipt.when_settled(lambda _: self._remove_abandoned(entry))
 

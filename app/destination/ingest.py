@@ -60,7 +60,7 @@ class Ingest:
         self.converter = Converter(options, output, self.validator, budget, self._order.offload)
         self._metrics = self._deliverer.health.metrics
         self._now = asyncio.get_running_loop().time
-        self._idempotency = IdempotencyCache(self._now)
+        self._idempotency = IdempotencyCache(self._now, by_content=not options.replaces)
         self._watchers = TaskSet()
         self._unsettled_batches = 0
 

@@ -26,6 +26,7 @@ class DestinationOptions:
     interval_secs: float = 0.0
     """How long any record may wait in an open file."""
     file_name_repeats: bool = False
+    replaces: bool = False
 
     @property
     def max_object_bytes(self) -> int:

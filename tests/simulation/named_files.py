@@ -241,6 +241,8 @@ def random_named_schedule(seed):
     if not replaces and (server["forbidden"] or server["loses_directory_for"]):
         settings.pop("controlFile", None)
         server["rename_overwrites"] = False  # as nothing would show that a name is taken
+    if "stat" in server["forbidden"] and {"tempDirectory", "controlFile"} <= settings.keys():
+        server["loses_directory_for"] = 0  # as nothing would show that it hides an old control file
     faults = [random_fault(rng) for _ in range(rng.choice([0, 1, 1, 2, 3, 5, 8]))]
     for fault in faults:
         fault.operation = rng.choice([fault.operation, "rename"])

@@ -244,3 +244,48 @@ async def test_the_sweep_never_removes_the_only_file_of_a_name(age_of_upload, ha
         await asyncio.sleep(5)
 
     assert contents(server) == {names.get(name, name): data for name, data in left.items()}
+
+
+@on_virtual_time
+async def test_the_sweep_does_not_put_an_old_file_back_after_a_newer_was_collected():
+    server = two_step_server()
+    for name, tag in (("a", ""), ("a", "-old"), ("a.ctl", "-old")):  # as after a crash
+        server.plant(f"/inbox/{temporary_name(name, tag=f'1-2-123456789{tag}')}", b"old")
+    async with World(server, controlFile={}, **REPLACE) as world:
+        assert (await world.put("a", b"new")).status == 200
+        server.collect()
+        await asyncio.sleep(4 * 3600)
+
+    assert server.visible() == {}
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@on_virtual_time
+async def test_the_last_request_wins_although_it_equals_an_abandoned_one(whole):
+    settings = {"format": "file"} if whole else {"filePerBatch": True}
+    async with World(fileName="a", ifExists="replace", **settings) as world:
+        send = partial(world.put, "a") if whole else world.post
+        world.server.go_down()
+        for state in (b"1", b"2"):
+            await send(b'{"n":%b}\n' % state, hang_up_after=1)
+        world.server.come_up()
+        last = await send(b'{"n":1}\n')
+        await asyncio.sleep(60)
+
+    assert (last.status, contents(world.server)) == (200, {"a": b'{"n":1}\n'})
+
+
+@on_virtual_time
+async def test_a_repeat_whose_first_request_fails_never_replaces_a_newer_file():
+    async with World(retryForSecs=0, **REPLACE) as world:
+        world.server.inject("sync", "slow", seconds=2)
+        world.server.inject("close", "fail")
+        put = partial(world.put, "a", b"older", idempotency_key="k")
+        first = asyncio.create_task(put())
+        await asyncio.sleep(1)
+        repeat = asyncio.create_task(put(parts=3, pause=10))
+        await asyncio.sleep(5)
+        replies = [await world.put("a", b"newer"), await first, await repeat]
+
+    assert [reply.status for reply in replies] == [200, 503, 409]
+    assert contents(world.server) == {"a": b"newer"}

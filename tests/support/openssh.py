@@ -89,7 +89,7 @@ class OpenSSH(Account, Daemon):
             Path("/run/sshd").mkdir(mode=0o755, exist_ok=True)  # its service would make this
         if self._chrooted:
             self.remote_directory = "/inbox"
-            _require_mount_namespaces()
+            require_mount_namespaces()
 
     def command(self):
         config = self.write("sshd_config", "\n".join([*self.config, *self._own_config(), ""]))
@@ -124,7 +124,7 @@ class OpenSSH(Account, Daemon):
         return [f"Subsystem sftp unshare -rm sh -e {script} {SFTP_SERVER} {self._sftp_options}"]
 
 
-def _require_mount_namespaces():
+def require_mount_namespaces():
     command = [require("unshare", "util-linux"), "-m" if IS_ROOT else "-rm", "true"]
     attempt = subprocess.run(command, capture_output=True, text=True, check=False)
     if attempt.returncode:

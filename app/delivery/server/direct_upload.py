@@ -65,7 +65,8 @@ class DirectUpload:
             await session.remove(self._directory.remote(path))
         except ServerRefusalError as error:
             if not await self._directory.is_gone(session, path, error):
-                raise
+                hint = "With rename: false, an old control file must be deleted before the upload"
+                raise error.with_hint(hint) from None
 
     async def _read_body(self, session: UploadSession) -> AsyncIterator[bytes]:
         """If the body fails, removes the file before the close, at which a server may import it."""

@@ -4,6 +4,7 @@ import heapq
 import posixpath
 import re
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -32,6 +33,15 @@ class Orphans:
         """Those that are known to be on the server. The metric counts only these."""
         self.in_use: WeakValueDictionary[str, object] = WeakValueDictionary()
         """This process's own temporary files. Some servers set a file's time only at its open."""
+        self.replaced: dict[str, None] = {}
+        """The names that this process has given a new file, and has not moved aside since."""
+
+    def mark_replaced(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.replaced.pop(name, None)
+            self.replaced[name] = None
+        while len(self.replaced) > MAX_TRACKED:
+            del self.replaced[next(iter(self.replaced))]
 
     async def discard(self, session: UploadSession | None, path: str, *, certain: bool) -> None:
         """Removes our own temporary file now, or else remembers it for a later connection."""
@@ -133,8 +143,8 @@ class Orphans:
     ) -> list[str]:
         """For a file that a replacement moved aside. Returns its path if it has to stay.
 
-        It is put back if its replacement was never renamed, and removed if another file has its
-        name. Else it stays: the partner may have taken the new file, and must not get the old one.
+        It is put back if no new file has had its name, and removed if another file has it now.
+        Else it stays: the partner may have taken the new file, and must not get the old one.
         """
         settings = self._directory.settings
         path = posixpath.join(posixpath.dirname(aside), self._parts_of(aside)["name"])
@@ -143,7 +153,8 @@ class Orphans:
                 if await self._directory.exists(session, path):
                     await self.discard(session, aside, certain=True)
                     return []
-                if crashed and await self.put_back(session, aside, path):
+                may_go_back = crashed and path not in self.replaced
+                if may_go_back and await self.put_back(session, aside, path):
                     return []
         self.track(aside, certain=True, remove=False)
         return [aside]

@@ -50,6 +50,7 @@ class _OldFile:
 
     async def move_aside(self, session: UploadSession) -> None:
         is_repeat, self.moved = self.moved is None, None
+        self.orphans.replaced.pop(self.path, None)
         try:
             await session.rename(*map(self.directory.remote, (self.path, self.aside)))
         except ConnectionLostError:

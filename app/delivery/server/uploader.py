@@ -87,6 +87,8 @@ class ServerUploader:
             finally:
                 if replacement:
                     replacement.status = upload.status
+                    if upload.status is FileStatus.COMMITTED:
+                        self._orphans.mark_replaced(names)
                     await self._replacements.end(replacement, self._session_to_clean_up())
         except NameTakenError as error:
             if upload.file.origin is NameOrigin.CLIENT:

@@ -1,7 +1,9 @@
 """Whole files over real connections: streaming, cut links, clients that break off, full disks."""
 
 import asyncio
+import base64
 import filecmp
+import hashlib
 import json
 import os
 import random
@@ -17,8 +19,10 @@ from tests.support.files import all_files, temporary_sizes
 from tests.support.gnupg import GnuPG
 from tests.support.manual import example
 from tests.support.memory import memory_cap
-from tests.support.programs import require, wait_until
+from tests.support.openssh import require_mount_namespaces
+from tests.support.programs import IS_ROOT, require, wait_until
 from tests.support.raw_http import connection, put_head, read_reply, send
+from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +101,47 @@ def test_a_disk_that_takes_no_more_is_retryable_and_recovers(serve, openssh):
     assert (refused.status_code, "spoolDir" in refused.json()["detail"]) == (503, True)
     wait_until(lambda: all_files(openssh.directory) == [])
     assert service.put("a", DATA).status_code == 200
+
+
+class SmallSpoolService(Service):
+    """Its `spoolDir` is a tmpfs of 6 MiB, in a private mount namespace."""
+
+    def command(self):
+        require_mount_namespaces()
+        mount = 'mkdir spool && mount -t tmpfs -o size=6m spool spool && exec "$@"'
+        return ["unshare", "-m" if IS_ROOT else "-rm", "sh", "-c", mount, "sh", *super().command()]
+
+
+async def test_a_full_spool_disk_gives_429_and_recovers(running, openssh):
+    destination = {"id": "partner", **openssh.settings(format="file")}
+    service = running(SmallSpoolService({"spoolDir": "spool", "destinations": [destination]}))
+    async with connection(service.port) as (reader, writer):
+        await send(writer, [put_head("first", len(DATA) + 1), DATA])
+        await until(lambda: service.metric("sftpost_spool_bytes") == len(DATA))
+        for body in (DATA, iter([DATA])):  # with a length, and chunked
+            refused = service.put("second", body)
+            assert (refused.status_code, "no room" in refused.json()["detail"]) == (429, True)
+        await send(writer, [b"!"])
+        assert (await read_reply(reader)).status == 200
+    await until(lambda: service.metric("sftpost_buffer_bytes") == 0)
+
+    assert service.put("second", DATA).status_code == 200
+    assert sorted(path.read_bytes() for path in all_files(openssh.directory)) == [DATA, DATA + b"!"]
+
+
+async def test_a_digest_that_follows_the_body_is_checked(serve, openssh):
+    service = serve(openssh, format="file")
+    async with connection(service.port) as (reader, writer):
+        for algorithm, of, status in (
+            ("sha-256", b"y", 400),
+            ("md5", b"x", 400),
+            ("sha-256", b"x", 200),
+        ):
+            digest = base64.b64encode(hashlib.new(algorithm.replace("-", ""), of).digest())
+            trailer = b"Content-Digest: %b=:%b:\r\n\r\n" % (algorithm.encode(), digest)
+            await send(writer, [put_head("a", None), b"1\r\nx\r\n0\r\n", trailer])
+            assert (await read_reply(reader)).status == status
+            assert (openssh.directory / "a").exists() == (status == 200)
 
 
 async def test_a_refusal_comes_before_the_body_is_sent(serve, openssh):
