@@ -139,6 +139,9 @@ def _conflicts(source: AnySource, destination: ServerDestination) -> Iterator[st
         yield "a format that writes records as they were read, without the columns' from and value"
     if destination.file_per_batch and (source.format != "blob" or source.escaped):
         yield "filePerBatch, which would cut each file into many of about 1 MiB"
+    needs_type = destination.uses("recordType") or "recordType" in destination.prefix_template.names
+    if needs_type and not source.control_files:
+        yield "{recordType}, which only a source with controlFiles can give"
     if destination.if_unconfirmed == "fail" and source.mode == "tail":
         reason = "mode tail sends unconfirmed records again as soon as their file grows"
         yield f"ifUnconfirmed: fail, but {reason}"

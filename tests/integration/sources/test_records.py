@@ -219,3 +219,12 @@ def test_keys_and_the_delimiter_are_checked_at_the_start(rig, tmp_path):
 def test_settings_that_cannot_work_stop_the_start(rig, settings, complaint):
     with pytest.raises(ConfigError, match=complaint):
         parse(rig.config(**settings))
+
+
+@pytest.mark.parametrize(
+    "name", [{"prefix": "{recordType}/"}, {"fileName": "{recordType}{random}"}]
+)
+def test_a_destination_that_needs_a_record_type_stops_the_start(rig, name):
+    rig.destination = rig.server.settings(id="out", **name)
+    with pytest.raises(ConfigError, match=r"out has \{recordType}"):
+        parse(rig.config())
