@@ -152,13 +152,17 @@ class Column(Settings):
         return (int(match[1]), int(match[2])) if match else None
 
     @property
+    def scale(self) -> int:
+        return digits[1] if (digits := self.digits) else 0
+
+    @property
     def is_exact(self) -> bool:
         """Whether it holds numbers that must never be rounded."""
         return self.type == "int64" or self.type.startswith("decimal")
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
-        output, scale = self.output, self.digits[1] if self.digits else 0
+        output, scale = self.output, self.scale
         if self.from_ and self.value is not None:
             raise ValueError("has both from and value; remove one")
         if output.pattern and self.type not in ("date", "timestamp"):

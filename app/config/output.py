@@ -67,7 +67,7 @@ class CsvOptions(Settings):
     order."""
     quote: Literal["needed", "all", "strings", "none"] = "needed"
     """`needed` quotes a cell that is empty or holds the delimiter, a quote or a line break. `all`
-    quotes every cell. `strings` also quotes every cell of a text column, and needs `columns`.
+    quotes every cell. `strings` quotes all text, and leaves numbers and booleans bare.
     `none` gives a value with the delimiter or a line break a 422. Null is never quoted."""
     escape: Literal["double", "backslash"] = "double"
     """How a quote inside quotes is written: `""` or `\\"`. `backslash` doubles each backslash."""
@@ -214,8 +214,6 @@ class OutputSettings(ColumnRules):
         """Inferred columns differ from file to file, and only a header would say how."""
         if not options.header and not info.data.get("columns", True):
             raise ValueError("header: false needs columns, which fix each cell's place")
-        if options.quote == "strings" and not info.data.get("columns", True):
-            raise ValueError("quote: strings needs columns, whose types say which are text")
         return options
 
     @field_validator("format")

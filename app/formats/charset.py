@@ -1,7 +1,7 @@
 """Turns UTF-8 into a file's encoding, and finds beforehand what could not be written exactly."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 
@@ -37,6 +37,7 @@ class Charset:
         self._refused |= refused
         self._plain = ASCII.translate(None, "".join(self._refused).encode())
         self._find_refused = re.compile("|".join(map(re.escape, self._refused))).search
+        self._is_multibyte = codec in MULTIBYTE or self.unit == 2
         self.takes_all = self._is_unicode and not self._refused
 
     def encode(self, data: bytes) -> bytes:
@@ -58,13 +59,19 @@ class Charset:
         """Each text's size in the encoding, in `unit`s."""
         if self.is_utf8 or bytes_of(texts).isascii():
             return pc.binary_length(texts)
-        if self._codec not in MULTIBYTE and self.unit != 2:
+        if not self._is_multibyte:
             return pc.utf8_length(texts)
         sizes = [None if text is None else self.length(text) for text in texts.to_pylist()]
         return pa.array(sizes, pa.int32())
 
     def length(self, text: str) -> int:
         return len(text.encode(self._codec, "replace")) // self.unit
+
+    def longest(self, texts: Iterable[str]) -> int:
+        """The largest `length`, of texts in which `problem` found none."""
+        if self.is_utf8:
+            return max(map(len, map(str.encode, texts)), default=0)
+        return max(map(self.length if self._is_multibyte else len, texts), default=0)
 
     def problem(self, data: bytes) -> str | None:
         """Why UTF-8 `data` cannot be written as a value, or None if it can."""
@@ -73,7 +80,7 @@ class Charset:
         rest = data.translate(None, self._plain).decode(errors="replace")  # nulls can hide junk
         if self._refused and (found := self._find_refused(rest)):
             return f"holds {_shown(found[0])}, which {self._refused[found[0]]}"
-        return self.lacking(rest)
+        return None if self._is_unicode else self.lacking(rest)
 
     def lacking(self, text: str) -> str | None:
         """Names a character that the encoding lacks, or would turn into another."""

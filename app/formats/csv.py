@@ -12,6 +12,7 @@ from ..records.arrow.kernels import as_array, bytes_of, join_texts, literal, tru
 from ..records.arrow.records import RowErrors
 from ..records.arrow.types import Path
 from ..records.base import Records, Rejects, Rows
+from ..records.json.split_fields import unquoted
 from ..templates import FileInfo
 from .base import FileBody
 from .charset import sharing_a_byte
@@ -24,6 +25,11 @@ _LINE_BREAKS = "\n\v\f\r\x85\u2028\u2029"
 _TEXT_TYPES = ("string", "json", "bytes")
 
 
+class _EveryName:
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
 class Csv(TextTable):
     """The `csv` format."""
 
@@ -32,6 +38,8 @@ class Csv(TextTable):
     def __init__(self, settings: OutputSettings, limit: int) -> None:
         super().__init__(settings, limit, _refused_characters(settings))
         self._options = options = settings.csv
+        self._holds_json = options.quote == "strings" and not self._declared
+        """Without declared types, rows hold each value as JSON, which shows whether it is text."""
         self.unit_growth = self._charset.growth
         self.can_defer = options.quote != "none" or self._refuses_only_input()
         self._backslash = "\\" if options.escape == "backslash" else ""
@@ -56,13 +64,13 @@ class Csv(TextTable):
         self._check_settings()
 
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
-        parts: Iterable[Rows] = records.text_rows(rejects)
-        if not self._charset.takes_all:
+        parts: Iterable[Rows] = records.text_rows(rejects, _EveryName() if self._holds_json else ())
+        if self._summed_floats or not self._charset.takes_all:
             parts = (self._writable(rows, rejects) for rows in parts)
         return [block for rows in parts for block in blocks_of(rows)], False
 
     def check_cells(self, name: str, cells: pa.Array, errors: RowErrors) -> None:
-        self._check_characters(name, cells, errors)
+        self._check_values(name, unquoted(cells) if self._holds_json else cells, errors)
         null = self._options.null
         if self._options.quote == "none" and null and not (self._backslash and "\\" in null):
             reason = "equals csv.null, and with quote: none it would be read as null"
@@ -100,7 +108,10 @@ class Csv(TextTable):
         return self._charset.encode(line.encode()), line.count("\n")
 
     def lines(self, rows: pa.StructArray) -> tuple[bytes, int]:
-        *others, last = self._cells(rows.flatten(), rows.type.names)
+        if self._holds_json:
+            *others, last = _map_columns(self._from_json, rows.flatten(), range(len(rows.type)))
+        else:
+            *others, last = self._cells(rows.flatten(), rows.type.names)
         # Most readers skip an empty line, and would lose the record.
         last = pc.coalesce(last, literal(self._options.null or ("" if others else '""')))
         cells = [
@@ -163,6 +174,11 @@ class Csv(TextTable):
         columns = _map_columns(partial(self._quoted, always=True), columns, always)
         return _map_columns(self._quoted, columns, sometimes)
 
+    def _from_json(self, json: pa.Array) -> pa.Array:
+        cells, is_text = unquoted(json), pc.match_substring_regex(json, r'^["{\[]')
+        cells = escape_formulas(cells) if self._options.formulas == "escape" else cells
+        return pc.if_else(is_text, self._quoted(cells, always=True), self._quoted(cells))
+
     def _with_backslashes(self, cells: pa.Array) -> pa.Array:
         if self._backslash and b"\\" in bytes_of(cells):
             return pc.replace_substring(cells, "\\", "\\\\")
@@ -211,7 +227,7 @@ def _literal_regex(text: str) -> str:
 
 
 def _map_columns(
-    change: Callable[[pa.Array], pa.Array], columns: list[pa.Array], selected: list[int]
+    change: Callable[[pa.Array], pa.Array], columns: list[pa.Array], selected: Sequence[int]
 ) -> list[pa.Array]:
     """Applies `change` to the selected columns as one array, as each call has a fixed cost."""
     if not selected:

@@ -18,11 +18,13 @@ from ..records.arrow.types import Path
 from ..records.base import BLOCK_BYTES, Records, Rejects, Rows
 from ..records.limits import expect_memory
 from ..schema.output import total_text
+from ..schema.quick_check import every_value
 from ..templates import EXAMPLE_TIME, FileInfo
 from .base import NewFile
 from .table.base import Block
 from .table.encoder import TableEncoder
-from .table.text import TextTable, in_smallest_unit, only_rows
+from .table.text import TextTable, only_rows
+from .totals import Total, cell_value, safe_length, summands
 
 _CONTROLS = map(chr, [*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029])
 _REFUSED = dict.fromkeys(_CONTROLS, "is a line break or another control character")
@@ -45,10 +47,10 @@ class Fixed(TextTable):
         if self._line_bytes > self._capacity:
             raise ConfigError(f"maxObjectBytes: has no room for a line of {self._line_bytes} bytes")
         self._check_settings()
-        self._value_checks = {name: self._value_check(c) for name, c in self._declared.items()}
-        self.fits = lambda column, values: all(map(self._value_checks[column.name], values))
+        self.fits = self._width_check
 
     def blocks(self, records: Records, rejects: Rejects) -> tuple[list[Block], bool]:
+        expect_memory(kept=(len(records.numbers) - rejects.limit) * self._line_bytes)
         blocks, size, step = [], 0, max(1, 2 * BLOCK_BYTES // self._line_bytes)
         for rows in records.text_rows(rejects):
             for start in range(0, rows.count, step):
@@ -59,14 +61,22 @@ class Fixed(TextTable):
 
     def check_cells(self, name: str, cells: pa.Array, errors: RowErrors) -> pa.Array:
         """Returns the cells' lengths."""
-        self._check_characters(name, cells, errors)
-        lengths = self._charset.lengths(cells)
-        self._check_width(name, lengths, self._widths[name], "the column's width", errors)
-        for summed, width, is_signed in self._frame.total_widths:
-            if summed == name:  # or not even a file of this one record could be written
-                texts = join_texts("+", pc.ascii_ltrim(cells, "-")) if is_signed else cells
-                where = "the width of its total in the trailer"
-                self._check_width(name, pc.binary_length(texts), width, where, errors)
+        self._check_values(name, cells, errors)
+        column, unit, lengths = (
+            self._declared[name],
+            self._charset.unit,
+            self._charset.lengths(cells),
+        )
+        for index in _longer(lengths, self._widths[name]):
+            reason = f"takes {lengths[index].as_py() * unit} bytes, and the column's width is"
+            self._refuse(errors, [index], name, f"{reason} {column.width}")
+        # If a value alone is too wide as a total, no file could hold its record.
+        for summed, spec, width in self._frame.total_widths:
+            for index in _longer(lengths, safe_length(column, spec)) if summed == name else ():
+                value = cell_value(column, cells[index].as_py())
+                if value.is_finite() and (size := len(format(Total(column, value), spec))) > width:
+                    reason = f"takes {size * unit} bytes, and the width of its total in the trailer"
+                    self._refuse(errors, [index], name, f"{reason} is {width * unit}")
         return lengths
 
     def overhead(self, leaves: frozenset[Path]) -> int:
@@ -103,7 +113,7 @@ class Fixed(TextTable):
         dtype = pa.binary(self._line_bytes)
         columns = {"line": pa.Array.from_buffers(dtype, rows.count, [None, pa.py_buffer(data)])}
         columns |= {
-            f"sum.{name}": in_smallest_unit(column, cells[name])
+            f"sum.{name}": summands(column, cells[name])
             for name, column in self._frame.summed.items()
         }
         return pa.StructArray.from_arrays(list(columns.values()), list(columns)), rows.numbers
@@ -116,42 +126,40 @@ class Fixed(TextTable):
             cells = pc.coalesce(cells, literal(blank))
             lengths = pc.coalesce(lengths, _int32(width))
         is_left = (column.align or ("right" if column.is_number else "left")) == "left"
-        if column.is_number and column.pad == "0" and b"-" in bytes_of(cells):
+        if column.pad == "0" and not is_left and b"-" in bytes_of(cells):
+            is_negative = pc.starts_with(cells, "-")
+            if not column.is_number:
+                is_negative = pc.match_substring_regex(cells, "^-[0-9][0-9.,]*$")
             digits = pc.ascii_lpad(pc.ascii_ltrim(cells, "-"), width, "0")
-            negative = pc.binary_replace_slice(digits, 0, 1, "-")
-            return [pc.if_else(pc.starts_with(cells, "-"), negative, digits)]
-        if column.pad.isascii() and lengths.equals(pc.binary_length(cells)):  # twice as fast
+            cells = pc.if_else(is_negative, pc.binary_replace_slice(digits, 0, 1, "-"), cells)
+            lengths = pc.if_else(is_negative, _int32(width), lengths)
+        counts_bytes = self._charset.is_utf8 or lengths.equals(pc.binary_length(cells))
+        if counts_bytes and column.pad.isascii():  # twice as fast
             return [(pc.ascii_rpad if is_left else pc.ascii_lpad)(cells, width, column.pad)]
         padding = pc.binary_repeat(literal(column.pad), pc.subtract(_int32(width), lengths))
         return [cells, padding] if is_left else [padding, cells]
 
-    def _check_width(
-        self, name: str, lengths: pa.Array, width: int, where: str, errors: RowErrors
-    ) -> None:
-        unit = self._charset.unit
-        for index in true_indexes(pc.greater(lengths, _int32(width))):
-            reason = f"takes {lengths[index].as_py() * unit} bytes, and {where} is {width * unit}"
-            self._refuse(errors, [index], name, reason)
-
-    def _value_check(self, column: Column) -> Callable[[Any], object]:
-        """For small batches: true only for a JSON value whose cell is sure to fit its width."""
-        output, name, length = column.output, column.name, self._charset.length
-        totals = [width - signed for of, width, signed in self._frame.total_widths if of == name]
+    def _width_check(self, column: Column) -> Callable[[list[Any]], object]:
+        """For small batches: true only for JSON values whose cells are sure to fit the width."""
+        output, name, charset = column.output, column.name, self._charset
+        totals = [
+            safe_length(column, spec) for of, spec, _ in self._frame.total_widths if of == name
+        ]
         width = min([self._widths[name], *totals])
         if column.type == "string":
-            return lambda value: isinstance(value, str) and length(value) <= width
+            return lambda texts: type(texts[0]) is str and charset.longest(texts) <= width
         if column.type == "int64":
-            return lambda value: isinstance(value, int) and len(str(value)) <= width
+            low, high = (-(10 ** (width - 1)), 10**width) if width > 0 else (0, 0)
+            return lambda ints: type(ints[0]) is int and low < min(ints) and max(ints) < high
         if column.digits:
-            scale = column.digits[1]
-            before = width - scale - (scale > 0 and output.decimal_mark != "")
+            before = width - column.scale - (column.scale > 0 and output.decimal_mark != "")
             plain = rf'null|"?(?=-?\d)[-\d]{{1,{before}}}(?:\.\d*)?"?' if before > 0 else "null"
-            return re.compile(plain.encode()).fullmatch
+            return every_value(plain)
         longest = {"bool": "" if output.values else "false", "date": "2027-01-31"}.get(column.type)
         if output.pattern:  # but for these codes, no time has a longer text than the example
             varies = re.search("%-|%[_^]?[szZ]", output.pattern)
             longest = None if varies else EXAMPLE_TIME.strftime(output.pattern)
-        always_fits = longest is not None and length(longest) <= width
+        always_fits = longest is not None and charset.length(longest) <= width
         return lambda _: always_fits
 
     def _checked_width(self, column: Column, place: str) -> int:
@@ -161,6 +169,9 @@ class Fixed(TextTable):
             raise ConfigError(f"{place}.pad: must take as many bytes as a space in the encoding")
         if column.is_number and pad in "-123456789" + "0" * (column.align == "left"):
             raise ConfigError(f"{place}.pad: would change the number; use 0 with align right")
+        if pad == "0" and column.type == "string" and column.field and not column.align:
+            advice = "set align to right (0012) or left (1200), or declare a number type"
+            raise ConfigError(f"{place}.pad: zeros after a text could change its meaning; {advice}")
         if not column.width:
             raise ConfigError(f"{place}.width: is required with format fixed")
         if column.width % charset.unit:
@@ -175,11 +186,15 @@ class Fixed(TextTable):
 
 def _shortest_cell(column: Column) -> str:
     """Empty if the type has values of any length, or `output.values` gives them."""
-    if column.type == "date" or column.output.pattern:
-        return _SHORTEST_TIME.strftime(column.output.pattern or "%F")
+    if default := {"date": "%F", "timestamp": "%FT%T"}.get(column.type):
+        return _SHORTEST_TIME.strftime(column.output.pattern or default)
     if column.digits:
         return total_text(column, 0)
     return "true" if column.type == "bool" and not column.output.values else ""
+
+
+def _longer(lengths: pa.Array, limit: int) -> list[int]:
+    return true_indexes(pc.greater(lengths, _int32(limit)))
 
 
 def _int32(number: int) -> pa.Scalar:

@@ -2,36 +2,22 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from decimal import Decimal
 
 from .. import paths
 from ..config.columns import Column
 from ..config.output import OutputSettings
 from ..errors import ClientError, ConfigError, InvalidRecordError, TooLargeError
-from ..schema.output import total_text
 from ..templates import Field, FileInfo, Template
 from .charset import Charset
+from .totals import MAX_FLOAT_DIGITS, SPEC, Total
 
 _WIDTH = re.compile(r"(?:.?[<>=^])?[-+ ]?z?#?0*(?P<width>[0-9]*)", re.DOTALL)
-_TOTAL_SPEC = re.compile(r"(?:[^1-9]?[<>=^])?[-+ ]?[0-9]*")
 _COUNTS = ("records", "lines", "sum")
 _FIELD_BYTES = dict.fromkeys(("name", "stem", "recordType"), paths.MAX_NAME_BYTES)
 _FIELD_BYTES["path"] = paths.MAX_PREFIX_BYTES + paths.MAX_NAME_BYTES
-_OTHER_FIELD_BYTES = 64
+_OTHER_FIELD_BYTES, _EXACT_TOTAL_BYTES = 64, 192
 _SHORTEST = FileInfo("", "a", random="0" * paths.ID_LENGTH, record_type="a")
-
-
-@dataclass(frozen=True)
-class _Total:
-    """A sum's text, which a format spec pads as it would a number."""
-
-    text: str
-
-    def __format__(self, spec: str) -> str:
-        digits = self.text.removeprefix("-")
-        ones = "1" * len(digits)
-        return format(int(self.text.replace(digits, ones)), spec).replace(ones, digits)
 
 
 class Frame:
@@ -44,8 +30,9 @@ class Frame:
         self._has_exact_widths = settings.format != "csv"
         self.summed: dict[str, Column] = {}
         """The columns that the trailer totals."""
-        self.total_widths: list[tuple[str, int, bool]] = []
-        """For each total that has a width: its column, the width, and whether a sign is forced."""
+        self.total_widths: list[tuple[str, str, int]] = []
+        """For each total that has a width: its column, spec and width."""
+        self._field_bytes = dict(_FIELD_BYTES)
         preamble, trailer = (text or "" for text in (settings.preamble, settings.trailer))
         preamble += "\n" if preamble and not preamble.endswith("\n") else ""
         self._templates = {"preamble": Template(preamble), "trailer": Template(trailer)}
@@ -75,7 +62,7 @@ class Frame:
         """`lines` is the number between the preamble and the trailer."""
         values: dict[str, object] = {"records": records, "lines": self._own_lines + lines}
         for name, column in self.summed.items():
-            values[f"sum.{name}"] = _Total(total_text(column, totals.get(name, 0)))
+            values[f"sum.{name}"] = Total(column, totals.get(name, Decimal(0)))
         return self._render("trailer", file, values)
 
     def has_room(self, file: FileInfo, records: int, totals: Mapping[str, Decimal] = {}) -> bool:
@@ -109,15 +96,17 @@ class Frame:
             if isinstance(part, str) or not part.name.startswith("sum."):
                 continue
             column, spec = columns.get(part.name), part.spec
-            if not column or not column.is_exact:
-                need = "a declared column of type int64 or decimal(p,s), whose total is exact"
+            if not column or not column.is_number:
+                need = "a declared column of type int64, decimal(p,s) or float64"
                 raise ConfigError(f"trailer: {{{part.name}}} needs {need}")
-            if not _TOTAL_SPEC.fullmatch(spec):
-                raise ConfigError(
-                    f"trailer: {{{part.name}}} is written as its column is, so its spec gives only "
-                    "fill, alignment, sign and width, as in 012 or >12"
-                )
-            splits = settings.csv.delimiter in total_text(column, -1) and settings.format == "csv"
+            if not SPEC.fullmatch(spec):
+                allowed = "fill, alignment, sign, width, and d or places, as in 012, >12d or ,.2f"
+                raise ConfigError(f"trailer: the spec of {{{part.name}}} may give only {allowed}")
+            example = format(Total(column, Decimal(-1000 if column.is_exact else "-1000.5")), spec)
+            if spec.endswith("d") and ("." in example or "," in example):
+                advice = 'leave out the d, or write whole cents with output: {decimalMark: ""}'
+                raise ConfigError(f"trailer: {{{part.name}}} has decimal places; {advice}")
+            splits = settings.format == "csv" and settings.csv.delimiter in example.strip()
             if splits and not str(parts[index - 1]).endswith('"'):
                 raise ConfigError(f'trailer: {{{part.name}}} holds the delimiter; put it in "..."')
             if column.width and not spec:
@@ -125,16 +114,18 @@ class Frame:
                 spec = f"{column.pad}{align}{column.width // self._charset.unit}"
                 parts[index] = Field(part.name, spec)
             self.summed[column.name] = column
+            self._field_bytes[part.name] = (
+                _EXACT_TOTAL_BYTES if column.is_exact else MAX_FLOAT_DIGITS
+            )
             if width := _width(spec):
-                is_signed = bool(re.search(r"[+ ][0-9]*$", spec))
-                self.total_widths.append((column.name, width, is_signed))
+                self.total_widths.append((column.name, spec, width))
 
     def _most_bytes(self, setting: str) -> int:
         """An upper bound in UTF-8. A fill character may take 4 bytes, and a line end 2."""
         return sum(
             len(part.encode()) + part.count("\n")
             if isinstance(part, str)
-            else _FIELD_BYTES.get(part.name, _OTHER_FIELD_BYTES) + 4 * _width(part.spec)
+            else self._field_bytes.get(part.name, _OTHER_FIELD_BYTES) + 4 * _width(part.spec)
             for part in self._templates[setting].parts
         )
 

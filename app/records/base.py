@@ -3,7 +3,7 @@
 import io
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
@@ -123,7 +123,7 @@ class Records(ABC):
         """One field of each record: a string's own bytes, or any other value as JSON."""
 
     @abstractmethod
-    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+    def text_rows(self, rejects: Rejects, as_json: Container[str] = ()) -> Iterator[Rows]:
         """Each top-level field's exact text, in blocks of about `BLOCK_BYTES`.
 
         Every column is a `pa.string()` of valid UTF-8, and names are unique and in order of first

@@ -1,6 +1,6 @@
 """Records that are just bytes: lines of text, or one whole body."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from typing import NoReturn
 
 import msgspec
@@ -42,7 +42,7 @@ class TextRecords(LineRecords):
         for number in self.numbers:
             rejects.add(missing_field(name, number))
 
-    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+    def text_rows(self, rejects: Rejects, as_json: Container[str] = ()) -> Iterator[Rows]:
         if self._field in as_json:
             yield from JsonRecords(self.json_lines(rejects)).text_rows(rejects, as_json)
             return

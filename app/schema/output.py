@@ -33,7 +33,7 @@ def cell_texts(
 def total_text(column: Column, total: Decimal | int) -> str:
     """A sum of the column's values, written as they are. It may have any number of digits."""
     exact = Decimal(total or 0)  # not -0
-    text = f"{exact:.{column.digits[1]}f}" if column.digits else f"{exact:f}"
+    text = f"{exact:.{column.scale}f}" if column.digits else f"{exact:f}"
     if column.output.decimal_mark == "":
         return str(int(text.replace(".", "")))
     return text.replace(".", column.output.decimal_mark or ".")

@@ -3,9 +3,12 @@
 The check may fail for records that would fit. It never passes one that `apply_schema` refuses.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from functools import partial
+from operator import attrgetter
 from typing import Annotated, Any
 
 import msgspec
@@ -14,13 +17,15 @@ from msgspec import UNSET, Meta, Raw
 from ..config.columns import Column
 from ..records.json.split_fields import record_struct
 from .convert import column_type
+from .types import ColumnType
 
 INT64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 _PATTERN_GROWTH = 12  # %c writes 24 characters
 _read_string = msgspec.json.Decoder(str).decode
 
-Fits = Callable[[Column, list[Any]], bool]
-"""Whether a column's values, each a str, int, bool or `Raw`, are sure to be within its width."""
+_Test = Callable[[list[Any]], object]
+Fits = Callable[[Column], _Test]
+"""Makes a test of whether one or more values, all str, int, bool or `Raw`, fit a column's width."""
 _Checks = list[Callable[[list[Any]], None]]
 _Reader = tuple[Column, list[str]]  # a column, and the keys that lead to its field
 
@@ -69,36 +74,54 @@ def _object(
         elif any(rest for _, rest in group):
             raise ValueError("an object is read both whole and in parts")
         elif dtype is None or len(group) > 1:
-            checks += [partial(_check_texts, column, steps) for column, _ in group]
+            checks += [partial(_check, _text_test(column), steps) for column, _ in group]
             dtype = Raw
-        checks += [partial(_check_fit, fits, c, steps) for c, rest in group if fits and not rest]
+        checks += [partial(_check, fits(c), steps) for c, rest in group if fits and not rest]
         types[key] = dtype if dtype is Raw or key in required else dtype | None
     return struct_of(types, required)
 
 
-def _check_fit(fits: Fits, column: Column, steps: tuple[str, ...], values: list[Any]) -> None:
+def every_value(regex: str) -> _Test:
+    """Tests `Raw` values in one call, which is several times faster than one for each."""
+    find_other = re.compile(rf"\n(?!(?:{regex})(?:\n|\Z))".encode()).search
+    return lambda values: not find_other(b"\n" + b"\n".join(values))
+
+
+def _check(test: _Test, steps: tuple[str, ...], values: list[Any]) -> None:
     for step in steps:
-        values = [getattr(value, step, UNSET) for value in values]
-    if not fits(column, [value for value in values if value is not None and value is not UNSET]):
+        values = [v for v in map(attrgetter(step), values) if v is not None and v is not UNSET]
+    if values and not test(values):
         raise ValueError
 
 
-def _check_texts(column: Column, steps: tuple[str, ...], values: list[Any]) -> None:
-    normalise, is_exact = column_type(column).normalise, column.is_exact
-    for step in steps:
-        values = [getattr(value, step, UNSET) for value in values]
-    for value in values:
-        text = b"null" if value is UNSET else bytes(value)
-        if text == b"null":
-            if column.required:
-                raise ValueError
-        elif column.max_length and len(text) > column.max_length:
-            raise ValueError
-        elif column.type != "json":
-            is_string = text.startswith(b'"')
-            given = _read_string(text) if is_string else text.decode()
-            canonical = normalise(given)
-            if is_exact and is_string and "e" in given.lower():
-                raise ValueError("a spreadsheet may have rounded it")
-            if column.type == "timestamp" and canonical.startswith(("0001", "9999")):
-                raise ValueError("it may be outside the calendar in the destination's timezone")
+def _text_test(column: Column) -> _Test:
+    """Tests whether `Raw` values convert. Most are canonical, and so need not be parsed."""
+    target = column_type(column)
+    canonical = None if column.pattern or column.type == "bytes" else target.canonical
+    null = "" if column.required else "|null"
+    are_canonical = every_value(f'"(?:{canonical})"|{canonical}{null}') if canonical else None
+
+    def test(values: list[Raw]) -> bool:
+        if not (are_canonical and are_canonical(values)):
+            return all(_converts(column, target, text) for text in set(map(bytes, values)))
+        if column.type in ("date", "timestamp"):  # 30 February is canonical too, and raises here
+            list(map(datetime.fromisoformat, b"".join(values).decode().split('"')[1::2]))
+        return True
+
+    return test
+
+
+def _converts(column: Column, target: ColumnType, text: bytes) -> bool:
+    """Returns False or raises ValueError if it may not."""
+    if text == b"null":
+        return not column.required
+    if column.max_length and len(text) > column.max_length:
+        return False
+    if column.type == "json":
+        return True
+    is_string = text.startswith(b'"')
+    given = _read_string(text) if is_string else text.decode()
+    canonical = target.normalise(given)
+    if column.type == "timestamp":  # these years may be outside the calendar in another timezone
+        return not canonical.startswith(("0001", "9999"))
+    return not (column.is_exact and is_string and "e" in given.lower())  # see `possibly_rounded`

@@ -1,7 +1,7 @@
 """JSON records after `apply_schema`."""
 
 from array import array
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
@@ -57,7 +57,7 @@ class ValidatedJson(LineRecords):
         for values, numbers in self.source.originals(rejects):
             yield valid.filter(values, numbers)
 
-    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+    def text_rows(self, rejects: Rejects, as_json: Container[str] = ()) -> Iterator[Rows]:
         if as_json:  # the text of an appended column no longer says which values were strings
             yield from JsonRecords(self.json_lines(rejects)).text_rows(rejects, as_json)
             return

@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from decimal import Context, Decimal
+from decimal import Decimal
 
 import msgspec
 import pyarrow as pa
@@ -12,10 +12,9 @@ import pyarrow.compute as pc
 
 from ...compression.endings import EXTENSIONS
 from ...compression.writing import max_input_size
-from ...config.columns import Column
 from ...config.output import OutputSettings
 from ...errors import ConfigError
-from ...records.arrow.kernels import bytes_of
+from ...records.arrow.kernels import bytes_of, true_indexes
 from ...records.arrow.records import ArrowRecords, RowErrors
 from ...records.base import Rejects, Rows
 from ...schema.convert import constant, constant_errors
@@ -24,10 +23,10 @@ from ...templates import FileInfo
 from ..base import FileBody, stream_factory
 from ..charset import Charset
 from ..frame import Frame
+from ..totals import EXACT, sum_of, summands
 from .base import TableFormat
 from .encoder import FilePlan
 
-_EXACT = Context(prec=76)
 _JSON_ESCAPE = re.compile(rb"\\(?:u....|.)")
 
 
@@ -45,6 +44,7 @@ class TextTable(TableFormat):
         self._charset = Charset(settings, refused)
         capacity = max_input_size(settings.compression, limit)
         self._frame = Frame(settings, self._charset, capacity)
+        self._summed_floats = {name for name, c in self._frame.summed.items() if not c.is_exact}
         super().__init__(limit, capacity - self._frame.max_bytes)
 
     @abstractmethod
@@ -58,11 +58,11 @@ class TextTable(TableFormat):
         if self._charset.takes_all:
             return True
         try:
-            escapes = set(_JSON_ESCAPE.findall(json))
-            escaped = "".join(msgspec.json.decode(b'"%b"' % escape) for escape in escapes)
+            escapes = b"".join(_JSON_ESCAPE.findall(json)) if b"\\" in json else b""
+            escaped = msgspec.json.decode(b'"%b"' % escapes).encode() if escapes else b""
         except ValueError:  # half of a surrogate pair
             return False
-        return not self._charset.problem(json.replace(b"\n", b"") + escaped.encode())
+        return not self._charset.problem(json.replace(b"\n", b"") + escaped)
 
     def check_file(self, file: FileInfo) -> None:
         self._frame.check_file(file)
@@ -85,15 +85,19 @@ class TextTable(TableFormat):
         return replace(self.write([], columns, FilePlan(file, 0)), file=file)
 
     def _summands(self, rows: pa.StructArray, name: str) -> pa.Array:
-        return in_smallest_unit(self._declared[name], rows.field(name))
+        return summands(self._declared[name], rows.field(name))
 
     def _add_totals(self, rows: pa.StructArray, totals: dict[str, Decimal]) -> None:
         for name, column in self._frame.summed.items():
-            total = pc.sum(self._summands(rows, name), min_count=0).as_py()
-            total = total.scaleb(-column.digits[1] if column.digits else 0, _EXACT)
-            totals[name] = _EXACT.add(totals.get(name, 0), total)
+            totals[name] = EXACT.add(
+                totals.get(name, 0), sum_of(column, self._summands(rows, name))
+            )
 
-    def _check_characters(self, name: str, cells: pa.Array, errors: RowErrors) -> None:
+    def _check_values(self, name: str, cells: pa.Array, errors: RowErrors) -> None:
+        """Refuses the characters that cannot be written, and floats that have no total."""
+        if name in self._summed_floats:
+            not_finite = true_indexes(pc.match_substring(cells, "n", ignore_case=True))
+            self._refuse(errors, not_finite, name, "is NaN or infinite, and the trailer totals it")
         if self._charset.problem(bytes_of(cells)):
             for index, text in enumerate(cells.cast(pa.binary()).to_pylist()):
                 if text and (reason := self._charset.problem(text)):
@@ -123,19 +127,6 @@ class TextTable(TableFormat):
     @abstractmethod
     def check_cells(self, name: str, cells: pa.Array, errors: RowErrors) -> object:
         """Adds an error for each of a column's cells that cannot be written."""
-
-
-def in_smallest_unit(column: Column, cells: pa.Array) -> pa.Array:
-    """The cells as whole numbers, in a type so wide that their sum cannot wrap around.
-
-    A decimal's cell has all its places, so without the mark it counts the smallest unit.
-    """
-    precision, scale = column.digits or (0, 0)
-    if scale and column.output.decimal_mark != "":
-        cells = pc.binary_replace_slice(cells, -scale - 1, -scale, "")
-    if precision > 18:
-        return cells.cast(pa.decimal256(76, 0))
-    return cells.cast(pa.int64()).cast(pa.decimal128(38, 0))
 
 
 def only_rows(rows: Rows, indexes: pa.Array | None) -> Rows:

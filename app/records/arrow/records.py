@@ -1,6 +1,6 @@
 """Records held as an Arrow table: decoded from Arrow or CSV, or converted to declared columns."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -104,7 +104,7 @@ class ArrowRecords(Records):
     def typed_rows(self, rejects: Rejects) -> Rows:
         return Rows(self.table, self.numbers)
 
-    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+    def text_rows(self, rejects: Rejects, as_json: Container[str] = ()) -> Iterator[Rows]:
         if not as_json and _all_text(pa.struct(self.table.schema)):
             yield from (block.typed_rows(rejects) for block in self.blocks())
             return

@@ -1,6 +1,6 @@
 """Records held as the JSON text that was sent."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any, Self
 
@@ -58,7 +58,7 @@ class JsonRecords(LineRecords):
         for block in self.blocks:
             yield _string_values(block, name) or _values_of_any_type(block, name, rejects)
 
-    def text_rows(self, rejects: Rejects, as_json: Collection[str] = ()) -> Iterator[Rows]:
+    def text_rows(self, rejects: Rejects, as_json: Container[str] = ()) -> Iterator[Rows]:
         for cells, block in split_records(self.blocks, rejects, CellLimit(self.size)):
             columns = cells.columns(unquoted(cells.texts))
             if as_json:

@@ -127,6 +127,23 @@ def test_declared_columns_take_and_refuse_the_same_values_either_way(kind, name,
     waits(kind, b'{"int64":1}', body.encode(), columns=COLUMNS)
 
 
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("date", "2028-02-29", "2027-02-29"),
+        ("timestamp", "2027-02-01T10:00:00Z", "2027-02-01T10:00:60Z"),
+        ("decimal", "1.5", "1.555"),
+    ],
+)
+def test_one_bad_value_among_good_ones_is_refused_at_once(name, good, bad):
+    def body(*values):
+        return "\n".join(json.dumps({"int64": 1, name: value}) for value in values).encode()
+
+    assert waits("csv", body(good), body(good, None, good), columns=COLUMNS)
+    for values in ((bad, good), (None, bad, good), (good, None, bad)):
+        assert not waits("csv", body(good), body(*values), columns=COLUMNS)
+
+
 def test_a_batch_waits_under_declared_columns_unless_it_lacks_a_required_one():
     usual = b'{"int64":1,"decimal":1.10,"day":"1.2.2027"}'
     assert waits("parquet", usual, usual, columns=COLUMNS)

@@ -236,6 +236,66 @@ def test_a_total_is_exact_past_its_columns_type():
     assert data.endswith(f"\n{'9' * 38}0.0 {(2**63 - 1) * 100}".encode())
 
 
+@pytest.mark.parametrize(
+    ("column", "spec", "expected"),
+    [
+        ({}, ".2f", "-1234.50"),
+        ({}, "012.3f", "-0001234.500"),
+        ({"output": {"decimalMark": ","}}, ">10,.2f", " -1.234,50"),
+        ({"output": {"decimalMark": ""}}, "09d", "-00123450"),
+        ({"output": {"decimalMark": ""}}, ".2f", "-1234.50"),
+        ({"type": "float64"}, "9", "  -1234.5"),
+        ({"type": "float64"}, ".2f", "-1234.50"),
+    ],
+)
+def test_a_total_follows_its_format_spec(column, spec, expected):
+    rows, trailer = [{"n": 0.1}, {"n": 0.2}, {}, {"n": -1234.8}], f"T{{sum.n:{spec}}}"
+    for kind, more in (("fixed", {"width": 9}), ("csv", {})):
+        settings = {"columns": [AMOUNT | column | more], "trailer": trailer}
+        settings |= {"csv": {"delimiter": ";"}} if kind == "csv" else {}
+        assert file(kind, rows, **settings).endswith(f"\nT{expected}".encode())
+
+
+def test_a_total_of_floats_keeps_every_digit_and_refuses_nan():
+    settings = {"columns": [{"name": "n", "type": "float64"}], "trailer": "{sum.n}"}
+    data = file("csv", b'{"n":1e300}\n{"n":1e-300}\n{"n":0e-999999999}', **settings)
+    assert data.endswith(f"\n1{'0' * 300}.{'0' * 299}1".encode())
+    for value in ("nan", "-inf"):
+        assert "NaN or infinite" in refusal("csv", pa.table({"n": [float(value)]}), **settings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "fits", "too_wide"),
+    [("float64", "4", "1e3", "1e4"), ("int64", "6.2f", 999, 1000), ("int64", "5,.0f", -999, -1000)],
+)
+def test_a_value_that_is_too_wide_as_a_total_is_refused(kind, spec, fits, too_wide):
+    settings = {
+        "columns": [{"name": "n", "type": kind, "width": 9}],
+        "trailer": f"{{sum.n:{spec}}}",
+    }
+    output = output_for("fixed", **settings)
+    assert output.prepare(records_of([{"n": fits}]), Rejects())
+    with pytest.raises(InvalidRecordError, match="its total in the trailer"):
+        output.prepare(records_of([{"n": too_wide}]), Rejects())
+
+
+def test_text_that_is_a_negative_number_has_its_sign_before_zeros():
+    rows = [{"a": text} for text in (-5, "-1,5", "12", "-é", "--1", None)]
+    data = file("fixed", rows, columns=[{"name": "a", "width": 5, "pad": 0, "align": "right"}])
+    assert data.decode().split("\r\n") == ["-0005", "-01,5", "00012", "00-é", "00--1", " " * 5, ""]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_without_columns_a_value_is_quoted_if_it_is_text(encoding):
+    rows = [{"a": "7", "b": 1.5, "c": [1]}, {"a": 7, "b": '=é"', "c": True}, {"a": ""}]
+    settings = {"csv": {"quote": "strings"}, "encoding": encoding}
+    expected = '"a","b","c"\r\n"7",1.5,"[1]"\r\n7,"\'=é""",true\r\n"",,\r\n'
+    assert file("csv", rows, **settings).decode(encoding) == expected
+    table = pa.table({"a": ["7", None], "b": [7, -1]})
+    assert file("csv", table, **settings) == b'"a","b"\r\n"7",7\r\n,-1\r\n'
+    assert "lacks" in refusal("csv", rb'{"a":"\u044f"}', **settings | {"encoding": "ascii"})
+
+
 def test_a_file_is_finished_before_its_count_or_total_outgrows_its_width():
     columns = [{"name": "a", "type": "int64", "width": 2}]
     by_total = files("fixed", [{"a": 40}] * 3, columns=columns, trailer="T{sum.a}", lineEnd="lf")
@@ -317,8 +377,10 @@ def test_a_clients_name_cannot_break_the_preamble(kind, preamble, name, expected
         ({"preamble": "x" * 30_000, "maxObjectBytes": "64 KiB"}, "a third of maxObjectBytes"),
         ({"format": "text", "preamble": "{records}"}, "needs format csv or fixed"),
         ({"trailer": "{sum.n}"}, "needs a declared column"),
-        ({"trailer": "{sum.n}", "columns": [{"name": "n", "type": "float64"}]}, "int64 or decimal"),
-        ({"trailer": "{sum.n:.1f}", "columns": [AMOUNT]}, "only fill, alignment"),
+        ({"trailer": "{sum.n}", "columns": [{"name": "n"}]}, "of type int64"),
+        ({"trailer": "{sum.n:x}", "columns": [AMOUNT]}, "only fill, alignment"),
+        ({"trailer": "{sum.n:09d}", "columns": [AMOUNT]}, "has decimal places"),
+        ({"trailer": "{sum.n:,.2f}", "columns": [AMOUNT]}, "put it in"),
         (
             {"trailer": "{sum.n}", "columns": [AMOUNT | {"output": {"decimalMark": ","}}]},
             "put it in",
@@ -328,7 +390,6 @@ def test_a_clients_name_cannot_break_the_preamble(kind, preamble, name, expected
         ({"encoding": "ascii", "csv": {"null": "∅"}}, "csv.null: holds"),
         ({"encoding": "ascii", "columns": [{"name": "é"}]}, r"columns\[0\].name: holds"),
         ({"encoding": "ascii", "columns": [{"name": "a", "value": "é"}]}, "value: holds"),
-        ({"csv": {"quote": "strings"}}, "needs columns"),
         ({"csv": {"null": "a,b"}}, "cannot hold the delimiter"),
         ({"csv": {"null": None}}, "needs quotes"),
         ({"csv": {"null": "\\", "escape": "backslash"}}, "a backslash cannot"),
@@ -339,6 +400,8 @@ def test_a_clients_name_cannot_break_the_preamble(kind, preamble, name, expected
         (fixed({"width": 3}, encoding="utf-16"), "multiple of 2"),
         (fixed({"width": 3, "pad": "·"}), "as many bytes as a space"),
         (fixed({"width": 3, "type": "int64", "pad": 0, "align": "left"}), "change the number"),
+        (fixed({"width": 3, "pad": 0}), "set align"),
+        (fixed({"width": 14, "type": "timestamp"}), "no value fits"),
         (fixed({"width": 1, "value": "ab"}), "value: takes 2 bytes"),
         (fixed({"width": 1, "type": "bool", "output": {"values": ["Y", "no"]}}), "values: takes"),
         (fixed({"width": 1}, trailer="{random:8}"), "takes 32 bytes"),
