@@ -62,11 +62,8 @@ class Fixed(TextTable):
     def check_cells(self, name: str, cells: pa.Array, errors: RowErrors) -> pa.Array:
         """Returns the cells' lengths."""
         self._check_values(name, cells, errors)
-        column, unit, lengths = (
-            self._declared[name],
-            self._charset.unit,
-            self._charset.lengths(cells),
-        )
+        column, unit = self._declared[name], self._charset.unit
+        lengths = self._charset.lengths(cells)
         for index in _longer(lengths, self._widths[name]):
             reason = f"takes {lengths[index].as_py() * unit} bytes, and the column's width is"
             self._refuse(errors, [index], name, f"{reason} {column.width}")
@@ -141,11 +138,9 @@ class Fixed(TextTable):
 
     def _width_check(self, column: Column) -> Callable[[list[Any]], object]:
         """For small batches: true only for JSON values whose cells are sure to fit the width."""
-        output, name, charset = column.output, column.name, self._charset
-        totals = [
-            safe_length(column, spec) for of, spec, _ in self._frame.total_widths if of == name
-        ]
-        width = min([self._widths[name], *totals])
+        output, charset = column.output, self._charset
+        specs = [spec for name, spec, _ in self._frame.total_widths if name == column.name]
+        width = min([self._widths[column.name], *(safe_length(column, spec) for spec in specs)])
         if column.type == "string":
             return lambda texts: type(texts[0]) is str and charset.longest(texts) <= width
         if column.type == "int64":
