@@ -36,6 +36,8 @@ class Retrier:
         self._retry_for_secs = retry_for_secs
         self._health = health
         self._files = 0
+        self._running: dict[Upload, int] = {}
+        """The attempts in progress, each with its `farthest_read` at the last failure of any."""
         self._outage_deadline = math.inf
         self._expired_outage: RemoteError | None = None
         """Replaced when an outage reaches its deadline, which fails the files then waiting."""
@@ -74,13 +76,14 @@ class Retrier:
                 if self._expired_outage and self._expired_outage is not earlier_outage:
                     raise self._expired_outage.copy()
                 upload.body.raise_if_failed()
-                farthest = upload.body.farthest_read
+                farthest = self._running[upload] = upload.body.farthest_read
                 try:
                     await attempt(min(deadline, self._outage_deadline) - now())
                 except RemoteError as error:
                     self._health.record_failure(error, upload.path)
+                    self._end_outage_if_any_got_further()
                     if upload.body.farthest_read > farthest and error.cause is not Cause.SERVER:
-                        deadline = self._outage_deadline = math.inf  # a new outage, not the last
+                        deadline = math.inf
                     deadline = min(deadline, now() + self._retry_for_secs)
                     seconds_left = self._seconds_left(error, deadline, now())
                     if error.permanent or seconds_left <= 0:
@@ -89,11 +92,19 @@ class Retrier:
                 else:
                     self._outage_deadline = math.inf
                     return
+                finally:
+                    del self._running[upload]
             self.in_backoff += 1
             try:
                 await asyncio.sleep(min(backoff.next_delay(), seconds_left))
             finally:
                 self.in_backoff -= 1
+
+    def _end_outage_if_any_got_further(self) -> None:
+        """A long upload shows that the last outage has ended, although it has not landed yet."""
+        for upload, seen in self._running.items():
+            if upload.body.farthest_read > seen:
+                self._running[upload], self._outage_deadline = upload.body.farthest_read, math.inf
 
     def _seconds_left(self, error: RemoteError, deadline: float, now: float) -> float:
         if not isinstance(error, ConnectionLostError):

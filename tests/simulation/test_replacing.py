@@ -190,6 +190,19 @@ async def test_each_cut_of_a_long_upload_has_its_own_retry_time():
 
 
 @on_virtual_time
+async def test_a_cut_that_a_long_upload_survived_does_not_shorten_the_next_outage():
+    async with World(format="file", retryForSecs=10) as world:
+        server, loop = world.server, asyncio.get_running_loop()
+        for moment, event in ((25, server.disconnect), (72, server.go_down), (75, server.come_up)):
+            loop.call_at(moment, event)
+        long = asyncio.create_task(world.put("long", bytes(3_000_000), parts=10, pause=10))
+        await asyncio.sleep(73)
+        replies = [await world.put("short", b"x"), await long]
+
+    assert [reply.status for reply in replies] == [200, 200]
+
+
+@on_virtual_time
 async def test_a_folder_is_never_replaced():
     for forbidden in (set(), {"stat", "list"}):
         server = two_step_server(**{"a/kept": b"kept"})
