@@ -45,12 +45,8 @@ def put_command(rig):
 
 def _by_curl(rig, count, size):
     outbox = _write(rig, "outbox", count, size)
-    warm_up = _write(rig, "warm-up", 4 * PARALLEL, SMALL_BYTES)
 
     def put_all(url):
-        _curl(warm_up, url)()  # rclone signs in once for each caller
-        for file in visible_files(rig.folder / "inbox"):
-            file.unlink()
         return _measure(rig, outbox, _curl(outbox, url))
 
     with rig.service(format="file") as service:
@@ -81,7 +77,13 @@ def _curl(folder, url):
 
 
 def _measure(rig, outbox, work):
-    """Times `work`, and then compares each file with the one that landed."""
+    """Times a second run of `work`, and then compares each file with the one that landed.
+
+    In the first, rclone signs in once for each client, and a virtual machine maps new memory.
+    """
+    work()
+    for file in visible_files(rig.folder / "inbox"):
+        file.unlink()
     files = list(outbox.iterdir())
     result = timed(sum(file.stat().st_size for file in files), work)
     filecmp.clear_cache()
