@@ -20,7 +20,7 @@ _KEY_ROTATION_MARGIN = 2048  # bytes, in case a larger key replaces the one read
 _ARMOR_LINE, _BYTES_IN_ARMOR_LINE = 65, 48
 _PARALLEL_FILES = 2
 _PARALLEL_STREAMS = 16
-"""Each has a child process of about 25 MiB for as long as its client is sending."""
+"""Each has a child process of about 35 MiB for as long as its client is sending."""
 _STREAM_SLOT_SECS = 30
 
 
