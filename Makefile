@@ -10,7 +10,7 @@ run: .venv/.runtime ## land a sample batch on an embedded SFTP server
 test: .venv/.dev ## every test; one that needs a missing program is skipped
 	$(PYTEST) $(ARGS)
 
-test-quick: .venv/.dev ## about a minute; needs no program but Python
+test-quick: .venv/.dev ## about 90 seconds; needs no program but Python
 	$(PYTEST) -m "not slow" $(ARGS)
 
 lint: .venv/.dev
