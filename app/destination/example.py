@@ -7,13 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .. import paths
 from ..compression.endings import COMPRESSIONS
 from ..compression.reading import decompress
 from ..config.destination import ServerDestination
 from ..decoding.body import decode_body
 from ..delivery.server.control_file import ControlFileTemplate
-from ..delivery.server.names import check_name, name_growth
+from ..delivery.server.names import check_name
 from ..delivery.upload import MemoryBody, Upload
 from ..errors import ClientError, ConfigError, InvalidRecordError, TooLargeError
 from ..formats.base import FileBody
@@ -143,8 +142,6 @@ class ExampleWriter:
             name = output.stored_name(incoming)
         prefix = namer.prefix(record_type) if prefix is None else prefix
         file = namer.new_file(prefix, record_type, name, incoming)
-        if problem := paths.prefix_problem(file.path, name_growth(settings)):
-            raise InvalidRecordError(f"the path {file.path!r} {problem}")
         check_name(settings, file)
         if isinstance(output, OutputPipeline):
             output.check_file(file)

@@ -174,14 +174,11 @@ class FileDestination(Destination):
             raise InvalidRecordError("the URL ends in /; add the file's name after /files/")
         name = None if given is None and template else self._format.stored_name(given or incoming)
         own = self._namer.prefix(headers.record_type) if headers.prefix is None else headers.prefix
-        prefix = own + (folder and f"{folder}/")
-        file = self._namer.new_file(tenant_prefix + prefix, headers.record_type, name, incoming)
-        for path in (prefix + file.name, file.path):
-            if problem := paths.prefix_problem(path, self._deliverer.name_growth):
-                raise InvalidRecordError(f"the path {path!r} {problem}")
+        prefix = tenant_prefix + own + (folder and f"{folder}/")
+        file = self._namer.new_file(prefix, headers.record_type, name, incoming)
+        self._deliverer.check_file(file)
         if problem := paths.name_problem(posixpath.basename(file.path)):
             raise InvalidRecordError(f"the name {problem}")
-        self._deliverer.check_file(file)
         return file
 
     def _new_transfer(self, file: FileInfo, headers: FileHeaders, only_hash: bool) -> FileTransfer:

@@ -153,10 +153,8 @@ class BatchValidator:
     def _new_file(self, prefix: str, batch: Batch, options: BatchOptions) -> FileInfo:
         """Names a file on trial, and raises if its name or one of its templates would fail."""
         file = self._namer.new_file(prefix, batch.record_type, options.file_name)
-        if problem := paths.prefix_problem(file.path, self._name_growth):
-            raise InvalidRecordError(f"the path {file.path!r} {problem}")
-        self._output.for_name(options.file_name).check_file(file)
         self._deliverer.check_file(file)
+        self._output.for_name(options.file_name).check_file(file)
         return file
 
     def _empty_file(self, batch: Batch, options: BatchOptions) -> ValidatedBatch:

@@ -27,6 +27,21 @@ def describe(operation: str, path: str) -> str:
     return f"{VERBS.get(operation, 'writing')} {path or '.'}"
 
 
+async def in_blocks(chunks: AsyncIterable[bytes], size: int) -> AsyncIterator[bytes]:
+    """The same bytes in blocks of `size`. The last may be shorter."""
+    parts: list[memoryview] = []
+    space = size
+    async for whole in chunks:
+        chunk, start = memoryview(whole), 0
+        while len(chunk) - start >= space:
+            yield b"".join([*parts, chunk[start : start + space]])
+            parts, start, space = [], start + space, size
+        parts.append(chunk[start:])
+        space -= len(chunk) - start
+    if space < size:
+        yield b"".join(parts)
+
+
 @dataclass(frozen=True)
 class UploadHandle:
     """A remote file that is open for writing. Only its session uses `file`."""

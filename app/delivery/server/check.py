@@ -62,9 +62,7 @@ class _WriteCheck:
 
     async def _check_temp_directory(self) -> list[str]:
         await self._upload_in("")
-        if await self._directory.exists(self._session, ".") is False:
-            missing = RemoteNotFoundError("examining directory: file not found")
-            raise self._hints.for_path(missing, "")
+        await self._directory.raise_if_missing(self._session)
         if await self._is_on_two_disks():
             raise ServerRefusalError(
                 "no file can be renamed into directory, which is on another disk than "

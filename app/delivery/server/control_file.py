@@ -8,7 +8,7 @@ from ... import paths
 from ...config.control_file import ControlFile
 from ...config.credentials import CredentialError, SecretValue
 from ...errors import Cause, InvalidRecordError, ServerRefusalError
-from ...remote.sftp.session import in_blocks
+from ...remote.upload_session import in_blocks
 from ...templates import Field, FileInfo, NameOrigin, parse_template
 from ...threads import Offload
 from ...units import MIB

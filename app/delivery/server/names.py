@@ -1,4 +1,4 @@
-"""What temporary names and control files demand of a data file's name."""
+"""Checks a data file's path, with room for its temporary name and its control file's."""
 
 from ... import paths
 from ...config.destination import ServerDestination
@@ -18,6 +18,8 @@ def name_growth(settings: ServerDestination) -> int:
 
 
 def check_name(settings: ServerDestination, file: FileInfo) -> None:
+    if problem := paths.prefix_problem(file.path, name_growth(settings)):
+        raise InvalidRecordError(f"the path {file.path!r} {problem}")
     ending = settings.temp_extension
     if ending and file.name.lower().endswith(ending.lower()):
         raise InvalidRecordError(f"the name ends in {ending}, as only an unfinished file may")

@@ -55,7 +55,6 @@ class ServerUploader:
 
     def __post_init__(self) -> None:
         settings, health = self._settings, self._health
-        self._replaces = settings.replaces
         self.name_growth = name_growth(settings)
         self._connection = ReconnectingSession(self._connect, partial(credentials_hash, settings))
         self._directory = RemoteDirectory(settings)
@@ -78,7 +77,7 @@ class ServerUploader:
         files = [upload.file, control.file] if control else [upload.file]
         names = {file.path for file in files if file.origin is not NameOrigin.RANDOM}
         replacement = None
-        if self._replaces and names:
+        if self._settings.replaces and names:
             replacement = Replacement(self._directory, self._orphans, names)
         turn = self._turns.join(names, lambda: upload.body.is_arriving)
         try:

@@ -14,9 +14,8 @@ from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalErro
 from ...units import KIB
 from ..filesystem import DirEntry
 from ..refusals import RemoteNotFoundError, RemotePermissionError
-from ..sftp.session import in_blocks
 from ..sftp.watchdog import CallObserver
-from ..upload_session import UploadHandle, UploadSession, describe
+from ..upload_session import UploadHandle, UploadSession, describe, in_blocks
 from .connection import CHUNK_BYTES, Transfer
 from .pool import FtpPool, run_in_thread
 from .upload_connection import UploadConnection

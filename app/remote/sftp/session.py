@@ -19,7 +19,7 @@ from ..refusals import (
     RemotePermissionError,
     RemoteUnsupportedError,
 )
-from ..upload_session import VERBS, UploadHandle, UploadSession, describe
+from ..upload_session import VERBS, UploadHandle, UploadSession, describe, in_blocks
 from .watchdog import CallObserver, Watchdog
 
 T = TypeVar("T")
@@ -207,21 +207,6 @@ class SftpSession(UploadSession):
 async def _sync_if_offered(file: asyncssh.SFTPClientFile) -> None:
     with suppress(asyncssh.SFTPOpUnsupported):
         await file.fsync()
-
-
-async def in_blocks(chunks: AsyncIterable[bytes], size: int) -> AsyncIterator[bytes]:
-    """The same bytes in blocks of `size`. The last may be shorter."""
-    parts: list[memoryview] = []
-    space = size
-    async for whole in chunks:
-        chunk, start = memoryview(whole), 0
-        while len(chunk) - start >= space:
-            yield b"".join([*parts, chunk[start : start + space]])
-            parts, start, space = [], start + space, size
-        parts.append(chunk[start:])
-        space -= len(chunk) - start
-    if space < size:
-        yield b"".join(parts)
 
 
 def _is_server_status(error: asyncssh.SFTPError) -> bool:
