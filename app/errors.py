@@ -135,6 +135,30 @@ class ShuttingDownError(RetryableError):
     retry_after = 1
 
 
+class NotYetError(RetryableError):
+    """A file's rename must wait. Its upload tries again, for up to `patience_secs`."""
+
+    patience_secs = 60.0
+
+
+class JournalDownError(NotYetError):
+    """The database gave an error or no answer."""
+
+    patience_secs = 10.0
+
+
+class JournalFullError(BufferFullError):
+    """Live keys and unfinished deliveries fill `journal.maxBytes`."""
+
+    retry_after = 30
+
+
+class ClaimLostError(RetryableError):
+    """Another process has taken a delivery over, as this one was silent for too long."""
+
+    retry_after = 1
+
+
 class Cause(StrEnum):
     """Why a call to a server failed; the `cause` label of the failure metric."""
 

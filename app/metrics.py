@@ -48,7 +48,8 @@ class Metrics:
     def series(self, cls: Callable[..., M], name: str, text: str, **labels: str) -> M:
         if name not in self._families:
             self._families[name] = cls(f"sftpost_{name}", text, [*labels], registry=self.registry)
-        return cast("M", self._families[name].labels(**labels))
+        family = self._families[name]
+        return cast("M", family.labels(**labels) if labels else family)
 
 
 class DestinationMetrics:
@@ -77,6 +78,10 @@ class DestinationMetrics:
         self.files_landed = counters("files_landed", "Files that landed", "reason", RotationReason)
         text = "Records that were uploaded again, or landed though their caller got no 200"
         self.possible_duplicates = one(Counter, "possible_duplicate_records", text)
+        text = "Deliveries that got their response while the journal could not record it"
+        self.journal_missed = one(Counter, "journal_missed_deliveries", text)
+        text = "Deliveries whose repeats get 503 until an admin says whether they arrived"
+        self.awaiting_admin = one(Gauge, "unconfirmed_deliveries", text)
         self.held_requests = one(Gauge, "held_requests", "Requests that await their answer")
         self.open_files = one(Gauge, "open_files", "Files that are gathering records")
         self.buffer_bytes = one(Gauge, "buffer_bytes", "Bytes held that have not landed")
@@ -90,6 +95,21 @@ class DestinationMetrics:
             operation: one(_Durations, "sftp_operation_seconds", text, operation=operation)
             for operation in _OPERATIONS
         }
+
+
+class JournalMetrics:
+    """The series of the journal."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        def one(cls: Callable[..., M], name: str, text: str) -> M:
+            return metrics.series(cls, f"journal_{name}", text)
+
+        self.up = one(Gauge, "up", "1 while the database can be written")
+        self.full = one(Gauge, "full", "1 while new keys get 429, as maxBytes is used up")
+        self.bytes = one(Gauge, "bytes", "The journal's size, as journal.maxBytes counts it")
+        self.limit = one(Gauge, "limit_bytes", "The size at which the oldest deliveries go")
+        self.commit_seconds = one(_Durations, "commit_seconds", "Time for one transaction")
+        self.takeovers = one(Counter, "takeovers", "Expired leases that this process has ended")
 
 
 class SourceMetrics:

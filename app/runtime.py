@@ -16,18 +16,23 @@ from .destination.example import ExampleWriter
 from .destination.factory import build_destination
 from .destination.record_destination import RecordDestination
 from .errors import ConfigError
+from .journal.database import Database
+from .journal.journal import Journal
+from .journal.stores import open_store
 from .metrics import Metrics
 from .schema.convert import constant_errors
 from .sources.context import Clock
 from .sources.inspection import settings_errors
 from .sources.source import Source, build_sources
-from .state.sqlite import Database
+from .state import sqlite
 from .tasks import cancel_and_wait
 
-DestinationFactory = Callable[[AnyDestination, Metrics, Spool], Destination]
+DestinationFactory = Callable[[AnyDestination, Metrics, Spool, Journal], Destination]
 
 _RESPONSE_SECS = 0.5
 """The last part of `shutdownSecs`, kept for telling clients that their batches did not land."""
+_JOURNAL_SECS = 0.4
+"""How much of that the journal's last commit may take."""
 
 
 def load_config(path: Path) -> Config:
@@ -51,6 +56,10 @@ def load_config(path: Path) -> Config:
     return config
 
 
+def open_journal(config: Config, metrics: Metrics) -> Journal:
+    return Journal(Database(open_store(config)), config.journal, metrics)
+
+
 class Runtime:
     """All destinations and sources of one configuration. Use it with `async with`."""
 
@@ -61,13 +70,15 @@ class Runtime:
         polling: bool = True,
         clock: Clock | None = None,
         build_destination: DestinationFactory = build_destination,
+        open_journal: Callable[[Config, Metrics], Journal] = open_journal,
     ) -> None:
         """Without `polling`, a source does nothing until its `run_once` is called."""
         self.config = config
         self.metrics = Metrics()
+        self.journal = open_journal(config, self.metrics)
         spool = Spool(config.spool_folder, config.spool_bytes)
         self.destinations = {
-            settings.id: build_destination(settings, self.metrics, spool)
+            settings.id: build_destination(settings, self.metrics, spool, self.journal)
             for settings in config.destinations
         }
         self.sinks = {
@@ -78,13 +89,18 @@ class Runtime:
         self.draining = False
         self._polling = polling
         self._polls: list[asyncio.Task[None]] = []
-        self._database = Database(config.state_dir) if config.sources else None
+        self._database = sqlite.Database(config.state_dir) if config.sources else None
         if self._database:
             self.sources = build_sources(
                 config, self.sinks, self._database, self.metrics, clock or Clock()
             )
 
     async def __aenter__(self) -> Self:
+        try:
+            await self.journal.start()
+        except BaseException:
+            await self.__aexit__()
+            raise
         for destination in self.destinations.values():
             destination.start()
         if self._polling:
@@ -112,4 +128,5 @@ class Runtime:
                 await asyncio.gather(*(destination.drain() for destination in destinations))
                 await asyncio.gather(*self._polls, return_exceptions=True)
         await asyncio.gather(*(destination.stop() for destination in destinations))
+        await self.journal.stop(_JOURNAL_SECS)
         await cancel_and_wait(self._polls)

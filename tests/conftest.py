@@ -25,6 +25,12 @@ settings.load_profile("repeatable")
 patch.object(providers, "_get_local_constants", providers.Constants).start()
 
 
+@pytest.fixture(autouse=True)
+def _own_working_directory(tmp_path_factory, monkeypatch):
+    """The default `stateDir` is in it, so no test sees another's journal."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
 @pytest.fixture
 def running():
     """`running(OpenSSH(...))` starts a server, relay or service, and ends it after the test."""

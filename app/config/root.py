@@ -17,6 +17,7 @@ from ..units import GIB, KIB, MIB
 from .advice import MAP_EXAMPLES, for_wrong_choice
 from .credentials import Credential
 from .destination import AnyDestination, ServerDestination, SpoolBytes
+from .journal import JournalSettings
 from .source import AnySource, FolderPrefix
 from .types import DEFAULT_SECRETS_DIR, Between, Id, LoadContext, Settings, Size, Text
 
@@ -76,8 +77,12 @@ class Config(Settings):
     secrets_dir: Path = DEFAULT_SECRETS_DIR
     """The folder in which `{secret: NAME}` credentials are looked up."""
     state_dir: Path = Path("state")
-    """The folder where sources save their progress and history. By default, not touched without
-    sources."""
+    """The folder for the [journal](journal.md), and for the progress and history of sources. If you
+    do not set it and it cannot be written, the journal is kept in memory."""
+    database: Credential | None = None
+    """Holds a `postgresql://` URL. Replicas with the same database share one journal."""
+    journal: JournalSettings = JournalSettings()
+    """How long deliveries and idempotency keys are kept."""
     spool_dir: Path | None = None
     """Where a copy of each whole file is kept until it has landed. By default `spool` in
     `stateDir` if you set that, else the system's temporary folder."""
@@ -89,10 +94,13 @@ class Config(Settings):
     """How long batches that were already received have to land after SIGTERM."""
 
     @property
+    def has_state_dir(self) -> bool:
+        return "state_dir" in self.model_fields_set
+
+    @property
     def spool_folder(self) -> Path | None:
         """None for the system's temporary folder."""
-        has_state = "state_dir" in self.model_fields_set
-        return self.spool_dir or (self.state_dir / "spool" if has_state else None)
+        return self.spool_dir or (self.state_dir / "spool" if self.has_state_dir else None)
 
     def source(self, name: str) -> AnySource:
         known = {source.id: source for source in self.sources}

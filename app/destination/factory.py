@@ -10,6 +10,7 @@ from ..delivery.server.check import check_server
 from ..delivery.server.connect import OpenSession, open_session
 from ..delivery.server.uploader import ServerUploader
 from ..delivery.spool import Spool
+from ..journal.journal import Journal
 from ..metrics import DestinationMetrics, Metrics
 from ..threads import Offload, WorkQueue
 from .destination import Destination
@@ -24,6 +25,7 @@ def build_destination(
     settings: AnyDestination,
     metrics: Metrics,
     spool: Spool,
+    journal: Journal,
     *,
     offload: Offload | None = None,
     open_session: OpenSession = open_session,

@@ -15,6 +15,7 @@ from app.api.middleware import RequestMiddleware
 from app.config.root import parse
 from app.destination.factory import build_destination
 from app.runtime import Runtime
+from tests.simulation.database import simulated_journal
 from tests.simulation.disk import DIRECTORY, wall_clock
 from tests.simulation.server import Server
 from tests.simulation.virtual_time import now
@@ -85,7 +86,7 @@ class World(logging.Handler):
         asyncio.get_running_loop().set_exception_handler(lambda _, what: self.bugs.append(what))
         config = parse(self._document)
         self.runtime = await self._stack.enter_async_context(
-            Runtime(config, build_destination=self._build)
+            Runtime(config, build_destination=self._build, open_journal=simulated_journal)
         )
         self._front = RequestMiddleware(config, self.runtime.destinations, None)
         return self
@@ -163,14 +164,14 @@ class World(logging.Handler):
             reply.body = json.loads(messages[1]["body"])
         return reply
 
-    def _build(self, settings, metrics, spool):
+    def _build(self, settings, metrics, spool, journal):
         self.settings = settings = settings.model_copy(update=self._shrink)
 
         async def open_session(settings, observer):
             return await self.server.dial(settings.stall_after_secs, observer)
 
         self.destination = build_destination(
-            settings, metrics, spool, offload=_offload, open_session=open_session
+            settings, metrics, spool, journal, offload=_offload, open_session=open_session
         )
         self.ingest = getattr(self.destination, "_ingest", None)
         return self.destination

@@ -96,6 +96,7 @@ SECTIONS = [
     Section("## Top level", (Config,)),
     Section("## Credentials", (SecretValue,), CREDENTIALS),
     Section("## Tokens", (Token,), "Each entry of `tokens`."),
+    Section("## Journal", (JournalSettings,), "The settings under `journal`."),
     Section(
         "## SSH connection",
         (SshAccount, SshSettings),

@@ -1,0 +1,1 @@
+"""The journal: deliveries, idempotency keys, intents and counters, in SQLite or PostgreSQL."""

@@ -1,0 +1,101 @@
+"""Decides what a request with an `Idempotency-Key` may do, from the delivery that has the key."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, select, update
+from sqlalchemy.sql import ClauseElement
+
+from .entries import Delivery, StoredFile
+from .outcomes import stored_files
+from .schema import DeliveryState, Presence, deliveries
+from .sql import Sql, Transaction, number
+
+
+class Verdict(Enum):
+    """What the request must do."""
+
+    WRITE = auto()
+    """It holds the claim, and writes the records that have not landed."""
+    REPLAY = auto()
+    WAIT = auto()
+    """Another attempt is in progress."""
+    SETTLE = auto()
+    """A file of an earlier attempt has an open intent."""
+    ASK_ADMIN = auto()
+    OTHER_BODY = auto()
+    UNUSED = auto()
+    """No delivery has the key now."""
+
+
+class Claim(NamedTuple):
+    """The verdict, with the delivery that has the key and the files of its earlier attempts."""
+
+    verdict: Verdict
+    delivery: Delivery
+    files: Sequence[StoredFile] = ()
+    is_new: bool = False
+
+
+def insert_claims(sql: Sql) -> ClauseElement:
+    statement: ClauseElement = sql.insert_rows(deliveries).on_conflict_do_nothing()
+    return statement
+
+
+def find_key(transaction: Transaction, wanted: Delivery) -> Delivery | None:
+    rows = transaction.fetch(_by_key, key=wanted.key, scope=wanted.key_scope)
+    return Delivery(*rows[0]) if rows else None
+
+
+def resolve(transaction: Transaction, lease: int, wanted: Delivery) -> Claim:
+    """For a claim that may not have been inserted. It takes over a delivery that has failed."""
+    transaction.lock()
+    if not (found := find_key(transaction, wanted)):
+        return Claim(Verdict.UNUSED, wanted)
+    if found.id == wanted.id and found.owner == lease:
+        return Claim(Verdict.WRITE, wanted, is_new=True)
+    files = stored_files(transaction, [found.id])[found.id]
+    files = [file for file in files if file.state != Presence.ABSENT]
+    verdict = _verdict(found, files, wanted, transaction.now())
+    if verdict is Verdict.UNUSED:
+        transaction.run(_free_key, delivery=found.id)
+    elif verdict is Verdict.WRITE:
+        transaction.run(_take, delivery=found.id, lease=lease)
+        found.state, found.owner = DeliveryState.LANDING, lease
+        found.ended = found.keep_until = found.cause = found.detail = None
+    return Claim(verdict, found, files)
+
+
+def _verdict(found: Delivery, files: Sequence[StoredFile], wanted: Delivery, now: int) -> Verdict:
+    """A key is free after `keyHours`, unless only part of its delivery may have landed."""
+    has_expired = found.keep_until is not None and found.keep_until <= now
+    has_landed = found.state == DeliveryState.LANDED
+    is_same = found.fingerprint == wanted.fingerprint
+    left_nothing = found.state == DeliveryState.FAILED and not files
+    if (has_landed and has_expired) or (left_nothing and (has_expired or not is_same)):
+        return Verdict.UNUSED
+    if not is_same:
+        return Verdict.OTHER_BODY
+    if has_landed:
+        return Verdict.REPLAY
+    if found.owner is not None:
+        return Verdict.WAIT
+    if any(file.state == Presence.OPEN for file in files):
+        return Verdict.SETTLE
+    return Verdict.ASK_ADMIN if any(file.needs_admin for file in files) else Verdict.WRITE
+
+
+def _by_key(_: Sql) -> ClauseElement:
+    is_it = (deliveries.c.key == bindparam("key")) & (deliveries.c.key_scope == number("scope"))
+    return select(deliveries).where(is_it)
+
+
+def _free_key(_: Sql) -> ClauseElement:
+    return update(deliveries).where(deliveries.c.id == number("delivery")).values(key_scope=None)
+
+
+def _take(_: Sql) -> ClauseElement:
+    cleared = dict.fromkeys(("ended", "keep_until", "cause", "detail"))
+    statement = update(deliveries).where(deliveries.c.id == number("delivery"))
+    return statement.values(state=DeliveryState.LANDING.value, owner=number("lease"), **cleared)

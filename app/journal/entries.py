@@ -1,0 +1,122 @@
+"""A delivery and a file, as a process holds them while it works on them."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from ..templates import FileInfo
+from .schema import DeliveryState, Presence
+
+Ranges = Sequence[tuple[int, int]]
+"""Records of a batch, each as the start and end of a run, counted from 0."""
+
+
+class Delivery(msgspec.Struct, array_like=True, eq=False, gc=False):
+    """A row of `deliveries`, in the order of its columns, followed by what is not stored."""
+
+    id: int
+    sender: int
+    request_id: str | None = None
+    key: str | None = None
+    key_scope: int | None = None
+    fingerprint: str | None = None
+    prefix: str | None = None
+    state: str = DeliveryState.LANDING
+    owner: int | None = None
+    records: int | None = None
+    rejected: int | None = None
+    stamp: str | None = None
+    ended: int | None = None
+    keep_until: int | None = None
+    cause: str | None = None
+    detail: str | None = None
+    lease: int = 0
+    """With a key: the lease under which it was claimed."""
+
+
+class Intent(msgspec.Struct, omit_defaults=True):
+    """What another process needs to find out whether a file has landed, and to complete it."""
+
+    file: FileInfo
+    records: int
+    keyed: bool
+    temporary: str | None = None
+    """The path from which the file is renamed. With `rename: false`, its final path."""
+    has_landed: bool = False
+    """Whether only the control file is left."""
+    control_path: str | None = None
+    control_temporary: str | None = None
+    may_assume: bool = True
+    """False once the temporary file was seen to be gone before any rename could have worked."""
+
+
+class Share(NamedTuple):
+    """A row of `shares`."""
+
+    delivery: int
+    file: int
+    records: int
+    ranges: str | None
+
+
+class FileEntry(msgspec.Struct, eq=False):
+    """A row of `files`, and the rows of `shares` that have not been written yet."""
+
+    id: int
+    place: int
+    intent: Intent
+    shares: Sequence[Share] = ()
+    turn: int | None = None
+    size: int = 0
+    sha256: str = ""
+    state: Presence = Presence.OPEN
+    decided: str | None = None
+    lease: int = 0
+    """The lease that its deliveries or its first intent were under, or 0 before that."""
+    released: bool = False
+    """Whether it is left open, for any process to settle."""
+    adopted: bool = False
+    """Whether this process took it over, and did not upload it."""
+    sent: bool = False
+    """Whether the database may have its row."""
+
+    def row(self, lease: int) -> tuple[object, ...]:
+        is_open = self.state is Presence.OPEN
+        owner = lease if is_open and not self.released else None
+        intent = msgspec.json.encode(self.intent).decode() if is_open else None
+        start = self.id, self.place, self.intent.file.path, self.turn, self.size, self.sha256
+        return *start, self.state, owner, self.decided, intent
+
+
+class StoredFile(NamedTuple):
+    """A file that holds records of a delivery, as the journal has it."""
+
+    id: int
+    path: str
+    size: int
+    sha256: str
+    state: str
+    decided: str | None
+    records: int
+    ranges: str | None
+
+    @property
+    def needs_admin(self) -> bool:
+        return self.state == Presence.UNCONFIRMED and self.decided == "fail"
+
+
+def landed_ranges(files: Iterable[StoredFile]) -> Ranges:
+    """Sorted, and without overlaps."""
+    texts = (file.ranges for file in files if file.state == Presence.LANDED and file.ranges)
+    return merged(pair for text in texts for pair in msgspec.json.decode(text))
+
+
+def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    result: list[tuple[int, int]] = []
+    for start, end in sorted(ranges):
+        if result and start <= result[-1][1]:
+            result[-1] = result[-1][0], max(end, result[-1][1])
+        else:
+            result.append((start, end))
+    return result

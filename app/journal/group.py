@@ -1,0 +1,181 @@
+"""Group commit: all that a process has to write at one moment, as one transaction.
+
+It writes the present state of each delivery and file, so writing it again after a lost answer
+changes nothing.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import delete, update
+from sqlalchemy.sql import ClauseElement
+
+from . import claims, leases
+from .entries import Delivery, FileEntry
+from .outcomes import deliveries_in, reconcile
+from .schema import DeliveryState, Presence, deliveries, files, senders, shares
+from .sql import Sql, Statement, Transaction, as_json, number
+
+REFUSED = "refused"
+"""The state of a claim whose batch was not accepted. Its row is deleted."""
+_COLUMNS = deliveries.c.keys()
+_CHANGING = _COLUMNS[_COLUMNS.index("state") :]
+
+Step = Callable[[Transaction, int], Any]
+"""Further work for the transaction. It gets the id of the lease."""
+
+
+class LeaseEndedError(Exception):
+    """Another process has ended our lease, so nothing was written."""
+
+
+@dataclass
+class Changes:
+    """What is waiting to be written."""
+
+    senders: dict[int, tuple[int, str, str | None]] = field(default_factory=dict)
+    deliveries: dict[int, Delivery] = field(default_factory=dict)
+    files: dict[int, FileEntry] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.deliveries) + len(self.files)
+
+    def add(self, later: "Changes") -> None:
+        self.senders |= later.senders
+        self.deliveries |= later.deliveries
+        self.files |= later.files
+
+
+class Group:
+    """The constructor copies the changes on the event loop, and `write` runs in a thread."""
+
+    def __init__(
+        self,
+        lease: int,
+        key_life: int,
+        changes: Changes,
+        new_keys: list[Delivery],
+        steps: list[Step],
+    ) -> None:
+        self._lease, self._key_life, self._steps = lease, key_life, steps
+        self.needs_sync = bool(new_keys)
+        """Whether a power cut that undid the commit could make a key's records land twice."""
+        self._statements: list[tuple[Statement, dict[str, object]]] = []
+        self._failed: list[int] = []
+        self._settled_for_others: list[int] = []
+        for claim in new_keys:
+            claim.owner = claim.lease = lease
+        # In the same order on all replicas, so that two transactions cannot wait for each other.
+        self._claims = sorted(new_keys, key=lambda claim: claim.key_scope or 0)
+        self._claim_rows = as_json(self._claims)
+        self._add(_insert_senders, list(changes.senders.values()))
+        self._add_deliveries(changes.deliveries.values())
+        self._add_files(changes.files.values())
+
+    def write(self, transaction: Transaction) -> tuple[dict[int, claims.Claim], list[Any]]:
+        """Returns the result of each step, and by id the claims unless all their keys were new."""
+        lease = self._lease
+        if not leases.is_held(transaction, lease):
+            raise LeaseEndedError
+        inserted = self._claims and transaction.run(claims.insert_claims, rows=self._claim_rows)
+        is_contested = (inserted or 0) < len(self._claims)
+        if is_contested or self._failed or self._settled_for_others:
+            transaction.lock()
+        for statement, parameters in self._statements:
+            transaction.run(statement, lease=lease, **parameters)
+        others = self._settled_for_others
+        ids = self._failed + (deliveries_in(transaction, others) if others else [])
+        reconcile(transaction, ids, self._key_life)
+        contested = self._claims if is_contested else ()
+        resolved = {claim.id: claims.resolve(transaction, lease, claim) for claim in contested}
+        return resolved, [step(transaction, lease) for step in self._steps]
+
+    def _add(self, statement: Statement, values: list[Any], name: str = "rows") -> None:
+        if values:
+            self._statements.append((statement, {name: as_json(values)}))
+
+    def _add_deliveries(self, changed: Iterable[Delivery]) -> None:
+        """One with a key is written only while we hold its claim, as another may have it now."""
+        plain, keyed, refused = [], [], []
+        for delivery in changed:
+            state = delivery.state
+            delivery.owner = self._lease if state == DeliveryState.LANDING else None
+            if delivery.key is None:
+                plain.append(delivery)
+            elif delivery.lease != self._lease:
+                continue
+            elif state == REFUSED:
+                refused.append(delivery.id)
+            else:
+                keyed.append(delivery)
+            if state == DeliveryState.FAILED:
+                self._failed.append(delivery.id)
+        self.needs_sync |= bool(keyed)
+        self._add(_write_deliveries, plain)
+        self._add(_write_own_deliveries, keyed)
+        self._add(_delete_own_deliveries, refused, "ids")
+
+    def _add_files(self, changed: Iterable[FileEntry]) -> None:
+        """That a file landed, or that its uploader never renamed it, is true whoever owns it."""
+        certain: list[object] = []
+        if_ours: list[object] = []
+        new_shares: list[object] = []
+        for entry in changed:
+            entry.lease = entry.lease or self._lease
+            is_ours, state = entry.lease == self._lease, entry.state
+            if state is Presence.OPEN:
+                is_certain = is_ours and not (entry.released or entry.adopted)
+            elif entry.adopted:
+                is_certain = state is Presence.LANDED
+            else:
+                is_certain = state is not Presence.UNCONFIRMED or not entry.intent.keyed
+            if is_certain or is_ours:
+                (certain if is_certain else if_ours).append(entry.row(self._lease))
+                new_shares += entry.shares
+                entry.sent = True
+                self.needs_sync |= entry.intent.keyed
+                if entry.adopted or not is_ours:
+                    self._settled_for_others.append(entry.id)
+        self._add(_write_files, certain)
+        self._add(_write_own_files, if_ours)
+        self._add(_insert_shares, new_shares)
+
+
+def write_file(transaction: Transaction, row: tuple[object, ...]) -> None:
+    transaction.run(_write_files, rows=as_json([row]))
+
+
+def _insert_senders(sql: Sql) -> Any:
+    return sql.insert_rows(senders).on_conflict_do_nothing()
+
+
+def _insert_shares(sql: Sql) -> Any:
+    return sql.insert_rows(shares).on_conflict_do_nothing()
+
+
+def _write_deliveries(sql: Sql) -> Any:
+    statement = sql.insert_rows(deliveries)
+    values = {name: statement.excluded[name] for name in _CHANGING}
+    return statement.on_conflict_do_update(index_elements=["id"], set_=values)
+
+
+def _write_own_deliveries(sql: Sql) -> ClauseElement:
+    new = sql.rows(deliveries).subquery()
+    is_ours = (deliveries.c.id == new.c.id) & (deliveries.c.owner == number("lease"))
+    return update(deliveries).where(is_ours).values({name: new.c[name] for name in _CHANGING})
+
+
+def _delete_own_deliveries(sql: Sql) -> ClauseElement:
+    is_ours = deliveries.c.owner == number("lease")
+    return delete(deliveries).where(sql.is_listed(deliveries.c.id), is_ours)
+
+
+def _write_files(sql: Sql, where: Any = None) -> Any:
+    statement = sql.insert_rows(files)
+    values = {name: statement.excluded[name] for name in ("state", "owner", "decided", "intent")}
+    return statement.on_conflict_do_update(index_elements=["id"], set_=values, where=where)
+
+
+def _write_own_files(sql: Sql) -> Any:
+    return _write_files(sql, files.c.owner == number("lease"))

@@ -1,0 +1,108 @@
+"""Works out the state of a delivery that no process owns, from the states of its files."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from sqlalchemy import bindparam, select, update
+from sqlalchemy.sql import ClauseElement
+
+from .entries import Delivery, StoredFile, landed_ranges
+from .schema import DeliveryState, Presence, deliveries, files, shares
+from .sql import Sql, Transaction, as_json
+
+INTERRUPTED = "interrupted"
+"""The `cause` of a delivery whose process ended, or lost its lease."""
+_SETTLED_COLUMNS = ("id", "state", "ended", "keep_until", "cause", "detail")
+
+
+def stored_files(transaction: Transaction, ids: Collection[int]) -> dict[int, list[StoredFile]]:
+    """The files of these deliveries, by delivery. Those that are absent are included."""
+    found: dict[int, list[StoredFile]] = defaultdict(list)
+    for delivery, *columns in transaction.fetch(_files_of, ids=as_json(ids)):
+        found[delivery].append(StoredFile(*columns))
+    return found
+
+
+def deliveries_in(transaction: Transaction, file_ids: Collection[int]) -> list[int]:
+    return [delivery for (delivery,) in transaction.fetch(_deliveries_in, ids=as_json(file_ids))]
+
+
+def reconcile(transaction: Transaction, ids: Collection[int], key_life: int) -> None:
+    """Updates those of the deliveries that have no owner and have not landed."""
+    if not ids:
+        return
+    transaction.lock()
+    rows, now, by_delivery = [], transaction.now(), stored_files(transaction, ids)
+    for columns in transaction.fetch(_unowned, ids=as_json(ids)):
+        delivery = Delivery(*columns)
+        state = _state_of(delivery, own := by_delivery[delivery.id])
+        has_landed = state is DeliveryState.LANDED
+        ended = now if has_landed else delivery.ended or now
+        keep_until: int | None = ended
+        if delivery.key:
+            is_unfinished = any(file.state == Presence.OPEN or file.needs_admin for file in own)
+            keep_until = None if is_unfinished and not has_landed else now + key_life
+        failure = (None, None) if has_landed else (delivery.cause, delivery.detail)
+        rows.append((delivery.id, state, ended, keep_until, *failure))
+    transaction.run(_update, rows=as_json(rows))
+
+
+def decide(transaction: Transaction, delivery: int, key_life: int, *, arrived: bool) -> bool:
+    """Records an admin's word on a delivery's unconfirmed files. False if it has none.
+
+    The other deliveries in those files are settled too.
+    """
+    transaction.lock()
+    if not transaction.fetch(_unowned, ids=as_json([delivery])):
+        return False
+    ids = [file.id for file in stored_files(transaction, [delivery])[delivery]]
+    state = Presence.LANDED if arrived else Presence.ABSENT
+    changed = transaction.run(_decide, ids=as_json(ids), decision=state.value)
+    reconcile(transaction, deliveries_in(transaction, ids) if changed else [], key_life)
+    return bool(changed)
+
+
+def _state_of(delivery: Delivery, own: Sequence[StoredFile]) -> DeliveryState:
+    landed = [file for file in own if file.state == Presence.LANDED]
+    if delivery.key:  # a resent file holds records that another may hold too
+        count = sum(end - start for start, end in landed_ranges(landed))
+    else:
+        count = sum(file.records for file in landed)
+    if landed and delivery.records is not None and count >= delivery.records:
+        return DeliveryState.LANDED
+    if any(file.state in (Presence.OPEN, Presence.UNCONFIRMED) for file in own):
+        return DeliveryState.UNCONFIRMED
+    # Records without a key land while the database is down too, and then have no intent.
+    has_intents = own and sum(file.records for file in own) >= (delivery.records or 0)
+    if delivery.cause == INTERRUPTED and not (delivery.key or has_intents):
+        return DeliveryState.UNCONFIRMED
+    return DeliveryState.FAILED
+
+
+def _files_of(sql: Sql) -> ClauseElement:
+    of_file = [files.c[name] for name in ("id", "path", "bytes", "sha256", "state", "decided")]
+    query = select(shares.c.delivery, *of_file, shares.c.records, shares.c.ranges)
+    query = query.join_from(shares, files, shares.c.file == files.c.id)
+    return query.where(sql.is_listed(shares.c.delivery)).order_by(shares.c.delivery, shares.c.file)
+
+
+def _deliveries_in(sql: Sql) -> ClauseElement:
+    return select(shares.c.delivery).distinct().where(sql.is_listed(shares.c.file))
+
+
+def _unowned(sql: Sql) -> ClauseElement:
+    is_open = deliveries.c.owner.is_(None) & (deliveries.c.state != DeliveryState.LANDED.value)
+    return select(deliveries).where(sql.is_listed(deliveries.c.id), is_open)
+
+
+def _update(sql: Sql) -> ClauseElement:
+    new = sql.rows(deliveries, _SETTLED_COLUMNS).subquery()
+    values = {name: new.c[name] for name in _SETTLED_COLUMNS[1:]}
+    return update(deliveries).where(deliveries.c.id == new.c.id).values(values)
+
+
+def _decide(sql: Sql) -> ClauseElement:
+    state = files.c.state
+    is_unknown = (state == Presence.OPEN.value) | (state == Presence.UNCONFIRMED.value)
+    statement = update(files).where(sql.is_listed(files.c.id), is_unknown, files.c.owner.is_(None))
+    return statement.values(state=bindparam("decision"), decided="admin", intent=None)

@@ -1,0 +1,138 @@
+"""Runs SQLAlchemy Core statements that are compiled once, and takes many rows as one parameter.
+
+`Connection.execute` holds the GIL ten times as long as the driver does, and `executemany` waits
+for it again after each row. Either would slow the event loop.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import msgspec
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Select,
+    Table,
+    Text,
+    bindparam,
+    cast,
+    func,
+    literal_column,
+    select,
+    true,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.sql import ClauseElement
+
+_LOCK = 0x73667470_6F7374  # "sftpost"
+
+
+@dataclass(frozen=True)
+class Sql:
+    """The few things that the two databases spell differently."""
+
+    is_postgresql: bool
+
+    def insert(self, table: Table) -> Any:
+        """An insert that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
+        return postgresql.insert(table) if self.is_postgresql else sqlite.insert(table)
+
+    def rows(self, table: Table, names: Sequence[str] = ()) -> Select[Any]:
+        """The parameter `rows`, which holds arrays that start with these or all of the columns."""
+        rows = bindparam("rows", type_=Text)
+        if self.is_postgresql:
+            each = func.jsonb_array_elements(cast(rows, postgresql.JSONB)).table_valued("value")
+        else:
+            each = func.json_each(rows).table_valued("value")
+        cells = []
+        for index, name in enumerate(names or table.c.keys()):
+            cell: ColumnElement[Any]
+            if self.is_postgresql:
+                cell = cast(each.c.value.op("->>")(literal_column(str(index))), table.c[name].type)
+            else:
+                cell = func.json_extract(each.c.value, literal_column(f"'$[{index}]'"))
+            cells.append(cell.label(name))
+        return select(*cells).where(true())  # SQLite needs a WHERE before ON CONFLICT
+
+    def insert_rows(self, table: Table) -> Any:
+        return self.insert(table).from_select(table.c.keys(), self.rows(table))
+
+    def is_listed(self, column: ColumnElement[int]) -> ColumnElement[bool]:
+        """Whether the column's value is in the parameter `ids`."""
+        ids = bindparam("ids", type_=Text)
+        if self.is_postgresql:
+            values = func.jsonb_array_elements_text(cast(ids, postgresql.JSONB))
+            return column == func.any(
+                func.array(select(cast(values, BigInteger)).scalar_subquery())
+            )
+        return column.in_(select(func.json_each(ids).table_valued("value").c.value))
+
+
+Statement = Callable[[Sql], ClauseElement]
+"""Builds a statement. Its parameters and results may be only integers, text and null."""
+
+
+def number(name: str) -> ColumnElement[int]:
+    return bindparam(name, type_=BigInteger)
+
+
+def as_json(values: Iterable[object]) -> str:
+    """The value of the parameter `rows` or `ids`."""
+    return msgspec.json.encode(values if isinstance(values, list) else list(values)).decode()
+
+
+def storable(text: str) -> str:
+    """Escapes NUL and half surrogate pairs, which PostgreSQL refuses."""
+    return text if text.isprintable() else "".join(map(_escaped, text))
+
+
+def _escaped(char: str) -> str:
+    return json.dumps(char)[1:-1] if char == "\0" or "\ud800" <= char <= "\udfff" else char
+
+
+@cache
+def _compiled(statement: Statement, is_postgresql: bool) -> tuple[str, dict[str, Any]]:
+    dialect: Any = postgresql.psycopg.dialect if is_postgresql else sqlite.dialect
+    style = "pyformat" if is_postgresql else "named"
+    compiled: Any = statement(Sql(is_postgresql)).compile(dialect=dialect(paramstyle=style))
+    return str(compiled), compiled.params
+
+
+def _take_lock(_: Sql) -> ClauseElement:
+    return select(func.pg_advisory_xact_lock(literal_column(str(_LOCK))))
+
+
+class Transaction:
+    """One transaction, in the database's thread."""
+
+    def __init__(self, connection: Connection, now: Callable[[], int]) -> None:
+        self.connection = connection
+        """For a statement that is built for one call."""
+        self.now = now
+        self.is_postgresql = connection.dialect.name == "postgresql"
+        self._cursor = connection.connection.cursor()
+        self._locked = not self.is_postgresql
+
+    def run(self, statement: Statement, **parameters: object) -> int:
+        """Returns how many rows it changed."""
+        text, constants = _compiled(statement, self.is_postgresql)
+        self._cursor.execute(text, constants | parameters)
+        return self._cursor.rowcount
+
+    def fetch(self, statement: Statement, **parameters: object) -> list[Any]:
+        self.run(statement, **parameters)
+        return list(self._cursor.fetchall())
+
+    def lock(self) -> None:
+        """Waits until no other transaction has called this. SQLite's writers always take turns.
+
+        Call it before a decision that reads rows which another process may change. A process
+        that changes only its own rows needs no lock, so replicas usually write in parallel.
+        """
+        if not self._locked:
+            self.fetch(_take_lock)
+            self._locked = True
