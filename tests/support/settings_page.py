@@ -16,6 +16,7 @@ from app.config.credentials import SecretRef, SecretValue
 from app.config.destination import FtpDestination, FtpsDestination, SftpDestination
 from app.config.ftp import FtpAccount, FtpsAccount
 from app.config.http_destination import HttpDestination
+from app.config.journal import JournalSettings
 from app.config.output import CsvOptions, Encryption
 from app.config.proxy import Proxy
 from app.config.root import Config, Token
