@@ -1,32 +1,73 @@
 """The journal's real statements on SQLite in memory, run on virtual time and without threads."""
 
 import asyncio
+import sqlite3
+from contextvars import ContextVar
+from functools import cache
 
-from app.journal.database import Database, Session
+from sqlalchemy import NullPool, create_engine
+
+from app.journal.database import Database
 from app.journal.journal import Journal
+from app.journal.migrations import migrate
 from app.journal.schema import SECOND
+from app.journal.sql import Transaction
 from app.journal.stores import InMemory
 from tests.simulation.disk import wall_clock
 
+_opening = ContextVar("opening")
+_ENGINE = create_engine(
+    "sqlite://", creator=_opening.get, poolclass=NullPool, isolation_level="AUTOCOMMIT"
+)
+"""One for all stores, since setting up an engine takes longer than many a schedule."""
+
+
+@cache
+def _empty_journal():
+    """The bytes of a database that has the tables. Copying them is quicker than a migration."""
+    store = SimulatedStore(b"")
+    store.transact(lambda transaction: migrate(transaction, store.name))
+    content = store.sqlite.serialize()
+    store.close()
+    return content
+
 
 class SimulatedStore(InMemory):
+    """One database. Its clock is the simulated one."""
+
+    def __init__(self, content=None):
+        self.sqlite = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        if content := _empty_journal() if content is None else content:
+            self.sqlite.deserialize(content)
+        _opening.set(self.sqlite)
+        self._connection = _ENGINE.connect()
+
     def now(self):
         return int(wall_clock() * SECOND)
 
+    def transact(self, work):
+        with self.sqlite:  # commits, or rolls back if `work` raises
+            self.sqlite.execute("BEGIN")
+            return work(Transaction(self._connection, self.now))
+
+    def close(self):
+        self._connection.close()
+
 
 class SimulatedDatabase(Database):
+    """Runs each transaction on the event loop, and never fails."""
+
     def __init__(self, store):
         self.store = store
-        self._session = Session(store)
 
     async def write(self, work, *, sync=True):
         await asyncio.sleep(0)
-        return self._session.transact(work, write=True, sync=sync)
+        return self.store.transact(work)
 
     read = write
 
     async def close(self):
-        pass
+        self.store.close()
 
 
 def simulated_journal(config, metrics):
