@@ -9,6 +9,7 @@ from hypothesis.internal.conjecture import providers
 
 from tests.support.mock_sftp.server import MockSftp
 from tests.support.openssh import OpenSSH
+from tests.support.postgresql import PostgreSql
 from tests.support.relay import Relay
 from tests.support.service import Service
 
@@ -46,6 +47,36 @@ def openssh(running):
 @pytest.fixture
 def mock_sftp(running):
     return running(MockSftp())
+
+
+@pytest.fixture(scope="session")
+def shared_postgresql():
+    """One server for all tests of a worker. A test that stops it takes `postgresql` instead."""
+    with PostgreSql() as server:
+        yield server
+
+
+@pytest.fixture
+def postgresql(running):
+    return running(PostgreSql())
+
+
+@pytest.fixture
+def postgresql_url(shared_postgresql):
+    """A new, empty database."""
+    url = shared_postgresql.new_database()
+    yield url
+    shared_postgresql.drop_database(url)
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+def journal_settings(request, tmp_path_factory):
+    """Top-level settings for a new journal of each kind. Services that have them share it."""
+    folder = tmp_path_factory.mktemp("journal")
+    if request.param == "sqlite":
+        return {"stateDir": str(folder)}
+    (folder / "url").write_text(request.getfixturevalue("postgresql_url"))
+    return {"database": {"file": str(folder / "url")}}
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from ..errors import SftpostError
 from .schema import metadata
 from .sql import Transaction
 
-_format = Table("journal_format", metadata, Column("version", Integer, nullable=False))
+_format = Table("sftpost_format", metadata, Column("version", Integer, nullable=False))
 
 MIGRATIONS: Sequence[Callable[[Transaction], None]] = ()
 """Each takes the database to the next format version, from 1. A released one never changes."""

@@ -1,7 +1,8 @@
 """The journal's tables. Every time is a count of microseconds since 1970, by the database's clock.
 
 An id is such a time, followed by `SLOT_BITS` bits that tell the processes apart. So ids sort by
-time, and a process makes them without asking the database.
+time, and a process makes them without asking the database. The tables' names start with
+`sftpost_`, so that they can share a database with another application's.
 """
 
 from enum import StrEnum
@@ -44,7 +45,7 @@ IS_OPEN = text("state = 'open'")
 _HAS_KEY = text("key IS NOT NULL")
 
 leases = Table(
-    "leases",
+    "sftpost_leases",
     metadata,
     Column("id", _Id, primary_key=True, autoincrement=False),
     Column("expires", BigInteger, nullable=False),
@@ -52,7 +53,7 @@ leases = Table(
 """A row for each running process. It owns the deliveries and files whose `owner` is its id."""
 
 senders = Table(
-    "senders",
+    "sftpost_senders",
     metadata,
     Column("id", _Id, primary_key=True, autoincrement=False),
     Column("destination", Text, nullable=False),
@@ -61,7 +62,7 @@ senders = Table(
 """Each pair of a destination and a token's name, so that one index serves both filters."""
 
 deliveries = Table(
-    "deliveries",
+    "sftpost_deliveries",
     metadata,
     Column("id", _Id, primary_key=True, autoincrement=False),
     Column("sender", BigInteger, nullable=False),
@@ -97,7 +98,7 @@ deliveries = Table(
 )
 
 files = Table(
-    "files",
+    "sftpost_files",
     metadata,
     Column("id", _Id, primary_key=True, autoincrement=False),
     Column("place", BigInteger, nullable=False),  # a hash of destination, host, user and directory
@@ -114,7 +115,7 @@ files = Table(
 )
 
 shares = Table(
-    "shares",
+    "sftpost_shares",
     metadata,
     Column("delivery", BigInteger, primary_key=True),
     Column("file", BigInteger, primary_key=True),
@@ -126,7 +127,7 @@ shares = Table(
 """Which records of which deliveries each file holds."""
 
 counters = Table(
-    "counters",
+    "sftpost_counters",
     metadata,
     Column("destination", Text, primary_key=True),
     Column("day", Text, primary_key=True),  # empty for `{seq}`
