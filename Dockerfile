@@ -14,7 +14,8 @@ RUN /opt/sftpost/bin/pip install --no-cache-dir --no-deps . \
 FROM python:3.11-slim
 
 COPY --from=build /opt/sftpost /opt/sftpost
-# Only sources write here. Group 0 may too, for platforms that assign an arbitrary UID.
+# For the journal and the sources' state; if it is read-only, the journal is kept in memory.
+# Group 0 may write too, for platforms that assign an arbitrary UID.
 RUN mkdir -p /var/lib/sftpost \
     && chown 10001:0 /var/lib/sftpost \
     && chmod 770 /var/lib/sftpost

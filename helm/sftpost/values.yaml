@@ -3,6 +3,10 @@
 #
 # A credential {secret: NAME/KEY} is that key of the existing Secret NAME, which the chart mounts.
 #
+# `database` holds a postgresql:// URL, and gives all pods one journal. Without it, idempotency keys
+# hold only within one pod, and replicas cannot use {seq} or {daySeq}.
+#
+#   database: {secret: sftpost-database/url}
 #   tokens:
 #     - {name: billing, token: {secret: sftpost-tokens/billing}}
 #   destinations:
@@ -73,7 +77,7 @@ sources:
   persistence:
     existingClaim: ""
     storageClassName: "" # by default the cluster's
-    size: 10Gi # Parquet, zip and encrypted files are copied here while they are read
+    size: 10Gi # also for the journal, and for Parquet, zip and encrypted files while they are read
 
 # These two need the Prometheus Operator's resource types.
 serviceMonitor:

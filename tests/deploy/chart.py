@@ -10,10 +10,13 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support.manual import example
 from tests.support.programs import CHECKOUT
 
 CHART = CHECKOUT / "helm/sftpost"
 NAMESPACE = "exchange"
+FULL = Path(__file__).with_name("full-values.yaml")
+SOURCES = "sftpost-sources"
 
 
 class HelmError(Exception):
@@ -22,6 +25,14 @@ class HelmError(Exception):
 
 def skip_without(tool):
     pytest.skip(f"needs {tool}: run .ci/chart-tools")
+
+
+def minimal(destination=None, config=None, **values):
+    """The values in the manual's first example, with changes."""
+    first = yaml.safe_load(example("deploying.md", "yaml"))
+    first["config"]["destinations"][0].update(destination or {})
+    first["config"].update(config or {})
+    return first | values
 
 
 def helm(command, values, release="sftpost"):

@@ -1,4 +1,4 @@
-# Every part of the chart switched on.
+# Every part of the chart switched on, except the database.
 config:
   maxBodyBytes: 32 MB
   shutdownSecs: 40

@@ -11,24 +11,13 @@ import yaml
 from app import __version__
 from app.config.destination import SftpDestination
 from app.config.root import Config
-from tests.deploy.chart import CHART, NAMESPACE, HelmError, Release, helm
+from tests.deploy.chart import CHART, FULL, NAMESPACE, SOURCES, HelmError, Release, helm, minimal
 from tests.support.files import landed_records
-from tests.support.manual import example
 from tests.support.programs import LOOPBACK, wait_until
 from tests.support.service import ndjson
 
-FULL = Path(__file__).with_name("full-values.yaml")
-SOURCES = "sftpost-sources"
 NGINX = "nginx.ingress.kubernetes.io"
 INGRESS = {"enabled": True, "host": "sftpost.example.com"}
-
-
-def minimal(destination=None, config=None, **values):
-    """The values in the manual's first example, with changes."""
-    first = yaml.safe_load(example("deploying.md", "yaml"))
-    first["config"]["destinations"][0].update(destination or {})
-    first["config"].update(config or {})
-    return first | values
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +75,7 @@ def test_objects_match_the_kubernetes_schemas(default, full, files, large_files,
         (minimal({"password": "hunter2"}), "config.destinations[0].password: must be"),
         (minimal({"jumpHost": {"password": "hunter2"}}), "[0].jumpHost.password: must be"),
         (minimal({"proxy": {"password": "hunter2"}}), "[0].proxy.password: must be"),
+        (minimal(config={"database": "postgresql://u:hunter2@db/j"}), "config.database: must be"),
         (minimal({"bufferBytes": "lots"}), "bufferBytes"),
         (minimal({"controlFile": {"lines": {"b": "1", "a": "2"}}}), "Helm would sort these"),
         (minimal(replicas=2), "replicas"),
@@ -280,8 +270,9 @@ def start_pod(openssh, start_service, tmp_path):
             folder.mkdir(parents=True)
             for file, text in secrets.get(volume.get("secret", {}).get("secretName"), {}).items():
                 (folder / file).write_text(text)
-        config = release.config(name)
-        config |= {k: f"{tmp_path}{config[k]}" for k in config.keys() & {"secretsDir", "stateDir"}}
+        config = {"stateDir": f"{release.container(name)['workingDir']}/state"}
+        config |= release.config(name)
+        config |= {key: f"{tmp_path}{config[key]}" for key in ("secretsDir", "stateDir")}
         return start_service(config, env={"ADMIN_TOKEN": "admin-token"})
 
     return start
@@ -297,6 +288,7 @@ def test_the_rendered_tier_delivers_and_keeps_each_token_in_its_place(start_pod,
     assert service.post([{"n": 2}], headers=bearer("scheduler")).status_code == 403
     assert service.post([{"n": 3}]).status_code == 401
     assert landed_records(openssh.directory) == [{"n": 1}]
+    assert service.metric("sftpost_journal_up") == 1
 
 
 def test_the_rendered_sources_pod_reads_its_source(start_pod, openssh):

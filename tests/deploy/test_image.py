@@ -91,10 +91,11 @@ class Container(Service):
         self.environment |= {"IMAGE_PATH": own, "PATH": f"{own}:{os.defpath}", "TOKEN": TOKEN}
         # The empty path hides this system's time zones.
         self.environment |= {"VOLUME": self.image["VOLUME"], "PYTHONTZPATH": ""}
+        self.environment["PSYCOPG_IMPL"] = "binary"  # the image has no libpq of its own
 
     def command(self):
         config = Path(self.environment["SFTPOST_CONFIG"])
-        config.parent.mkdir(parents=True)
+        config.parent.mkdir(parents=True, exist_ok=True)
         config.write_text(json.dumps(self.config))
         start = json.loads(self.image["ENTRYPOINT"]) + json.loads(self.image["CMD"])
         return [require("unshare", "util-linux"), "-rm", "sh", "-ec", _CONFINED, "sh", *start]
@@ -116,7 +117,9 @@ def test_every_requirement_is_pinned():
 
 
 @pytest.mark.timeout(600)
-def test_the_install_steps_give_a_service_that_runs_confined(tmp_path, openssh, running):
+def test_the_install_steps_give_a_service_that_runs_confined(
+    tmp_path, openssh, running, postgresql_url
+):
     builder, final = stages(tmp_path)
     build(builder, copy_context(tmp_path / "context"))
     shutil.rmtree(tmp_path / "src")  # the last stage has no sources
@@ -131,7 +134,9 @@ def test_the_install_steps_give_a_service_that_runs_confined(tmp_path, openssh, 
 
     assert re.fullmatch(r"[1-9]\d*:0", container.image["USER"])
     assert container.is_healthy()
-    assert container.post([{"n": 1}], headers=BEARER).status_code == 200, container.logs
+    for _ in range(2):  # the journal is in memory
+        response = container.post([{"n": 1}], headers=BEARER | {"Idempotency-Key": "k"})
+        assert response.status_code == 200, container.logs
     assert container.client.get("/docs").status_code == 200
     assert landed_records(openssh.directory) == [{"n": 1}]
     large = bytes(2**20)  # a smaller file would stay in memory
@@ -139,4 +144,9 @@ def test_the_install_steps_give_a_service_that_runs_confined(tmp_path, openssh, 
     assert (openssh.directory / "a").read_bytes() == large
     assert container.terminate() == 0
     assert not container.is_healthy()
+
+    (tmp_path / "url").write_text(postgresql_url)
+    container.config["database"] = {"file": str(tmp_path / "url")}
+    container.restart()
+    assert container.metric("sftpost_journal_up") == 1, container.logs
     shutil.rmtree(tmp_path / "opt")  # large, and pytest keeps its folders

@@ -111,3 +111,53 @@ groups:
         annotations:
           summary: "{{ $labels.destination }} may have received some records twice."
           runbook: docs/runbook.md#sftpostpossibleduplicates
+
+      - alert: SftpostJournalDown
+        expr: min by (namespace, job) (sftpost_journal_up{job=~"sftpost(-sources)?"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: At least one replica cannot write the journal, so requests with a key get 503.
+          runbook: docs/runbook.md#sftpostjournaldown
+
+      - alert: SftpostJournalMissed
+        expr: sum by (namespace, job, destination) (increase(sftpost_journal_missed_deliveries_total{job=~"sftpost(-sources)?"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The journal may lack some deliveries to {{ $labels.destination }}."
+          runbook: docs/runbook.md#sftpostjournalmissed
+
+      # Not its size: a journal at maxBytes is healthy while it has old deliveries to remove.
+      - alert: SftpostJournalFull
+        expr: max by (namespace, job) (max_over_time(sftpost_journal_full{job=~"sftpost(-sources)?"}[5m])) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: The journal is full, so requests with a new key get 429.
+          runbook: docs/runbook.md#sftpostjournalfull
+
+      - alert: SftpostJournalSlow
+        expr: |
+          histogram_quantile(0.9,
+            sum by (namespace, job, le) (rate(sftpost_journal_commit_seconds_bucket{job=~"sftpost(-sources)?"}[5m]))
+          ) > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 10% of the journal's commits take more than 0.5 s.
+          runbook: docs/runbook.md#sftpostjournalslow
+
+      - alert: SftpostTakeovers
+        expr: sum by (namespace) (increase(sftpost_journal_takeovers_total{job=~"sftpost(-sources)?"}[30m])) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: Replicas keep crashing, pausing or losing the database.
+          runbook: docs/runbook.md#sftposttakeovers
+
+      # Replicas with one database see the same deliveries, so their counts are not added.
+      - alert: SftpostUnconfirmedDeliveries
+        expr: max by (namespace, destination) (sftpost_unconfirmed_deliveries{job=~"sftpost(-sources)?"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "An admin must say whether {{ $value }} deliveries to {{ $labels.destination }} arrived."
+          runbook: docs/runbook.md#sftpostunconfirmeddeliveries

@@ -33,6 +33,7 @@ The scaled tier gets no sources. The sources' pod gets only the destinations tha
     {{- end -}}
   {{- end -}}
 {{- end -}}
+{{- if not $config.database }}{{ include "sftpost.fitJournal" (append . $config) }}{{ end -}}
 {{- if include "sftpost.largestFile" $config -}}
   {{- $_ := set $config "spoolDir" "/var/spool/sftpost" -}}
   {{- /* The service's own default, 128 GiB, would fit on few nodes. */ -}}
@@ -88,6 +89,8 @@ which this turns into a map whose keys start with their place. Printing takes th
 {{- range list "secretsDir" "stateDir" "spoolDir" -}}
   {{- if hasKey $config . }}{{ fail (printf "config.%s: is set by the chart; remove it" .) }}{{ end -}}
 {{- end -}}
+{{- include "sftpost.checkCounters" . -}}
+{{- include "sftpost.checkCredentials" (list . "config" $config) -}}
 {{- range $section := list "tokens" "destinations" "sources" -}}
   {{- range $index, $entry := get $config $section | default list -}}
     {{- $place := printf "config.%s[%d]" $section $index -}}
@@ -107,7 +110,7 @@ which this turns into a map whose keys start with their place. Printing takes th
 {{- $place := index . 1 -}}
 {{- $variables := list -}}
 {{- range $values.env }}{{ $variables = append $variables .name }}{{ end -}}
-{{- range $name, $given := pick (last .) "token" "password" "privateKey" "passphrase" "certificate" "signWith" "apiKey" -}}
+{{- range $name, $given := pick (last .) "token" "password" "privateKey" "passphrase" "certificate" "signWith" "apiKey" "database" -}}
   {{- $mayBeImported := and $values.envFrom (regexMatch `^[A-Z_][A-Z0-9_]*$` (toString $given)) -}}
   {{- if and $given (not (or (kindIs "map" $given) (has $given $variables) $mayBeImported)) -}}
     {{- fail (printf "%s.%s: must be {secret: NAME/KEY}, or a variable from env or (in capitals) from envFrom, never the secret itself" $place $name) -}}

@@ -13,6 +13,7 @@
 {{- $request := dict "memory" (($resources.limits).memory | default (printf "%vMi" $needed)) -}}
 {{- $limit := dict "memory" (printf "%vMi" $peak) -}}
 {{- $spool := and $config.spoolDir (include "sftpost.spoolSize" $config) -}}
+{{- $journal := and $isApi (not $config.database) (include "sftpost.journalMib" ($config.journal).maxBytes) -}}
 {{- if and $spool (not $values.spool.storageClassName) -}}
   {{- $_ := set $request "ephemeral-storage" $spool -}}
 {{- end -}}
@@ -49,6 +50,7 @@ spec:
       imagePullPolicy: {{ .pullPolicy }}
       {{- end }}
       args: [serve, --config, /etc/sftpost/config.json, --host, 0.0.0.0, --port, "8080"]
+      workingDir: /var/lib/sftpost
       {{- range $name := list "env" "envFrom" "securityContext" }}
       {{- with get $values $name }}
       {{- dict $name . | toYaml | nindent 6 }}
@@ -85,6 +87,10 @@ spec:
         {{- if $spool }}
         - {name: spool, mountPath: {{ $config.spoolDir }}}
         {{- end }}
+        {{- if $journal }}
+        # The default stateDir. To set it would tell the service that a counter is safe there.
+        - {name: sftpost-journal, mountPath: /var/lib/sftpost/state}
+        {{- end }}
         {{- range $index, $name := $secrets }}
         - {name: secret-{{ $index }}, mountPath: /run/sftpost/{{ $name }}, readOnly: true}
         {{- end }}
@@ -110,6 +116,10 @@ spec:
     {{- else if $spool }}
     - name: spool
       emptyDir: {sizeLimit: {{ $spool }}}
+    {{- end }}
+    {{- if $journal }}
+    - name: sftpost-journal
+      emptyDir: {sizeLimit: {{ $journal }}Mi}
     {{- end }}
     {{- range $index, $name := $secrets }}
     - name: secret-{{ $index }}
