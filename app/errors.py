@@ -147,6 +147,10 @@ class JournalDownError(NotYetError):
     patience_secs = 10.0
 
 
+class JournalUnusableError(JournalDownError):
+    """The database stays unusable until a person acts, so a start does not wait for it."""
+
+
 class JournalFullError(BufferFullError):
     """Live keys and unfinished deliveries fill `journal.maxBytes`."""
 

@@ -18,7 +18,7 @@ from .destination.record_destination import RecordDestination
 from .errors import ConfigError
 from .journal.database import Database
 from .journal.journal import Journal
-from .journal.stores import open_store
+from .journal.stores import database_errors, open_store
 from .metrics import Metrics
 from .schema.convert import constant_errors
 from .sources.context import Clock
@@ -38,7 +38,7 @@ _JOURNAL_SECS = 0.4
 def load_config(path: Path) -> Config:
     """Loads the file, and also checks that the keys in its credentials can be used."""
     config = load(path)
-    errors = []
+    errors = database_errors(config)
     for index, settings in enumerate(config.destinations):
         errors += [f"destinations[{index}].{message}" for message in constant_errors(settings)]
         if settings.type == "http":

@@ -12,6 +12,7 @@ from ..decoding.registry import BY_ENDING, BY_NAME
 from ..destination.example import Sample
 from ..destination.factory import check_destination
 from ..errors import ConfigError, SftpostError
+from ..journal.stores import check_store, existing_store
 from ..runtime import load_config
 from ..sources.inspection import check_source
 from ..tasks import TaskSet
@@ -48,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     asyncio.run(_show_examples(destinations, sample, in_full=bool(only)))
     checks = {f"destination {s.id}": partial(check_destination, s) for s in destinations}
     checks |= {f"source {s.id}": partial(check_source, s) for s in config.sources if not only}
+    if not only and (store := existing_store(config)):
+        checks["journal"] = partial(check_store, store)
     return 0 if arguments.offline or asyncio.run(_report(checks)) else 1
 
 

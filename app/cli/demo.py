@@ -16,6 +16,10 @@ from .. import logs
 from ..api.server import Server, listen
 from ..config.root import Config, parse
 from ..errors import ConfigError, SftpostError
+from ..journal.database import Database
+from ..journal.journal import Journal
+from ..journal.stores import InMemory
+from ..metrics import Metrics
 from ..remote.sftp.demo_server import HOST, DemoServer, demo_server
 from ..runtime import Runtime
 from . import port_number
@@ -57,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def _demo(folder: Path, listener: socket.socket, *, once: bool) -> None:
     address = f"http://{HOST}:{listener.getsockname()[1]}"
-    async with demo_server(folder) as sftp, Runtime(_config(sftp)) as runtime:
+    async with demo_server(folder) as sftp, _runtime(sftp) as runtime:
         print(f"An SFTP server on port {sftp.port} serves {folder}; sftpost is at {address}.\n")
         server = Server(runtime, stop_on_sighup=True)
         serving = asyncio.create_task(server.serve([listener]))
@@ -71,11 +75,16 @@ async def _demo(folder: Path, listener: socket.socket, *, once: bool) -> None:
             await serving
 
 
-def _config(sftp: DemoServer) -> Config:
+def _runtime(sftp: DemoServer) -> Runtime:
     os.environ[_KEY_VARIABLE] = sftp.private_key
     server = {"host": HOST, "port": sftp.port, "hostKey": sftp.host_key}
     account = {"username": "demo", "privateKey": _KEY_VARIABLE}
-    return parse({"destinations": [{"id": "demo", "type": "sftp", **server, **account}]})
+    config = parse({"destinations": [{"id": "demo", "type": "sftp", **server, **account}]})
+    return Runtime(config, open_journal=_journal_in_memory)
+
+
+def _journal_in_memory(config: Config, metrics: Metrics) -> Journal:
+    return Journal(Database(InMemory()), config.journal, metrics)
 
 
 async def _post_sample(url: str, folder: Path) -> None:

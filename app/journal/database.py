@@ -1,18 +1,21 @@
 """Runs the journal's transactions in threads, so that none blocks the event loop."""
 
 import asyncio
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Literal, TypeVar
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Literal, Protocol, TypeVar
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from ..errors import JournalDownError
-from .migrations import migrate
+from .migrations import latest_version, migrate, stored_version
 from .sql import Transaction
 
 T = TypeVar("T")
@@ -22,22 +25,36 @@ TIMEOUT_SECS = 5.0
 """A transaction that takes longer counts as failed."""
 
 
+class DriverConnection(Protocol):
+    """A connection of sqlite3 or psycopg."""
+
+    def interrupt(self) -> None:
+        """Makes the call that another thread is waiting in fail. It does not block."""
+
+    def close(self) -> None:
+        """Undoes what is not committed."""
+
+
 class Store(ABC):
     """One kind of database. Its methods block."""
 
     kind: Literal["sqlite", "postgresql", "memory"]
+    dialect: str
     name: str
     """For messages. It holds no secret."""
-    errors: tuple[type[Exception], ...]
-    """What the driver raises."""
+    driver_error: type[Exception]
 
     @abstractmethod
-    def connect(self) -> Connection:
-        """A connection in autocommit mode."""
+    def connect(self) -> DriverConnection:
+        """Opens a new connection."""
 
     @abstractmethod
-    def begin(self, connection: Connection, *, write: bool, sync: bool) -> None:
+    def begin(self, connection: Connection, *, write: bool, sync: bool) -> Transaction:
         """Without `sync`, the commit need only survive the end of the process."""
+
+    @abstractmethod
+    def explain(self, error: Exception) -> JournalDownError:
+        """Words an error of the driver."""
 
     def now(self) -> int:
         """The database's time in microseconds. It does not block."""
@@ -46,69 +63,119 @@ class Store(ABC):
     def read_clock(self, transaction: Transaction) -> None:  # noqa: B027
         """Corrects `now`, if the database has a clock of its own."""
 
-    def interrupt(self, connection: Connection) -> None:  # noqa: B027
-        """Makes the call that another thread is waiting in fail. It does not block."""
-
 
 class Session:
     """A connection that is opened when it is needed, and the one thread that uses it."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._errors: tuple[type[Exception], ...] = DBAPIError, *store.errors
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="journal")
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], object]] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._driver: DriverConnection | None = None
+        self._driver_lock = threading.Lock()
         self._connection: Connection | None = None
+        self._abandoned = False
+        """Whether nobody waits for the job that is running."""
 
     async def run(self, work: Work[T], *, write: bool, sync: bool) -> T:
-        future = self._thread.submit(self.transact, work, write=write, sync=sync)
+        return await self._call(partial(self._transact, work, write=write, sync=sync))
+
+    async def check(self) -> int:
+        """Returns the format version. In an empty database, it makes the tables and undoes that."""
+        return await self._call(self._check)
+
+    async def close(self) -> None:
+        if self._thread:
+            self._interrupt()
+            with suppress(JournalDownError):
+                await self._call(self._disconnect, seconds=1)
+            self._jobs.put(None)
+            self._thread = None
+
+    async def _call(self, job: Callable[[], T], seconds: float | None = None) -> T:
+        future: Future[T] = Future()
+        self._jobs.put((future, job))
+        if not self._thread:
+            # An executor's thread would delay the exit, as a connect cannot be interrupted.
+            self._thread = threading.Thread(target=self._serve, name="journal", daemon=True)
+            self._thread.start()
         try:
-            async with asyncio.timeout(TIMEOUT_SECS):
+            async with asyncio.timeout(seconds or TIMEOUT_SECS):
                 return await asyncio.wrap_future(future)
         except TimeoutError:
-            if future.running() and (connection := self._connection):
-                self._store.interrupt(connection)
+            if future.running() or self._abandoned:
+                self._interrupt()
             reason = f"gave no answer for {TIMEOUT_SECS:g} s"
             raise JournalDownError(f"{self._store.name} {reason}") from None
 
-    async def close(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                await asyncio.wrap_future(self._thread.submit(self._disconnect))
-        self._thread.shutdown(wait=False)
+    def _interrupt(self) -> None:
+        with self._driver_lock:
+            self._abandoned = True
+            if self._driver:
+                self._driver.interrupt()
 
-    def transact(self, work: Work[T], *, write: bool, sync: bool) -> T:
-        """Blocks. If a connection that was open fails before the commit, tries a new one."""
-        while True:
-            may_repeat = self._connection is not None
-            try:
-                connection = self._connection or self._connect()
-                self._store.begin(connection, write=write, sync=sync)
-                result = work(Transaction(connection, self._store.now))
-                may_repeat = False
-                connection.connection.commit()
-                return result
-            except self._errors as error:
-                self._disconnect()
-                if not may_repeat:
-                    reason = str(getattr(error, "orig", error)).partition("\n")[0]
-                    raise JournalDownError(f"{self._store.name}: {reason}") from None
-            except BaseException:
-                self._disconnect()
+    def _serve(self) -> None:
+        for future, job in iter(self._jobs.get, None):
+            self._abandoned = False
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except (DBAPIError, self._store.driver_error) as error:
+                    self._disconnect()
+                    future.set_exception(self._store.explain(getattr(error, "orig", error)))
+                except Exception as error:  # noqa: BLE001 - the caller gets it
+                    self._disconnect()
+                    future.set_exception(error)
+
+    def _transact(self, work: Work[T], *, write: bool, sync: bool) -> T:
+        """If the server has closed the connection, it tries a new one, unless in the commit."""
+        is_old = self._connection is not None
+        connection = self._connection or self._migrate(self._connect())
+        if self._abandoned:
+            return None  # type: ignore[return-value]  # the connection serves the next job
+        try:
+            result = work(transaction := self._store.begin(connection, write=write, sync=sync))
+        except (DBAPIError, self._store.driver_error):
+            if self._abandoned or not (is_old and getattr(self._driver, "broken", False)):
                 raise
+            self._disconnect()
+            return self._transact(work, write=write, sync=sync)
+        transaction.commit()
+        return result
+
+    def _check(self) -> int:
+        transaction = self._store.begin(self._connect(), write=False, sync=False)
+        if not (version := stored_version(transaction, self._store.name)):
+            migrate(transaction, self._store.name)
+        self._disconnect()
+        return version
 
     def _connect(self) -> Connection:
-        self._connection = connection = self._store.connect()
-        self._store.begin(connection, write=True, sync=True)
-        migrate(Transaction(connection, self._store.now), self._store.name)
-        connection.connection.commit()
+        self._driver = driver = self._store.connect()
+        options: dict[str, Any] = {"poolclass": NullPool, "isolation_level": "AUTOCOMMIT"}
+        engine = create_engine(f"{self._store.dialect}://", creator=lambda: driver, **options)
+        self._connection = engine.connect()
+        return self._connection
+
+    def _migrate(self, connection: Connection) -> Connection:
+        """Takes no lock if there is nothing to do, so that a reader never waits for a writer."""
+        transaction = self._store.begin(connection, write=False, sync=False)
+        version = stored_version(transaction, self._store.name)
+        transaction.commit()
+        if version < latest_version():
+            transaction = self._store.begin(connection, write=True, sync=True)
+            migrate(transaction, self._store.name)
+            transaction.commit()
         return connection
 
     def _disconnect(self) -> None:
+        with self._driver_lock:
+            driver, self._driver = self._driver, None
         connection, self._connection = self._connection, None
         if connection:
-            with suppress(*self._errors):
-                connection.connection.rollback()
             connection.invalidate()
+        if driver:
+            driver.close()
 
 
 class Database:

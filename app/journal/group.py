@@ -83,7 +83,7 @@ class Group:
         if is_contested or self._failed or self._settled_for_others:
             transaction.lock()
         for statement, parameters in self._statements:
-            transaction.run(statement, lease=lease, **parameters)
+            transaction.defer(statement, lease=lease, **parameters)
         others = self._settled_for_others
         ids = self._failed + (deliveries_in(transaction, others) if others else [])
         reconcile(transaction, ids, self._key_life)

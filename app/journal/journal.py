@@ -12,14 +12,13 @@ from typing import Any, TypeVar
 
 from .. import logs
 from ..config.journal import JournalSettings
-from ..errors import Failure, JournalDownError, SftpostError
+from ..errors import Failure, JournalDownError, JournalUnusableError, SftpostError
 from ..metrics import JournalMetrics, Metrics
 from ..tasks import TaskSet
 from . import claims, leases
 from .database import Database
 from .entries import Delivery, FileEntry
 from .group import Changes, Group, LeaseEndedError, Step
-from .migrations import NewerFormatError
 from .schema import SECOND, SLOT_BITS, DeliveryState, Presence
 from .sql import Transaction
 
@@ -99,8 +98,8 @@ class Journal:
         return JournalStatus(self.database.store.kind, self.up, self.full, self._last_error)
 
     async def start(self) -> None:
-        """Raises if the database is of a later release. If it is down, the start goes on."""
-        if isinstance(error := await self._write(), NewerFormatError):
+        """Raises if the database can never be used. If it is down, the start goes on."""
+        if isinstance(error := await self._write(), JournalUnusableError):
             raise error
         self._tasks.start(self._keep_writing())
 

@@ -36,7 +36,7 @@ def is_held(transaction: Transaction, lease: int) -> bool:
 
 
 def renew(transaction: Transaction, lease: int, life: int) -> None:
-    transaction.run(_renew, lease=lease, until=transaction.now() + life)
+    transaction.defer(_renew, lease=lease, until=transaction.now() + life)
 
 
 def end_expired_leases(transaction: Transaction, key_life: int) -> int:

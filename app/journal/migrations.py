@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from sqlalchemy import Column, Integer, Table, insert, inspect, select, update
 
-from ..errors import SftpostError
+from ..errors import JournalUnusableError
 from .schema import metadata
 from .sql import Transaction
 
@@ -14,23 +14,29 @@ MIGRATIONS: Sequence[Callable[[Transaction], None]] = ()
 """Each takes the database to the next format version, from 1. A released one never changes."""
 
 
-class NewerFormatError(SftpostError):
-    """A later release has migrated the database."""
+def latest_version() -> int:
+    return len(MIGRATIONS) + 1
+
+
+def stored_version(transaction: Transaction, name: str) -> int:
+    """0 for an empty database. `name` is the database's, for the error."""
+    if not inspect(transaction.connection).has_table(_format.name):
+        return 0
+    version: int = transaction.connection.execute(select(_format.c.version)).scalar_one()
+    if version > (latest := latest_version()):
+        versions = f"version {version}, and this sftpost reads up to version {latest}"
+        raise JournalUnusableError(f"{name} has format {versions}. Run the release that wrote it")
+    return version
 
 
 def migrate(transaction: Transaction, name: str) -> None:
-    """`name` is the database's, for the error. Of processes that start together, one migrates."""
-    connection, latest = transaction.connection, len(MIGRATIONS) + 1
+    """Of processes that start together, one migrates."""
     transaction.lock()
-    if not inspect(connection).has_table(_format.name):
-        metadata.create_all(connection, checkfirst=False)
-        connection.execute(insert(_format).values(version=latest))
-        return
-    version = connection.execute(select(_format.c.version)).scalar_one()
-    if version > latest:
-        versions = f"version {version}, and this sftpost reads up to version {latest}"
-        raise NewerFormatError(f"{name} has format {versions}. Run the release that wrote it")
-    for step in MIGRATIONS[version - 1 :]:
-        step(transaction)
-    if version < latest:
-        connection.execute(update(_format).values(version=latest))
+    version, latest = stored_version(transaction, name), latest_version()
+    if not version:
+        metadata.create_all(transaction.connection, checkfirst=False)
+        transaction.connection.execute(insert(_format).values(version=latest))
+    elif version < latest:
+        for step in MIGRATIONS[version - 1 :]:
+            step(transaction)
+        transaction.connection.execute(update(_format).values(version=latest))

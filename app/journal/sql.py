@@ -28,8 +28,6 @@ from sqlalchemy import (
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.sql import ClauseElement
 
-_LOCK = 0x73667470_6F7374  # "sftpost"
-
 
 @dataclass(frozen=True)
 class Sql:
@@ -95,44 +93,48 @@ def _escaped(char: str) -> str:
 
 
 @cache
-def _compiled(statement: Statement, is_postgresql: bool) -> tuple[str, dict[str, Any]]:
+def compiled(statement: Statement, is_postgresql: bool) -> tuple[str, dict[str, Any]]:
+    """Its text, and the values of its constants."""
     dialect: Any = postgresql.psycopg.dialect if is_postgresql else sqlite.dialect
     style = "pyformat" if is_postgresql else "named"
-    compiled: Any = statement(Sql(is_postgresql)).compile(dialect=dialect(paramstyle=style))
-    return str(compiled), compiled.params
-
-
-def _take_lock(_: Sql) -> ClauseElement:
-    return select(func.pg_advisory_xact_lock(literal_column(str(_LOCK))))
+    result: Any = statement(Sql(is_postgresql)).compile(dialect=dialect(paramstyle=style))
+    return str(result), result.params
 
 
 class Transaction:
-    """One transaction, in the database's thread."""
+    """One transaction, in the database's thread. PostgreSQL has a subclass."""
+
+    is_postgresql = False
 
     def __init__(self, connection: Connection, now: Callable[[], int]) -> None:
-        self.connection = connection
-        """For a statement that is built for one call."""
         self.now = now
-        self.is_postgresql = connection.dialect.name == "postgresql"
-        self._cursor = connection.connection.cursor()
-        self._locked = not self.is_postgresql
+        self._connection = connection
+        self._cursor: Any = connection.connection.cursor()
+
+    @property
+    def connection(self) -> Connection:
+        """For a statement that is built for one call."""
+        return self._connection
 
     def run(self, statement: Statement, **parameters: object) -> int:
         """Returns how many rows it changed."""
-        text, constants = _compiled(statement, self.is_postgresql)
-        self._cursor.execute(text, constants | parameters)
-        return self._cursor.rowcount
+        text, constants = compiled(statement, self.is_postgresql)
+        return int(self._cursor.execute(text, constants | parameters).rowcount)
 
     def fetch(self, statement: Statement, **parameters: object) -> list[Any]:
         self.run(statement, **parameters)
         return list(self._cursor.fetchall())
 
+    def defer(self, statement: Statement, **parameters: object) -> None:
+        """Runs it before the next statement or the commit, which may save a round trip."""
+        self.run(statement, **parameters)
+
     def lock(self) -> None:
-        """Waits until no other transaction has called this. SQLite's writers always take turns.
+        """Later statements wait for others who called this. SQLite's writers always take turns.
 
         Call it before a decision that reads rows which another process may change. A process
         that changes only its own rows needs no lock, so replicas usually write in parallel.
         """
-        if not self._locked:
-            self.fetch(_take_lock)
-            self._locked = True
+
+    def commit(self) -> None:
+        self._connection.connection.commit()

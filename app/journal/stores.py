@@ -1,116 +1,163 @@
-"""The three places where a journal can be kept, and which one a configuration gets."""
+"""Which store a configuration gets for its journal, and the two that use SQLite."""
 
+import os
 import sqlite3
+import time
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-from sqlalchemy import Connection, NullPool, StaticPool, create_engine
+from sqlalchemy import Connection
 
-from ..config.credentials import SecretRef
+from .. import logs
 from ..config.root import Config
-from ..errors import SftpostError
-from .database import TIMEOUT_SECS, Store
-from .schema import SECOND
+from ..errors import JournalDownError, JournalUnusableError, SftpostError
+from .database import TIMEOUT_SECS, DriverConnection, Session, Store
 from .sql import Transaction
 
 FILE_NAME = "journal.sqlite"
+_BUSY_SECS = TIMEOUT_SECS - 1
+_WAL_BYTES = 16 * 2**20
+
+
+def database_errors(config: Config) -> list[str]:
+    if not config.database:
+        return []
+    from .postgresql import read_url  # psycopg is slow to import
+
+    try:
+        read_url(config.database)
+    except JournalDownError as error:
+        return [str(error)]
+    return []
 
 
 def open_store(config: Config) -> Store:
     if config.database:
+        from .postgresql import PostgreSql
+
         return PostgreSql(config.database)
+    folder, path = config.state_dir, config.state_dir / FILE_NAME
     try:
-        config.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (config.state_dir / FILE_NAME).touch(mode=0o600)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _create(path)
+        if os.access(folder, os.W_OK) and os.access(path, os.R_OK | os.W_OK):
+            return SqliteFile(path)
+        reason = f"it or its {FILE_NAME} cannot be written"
     except OSError as error:
-        if not config.has_state_dir:
-            return InMemory()
-        raise SftpostError(
-            f"stateDir {config.state_dir} cannot be used: {error.strerror}"
-        ) from None
-    return SqliteFile(config.state_dir / FILE_NAME)
+        reason = str(error.strerror)
+    problem = f"stateDir {folder} cannot be used: {reason}"
+    if config.has_state_dir:
+        raise SftpostError(problem)
+    logs.warning("the journal is kept in memory, so a restart forgets its keys", detail=problem)
+    return InMemory()
+
+
+def existing_store(config: Config) -> Store | None:
+    """Creates no folder and no file."""
+    if config.database:
+        return open_store(config)
+    path = config.state_dir / FILE_NAME
+    return SqliteFile(path) if os.access(path, os.F_OK) else None
+
+
+async def check_store(store: Store) -> str:
+    session = Session(store)
+    try:
+        version = await session.check()
+    finally:
+        await session.close()
+    found = f"has format version {version}" if version else "is empty, and can take the tables"
+    return f"{store.name} {found}"
+
+
+def _create(path: Path) -> None:
+    """Opens no file that exists, as closing it would drop this process's locks on it."""
+    if not path.exists():
+        path.touch(mode=0o600)
 
 
 class SqliteFile(Store):
     """A file that several processes on one machine may share."""
 
-    kind = "sqlite"
-    errors = (sqlite3.Error,)
+    kind, dialect, driver_error = "sqlite", "sqlite", sqlite3.Error
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._path = path.absolute()
 
-    def connect(self) -> Connection:
-        def connect() -> sqlite3.Connection:
-            return sqlite3.connect(self._path, timeout=TIMEOUT_SECS / 2, isolation_level=None)
-
-        options: dict[str, Any] = {"poolclass": NullPool, "isolation_level": "AUTOCOMMIT"}
-        connection = create_engine("sqlite://", creator=connect, **options).connect()
-        connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+    def connect(self) -> DriverConnection:
+        try:
+            _create(self._path)
+        except OSError as error:
+            raise JournalDownError(f"{self.name}: {error.strerror}") from None
+        with ExitStack() as on_failure:
+            connection = sqlite3.connect(self._path, timeout=_BUSY_SECS, isolation_level=None)
+            on_failure.callback(connection.close)
+            connection.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
+            _use_wal(connection)
+            on_failure.pop_all()
         return connection
 
-    def begin(self, connection: Connection, *, write: bool, sync: bool) -> None:
+    def begin(self, connection: Connection, *, write: bool, sync: bool) -> Transaction:
         cursor = connection.connection.cursor()
         if write and connection.info.get("sync") != sync:
             cursor.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
             connection.info["sync"] = sync
         cursor.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+        return Transaction(connection, self.now)
+
+    def explain(self, error: Exception) -> JournalDownError:
+        if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            advice = "Restore it from a backup, or move it away to start with an empty journal"
+            return JournalUnusableError(f"{self.name} is damaged: {error}. {advice}")
+        if _code(error) == sqlite3.SQLITE_BUSY:
+            return JournalDownError(f"{self.name} is locked by another process")
+        return JournalDownError(f"{self.name}: {error}")
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _use_wal(connection: sqlite3.Connection) -> None:
+    """If two processes switch a new file at once, SQLite fails one without waiting."""
+    deadline = time.monotonic() + _BUSY_SECS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.Error as error:
+            if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
 
 
 class InMemory(Store):
     """SQLite in this process's memory."""
 
-    kind = "memory"
+    kind, dialect, driver_error = "memory", "sqlite", sqlite3.Error
     name = "the journal in memory"
-    errors = (sqlite3.Error,)
 
     def __init__(self) -> None:
         self._memory = sqlite3.connect(
-            ":memory:", isolation_level=None, check_same_thread=False, factory=_NeverClosed
+            ":memory:", isolation_level=None, check_same_thread=False, factory=_KeptOpen
         )
 
-    def connect(self) -> Connection:
-        options: dict[str, Any] = {"poolclass": StaticPool, "isolation_level": "AUTOCOMMIT"}
-        return create_engine("sqlite://", creator=lambda: self._memory, **options).connect()
+    def connect(self) -> DriverConnection:
+        return self._memory
 
-    def begin(self, connection: Connection, *, write: bool, sync: bool) -> None:
-        connection.connection.cursor().execute("BEGIN")
+    def begin(self, connection: Connection, *, write: bool, sync: bool) -> Transaction:
+        self._memory.execute("BEGIN")
+        return Transaction(connection, self.now)
+
+    def explain(self, error: Exception) -> JournalDownError:
+        return JournalDownError(f"{self.name}: {error}")
 
 
-class _NeverClosed(sqlite3.Connection):
+class _KeptOpen(sqlite3.Connection):
     def close(self) -> None:
         """A session closes its connection after an error, which would lose the data."""
+        self.rollback()
 
-
-class PostgreSql(Store):
-    """A PostgreSQL server, which all replicas share."""
-
-    kind = "postgresql"
-    name = "the database"
-
-    def __init__(self, url: SecretRef) -> None:
-        import psycopg  # slow to import
-
-        self.errors = (psycopg.Error,)
-        self._connect = lambda: psycopg.connect(url.read().strip(), connect_timeout=4)
-        self._offset = 0
-
-    def connect(self) -> Connection:
-        options: dict[str, Any] = {"poolclass": NullPool, "isolation_level": "AUTOCOMMIT"}
-        engine = create_engine("postgresql+psycopg://", creator=self._connect, **options)
-        connection = engine.connect()
-        # A process that is paused in a transaction must not keep its locks.
-        connection.exec_driver_sql("SET idle_in_transaction_session_timeout = '3s'")
-        return connection
-
-    def begin(self, connection: Connection, *, write: bool, sync: bool) -> None:
-        connection.connection.cursor().execute("BEGIN")
-
-    def now(self) -> int:
-        return super().now() + self._offset
-
-    def read_clock(self, transaction: Transaction) -> None:
-        query = "SELECT extract(epoch FROM clock_timestamp())"
-        seconds = transaction.connection.exec_driver_sql(query).scalar_one()
-        self._offset = int(seconds * SECOND) - super().now()
+    def __del__(self) -> None:
+        super().close()

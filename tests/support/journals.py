@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import secrets
+from pathlib import Path
 
 from app.config.root import parse
 from app.journal.database import Database
@@ -13,8 +15,14 @@ from app.metrics import Metrics
 from app.templates import FileInfo
 from tests.support.programs import LOOPBACK
 
-SENDER, PLACE, SCOPE = -(2**62), 2**62 + 1, 2**63 - 1
+SENDER, PLACE = -(2**62), 2**63 - 1
 UNUSED_DESTINATION = {"id": "partner", "type": "http", "url": f"http://{LOOPBACK}:1/"}
+
+
+def in_postgresql(url):
+    """Top-level settings. The URL's file is in the test's working directory."""
+    (path := Path.cwd() / f"url-{secrets.token_hex(4)}").write_text(url)
+    return {"database": {"file": str(path)}}
 
 
 def new_journal(settings, **options):
@@ -24,7 +32,7 @@ def new_journal(settings, **options):
 
 
 def keyed(journal, key="key", body="body"):
-    return Delivery(journal.new_id(), SENDER, "request", key, SCOPE, body, records=10)
+    return Delivery(journal.new_id(), SENDER, "request", key, hash(key), body, records=10)
 
 
 def open_file(journal, delivery, start=0, end=10):
