@@ -89,7 +89,7 @@ class Runtime:
         self.draining = False
         self._polling = polling
         self._polls: list[asyncio.Task[None]] = []
-        self._database = sqlite.Database(config.state_dir) if config.sources else None
+        self._database = sqlite.StateDatabase(config.state_dir) if config.sources else None
         if self._database:
             self.sources = build_sources(
                 config, self.sinks, self._database, self.metrics, clock or Clock()

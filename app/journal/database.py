@@ -64,7 +64,7 @@ class Store(ABC):
         """Corrects `now`, if the database has a clock of its own."""
 
 
-class Session:
+class DatabaseSession:
     """A connection that is opened when it is needed, and the one thread that uses it."""
 
     def __init__(self, store: Store) -> None:
@@ -186,8 +186,8 @@ class Database:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._writer = Session(store)
-        self._reader = self._writer if store.kind == "memory" else Session(store)
+        self._writer = DatabaseSession(store)
+        self._reader = self._writer if store.kind == "memory" else DatabaseSession(store)
 
     async def write(self, work: Work[T], *, sync: bool = True) -> T:
         return await self._writer.run(work, write=True, sync=sync)

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from .. import logs
 from ..config.root import Config
 from ..errors import JournalDownError, JournalUnusableError, SftpostError
-from .database import TIMEOUT_SECS, DriverConnection, Session, Store
+from .database import TIMEOUT_SECS, DatabaseSession, DriverConnection, Store
 from .sql import Transaction
 
 FILE_NAME = "journal.sqlite"
@@ -61,7 +61,7 @@ def existing_store(config: Config) -> Store | None:
 
 
 async def check_store(store: Store) -> str:
-    session = Session(store)
+    session = DatabaseSession(store)
     try:
         version = await session.check()
     finally:
@@ -94,7 +94,7 @@ class SqliteFile(Store):
             connection = sqlite3.connect(self._path, timeout=_BUSY_SECS, isolation_level=None)
             on_failure.callback(connection.close)
             connection.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
-            _use_wal(connection)
+            _set_up(connection)
             on_failure.pop_all()
         return connection
 
@@ -119,11 +119,13 @@ def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-def _use_wal(connection: sqlite3.Connection) -> None:
-    """If two processes switch a new file at once, SQLite fails one without waiting."""
+def _set_up(connection: sqlite3.Connection) -> None:
+    """If two processes set up a new file at once, SQLite fails one without waiting."""
     deadline = time.monotonic() + _BUSY_SECS
     while True:
         try:
+            if connection.execute("PRAGMA page_count").fetchall() == [(0,)]:
+                connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # only an empty file can
             connection.execute("PRAGMA journal_mode = WAL")
             return
         except sqlite3.Error as error:

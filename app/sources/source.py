@@ -14,7 +14,7 @@ from ..remote.filesystem import FileSystem
 from ..remote.sftp.sftp_fs import SftpFileSystem
 from ..state.file_state import FileStateStore, settings_digest
 from ..state.history import ActiveRun, History, StoredRun, Trigger, escape_surrogates
-from ..state.sqlite import Database
+from ..state.sqlite import StateDatabase
 from .ack_tracker import CheckpointTracker, DestinationUnavailableError
 from .context import Clock, PathBackoff, SourceContext
 from .listing import ListedFile, Listing
@@ -247,7 +247,7 @@ def strategy_for(settings: SourceSettings) -> ReadStrategy:
 def build_sources(
     config: Config,
     all_sinks: Mapping[str, Sink],
-    database: Database,
+    database: StateDatabase,
     metrics: Metrics,
     clock: Clock,
     open_filesystem: Callable[[AnySource], FileSystem] = filesystem_for,

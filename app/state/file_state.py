@@ -14,7 +14,7 @@ from ..config.source import SourceSettings
 from ..config.source_format import FileSettings
 from ..config.types import Settings
 from ..decoding.base import Position
-from .sqlite import Database
+from .sqlite import StateDatabase
 
 Version = tuple[int, float | None]
 """A file's size and modification time."""
@@ -133,7 +133,11 @@ class FileStateStore:
     """The `FileState` of each file of one source, by path: in memory, and written through."""
 
     def __init__(
-        self, database: Database, source: str, digest: SettingsDigest, grows: Callable[[str], bool]
+        self,
+        database: StateDatabase,
+        source: str,
+        digest: SettingsDigest,
+        grows: Callable[[str], bool],
     ) -> None:
         """Reopens failed files if `digest` has changed. `grows` says whether a path is tailed."""
         self._database = database

@@ -10,7 +10,7 @@ import msgspec
 
 from .. import logs
 from ..metrics import SourceMetrics
-from .sqlite import Database
+from .sqlite import StateDatabase
 
 KEPT_RUNS = 1000
 """For each outcome, so that good runs do not push out failed ones. Runs with loads all stay."""
@@ -108,7 +108,7 @@ Entry = FileReport | LoadReport | RejectedRecord
 class History:
     """The runs of one source. The column `shelf` holds the group within which a run expires."""
 
-    def __init__(self, database: Database, source: str) -> None:
+    def __init__(self, database: StateDatabase, source: str) -> None:
         self._database = database
         self.source = source
         self._running: dict[int, StoredRun] = {}

@@ -28,7 +28,7 @@ _MIGRATIONS = (_VERSION_1,)
 """Each script takes the database to the next format version. A released one never changes."""
 
 
-class Database:
+class StateDatabase:
     """Commits writes together, within 50 ms. A crash in that time only repeats some reading."""
 
     def __init__(self, folder: Path) -> None:

@@ -89,7 +89,7 @@ async def test_the_servers_defaults_weaken_no_commit(
 
 
 @pytest.mark.slow
-async def test_no_statement_reads_the_landed_rows_or_leaves_state_in_the_session(
+async def test_a_takeover_reads_no_landed_rows_and_the_session_keeps_no_state(
     shared_postgresql, postgresql_url, start_journal
 ):
     """The statistics are those of empty tables, as in the first minute of a new database."""
@@ -101,17 +101,17 @@ async def test_no_statement_reads_the_landed_rows_or_leaves_state_in_the_session
     await journal.commit()
     delivery = (await journal.claim(keyed(journal))).delivery
     await settle(journal, open_file(journal, delivery), Presence.OPEN)
-    journal.save(delivery)
 
     def rows_read(transaction, lease):
+        query = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
+        before = transaction.connection.exec_driver_sql(query).scalar()
         claims.resolve(transaction, lease, delivery)
         leases.release(transaction, lease, (), 1)
         leases.places_to_settle(transaction)
         leases.open_intents(transaction)
         outcomes.decide(transaction, delivery.id, 1, arrived=True)
         leases.adopt(transaction, lease, PLACE, 0)
-        query = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
-        return transaction.connection.exec_driver_sql(query).scalar()
+        return transaction.connection.exec_driver_sql(query).scalar() - before
 
     assert 0 < await journal.transact(rows_read) < 100
 

@@ -12,7 +12,7 @@ from app.receipts import FileShare, Outcome, Receipt
 from app.remote.filesystem import DirEntry, EntryType
 from app.sources.context import Clock
 from app.sources.source import build_sources
-from app.state.sqlite import Database
+from app.state.sqlite import StateDatabase
 
 START = 1_600_000_000
 
@@ -90,7 +90,7 @@ async def source_on(folder, sink, state_dir):
             "sources": [{"id": "in", "destination": "out", **account, **reading}],
         }
     )
-    with closing(Database(state_dir)) as database:
+    with closing(StateDatabase(state_dir)) as database:
         sources = build_sources(
             config, {"out": sink}, database, Metrics(), folder.clock, lambda _: folder
         )

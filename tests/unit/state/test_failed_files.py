@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from app.state.file_state import FileState, FileStateStore, SettingsDigest
-from app.state.sqlite import Database
+from app.state.sqlite import StateDatabase
 
 BEFORE = SettingsDigest("parsing", "checks", "1")
 NEW_SETTINGS = BEFORE._replace(checks="others")
@@ -29,11 +29,11 @@ FAILURES = {
     ],
 )
 async def test_only_failures_that_are_safe_to_repeat_are_retried(tmp_path, tailed, digest, retried):
-    with closing(Database(tmp_path)) as database:
+    with closing(StateDatabase(tmp_path)) as database:
         states = FileStateStore(database, "in", BEFORE, lambda _: tailed)
         states.register_source()
         for path, state in FAILURES.items():
             states.save(path, state)
-    with closing(Database(tmp_path)) as database:
+    with closing(StateDatabase(tmp_path)) as database:
         states = FileStateStore(database, "in", digest, lambda _: tailed)
         assert {path for path, state in states.items() if state.status == "partial"} == retried
