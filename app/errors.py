@@ -110,7 +110,11 @@ class ForbiddenError(ClientError):
 
 
 class NotFoundError(ClientError):
-    """No such destination or source."""
+    """No such destination, source or delivery."""
+
+
+class NothingToDecideError(ClientError):
+    """The delivery has no unconfirmed file."""
 
 
 class RetryableError(SftpostError):

@@ -18,14 +18,15 @@ from .destination.record_destination import RecordDestination
 from .errors import ConfigError
 from .journal.database import Database
 from .journal.journal import Journal
+from .journal.pruning import Pruner
 from .journal.stores import database_errors, open_store
-from .metrics import Metrics
+from .metrics import DestinationMetrics, Metrics
 from .schema.convert import constant_errors
 from .sources.context import Clock
 from .sources.inspection import settings_errors
 from .sources.source import Source, build_sources
 from .state import sqlite
-from .tasks import cancel_and_wait
+from .tasks import TaskSet, cancel_and_wait
 
 DestinationFactory = Callable[[AnyDestination, Metrics, Spool, Journal], Destination]
 
@@ -88,6 +89,7 @@ class Runtime:
         self.sources: dict[str, Source] = {}
         self.draining = False
         self._polling = polling
+        self._pruning = TaskSet()
         self._polls: list[asyncio.Task[None]] = []
         self._database = sqlite.StateDatabase(config.state_dir) if config.sources else None
         if self._database:
@@ -101,6 +103,8 @@ class Runtime:
         except BaseException:
             await self.__aexit__()
             raise
+        gauges = {n: DestinationMetrics(self.metrics, n).awaiting_admin for n in self.destinations}
+        self._pruning.start(Pruner(self.journal, gauges).run())
         for destination in self.destinations.values():
             destination.start()
         if self._polling:
@@ -128,5 +132,6 @@ class Runtime:
                 await asyncio.gather(*(destination.drain() for destination in destinations))
                 await asyncio.gather(*self._polls, return_exceptions=True)
         await asyncio.gather(*(destination.stop() for destination in destinations))
+        await self._pruning.cancel_and_wait()
         await self.journal.stop(_JOURNAL_SECS)
         await cancel_and_wait(self._polls)

@@ -1,5 +1,6 @@
 """The ASGI application, and FastAPI's routes: status, probes, metrics and the runs of sources."""
 
+from dataclasses import asdict
 from typing import Annotated, NoReturn, cast
 
 from fastapi import APIRouter, Depends, FastAPI, Path, Query, Request, Response
@@ -11,12 +12,14 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from .. import __version__
-from ..config.root import Token
+from ..destination.destination import Destination
 from ..errors import NotFoundError, ShuttingDownError
 from ..runtime import Runtime
 from ..sources.source import Source
 from ..state.history import StoredRun
+from . import deliveries
 from .auth import find, permitted
+from .dependencies import Id, RuntimeDep, TokenDep
 from .middleware import RequestMiddleware
 from .models import Destinations, DestinationStatus, Probe, Run, Runs, Sources, SourceStatus
 from .openapi import complete, problems
@@ -50,6 +53,7 @@ def fastapi_app() -> FastAPI:
         },
     )
     api.include_router(router)
+    api.include_router(deliveries.router)
     complete(api.openapi())
     return api
 
@@ -58,26 +62,15 @@ async def _as_problem(_: Request, error: Exception) -> JSONResponse:
     if isinstance(error, HTTPException):
         response, headers = problem(error.status_code, error.detail), error.headers
     else:
-        response, headers = problem(400, "a parameter has the wrong form; see /docs"), None
+        first = cast("RequestValidationError", error).errors()[0]
+        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        response, headers = problem(400, f"{first['loc'][-1]}: {reason}; see /docs"), None
     return JSONResponse(response.body, response.status, headers, PROBLEM_JSON)
 
 
 async def _reraise(_: Request, error: Exception) -> NoReturn:
     """Leaves the error to `RequestMiddleware`. Without this handler, FastAPI would send a 500."""
     raise error
-
-
-async def _runtime(request: Request) -> Runtime:
-    return cast("Runtime", request.app.state.runtime)
-
-
-async def _token(request: Request) -> Token | None:
-    return cast("Token | None", request.scope["token"])
-
-
-RuntimeDep = Annotated[Runtime, Depends(_runtime)]
-TokenDep = Annotated[Token | None, Depends(_token)]
-Id = Annotated[str, Path(alias="id")]
 
 
 async def _source(name: Id, runtime: RuntimeDep, token: TokenDep) -> Source:
@@ -91,13 +84,13 @@ SourceDep = Annotated[Source, Depends(_source)]
 async def list_destinations(runtime: RuntimeDep, token: TokenDep) -> Destinations:
     """The destinations that the token may use."""
     destinations = permitted("destination", runtime.destinations, token).values()
-    return Destinations(destinations=[destination.status() for destination in destinations])
+    statuses = [_destination_status(destination, runtime) for destination in destinations]
+    return Destinations(destinations=statuses, journal=runtime.journal.status())
 
 
 @router.get("/v1/destinations/{id}", responses=problems(401, 403, 404))
 async def get_destination(name: Id, runtime: RuntimeDep, token: TokenDep) -> DestinationStatus:
-    destination = find("destination", runtime.destinations, name, token)
-    return DestinationStatus.model_validate(destination.status())
+    return _destination_status(find("destination", runtime.destinations, name, token), runtime)
 
 
 @router.get("/healthz")
@@ -158,6 +151,11 @@ async def get_run(
     if not found or found[0].id != run:
         raise NotFoundError(f"the source {source.settings.id} has no run {run}")
     return _run(source, found[0], skip)
+
+
+def _destination_status(destination: Destination, runtime: Runtime) -> DestinationStatus:
+    members = asdict(destination.status()) | {"journal": runtime.journal.status()}
+    return DestinationStatus.model_validate(members)
 
 
 def _run(source: Source, summary: StoredRun, skip: int = 0) -> Run:

@@ -49,6 +49,11 @@ def find(resource: Resource, by_id: Mapping[str, T], name: str, token: Token | N
     return by_id[name]
 
 
+def check_method(token: Token | None, method: str) -> None:
+    if token and token.viewer and method not in ("GET", "HEAD"):
+        raise ForbiddenError(f"the token {token.name} is a viewer, so it may only read")
+
+
 class Authenticator:
     """Checks the bearer token or, if the service has no tokens, the `Origin` header.
 

@@ -14,7 +14,7 @@ from ..config.root import Config, Token
 from ..destination.destination import Destination
 from ..destination.request import DisconnectedError
 from ..errors import RemoteError, RetryableError, SftpostError
-from .auth import Authenticator, find
+from .auth import Authenticator, check_method, find
 from .request import AsgiRequest, combine_repeated
 from .responses import RawResponse, error_response, outcome_response, problem, status_and_cause
 
@@ -83,6 +83,7 @@ class RequestMiddleware:
                 headers = combine_repeated(scope["headers"])
             if scope["path"].startswith("/v1"):
                 context.token = self._authenticator.authenticate(headers)
+                check_method(context.token, scope["method"])
             if match := _OWN_PATHS.fullmatch(scope["path"]):
                 await self._deliver(match, scope, headers, receive, context)
             else:

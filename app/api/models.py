@@ -81,6 +81,18 @@ class LastError(Model):
     message: str
 
 
+class JournalHealth(Model):
+    """The journal of this replica, which all its destinations share."""
+
+    storage: Literal["sqlite", "postgresql", "memory"]
+    """With `memory`, a restart forgets every delivery and idempotency key."""
+    up: bool
+    """Whether it can be written."""
+    full: bool
+    """Whether new idempotency keys get 429, as `journal.maxBytes` is used up."""
+    last_error: LastError | None
+
+
 class DestinationStatus(Model):
     """A destination's health and load."""
 
@@ -97,12 +109,14 @@ class DestinationStatus(Model):
     """`on`, `pending`, or `off` or `failed` with the reason."""
     file_name_repeats: bool
     """Whether `fileName` can give two batches one name, so that a client must not split a file."""
+    journal: JournalHealth
 
 
 class Destinations(Model):
     """A list of destinations."""
 
     destinations: list[DestinationStatus]
+    journal: JournalHealth
 
 
 class Probe(Model):

@@ -44,12 +44,12 @@ _ID_PARAMETER = {"name": "id", "in": "path", "required": True}
 _EXAMPLE = [{"id": 1, "event": "sign-up"}, {"id": 2, "event": "purchase"}]
 
 
-def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    """A route's error responses."""
+def problems(*statuses: int, texts: dict[int, str] = _DESCRIPTIONS) -> dict[int | str, Any]:
+    """A route's error responses. `texts` replaces some of the usual descriptions."""
     content = {PROBLEM_JSON: {"schema": {"$ref": _SCHEMAS + "Problem"}}}
     retry = {"headers": {"Retry-After": {"schema": {"type": "integer"}, "required": True}}}
     return {
-        status: {"description": _DESCRIPTIONS[status], "content": content}
+        status: {"description": (_DESCRIPTIONS | texts)[status], "content": content}
         | (retry if status in (429, 503) else {})
         for status in statuses
     }

@@ -20,6 +20,7 @@ _STATUSES: dict[type, tuple[int, str]] = {
     errors.TooSlowError: (408, "too_slow"),
     errors.NameTakenError: (409, "name_taken"),
     errors.SupersededError: (409, "superseded"),
+    errors.NothingToDecideError: (409, "nothing_to_decide"),
     errors.LengthRequiredError: (411, "length_required"),
     errors.TooLargeError: (413, "too_large"),
     errors.UnsupportedError: (415, "unsupported"),

@@ -18,6 +18,7 @@ COMMANDS = {
     "keyscan": "Print a server's host keys, ready to paste into the configuration.",
     "send": "Post the records in files of any size to a running service.",
     "put": "Deliver files and folders unchanged, through a running service.",
+    "deliveries": "Look up deliveries in a running service's journal.",
     "pull": "Read a source's files once, deliver their records, and exit.",
     "schema": "Print the columns found in a source's files.",
 }

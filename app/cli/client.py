@@ -1,4 +1,4 @@
-"""What `send` and `put` share: their options, their client, and how they run and report."""
+"""What the commands that call a running service share: options, the client, and the report."""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from ..client.display import Advance, printable, progress_bar, warn
 from ..client.http import ServiceClient
@@ -22,33 +22,42 @@ _DEFAULT_URL = "http://127.0.0.1:8080"
 
 def add_service_arguments(parser: argparse.ArgumentParser) -> Callable[..., None]:
     """Returns the function that adds more options for the requests."""
-    parser.epilog = "The token, if the service needs one, comes from SFTPOST_TOKEN."
     parser.add_argument("destination", metavar="DESTINATION", help="the destination's id")
-    add = option_group(parser, "how requests are sent")
-    address = f"the service's address (or SFTPOST_URL; default {_DEFAULT_URL})"
-    add("--url", address, checked(check_url), default=os.environ.get("SFTPOST_URL") or _DEFAULT_URL)
+    add = add_url_option(parser)
     retry = "how long a request is retried (default 300; 5 until one connection has succeeded)"
     add("--retry-for SECS", retry, number_in(float, 0, 7 * DAY))
     return add
+
+
+def add_url_option(parser: argparse.ArgumentParser) -> Callable[..., None]:
+    parser.epilog = "The token, if the service needs one, comes from SFTPOST_TOKEN."
+    add = option_group(parser, "how requests are sent")
+    address = f"the service's address (or SFTPOST_URL; default {_DEFAULT_URL})"
+    add("--url", address, checked(check_url), default=os.environ.get("SFTPOST_URL") or _DEFAULT_URL)
+    return add
+
+
+def token_header() -> dict[str, str]:
+    try:
+        token = check_header_value(os.environ.get("SFTPOST_TOKEN", "").strip())
+    except ValueError as error:
+        raise ConfigError(f"SFTPOST_TOKEN {error}") from None
+    return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def in_url(text: str) -> str:
+    return quote(text, safe="", errors="surrogateescape")
 
 
 def service_client(
     arguments: argparse.Namespace, timeout: float | None, compression: str = "none", **more: str
 ) -> ServiceClient:
     """`more` holds further headers."""
-    try:
-        token = check_header_value(os.environ.get("SFTPOST_TOKEN", "").strip())
-    except ValueError as error:
-        raise ConfigError(f"SFTPOST_TOKEN {error}") from None
-    headers = {
-        "Authorization": f"Bearer {token}" if token else None,
-        "X-Destination-Prefix": arguments.prefix,
-        "X-Record-Type": arguments.record_type,
-    }
+    headers = {"X-Destination-Prefix": arguments.prefix, "X-Record-Type": arguments.record_type}
     given = {name: value for name, value in (headers | more).items() if value is not None}
-    url = urlsplit(arguments.url)
+    url, resource = urlsplit(arguments.url), f"destinations/{in_url(arguments.destination)}"
     return ServiceClient(
-        url, arguments.destination, given, timeout, arguments.retry_for, compression
+        url, resource, token_header() | given, timeout, arguments.retry_for, compression
     )
 
 

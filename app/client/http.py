@@ -17,7 +17,7 @@ from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
 from itertools import chain
 from queue import Empty, SimpleQueue
-from urllib.parse import SplitResult, quote
+from urllib.parse import SplitResult
 
 from .. import __version__
 from ..backoff import Backoff
@@ -48,7 +48,8 @@ class ServiceRequest:
     """Each attempt iterates over it again."""
     method: str = "POST"
     route: str = "/batches"
-    """What follows the destination in the URL."""
+    """What follows the resource in the URL."""
+    query: str = ""
     cause: str = ""
     """The `cause` in the last attempt's response, or `UNREACHABLE` if it could not connect."""
     may_have_landed: bool = False
@@ -61,19 +62,18 @@ class ServiceRequest:
 
 @dataclass
 class ServiceClient:
-    """Sends requests to one destination of a running service."""
+    """Sends requests to one resource of a running service."""
 
     url: SplitResult
-    destination: str
+    resource: str
+    """What follows `/v1/` in the URL, such as `destinations/partner`."""
     headers: Mapping[str, str] = field(repr=False)
     timeout: float | None
     retry_for: float | None
     compression: str
 
     def __post_init__(self) -> None:
-        name = quote(self.destination, safe="", errors="surrogateescape")
-        self._path = f"{self.url.path.rstrip('/')}/v1/destinations/{name}"
-        self._query = self.url.query and f"?{self.url.query}"
+        self._path = f"{self.url.path.rstrip('/')}/v1/{self.resource}"
         self._tls = ssl.create_default_context() if self.url.scheme == "https" else None
         self._idle: SimpleQueue[HTTPConnection] = SimpleQueue()
         self._sockets: dict[HTTPConnection, socket.socket] = {}
@@ -186,7 +186,8 @@ class ServiceClient:
         }
         steps, sent_all = _steps(request), False
         first = next(steps, b"")  # before the headers, which are the whole request of an empty file
-        target = self._path + request.route + self._query
+        query = "&".join(filter(None, [self.url.query, request.query]))
+        target = self._path + request.route + (query and f"?{query}")
         # The response object is made now, so that its buffer can hold an early response.
         with HTTPResponse(connection.sock) as raw:
             connection.response_class = lambda *_, **__: raw  # type: ignore[assignment]

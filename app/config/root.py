@@ -50,6 +50,11 @@ class Token(Settings):
     """The ids of the sources that it may see and run."""
     prefix: FolderPrefix = ""
     """A folder, ending in `/`, put before the path of all its files. It keeps clients apart."""
+    admin: bool = False
+    """It sees every token's [deliveries](journal.md#who-sees-what) to the destinations that it may
+    use, and may say whether an unconfirmed one arrived."""
+    viewer: bool = False
+    """It sees what an admin sees, and can send and change nothing."""
 
     def may_use(self, resource: Literal["destination", "source"], name: str) -> bool:
         listed = self.destinations if resource == "destination" else self.sources
@@ -61,6 +66,14 @@ class Token(Settings):
         if names is None:
             raise ValueError("is blank; list names, write [] for none, or remove the setting")
         return names
+
+    @model_validator(mode="after")
+    def _has_one_role(self) -> Self:
+        if self.viewer and self.admin:
+            raise ValueError("cannot be both admin and viewer, as a viewer changes nothing")
+        if self.viewer and self.prefix:
+            raise ValueError("a viewer sends nothing, and prefix does not limit what it sees")
+        return self
 
 
 class Config(Settings):

@@ -79,6 +79,8 @@ class Journal:
         self.to_settle: dict[int, asyncio.Event] = {}
         """By place: set when it has an open file that no process owns."""
         self.changes = Changes()
+        self.pace = lease_secs / LEASE_SECS
+        """The factor of the pauses in background work. It is 1 outside simulations."""
         self._lease_secs = lease_secs
         self._loop = asyncio.get_running_loop()
         self._last_error: Failure | None = None

@@ -5,7 +5,7 @@ import resource
 
 import pytest
 
-from tests.benchmarks import layouts, matrix, scaling, targets, whole_files
+from tests.benchmarks import journal, layouts, matrix, scaling, targets, whole_files
 from tests.benchmarks.rig import start_rig
 
 COMPARED = [
@@ -15,7 +15,7 @@ COMPARED = [
 ]
 ALONE = [
     *(matrix.inputs, matrix.compressions, matrix.batches, matrix.features, matrix.command_line),
-    *(scaling.growth, scaling.responsiveness),
+    *(scaling.growth, scaling.responsiveness, journal.journal_size),
 ]
 SUITES = {suite.__name__: suite for suite in COMPARED + ALONE}
 
@@ -30,12 +30,13 @@ def main():
     parser.add_argument("--seconds", type=int, default=5, help="the length of each run of wrk")
     size = "the size of a large whole file; there are 4 small files for each MB"
     parser.add_argument("--megabytes", type=int, default=1000, help=size)
+    parser.add_argument("--deliveries", type=int, default=10**7, help="for journal_size")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - SUITES.keys():
         parser.error(f"no suite {unknown.pop()}; there are {', '.join(SUITES)}")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with start_rig(arguments.seconds, arguments.megabytes) as rig:
+    with start_rig(arguments.seconds, arguments.megabytes, arguments.deliveries) as rig:
         for name in arguments.suites or SUITES:
             print_table(SUITES[name], rig)
 

@@ -43,6 +43,7 @@ class Rig:
     folder: Path
     seconds: int
     megabytes: int
+    deliveries: int
 
     def empty_folder(self, name="inbox"):
         shutil.rmtree(self.folder / name, ignore_errors=True)
@@ -89,10 +90,10 @@ class Rig:
 
 
 @contextmanager
-def start_rig(seconds, megabytes):
+def start_rig(seconds, megabytes, deliveries):
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with OpenSSH() as server, tempfile.TemporaryDirectory(dir=memory) as folder:
-        yield Rig(server, Path(folder), seconds, megabytes)
+        yield Rig(server, Path(folder), seconds, megabytes, deliveries)
 
 
 def count_records(files):

@@ -247,7 +247,7 @@ def test_a_connection_closed_while_idle_puts_no_batch_in_doubt(running, relay_to
     receiver = running(Receiver())
     relay = relay_to(receiver)
     url = urlsplit(f"http://{LOOPBACK}:{relay.port}")
-    with closing(client.ServiceClient(url, "plain", {}, 60, 0, "none")) as service:
+    with closing(client.ServiceClient(url, "destinations/plain", {}, 60, 0, "none")) as service:
         service.send(client.ServiceRequest({}, [b"a"]))
         service._idle.put(idle := service._idle.get())
         relay.cut()
@@ -261,7 +261,9 @@ def test_a_connection_closed_while_idle_puts_no_batch_in_doubt(running, relay_to
 def test_abort_ends_a_post_that_awaits_its_response(running):
     release = threading.Event()
     receiver = running(Receiver(usual=lambda post: release.wait(60) and Response(None)))
-    service = client.ServiceClient(urlsplit(receiver.url), "plain", {}, 600, None, "none")
+    service = client.ServiceClient(
+        urlsplit(receiver.url), "destinations/plain", {}, 600, None, "none"
+    )
     with closing(service), ThreadPoolExecutor() as pool:
         post = pool.submit(service.send, request := client.ServiceRequest({}, [b"a"]))
         wait_until(lambda: request.may_have_landed)

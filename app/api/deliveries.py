@@ -1,0 +1,249 @@
+"""The routes under `/v1/deliveries`, and their models."""
+
+import re
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request
+from pydantic import BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
+from starlette.requests import ClientDisconnect
+
+from .. import logs
+from ..config.root import Token
+from ..destination.request import DisconnectedError
+from ..errors import ForbiddenError, MalformedError, NotFoundError, NothingToDecideError
+from ..journal import outcomes
+from ..journal.entries import StoredFile
+from ..journal.journal import Journal
+from ..journal.lookup import LAST_ID, Found, Search, find_deliveries, first_id_at
+from ..journal.schema import SLOT_BITS, DeliveryState, Presence
+from .dependencies import Id, RuntimeDep, TokenDep
+from .models import Model
+from .openapi import problems
+
+_ID = "[0-7][0-9a-fA-F]{15}"
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_MAX_BODY_BYTES = 1000
+_PROBLEMS = {
+    400: "A filter or the body has the wrong form.",
+    404: "The journal has no such delivery that the token may see.",
+    409: "The delivery has no unconfirmed file.",
+    503: "The database is down. Retry.",
+}
+
+router = APIRouter(prefix="/v1/deliveries")
+
+
+class DeliveryFile(Model):
+    """A file that holds records of the delivery, or may."""
+
+    path: str
+    """Relative to the destination's directory."""
+    records: int
+    """This delivery's share of the file."""
+    bytes: int
+    """The whole file's size."""
+    sha256: str
+    """Of the whole file, as it is stored."""
+    state: Literal["landing", "landed", "incomplete", "unconfirmed"]
+    """An `incomplete` file is on the server without its control file."""
+    decided: str | None
+    """The value of `ifUnconfirmed`, or `admin`, if that stood in for evidence."""
+
+
+class DeliveryStatus(Model):
+    """A batch or whole file, and what became of it."""
+
+    id: str
+    destination: str
+    token: str | None
+    """The name of the token that sent it."""
+    key: str | None
+    """Its `Idempotency-Key`."""
+    request_id: str | None
+    """The `X-Request-Id` of its first attempt."""
+    state: DeliveryState
+    records: int | None
+    """Null until the batch has been validated, and 0 for a whole file."""
+    rejected: int
+    """Records left out under maxErrorCount."""
+    received_at: datetime
+    landed_at: datetime | None
+    files: list[DeliveryFile]
+    cause: str | None
+    """Why it has not landed, as a fixed word for programs."""
+    detail: str | None
+
+
+class Deliveries(Model):
+    """A list of deliveries."""
+
+    deliveries: list[DeliveryStatus]
+
+
+class Confirmation(Model):
+    """What the partner says of a delivery's unconfirmed files."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    arrived: StrictBool
+
+
+def _parse_time(text: str) -> datetime:
+    try:
+        time = datetime.fromisoformat(text.upper())
+    except ValueError:
+        example = "2027-03-31 or 2027-03-31T14:30:00Z"
+        raise ValueError(f"must be a time such as {example}, with any + written as %2B") from None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+_Time = Annotated[datetime, BeforeValidator(_parse_time)]
+_Text = Annotated[str, Field(min_length=1)]
+
+
+class Filters(Model):
+    """The query of a list. A delivery must match all that are given."""
+
+    model_config = ConfigDict(validate_by_name=False)
+
+    destination: _Text | None = None
+    key: _Text | None = None
+    """An `Idempotency-Key`."""
+    request_id: _Text | None = None
+    """An `X-Request-Id`."""
+    path: _Text | None = None
+    """The whole path of one of its files."""
+    state: DeliveryState | None = None
+    since: _Time | None = None
+    """Received at or after this time. Without an offset, it is in UTC."""
+    until: _Time | None = None
+    """Received before this time."""
+    limit: Annotated[int, Field(ge=1, le=100)] = 20
+    before: Annotated[str, Field(pattern=f"^{_ID}$")] | None = None
+    """A delivery's id."""
+
+
+@router.get("", responses=problems(400, 401, 403, 503, texts=_PROBLEMS))
+async def list_deliveries(
+    filters: Annotated[Filters, Query()], request: Request, runtime: RuntimeDep, token: TokenDep
+) -> Deliveries:
+    """Newest first. A token sees its own deliveries, and an admin or a viewer sees all."""
+    _check_names([name for name, _ in request.query_params.multi_items()])
+    end = _id_at(filters.until) if filters.until else LAST_ID
+    search = Search(
+        lowest=_id_at(filters.since) if filters.since else 0,
+        highest=min(end, int(filters.before, 16) if filters.before else LAST_ID) - 1,
+        destinations=[filters.destination] if filters.destination else None,
+        **filters.model_dump(include={"key", "request_id", "path", "state", "limit"}),
+    )
+    await runtime.journal.commit()
+    return Deliveries(deliveries=await _find(runtime.journal, search, token))
+
+
+@router.get("/{id}", responses=problems(401, 403, 404, 503, texts=_PROBLEMS))
+async def get_delivery(name: Id, runtime: RuntimeDep, token: TokenDep) -> DeliveryStatus:
+    """One delivery, by the `id` in its response."""
+    if not re.fullmatch(_ID, name):
+        raise NotFoundError(f"there is no delivery {name!r}; an id has 16 hexadecimal digits")
+    await runtime.journal.commit()
+    for delivery in await _find(runtime.journal, Search(int(name, 16), int(name, 16)), token):
+        return delivery
+    whose = f" that the token {token.name} may see" if token else ""
+    raise NotFoundError(f"the journal has no delivery {name}{whose}")
+
+
+@router.post(
+    "/{id}/confirmation",
+    responses=problems(400, 401, 403, 404, 409, 503, texts=_PROBLEMS),
+    openapi_extra={
+        "requestBody": {
+            "required": True,
+            "content": {"application/json": {"schema": Confirmation.model_json_schema()}},
+        }
+    },
+)
+async def confirm_delivery(
+    name: Id, request: Request, runtime: RuntimeDep, token: TokenDep
+) -> DeliveryStatus:
+    """Records whether its unconfirmed files arrived. Where there are tokens, it needs an admin's.
+
+    It settles the other deliveries in those files too.
+    """
+    if token and not token.admin:
+        raise ForbiddenError(f"the token {token.name} may not confirm deliveries; it is no admin")
+    arrived, journal = (await _read_confirmation(request)).arrived, runtime.journal
+    delivery = await get_delivery(name, runtime, token)
+    decide = partial(outcomes.decide, delivery=int(name, 16), key_life=journal.key_life)
+    if not await journal.transact(lambda transaction, _: decide(transaction, arrived=arrived)):
+        reason = f"has no unconfirmed file to decide on; its state is {delivery.state}"
+        raise NothingToDecideError(f"the delivery {delivery.id} {reason}")
+    logs.info("delivery confirmed", id=delivery.id, arrived=arrived, token=token and token.name)
+    return await get_delivery(name, runtime, token)
+
+
+def _check_names(names: list[str]) -> None:
+    """A filter that was ignored would list deliveries which the caller takes for matches."""
+    known = [str(field.alias) for field in Filters.model_fields.values()]
+    for index, name in enumerate(names):
+        if name not in known:
+            raise MalformedError(f"there is no filter {name!r}; there are: {', '.join(known)}")
+        if name in names[:index]:
+            raise MalformedError(f"the filter {name} is given twice")
+
+
+async def _read_confirmation(request: Request) -> Confirmation:
+    """FastAPI would read a body of any size into memory."""
+    body = b""
+    try:
+        async for part in request.stream():
+            if len(body := body + part) > _MAX_BODY_BYTES:
+                break
+        return Confirmation.model_validate_json(body)
+    except ValidationError:
+        raise MalformedError('the body must be {"arrived": true} or {"arrived": false}') from None
+    except ClientDisconnect:
+        raise DisconnectedError from None
+
+
+async def _find(journal: Journal, search: Search, token: Token | None) -> list[DeliveryStatus]:
+    if token and not (token.admin or token.viewer):
+        search = replace(search, token=token.name)
+    if token and (token.destinations is not None or token.sources is not None):
+        names = search.destinations or token.destinations or ()
+        search = replace(search, destinations=[n for n in names if token.may_use("destination", n)])
+    return await journal.database.read(lambda t: list(map(_status, find_deliveries(t, search))))
+
+
+def _id_at(time: datetime) -> int:
+    return first_id_at((time - _EPOCH) // _MICROSECOND)
+
+
+def _status(found: Found) -> DeliveryStatus:
+    delivery = found.delivery
+    ended = delivery.ended if delivery.state == DeliveryState.LANDED else None
+    return DeliveryStatus(
+        id=f"{delivery.id:016x}",
+        destination=found.destination,
+        token=found.token,
+        key=delivery.key,
+        request_id=delivery.request_id,
+        state=delivery.state,
+        records=delivery.records,
+        rejected=delivery.rejected or 0,
+        received_at=_EPOCH + (delivery.id >> SLOT_BITS) * _MICROSECOND,
+        landed_at=ended and _EPOCH + ended * _MICROSECOND,
+        files=[_file(file, delivery.state) for file in found.files],
+        cause=delivery.cause,
+        detail=delivery.detail,
+    )
+
+
+def _file(file: StoredFile, delivery_state: str) -> DeliveryFile:
+    state = file.state
+    if state == Presence.OPEN:
+        state = "landing" if delivery_state == DeliveryState.LANDING else "unconfirmed"
+    return DeliveryFile.model_validate(file._asdict() | {"bytes": file.size, "state": state})
