@@ -13,7 +13,7 @@ from ..units import MIB
 from . import removal
 from .journal import Journal
 from .lookup import LAST_ID, first_id_at
-from .removal import Batch, Removable
+from .removal import FreeRows, Removable
 from .schema import SECOND
 from .size import JournalSize, measure, release_pages
 from .sql import Transaction
@@ -72,7 +72,7 @@ class _Walk:
 
     def _search(
         self, first: int, last: int, free_by: int, transaction: Transaction
-    ) -> tuple[Batch, int | None, int | None]:
+    ) -> tuple[FreeRows, int | None, int | None]:
         """The batch, the end of its window if more follow, and until when the rest must stay."""
         end = self._table.window_end(transaction, first, last)
         batch = self._table.batch(transaction, first, end or last, free_by, self._size)

@@ -20,7 +20,7 @@ _MOST_SHARES = 5000
 """A batch ends sooner if its deliveries have this many files."""
 
 
-class Batch(NamedTuple):
+class FreeRows(NamedTuple):
     """Rows that can be deleted."""
 
     ids: str | None
@@ -48,10 +48,12 @@ class Removable:
         rows = transaction.fetch(self._window_end, first=first, last=last)
         return rows[0][0] if rows else None
 
-    def batch(self, transaction: Transaction, first: int, last: int, now: int, size: int) -> Batch:
+    def batch(
+        self, transaction: Transaction, first: int, last: int, now: int, size: int
+    ) -> FreeRows:
         (row,) = transaction.fetch(self._batch, first=first, last=last, now=now, size=size)
         ids, highest, taken, found = row
-        return Batch(ids if taken else None, highest, taken == found < size)
+        return FreeRows(ids if taken else None, highest, taken == found < size)
 
     def next_free(
         self, transaction: Transaction, first: int, last: int, now: int, unknown: int
