@@ -88,7 +88,7 @@ class DatabaseSession:
         if self._thread:
             self._interrupt()
             with suppress(JournalDownError):
-                await self._call(self._disconnect, seconds=1)
+                await self._call(self._disconnect, seconds=1 if self._driver else 0.01)
             self._jobs.put(None)
             self._thread = None
 

@@ -13,10 +13,10 @@ from app.journal.schema import DeliveryState, Presence
 from app.journal.stores import open_store
 from app.metrics import Metrics
 from app.templates import FileInfo
-from tests.support.programs import LOOPBACK
+from tests.support.programs import LOOPBACK, free_port
 
 SENDER, PLACE = -(2**62), 2**63 - 1
-UNUSED_DESTINATION = {"id": "partner", "type": "http", "url": f"http://{LOOPBACK}:1/"}
+UNUSED_DESTINATION = {"id": "partner", "type": "http", "url": f"http://{LOOPBACK}:{free_port()}/"}
 
 
 def in_postgresql(url):

@@ -10,7 +10,7 @@ import pytest
 
 from app.cli import main
 from app.journal.stores import FILE_NAME
-from tests.support.journals import UNUSED_DESTINATION, in_postgresql
+from tests.support.journals import in_postgresql
 from tests.support.postgresql import PASSWORD
 from tests.support.programs import IS_ROOT, LOOPBACK, require
 from tests.support.service import Service, product_environment, run_cli
@@ -32,12 +32,16 @@ for line in sys.stdin:
 
 
 @pytest.fixture
-def check(tmp_path, mock_sftp, capsys):
+def partner(mock_sftp):
+    return {"destinations": [{"id": "partner", **mock_sftp.settings()}]}
+
+
+@pytest.fixture
+def check(tmp_path, partner, capsys):
     """`check(settings)` gives the exit status of `sftpost check`, and its last line."""
 
     def run(settings, *options):
-        config = {"destinations": [{"id": "partner", **mock_sftp.settings()}], **settings}
-        (path := tmp_path / "config.json").write_text(json.dumps(config, default=str))
+        (path := tmp_path / "config.json").write_text(json.dumps(partner | settings, default=str))
         status = main(["check", "--config", str(path), *options])
         return status, "".join(capsys.readouterr()).splitlines()[-1]
 
@@ -64,8 +68,8 @@ def test_processes_start_together_on_an_empty_database(tmp_path, shared_postgres
 
 
 @pytest.mark.slow
-def test_sigterm_ends_a_service_whose_database_is_frozen(postgresql, start_service):
-    service = start_service({"destinations": [UNUSED_DESTINATION], **in_postgresql(postgresql.url)})
+def test_sigterm_ends_a_service_whose_database_is_frozen(partner, postgresql, start_service):
+    service = start_service(partner | in_postgresql(postgresql.url))
     assert service.metric("sftpost_journal_up") == 1
     with postgresql.frozen():
         assert service.terminate() == 0
@@ -145,16 +149,16 @@ class _ReadOnlyService(Service):
 
 
 @pytest.mark.slow
-def test_without_a_writable_folder_the_journal_is_in_memory(running):
-    service = running(_ReadOnlyService({"destinations": [UNUSED_DESTINATION]}))
+def test_without_a_writable_folder_the_journal_is_in_memory(partner, running):
+    service = running(_ReadOnlyService(partner))
     assert service.metric("sftpost_journal_up") == 1
     assert service.terminate() == 0
     assert service.logs.count("the journal is kept in memory") == 1
 
 
-def test_a_state_dir_that_was_set_must_be_usable(tmp_path):
-    config = {"destinations": [UNUSED_DESTINATION], "stateDir": "config.json/state"}
-    Path("config.json").write_text(json.dumps(config))
+def test_a_state_dir_that_was_set_must_be_usable(partner):
+    config = partner | {"stateDir": "config.json/state"}
+    Path("config.json").write_text(json.dumps(config, default=str))
     done = run_cli("serve", "--config", "config.json", "--port", 0)
     message = "sftpost: stateDir config.json/state cannot be used: Not a directory\n"
     assert (done.returncode, done.stderr) == (1, message)
