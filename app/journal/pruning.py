@@ -11,6 +11,7 @@ from .. import logs
 from ..errors import SftpostError
 from ..units import MIB
 from . import removal
+from .database import Database, Work
 from .journal import Journal
 from .lookup import LAST_ID, first_id_at
 from .removal import FreeRows, Removable
@@ -37,6 +38,14 @@ class _Window(NamedTuple):
     until: int
 
 
+async def _write_and_rest(database: Database, work: Work[None]) -> None:
+    """Leaves the lock to other processes for at least a third of the time."""
+    clock = asyncio.get_running_loop().time
+    started = clock()
+    await database.write(work, sync=False)
+    await asyncio.sleep((clock() - started) / 2)
+
+
 class _Walk:
     """Deletes a table's rows, oldest first. It remembers the ranges that it must keep.
 
@@ -60,10 +69,7 @@ class _Walk:
         free_by = LAST_ID if live_keys_too else now
         batch, end, until = await database.read(partial(self._search, first, last, free_by))
         if ids := batch.ids:
-            started = asyncio.get_running_loop().time()
-            await database.write(lambda t: self._table.remove(t, ids, free_by), sync=False)
-            # Other processes get the lock for at least a third of the time.
-            await asyncio.sleep((asyncio.get_running_loop().time() - started) / 2)
+            await _write_and_rest(database, lambda t: self._table.remove(t, ids, free_by))
         self.reached = (end or last) if batch.is_last else batch.highest or 0
         if end and until:
             now = self._journal.now()
@@ -133,7 +139,7 @@ class Pruner:
             if size.used <= self._limit or (was_over and not has_more):
                 self._set_full(size.used > self._limit)
         while size.releasable and size.used + size.releasable > self._limit + _SPARE_BYTES:
-            await journal.database.write(release_pages, sync=False)
+            await _write_and_rest(journal.database, release_pages)
             if (size := await self._measure()).used > self._limit:
                 break
 

@@ -28,8 +28,8 @@ def measure(transaction: Transaction) -> JournalSize:
 
 
 def release_pages(transaction: Transaction) -> None:
-    for _ in range(_RELEASED_PAGES):  # Python's driver stops the pragma after its first page
-        transaction.run(_release_page)
+    for _ in range(_RELEASED_PAGES):  # some versions of Python stop the pragma after one page
+        transaction.fetch(_release_page)
 
 
 def _pages(_: Sql) -> TextClause:

@@ -6,23 +6,19 @@ from pathlib import Path
 
 from sqlalchemy import NullPool, create_engine, text
 
-from app.config.root import parse
 from app.journal.schema import SECOND, SLOT_BITS, deliveries, files, shares
-from app.metrics import Metrics
-from app.runtime import open_journal
+from tests.support.journals import new_journal
 
 DAY = 86_400 * SECOND
 FOREVER = 2**62
 SENDERS = 50
 """Sender `n` is the token `token-{n // 10}` at the destination `partner-{n % 10}`."""
-ANY_DESTINATION = {"id": "partner-0", "type": "http", "url": "http://127.0.0.1:9/"}
 
 
 @asynccontextmanager
 async def running_journal(settings, **bounds):
     """`settings` come from the fixture `journal_settings`."""
-    config = parse({**settings, "destinations": [ANY_DESTINATION], "journal": bounds})
-    journal = open_journal(config, Metrics())
+    journal = new_journal({**settings, "journal": bounds})
     await journal.start()
     try:
         yield journal
