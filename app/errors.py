@@ -8,6 +8,9 @@ from enum import StrEnum
 class SftpostError(Exception):
     """A failure whose message is fit to show to a user."""
 
+    cause = "try_later"
+    """A short fixed word for programs, logs and the journal."""
+
 
 class ConfigError(SftpostError):
     """The configuration or the command line is wrong."""
@@ -49,6 +52,8 @@ class HintedText(str):
 class ClientError(SftpostError):
     """The request or file is wrong, so sending it again would fail again."""
 
+    cause = "unfit"
+
     def __init__(self, reason: str, *, record: int | None = None, field: str | None = None) -> None:
         super().__init__(reason)
         self.reason = str(reason)
@@ -72,6 +77,8 @@ class ClientError(SftpostError):
 class MalformedError(ClientError):
     """The input is not what it claims to be."""
 
+    cause = "malformed"
+
 
 class InvalidRecordError(ClientError):
     """A well-formed record, prefix or name that the destination cannot take."""
@@ -80,33 +87,49 @@ class InvalidRecordError(ClientError):
 class TooLargeError(ClientError):
     """The input is past a stated limit."""
 
+    cause = "too_large"
+
 
 class LengthRequiredError(ClientError):
     """The request does not say where its body ends."""
+
+    cause = "length_required"
 
 
 class TooSlowError(ClientError):
     """The body stopped arriving, or only trickles."""
 
+    cause = "too_slow"
+
 
 class UnsupportedError(ClientError):
     """A media type, charset or content encoding that sftpost does not read."""
+
+    cause = "unsupported"
 
 
 class NameTakenError(ClientError):
     """A file with the name that the client chose exists."""
 
+    cause = "name_taken"
+
 
 class SupersededError(ClientError):
     """A file that was sent later has replaced the name, while this one was still arriving."""
+
+    cause = "superseded"
 
 
 class UnauthorizedError(ClientError):
     """The request has no known token."""
 
+    cause = "unauthorized"
+
 
 class ForbiddenError(ClientError):
     """The token or origin may not do this."""
+
+    cause = "forbidden"
 
 
 class NotFoundError(ClientError):
@@ -115,6 +138,10 @@ class NotFoundError(ClientError):
 
 class NothingToDecideError(ClientError):
     """The delivery has no unconfirmed file."""
+
+    cause = "nothing_to_decide"
+
+    cause = "not_found"
 
 
 class RetryableError(SftpostError):
@@ -126,16 +153,20 @@ class RetryableError(SftpostError):
 class BufferFullError(RetryableError):
     """The destination's buffer, or the spool, is full."""
 
+    cause = "no_room"
     retry_after = 1
 
 
 class GeneratedNameTakenError(RetryableError):
     """A file with the name that `fileName` gave exists."""
 
+    cause = "name_taken"
+
 
 class ShuttingDownError(RetryableError):
     """The process is stopping."""
 
+    cause = "shutting_down"
     retry_after = 1
 
 
@@ -148,6 +179,7 @@ class NotYetError(RetryableError):
 class JournalDownError(NotYetError):
     """The database gave an error or no answer."""
 
+    cause = "journal_down"
     patience_secs = 10.0
 
 
@@ -158,12 +190,14 @@ class JournalUnusableError(JournalDownError):
 class JournalFullError(BufferFullError):
     """Live keys and unfinished deliveries fill `journal.maxBytes`."""
 
+    cause = "journal_full"
     retry_after = 30
 
 
 class ClaimLostError(RetryableError):
     """Another process has taken a delivery over, as this one was silent for too long."""
 
+    cause = "claim_lost"
     retry_after = 1
 
 
@@ -184,7 +218,7 @@ class Cause(StrEnum):
 class RemoteError(RetryableError):
     """A call to a server failed. Raise one of the two subclasses, which say what is known."""
 
-    cause = Cause.SERVER
+    cause: Cause = Cause.SERVER
     permanent = False
     """Whether a retry would fail too, until someone changes the server or the settings."""
     path: str | None = None

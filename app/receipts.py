@@ -10,17 +10,16 @@ from .errors import ClientError, RemoteError, SftpostError
 from .records.base import Batch
 
 
-class FileShare(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+class FileShare(msgspec.Struct, frozen=True, gc=False):
     """A file that holds records of a batch, or a whole file."""
 
     path: str
     records: int
     bytes: int
-    sha256: str | None = None
+    sha256: str
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(msgspec.Struct, frozen=True):
     """What became of a batch."""
 
     error: SftpostError | None = None
@@ -30,6 +29,12 @@ class Outcome:
     unconfirmed: Sequence[FileShare] = ()
     """Files of a failed batch that may or may not be on the server."""
     rejected: Sequence[ClientError] = ()
+    id: int | None = None
+    """Of its delivery in the journal. A batch that was refused has none."""
+    landed_at: int = 0
+    """In microseconds since 1970."""
+    replayed: bool = False
+    """Whether it is the outcome of an earlier request with the same key."""
 
     @property
     def records(self) -> int:

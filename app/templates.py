@@ -8,9 +8,9 @@ import posixpath
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from enum import Enum, auto
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from .errors import InvalidRecordError
@@ -22,6 +22,8 @@ EXAMPLES: Mapping[str, object] = {
     "name": "orders.csv",
     "stem": "orders",
     "path": "orders.csv",
+    "seq": 1,
+    "daySeq": 1,
     "records": 1,
     "bytes": 1,
     "sha256": "0123456789abcdef" * 4,
@@ -32,7 +34,8 @@ EXAMPLES: Mapping[str, object] = {
 EXAMPLE_TIME = datetime(2027, 9, 22, 15, 46, 57, tzinfo=UTC)
 """A Wednesday in September, which have the longest names."""
 BEFORE_THE_NAME = ("random", "epoch", "recordType")
-OF_THE_NAME = (*BEFORE_THE_NAME, "name", "stem")
+COUNTERS = ("seq", "daySeq")
+OF_THE_NAME = (*BEFORE_THE_NAME, *COUNTERS, "name", "stem")
 OF_THE_FILE = (*OF_THE_NAME, "path", "records", "bytes", "sha256")
 
 _TOKEN = re.compile(
@@ -43,6 +46,7 @@ _FROM_CLIENTS = ("recordType", "name", "stem", "path")
 _LINE_BREAK = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _SEPARATORS = "\"'<>,;|^~*"
 _MAX_WIDTH = 9999
+_DAYS_TO_COMPARE = 800
 
 
 class Field(NamedTuple):
@@ -98,6 +102,13 @@ class Template:
                 format(EXAMPLES[kind], spec)
             except ValueError:
                 raise ValueError(f"{{{name}:{spec}}} is not a format spec for this field") from None
+
+    @cached_property
+    def has_full_date(self) -> bool:
+        """Whether it gives each day of several years another text."""
+        values = {name: EXAMPLES[name.partition(".")[0]] for name in self.names}
+        days = [EXAMPLE_TIME + timedelta(days) for days in range(_DAYS_TO_COMPARE)]
+        return len({self.render(day, values) for day in days}) == len(days)
 
     def example(self) -> str:
         values = {name: EXAMPLES[name.partition(".")[0]] for name in self.names}
@@ -162,6 +173,8 @@ class FileInfo:
     """In the destination's `timezone`."""
     random: str = ""
     record_type: str = ""
+    seq: int = 1
+    day_seq: int = 1
 
     @property
     def path(self) -> str:
@@ -169,7 +182,9 @@ class FileInfo:
 
     @property
     def values(self) -> dict[str, object]:
+        known: dict[str, object]
         known = {"random": self.random, "recordType": self.record_type, "path": self.path}
+        known |= {"seq": self.seq, "daySeq": self.day_seq}
         return known | name_values(posixpath.basename(self.path))
 
     def render(self, template: Template, values: Mapping[str, object] = {}) -> str:

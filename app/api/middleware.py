@@ -16,7 +16,7 @@ from ..destination.request import DisconnectedError
 from ..errors import RemoteError, RetryableError, SftpostError
 from .auth import Authenticator, check_method, find
 from .request import AsgiRequest, combine_repeated
-from .responses import RawResponse, error_response, outcome_response, problem, status_and_cause
+from .responses import RawResponse, error_response, outcome_response, problem, status_of
 
 _OWN_PATHS = re.compile(r"/v1/destinations/([^/]+)/(?:batches|(files(?:/.*)?))", re.DOTALL)
 _VALID_REQUEST_ID = re.compile(rb"[!-~]{1,200}")
@@ -49,12 +49,11 @@ class _Context:
     def log_failure(self, error: SftpostError) -> None:
         # Only a remote error's text is logged, because any other may quote a record.
         remote = error if isinstance(error, RemoteError) else None
-        status, cause = status_and_cause(error)
         logs.warning(
             "request failed",
-            status=status,
+            status=status_of(error),
             destination=self.destination,
-            cause=cause,
+            cause=error.cause,
             path=remote and remote.path,
             detail=remote and str(remote),
             record=getattr(error, "record", None),
@@ -114,7 +113,9 @@ class RequestMiddleware:
             return
         destination = find("destination", self._destinations, name, context.token)
         context.destination = name
-        request = AsgiRequest(context.token, self._max_body_bytes, headers, receive)
+        request = AsgiRequest(
+            context.token, context.request_id.decode(), self._max_body_bytes, headers, receive
+        )
         if is_file:  # `scope["path"]` has U+FFFD in place of bytes that are not UTF-8
             request.file_path = b"/".join(unquote_to_bytes(scope["raw_path"]).split(b"/")[5:])
             request.trailers = scope.get("trailers", ())

@@ -26,11 +26,11 @@ class File(Model):
     path: str
     """Relative to the destination's directory."""
     records: int
-    """This batch's share of the file."""
+    """This batch's share of the file; 0 for a file that was sent whole."""
     bytes: int
     """The whole file's size."""
-    sha256: str | None = None
-    """Of a file that was sent whole, as it is stored. Its `records` is 0."""
+    sha256: str
+    """Of the whole file, as it is stored."""
 
 
 class Rejected(Model):
@@ -47,6 +47,9 @@ class Rejected(Model):
 class Landed(Model):
     """The response to a batch that has landed."""
 
+    id: str
+    """The delivery's, for `/v1/deliveries/{id}`."""
+    landed_at: datetime
     records: int
     files: list[File]
     rejected: list[Rejected] = []
@@ -67,8 +70,10 @@ class Problem(Model):
     field: str | None = None
     hints: list[Hint] = []
     """The Content-Type parameters that `detail` advises, for a client to word in its own way."""
+    id: str | None = None
+    """The delivery's, if the batch was accepted before it failed."""
     landed: list[File] = []
-    """Files of a failed batch that stay on the server; a resend repeats their records."""
+    """Files of a failed batch that stay on the server. Without a key, a resend repeats them."""
     unconfirmed: list[File] = []
     """Files of a failed batch that may be on the server."""
 

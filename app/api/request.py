@@ -53,6 +53,7 @@ class AsgiRequest:
     """Implements the destinations' `BatchRequest` and `FileRequest`."""
 
     token: Token | None
+    id: str
     max_body_bytes: int
     _headers: Mapping[bytes, bytes]
     _receive: Receive

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any
 
@@ -12,24 +13,22 @@ from ..receipts import Outcome
 
 PROBLEM_JSON = "application/problem+json"
 
-_STATUSES: dict[type, tuple[int, str]] = {
-    errors.MalformedError: (400, "malformed"),
-    errors.UnauthorizedError: (401, "unauthorized"),
-    errors.ForbiddenError: (403, "forbidden"),
-    errors.NotFoundError: (404, "not_found"),
-    errors.TooSlowError: (408, "too_slow"),
-    errors.NameTakenError: (409, "name_taken"),
-    errors.SupersededError: (409, "superseded"),
-    errors.NothingToDecideError: (409, "nothing_to_decide"),
-    errors.LengthRequiredError: (411, "length_required"),
-    errors.TooLargeError: (413, "too_large"),
-    errors.UnsupportedError: (415, "unsupported"),
-    errors.ClientError: (422, "unfit"),
-    errors.BufferFullError: (429, "no_room"),
-    errors.GeneratedNameTakenError: (503, "name_taken"),
-    errors.ShuttingDownError: (503, "shutting_down"),
+_STATUSES: dict[type, int] = {
+    errors.MalformedError: 400,
+    errors.UnauthorizedError: 401,
+    errors.ForbiddenError: 403,
+    errors.NotFoundError: 404,
+    errors.TooSlowError: 408,
+    errors.NameTakenError: 409,
+    errors.SupersededError: 409,
+    errors.NothingToDecideError: 409,
+    errors.LengthRequiredError: 411,
+    errors.TooLargeError: 413,
+    errors.UnsupportedError: 415,
+    errors.ClientError: 422,
+    errors.BufferFullError: 429,
     # Any other error is a 503, because log shippers retry that and drop a batch on most others.
-    Exception: (503, "try_later"),
+    Exception: 503,
 }
 
 
@@ -51,10 +50,8 @@ class RawResponse:
         return headers + self.headers, content
 
 
-def status_and_cause(error: Exception) -> tuple[int, str]:
-    """The HTTP status, and a short fixed word for programs and logs."""
-    status, cause = next(_STATUSES[cls] for cls in type(error).__mro__ if cls in _STATUSES)
-    return status, error.cause if isinstance(error, errors.RemoteError) else cause
+def status_of(error: errors.SftpostError) -> int:
+    return next(_STATUSES[cls] for cls in type(error).__mro__ if cls in _STATUSES)
 
 
 def problem(status: int, detail: str, *headers: tuple[bytes, bytes]) -> RawResponse:
@@ -63,9 +60,9 @@ def problem(status: int, detail: str, *headers: tuple[bytes, bytes]) -> RawRespo
 
 
 def error_response(error: errors.SftpostError) -> RawResponse:
-    status, cause = status_and_cause(error)
+    status = status_of(error)
     response = problem(status, str(error))
-    response.body |= {"cause": cause, **_error_members(error)}
+    response.body |= {"cause": error.cause, **_error_members(error)}
     if status in (429, 503):
         seconds = getattr(error, "retry_after", errors.RetryableError.retry_after)
         response.headers.append((b"retry-after", b"%d" % seconds))
@@ -81,14 +78,20 @@ def outcome_response(outcome: Outcome) -> RawResponse:
         response = error_response(outcome.error)
         lists = {"landed": outcome.files, "unconfirmed": outcome.unconfirmed}
         response.body |= {name: files for name, files in lists.items() if files}
-        return response
-    body: dict[str, Any] = {"records": outcome.records, "files": outcome.files}
-    if outcome.rejected:
-        body["rejected"] = [
-            _error_members(error) | {"cause": status_and_cause(error)[1], "detail": error.reason}
-            for error in outcome.rejected
-        ]
-    return RawResponse(200, body)
+    else:
+        landed_at = datetime.fromtimestamp(outcome.landed_at / 1e6, UTC)
+        body = {"records": outcome.records, "files": outcome.files, "landedAt": landed_at}
+        response = RawResponse(200, body)
+        if outcome.rejected:
+            body["rejected"] = [
+                _error_members(error) | {"cause": error.cause, "detail": error.reason}
+                for error in outcome.rejected
+            ]
+    if outcome.id:
+        response.body["id"] = f"{outcome.id:016x}"
+    if outcome.replayed:
+        response.headers.append((b"idempotent-replayed", b"true"))
+    return response
 
 
 def _error_members(error: Exception) -> dict[str, object]:

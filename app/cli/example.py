@@ -1,6 +1,5 @@
 """Shows a destination's example file as lines of text, for `sftpost check`."""
 
-import asyncio
 import io
 import re
 from collections.abc import Iterator
@@ -36,7 +35,7 @@ async def example_lines(settings: ServerDestination, sample: Sample | None, most
     if settings.uses("recordType") or "recordType" in settings.prefix_template.names:
         heading += f" and X-Record-Type: {_RECORD_TYPE}"
     try:
-        example = await writer.write(sample, _RECORD_TYPE, asyncio.to_thread)
+        example = await writer.write(sample, _RECORD_TYPE)
     except SftpostError as error:
         return [_visible(f"no {heading}: {error}")]
     finally:

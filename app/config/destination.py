@@ -106,11 +106,13 @@ def _octal_digits(given: Any) -> Any:
 
 
 def _can_repeat(name: str, *distinct: str) -> bool:
-    """Whether the template has neither one of the fields `distinct` nor enough of `{random}`."""
+    """Whether the template has none of `distinct`, no counter, and not enough of `{random}`."""
+    template = parse_template(name)
     return not any(
-        field in distinct
+        field in (*distinct, "seq")
+        or (field == "daySeq" and template.has_full_date)
         or (field == "random" and format("a" * 32, spec).count("a") >= _MIN_RANDOM_DIGITS)
-        for field, spec in parse_template(name).fields
+        for field, spec in template.fields
     )
 
 
@@ -232,7 +234,8 @@ class ServerDestination(PoolSettings):
             return
         control, advice = self.control_file, "or set filePerBatch: true"
         if self.file_name_repeats:
-            yield f"fileName can repeat, so files would collide; add {{random}}, {advice}"
+            fields = "{random} or {seq}"
+            yield f"fileName can repeat, so files would collide; add {fields}, {advice}"
         if control and control.name and _can_repeat(control.name, "name", "stem"):
             yield f"controlFile.name can repeat, so files would collide; add {{stem}}, {advice}"
         if "random" in self.prefix_template.names:

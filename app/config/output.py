@@ -169,8 +169,12 @@ class OutputSettings(ColumnRules):
     """The largest file as stored, after compression and encryption."""
     file_name: Annotated[str, NameTemplate(OF_THE_NAME)] | None = None
     """Each file's whole name, ending included, unless a client sends `X-File-Name`. `{name}` and
-    `{stem}` are those of the incoming file, and need `format: file`. A name without `{random}` can
-    repeat, and so needs `filePerBatch` or `format: file`."""
+    `{stem}` are those of the incoming file, and need `format: file`. A name can repeat, and so
+    needs `filePerBatch` or `format: file`, unless it has `{random}`, `{seq}`, or `{daySeq}` with a
+    full date."""
+    first_seq: Annotated[int, Between(0, 10**18)] = 1
+    """The least value of the [counter](names.md#counters) `{seq}`. Set it to go on from the last
+    number that the partner got from another tool."""
     entry_name: Annotated[str, NameTemplate(OF_THE_NAME)] | None = None
     """The name of the one entry of `compression: zip`; by default the file's, without `.zip`."""
     timezone: TimeZone = "UTC"

@@ -13,6 +13,7 @@ from pydantic import ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from ..errors import ConfigError
+from ..templates import COUNTERS
 from ..units import GIB, KIB, MIB
 from .advice import MAP_EXAMPLES, for_wrong_choice
 from .credentials import Credential
@@ -143,6 +144,14 @@ class Config(Settings):
         for index, token in enumerate(self.tokens):
             errors += _unknown(f"tokens[{index}].sources", token.sources or [], sources)
             errors += _unknown(f"tokens[{index}].destinations", token.destinations or [], ids)
+        errors += [
+            f"destinations[{index}]: {{{counter}}} needs stateDir or database, so that it "
+            "survives a restart. For several replicas, set database"
+            for index, destination in enumerate(self.destinations)
+            for counter in COUNTERS
+            if destination.type != "http" and destination.uses(counter)
+            if not (self.database or self.has_state_dir)
+        ]
         if self.tokens and self.auth:
             errors.append("auth: cannot be none when there are tokens")
         if errors:

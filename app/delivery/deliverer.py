@@ -4,14 +4,25 @@ import asyncio
 import math
 import posixpath
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
 from ..backoff import Backoff
-from ..errors import Cause, ConnectionLostError, RemoteError, SftpostError
+from ..errors import (
+    Cause,
+    ConnectionLostError,
+    JournalDownError,
+    NotYetError,
+    RemoteError,
+    SftpostError,
+)
+from ..journal.destination import DestinationJournal
+from ..journal.schema import Presence
 from ..tasks import TaskSet
 from ..templates import FileInfo
 from .health import Health
+from .settling import Examiner, Settler
 from .upload import DeliveryResult, FileStatus, Upload
 
 Attempt = Callable[[float], Awaitable[None]]
@@ -69,7 +80,7 @@ class Retrier:
     async def _retry(self, upload: Upload, attempt: Attempt) -> None:
         now = asyncio.get_running_loop().time
         earlier_outage = self._expired_outage
-        deadline = math.inf
+        deadline = waiting_since = math.inf
         backoff = Backoff(first=0.1, cap=4.0)
         while True:
             async with self._slots:
@@ -89,6 +100,10 @@ class Retrier:
                     if error.permanent or seconds_left <= 0:
                         raise
                     self._health.metrics.retries[error.cause].inc()
+                except NotYetError as error:
+                    waiting_since = min(waiting_since, now())
+                    if (seconds_left := waiting_since + error.patience_secs - now()) <= 0:
+                        raise
                 else:
                     self._outage_deadline = math.inf
                     return
@@ -117,7 +132,7 @@ class Retrier:
         return 0
 
 
-class Uploader(Protocol):
+class Uploader(Examiner, Protocol):
     """Puts files in place over one protocol, such as SFTP or HTTP."""
 
     name_growth: int
@@ -148,6 +163,7 @@ class Deliverer:
 
     _uploader: Uploader
     health: Health
+    journal: DestinationJournal
     parallel_files: int
     retry_for_secs: float
 
@@ -162,6 +178,7 @@ class Deliverer:
 
     def start(self) -> None:
         self._tasks.start(self._uploader.maintain())
+        self._tasks.start(Settler(self._uploader, self.journal, self.health).run())
 
     async def stop(self) -> None:
         """Closes the connection. Call it after all calls of `deliver` have ended."""
@@ -191,14 +208,23 @@ class Deliverer:
                 self._mark_failing(posixpath.dirname(upload.path), error)
             return upload.result(error)
         finally:
+            upload.intent.end(may_have_landed=upload.status is FileStatus.UNKNOWN)
             self.health.metrics.possible_duplicates.inc(upload.resends * (upload.records or 1))
         self._failing.pop(posixpath.dirname(upload.path), None)
-        self.health.record_landing(upload.records, upload.body.size)
+        self.health.record_landing(upload.intent.entry)
         return upload.result()
 
-    async def delete(self, path: str) -> FileStatus:
+    async def delete(self, file: DeliveryResult) -> FileStatus:
         """Tries once to delete a file whose status is `LANDED`, and returns its new status."""
-        return await self._uploader.delete(path)
+        assert file.intent
+        intent, state = file.intent, file.intent.entry.state
+        intent.close(Presence.UNCONFIRMED)  # so it stays if the process is killed meanwhile
+        with suppress(JournalDownError):
+            await intent.journal.commit()
+        status = await self._uploader.delete(file.path)
+        if status is not FileStatus.UNKNOWN:
+            intent.close(Presence.ABSENT if status is FileStatus.ABSENT else state)
+        return status
 
     def _mark_failing(self, folder: str, error: RemoteError) -> None:
         if folder not in self._failing or self._failing[folder][1] <= self._now():

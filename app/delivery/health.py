@@ -4,6 +4,7 @@ import time
 
 from .. import logs
 from ..errors import Cause, Failure, RemoteError
+from ..journal.entries import FileEntry
 from ..metrics import DestinationMetrics
 from ..remote.sftp.watchdog import CallObserver
 
@@ -45,12 +46,21 @@ class Health(CallObserver):
         self.up = True
         self.metrics.stalled.set(0)
 
-    def record_landing(self, records: int, size: int) -> None:
+    def record_landing(self, file: FileEntry) -> None:
         self.mark_up()
         self.last_landing = time.time()
-        self.metrics.records_landed.inc(records)
-        self.metrics.bytes_landed.inc(size)
-        self.metrics.file_bytes.observe(size)
+        self.metrics.records_landed.inc(file.intent.records)
+        self.metrics.bytes_landed.inc(file.size)
+        self.metrics.file_bytes.observe(file.size)
+        logs.info(
+            "file landed",
+            destination=self.destination,
+            path=file.intent.file.path,
+            records=file.intent.records,
+            bytes=file.size,
+            sha256=file.sha256,
+            decided=file.decided,
+        )
 
     def record_failure(self, error: RemoteError, path: str | None = None) -> None:
         """Records a failed attempt to land the file at `path` or, without a path, to connect."""

@@ -19,12 +19,14 @@ from ..errors import (
     SftpostError,
     TooLargeError,
 )
+from ..journal.intents import FileIntent
 from ..remote.http import HttpEndpoint, UnreachableError
 from ..remote.http_responses import HttpResponse
 from ..templates import FileInfo
 from ..threads import Offload
 from .deliverer import Retrier
 from .health import Health
+from .settling import apply_if_unconfirmed
 from .upload import FileStatus, Upload
 
 _MAX_DETAIL_LENGTH = 500
@@ -45,9 +47,10 @@ async def check_http(settings: HttpDestination) -> str:
 
 
 class HttpUploader:
-    """Posts a file with its name as `Idempotency-Key` and its prefix as `X-Destination-Prefix`."""
+    """Posts a file with an `Idempotency-Key`, and its prefix as `X-Destination-Prefix`."""
 
     name_growth = 0
+    can_examine = True
 
     def __init__(self, settings: HttpDestination, health: Health, offload: Offload) -> None:
         self._settings = settings
@@ -72,7 +75,8 @@ class HttpUploader:
         try:
             chunks = [chunk async for chunk in upload.body.read()]
             content = await self._offload(partial(self._compress, chunks))
-            await retrier.run(upload, partial(self._attempt, upload, content))
+            key = upload.intent.content_key or upload.file.name
+            await retrier.run(upload, partial(self._attempt, upload, key, content))
         except RemoteError:
             self._health.up = False
             raise
@@ -85,6 +89,10 @@ class HttpUploader:
     async def delete(self, path: str) -> FileStatus:
         """A request cannot be undone."""
         return FileStatus.COMMITTED
+
+    async def settle(self, intent: FileIntent) -> None:
+        """Nothing shows whether a request arrived. A repeat is posted with the same key."""
+        apply_if_unconfirmed(intent, "resend")
 
     async def maintain(self) -> None:
         """While down and idle, tries to connect, so that `up` recovers without an upload."""
@@ -115,12 +123,14 @@ class HttpUploader:
         stream = compressor(self._settings.compression)
         return b"".join([*map(stream.compress, chunks), stream.finish()])
 
-    async def _attempt(self, upload: Upload, content: bytes, seconds_left: float) -> None:
+    async def _attempt(self, upload: Upload, key: str, content: bytes, seconds_left: float) -> None:
         await self._wait_for_retry_after(min(seconds_left, self._settings.retry_for_secs))
         configured = _configured_headers(self._settings)
-        response = await self._post(upload, _headers(self._settings, upload) | configured, content)
+        await upload.record_intent(upload.path)
+        headers = _headers(self._settings, upload, key) | configured
+        response = await self._post(upload, headers, content)
         if response.is_success:
-            upload.status = FileStatus.COMMITTED
+            upload.mark_landed(may_delete=False)
             if left_out := len(response.parsed.rejected):
                 name = self._settings.id
                 logs.warning("the receiver left records out", destination=name, records=left_out)
@@ -155,7 +165,7 @@ class HttpUploader:
         return response
 
 
-def _headers(settings: HttpDestination, upload: Upload) -> dict[str, str]:
+def _headers(settings: HttpDestination, upload: Upload, key: str) -> dict[str, str]:
     headers = {
         "user-agent": f"sftpost/{__version__}",
         "accept-encoding": "identity",
@@ -163,7 +173,7 @@ def _headers(settings: HttpDestination, upload: Upload) -> dict[str, str]:
         "content-encoding": "" if settings.compression == "none" else settings.compression,
         # The next request waits for this response, so a receiving sftpost must not delay it.
         "prefer": "wait=0",
-        "idempotency-key": upload.file.name,
+        "idempotency-key": key,
         "x-destination-prefix": upload.file.prefix,
         "x-record-type": upload.file.record_type,
     }

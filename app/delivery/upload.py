@@ -1,12 +1,21 @@
 """A file to upload, its bytes, and the result."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from ..errors import RemoteError, SftpostError
+from ..journal.intents import FileIntent
 from ..templates import FileInfo, NameOrigin
+
+
+def sha256_of(chunks: Sequence[bytes]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
 class UploadBody(ABC):
@@ -14,8 +23,8 @@ class UploadBody(ABC):
 
     size: int
     """While `is_arriving`, how many bytes there are so far."""
-    sha256: str | None = None
-    """In hex, if it is known without reading the bytes."""
+    sha256 = ""
+    """In hex, once all bytes have arrived."""
     is_arriving = False
     farthest_read = 0
     """How far any attempt has got, if the file may take longer than `retryForSecs` to upload."""
@@ -34,7 +43,9 @@ class UploadBody(ABC):
 class MemoryBody(UploadBody):
     """A file that is held as a list of byte strings."""
 
-    def __init__(self, chunks: Sequence[bytes]) -> None:
+    def __init__(self, chunks: Sequence[bytes], sha256: str = "") -> None:
+        """For a large file, compute `sha256` in a thread first."""
+        self.sha256 = sha256 or sha256_of(chunks)
         self._chunks = chunks
         self.size = sum(map(len, chunks))
 
@@ -64,6 +75,8 @@ class DeliveryResult:
     size: int
     status: FileStatus
     error: SftpostError | None = None
+    sha256: str = ""
+    intent: FileIntent | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -72,6 +85,7 @@ class Upload:
 
     file: FileInfo
     body: UploadBody
+    intent: FileIntent
     records: int = 0
     status: FileStatus = FileStatus.ABSENT
     """Updated before each request that may change it, as any `await` can be cancelled."""
@@ -87,10 +101,25 @@ class Upload:
         """If not, another file may have the name."""
         return self.file.origin is NameOrigin.RANDOM
 
+    async def record_intent(self, temporary: str | None) -> None:
+        """Call it before each request that may land the file. See `FileIntent.record`."""
+        if not self.intent.is_control:
+            entry = self.intent.entry
+            entry.intent.file, entry.intent.records = self.file, self.records
+            entry.size, entry.sha256 = self.body.size, self.body.sha256
+        await self.intent.record(temporary)
+
+    def mark_landed(self, *, may_delete: bool) -> None:
+        """A file with keyed records is never deleted, as a repeat writes only the rest."""
+        may_delete &= not self.intent.is_keyed
+        self.status = FileStatus.LANDED if may_delete else FileStatus.COMMITTED
+        self.intent.mark_landed()
+
     def result(self, error: SftpostError | None = None) -> DeliveryResult:
         if isinstance(error, RemoteError):
             error = error.copy()
             error.path = self.path
         elif error:
             error = error.with_traceback(None)  # its frames would keep the body in memory
-        return DeliveryResult(self.path, self.body.size, self.status, error)
+        body = self.body
+        return DeliveryResult(self.path, body.size, self.status, error, body.sha256, self.intent)

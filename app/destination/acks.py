@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 
 from ..delivery.upload import DeliveryResult, FileStatus
 from ..errors import ClientError, SftpostError, is_unconfirmed
+from ..journal.entries import Delivery
+from ..journal.intents import FileIntent
 from ..receipts import FileShare, Outcome, Receipt
 
 
@@ -19,6 +21,7 @@ class PendingBatch:
     """A batch that is in the writer pool, and has no outcome yet."""
 
     receipt: Receipt
+    delivery: Delivery
     outstanding: int
     """How many of its records are in files that have no result yet."""
     rejected: Sequence[ClientError] = ()
@@ -34,10 +37,13 @@ class BatchSlice:
     batch: PendingBatch
     count: int
     cost: int
+    start: int = 0
+    """With a key: the position of the first in the whole batch."""
 
     def split(self, count: int) -> "BatchSlice":
         """Removes the first `count` records, and returns them."""
-        first = BatchSlice(self.batch, count, self.cost * count // self.count)
+        first = BatchSlice(self.batch, count, self.cost * count // self.count, self.start)
+        self.start += count
         self.count -= first.count
         self.cost -= first.cost
         return first
@@ -47,10 +53,22 @@ class BatchSlice:
 class TrackedFile:
     """A file that has a result, and how many records of each batch it holds."""
 
-    path: str
-    size: int
+    result: DeliveryResult
     status: FileStatus
     batches: dict[PendingBatch, int] = field(default_factory=dict)
+
+
+def share_of(file: DeliveryResult, records: int) -> FileShare:
+    return FileShare(file.path, records, file.size, file.sha256)
+
+
+def add_shares(intent: FileIntent, slices: Sequence[BatchSlice]) -> None:
+    """Tells the intent which records of which deliveries its file holds."""
+    runs: dict[PendingBatch, list[tuple[int, int]]] = {}
+    for part in slices:
+        runs.setdefault(part.batch, []).append((part.start, part.start + part.count))
+    for batch, ranges in runs.items():
+        intent.add(batch.delivery, ranges)
 
 
 class AckTracker:
@@ -62,7 +80,7 @@ class AckTracker:
 
     def record(self, result: DeliveryResult, slices: Sequence[BatchSlice]) -> None:
         assert result.error or result.status in (FileStatus.LANDED, FileStatus.COMMITTED)
-        file = TrackedFile(result.path, result.size, result.status)
+        file = TrackedFile(result, result.status)
         for part in slices:
             file.batches[part.batch] = file.batches.get(part.batch, 0) + part.count
         for batch, count in file.batches.items():
@@ -93,7 +111,7 @@ class AckTracker:
         files, batch.files = batch.files, []
 
         def shares(status: FileStatus) -> list[FileShare]:
-            return [FileShare(f.path, count, f.size) for f, count in files if f.status is status]
+            return [share_of(f.result, count) for f, count in files if f.status is status]
 
         landed = shares(FileStatus.COMMITTED)
         unconfirmed = shares(FileStatus.UNKNOWN) if batch.error else []

@@ -13,7 +13,7 @@ from ..config.destination import ServerDestination
 from ..decoding.body import decode_body
 from ..delivery.server.control_file import ControlFileTemplate
 from ..delivery.server.names import check_name
-from ..delivery.upload import MemoryBody, Upload
+from ..delivery.upload import MemoryBody
 from ..errors import ClientError, ConfigError, InvalidRecordError, TooLargeError
 from ..formats.base import FileBody
 from ..formats.pipeline import OutputPipeline
@@ -21,7 +21,7 @@ from ..formats.whole_file import WholeFileFormat
 from ..records.base import Rejects
 from ..records.json.records import JsonRecords
 from ..templates import EXAMPLE_TIME, FileInfo
-from ..threads import Offload
+from .encoding import NOT_ONE_FILE
 from .naming import FileNamer
 
 _HIDDEN = "<credential>"
@@ -73,7 +73,7 @@ class ExampleWriter:
             setting = "fileName" if settings.file_name else "extension"
             raise ConfigError(f"{setting}: no file can be written, because {errors[0]}")
 
-    async def write(self, sample: Sample, record_type: str, offload: Offload) -> ExampleFile:
+    async def write(self, sample: Sample, record_type: str) -> ExampleFile:
         """Raises what a request with `sample` would get."""
         output, rejects = self.output, Rejects(self._settings.max_error_count)
         if isinstance(output, WholeFileFormat):
@@ -94,11 +94,9 @@ class ExampleWriter:
         if control := self._settings.control_file:
             parts = (await output.encryptor.encrypt(body) if output.encryptor else body).parts
             lines = {k: v if isinstance(v, str) else _HIDDEN for k, v in control.lines.items()}
-            upload = Upload(body.file, MemoryBody(parts), body.records)
-            template = ControlFileTemplate(control.model_copy(update={"lines": lines}), upload)
-            upload = await template.render(offload)
-            example.control_path = upload.path
-            example.control_content = b"".join([part async for part in upload.body.read()])
+            template = ControlFileTemplate(control.model_copy(update={"lines": lines}), body.file)
+            example.control_path, stored = template.file.path, MemoryBody(parts)
+            example.control_content = template.render(body.records, stored.size, stored.sha256)
         return example
 
     def _encode(
@@ -123,7 +121,7 @@ class ExampleWriter:
         encoder = output.format.encoder(lambda: file, keep_whole=settings.file_per_batch)
         first, *more = encoder.write(chunks) + encoder.finish()
         if more and settings.file_per_batch:
-            raise TooLargeError("with filePerBatch, the batch must fit in one maxObjectBytes")
+            raise TooLargeError(NOT_ONE_FILE)
         return output.wrap(first)
 
     def _namer(self, clock: Callable[[], float]) -> FileNamer:

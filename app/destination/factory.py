@@ -1,6 +1,8 @@
 """Builds a destination, with the uploader and the policies that its settings call for."""
 
 import asyncio
+import posixpath
+from urllib.parse import urlsplit
 
 from ..config.destination import AnyDestination
 from ..config.http_destination import HttpDestination
@@ -10,6 +12,7 @@ from ..delivery.server.check import check_server
 from ..delivery.server.connect import OpenSession, open_session
 from ..delivery.server.uploader import ServerUploader
 from ..delivery.spool import Spool
+from ..journal.destination import DestinationJournal
 from ..journal.journal import Journal
 from ..metrics import DestinationMetrics, Metrics
 from ..threads import Offload, WorkQueue
@@ -34,9 +37,11 @@ def build_destination(
     health = Health(settings.id, DestinationMetrics(metrics, settings.id))
     offload, disk = offload or WorkQueue(), offload or asyncio.to_thread
     if isinstance(settings, HttpDestination):
-        return _http_destination(settings, health, offload)
-    uploader = ServerUploader(settings, health, offload, open_session)
-    deliverer = Deliverer(uploader, health, settings.parallel_files, settings.retry_for_secs)
+        return _http_destination(settings, health, journal, offload)
+    where = settings.host.lower(), settings.username, posixpath.normpath(settings.directory)
+    own = DestinationJournal(journal, settings.id, where)
+    uploader = ServerUploader(settings, health, own, open_session)
+    deliverer = Deliverer(uploader, health, own, settings.parallel_files, settings.retry_for_secs)
     if settings.format == "file":
         return FileDestination(settings, deliverer, spool, offload, disk)
     options = DestinationOptions(
@@ -64,11 +69,15 @@ async def check_destination(settings: AnyDestination) -> str:
     return await check_http(settings)
 
 
-def _http_destination(settings: HttpDestination, health: Health, offload: Offload) -> Destination:
+def _http_destination(
+    settings: HttpDestination, health: Health, journal: Journal, offload: Offload
+) -> Destination:
     from ..delivery.http import HttpUploader  # httpx is slow to import
 
     uploader = HttpUploader(settings, health, offload)
-    deliverer = Deliverer(uploader, health, 1, settings.retry_for_secs)
+    url = urlsplit(settings.url)  # its query may hold a token, which can change
+    own = DestinationJournal(journal, settings.id, (url.hostname or "", url.path))
+    deliverer = Deliverer(uploader, health, own, 1, settings.retry_for_secs)
     options = DestinationOptions(
         output=settings.body_format,
         rotation=FilesPerBatch(),

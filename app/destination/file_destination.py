@@ -3,8 +3,8 @@
 import asyncio
 import hashlib
 import posixpath
-from collections.abc import Hashable
-from contextlib import aclosing, closing
+from collections.abc import Callable
+from contextlib import aclosing, closing, suppress
 from functools import partial
 
 from .. import paths
@@ -15,24 +15,29 @@ from ..delivery.upload import DeliveryResult
 from ..errors import (
     BufferFullError,
     InvalidRecordError,
+    JournalDownError,
     MalformedError,
     RetryableError,
     SftpostError,
     ShuttingDownError,
 )
 from ..formats.whole_file import WholeFileEncoder, WholeFileFormat
+from ..journal.entries import Delivery
+from ..journal.schema import DeliveryState
 from ..pgp import SMALL_FILE_BYTES
-from ..receipts import Outcome, Receipt
+from ..receipts import Outcome
 from ..tasks import TaskSet
-from ..templates import FileInfo, parse_template
+from ..templates import FileInfo, NameOrigin, parse_template
 from ..threads import Offload
 from ..units import KIB, MIB
+from .attempts import DeliveryAttempt
 from .destination import Destination
-from .failures import NOT_LANDED, outcome_label
+from .failures import NOT_LANDED, for_client, outcome_label
 from .file_request import FileHeaders, FileRequest, check_file_size, read_blocks
 from .file_transfer import FileTransfer
-from .idempotency import IdempotencyCache, IdempotencyEntry
-from .naming import FileNamer, check_record_type
+from .idempotency import Repeats, as_replay
+from .naming import FileNamer, Stamp, check_record_type
+from .numbering import Numbering
 from .request import CancelScope, DisconnectWatcher
 
 _BLOCK_BYTES = 64 * KIB, 3 * MIB // 2
@@ -60,7 +65,8 @@ class FileDestination(Destination):
         self._format = WholeFileFormat(settings)
         self._namer = FileNamer(settings.prefix_template, settings, "")
         self._now = asyncio.get_running_loop().time
-        self._idempotency = IdempotencyCache(self._now, by_content=not settings.replaces)
+        self._numbering = Numbering(settings, self._namer, deliverer.journal)
+        self._repeats = Repeats(deliverer, lambda: self._draining, by_content=not settings.replaces)
         self._tasks, self._closing = TaskSet(), TaskSet()
         self._receiving: dict[CancelScope, SftpostError | None] = {}
         """The bodies that are arriving, each with the error that has ended it early."""
@@ -92,12 +98,13 @@ class FileDestination(Destination):
         is_new = True
         self._held += 1
         try:
-            entry, is_new = await self._accept(request)
+            attempt, is_new, fingerprint = await self._accept(request)
             with closing(DisconnectWatcher(request, self._tasks)) as client:
-                client.on_disconnect = partial(self._idempotency.on_disconnect, entry)
+                client.on_disconnect = partial(self._repeats.on_disconnect, attempt, fingerprint)
                 started = self._now()
-                outcome = await client.wait_for(entry.receipt)
+                outcome = await client.wait_for(attempt.response)
                 self._metrics.hold_seconds.observe(self._now() - started)
+                outcome = outcome if is_new else as_replay(outcome, attempt)
         except SftpostError as error:
             outcome = Outcome(error.with_traceback(None))
         finally:
@@ -122,46 +129,55 @@ class FileDestination(Destination):
         if self._format.encryptor:
             await self._format.encryptor.close()
 
-    async def _accept(self, request: FileRequest) -> tuple[IdempotencyEntry, bool]:
-        """Receives the body. Returns the entry that gets its outcome, and whether it is new."""
+    async def _accept(self, request: FileRequest) -> tuple[DeliveryAttempt, bool, str]:
+        """Receives the body. Returns its attempt, whether that is new, and its fingerprint."""
         if self._draining:
             raise ShuttingDownError("sftpost is shutting down; retry")
-        headers, token = request.file_headers(), request.token and request.token.name
-        key = (token, headers.idempotency_key) if headers.idempotency_key else None
-        file = self._name(headers, request.token.prefix if request.token else "")
+        headers = request.file_headers()
+        name_with = partial(self._name, headers, request.token.prefix if request.token else "")
+        file = name_with(None)
         check_file_size(headers.length or 0, self._settings.max_file_bytes)
-        has_outcome = self._idempotency.has_outcome(key)
-        transfer = self._new_transfer(file, headers, only_hash=has_outcome)
+        wanted = self._repeats.new_delivery(request, headers.idempotency_key)
+        earlier = await self._deliverer.journal.find_key(wanted) if wanted.key else None
+        has_landed = self._has_landed(earlier)
+        is_numbered = not has_landed and bool(self._numbering.counters(_chosen_name(file)))
+        if is_numbered and self._format.holds_its_name(posixpath.basename(headers.path)):
+            file, is_numbered = name_with(await self._numbering.take(_chosen_name(file))), False
+        transfer = self._new_transfer(file, headers, only_hash=has_landed, is_repeat=bool(earlier))
         self._transfers += 1
         try:
             # With `ifExists: replace`, the start fixes a file's place in the order. Otherwise a
             # small file gains nothing from an early start, and a repeat is rarely needed.
             is_large = headers.length is None or headers.length > IN_MEMORY_BYTES
-            is_repeat = key in self._idempotency
-            if not has_outcome and (self._settings.replaces or (is_large and not is_repeat)):
+            starts_early = self._settings.replaces or (is_large and not earlier)
+            if starts_early and not (has_landed or is_numbered):
                 transfer.start_upload()
-            await self._receive(request, transfer, key)
-            digests = transfer.encoder.digests
-            for name, wanted in [*headers.digests, *request.trailer_digests()]:
-                if name not in digests:
-                    raise MalformedError("a Content-Digest that follows the body must be sha-256")
-                if digests[name] != wanted:
-                    raise MalformedError("the body does not match its Content-Digest")
-            if has_outcome and not self._idempotency.has_outcome(key):
-                raise RetryableError("the Idempotency-Key has just expired; retry")
-            place = headers.path, headers.prefix, headers.record_type, headers.file_name
-            fingerprint = hashlib.sha256(ascii((token, place)).encode() + digests["sha256"])
-            entry, is_new = self._idempotency.begin(fingerprint.digest(), key)
+            await self._receive(request, transfer, wanted)
+            fingerprint = _fingerprint(request, headers, transfer.encoder.digests)
+            if wanted.key is None:
+                attempt, is_new = self._repeats.without_key(wanted, fingerprint)
+            else:
+                wanted.fingerprint = fingerprint
+                with closing(DisconnectWatcher(request, self._tasks)) as client:
+                    attempt, is_new = await self._repeats.with_key(wanted, client)
         except BaseException:
             await self._discard(transfer)
             raise
+        if is_new and not (attempt.is_replay or has_landed):
+            self._tasks.start(self._land(transfer, attempt, name_with if is_numbered else None))
+            return attempt, True, fingerprint
         if is_new:
-            self._tasks.start(self._land(transfer, entry.receipt))
-        else:
-            await self._discard(transfer)
-        return entry, is_new
+            expired = RetryableError("the Idempotency-Key has just expired; retry")
+            attempt.settle(Outcome(None if attempt.is_replay else expired))
+        await self._discard(transfer)
+        return attempt, is_new and not attempt.is_replay, fingerprint
 
-    def _name(self, headers: FileHeaders, tenant_prefix: str) -> FileInfo:
+    def _has_landed(self, earlier: Delivery | None) -> bool:
+        now = self._deliverer.journal.journal.now
+        is_live = earlier and earlier.keep_until and earlier.keep_until > now()
+        return bool(earlier and is_live and earlier.state == DeliveryState.LANDED)
+
+    def _name(self, headers: FileHeaders, tenant_prefix: str, stamp: Stamp | None) -> FileInfo:
         check_record_type(headers.record_type)
         folder, incoming = posixpath.split(headers.path)
         given, template = headers.file_name, self._settings.file_name
@@ -175,13 +191,15 @@ class FileDestination(Destination):
         name = None if given is None and template else self._format.stored_name(given or incoming)
         own = self._namer.prefix(headers.record_type) if headers.prefix is None else headers.prefix
         prefix = tenant_prefix + own + (folder and f"{folder}/")
-        file = self._namer.new_file(prefix, headers.record_type, name, incoming)
+        file = self._namer.new_file(prefix, headers.record_type, name, incoming, stamp)
         self._deliverer.check_file(file)
         if problem := paths.name_problem(posixpath.basename(file.path)):
             raise InvalidRecordError(f"the name {problem}")
         return file
 
-    def _new_transfer(self, file: FileInfo, headers: FileHeaders, only_hash: bool) -> FileTransfer:
+    def _new_transfer(
+        self, file: FileInfo, headers: FileHeaders, *, only_hash: bool, is_repeat: bool
+    ) -> FileTransfer:
         """Raises at once if there is no room. A repeat whose outcome is known needs none."""
         if (
             self.buffer_bytes + self._bytes_per_file > self._settings.buffer_bytes
@@ -193,7 +211,8 @@ class FileDestination(Destination):
         if only_hash:
             encoder = new_encoder()
         else:
-            self._deliverer.fail_fast(file.prefix)
+            if not is_repeat:  # another process may be landing it
+                self._deliverer.fail_fast(file.prefix)
             size = self._settings.max_file_bytes if headers.length is None else headers.length
             compressor = self._format.compressor(file, posixpath.basename(headers.path), size)
             if headers.length and not compressor:
@@ -201,13 +220,21 @@ class FileDestination(Destination):
             encoder = new_encoder(compressor, self._format.encryptor, body.append)
         return FileTransfer(file, body, encoder, self._deliverer, self._tasks)
 
-    async def _receive(self, request: FileRequest, transfer: FileTransfer, key: Hashable) -> None:
+    async def _receive(
+        self, request: FileRequest, transfer: FileTransfer, wanted: Delivery
+    ) -> None:
         """Raises the error of an upload that fails before the body has ended."""
 
-        def on_upload_end(upload: asyncio.Task[DeliveryResult]) -> None:
+        async def interrupt_unless_repeat(error: SftpostError | None) -> None:
             # A repeat finds its name taken by the first request, and still gets that one's outcome.
-            if scope in self._receiving and key not in self._idempotency:
-                self._interrupt(scope, upload.result().error)
+            with suppress(JournalDownError):
+                is_repeat = wanted.key and await self._deliverer.journal.find_key(wanted)
+                if scope in self._receiving and not is_repeat:
+                    self._interrupt(scope, error)
+
+        def on_upload_end(upload: asyncio.Task[DeliveryResult]) -> None:
+            if scope in self._receiving:
+                self._tasks.start(interrupt_unless_repeat(upload.result().error))
 
         if transfer.uploading:
             transfer.uploading.add_done_callback(on_upload_end)
@@ -232,14 +259,26 @@ class FileDestination(Destination):
         least, most = _BLOCK_BYTES
         return max(least, min(most, _ALL_BLOCKS_BYTES // len(self._receiving)))
 
-    async def _land(self, transfer: FileTransfer, receipt: Receipt) -> None:
+    async def _land(
+        self,
+        transfer: FileTransfer,
+        attempt: DeliveryAttempt,
+        name_with: Callable[[Stamp], FileInfo] | None,
+    ) -> None:
+        """With `name_with`, the file gets its numbers first."""
         try:
-            outcome = await transfer.land()
-            if outcome.error or receipt.abandoned:  # the client will probably send it again
-                self._metrics.possible_duplicates.inc(len(outcome.files) + len(outcome.unconfirmed))
-            receipt.settle(outcome)
-        finally:
-            self._closing.start(self._free(transfer))
+            attempt.accept(0)
+            if name_with:
+                stamp = await self._numbering.take(_chosen_name(transfer.file), attempt.delivery)
+                transfer.file = name_with(stamp)
+            outcome = await transfer.land(attempt.delivery)
+        except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
+            outcome = Outcome(for_client(error, self._settings.id))
+        # The client will probably send it again.
+        if (outcome.error or attempt.abandoned) and not attempt.claim:
+            self._metrics.possible_duplicates.inc(len(outcome.files) + len(outcome.unconfirmed))
+        self._closing.start(self._free(transfer))
+        attempt.settle(outcome)
 
     async def _discard(self, transfer: FileTransfer) -> None:
         transfer.body.fail(RetryableError("the request ended before its file was accepted"))
@@ -250,3 +289,19 @@ class FileDestination(Destination):
             await transfer.close()
         finally:
             self._transfers -= 1
+
+
+def _chosen_name(file: FileInfo) -> str | None:
+    return file.name if file.origin is NameOrigin.CLIENT else None
+
+
+def _fingerprint(request: FileRequest, headers: FileHeaders, digests: dict[str, bytes]) -> str:
+    """A hash of the token, the body and its place. Raises if the body is not what was announced."""
+    for name, wanted in [*headers.digests, *request.trailer_digests()]:
+        if name not in digests:
+            raise MalformedError("a Content-Digest that follows the body must be sha-256")
+        if digests[name] != wanted:
+            raise MalformedError("the body does not match its Content-Digest")
+    place = headers.path, headers.prefix, headers.record_type, headers.file_name
+    description = ascii((request.token and request.token.name, place)).encode()
+    return hashlib.sha256(description + digests["sha256"]).hexdigest()[:32]

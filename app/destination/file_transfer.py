@@ -9,10 +9,12 @@ from ..delivery.spool import SpooledBody
 from ..delivery.upload import DeliveryResult, FileStatus, Upload
 from ..errors import GeneratedNameTakenError, NameTakenError
 from ..formats.whole_file import WholeFileEncoder
+from ..journal.entries import Delivery
 from ..metrics import RotationReason
-from ..receipts import FileShare, Outcome
+from ..receipts import Outcome
 from ..tasks import TaskSet, cancel_and_wait
 from ..templates import FileInfo
+from .acks import share_of
 from .failures import for_client
 
 _NAME_TAKEN = NameTakenError, GeneratedNameTakenError
@@ -28,6 +30,9 @@ class FileTransfer:
     _deliverer: Deliverer
     _tasks: TaskSet
     uploading: asyncio.Task[DeliveryResult] | None = None
+
+    def __post_init__(self) -> None:
+        self._intent = self._deliverer.journal.new_intent()
 
     async def receive(self, blocks: AsyncIterator[tuple[list[bytes], bool]]) -> None:
         """Reads each block while the one before it is written."""
@@ -47,8 +52,9 @@ class FileTransfer:
     def start_upload(self) -> None:
         self.uploading = self._tasks.start(self._upload())
 
-    async def land(self) -> Outcome:
+    async def land(self, delivery: Delivery) -> Outcome:
         """Call it once the whole body has been received and accepted."""
+        self._intent.add(delivery, [(0, 0)])
         self.body.complete(self.encoder.stored_sha256)
         early = self.uploading
         if early and early.done() and isinstance(early.result().error, _NAME_TAKEN):
@@ -56,10 +62,10 @@ class FileTransfer:
         result = await (early or self._upload())  # cancelling this cancels it; it returns a result
         status = result.status
         if result.error and status is FileStatus.LANDED:
-            status = await self._roll_back()
+            status = await self._roll_back(result)
         if not result.error:
             self._deliverer.health.metrics.files_landed[RotationReason.BATCH].inc()
-        share = [FileShare(result.path, 0, result.size, self.body.sha256)]
+        share = [share_of(result, 0)]
         has_landed = status in (FileStatus.LANDED, FileStatus.COMMITTED)
         unconfirmed = share if status is FileStatus.UNKNOWN else []
         return Outcome(result.error, share if has_landed else [], unconfirmed)
@@ -71,17 +77,17 @@ class FileTransfer:
         if self.uploading:
             await asyncio.wait([self.uploading])
 
-    async def _roll_back(self) -> FileStatus:
+    async def _roll_back(self, result: DeliveryResult) -> FileStatus:
         """Deletes the file, because its control file has failed."""
         if (task := asyncio.current_task()) and task.cancelling():
             return FileStatus.COMMITTED
         try:
-            return await self._deliverer.delete(self.file.path)
+            return await self._deliverer.delete(result)
         except asyncio.CancelledError:  # by the shutdown; the receipt must still settle
             return FileStatus.UNKNOWN
 
     async def _upload(self) -> DeliveryResult:
-        upload = Upload(self.file, self.body)
+        upload = Upload(self.file, self.body, self._intent)
         try:
             return await self._deliverer.deliver(upload)
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle

@@ -1,118 +1,156 @@
-"""Recognises a repeated request, so that it waits for the first one's batch and lands only once."""
+"""Recognises a repeated request, so that it shares the first one's outcome or writes the rest."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from functools import partial
+import asyncio
+import math
+from collections.abc import Callable
 
-from ..errors import InvalidRecordError, is_unconfirmed
-from ..receipts import Outcome, Receipt
+from msgspec.structs import replace
 
-KEY_SECS = 3600.0
-CAPACITY = 50_000
-"""How many outcomes are kept for their keys. Each further file or rejected record counts as one."""
+from ..backoff import Backoff
+from ..delivery.deliverer import Deliverer
+from ..errors import (
+    Cause,
+    InvalidRecordError,
+    JournalFullError,
+    RetryableError,
+    ServerRefusalError,
+    ShuttingDownError,
+)
+from ..journal.claims import Claim, Verdict
+from ..journal.entries import Delivery
+from ..journal.schema import Presence
+from ..receipts import Outcome, Series
+from .attempts import DeliveryAttempt, shares
+from .request import DisconnectedError, DisconnectWatcher, HttpRequest
+
+_OTHER_BODY = "this Idempotency-Key was used for another body, type or prefix"
+_MIN_SETTLE_SECS = 2.0
 
 
-@dataclass(eq=False, slots=True)
-class IdempotencyEntry:
-    """One batch, which all the requests that repeat it share."""
-
-    fingerprint: bytes
-    """A hash of the token, the body, and the headers that describe the batch."""
-    key: Hashable | None
-    receipt: Receipt
-    clients: int = 1
-    expires: float = 0.0
-    weight: int = 0
-
-
-class IdempotencyCache:
+class Repeats:
     """Finds a batch by its Idempotency-Key or, if its client has disconnected, by its content."""
 
-    def __init__(self, clock: Callable[[], float], *, by_content: bool = True) -> None:
+    def __init__(
+        self, deliverer: Deliverer, is_draining: Callable[[], bool], *, by_content: bool
+    ) -> None:
         """`by_content` does not suit `ifExists: replace`: of files A, B and A, B would stay."""
-        self._clock, self._by_content = clock, by_content
-        self._by_key: dict[Hashable, IdempotencyEntry] = {}
-        self._abandoned: dict[bytes, list[IdempotencyEntry]] = {}
+        self._deliverer, self._is_draining, self._by_content = deliverer, is_draining, by_content
+        self._own, self._journal = deliverer.journal, deliverer.journal.journal
+        self._metrics = deliverer.health.metrics
+        self._by_key: dict[int | None, DeliveryAttempt] = {}
+        """This process's attempts that hold a claim."""
+        self._abandoned: dict[str, list[DeliveryAttempt]] = {}
         """By fingerprint: batches without a key that have no client and no outcome yet."""
-        self._settled: OrderedDict[IdempotencyEntry, None] = OrderedDict()
-        self._weight = 0
 
-    def __contains__(self, key: Hashable) -> bool:
-        entry = self._by_key.get(key)
-        return not (entry is None or self._forget_if_expired(entry))
+    def new_delivery(self, request: HttpRequest, key: bytes | None) -> Delivery:
+        return self._own.new_delivery(
+            request.token.name if request.token else None, request.id, key
+        )
 
-    def has_outcome(self, key: Hashable) -> bool:
-        return key in self and self._by_key[key] in self._settled
+    def for_source(self, series: Series | None) -> DeliveryAttempt:
+        delivery = self._own.new_delivery(None, None)
+        return DeliveryAttempt(self._journal, self._metrics, delivery, series=series)
 
-    def begin(self, fingerprint: bytes, key: Hashable | None) -> tuple[IdempotencyEntry, bool]:
-        """Returns the entry whose outcome is this request's, and whether the entry is new."""
-        earlier = self._take_abandoned(fingerprint) if key is None else self._find(key, fingerprint)
-        if earlier:
-            earlier.clients += 1
-            earlier.receipt.abandoned = False
-            return earlier, False
-        entry = IdempotencyEntry(fingerprint, key, Receipt())
-        if key is not None:
-            self._by_key[key] = entry
-            entry.receipt.when_settled(partial(self._keep_outcome, entry))
-        return entry, True
+    def without_key(self, wanted: Delivery, fingerprint: str) -> tuple[DeliveryAttempt, bool]:
+        """Returns the attempt whose outcome is this request's, and whether the attempt is new."""
+        if equal := self._abandoned.get(fingerprint):
+            self._remove_abandoned(earlier := equal[0], fingerprint)
+            return _joined(earlier)
+        return DeliveryAttempt(self._journal, self._metrics, wanted), True
 
-    def on_disconnect(self, entry: IdempotencyEntry) -> None:
+    async def with_key(
+        self, wanted: Delivery, client: DisconnectWatcher
+    ) -> tuple[DeliveryAttempt, bool]:
+        """Like `without_key`. It waits while another process has the key, or is settling a file."""
+        now, deadline = asyncio.get_running_loop().time, math.inf
+        backoff = Backoff(first=0.02, cap=0.5)
+        while not (earlier := self._by_key.get(wanted.key_scope)):
+            claim = await self._claim(wanted)
+            if claim.verdict is Verdict.SETTLE:
+                self._own.to_settle.set()
+                patience = max(_MIN_SETTLE_SECS, self._deliverer.retry_for_secs)
+                deadline = min(deadline, now() + patience)
+            if claim.verdict in (Verdict.WRITE, Verdict.REPLAY):
+                return self._start(claim), True
+            if claim.verdict is Verdict.OTHER_BODY:
+                raise InvalidRecordError(_OTHER_BODY)
+            if claim.verdict is Verdict.ASK_ADMIN or (
+                claim.verdict is Verdict.SETTLE and now() >= deadline
+            ):
+                return self._unconfirmed(claim), False
+            if claim.verdict is not Verdict.UNUSED and wanted.key_scope not in self._by_key:
+                await asyncio.sleep(backoff.next_delay())
+            if client.disconnected:
+                raise DisconnectedError
+            if self._is_draining():
+                raise ShuttingDownError("sftpost is shutting down; retry")
+        if earlier.delivery.fingerprint != wanted.fingerprint:
+            raise InvalidRecordError(_OTHER_BODY)
+        return _joined(earlier)
+
+    def on_disconnect(self, attempt: DeliveryAttempt, fingerprint: str) -> None:
         """Lets an equal request without a key take the client's place, until the batch has landed.
 
         After that, an equal batch may be a new event, such as a door that opens again.
         """
-        entry.clients -= 1
-        entry.receipt.abandoned = not entry.clients
-        if entry.key is None and self._by_content:
-            self._abandoned.setdefault(entry.fingerprint, []).append(entry)
-            entry.receipt.when_settled(lambda _: self._remove_abandoned(entry))
+        attempt.clients -= 1
+        attempt.abandoned = not attempt.clients
+        if attempt.claim is None and self._by_content:
+            self._abandoned.setdefault(fingerprint, []).append(attempt)
+            attempt.response.when_settled(lambda _: self._remove_abandoned(attempt, fingerprint))
 
-    def _find(self, key: Hashable, fingerprint: bytes) -> IdempotencyEntry | None:
-        if key not in self:
-            return None
-        entry = self._by_key[key]
-        if entry.fingerprint != fingerprint:
-            reason = "this Idempotency-Key was used for another body, type or prefix"
-            raise InvalidRecordError(reason)
-        return entry
+    async def _claim(self, wanted: Delivery) -> Claim:
+        if self._journal.full and not await self._own.find_key(wanted):
+            reason = "live keys and unfinished deliveries fill journal.maxBytes"
+            raise JournalFullError(f"{reason}; retry later, or raise it")
+        return await self._journal.claim(wanted)
 
-    def _take_abandoned(self, fingerprint: bytes) -> IdempotencyEntry | None:
-        if fingerprint not in self._abandoned:
-            return None
-        entry = self._abandoned[fingerprint][0]
-        self._remove_abandoned(entry)
-        return entry
+    def _start(self, claim: Claim) -> DeliveryAttempt:
+        attempt = DeliveryAttempt(self._journal, self._metrics, claim.delivery, claim)
+        if not attempt.is_replay:
+            scope = claim.delivery.key_scope
+            self._by_key[scope] = attempt
+            attempt.response.when_settled(lambda _: self._forget(scope, attempt))
+        return attempt
 
-    def _remove_abandoned(self, entry: IdempotencyEntry) -> None:
-        if entry in (equal := self._abandoned.get(entry.fingerprint, [])):
-            equal.remove(entry)
+    def _forget(self, scope: int | None, attempt: DeliveryAttempt) -> None:
+        if self._by_key.get(scope) is attempt:  # else its lease has ended, and another has the key
+            del self._by_key[scope]
+
+    def _unconfirmed(self, claim: Claim) -> DeliveryAttempt:
+        """An attempt that has its 503 already."""
+        delivery, reason = (
+            claim.delivery,
+            "a file of an earlier request with this key may have landed",
+        )
+        error: RetryableError
+        if claim.verdict is Verdict.ASK_ADMIN:
+            advice = "Ask the partner whether it arrived, and have an admin post the answer to "
+            advice += f"/v1/deliveries/{delivery.id:016x}/confirmation, as ifUnconfirmed is fail"
+            error = ServerRefusalError(f"{reason}. {advice}", Cause.UNCONFIRMED, permanent=True)
+        else:
+            last = self._deliverer.health.last_error
+            cause = f" The last error was: {last.message}" if last else ""
+            error = RetryableError(f"{reason}, and sftpost is still finding out; retry.{cause}")
+        landed = shares(claim.files, Presence.LANDED)
+        unconfirmed = shares(claim.files, Presence.OPEN, Presence.UNCONFIRMED)
+        attempt = DeliveryAttempt(self._journal, self._metrics, delivery, claim)
+        attempt.response.settle(Outcome(error, landed, unconfirmed, id=delivery.id))
+        return attempt
+
+    def _remove_abandoned(self, attempt: DeliveryAttempt, fingerprint: str) -> None:
+        if attempt in (equal := self._abandoned.get(fingerprint, [])):
+            equal.remove(attempt)
             if not equal:
-                del self._abandoned[entry.fingerprint]
+                del self._abandoned[fingerprint]
 
-    def _keep_outcome(self, entry: IdempotencyEntry, outcome: Outcome) -> None:
-        """A failure frees the key for a retry, unless its cause is `unconfirmed`."""
-        if outcome.error and not is_unconfirmed(outcome.error):
-            del self._by_key[entry.key]
-            return
-        entry.expires = self._clock() + KEY_SECS
-        entry.weight = max(1, len(outcome.files) + len(outcome.rejected))
-        self._settled[entry] = None
-        self._weight += entry.weight
-        while self._settled:
-            oldest = next(iter(self._settled))
-            if self._weight > CAPACITY:
-                self._forget(oldest)
-            elif not self._forget_if_expired(oldest):
-                return
 
-    def _forget_if_expired(self, entry: IdempotencyEntry) -> bool:
-        expired = entry in self._settled and entry.expires <= self._clock()
-        if expired:
-            self._forget(entry)
-        return expired
+def _joined(attempt: DeliveryAttempt) -> tuple[DeliveryAttempt, bool]:
+    attempt.clients += 1
+    attempt.abandoned = False
+    return attempt, False
 
-    def _forget(self, entry: IdempotencyEntry) -> None:
-        del self._settled[entry], self._by_key[entry.key]
-        self._weight -= entry.weight
+
+def as_replay(outcome: Outcome, attempt: DeliveryAttempt) -> Outcome:
+    """The outcome for a request that wrote nothing itself."""
+    return replace(outcome, replayed=True) if attempt.claim else outcome

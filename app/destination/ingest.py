@@ -12,15 +12,17 @@ from .. import logs
 from ..decoding.body import decode_body
 from ..decoding.registry import decoder_for
 from ..delivery.deliverer import Deliverer
-from ..errors import BufferFullError, RetryableError, SftpostError, ShuttingDownError
+from ..errors import BufferFullError, ClientError, RetryableError, SftpostError, ShuttingDownError
 from ..formats.pipeline import OutputPipeline
-from ..receipts import Outcome, Receipt
+from ..journal.entries import landed_ranges
+from ..receipts import Outcome
 from ..records.base import Batch, Rejects
 from ..records.json.records import JsonRecords
 from ..tasks import TaskSet
+from .attempts import DeliveryAttempt
 from .conversion import Conversion, Converter
 from .failures import outcome_label
-from .idempotency import IdempotencyCache, IdempotencyEntry
+from .idempotency import Repeats, as_replay
 from .memory_budget import Lease
 from .naming import FileNamer
 from .options import BatchOptions, DestinationOptions
@@ -40,6 +42,7 @@ from .writer_pool import WriterPool
 MAX_HELD_REQUESTS = 10_000
 
 _FINGERPRINT_SEED = secrets.randbits(64)
+"""For batches without a key. With one, all processes must get the same hash."""
 
 
 @dataclass
@@ -60,7 +63,9 @@ class Ingest:
         self.converter = Converter(options, output, self.validator, budget, self._order.offload)
         self._metrics = self._deliverer.health.metrics
         self._now = asyncio.get_running_loop().time
-        self._idempotency = IdempotencyCache(self._now, by_content=not options.replaces)
+        self.repeats = Repeats(
+            self._deliverer, lambda: self._pool.draining, by_content=not options.replaces
+        )
         self._watchers = TaskSet()
         self._unsettled_batches = 0
 
@@ -93,21 +98,32 @@ class Ingest:
                     await client.catch_up()
                     if client.disconnected:
                         raise DisconnectedError
-                entry, is_new = self._recognise(request, headers, body)
-                client.on_disconnect = partial(self._idempotency.on_disconnect, entry)
+                wanted = self.repeats.new_delivery(request, headers.idempotency_key)
+                fingerprint = _fingerprint(request, headers, body)
+                if wanted.key is None:
+                    attempt, is_new = self.repeats.without_key(wanted, fingerprint)
+                else:
+                    wanted.fingerprint, wanted.prefix = fingerprint, self._prefix(headers)
+                    attempt, is_new = await self.repeats.with_key(wanted, client)
+                client.on_disconnect = partial(self.repeats.on_disconnect, attempt, fingerprint)
                 if client.disconnected:
                     client.on_disconnect()
                 if is_new:
                     cheap, child = decoder.cheap_to_decode, decoder.uses_child
-                    decode = partial(self._decode, headers, cheap, body, limit)
-                    conversion = Conversion(decode, body.size, options, cheap, child)
-                    await self.accept(conversion, lease, entry.receipt)
+                    decode = partial(
+                        self._decode, headers, attempt.delivery.prefix, cheap, body, limit
+                    )
+                    await self.accept(
+                        Conversion(decode, body.size, options, cheap, child), lease, attempt
+                    )
+                    is_new = not attempt.is_replay
                 body.chunks.clear()
                 lease.release()
-                started, earlier = self._now(), entry.receipt.outcome
-                outcome = await client.wait_for(entry.receipt)
+                started, earlier = self._now(), attempt.outcome
+                outcome = await client.wait_for(attempt.response)
                 if not (earlier and earlier.error):  # a batch that was refused was not held
                     self._metrics.hold_seconds.observe(self._now() - started)
+                outcome = outcome if is_new else as_replay(outcome, attempt)
         except SftpostError as error:
             outcome = Outcome(error.with_traceback(None))
         finally:
@@ -116,27 +132,37 @@ class Ingest:
         self._metrics.batches[outcome_label(outcome, is_new=is_new)].inc()
         return outcome
 
-    async def accept(self, conversion: Conversion, lease: Lease, receipt: Receipt) -> None:
-        """Validates a whole batch and gives it to the pool. Any failure settles `receipt`."""
+    async def accept(self, conversion: Conversion, lease: Lease, attempt: DeliveryAttempt) -> None:
+        """Validates a whole batch and gives it to the pool. Any failure settles `attempt`."""
         self._unsettled_batches += 1
-        receipt.when_settled(partial(self._on_settled, receipt))
-        self._order.on_accept(receipt)
+        attempt.when_settled(partial(self._on_settled, attempt))
+        self._order.on_accept(attempt)
         try:
+            if attempt.is_replay:
+                attempt.settle(Outcome(rejected=await self._rejected(conversion, lease, attempt)))
+                return
             self._order.fail_fast()
             batch = await self.converter.convert(conversion, lease)
+            counts = batch.count, len(batch.rejected)
+            if attempt.claim:
+                batch = await self._not_landed(batch, conversion.options, attempt)
             if not lease.try_resize(wanted := batch.cost + self._pool.overhead(batch)):
                 uncounted = max(0, batch.cost + batch.rejects_size - lease.size)
                 await lease.resize(max(lease.size, batch.cost), uncounted)
                 await lease.resize(wanted, up_to=True)
-            self._submit(batch, lease, conversion.options, receipt)
+            self._pool.budget.raise_if_closed()
+            if attempt.abandoned and lease.waited:  # the client's retries are probably waiting too
+                raise BufferFullError("the caller hung up while the batch was waiting for room")
+            attempt.accept(*counts)
+            self._submit(batch, lease, conversion.options, attempt)
         except SftpostError as error:
-            receipt.settle(Outcome(error.with_traceback(None)))
+            attempt.settle(Outcome(error.with_traceback(None)))
         except Exception as error:  # noqa: BLE001 - the client must get a response
             destination = self._deliverer.health.destination
             logs.bug("could not prepare a batch", error, destination=destination)
-            receipt.settle(Outcome(RetryableError("sftpost failed; its log has the details")))
+            attempt.settle(Outcome(RetryableError("sftpost failed; its log has the details")))
         except asyncio.CancelledError:
-            receipt.settle(Outcome(ShuttingDownError("the batch was cancelled; retry")))
+            attempt.settle(Outcome(ShuttingDownError("the batch was cancelled; retry")))
             raise
         finally:
             lease.release()
@@ -160,21 +186,29 @@ class Ingest:
             self.validator.check_prefix(headers.prefix, options, "X-Destination-Prefix")
         return options
 
-    def _recognise(
-        self, request: BatchRequest, headers: BatchHeaders, body: RequestBody
-    ) -> tuple[IdempotencyEntry, bool]:
-        token, key = request.token and request.token.name, headers.idempotency_key
-        place = headers.prefix, headers.record_type, headers.file_name
-        description = ascii((token, headers.content_type, place)).encode()
-        fingerprint = xxhash.xxh3_128(description, _FINGERPRINT_SEED)
-        for chunk in body.chunks:
-            fingerprint.update(chunk)
-        return self._idempotency.begin(fingerprint.digest(), (token, key) if key else None)
+    async def _rejected(
+        self, conversion: Conversion, lease: Lease, attempt: DeliveryAttempt
+    ) -> list[ClientError]:
+        """For a replay. The journal does not keep the reasons, as they may quote a record."""
+        if not attempt.delivery.rejected:
+            return []
+        return (await self.converter.convert(conversion, lease)).rejected
 
-    def _decode(self, headers: BatchHeaders, cheap: bool, body: RequestBody, limit: int) -> Batch:
-        prefix = (
-            self._namer.prefix(headers.record_type) if headers.prefix is None else headers.prefix
-        )
+    async def _not_landed(
+        self, batch: ValidatedBatch, options: BatchOptions, attempt: DeliveryAttempt
+    ) -> ValidatedBatch:
+        landed = landed_ranges(attempt.earlier_files)
+        work = partial(batch.without, landed, self._output.for_name(options.file_name).format)
+        return await self._order.offload(work) if landed else work()
+
+    def _prefix(self, headers: BatchHeaders) -> str:
+        """That of the records that carry none."""
+        return self._namer.prefix(headers.record_type) if headers.prefix is None else headers.prefix
+
+    def _decode(
+        self, headers: BatchHeaders, prefix: str | None, cheap: bool, body: RequestBody, limit: int
+    ) -> Batch:
+        prefix = self._prefix(headers) if prefix is None else prefix
         rejects = Rejects(self._options.output.max_error_count)
         groups = decode_body(
             # A table can grow, and is read again if it must first reserve more memory.
@@ -190,24 +224,33 @@ class Ingest:
         return Batch(groups or {prefix: JsonRecords([])}, rejects, headers.record_type)
 
     def _submit(
-        self, batch: ValidatedBatch, lease: Lease, options: BatchOptions, receipt: Receipt
+        self, batch: ValidatedBatch, lease: Lease, options: BatchOptions, attempt: DeliveryAttempt
     ) -> None:
-        self._pool.budget.raise_if_closed()
-        if receipt.abandoned and lease.waited:  # the client's retries are probably waiting too
-            raise BufferFullError("the caller hung up while the batch was waiting for room")
         if not batch.chunks:
-            receipt.settle(Outcome(rejected=batch.rejected))
+            attempt.settle(Outcome(rejected=batch.rejected))
             return
         for prefix in batch.chunks:
             self._deliverer.fail_fast(prefix)
-        self._pool.add(batch, lease, options, receipt)
+        self._pool.add(batch, lease, options, attempt)
 
-    def _on_settled(self, receipt: Receipt, outcome: Outcome) -> None:
+    def _on_settled(self, attempt: DeliveryAttempt, outcome: Outcome) -> None:
         self._unsettled_batches -= 1
         if not self._unsettled_batches:
             self._order.on_idle()
-        if outcome.error or receipt.abandoned:  # the client will probably send these again
+        # The client will probably send these again.
+        if (outcome.error or attempt.abandoned) and not attempt.claim:
             files = [*outcome.files, *outcome.unconfirmed]
             self._metrics.possible_duplicates.inc(sum(file.records for file in files))
-        if outcome.rejected and not outcome.error:
+        if outcome.rejected and not (outcome.error or attempt.is_replay):
             self._metrics.records_rejected.inc(len(outcome.rejected))
+
+
+def _fingerprint(request: BatchRequest, headers: BatchHeaders, body: RequestBody) -> str:
+    """A hash of the token, the body, and the headers that describe the batch."""
+    place = headers.prefix, headers.record_type, headers.file_name
+    description = ascii((request.token and request.token.name, headers.content_type, place))
+    seed = 0 if headers.idempotency_key else _FINGERPRINT_SEED
+    fingerprint = xxhash.xxh3_128(description.encode(), seed)
+    for chunk in body.chunks:
+        fingerprint.update(chunk)
+    return fingerprint.hexdigest()

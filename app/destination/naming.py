@@ -2,9 +2,10 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from .. import paths
@@ -13,6 +14,15 @@ from ..errors import InvalidRecordError
 from ..templates import FileInfo, NameOrigin, Template, name_values, parse_template
 
 _RECORD_TYPE = re.compile(r"[A-Za-z0-9_.$-]{0,127}")
+
+
+class Stamp(NamedTuple):
+    """What makes a file's name its own. A name on trial has the number 1."""
+
+    time: datetime
+    random: str
+    seq: int = 1
+    day_seq: int = 1
 
 
 @dataclass
@@ -42,20 +52,28 @@ class FileNamer:
             self._last_prefix = now, record_type, prefix
         return prefix
 
+    def new_stamp(self) -> Stamp:
+        return Stamp(datetime.fromtimestamp(self._clock(), self._zone), paths.random_id())
+
     def new_file(
-        self, prefix: str, record_type: str, name: str | None = None, incoming: str = ""
+        self,
+        prefix: str,
+        record_type: str,
+        name: str | None = None,
+        incoming: str = "",
+        stamp: Stamp | None = None,
     ) -> FileInfo:
         """`name` is the client's choice. `incoming` is the name of a whole file, for `fileName`."""
-        now, random = datetime.fromtimestamp(self._clock(), self._zone), paths.random_id()
+        now, random, seq, day_seq = stamp or self.new_stamp()
         if name is not None:
             origin = NameOrigin.CLIENT
         elif self._template:
-            values: Mapping[str, object] = {"random": random, "recordType": record_type}
-            name = self._template.render(now, {**values, **name_values(incoming)})
+            values = {"random": random, "recordType": record_type, "seq": seq, "daySeq": day_seq}
+            name = self._template.render(now, values | name_values(incoming))
             origin = NameOrigin.RANDOM if random in name else NameOrigin.TEMPLATE
         else:
             name, origin = random + self._extension, NameOrigin.RANDOM
-        return FileInfo(prefix, name, origin, now, random, record_type)
+        return FileInfo(prefix, name, origin, now, random, record_type, seq, day_seq)
 
 
 def check_record_type(record_type: str) -> None:

@@ -56,10 +56,13 @@ class RecordDestination(Destination):
         self._ingest.validator.validate(batch, BatchOptions(hold=0))
 
     async def submit(self, batch: Batch, series: Series | None = None) -> Receipt:
-        receipt, options = Receipt(series), BatchOptions(hold=self._options.interval_secs)
+        attempt, options = (
+            self._ingest.repeats.for_source(series),
+            BatchOptions(hold=self._options.interval_secs),
+        )
         conversion = Conversion(lambda: batch, batch.size, options)
-        await self._ingest.accept(conversion, self.budget.lease(), receipt)
-        return receipt
+        await self._ingest.accept(conversion, self.budget.lease(), attempt)
+        return attempt.response
 
     def flush(self) -> None:
         self._pool.flush()

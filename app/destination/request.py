@@ -61,6 +61,8 @@ class HttpRequest(Protocol):
     """A request whose body a destination reads."""
 
     token: Token | None
+    id: str
+    """The `X-Request-Id`."""
 
     async def receive(self) -> tuple[bytes, bool]:
         """The next part of the body, and whether more follows. Raises `DisconnectedError`."""

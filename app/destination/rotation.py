@@ -10,16 +10,15 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..errors import InvalidRecordError
-from ..formats.base import Chunk, Encoder, Format
+from ..formats.base import Chunk, Format
 from ..metrics import RotationReason
-from ..templates import FileInfo
 from ..units import MIB
-from .acks import BatchSlice, PendingBatch
+from .acks import BatchSlice
+from .encoding import FileEncoding
 
 MAX_OPEN = 64
 
@@ -65,11 +64,7 @@ class OpenFile:
     """
 
     key: PartitionKey
-    encoder: Encoder[Any]
-    name: str | None = None
-    """The name that the client chose."""
-    keep_whole: bool = False
-    """Whether records that do not fit in one file are an error."""
+    encoding: FileEncoding
     schema: object = None
     slices: deque[tuple[BatchSlice, Deadline]] = field(default_factory=deque)
     cost: int = 0
@@ -79,9 +74,9 @@ class OpenFile:
     eager: bool = False
     finished: RotationReason | None = None
 
-    def add(self, batch: PendingBatch, chunk: Chunk, cost: int, due: Deadline) -> None:
-        self.slices.append((BatchSlice(batch, chunk.count, cost), due))
-        self.cost += cost
+    def add(self, part: BatchSlice, chunk: Chunk, due: Deadline) -> None:
+        self.slices.append((part, due))
+        self.cost += part.cost
         self.unencoded.append(chunk)
         self.unencoded_size += chunk.size
         self.due = min(self.due, due)
@@ -97,9 +92,9 @@ class OpenFile:
         return chunks
 
     def take_slices(self, count: int) -> list[BatchSlice]:
-        """Removes the slices of the first `count` records."""
+        """Removes the slices of the first `count` records, or that of a batch with none."""
         taken = []
-        while count:
+        while count or (self.slices and not self.slices[0][0].count):
             first, _ = self.slices[0]
             taken.append(self.slices.popleft()[0] if first.count <= count else first.split(count))
             count -= taken[-1].count
@@ -147,7 +142,7 @@ class OpenFiles:
     """The files that are gathering records, and the partitions that have files being uploaded."""
 
     _format: Format[Any]
-    _new_file: Callable[[str, str], FileInfo]
+    _new_encoding: Callable[[str, str], FileEncoding]
     """Takes a `PartitionKey`'s values."""
     _max_uploading: Callable[[], int]
     """While this many partitions are uploading, group commit finishes no more files."""
@@ -173,7 +168,7 @@ class OpenFiles:
         else:
             if len(self) >= MAX_OPEN:
                 self.finish(next(iter(self._by_last_write)), RotationReason.OPEN_FILES)
-            file = OpenFile(key, self._format.encoder(partial(self._new_file, *key)))
+            file = OpenFile(key, self._new_encoding(*key))
             schema = self._format.merge_schema(None, chunk)
             self._by_key.setdefault(key, []).append(file)
         file.schema = schema

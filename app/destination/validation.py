@@ -1,18 +1,22 @@
 """Validates a whole batch and converts it to its format's chunks. It changes no shared state."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from .. import paths
 from ..delivery.deliverer import Deliverer
 from ..errors import ClientError, InvalidRecordError
-from ..formats.base import Chunk, FileBody
+from ..formats.base import Chunk, Format
 from ..formats.pipeline import OutputPipeline
+from ..journal.entries import Ranges, gaps
 from ..records import limits
 from ..records.base import Batch
 from ..records.limits import check_sparse
 from ..templates import FileInfo
 from ..units import KIB
+from .encoding import MakeEmpty
 from .naming import FileNamer, check_record_type
 from .options import BatchOptions, DestinationOptions
 
@@ -35,8 +39,10 @@ class ValidatedBatch:
     """By prefix, which includes the token's."""
     record_type: str
     rejected: list[ClientError]
-    empty_file: FileBody | None = None
-    """The whole file, if a batch with no records names one. `chunks` then holds only its prefix."""
+    make_empty: MakeEmpty | None = None
+    """Makes the file, if a batch with no records names one. `chunks` then holds only its prefix."""
+    starts: dict[str, list[int]] | None = None
+    """With a key: the position in the whole batch of each chunk's first record."""
     count: int = field(init=False, default=0)
     cost: int = field(init=False, default=0)
     """The bytes of the buffer that its chunks take."""
@@ -49,16 +55,36 @@ class ValidatedBatch:
                 self.cost += chunk.size + CHUNK_OVERHEAD
         for error in self.rejected:
             self.rejects_size += _REJECT_OVERHEAD + len(error.reason) + len(error.field or "")
-        if self.empty_file:
-            self.cost += self.empty_file.size + CHUNK_OVERHEAD
 
     def split(self, prefixes: list[str]) -> tuple["ValidatedBatch", "ValidatedBatch"]:
         """The records with those prefixes, and the rest."""
         rest = dict(self.chunks)
-        first = ValidatedBatch(
-            {prefix: rest.pop(prefix) for prefix in prefixes}, self.record_type, []
-        )
-        return first, ValidatedBatch(rest, self.record_type, self.rejected)
+        first = {prefix: rest.pop(prefix) for prefix in prefixes}
+        return replace(self, chunks=first, rejected=[]), replace(self, chunks=rest)
+
+    def without(self, landed: Ranges, format_: Format[Any]) -> "ValidatedBatch":
+        """The records that are not at the positions `landed`, with their `starts`.
+
+        Positions count through the sorted prefixes, so each attempt gives a record the same one.
+        """
+        if self.make_empty:
+            return self
+        chunks: dict[str, list[Chunk]] = {prefix: [] for prefix in self.chunks}
+        starts: dict[str, list[int]] = {prefix: [] for prefix in self.chunks}
+        end = 0
+        for prefix in sorted(self.chunks):
+            for chunk in self.chunks[prefix]:
+                offset, end = end, end + chunk.count
+                for start, stop in gaps(landed, offset, end):
+                    is_all = stop - start == chunk.count
+                    position = start
+                    for part in (
+                        [chunk] if is_all else format_.part_of(chunk, start - offset, stop - offset)
+                    ):
+                        chunks[prefix].append(part)
+                        starts[prefix].append(position)
+                        position += part.count
+        return replace(self, chunks={p: kept for p, kept in chunks.items() if kept}, starts=starts)
 
 
 class BatchValidator:
@@ -163,5 +189,7 @@ class BatchValidator:
         self.check_prefix(prefix, options, "__destination.prefix")
         file = self._new_file(options.tenant_prefix + prefix, batch, options)
         output = self._output.for_name(options.file_name)
-        body = output.wrap(output.empty_file(no_records, file))
-        return ValidatedBatch({file.prefix: []}, batch.record_type, [], body)
+        make_empty = partial(output.empty_file, no_records)
+        empty = ValidatedBatch({file.prefix: []}, batch.record_type, [], make_empty)
+        empty.cost += make_empty(file).size + CHUNK_OVERHEAD
+        return empty

@@ -7,17 +7,20 @@ from functools import partial
 
 from ..delivery.deliverer import Deliverer
 from ..delivery.upload import DeliveryResult, FileStatus, MemoryBody, Upload
-from ..errors import SftpostError, ShuttingDownError, TooLargeError
+from ..errors import SftpostError, ShuttingDownError
 from ..formats.base import LARGE_RECORD_BYTES, Chunk, FileBody
 from ..formats.pipeline import OutputPipeline
 from ..metrics import RotationReason
 from ..receipts import Outcome, Receipt
 from ..records.base import BLOCK_BYTES
 from ..tasks import TaskSet
-from .acks import AckTracker, BatchSlice, PendingBatch, TrackedFile
+from .acks import AckTracker, BatchSlice, PendingBatch, TrackedFile, add_shares
+from .attempts import DeliveryAttempt
+from .encoding import FileEncoding, with_sha256
 from .failures import NOT_LANDED, for_client
 from .memory_budget import Lease, MemoryBudget
 from .naming import FileNamer
+from .numbering import Numbering
 from .options import BatchOptions, DestinationOptions
 from .ordering import AnyOrder
 from .rotation import OpenFile, OpenFiles, PartitionKey, deadline
@@ -39,8 +42,11 @@ class WriterPool:
 
     def __post_init__(self) -> None:
         options, output = self._options, self._output
+        numbering = Numbering(options.output, self._namer, self._deliverer.journal)
+        self._tools = self._namer, numbering, self._order.offload
+        new_encoding = partial(FileEncoding, output, *self._tools)
         self._files = OpenFiles(
-            output.format, self._namer.new_file, self._max_uploading, self._start_encoding
+            output.format, new_encoding, self._max_uploading, self._start_encoding
         )
         free_memory = partial(self._files.finish_all, RotationReason.BUFFER)
         self.budget = MemoryBudget(options.buffer_bytes, options.buffer_timeout_secs, free_memory)
@@ -68,7 +74,7 @@ class WriterPool:
         return max(0, min(wanted, self.budget.max_for_estimates - batch.cost))
 
     def add(
-        self, batch: ValidatedBatch, lease: Lease, options: BatchOptions, receipt: Receipt
+        self, batch: ValidatedBatch, lease: Lease, options: BatchOptions, attempt: DeliveryAttempt
     ) -> None:
         """Takes over the batch and the bytes of `lease`, which cover its cost and overhead.
 
@@ -81,12 +87,15 @@ class WriterPool:
             options = replace(options, hold=0)  # the client should learn of the error at once
         if 0 < len(failing) < len(batch.chunks):
             probe, rest = batch.split(failing)
-            probe_receipt, probe_overhead = Receipt(), min(overhead, self.overhead(probe))
-            add_rest = partial(self._add_rest, rest, overhead - probe_overhead, options, receipt)
-            probe_receipt.when_settled(add_rest)
-            self._add(probe, probe_overhead, options, PendingBatch(probe_receipt, probe.count))
+            receipt, probe_overhead = Receipt(), min(overhead, self.overhead(probe))
+            receipt.when_settled(
+                partial(self._add_rest, rest, overhead - probe_overhead, options, attempt)
+            )
+            pending = PendingBatch(receipt, attempt.delivery, probe.count)
+            self._add(probe, probe_overhead, options, pending)
         else:
-            self._add(batch, overhead, options, PendingBatch(receipt, batch.count, batch.rejected))
+            pending = PendingBatch(attempt, attempt.delivery, batch.count, batch.rejected)
+            self._add(batch, overhead, options, pending)
         if self.draining:
             self._files.finish_all(RotationReason.SHUTDOWN)
 
@@ -112,17 +121,17 @@ class WriterPool:
         rest: ValidatedBatch,
         overhead: int,
         options: BatchOptions,
-        receipt: Receipt,
+        attempt: DeliveryAttempt,
         probe: Outcome,
     ) -> None:
         if probe.error:
             self.budget.release(rest.cost + overhead)
-            receipt.settle(probe)
+            attempt.settle(probe)
             return
-        landed = [
-            (TrackedFile(f.path, f.bytes, FileStatus.COMMITTED), f.records) for f in probe.files
-        ]
-        pending = PendingBatch(receipt, rest.count, rest.rejected, files=landed)
+        pending = PendingBatch(attempt, attempt.delivery, rest.count, rest.rejected)
+        for file in probe.files:
+            result = DeliveryResult(file.path, file.bytes, FileStatus.COMMITTED, None, file.sha256)
+            pending.files.append((TrackedFile(result, result.status), file.records))
         self._add(rest, overhead, options, pending)
 
     def _add(
@@ -131,9 +140,10 @@ class WriterPool:
         due = deadline(self._loop.time(), options.hold, self._options.interval_secs)
         record_type = batch.record_type if self._separates_types else ""
         keys = [PartitionKey(prefix, record_type) for prefix in batch.chunks]
-        if batch.empty_file:
-            slices = [BatchSlice(pending, 0, batch.cost + overhead)]
-            self._start_upload(keys[0], batch.empty_file, slices, RotationReason.BATCH)
+        if batch.make_empty:
+            empty = self._own_file(keys[0], batch, options, pending)
+            empty.slices.append((BatchSlice(pending, 0, batch.cost + overhead), due))
+            self._files.finish(empty, RotationReason.BATCH)
             return
         format_ = self._output.for_name(options.file_name).format
         # Each slice carries a part of `overhead`, and releases it when its file has a result: the
@@ -142,15 +152,17 @@ class WriterPool:
         # Partitions that have an open file come first, so that opening others does not close it.
         keys.sort(key=lambda key: key not in self._files)
         for key in keys:
-            own_file = None if self._options.rotation.shares_files else self._own_file(key, options)
-            for chunk in batch.chunks[key.prefix]:
+            is_shared = self._options.rotation.shares_files
+            own_file = None if is_shared else self._own_file(key, batch, options, pending)
+            for index, chunk in enumerate(batch.chunks[key.prefix]):
                 file = own_file or self._files.file_for(key, chunk)
                 cost = chunk.size - format_.freed_by_encoding(chunk) + CHUNK_OVERHEAD
                 extra, for_receipt = for_receipt + (0 if file.slices else FILE_OVERHEAD), 0
                 extra += format_.encoding_memory(chunk) if cost > LARGE_RECORD_BYTES else 0
                 extra = min(extra, overhead)
                 overhead -= extra
-                file.add(pending, chunk, cost + extra, due)
+                start = batch.starts[key.prefix][index] if batch.starts else 0
+                file.add(BatchSlice(pending, chunk.count, cost + extra, start), chunk, due)
             if own_file:
                 self._files.finish(own_file, RotationReason.BATCH)
                 continue
@@ -163,11 +175,14 @@ class WriterPool:
         elif self.budget.has_waiters:
             self._files.finish_all(RotationReason.BUFFER)
 
-    def _own_file(self, key: PartitionKey, options: BatchOptions) -> OpenFile:
-        name, keep_whole = options.file_name, self._options.rotation.keep_whole
-        new_file = partial(self._namer.new_file, *key, name)
-        encoder = self._output.for_name(name).format.encoder(new_file, keep_whole=keep_whole)
-        return OpenFile(key, encoder, name, keep_whole)
+    def _own_file(
+        self, key: PartitionKey, batch: ValidatedBatch, options: BatchOptions, pending: PendingBatch
+    ) -> OpenFile:
+        name, output = options.file_name, self._output.for_name(options.file_name)
+        whole = pending.delivery if self._options.rotation.keep_whole else None
+        return OpenFile(
+            key, FileEncoding(output, *self._tools, *key, name, whole, batch.make_empty)
+        )
 
     def _max_uploading(self) -> int:
         """A file that waits for its next attempt holds no upload slot, so it is not counted."""
@@ -187,7 +202,7 @@ class WriterPool:
     def _has_enough_to_encode(self, file: OpenFile) -> bool:
         """Encoding starts once the records take more memory than a compressor, or fill the file."""
         enough = max(BLOCK_BYTES, self._output.format.compressor_bytes)
-        return file.unencoded_size > max(0, min(enough, file.encoder.free_bytes))
+        return file.unencoded_size > max(0, min(enough, file.encoding.free_bytes))
 
     def _start_encoding(self, file: OpenFile) -> None:
         if file not in self._encoding:
@@ -196,16 +211,15 @@ class WriterPool:
 
     async def _encode(self, file: OpenFile) -> None:
         """The only task that uses this file's encoder."""
-        step = math.inf if file.keep_whole else _ENCODE_STEP_BYTES
+        step = math.inf if file.encoding.only_file_of else _ENCODE_STEP_BYTES
         try:
             finished = None
             while not finished and (file.finished or self._has_enough_to_encode(file)):
                 chunks = file.take_unencoded(step)
                 finished = None if file.unencoded else file.finished
-                work = partial(self._encode_chunks, file, chunks, last=bool(finished))
                 freed = self._freed_by_encoding(chunks)
                 try:
-                    encoded = await self._order.offload(work)
+                    encoded = await file.encoding.encode(chunks, last=bool(finished))
                 finally:
                     self.budget.release(freed)
                 for each in encoded:
@@ -226,16 +240,6 @@ class WriterPool:
     def _freed_by_encoding(self, chunks: list[Chunk]) -> int:
         return sum(map(self._output.format.freed_by_encoding, chunks))
 
-    def _encode_chunks(self, file: OpenFile, chunks: list[Chunk], last: bool) -> list[FileBody]:
-        """Runs in a thread. Returns the files that are now complete, each with its name."""
-        bodies = file.encoder.write(chunks)
-        chunks.clear()
-        if last:
-            bodies += file.encoder.finish()
-        if len(bodies) > 1 and file.keep_whole:
-            raise TooLargeError("with filePerBatch, the batch must fit in one maxObjectBytes")
-        return list(map(self._output.for_name(file.name).wrap, bodies))
-
     def _start_upload(
         self, key: PartitionKey, body: FileBody, slices: list[BatchSlice], reason: RotationReason
     ) -> None:
@@ -246,7 +250,9 @@ class WriterPool:
         self, key: PartitionKey, body: FileBody, slices: list[BatchSlice], reason: RotationReason
     ) -> None:
         assert body.file
-        upload = Upload(body.file, MemoryBody(body.parts), body.records)
+        intent = self._deliverer.journal.new_intent()
+        add_shares(intent, slices)
+        upload = Upload(body.file, MemoryBody([]), intent, body.records)
         started = self._loop.time()
         try:
             if self._stopped:
@@ -254,7 +260,8 @@ class WriterPool:
             if self._output.encryptor:
                 plain, body = body, await self._output.encryptor.encrypt(body)
                 plain.parts.clear()
-                upload.body = MemoryBody(body.parts)
+                body = await self._order.offload(partial(with_sha256, body))
+            upload.body = MemoryBody(body.parts, body.sha256)
             result = await self._order.deliver(upload, slices[0].batch.receipt)
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
             result = upload.result(self._for_client(error))
@@ -269,7 +276,7 @@ class WriterPool:
         status = FileStatus.COMMITTED if self._stopped else FileStatus.UNKNOWN
         try:
             if not self._stopped:
-                status = await self._deliverer.delete(file.path)
+                status = await self._deliverer.delete(file.result)
         finally:
             self._acks.record_deletion(file, status)
 

@@ -27,6 +27,10 @@ class Chunk(Protocol):
         """The bytes held, which count against `bufferBytes`."""
 
 
+class NameNeededError(Exception):
+    """From a `NewFile` that has to wait. The encoder goes on when it is called again."""
+
+
 NewFile = Callable[[], FileInfo]
 """Names the next file. An encoder calls it once for each, before it encodes any of that file."""
 C = TypeVar("C", bound=Chunk)
@@ -41,6 +45,7 @@ class FileBody:
     records: int
     uncompressed_size: int = 0  # before stream compression
     file: FileInfo | None = None  # set by the encoder
+    sha256: str = ""  # set once the bytes are final
 
     @property
     def size(self) -> int:
@@ -55,7 +60,7 @@ class Encoder(Protocol[C_contra]):
         """How many more bytes of chunks can be written without filling a file."""
 
     def write(self, chunks: Sequence[C_contra]) -> list[FileBody]:
-        """Adds chunks, and returns the files that became full."""
+        """Adds chunks, and returns the files that became full. It keeps them if it raises."""
 
     def finish(self) -> list[FileBody]:
         """Returns the remaining records as files."""
@@ -72,6 +77,10 @@ class Format(ABC, Generic[C]):
     @abstractmethod
     def prepare(self, records: Records, rejects: Rejects) -> Sequence[C]:
         """Validates and converts the records of one prefix. Raises every `ClientError` here."""
+
+    @abstractmethod
+    def part_of(self, chunk: C, start: int, end: int) -> Sequence[C]:
+        """The records of `chunk` from `start`, counted from 0, and before `end`."""
 
     def check_file(self, file: FileInfo) -> None:
         """Raises if the file's content could not hold its name or record type."""

@@ -7,8 +7,8 @@ from decimal import Decimal
 from .. import paths
 from ..config.columns import Column
 from ..config.output import OutputSettings
-from ..errors import ClientError, ConfigError, InvalidRecordError, TooLargeError
-from ..templates import Field, FileInfo, Template
+from ..errors import ClientError, ConfigError, InvalidRecordError, RetryableError, TooLargeError
+from ..templates import COUNTERS, Field, FileInfo, Template
 from .charset import Charset
 from .totals import MAX_FLOAT_DIGITS, SPEC, Total
 
@@ -144,6 +144,8 @@ class Frame:
                     )
                     if part.name.startswith(_COUNTS):
                         raise TooLargeError(f"{reason}; send fewer records, or widen it")
+                    if part.name in COUNTERS:  # the client is not at fault
+                        raise RetryableError(f"{reason}; widen it")
                     raise InvalidRecordError(reason)
         return self._charset.encode(text.encode())
 

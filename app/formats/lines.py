@@ -1,5 +1,6 @@
 """The formats that have one record a line: `ndjson`, `json`, `text` and `bytes`."""
 
+import itertools
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +15,15 @@ from ..records.arrow.kernels import is_utf8
 from ..records.base import BLOCK_BYTES, RAW_FIELD, SOURCE_BYTES_FIELD, Lines, Records, Rejects
 from ..records.limits import expect_memory, record_too_large
 from ..templates import FileInfo
-from .base import LARGE_RECORD_BYTES, FileBody, Format, NewFile, SizedStream, stream_factory
+from .base import (
+    LARGE_RECORD_BYTES,
+    FileBody,
+    Format,
+    NameNeededError,
+    NewFile,
+    SizedStream,
+    stream_factory,
+)
 from .charset import Charset
 from .frame import Frame
 
@@ -67,6 +76,9 @@ class LineFormat(Format[Lines]):
                 expect_memory(kept=size)
         return chunks
 
+    def part_of(self, chunk: Lines, start: int, end: int) -> list[Lines]:
+        return [chunk.part(start, end)]
+
     def encoding_memory(self, chunk: Lines) -> int:
         copies = 1 if self.growth == 1 else 4 + self.growth  # a `str` takes up to 4 bytes each
         return copies * chunk.size if chunk.size > LARGE_RECORD_BYTES else 0
@@ -100,10 +112,19 @@ class LineEncoder:
         self._keep_whole = keep_whole
         self._stream: SizedStream | None = None
         self._count = self._max_count = 0
+        self._blocks: Iterator[tuple[bytes, int]] = iter(())
+        """The lines that wait for the next file's name."""
+        self._full: list[FileBody] = []
         self.free_bytes = format_.capacity
 
     def write(self, chunks: Sequence[Lines]) -> list[FileBody]:
-        return [file for data, count in _concatenated(chunks) for file in self._write(data, count)]
+        if chunks:
+            self._blocks = itertools.chain(self._blocks, _concatenated(list(chunks)))
+        for data, count in self._blocks:
+            self._write(data, count)
+        self._blocks = iter(())
+        files, self._full = self._full, []
+        return files
 
     def finish(self) -> list[FileBody]:
         stream, count = self._stream, self._count
@@ -113,22 +134,25 @@ class LineEncoder:
         stream.write(self._format.end_of(self._file, count))
         return [replace(stream.finish(count), file=self._file)]
 
-    def _write(self, data: bytes, count: int) -> Iterator[FileBody]:
+    def _write(self, data: bytes, count: int) -> None:
         start = 0
         while start < len(data):
             if end := self._end_of_fitting(data, start):
-                is_all = end - start == len(data)
-                start += self._add(
-                    data[start:end], count if is_all else data.count(b"\n", start, end)
-                )
+                lines = count if end - start == len(data) else data.count(b"\n", start, end)
+                try:
+                    start += self._add(data[start:end], lines)
+                except NameNeededError:
+                    rest = data[start:], data.count(b"\n", start)
+                    self._blocks = itertools.chain([rest], self._blocks)
+                    raise
                 if self._count == self._max_count:
-                    yield from self.finish()
+                    self._full += self.finish()
                 continue
             assert self._stream, "prepare() lets no line through that an empty file cannot take"
             if self._stream.flush():
                 self._update_free_bytes(self._stream)
             else:
-                yield from self.finish()
+                self._full += self.finish()
 
     def _end_of_fitting(self, data: bytes, start: int) -> int:
         """The end of the lines from `start` that are sure to fit, or 0 if the first does not."""
@@ -143,7 +167,7 @@ class LineEncoder:
         """Writes as many lines as the trailer can count. Returns their bytes in `data`."""
         start = self._format.separator
         if self._stream is None:
-            self._stream, self._file = self._format.new_stream(), self._new_file()
+            self._file, self._stream = self._new_file(), self._format.new_stream()
             start = self._format.start_of(self._file)
             # A batch that must stay whole fails in `end_of` instead, with the count's name.
             self._max_count = (

@@ -82,6 +82,10 @@ class OutputPipeline:
         checked = settings.columns is not None or settings.column_names != "any"
         self.is_cheap_to_prepare = not self.format.tabular and not checked
         """Whether preparing costs little more than a pass over the bytes."""
+        self.holds_its_name = (
+            bool(settings.preamble or settings.trailer) or self.compression == "zip"
+        )
+        """Whether a file's bytes may depend on its name, time or numbers."""
         self._tables = None
         if isinstance(self.format, TableFormat):
             self._tables = TableConverter(settings, self.format, self._prepare_now)

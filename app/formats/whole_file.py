@@ -55,9 +55,13 @@ class WholeFileFormat:
         """`incoming` is the file's name in the request. Raises if `entryName` cannot take it."""
         if self.compression != "zip":
             return None if self.compression == "none" else self._new_compressor()
-        is_archives_name = not incoming or self.stored_name(incoming) == incoming
-        name = entry_name(self._settings, file, None if is_archives_name else incoming)
+        name = entry_name(self._settings, file, None if self.holds_its_name(incoming) else incoming)
         return zip_stream(self._new_compressor(), name, file.time, max_size)
+
+    def holds_its_name(self, incoming: str) -> bool:
+        """Whether the stored bytes start with an entry name that is made from the file's own."""
+        is_archives_name = not incoming or self.stored_name(incoming) == incoming
+        return self.compression == "zip" and bool(self._settings.entry_name or is_archives_name)
 
 
 @dataclass

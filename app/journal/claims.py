@@ -61,7 +61,9 @@ def resolve(transaction: Transaction, lease: int, wanted: Delivery) -> Claim:
     if verdict is Verdict.UNUSED:
         transaction.run(_free_key, delivery=found.id)
     elif verdict is Verdict.WRITE:
-        transaction.run(_take, delivery=found.id, lease=lease)
+        if not (files or found.stamp):  # the partner may no longer look in the old folder
+            found.prefix = wanted.prefix
+        transaction.run(_take, delivery=found.id, lease=lease, new_prefix=found.prefix)
         found.state, found.owner = DeliveryState.LANDING, lease
         found.ended = found.keep_until = found.cause = found.detail = None
     return Claim(verdict, found, files)
@@ -98,4 +100,5 @@ def _free_key(_: Sql) -> ClauseElement:
 def _take(_: Sql) -> ClauseElement:
     cleared = dict.fromkeys(("ended", "keep_until", "cause", "detail"))
     statement = update(deliveries).where(deliveries.c.id == number("delivery"))
+    statement = statement.values(prefix=bindparam("new_prefix"))
     return statement.values(state=DeliveryState.LANDING.value, owner=number("lease"), **cleared)

@@ -1,6 +1,6 @@
 """A delivery and a file, as a process holds them while it works on them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -33,6 +33,8 @@ class Delivery(msgspec.Struct, array_like=True, eq=False, gc=False):
     detail: str | None = None
     lease: int = 0
     """With a key: the lease under which it was claimed."""
+    skipped: bool = False
+    """Whether it is not recorded, as too many changes were waiting for the database."""
 
 
 class Intent(msgspec.Struct, omit_defaults=True):
@@ -40,7 +42,7 @@ class Intent(msgspec.Struct, omit_defaults=True):
 
     file: FileInfo
     records: int
-    keyed: bool
+    keyed: bool = False
     temporary: str | None = None
     """The path from which the file is renamed. With `rename: false`, its final path."""
     has_landed: bool = False
@@ -66,7 +68,7 @@ class FileEntry(msgspec.Struct, eq=False):
     id: int
     place: int
     intent: Intent
-    shares: Sequence[Share] = ()
+    shares: list[Share] = []
     turn: int | None = None
     size: int = 0
     sha256: str = ""
@@ -78,6 +80,10 @@ class FileEntry(msgspec.Struct, eq=False):
     """Whether it is left open, for any process to settle."""
     adopted: bool = False
     """Whether this process took it over, and did not upload it."""
+    has_turn: bool = False
+    skipped: bool = False
+    """Whether it is not recorded, as none of its deliveries is."""
+    saved: bool = False
     sent: bool = False
     """Whether the database may have its row."""
 
@@ -110,6 +116,16 @@ def landed_ranges(files: Iterable[StoredFile]) -> Ranges:
     """Sorted, and without overlaps."""
     texts = (file.ranges for file in files if file.state == Presence.LANDED and file.ranges)
     return merged(pair for text in texts for pair in msgspec.json.decode(text))
+
+
+def gaps(ranges: Ranges, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """The runs from `start` to `end` that are in none of the sorted `ranges`."""
+    for first, last in ranges:
+        if start < min(first, end):
+            yield start, min(first, end)
+        start = max(start, last)
+    if start < end:
+        yield start, end
 
 
 def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:

@@ -117,7 +117,7 @@ class Group:
         self._add(_delete_own_deliveries, refused, "ids")
 
     def _add_files(self, changed: Iterable[FileEntry]) -> None:
-        """That a file landed, or that its uploader never renamed it, is true whoever owns it."""
+        """That a file landed is true whoever owns it. Without keys, so is all its uploader says."""
         certain: list[object] = []
         if_ours: list[object] = []
         new_shares: list[object] = []
@@ -126,10 +126,8 @@ class Group:
             is_ours, state = entry.lease == self._lease, entry.state
             if state is Presence.OPEN:
                 is_certain = is_ours and not (entry.released or entry.adopted)
-            elif entry.adopted:
-                is_certain = state is Presence.LANDED
             else:
-                is_certain = state is not Presence.UNCONFIRMED or not entry.intent.keyed
+                is_certain = state is Presence.LANDED or not (entry.adopted or entry.intent.keyed)
             if is_certain or is_ours:
                 (certain if is_certain else if_ours).append(entry.row(self._lease))
                 new_shares += entry.shares

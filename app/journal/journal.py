@@ -18,7 +18,8 @@ from ..tasks import TaskSet
 from . import claims, leases
 from .database import Database
 from .entries import Delivery, FileEntry
-from .group import Changes, Group, LeaseEndedError, Step
+from .group import REFUSED, Changes, Group, LeaseEndedError, Step
+from .outcomes import INTERRUPTED
 from .schema import SECOND, SLOT_BITS, DeliveryState, Presence
 from .sql import Transaction
 
@@ -132,7 +133,7 @@ class Journal:
 
     def save(self, delivery: Delivery) -> None:
         """Its state is written with the next commit, which is within 0.1 s."""
-        is_current = delivery.key is None or delivery.lease == self.lease
+        is_current = not delivery.skipped if delivery.key is None else delivery.lease == self.lease
         if is_current:
             self.changes.deliveries[delivery.id] = delivery
         self._set_held(delivery, is_current and delivery.state == DeliveryState.LANDING)
@@ -140,6 +141,9 @@ class Journal:
     def save_file(self, entry: FileEntry) -> None:
         self.changes.files[entry.id] = entry
         self._set_held(entry, entry.state is Presence.OPEN and not entry.released)
+
+    def write_soon(self) -> None:
+        self._wanted.set()
 
     def after_commit(self, listener: Listener) -> None:
         """Calls it when all that has been saved is written, or with the error if that fails."""
@@ -154,6 +158,12 @@ class Journal:
         future: asyncio.Future[None] = self._loop.create_future()
         self.after_commit(partial(_resolve, future, None))
         await future
+
+    def give_back(self, claim: claims.Claim) -> None:
+        """Ends a claim under which nothing was written."""
+        claim.delivery.state = REFUSED if claim.is_new else DeliveryState.FAILED
+        claim.delivery.cause = INTERRUPTED
+        self.save(claim.delivery)
 
     async def transact(self, step: Callable[[Transaction, int], T]) -> T:
         """Runs `step` in the next transaction, after what has been saved."""
@@ -216,7 +226,7 @@ class Journal:
             logs.info("the journal is up")
         self.up, self._up_since = True, min(self._up_since, started)
         for entry in changes.files.values():
-            entry.shares = ()
+            entry.shares.clear()
         for listener in waiting.listeners:
             listener(None)
         return None
@@ -252,6 +262,8 @@ class Journal:
             if claim.verdict is claims.Verdict.WRITE:
                 claim.delivery.lease = self.lease
                 self._held[claim.delivery.id] = claim.delivery
+                if future.cancelled():
+                    self.give_back(claim)
             _resolve(future, claim, None)
         for (_, step_future), result in zip(waiting.steps, results, strict=False):
             _resolve(step_future, result, None)

@@ -71,8 +71,8 @@ def adopt(transaction: Transaction, lease: int, place: int, after: int) -> FileE
         _adopt, lease=lease, at=place, after=after
     ):
         decoded = msgspec.json.decode(intent, type=Intent)
-        entry = FileEntry(id_, place, decoded, (), turn, size, sha256, decided=decided, lease=lease)
-        entry.adopted = entry.sent = True
+        entry = FileEntry(id_, place, decoded, [], turn, size, sha256, decided=decided, lease=lease)
+        entry.adopted = entry.has_turn = entry.saved = entry.sent = True
         return entry
     return None
 

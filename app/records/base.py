@@ -83,6 +83,9 @@ class Lines:
         """Each line, without its line feed."""
         return self.data.split(b"\n")[:-1]
 
+    def part(self, start: int, end: int) -> "Lines":
+        return self.of(self.values()[start:end], self.numbers[start:end])
+
     def convert(self, change: Callable[[bytes], bytes], rejects: Rejects) -> "Lines":
         return self.converted((self.values(), self.numbers), change, rejects)
 

@@ -106,8 +106,8 @@ class UploadSession(ABC):
         raise RemoteUnsupportedError(f"renaming {new}: the server does not support that")
 
     @abstractmethod
-    async def starts_with(self, path: str, chunks: AsyncIterable[bytes]) -> bool:
-        """Reads the file at `path` back, and says whether it starts with `chunks`."""
+    async def sha256(self, path: str, size: int) -> str:
+        """Reads a file of `size` bytes back, and returns its digest in hex."""
 
     @abstractmethod
     async def remove(self, path: str) -> None: ...

@@ -1,7 +1,9 @@
 """Uploads one file under a temporary name, and renames it to its final name.
 
 Invariants:
-- The rename is sent only after the server has confirmed every write, the sync and the close.
+- The rename is sent only after the server has confirmed every write, the sync and the close,
+  and the journal has committed the intent.
+- While the intent is open, its temporary file is not removed: it proves that no rename has run.
 - The file counts as landed only on evidence: a confirmed rename, or our file under the final name.
   A temporary file that is gone proves nothing, as servers also discard uploads and lose folders.
 - Without evidence, `ifUnconfirmed` decides. Only `resend` uploads a file whose rename was sent.
@@ -10,13 +12,11 @@ Invariants:
 
 import asyncio
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
 from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
-from ...remote.filesystem import EntryType
 from ...remote.refusals import RemoteNotFoundError, RemotePermissionError, RemoteUnsupportedError
 from ...remote.upload_session import UploadSession
 from ..upload import FileStatus
@@ -101,8 +101,16 @@ class AtomicUpload(DirectUpload):
         self._mark_landed(may_delete=may_delete)
 
     async def clean_up(self, session: UploadSession | None) -> None:
-        if self._data_resend:
+        intent, file = self.upload.intent, self._temporary
+        if self._data_resend and self._data_resend.opened:
             await self._data_resend.clean_up(session)
+        if self.upload.status is FileStatus.UNKNOWN or (intent.is_keyed and not session):
+            intent.end(may_have_landed=bool(intent.temporary))
+        if await intent.withdraw() or (file and file.path != intent.temporary):
+            await self._remove_temporary_file(session)
+        self._temporary = None
+
+    async def _remove_temporary_file(self, session: UploadSession | None) -> None:
         if file := self._temporary:
             certain = file.phase in (Phase.WRITING, Phase.CLOSED)
             await self._orphans.discard(session, file.path, certain=certain)
@@ -152,7 +160,7 @@ class AtomicUpload(DirectUpload):
             await directory.write(session, handle, upload.path, upload.body.read())
         except RemoteError as error:
             if file.phase is Phase.WRITING or isinstance(error, ConnectionLostError):
-                await self.clean_up(session)
+                await self._remove_temporary_file(session)
             self._temporary = None
             raise
         file.phase = Phase.CLOSED
@@ -161,6 +169,8 @@ class AtomicUpload(DirectUpload):
 
     async def _rename(self, session: UploadSession, file: TemporaryFile) -> bool:
         directory, upload = self._directory, self.upload
+        upload.intent.entry.intent.may_assume = True
+        await upload.record_intent(file.path)
         is_repeat = file.phase is Phase.RENAMING
         file.phase, upload.status = Phase.RENAMING, FileStatus.UNKNOWN
         may_replace = upload.name_is_random or self.replaces
@@ -182,7 +192,7 @@ class AtomicUpload(DirectUpload):
             if await self._is_in_place(session, temporary_is_gone=gone):
                 return True
             if gone and file.phase is Phase.RENAMING:
-                return self._decide_without_evidence(file, may_assume=True)
+                return await self._decide_without_evidence(file, may_assume=True)
         raise name_taken(self.upload.path)
 
     async def _after_refusal(
@@ -198,14 +208,17 @@ class AtomicUpload(DirectUpload):
         if may_have_landed and await self._is_in_place(session, temporary_is_gone=gone):
             return True
         if gone and (is_repeat or session is not file.session):
-            return self._decide_without_evidence(file, may_assume=is_repeat)
+            return await self._decide_without_evidence(file, may_assume=is_repeat)
         if gone:
+            self.upload.intent.entry.intent.may_assume = False
             message = f"{error}: something took the temporary file before it was renamed"
             message = f"{message}. {TEMPORARY_FILE_TAKEN}"
             raise ServerRefusalError(message, Cause.SERVER, permanent=True)
         if is_repeat and two_folders and still_there is None:
-            await self.clean_up(session)
-            return self._decide_without_evidence(file, may_assume=False)
+            self.upload.intent.entry.intent.may_assume = False
+            await self.upload.intent.confirm()
+            await self._remove_temporary_file(session)
+            return await self._decide_without_evidence(file, may_assume=False)
         if not is_repeat:
             file.phase = Phase.CLOSED
         if not may_have_landed:
@@ -223,31 +236,26 @@ class AtomicUpload(DirectUpload):
         raise self._rename_error(error)
 
     async def _is_in_place(self, session: UploadSession, *, temporary_is_gone: bool) -> bool:
-        """Whether the final name holds our file. If so, a temporary file that is left is removed.
-
-        The size is enough if the name was free and the temporary file is gone. Under a client's
-        name the bytes are compared too, if we may read them: another replica may have used it.
-        """
-        upload = self.upload
-        entry = await self._directory.stat(session, upload.path)
-        if not entry or entry.type is EntryType.FOLDER or entry.size != upload.body.size:
+        """Whether the final name holds our file. If so, a leftover temporary file is removed."""
+        upload, was_free = self.upload, temporary_is_gone and self._name_was_free
+        if not await self._directory.holds(
+            session, upload.file, upload.body.size, upload.body.sha256, was_free=was_free
+        ):
             return False
-        in_place = temporary_is_gone and self._name_was_free
-        if not (in_place and upload.name_is_random):
-            with suppress(ServerRefusalError):
-                path = self._directory.remote(upload.path)
-                in_place = await session.starts_with(path, upload.body.read())
-        if in_place and not temporary_is_gone:  # a rename by link and unlink stopped halfway
-            await self.clean_up(session)
-        return in_place
+        if not upload.name_is_random:  # it may be a repeat's, from a process that took over
+            await upload.intent.confirm()
+        if not temporary_is_gone:  # a rename by link and unlink stopped halfway
+            await self._remove_temporary_file(session)
+        return True
 
-    def _decide_without_evidence(self, file: TemporaryFile, *, may_assume: bool) -> bool:
+    async def _decide_without_evidence(self, file: TemporaryFile, *, may_assume: bool) -> bool:
         """Applies `ifUnconfirmed`. `may_assume` says that a rename of `file` got no response."""
-        choice = self._directory.settings.if_unconfirmed
-        if choice == "resend":
-            return False
-        if choice == "assumeLanded" and may_assume and self._now() < file.sweepable_at:
-            return True
+        choice, intent = self._directory.settings.if_unconfirmed, self.upload.intent
+        intent.entry.intent.may_assume = may_assume = may_assume and self._now() < file.sweepable_at
+        is_ours = await intent.confirm()  # a process that takes over moves the temporary file
+        if choice == "resend" or (choice == "assumeLanded" and may_assume and is_ours):
+            intent.entry.decided = choice
+            return choice == "assumeLanded"
         reason = "the connection broke, and the file cannot be found under either of its names"
         raise UnconfirmedError(self._directory, self.upload.path, reason)
 
@@ -265,13 +273,14 @@ class AtomicUpload(DirectUpload):
             # The test would prove nothing, as the server may refuse every move out of that folder.
             raise self._rename_error(refusal.with_hint(NAME_MAY_BE_TAKEN))
         other = directory.temporary_path(self.upload.path)
+        await self.upload.record_intent(None)
         try:
             await session.rename(directory.remote(file.path), directory.remote(other))
         except ServerRefusalError:
             raise self._rename_error(refusal) from None
         except ConnectionLostError:
             await self._orphans.discard(None, other, certain=False)
-            await self.clean_up(None)
+            await self._remove_temporary_file(None)
             raise
         file.path, self._tried_another_name = other, True
         return await self._rename(session, file)

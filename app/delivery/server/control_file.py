@@ -1,17 +1,13 @@
 """The control file that tells a partner that a data file is complete."""
 
-import hashlib
 from dataclasses import replace
-from functools import partial
 
 from ... import paths
 from ...config.control_file import ControlFile
 from ...config.credentials import CredentialError, SecretValue
 from ...errors import Cause, InvalidRecordError, ServerRefusalError
-from ...remote.upload_session import in_blocks
+from ...journal.intents import FileIntent
 from ...templates import Field, FileInfo, NameOrigin, parse_template
-from ...threads import Offload
-from ...units import MIB
 from ..upload import MemoryBody, Upload
 
 
@@ -54,36 +50,32 @@ def _refuse_control_name(
 class ControlFileTemplate:
     """One data file's control file. Make it before the upload, as only the constructor can fail."""
 
-    def __init__(self, settings: ControlFile, data: Upload) -> None:
+    def __init__(self, settings: ControlFile, data: FileInfo) -> None:
         self._settings = settings
         self._data = data
-        self.file = control_file_of(settings, data.file)
+        self.file = control_file_of(settings, data)
         self._secrets = {
             key: _read_secret(key, value)
             for key, value in settings.lines.items()
             if isinstance(value, SecretValue)
         }
 
-    async def render(self, offload: Offload) -> Upload:
-        """Call it after the upload, when the size and digest of a stream are known."""
+    def render(self, records: int, size: int, sha256: str) -> bytes:
         settings, data = self._settings, self._data
-        sha256 = await self._sha256(offload) if settings.uses("sha256") else ""
-        fields = {"records": data.records, "bytes": data.body.size, "sha256": sha256}
-        text = data.file.render(parse_template(settings.text or ""), fields)
+        fields = {"records": records, "bytes": size, "sha256": sha256}
+        text = data.render(parse_template(settings.text or ""), fields)
         for key, value in settings.lines.items():
             if isinstance(value, str):
-                text += f"{key}={data.file.render(parse_template(value, lenient=True), fields)}\n"
+                text += f"{key}={data.render(parse_template(value, lenient=True), fields)}\n"
             else:
                 text += f"{key}={self._secrets[key]}\n"
-        return Upload(self.file, MemoryBody([text.encode()]))
+        return text.encode()
 
-    async def _sha256(self, offload: Offload) -> str:
-        if self._data.body.sha256:
-            return self._data.body.sha256
-        digest = hashlib.sha256()
-        async for block in in_blocks(self._data.body.read(), 4 * MIB):
-            await offload(partial(digest.update, block))
-        return digest.hexdigest()
+    def upload(self, intent: FileIntent) -> Upload:
+        """Call it once the data file has landed, when the size and digest of a stream are known."""
+        data = intent.entry
+        body = MemoryBody([self.render(data.intent.records, data.size, data.sha256)])
+        return Upload(self.file, body, intent.for_control_file())
 
 
 def _read_secret(key: str, value: SecretValue) -> str:

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from ...errors import NameTakenError, RemoteError, ServerRefusalError, SftpostError
+from ...journal.schema import Presence
 from ...remote.refusals import RemoteExistsError
 from ...remote.upload_session import UploadSession
 from ..upload import FileStatus, Upload
@@ -24,16 +25,27 @@ class DirectUpload:
     replaces = False
     opened = False
     """Whether the server has confirmed an open, in any attempt."""
+    _is_written = False
 
     async def attempt(self, session: UploadSession) -> None:
+        if not self._is_written:
+            await self._write(session)
+            self._is_written = self.upload.intent.is_keyed
+        if self._is_written:  # a process that took over may have removed the unfinished file
+            await self.upload.intent.confirm()
+        self._mark_landed(may_delete=True)
+
+    async def _write(self, session: UploadSession) -> None:
         upload = self.upload
         may_be_taken = not (upload.name_is_random or self.replaces)
         exclusive = may_be_taken and not await self._created_earlier(session)
         if exclusive or (upload.name_is_random and not self.opened):
             await self._check_names_are_free(session)
+        await upload.record_intent(upload.path)
         if self.replaces and self._control_path:
             await self._remove_old_control_file(session, self._control_path)
-        upload.resends += self.opened  # some servers take a file when its connection ends
+        if self.opened:  # some servers take a file when its connection ends
+            upload.resends, upload.intent.entry.decided = upload.resends + 1, "resend"
         status_before, upload.status = upload.status, FileStatus.UNKNOWN
         try:
             handle = await self._directory.create(session, upload.path, exclusive=exclusive)
@@ -44,21 +56,39 @@ class DirectUpload:
             raise
         self.opened = True
         await self._directory.write(session, handle, upload.path, self._read_body(session))
-        self._mark_landed(may_delete=True)
 
     async def clean_up(self, session: UploadSession | None) -> None:
         """Removes what failed attempts left. Without a session, that is left to a later one."""
         upload = self.upload
-        if self.opened and session and await self._directory.try_remove(session, upload.path):
-            upload.status = FileStatus.ABSENT
-        elif upload.status is FileStatus.UNKNOWN and upload.name_is_random:
+        if self.opened and not self._is_written and session and await self._take_back(session):
+            return
+        if (
+            upload.status is FileStatus.UNKNOWN
+            and upload.name_is_random
+            and not upload.intent.is_keyed
+        ):
             # A client's name is never removed later: by then an acknowledged file could have it.
             self._orphans.track(upload.path, certain=self.opened, remove=True)
+            upload.intent.close(Presence.UNCONFIRMED)
+        upload.intent.end(may_have_landed=upload.status is FileStatus.UNKNOWN)
+
+    async def _take_back(self, session: UploadSession) -> bool:
+        """Removes the file, unless another process may have found it complete."""
+        upload = self.upload
+        upload.intent.entry.decided = "resend"  # the partner may have read it
+        if not (
+            await upload.intent.withdraw()
+            and await self._directory.try_remove(session, upload.path)
+        ):
+            return False
+        if not upload.intent.entry.intent.has_landed:
+            upload.intent.close(Presence.ABSENT)
+        upload.status = FileStatus.ABSENT
+        return True
 
     def _mark_landed(self, *, may_delete: bool) -> None:
         """Deleting a replacement would not bring the old file back."""
-        may_delete &= not self.replaces
-        self.upload.status = FileStatus.LANDED if may_delete else FileStatus.COMMITTED
+        self.upload.mark_landed(may_delete=may_delete and not self.replaces)
 
     async def _remove_old_control_file(self, session: UploadSession, path: str) -> None:
         try:
@@ -74,8 +104,8 @@ class DirectUpload:
             async for chunk in self.upload.body.read():
                 yield chunk
         except SftpostError:
-            if await self._directory.try_remove(session, self.upload.path):
-                self.opened, self.upload.status = False, FileStatus.ABSENT
+            if await self._take_back(session):
+                self.opened = False
             raise
 
     async def _created_earlier(self, session: UploadSession) -> bool:

@@ -13,6 +13,7 @@ from ...errors import Cause, ConnectionLostError, RemoteError, ServerRefusalErro
 from ...remote.filesystem import DirEntry, EntryType, make_folders
 from ...remote.refusals import RemoteNotFoundError
 from ...remote.upload_session import UploadHandle, UploadSession
+from ...templates import FileInfo, NameOrigin
 from ...units import MIB
 from ..upload import MemoryBody
 from .hints import Hints
@@ -23,6 +24,7 @@ _POSIX_RENAME_TRIES = 3
 """If it has never worked, posix-rename is given up after this many refusals or lost connections."""
 _ANOTHER_ROOT = re.compile(r"~|[A-Za-z]:")
 """At the start of a path, ProFTPD reads `~name` as that user's home, and Windows `C:` as a disk."""
+_PROCESS_ID = re.compile(r"(?s)(.*\.)\d+(?=-\d+-\d{9}\.)")
 
 
 class RemoteDirectory:
@@ -57,6 +59,11 @@ class RemoteDirectory:
         match = self.match_temporary(replacement)
         assert match
         return self.temporary_path(path, match["tag"] + paths.OLD_FILE_MARK)
+
+    def withdrawn_path(self, temporary: str) -> str:
+        """Where `withdraw` moves a temporary file. Its tag has 0 for the process's id."""
+        folder, name = posixpath.split(temporary)
+        return posixpath.join(folder, _PROCESS_ID.sub(r"\g<1>0", name, count=1))
 
     def match_temporary(self, path: str) -> re.Match[str] | None:
         return paths.match_temporary_name(posixpath.basename(path), self.settings.temp_extension)
@@ -126,6 +133,42 @@ class RemoteDirectory:
                 return
         await session.rename(old, new)
         self._posix_rename_refusals += may_replace
+
+    async def withdraw(self, session: UploadSession, temporary: str) -> bool:
+        """Takes a temporary file away from a rename that may yet run. False if it is gone.
+
+        It is moved and not removed, so that a second call, by any process, gives the same answer.
+        """
+        withdrawn = self.withdrawn_path(temporary)
+        try:
+            await session.rename(self.remote(temporary), self.remote(withdrawn))
+        except ServerRefusalError as error:
+            if await self.is_gone(session, temporary, error):
+                exists = await self.exists(session, withdrawn)
+                return await self.try_remove(session, withdrawn) if exists is None else exists
+            if not await self.exists(session, withdrawn):
+                raise
+            await session.remove(self.remote(temporary))  # a link and unlink stopped halfway
+        return True
+
+    async def holds(
+        self, session: UploadSession, file: FileInfo, size: int, sha256: str, *, was_free: bool
+    ) -> bool | None:
+        """Whether the file is under its final name. None if the server refuses to say.
+
+        `was_free` says that the name was free, and that the temporary file is gone. The size is
+        then enough for a random name, or if we may not read. Another writer may use other names.
+        """
+        if not (entry := await self.stat(session, file.path)):
+            return None if entry is None else False
+        if entry.type is EntryType.FOLDER or entry.size != size:
+            return False
+        if was_free and file.origin is NameOrigin.RANDOM:
+            return True
+        try:
+            return await session.sha256(self.remote(file.path), size) == sha256
+        except ServerRefusalError:
+            return was_free or None
 
     async def exists(self, session: UploadSession, path: str) -> bool | None:
         """None if the server refuses to say."""

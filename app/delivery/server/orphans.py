@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from ... import logs, paths
 from ...errors import RemoteError, ServerRefusalError
+from ...journal.destination import DestinationJournal
 from ...remote.filesystem import DirEntry, EntryType
 from ...remote.refusals import RemoteNotFoundError, RemotePermissionError, RemoteUnsupportedError
 from ...remote.upload_session import UploadSession
@@ -25,7 +26,10 @@ MAX_SWEPT_ENTRIES = 200_000
 class Orphans:
     """Remembers one destination's orphans, finds more by listing the server, and removes them."""
 
-    def __init__(self, directory: RemoteDirectory, health: Health) -> None:
+    def __init__(
+        self, directory: RemoteDirectory, health: Health, journal: DestinationJournal
+    ) -> None:
+        self._journal = journal
         self._directory = directory
         self._health = health
         self._to_remove: dict[str, None] = {}
@@ -109,11 +113,15 @@ class Orphans:
         for path in old_files:
             del found[path]  # its time is that of its own upload
 
+        # A temporary file with an open intent shows whoever settles that it has not been renamed.
+        needed = await self._journal.open_temporary_files() if found else []
+        needed += map(self._directory.withdrawn_path, needed.copy())
+        spared = {*map(posixpath.basename, needed)}
+
         def old_at(now: float) -> list[str]:
             since = now - settings.orphan_age
-            return [
-                path for path, time in found.items() if time < since and path not in self.in_use
-            ]
+            old = [path for path, time in found.items() if time < since and path not in self.in_use]
+            return [path for path in old if posixpath.basename(path) not in spared]
 
         old, server_time = old_at(time.time()), None
         if old and settings.orphans == "remove":

@@ -6,12 +6,11 @@ Invariants:
   file has or has had its name.
 - The old control file is moved aside first, so it never describes the new data.
 - A rename that got no response may still run. Before the next upload of that name is renamed, its
-  temporary file is removed, so that it cannot replace the newer file.
+  temporary file is moved, so that it cannot replace the newer file.
 """
 
 import asyncio
 import math
-import posixpath
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
@@ -95,6 +94,8 @@ class Replacement:
     """By path. The data file's comes first."""
     unanswered: dict[str, float] = field(default_factory=dict)
     """Temporary files whose rename got no response, and until when it may still run."""
+    left_open: set[str | None] = field(default_factory=set)
+    """Temporary files that whoever settles the intent needs to find."""
     status: FileStatus = FileStatus.ABSENT
     """The new data file's, once the delivery has ended."""
     _lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -124,23 +125,17 @@ class Replacement:
 
     async def _disarm(self, session: UploadSession, path: str, until: float) -> bool:
         """Takes the temporary file away from its rename. Returns whether it was still there."""
-        remote = self.directory.remote
+        directory = self.directory
         try:
-            try:
-                await session.remove(remote(path))
-            except RemoteNotFoundError:
+            was_there = await directory.withdraw(session, path)
+        except ServerRefusalError:
+            if _now() < until:
                 raise
-            except ServerRefusalError:  # the account may not delete
-                other = self.directory.temporary_path(posixpath.join(posixpath.dirname(path), "x"))
-                self.orphans.track(other, certain=False, remove=True)
-                await session.rename(remote(path), remote(other))
-        except ServerRefusalError as error:
-            if _now() >= until:
-                self.orphans.track(path, certain=False, remove=True)
-            elif not await self.directory.is_gone(session, path, error):
-                raise
+            self.orphans.track(path, certain=False, remove=True)
             return False
-        return True
+        if was_there and path not in self.left_open:
+            await self.orphans.discard(session, directory.withdrawn_path(path), certain=True)
+        return was_there
 
 
 class Replacements:
@@ -195,11 +190,17 @@ class ReplacingUpload(AtomicUpload):
 
     async def clean_up(self, session: UploadSession | None) -> None:
         if self._temporary and self._temporary.path in self.replacement.unanswered:
-            self._temporary = None  # `Replacement.settle` learns from removing it
-        await super().clean_up(session)
+            self._temporary = None  # `Replacement.settle` learns from moving it
+        try:
+            await super().clean_up(session)
+        finally:
+            if self.upload.intent.entry.released:
+                self.replacement.left_open.add(self.upload.intent.temporary)
 
     async def _check_and_rename(self, session: UploadSession, file: TemporaryFile) -> bool:
         await self.earlier.settle(session, self.replacement.names)
+        if self._control_path or self.replacement.old_files:  # a file may be moved aside
+            await self.upload.record_intent(file.path)
         old = self.replacement.old_file(self.upload.path, file)
         if self._control_path and file.phase is Phase.CLOSED and not self._resending:
             control = self.replacement.old_file(self._control_path, file)

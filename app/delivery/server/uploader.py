@@ -13,6 +13,7 @@ from ...errors import (
     Cause,
     ConnectionLostError,
     GeneratedNameTakenError,
+    JournalDownError,
     NameTakenError,
     RemoteError,
     ServerRefusalError,
@@ -20,11 +21,12 @@ from ...errors import (
     SupersededError,
     is_unconfirmed,
 )
+from ...journal.destination import DestinationJournal
+from ...journal.intents import SUPERSEDED, FileIntent
 from ...remote.reconnect import ReconnectingSession
 from ...remote.upload_session import UploadSession
 from ...tasks import cancel_and_wait
 from ...templates import FileInfo, NameOrigin
-from ...threads import Offload
 from ..deliverer import Retrier
 from ..health import Health
 from ..turns import Turn, Turns
@@ -36,6 +38,7 @@ from .direct_upload import DirectUpload
 from .directory import RemoteDirectory
 from .names import check_name, name_growth
 from .orphans import Orphans
+from .recovery import Recovery
 from .replacement import Replacement, Replacements, ReplacingUpload
 
 _MIN_CONNECT_SECS = 2.0
@@ -50,7 +53,7 @@ class ServerUploader:
 
     _settings: AnyServerDestination
     _health: Health
-    _offload: Offload
+    _journal: DestinationJournal
     _open_session: OpenSession
 
     def __post_init__(self) -> None:
@@ -58,7 +61,8 @@ class ServerUploader:
         self.name_growth = name_growth(settings)
         self._connection = ReconnectingSession(self._connect, partial(credentials_hash, settings))
         self._directory = RemoteDirectory(settings)
-        self._orphans = Orphans(self._directory, health)
+        self._orphans = Orphans(self._directory, health, self._journal)
+        self._recovery = Recovery(self._directory, self._orphans, self._land_control_file)
         self._turns = Turns()
         self._replacements = Replacements()
         self._connected = asyncio.Event()
@@ -73,11 +77,13 @@ class ServerUploader:
 
     async def upload(self, upload: Upload, retrier: Retrier) -> None:
         settings = self._settings.control_file
-        control = ControlFileTemplate(settings, upload) if settings else None
+        control = ControlFileTemplate(settings, upload.file) if settings else None
         files = [upload.file, control.file] if control else [upload.file]
         names = {file.path for file in files if file.origin is not NameOrigin.RANDOM}
+        upload.intent.entry.intent.control_path = control.file.path if control else None
         replacement = None
         if self._settings.replaces and names:
+            upload.intent.take_turn()
             replacement = Replacement(self._directory, self._orphans, names)
         turn = self._turns.join(names, lambda: upload.body.is_arriving)
         try:
@@ -110,6 +116,13 @@ class ServerUploader:
         if await self._directory.try_remove(session, path):
             return FileStatus.ABSENT
         return FileStatus.UNKNOWN if session.closed else FileStatus.COMMITTED
+
+    @property
+    def can_examine(self) -> bool:
+        return self._connection.current is not None
+
+    async def settle(self, intent: FileIntent) -> None:
+        await self._recovery.settle(await self._connection.session(), intent)
 
     async def maintain(self) -> None:
         """Stays connected, so that `up` is right while idle, and removes orphaned files."""
@@ -149,7 +162,7 @@ class ServerUploader:
                 self._next_sweep = now() + _SWEEP_INTERVAL_SECS
                 try:
                     await self._orphans.sweep(session)
-                except RemoteError as error:
+                except (RemoteError, JournalDownError) as error:
                     self._health.sweep = f"failed: {error}"
                     # A sweep that stalls delays the uploads too, so it is not retried early.
                     if error.cause is not Cause.STALL:
@@ -176,7 +189,7 @@ class ServerUploader:
         transfer = partial(self._transfer_for, replacement)
         await self._land(transfer(upload, control_path), retrier, turn)
         if control:
-            file = await control.render(self._offload)
+            file = control.upload(upload.intent)
             resend = transfer(replace(upload, status=FileStatus.ABSENT), control_path)
             try:
                 await self._land(transfer(file, None, resend), retrier)
@@ -184,6 +197,18 @@ class ServerUploader:
                 upload.resends += file.resends  # a second one can load the data twice
                 if file.status is not FileStatus.ABSENT:
                     upload.status = FileStatus.COMMITTED  # the partner may be loading it
+
+    async def _land_control_file(self, session: UploadSession, upload: Upload) -> None:
+        """One attempt, for a data file that an earlier upload has landed."""
+        replacement = None
+        if upload.intent.entry.turn:
+            replacement = Replacement(self._directory, self._orphans, {upload.path})
+        transfer = self._transfer_for(replacement, upload, None)
+        try:
+            await transfer.attempt(session)
+        except SftpostError:
+            await transfer.clean_up(self._connection.current)
+            raise
 
     def _transfer_for(
         self,
@@ -215,8 +240,7 @@ class ServerUploader:
             await upload.body.wait_for_more()
         await self._turns.wait(turn)
         if turn.superseded and transfer.replaces:
-            reason = "a file that was sent later has taken the name, and an older never replaces it"
-            raise SupersededError(f"{upload.path}: {reason}")
+            raise SupersededError(f"{upload.path}: {SUPERSEDED}")
 
     async def _land(
         self, transfer: DirectUpload, retrier: Retrier, turn: Turn | None = None

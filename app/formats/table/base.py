@@ -21,7 +21,7 @@ from ...records.limits import check_cells, check_columns, expect_memory, record_
 from ...schema.quick_check import Fits
 from ...templates import FileInfo
 from ..base import LARGE_RECORD_BYTES, FileBody, Format, NewFile
-from .chunks import AnyChunk, TableChunk, TableSlice
+from .chunks import AnyChunk, TableChunk, TableSlice, part_of
 from .encoder import FilePlan, TableEncoder
 from .schema import MAX_TEXT_GROWTH, FieldNames, FileSchema, memory_size, size_bounds
 
@@ -84,6 +84,9 @@ class TableFormat(Format[AnyChunk]):
     def takes_unchecked(self, json: bytes) -> bool:
         """Whether `blocks` is sure to refuse none of these records for a character in them."""
         return True
+
+    def part_of(self, chunk: AnyChunk, start: int, end: int) -> list[TableChunk]:
+        return part_of(chunk, start, end)
 
     def prepare(self, records: Records, rejects: Rejects) -> list[TableChunk]:
         blocks, inferred = self.blocks(records, rejects)

@@ -1,7 +1,7 @@
 """The three kinds of chunk that a table format holds, and how they become Arrow arrays."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 import pyarrow as pa
@@ -66,6 +66,14 @@ class TableSlice:
 
 
 AnyChunk = TableChunk | DeferredChunk | TableSlice
+
+
+def part_of(chunk: AnyChunk, start: int, end: int) -> list[TableChunk]:
+    """The records from `start`, counted from 0, and before `end`."""
+    if not isinstance(chunk, TableChunk):
+        return chunk.convert(JsonRecords([chunk.lines.part(start, end)]), Rejects())
+    arrays = pa.chunked_array(chunk.arrays).slice(start, end - start).chunks
+    return [replace(chunk, arrays=arrays, size=chunk.size * (end - start) // chunk.count)]
 
 
 def count_ready(chunks: Sequence[AnyChunk]) -> int:

@@ -63,6 +63,7 @@ class TableEncoder:
         self._file: FileInfo | None = None
         self._unconverted: list[AnyChunk] = []
         self._parts: list[_Part] = []
+        self._full: list[FileBody] = []
         self._size, self._rows = 0.0, 0
         self._size_per_file = float(self.limit)  # the `_size` that fills a file, by the last trial
         self._measured = False
@@ -76,17 +77,17 @@ class TableEncoder:
         end = count_ready(chunks)
         self._unconverted = chunks[end:]
         self._add(chunks[:end])
-        files = []
         while not self.keep_whole and self._is_full() and (file := self._next_file(last=False)):
-            files.append(file)
+            self._full.append(file)
+        files, self._full = self._full, []
         return files
 
     def finish(self) -> list[FileBody]:
         self._add(self._unconverted)
         self._unconverted = []
-        files = []
         while self._parts and (file := self._next_file(last=True)):
-            files.append(file)
+            self._full.append(file)
+        files, self._full = self._full, []
         return files
 
     def _add(self, chunks: list[AnyChunk]) -> None:

@@ -1,6 +1,7 @@
 """A destination's `UploadSession` over FTP or FTPS, on a pool of connections."""
 
 import asyncio
+import hashlib
 import posixpath
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
@@ -16,7 +17,7 @@ from ..filesystem import DirEntry
 from ..refusals import RemoteNotFoundError, RemotePermissionError
 from ..sftp.watchdog import CallObserver
 from ..upload_session import UploadHandle, UploadSession, describe, in_blocks
-from .connection import CHUNK_BYTES, Transfer
+from .connection import Transfer
 from .pool import FtpPool, run_in_thread
 from .upload_connection import UploadConnection
 
@@ -130,19 +131,17 @@ class FtpSession(UploadSession):
     async def rename(self, old: str, new: str) -> None:
         await self._call("rename", new, lambda c: c.rename(old, new))
 
-    async def starts_with(self, path: str, chunks: AsyncIterable[bytes]) -> bool:
-        transfer = Transfer(0, 2**63)
+    async def sha256(self, path: str, size: int) -> str:
+        transfer, digest = Transfer(0, 2**63), hashlib.sha256()
         async with self._connection() as connection:
             read = partial(
                 self._run, connection, "read", path, lambda c: c.read(path, transfer), transfer
             )
-            data, matches = await read(), True
-            async for block in in_blocks(chunks, CHUNK_BYTES):
-                if not (matches := (data or await read()).startswith(block)):
-                    break
-                data = b""
+            while size > 0 and (data := await read()):
+                digest.update(data)
+                size -= len(data)
             await self._run(connection, "read", path, lambda _: None)  # ends the download
-        return matches
+        return digest.hexdigest()
 
     async def remove(self, path: str) -> None:
         await self._call("remove", path, lambda c: c.remove(path))

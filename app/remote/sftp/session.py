@@ -1,6 +1,7 @@
 """SFTP operations on one connection, through asyncssh."""
 
 import asyncio
+import hashlib
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import suppress
@@ -134,20 +135,19 @@ class SftpSession(UploadSession):
     async def posix_rename(self, old: str, new: str) -> None:
         await self.call("rename", new, partial(self.client.posix_rename, old, new))
 
-    async def starts_with(self, path: str, chunks: AsyncIterable[bytes]) -> bool:
+    async def sha256(self, path: str, size: int) -> str:
         file = await self.call("read", path, partial(self.client.open, path, "rb"))
         read: Callable[[int, int], Awaitable[bytes]] = file.read
-        offset = 0
+        digest = hashlib.sha256()
         try:
-            async for block in in_blocks(chunks, MAX_BLOCK_BYTES):
-                if await self.call("read", path, partial(read, len(block), offset)) != block:
-                    return False
-                offset += len(block)
+            for offset in range(0, size, MAX_BLOCK_BYTES):
+                block = partial(read, min(MAX_BLOCK_BYTES, size - offset), offset)
+                digest.update(await self.call("read", path, block))
         finally:
             self._close_if_cancelled()
             with suppress(RemoteError):
                 await self.call("read", path, file.close)
-        return True
+        return digest.hexdigest()
 
     async def remove(self, path: str) -> None:
         await self.call("remove", path, partial(self.client.remove, path))

@@ -17,10 +17,12 @@ from app.delivery.server.uploader import ServerUploader
 from app.delivery.spool import Spool, SpooledBody
 from app.delivery.upload import FileStatus, MemoryBody, Upload
 from app.errors import Cause, NameTakenError, RemoteError
+from app.journal.destination import DestinationJournal
 from app.metrics import DestinationMetrics, Metrics
 from app.templates import FileInfo, NameOrigin
 from app.threads import WorkQueue
 from tests.support.files import all_files
+from tests.support.journals import journal_in_memory
 from tests.support.receiver import Receiver, Response
 
 MIB = 2**20
@@ -46,7 +48,13 @@ async def body(request):
 
 
 @pytest.fixture
-async def deliverer_for():
+async def journal():
+    async with journal_in_memory() as journal:
+        yield DestinationJournal(journal, "partner", ())
+
+
+@pytest.fixture
+async def deliverer_for(journal):
     made = []
 
     def build(given):
@@ -55,8 +63,8 @@ async def deliverer_for():
         if settings.type == "http":
             uploader = HttpUploader(settings, health, WorkQueue())
         else:
-            uploader = ServerUploader(settings, health, WorkQueue(), open_session)
-        made.append(Deliverer(uploader, health, parallel_files=2, retry_for_secs=30))
+            uploader = ServerUploader(settings, health, journal, open_session)
+        made.append(Deliverer(uploader, health, journal, parallel_files=2, retry_for_secs=30))
         made[-1].start()
         return made[-1]
 
@@ -65,8 +73,9 @@ async def deliverer_for():
         await deliverer.stop()
 
 
-def named(body):
-    return Upload(FileInfo("in/", "a.bin", NameOrigin.CLIENT), body)
+def deliver(deliverer, body, file=None):
+    file = file or FileInfo("in/", "a.bin", NameOrigin.CLIENT)
+    return deliverer.deliver(Upload(file, body, deliverer.journal.new_intent()))
 
 
 async def test_a_file_and_its_control_file_land_on_openssh(openssh, deliverer_for, body):
@@ -111,7 +120,7 @@ async def test_a_refusal_is_a_result(mock_sftp, deliverer_for):
     await deliverer.deliver(named(MemoryBody([b"first"])))
     taken = await deliverer.deliver(named(MemoryBody([b"second"])))
     mock_sftp.fail("open", asyncssh.FX_PERMISSION_DENIED, times=None)
-    denied = await deliverer.deliver(Upload(FileInfo("in/", "0123"), MemoryBody([b"third"])))
+    denied = await deliver(deliverer, MemoryBody([b"third"]), FileInfo("in/", "0123"))
 
     assert (type(taken.error), taken.status) == (NameTakenError, FileStatus.ABSENT)
     assert (denied.error.cause, denied.status) == (Cause.PERMISSION, FileStatus.ABSENT)
@@ -146,11 +155,11 @@ async def test_without_a_rename_an_unreadable_file_is_removed_before_it_is_close
 async def test_a_file_that_lands_ends_its_folders_failure(mock_sftp, deliverer_for):
     deliverer = deliverer_for(mock_sftp.settings())
     mock_sftp.fail("open", asyncssh.FX_PERMISSION_DENIED)
-    await deliverer.deliver(Upload(FileInfo("", "1"), MemoryBody([b"refused"])))
+    await deliver(deliverer, MemoryBody([b"refused"]), FileInfo("", "1"))
     with pytest.raises(RemoteError):
         deliverer.fail_fast("")
 
-    await deliverer.deliver(Upload(FileInfo("", "2"), MemoryBody([b"taken"])))
+    await deliver(deliverer, MemoryBody([b"taken"]), FileInfo("", "2"))
 
     deliverer.fail_fast("")
     assert not deliverer.is_failing("")

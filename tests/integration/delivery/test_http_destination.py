@@ -25,6 +25,7 @@ from app.receipts import Receipt
 from app.records.base import Batch
 from app.remote.http_responses import HttpResponse
 from tests.support.ftp_servers import write_certificate
+from tests.support.journals import journal_in_memory
 from tests.support.programs import LOOPBACK, free_port, wait_until
 from tests.support.receiver import Receiver, Response
 from tests.support.service import ndjson
@@ -34,12 +35,18 @@ read_settings = TypeAdapter(AnyDestination).validate_python
 
 
 @pytest.fixture
-async def destination_for():
+async def journal():
+    async with journal_in_memory() as journal:
+        yield journal
+
+
+@pytest.fixture
+async def destination_for(journal):
     made = []
 
     def build(url, **settings):
         given = {"id": "api", "type": "http", "url": url, **settings}
-        made.append(build_destination(read_settings(given), Metrics(), None))
+        made.append(build_destination(read_settings(given), Metrics(), None, journal))
         made[-1].start()
         return made[-1]
 

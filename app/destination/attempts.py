@@ -1,0 +1,123 @@
+"""Gives each batch or whole file its delivery in the journal, and responds once that is written."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
+
+from ..errors import (
+    ClaimLostError,
+    GeneratedNameTakenError,
+    InvalidRecordError,
+    JournalDownError,
+    MalformedError,
+    RetryableError,
+    SftpostError,
+    is_unconfirmed,
+)
+from ..journal.claims import Claim, Verdict
+from ..journal.entries import Delivery, StoredFile
+from ..journal.intents import CLAIM_LOST
+from ..journal.journal import Journal
+from ..journal.schema import DeliveryState, Presence
+from ..journal.sql import storable
+from ..metrics import DestinationMetrics
+from ..receipts import FileShare, Outcome, Receipt, Series
+
+_MAY_QUOTE_A_RECORD = InvalidRecordError, MalformedError
+
+
+class DeliveryAttempt(Receipt):
+    """One process's work on a delivery, which all requests that repeat it there share.
+
+    Settle it with what this attempt has done. `response` settles when the journal has that.
+    """
+
+    __slots__ = ("_journal", "_metrics", "accepted", "claim", "clients", "delivery", "response")
+
+    def __init__(
+        self,
+        journal: Journal,
+        metrics: DestinationMetrics,
+        delivery: Delivery,
+        claim: Claim | None = None,
+        series: Series | None = None,
+    ) -> None:
+        Receipt.__init__(self, series)
+        self._journal, self._metrics = journal, metrics
+        self.delivery, self.claim = delivery, claim
+        self.response = Receipt()
+        self.clients = 1
+        self.accepted = False
+
+    @property
+    def is_replay(self) -> bool:
+        """Whether all has landed already."""
+        return self.claim is not None and self.claim.verdict is Verdict.REPLAY
+
+    @property
+    def earlier_files(self) -> Sequence[StoredFile]:
+        return self.claim.files if self.claim else ()
+
+    def accept(self, records: int, rejected: int = 0) -> None:
+        """Call it once the batch is valid. One that is refused before leaves no delivery."""
+        delivery = self.delivery
+        if delivery.records not in (None, records) and shares(self.earlier_files, Presence.LANDED):
+            reason = "part of this batch has landed, and the settings now leave other records out"
+            raise InvalidRecordError(f"{reason}; see /v1/deliveries/{delivery.id:016x}")
+        self.accepted, delivery.records, delivery.rejected = True, records, rejected
+        self._journal.save(delivery)
+
+    def settle(self, outcome: Outcome) -> None:
+        Receipt.settle(self, outcome)
+        delivery, journal, claim = self.delivery, self._journal, self.claim
+        if claim and self.is_replay:
+            files, ended = shares(claim.files, Presence.LANDED), delivery.ended or 0
+            # It may have had no room to find the rejected records again.
+            error = outcome.error if isinstance(outcome.error, RetryableError) else None
+            self.response.settle(Outcome(error, files, (), outcome.rejected, delivery.id, ended))
+        elif self.accepted:
+            self._record(outcome.error)
+            journal.after_commit(partial(self._respond, outcome))
+        elif claim:  # the client may send another body with this key as soon as it has the response
+            journal.give_back(claim)
+            journal.after_commit(lambda _: self.response.settle(outcome))
+        else:
+            self.response.settle(outcome)
+
+    def _record(self, error: SftpostError | None) -> None:
+        delivery, journal = self.delivery, self._journal
+        delivery.ended = delivery.keep_until = now = journal.now()
+        if error is None:
+            delivery.state = DeliveryState.LANDED
+            delivery.keep_until = now + journal.key_life if self.claim else now
+        else:
+            is_private = isinstance(error, _MAY_QUOTE_A_RECORD)
+            delivery.state, delivery.cause = DeliveryState.FAILED, error.cause
+            delivery.detail = "the records were refused" if is_private else storable(str(error))
+            if isinstance(error, GeneratedNameTakenError):
+                delivery.stamp = None
+        journal.save(delivery)
+
+    def _respond(self, outcome: Outcome, not_written: JournalDownError | None) -> None:
+        delivery, error, files = self.delivery, outcome.error, outcome.files
+        if self.claim:
+            files = sorted([*shares(self.claim.files, Presence.LANDED), *files], key=_by_path)
+            if delivery.lease != self._journal.lease:
+                error = ClaimLostError(CLAIM_LOST)
+            elif not_written and not is_unconfirmed(error):
+                error = not_written
+        elif not_written or delivery.skipped:
+            self._metrics.journal_missed.inc()
+        unconfirmed, rejected, ended = outcome.unconfirmed, outcome.rejected, delivery.ended or 0
+        self.response.settle(Outcome(error, files, unconfirmed, rejected, delivery.id, ended))
+
+
+def shares(files: Sequence[StoredFile], *states: Presence) -> list[FileShare]:
+    """Those that have one of `states`, by path. A file that was sent again is listed once."""
+    found = {
+        f.path: FileShare(f.path, f.records, f.size, f.sha256) for f in files if f.state in states
+    }
+    return sorted(found.values(), key=_by_path)
+
+
+_by_path: Callable[[FileShare], str] = attrgetter("path")
