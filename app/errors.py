@@ -141,8 +141,6 @@ class NothingToDecideError(ClientError):
 
     cause = "nothing_to_decide"
 
-    cause = "not_found"
-
 
 class RetryableError(SftpostError):
     """The request is not at fault, so the same batch may succeed later."""

@@ -82,7 +82,7 @@ async def test_a_file_and_its_control_file_land_on_openssh(openssh, deliverer_fo
     lines = {"size": "{bytes}", "sum": "{sha256}"}
     deliverer = deliverer_for(openssh.settings(controlFile={"lines": lines}))
 
-    result = await deliverer.deliver(named(body))
+    result = await deliver(deliverer, body)
 
     assert (result.path, result.size, result.error) == ("in/a.bin", len(DATA), None)
     assert (openssh.directory / "in/a.bin").read_bytes() == DATA
@@ -98,7 +98,7 @@ async def test_a_lost_connection_needs_nothing_from_the_sender(
 ):
     drop = mock_sftp.drop(operation, **options)
 
-    result = await deliverer_for(mock_sftp.settings(inFlight=1)).deliver(named(body))
+    result = await deliver(deliverer_for(mock_sftp.settings(inFlight=1)), body)
 
     assert (result.error, len(drop.calls)) == (None, 1)
     assert (mock_sftp.directory / "in/a.bin").read_bytes() == DATA
@@ -107,7 +107,7 @@ async def test_a_lost_connection_needs_nothing_from_the_sender(
 async def test_a_file_is_posted_again_with_the_same_key(running, deliverer_for, body):
     receiver = running(Receiver(Response(503)))
 
-    result = await deliverer_for({"type": "http", "url": receiver.url}).deliver(named(body))
+    result = await deliver(deliverer_for({"type": "http", "url": receiver.url}), body)
 
     assert (result.status, result.size, result.error) == (FileStatus.COMMITTED, len(DATA), None)
     assert [post.body == DATA for post in receiver.posts] == [True, True]
@@ -117,8 +117,8 @@ async def test_a_file_is_posted_again_with_the_same_key(running, deliverer_for, 
 
 async def test_a_refusal_is_a_result(mock_sftp, deliverer_for):
     deliverer = deliverer_for(mock_sftp.settings())
-    await deliverer.deliver(named(MemoryBody([b"first"])))
-    taken = await deliverer.deliver(named(MemoryBody([b"second"])))
+    await deliver(deliverer, MemoryBody([b"first"]))
+    taken = await deliver(deliverer, MemoryBody([b"second"]))
     mock_sftp.fail("open", asyncssh.FX_PERMISSION_DENIED, times=None)
     denied = await deliver(deliverer, MemoryBody([b"third"]), FileInfo("in/", "0123"))
 
@@ -132,7 +132,7 @@ async def test_a_copy_that_is_closed_does_not_land(mock_sftp, deliverer_for):
     body = spooled(PARTS)
     await body.close()
 
-    result = await deliverer_for(mock_sftp.settings()).deliver(named(body))
+    result = await deliver(deliverer_for(mock_sftp.settings()), body)
 
     assert "closed" in str(result.error)
     assert all_files(mock_sftp.directory) == []
@@ -144,7 +144,7 @@ async def test_without_a_rename_an_unreadable_file_is_removed_before_it_is_close
     body = spooled(PARTS)
     body._file.truncate(MIB)
 
-    result = await deliverer_for(mock_sftp.settings(rename=False)).deliver(named(body))
+    result = await deliver(deliverer_for(mock_sftp.settings(rename=False)), body)
     await body.close()
 
     assert "became shorter" in str(result.error)
