@@ -6,10 +6,20 @@ its rows are old, and then read the whole table.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, func, select, true
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    FromClause,
+    Select,
+    Subquery,
+    asc,
+    desc,
+    func,
+    select,
+    true,
+)
 
 from .entries import Delivery, StoredFile
 from .outcomes import stored_files
@@ -30,10 +40,11 @@ LAST_ID = 2**63 - 1
 _FEW = 10_000
 """This many deliveries can be read and sorted in time."""
 _CLOCK_SKEW = SECOND << SLOT_BITS
+_UNSORTED, _SORTED = ("key", "path"), ("request_id", "sender", "state")
+"""The filters that have an index, by whether it lists deliveries in the order of their ids."""
 
 _Condition = ColumnElement[bool]
-_Index = Callable[[Sequence[_Condition], int], Select[Any]]
-"""Selects ids, which include at least so many of the newest that meet the conditions."""
+_Ids = Select[Any]
 
 
 @dataclass(frozen=True)
@@ -67,7 +78,7 @@ def first_id_at(microseconds: int) -> int:
 
 def find_deliveries(transaction: Transaction, search: Search) -> list[Found]:
     """Newest first."""
-    rows: Sequence[Any] = transaction.connection.execute(_Plan(transaction, search).query()).all()
+    rows = _Plan(transaction, search).rows()
     by_delivery = stored_files(transaction, [row.id for row in rows])
     return [
         Found(
@@ -88,130 +99,125 @@ class _Plan:
     """Reads the index of the filter that matches least, and tests the others on each row."""
 
     def __init__(self, transaction: Transaction, search: Search) -> None:
-        self._transaction, self._search = transaction, search
-        self._highest = search.highest
-        self._senders: list[_Condition] = []
+        self._connection, self._is_postgresql = transaction.connection, transaction.is_postgresql
+        self._search, self._lowest, self._highest = search, search.lowest, search.highest
+        given = {name: getattr(search, name) for name in ("key", "request_id", "path", "state")}
+        self._texts = {
+            name: storable(str(text)) for name, text in given.items() if text is not None
+        }
+        self._senders = select(senders.c.id).correlate(None)
         if search.destinations is not None:
-            self._senders.append(senders.c.destination.in_([*map(storable, search.destinations)]))
+            names = [storable(name) for name in search.destinations]
+            self._senders = self._senders.where(senders.c.destination.in_(names))
         if search.token is not None:
-            self._senders.append(senders.c.token == storable(search.token))
+            self._senders = self._senders.where(senders.c.token == storable(search.token))
+        self._filters = [*self._texts, *(() if self._senders.whereclause is None else ["sender"])]
 
-    def query(self) -> Select[Any]:
-        conditions = self._conditions()
-        ids = self._choose_index()(conditions, self._search.limit)
+    def rows(self) -> Sequence[Any]:
+        if self._is_postgresql:  # it would sort all of an index's rows to test a filter on them
+            self._connection.exec_driver_sql("SET LOCAL enable_sort = off")
+        limit, index = self._search.limit, self._choose_index()
+        covered = ("state", "sender") if index == "state" else (index,)
+        tests = [self._test(name) for name in self._filters if name not in covered]
+        if index in _UNSORTED:
+            tests += [self._test(index), self._in_range(_unindexed(deliveries.c.id))]
+            ids = self._ids(index, [], _FEW)
+        else:
+            newest = self._ids(index, tests, limit).subquery()
+            ids, tests = select(newest).order_by(newest.c[0].desc()).limit(limit), []
         own = senders.c.id == deliveries.c.sender
         names = [select(senders.c[n]).where(own).label(n) for n in ("destination", "token")]
-        query = select(*names, deliveries).where(self._is_in(deliveries.c.id, ids), *conditions)
-        query = query.where(self._in_range(_unindexed(deliveries.c.id)))
-        return query.order_by(_unindexed(deliveries.c.id).desc()).limit(self._search.limit)
+        query = select(*names, deliveries).where(self._is_in(deliveries.c.id, ids), *tests)
+        query = query.order_by(_unindexed(deliveries.c.id).desc()).limit(limit)
+        return self._connection.execute(query).all()
 
-    def _conditions(self) -> list[_Condition]:
-        search = self._search
-        texts = {"key": search.key, "request_id": search.request_id, "state": search.state}
-        conditions = [
-            _unindexed(deliveries.c[name]) == storable(str(text))
-            for name, text in texts.items()
-            if text is not None
-        ]
-        if self._senders:
-            permitted = select(senders.c.id).where(*self._senders).correlate(None)
-            conditions.append(_unindexed(deliveries.c.sender).in_(permitted))
-        if search.path is not None:
-            is_it = select(self._has_path(_unindexed(files.c.path)))
-            share = select(shares.c.file).where(
-                shares.c.delivery == deliveries.c.id,
-                is_it.where(files.c.id == shares.c.file).scalar_subquery(),
-            )
-            conditions.append(share.correlate(deliveries).limit(1).scalar_subquery().is_not(None))
-        return conditions
-
-    def _choose_index(self) -> _Index:
-        search = self._search
-        in_order: list[_Index] = []
-        if search.state not in (None, DeliveryState.LANDED):
-            in_order.append(self._by_state)
-        elif self._senders:
-            in_order.append(self._by_sender)
-        if search.request_id is not None:
-            in_order.append(partial(self._newest, deliveries.c.request_id, search.request_id))
-        unsorted: list[_Index] = [] if search.key is None else [self._by_key]
-        if search.path is not None:
-            unsorted.append(self._by_path)
-        if unsorted or len(in_order) > 1:
+    def _choose_index(self) -> str | None:
+        """A filter's name, or None for the primary key."""
+        names = [name for name in (*_UNSORTED, *_SORTED) if name in self._filters]
+        if self._search.state == DeliveryState.LANDED:
+            names.remove("state")
+        elif "state" in names and "sender" in names:
+            names.remove("sender")
+        in_order = [name for name in names if name in _SORTED]
+        if names != in_order[:1]:
             best, least = None, _FEW
-            for index in unsorted + in_order[::-1]:
-                ids = index([], least).limit(least).subquery()
+            for name in names:
+                ids = self._ids(name, [], least).limit(least).subquery()
                 if (count := self._value(select(func.count()).select_from(ids))) < least:
-                    best, least = index, count
+                    best, least = name, count
             if best:
                 return best
-        if search.path is not None:  # a file is newer than its deliveries
-            newest = select(files.c.id).where(self._equals(files.c.path, storable(search.path)))
-            newest = newest.order_by(files.c.path.desc(), files.c.id.desc()).limit(1)
-            self._highest = min(self._highest, (self._value(newest) or 0) + _CLOCK_SKEW)
-        return in_order[0] if in_order else partial(self._newest, None, None)
+            self._narrow_range()
+        return in_order[-1] if in_order else None
 
-    def _newest(
-        self, column: Any, value: Any, conditions: Sequence[_Condition], limit: int
-    ) -> Select[Any]:
-        """Reads the index that starts with `column`, or with None the primary key."""
-        query = select(deliveries.c.id).where(self._in_range(deliveries.c.id), *conditions)
-        if column is not None:
-            value = storable(value) if isinstance(value, str) else value
+    def _narrow_range(self) -> None:
+        """When every filter matches many, the times at which they do may still hardly overlap."""
+        if "path" in self._texts:  # a file is newer than its deliveries
+            newest = self._end_of(files.c.path, desc)
+            self._highest = min(self._highest, newest + _CLOCK_SKEW)
+        if "request_id" in self._texts:
+            self._lowest = max(self._lowest, self._end_of(deliveries.c.request_id, asc))
+            self._highest = min(self._highest, self._end_of(deliveries.c.request_id, desc))
+
+    def _end_of(self, column: Column[str], order: Callable[[Any], Any]) -> int:
+        id_ = column.table.c.id
+        query = select(id_).where(self._equals(column, self._texts[column.name]))
+        return self._value(query.order_by(order(column), order(id_)).limit(1)) or 0
+
+    def _ids(self, index: str | None, tests: Sequence[_Condition], limit: int) -> _Ids:
+        """They include the newest `limit` that pass the tests. An unsorted index gives all."""
+        if index == "path":
+            file = select(files.c.id).where(files.c.path == self._texts["path"]).subquery()
+            own = shares.c.file == file.c.id
+            if self._is_postgresql:  # the offset keeps it from reordering the tables
+                return self._for_each(file, select(shares.c.delivery).where(own).offset(0))
+            return select(shares.c.delivery).select_from(file).outerjoin(shares, own)
+        query = select(deliveries.c.id).correlate(None)
+        if index == "key":
+            return query.where(deliveries.c.key == self._texts["key"])
+        query = query.where(self._in_range(deliveries.c.id), *tests).limit(limit)
+        sender = self._senders.subquery()
+        if index:
+            value = sender.c.id if index == "sender" else self._texts[index]
+            column = deliveries.c[index]
             query = query.where(self._equals(column, value)).order_by(column.desc())
-        return query.order_by(deliveries.c.id.desc()).limit(limit).correlate(None)
+        query = query.order_by(deliveries.c.id.desc())
+        if index == "state":
+            query = query.where(NOT_LANDED, deliveries.c.sender == sender.c.id)
+        return self._for_each(sender, query) if index in ("state", "sender") else query
 
-    def _by_sender(self, conditions: Sequence[_Condition], limit: int) -> Select[Any]:
-        sender = self._each_sender()
-        newest = self._newest(deliveries.c.sender, sender.c.id, conditions, limit)
-        return self._for_each(sender, newest)
+    def _for_each(self, outer: Subquery, ids: _Ids) -> _Ids:
+        """Runs `ids` for each row of `outer`."""
+        each: FromClause
+        if self._is_postgresql:
+            each = ids.correlate(outer).lateral()
+        else:
+            as_list = select(func.json_group_array(ids.correlate(outer).subquery().c[0]))
+            each = func.json_each(as_list.correlate(outer).scalar_subquery()).table_valued("value")
+        return select(each.c[0]).select_from(outer).join(each, true())
 
-    def _by_state(self, conditions: Sequence[_Condition], limit: int) -> Select[Any]:
-        sender = self._each_sender()
-        newest = self._newest(deliveries.c.state, str(self._search.state), conditions, limit)
-        return self._for_each(sender, newest.where(NOT_LANDED, deliveries.c.sender == sender.c.id))
-
-    def _by_key(self, *_: object) -> Select[Any]:
-        has_key = deliveries.c.key == storable(self._search.key or "")
-        query = select(deliveries.c.id).where(has_key, self._in_range(_unindexed(deliveries.c.id)))
-        return query.correlate(None)
-
-    def _by_path(self, *_: object) -> Select[Any]:
-        """Whatever the range of ids, and absent files too, so that counting them stops early."""
-        named = select(files.c.id).where(files.c.path == storable(self._search.path or ""))
-        file = named.subquery()
-        own = shares.c.file == file.c.id
-        if self._transaction.is_postgresql:
-            return self._for_each(file, select(shares.c.delivery.label("id")).where(own).offset(0))
-        return select(shares.c.delivery).select_from(file).outerjoin(shares, own)
-
-    def _each_sender(self) -> Any:
-        return select(senders.c.id).where(*self._senders).correlate(None).subquery()
-
-    def _for_each(self, outer: Any, ids: Select[Any]) -> Select[Any]:
-        """Runs `ids` for each row of `outer`. SQLite keeps the order of an outer join's tables."""
-        ids = ids.correlate(outer)
-        if self._transaction.is_postgresql:
-            each = ids.lateral()
-            return select(each.c.id).select_from(outer).join(each, true())
-        row = deliveries.alias()
-        return select(row.c.id).select_from(outer).outerjoin(row, row.c.id.in_(ids))
-
-    def _has_path(self, path: ColumnElement[str]) -> _Condition:
-        is_there = files.c.state != Presence.ABSENT.value
-        return (path == storable(self._search.path or "")) & is_there
+    def _test(self, name: str) -> _Condition:
+        """Whether a delivery matches the filter."""
+        if name == "sender":
+            return _unindexed(deliveries.c.sender).in_(self._senders)
+        if name != "path":
+            return _unindexed(deliveries.c[name]) == self._texts[name]
+        is_it = (files.c.path == self._texts["path"]) & (files.c.state != Presence.ABSENT.value)
+        file = select(is_it).where(files.c.id == shares.c.file).scalar_subquery()
+        share = select(shares.c.file).where(shares.c.delivery == deliveries.c.id, file)
+        return share.correlate(deliveries).limit(1).scalar_subquery().is_not(None)
 
     def _in_range(self, column: ColumnElement[int]) -> _Condition:
-        return column.between(self._search.lowest, self._highest)
+        return column.between(self._lowest, self._highest)
 
     def _equals(self, column: ColumnElement[Any], value: Any) -> _Condition:
         """With `=`, PostgreSQL would drop the column from the order, and might take any index."""
-        return column.in_([value, value]) if self._transaction.is_postgresql else column == value
+        return column.in_([value, value]) if self._is_postgresql else column == value
 
-    def _is_in(self, column: ColumnElement[int], ids: Select[Any]) -> _Condition:
-        if self._transaction.is_postgresql:
+    def _is_in(self, column: ColumnElement[int], ids: _Ids) -> _Condition:
+        if self._is_postgresql:
             return column == func.any(func.array(ids.scalar_subquery()))
         return column.in_(ids)
 
     def _value(self, query: Select[Any]) -> Any:
-        return self._transaction.connection.execute(query).scalar()
+        return self._connection.execute(query).scalar()

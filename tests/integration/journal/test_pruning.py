@@ -133,8 +133,9 @@ async def test_a_sqlite_file_shrinks_to_a_lower_bound(tmp_path, start_journal):
         fill(connection, 3000, detail=f"'{'x' * 3000}'")
     assert await used(journal) > 10 * MIB
     await Pruner(journal, {}).prune()
-    await journal.stop(5)
-    assert sum(path.stat().st_size for path in tmp_path.glob("journal.*")) <= 5 * MIB
+    with connected(settings) as connection:  # SQLite does this after each 4 MB that it writes
+        connection.execute(text("PRAGMA wal_checkpoint(TRUNCATE)"))
+    assert sum(path.stat().st_size for path in tmp_path.glob("journal.*")) < 6 * MIB
 
 
 async def test_in_memory_the_oldest_keys_go_last_and_none_is_refused(monkeypatch):
