@@ -1,10 +1,12 @@
 """Fixtures for the journal's tests."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 
 from tests.support.journals import new_journal
+from tests.support.replicas import Replica
 
 
 @pytest.fixture
@@ -19,3 +21,9 @@ async def start_journal():
 
     yield start
     await asyncio.gather(*(journal.stop(1) for journal in journals))
+
+
+@pytest.fixture
+async def start_replica():
+    async with AsyncExitStack() as stack:
+        yield lambda config, **options: stack.enter_async_context(Replica(config, **options))
