@@ -135,6 +135,8 @@ class ForbiddenError(ClientError):
 class NotFoundError(ClientError):
     """No such destination, source or delivery."""
 
+    cause = "not_found"
+
 
 class NothingToDecideError(ClientError):
     """The delivery has no unconfirmed file."""

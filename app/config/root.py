@@ -96,7 +96,7 @@ class Config(Settings):
     database: Credential | None = None
     """Holds a `postgresql://` URL. Replicas with the same database share one journal."""
     journal: JournalSettings = JournalSettings()
-    """How long deliveries and idempotency keys are kept."""
+    """The limits of the [journal](journal.md), which records each delivery and idempotency key."""
     spool_dir: Path | None = None
     """Where a copy of each whole file is kept until it has landed. By default `spool` in
     `stateDir` if you set that, else the system's temporary folder."""

@@ -20,7 +20,7 @@ NOT_ONE_FILE = "with filePerBatch, the batch must fit in one maxObjectBytes"
 
 
 @dataclass(eq=False)
-class FileEncoding:
+class NamingEncoder:
     """The files of one prefix and record type that one encoder makes."""
 
     _output: OutputPipeline

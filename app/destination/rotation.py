@@ -18,7 +18,7 @@ from ..formats.base import Chunk, Format
 from ..metrics import RotationReason
 from ..units import MIB
 from .acks import BatchSlice
-from .encoding import FileEncoding
+from .encoding import NamingEncoder
 
 MAX_OPEN = 64
 
@@ -64,7 +64,7 @@ class OpenFile:
     """
 
     key: PartitionKey
-    encoding: FileEncoding
+    encoder: NamingEncoder
     schema: object = None
     slices: deque[tuple[BatchSlice, Deadline]] = field(default_factory=deque)
     cost: int = 0
@@ -142,7 +142,7 @@ class OpenFiles:
     """The files that are gathering records, and the partitions that have files being uploaded."""
 
     _format: Format[Any]
-    _new_encoding: Callable[[str, str], FileEncoding]
+    _new_encoder: Callable[[str, str], NamingEncoder]
     """Takes a `PartitionKey`'s values."""
     _max_uploading: Callable[[], int]
     """While this many partitions are uploading, group commit finishes no more files."""
@@ -168,7 +168,7 @@ class OpenFiles:
         else:
             if len(self) >= MAX_OPEN:
                 self.finish(next(iter(self._by_last_write)), RotationReason.OPEN_FILES)
-            file = OpenFile(key, self._new_encoding(*key))
+            file = OpenFile(key, self._new_encoder(*key))
             schema = self._format.merge_schema(None, chunk)
             self._by_key.setdefault(key, []).append(file)
         file.schema = schema

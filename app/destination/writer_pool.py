@@ -16,7 +16,7 @@ from ..records.base import BLOCK_BYTES
 from ..tasks import TaskSet
 from .acks import AckTracker, BatchSlice, PendingBatch, TrackedFile, add_shares
 from .attempts import DeliveryAttempt
-from .encoding import FileEncoding, with_sha256
+from .encoding import NamingEncoder, with_sha256
 from .failures import NOT_LANDED, for_client
 from .memory_budget import Lease, MemoryBudget
 from .naming import FileNamer
@@ -44,9 +44,9 @@ class WriterPool:
         options, output = self._options, self._output
         numbering = Numbering(options.output, self._namer, self._deliverer.journal)
         self._tools = self._namer, numbering, self._order.offload
-        new_encoding = partial(FileEncoding, output, *self._tools)
+        new_encoder = partial(NamingEncoder, output, *self._tools)
         self._files = OpenFiles(
-            output.format, new_encoding, self._max_uploading, self._start_encoding
+            output.format, new_encoder, self._max_uploading, self._start_encoding
         )
         free_memory = partial(self._files.finish_all, RotationReason.BUFFER)
         self.budget = MemoryBudget(options.buffer_bytes, options.buffer_timeout_secs, free_memory)
@@ -181,7 +181,7 @@ class WriterPool:
         name, output = options.file_name, self._output.for_name(options.file_name)
         whole = pending.delivery if self._options.rotation.keep_whole else None
         return OpenFile(
-            key, FileEncoding(output, *self._tools, *key, name, whole, batch.make_empty)
+            key, NamingEncoder(output, *self._tools, *key, name, whole, batch.make_empty)
         )
 
     def _max_uploading(self) -> int:
@@ -202,7 +202,7 @@ class WriterPool:
     def _has_enough_to_encode(self, file: OpenFile) -> bool:
         """Encoding starts once the records take more memory than a compressor, or fill the file."""
         enough = max(BLOCK_BYTES, self._output.format.compressor_bytes)
-        return file.unencoded_size > max(0, min(enough, file.encoding.free_bytes))
+        return file.unencoded_size > max(0, min(enough, file.encoder.free_bytes))
 
     def _start_encoding(self, file: OpenFile) -> None:
         if file not in self._encoding:
@@ -211,7 +211,7 @@ class WriterPool:
 
     async def _encode(self, file: OpenFile) -> None:
         """The only task that uses this file's encoder."""
-        step = math.inf if file.encoding.only_file_of else _ENCODE_STEP_BYTES
+        step = math.inf if file.encoder.only_file_of else _ENCODE_STEP_BYTES
         try:
             finished = None
             while not finished and (file.finished or self._has_enough_to_encode(file)):
@@ -219,7 +219,7 @@ class WriterPool:
                 finished = None if file.unencoded else file.finished
                 freed = self._freed_by_encoding(chunks)
                 try:
-                    encoded = await file.encoding.encode(chunks, last=bool(finished))
+                    encoded = await file.encoder.encode(chunks, last=bool(finished))
                 finally:
                     self.budget.release(freed)
                 for each in encoded:

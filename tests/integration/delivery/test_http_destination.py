@@ -21,7 +21,6 @@ from app.destination.factory import build_destination
 from app.destination.options import BatchOptions
 from app.errors import Cause, ClientError, RemoteError
 from app.metrics import Metrics
-from app.receipts import Receipt
 from app.records.base import Batch
 from app.remote.http_responses import HttpResponse
 from tests.support.ftp_servers import write_certificate
@@ -189,7 +188,7 @@ async def test_a_batch_still_being_prepared_overtakes_none_that_is_given_up(
     destination = destination_for(receiver.url, retryForSecs=0)
     first = await submit(destination, [{"n": 0}])
     await asyncio.to_thread(wait_until, lambda: receiver.posts)
-    batch, slow = batch_of(destination, [{"n": 1}]), Receipt()
+    batch, slow = batch_of(destination, [{"n": 1}]), destination._ingest.repeats.for_source(None)
     accepting = asyncio.create_task(
         destination._ingest.accept(
             Conversion(lambda: decoding.wait(60) and batch, 2**20, BatchOptions(0)),

@@ -73,7 +73,7 @@ class MemorySink:
         lines = [line for block in records.json_lines(batch.rejects) for line in block.values()]
         self.records += map(json.loads, lines)
         receipt = Receipt(series)
-        receipt.settle(Outcome(files=[FileShare("out", len(lines), 0)]))
+        receipt.settle(Outcome(files=[FileShare("out", len(lines), 0, "")]))
         return receipt
 
     def flush(self):
