@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-quick lint bench simulate soak openapi pins
+.PHONY: run test test-quick lint bench simulate soak exactly-once openapi pins
 
 run: .venv/.runtime ## land a sample batch on an embedded SFTP server
 	$(BIN)/sftpost demo $(ARGS)
@@ -27,6 +27,9 @@ simulate: .venv/.dev
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.integration.faults.soak --faults 500 $(ARGS)
+
+exactly-once: .venv/.dev
+	$(BIN)/python -m tests.deploy.exactly_once --faults 200 $(ARGS)
 
 openapi: .venv/.dev ## rewrite the generated files: openapi/ and docs/settings.md
 	$(BIN)/python -m tests.support.generated
