@@ -1,11 +1,14 @@
 """Sends keyed requests through a list of faults, and checks that each landed exactly once."""
 
 import random
+import shutil
+import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from tests.deploy.exactly_once.callers import Callers
 from tests.deploy.exactly_once.checks import compare, visible_paths
@@ -41,9 +44,11 @@ def run(faults, storage, lease_secs, seed=1, tell=lambda _: None):
             logs = "".join(replica.logs for replica in cluster.replicas.values())
             errors = [line for line in logs.splitlines() if '"level": "error"' in line]
             assert not errors, errors[:5]
-        except AssertionError:
+        except AssertionError as error:
+            folder = Path(tempfile.mkdtemp(prefix="sftpost-logs-"))
             for name, replica in cluster.replicas.items():
-                print(f"Replica {name}:\n{replica.logs[-6000:]}")
+                shutil.copy(replica.log_file, folder / name)
+            error.add_note(f"The replicas' logs are in {folder}.")
             raise
     return {
         "faults": dict(Counter(faults)),
