@@ -2,6 +2,7 @@
 
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from tests.deploy.exactly_once.callers import DESTINATIONS
@@ -25,10 +26,12 @@ class Cluster:
         self._past_the_lease = 1.4 * lease_secs
         for name in DESTINATIONS:
             (self.server.directory / name).mkdir()
-        self.balancer = start(HAProxy([self._start_replica(start, lease_secs) for _ in range(3)]))
+        replicas = [self._new_replica(start, lease_secs) for _ in range(3)]
+        with ThreadPoolExecutor() as threads:  # they race to create the tables
+            self.balancer = start(HAProxy(list(threads.map(start, replicas))))
         self.replicas = self.balancer.replicas
 
-    def _start_replica(self, start, lease_secs):
+    def _new_replica(self, start, lease_secs):
         server_link, database_link = start(Relay(self.server.port)), None
         server_link.delay(SERVER_ROUND_TRIP_SECS)
         shared = self.server.settings(port=server_link.port, retryForSecs=2, stallAfterSecs=15)
@@ -45,7 +48,7 @@ class Cluster:
             config["database"], environment["URL"] = "URL", self.database.url.replace(*ports)
         else:
             config["stateDir"] = str(self.server.folder / "journal")
-        return start(Replica(config, environment, lease_secs, server_link, database_link))
+        return Replica(config, environment, lease_secs, server_link, database_link)
 
     def await_upload(self, name):
         """Waits a moment for the replica to talk to the server, which it may have no cause to."""
