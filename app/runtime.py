@@ -89,7 +89,8 @@ class Runtime:
         self.sources: dict[str, Source] = {}
         self.draining = False
         self._polling = polling
-        self._pruning = TaskSet()
+        gauges = {n: DestinationMetrics(self.metrics, n).awaiting_admin for n in self.destinations}
+        self.pruner, self._pruning = Pruner(self.journal, gauges), TaskSet()
         self._polls: list[asyncio.Task[None]] = []
         self._database = sqlite.StateDatabase(config.state_dir) if config.sources else None
         if self._database:
@@ -103,8 +104,7 @@ class Runtime:
         except BaseException:
             await self.__aexit__()
             raise
-        gauges = {n: DestinationMetrics(self.metrics, n).awaiting_admin for n in self.destinations}
-        self._pruning.start(Pruner(self.journal, gauges).run())
+        self._pruning.start(self.pruner.run())
         for destination in self.destinations.values():
             destination.start()
         if self._polling:

@@ -1,4 +1,4 @@
-"""An OpenSSH server whose disk can run full."""
+"""An OpenSSH server and a service whose disks can run full."""
 
 import os
 import resource
@@ -10,25 +10,26 @@ import psutil
 
 from tests.support.openssh import OpenSSH
 from tests.support.programs import IS_ROOT, child_process, wait_until
+from tests.support.service import Service
 
 _DISK_BYTES = 2**32
 _MOUNT = f'mount -t tmpfs -o size={_DISK_BYTES} disk "$0" && touch "$0/../mounted" && exec sleep 1d'
 
 
-class SmallDiskOpenSSH(OpenSSH):
-    """Its inbox is a tmpfs in a private mount namespace, which outlives restarts of the server.
+class _SmallDisk:
+    """A daemon's `directory` is a tmpfs in a private mount namespace, which outlives restarts.
 
     Where that is not allowed, a limit on the size of files makes its writes fail instead.
     """
 
     def prepare(self):
         super().prepare()
-        self._namespace_holder = None
+        self._namespace_holder, self._mount_point = None, self.directory
         self._mounts = ExitStack()
         if IS_ROOT and self._can_mount():
             command = ["unshare", "-m", "sh", "-c", _MOUNT, self.directory]
             self._namespace_holder = self._mounts.enter_context(child_process(command))
-            wait_until((self.home / "mounted").exists, what="the tmpfs")
+            wait_until((self.directory.parent / "mounted").exists, what="the tmpfs")
             self.directory = Path(f"/proc/{self._namespace_holder.pid}/root{self.directory}")
 
     def __exit__(self, *exception):
@@ -69,7 +70,7 @@ class SmallDiskOpenSSH(OpenSSH):
 
     def _resize(self, size):
         """Returns False if the files no longer fit in `size`, as after a concurrent write."""
-        command = [*self._inside(), "mount", "-o", f"remount,size={size}", self.remote_directory]
+        command = [*self._inside(), "mount", "-o", f"remount,size={size}", self._mount_point]
         return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
     def _limit_files(self, size):
@@ -79,3 +80,16 @@ class SmallDiskOpenSSH(OpenSSH):
             with suppress(psutil.NoSuchProcess):
                 process.rlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
                 processes += process.children()
+
+
+class SmallDiskOpenSSH(_SmallDisk, OpenSSH):
+    """Its inbox can run full."""
+
+
+class SmallDiskService(_SmallDisk, Service):
+    """Its `stateDir` can run full."""
+
+    def prepare(self):
+        self.directory = self.config["stateDir"] = self.folder / "state"
+        self.directory.mkdir()
+        super().prepare()

@@ -21,9 +21,16 @@ values = ["lines", "table", "named", "outbox"]
 [dictionaries.runs]
 values = [1]
 
+[dictionaries.deliveries]
+values = ["DELIVERY"]
+
 [parameters]
 "path.id" = { dictionary = "ids", probability = 0.9 }
 "path.run" = { dictionary = "runs", probability = 0.5 }
+
+[[operations]]
+include-path-regex = "^/v1/deliveries/"
+parameters = { "path.id" = { dictionary = "deliveries", probability = 0.9 } }
 """
 
 
@@ -37,7 +44,7 @@ def test_no_request_gets_a_server_error_or_an_undocumented_answer(openssh, start
     source["format"] = "ndjson"
     config = {
         "sources": [source],
-        "tokens": [{"name": "tester", "token": "TOKEN"}],
+        "tokens": [{"name": "tester", "token": "TOKEN", "admin": True}],
         "destinations": [
             {"id": name, **openssh.settings(holdSecs=0, **more)} for name, more in kinds.items()
         ],
@@ -46,7 +53,8 @@ def test_no_request_gets_a_server_error_or_an_undocumented_answer(openssh, start
     service.client.headers["Authorization"] = "Bearer s3cret"
     first_run = service.client.post("/v1/sources/outbox/runs").headers["Location"]
     wait_until(lambda: service.client.get(first_run).json()["files"], what="a run with files")
-    (tmp_path / "schemathesis.toml").write_text(SETTINGS)
+    delivery = service.post([{"id": 1}]).json()["id"]
+    (tmp_path / "schemathesis.toml").write_text(SETTINGS.replace("DELIVERY", delivery))
     options = {
         "checks": ",".join(CHECKS),
         "header": "Authorization: Bearer s3cret",
@@ -69,4 +77,5 @@ def test_no_request_gets_a_server_error_or_an_undocumented_answer(openssh, start
     assert run.returncode == 0, run.stdout + run.stderr
     assert service.metric("sftpost_batches_total", outcome="landed") > 0
     assert service.metric("sftpost_batches_total", outcome="refused") > 0
+    assert "nothing_to_decide" in service.logs
     assert '"level": "error"' not in service.logs
