@@ -4,17 +4,20 @@ import asyncio
 import itertools
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, datetime
 from pathlib import Path
+from statistics import median
 
 from sqlalchemy import text
 
 from app.journal.pruning import Pruner
 from app.journal.schema import SECOND, SLOT_BITS
 from app.journal.size import measure
+from tests.benchmarks.posting import PATH, Load
 from tests.support.filled_journal import FOREVER, connected, fill, running_journal
 from tests.support.postgresql import PostgreSql
-from tests.support.service import Service
+from tests.support.service import NDJSON, Service
 
 FILTERS = ("token", "destination", "key", "requestId", "path", "state", "since", "until")
 
@@ -41,10 +44,11 @@ def _measure(rig, settings):
     yield f"filling {count:,} deliveries", f"{time.monotonic() - started:.0f} s"
     used = asyncio.run(_size(settings))
     yield "size, as maxBytes counts it", f"{used / 2**20:,.0f} MiB"
-    yield "size on disk", _on_disk(settings)
+    yield "size on disk", f"{_mib_on_disk(settings):,.0f} MiB"
     yield from _look_ups(rig, settings, ids)
     yield from asyncio.run(_prune(settings, int(used * 0.8), count))
-    yield "size on disk after pruning", _on_disk(settings)
+    yield "size on disk after pruning", f"{_mib_on_disk(settings):,.0f} MiB"
+    yield from _under_load(rig, settings, int(used * 0.8))
 
 
 def _columns(count):
@@ -121,18 +125,35 @@ async def _prune(settings, limit, count):
     ]
 
 
+def _under_load(rig, settings, limit):
+    """Small batches arrive as fast as they can while the journal is at its bound."""
+    rig.empty_folder()
+    config = {**settings, "destinations": [rig.destination()], "journal": {"maxBytes": limit}}
+    headers = {"Content-Type": NDJSON, "Prefer": "wait=0"}
+    request = "POST", PATH, Load(batch=10).bodies(), headers, 256, 4 * rig.seconds
+    with Service(config) as service, ThreadPoolExecutor(1) as pool:
+        load, times, sizes = pool.submit(rig.wrk, service.url, *request), [], []
+        while not wait([load], 0.2).done:
+            answer = service.client.get("/v1/deliveries", params={"limit": 100})
+            times.append(answer.raise_for_status().elapsed.total_seconds() * 1000)
+            sizes.append(_mib_on_disk(settings))
+    yield "under load", f"{load.result().batches / load.result().seconds:,.0f} deliveries/s"
+    yield "look-up under load, median and most", f"{median(times):.0f}, {max(times):.0f} ms"
+    yield "largest size on disk under load", f"{max(sizes):,.0f} MiB"
+
+
 async def _size(settings):
     async with running_journal(settings) as journal:
         return (await journal.database.read(measure)).used
 
 
-def _on_disk(settings):
+def _mib_on_disk(settings):
     if "stateDir" in settings:
         size = sum(file.stat().st_size for file in Path(settings["stateDir"]).glob("journal.*"))
     else:
         with connected(settings) as connection:
             size = connection.scalar(text("SELECT pg_database_size(current_database())"))
-    return f"{size / 2**20:,.0f} MiB"
+    return size / 2**20
 
 
 def _time_of(delivery):

@@ -10,6 +10,7 @@ from app.api.app import create_app
 from app.config.root import parse
 from app.errors import ConfigError
 from app.runtime import Runtime
+from tests.support.files import visible_files
 from tests.support.filled_journal import FOREVER, connected, fill
 from tests.support.journals import eventually, in_postgresql
 
@@ -101,7 +102,7 @@ async def test_filters_and_pages(start, journal_settings, mock_sftp):
     api = await start(journal_settings, retryForSecs=0)
     first = (await api.send_batch(key="März 1", **{"X-Request-Id": "mine"})).json()["id"]
     whole = (await api.call("PUT", "destinations/whole/files/a b", content=b"x")).json()["id"]
-    mock_sftp.fail("rename")
+    mock_sftp.fail("rename", times=None)
     failed = (await api.send_batch(destination="b")).json()["id"]
     assert (await api.call("POST", "destinations/a/batches", json=[1, 2])).is_client_error
 
@@ -206,7 +207,7 @@ async def test_an_admin_says_whether_it_arrived(start, journal_settings, mock_sf
 
     repeat = await api.send_batch(key="k")
     assert (repeat.status_code, repeat.json()["id"]) == (200, name)
-    assert len(list(mock_sftp.directory.glob("acme/*"))) == (0 if arrived else 1)
+    assert len(visible_files(mock_sftp.directory)) == (0 if arrived else 1)
 
 
 async def test_a_file_that_was_assumed_to_have_landed_is_marked(start, mock_sftp):
@@ -215,6 +216,16 @@ async def test_a_file_that_was_assumed_to_have_landed_is_marked(start, mock_sftp
     assert (await api.send_batch(key="k")).status_code == 200
     ((file,),) = [delivery["files"] for delivery in await api.listed()]
     assert (file["state"], file["decided"]) == ("landed", "assumeLanded")
+
+
+async def test_a_file_without_its_control_file_is_incomplete(start, mock_sftp):
+    api = await start({}, controlFile={"extension": ".done"}, retryForSecs=0)
+    mock_sftp.fail("open", path="*.done*", times=None)
+    mock_sftp.fail("rename", path="*.done", times=None)
+    mock_sftp.fail("remove", times=None)
+    assert (await api.send_batch()).status_code == 503
+    (delivery,) = await api.listed(state="failed")
+    assert [file["state"] for file in delivery["files"]] == ["incomplete"]
 
 
 async def test_a_full_journal_refuses_only_new_keys(start, journal_settings):

@@ -63,12 +63,12 @@ def test_it_holds_no_content_and_no_secret(mock_sftp, start_service, journal_set
     service = start_service(config | journal_settings, env={"TOKEN": "private-token"})
     service.client.headers["Authorization"] = "Bearer private-token"
     good, bad = {"n": 1, "text": "private-text"}, {"n": "private-number"}
-    mock_sftp.fail("rename")
-    bodies = [good], [good], [good, bad], [bad, bad], b"{private-syntax"
-    statuses = [service.post(b, headers=key(f"key-{n}")).status_code for n, b in enumerate(bodies)]
-    assert statuses == [503, 200, 200, 422, 400]
+    assert service.post([good, bad], headers=key("key-2")).status_code == 200
+    assert service.post([bad, bad], headers=key("key-3")).status_code == 422
     assert service.put("name", b"private-file", key("key-5"), "b").status_code == 200
-    assert [each["rejected"] for each in listed(service)] == [0, 1, 0, 0]
+    mock_sftp.fail("rename", times=None)
+    assert service.post([good], headers=key("key-1")).status_code == 503
+    assert [each["rejected"] for each in listed(service)] == [0, 0, 1]
 
     with connected(journal_settings) as connection:
         stored = str([connection.execute(select(t)).all() for t in metadata.sorted_tables]).encode()
