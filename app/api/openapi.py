@@ -30,7 +30,10 @@ _HEADERS: _Headers = {
     "X-Destination-Prefix": ("The prefix of records that carry none, in UTF-8.", {}),
     "X-Record-Type": ("Keeps kinds of record in separate Parquet, Avro and CSV files.", {}),
     "X-File-Name": ("The file's exact name, on a destination with filePerBatch.", {}),
-    "Idempotency-Key": ("A repeat gets the first attempt's answer.", {"maxLength": MAX_KEY_LENGTH}),
+    "Idempotency-Key": (
+        "With it, the data lands once however often it is sent.",
+        {"maxLength": MAX_KEY_LENGTH},
+    ),
     "Content-Encoding": ("How the body is compressed.", {"enum": ["identity", *ENCODINGS]}),
 }
 _FILE_HEADERS: _Headers = {
@@ -39,6 +42,10 @@ _FILE_HEADERS: _Headers = {
     "X-Destination-Prefix": ("In place of the destination's prefix, in UTF-8.", {}),
     "X-File-Name": ("In place of the path's last part, and of fileName.", {}),
     "X-Record-Type": ("The value of {recordType} in templates.", {}),
+}
+_REPLAYED = {
+    "description": "Sent if this is the outcome of an earlier request with the same key.",
+    "schema": {"type": "string", "enum": ["true"]},
 }
 _ID_PARAMETER = {"name": "id", "in": "path", "required": True}
 _EXAMPLE = [{"id": 1, "event": "sign-up"}, {"id": 2, "event": "purchase"}]
@@ -81,6 +88,7 @@ def _operation(title: str, what: str, headers: _Headers, content: dict[str, Any]
     landed = {
         "description": f"All of the {what} is in a closed file under its final name.",
         "content": {"application/json": {"schema": {"$ref": _SCHEMAS + "Landed"}}},
+        "headers": {"Idempotent-Replayed": _REPLAYED},
     }
     failed = problems(400, 401, 403, 404, 408, 409, 411, 413, 415, 422, 429, 503)
     return {

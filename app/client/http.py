@@ -56,8 +56,12 @@ class ServiceRequest:
     """Whether some attempt may have landed without a response that said so."""
     left_files: bool = False
     """Whether a failed attempt left a file on the server, or may have left one."""
-    repeated: int = 0
-    """Records that failed attempts left on the server, or may have left there."""
+    left_records: dict[str | None, int] = field(default_factory=dict)
+    """By delivery: records that failed attempts left on the server, or may have left there."""
+
+    @property
+    def repeated(self) -> int:
+        return sum(self.left_records.values())
 
 
 @dataclass
@@ -160,7 +164,11 @@ class ServiceClient:
             self._idle.put(connection)
         files_left = response.parsed.landed + response.parsed.unconfirmed
         request.left_files |= bool(files_left) or response.parsed.cause == Cause.UNCONFIRMED
-        request.repeated += sum(file.records for file in files_left)
+        # Each attempt at one delivery lists all its files, and its 200 has repeated none of them.
+        delivery, left = response.parsed.id, request.left_records
+        if response.is_success or files_left:
+            earlier_records = 0 if delivery else left.get(None, 0)
+            left[delivery] = earlier_records + sum(file.records for file in files_left)
         request.may_have_landed = earlier or (request.may_have_landed and response.may_have_landed)
         request.cause = response.parsed.cause
         return response

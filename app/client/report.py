@@ -102,7 +102,7 @@ class Report:
 def resent_warning(requests: int, noun: str) -> str:
     return (
         f"{show_count(requests, 'request')} had to be repeated for want of an answer; "
-        f"{noun} are there twice only if the service restarted or another replica answered"
+        f"{noun} are there twice only if replicas answered that share no journal"
     )
 
 

@@ -3,18 +3,15 @@
 import asyncio
 import hashlib
 import posixpath
-from collections.abc import Callable
 from contextlib import aclosing, closing, suppress
 from functools import partial
 
-from .. import paths
 from ..config.destination import ServerDestination
 from ..delivery.deliverer import Deliverer
 from ..delivery.spool import IN_MEMORY_BYTES, Spool, SpooledBody
 from ..delivery.upload import DeliveryResult
 from ..errors import (
     BufferFullError,
-    InvalidRecordError,
     JournalDownError,
     MalformedError,
     RetryableError,
@@ -27,7 +24,7 @@ from ..journal.schema import DeliveryState
 from ..pgp import SMALL_FILE_BYTES
 from ..receipts import Outcome
 from ..tasks import TaskSet
-from ..templates import FileInfo, NameOrigin, parse_template
+from ..templates import FileInfo
 from ..threads import Offload
 from ..units import KIB, MIB
 from .attempts import DeliveryAttempt
@@ -36,9 +33,8 @@ from .failures import NOT_LANDED, for_client, outcome_label
 from .file_request import FileHeaders, FileRequest, check_file_size, read_blocks
 from .file_transfer import FileTransfer
 from .idempotency import Repeats, as_replay
-from .naming import FileNamer, Stamp, check_record_type
-from .numbering import Numbering
 from .request import CancelScope, DisconnectWatcher
+from .whole_file_name import WholeFileNamer
 
 _BLOCK_BYTES = 64 * KIB, 3 * MIB // 2
 """The least and most of a body that a thread gets at once. From 2 MiB, allocating is slower."""
@@ -63,9 +59,8 @@ class FileDestination(Destination):
         super().__init__(deliverer, settings.buffer_bytes)
         self._settings, self._offload, self._disk = settings, offload, disk
         self._format = WholeFileFormat(settings)
-        self._namer = FileNamer(settings.prefix_template, settings, "")
+        self._namer = WholeFileNamer(settings, self._format, deliverer)
         self._now = asyncio.get_running_loop().time
-        self._numbering = Numbering(settings, self._namer, deliverer.journal)
         self._repeats = Repeats(deliverer, lambda: self._draining, by_content=not settings.replaces)
         self._tasks, self._closing = TaskSet(), TaskSet()
         self._receiving: dict[CancelScope, SftpostError | None] = {}
@@ -134,15 +129,14 @@ class FileDestination(Destination):
         if self._draining:
             raise ShuttingDownError("sftpost is shutting down; retry")
         headers = request.file_headers()
-        name_with = partial(self._name, headers, request.token.prefix if request.token else "")
-        file = name_with(None)
+        file = self._namer.name(headers, request.token.prefix if request.token else "")
         check_file_size(headers.length or 0, self._settings.max_file_bytes)
         wanted = self._repeats.new_delivery(request, headers.idempotency_key)
         earlier = await self._deliverer.journal.find_key(wanted) if wanted.key else None
         has_landed = self._has_landed(earlier)
-        is_numbered = not has_landed and bool(self._numbering.counters(_chosen_name(file)))
-        if is_numbered and self._format.holds_its_name(posixpath.basename(headers.path)):
-            file, is_numbered = name_with(await self._numbering.take(_chosen_name(file))), False
+        needs_numbers = self._namer.needs_numbers(headers) and not has_landed
+        if needs_numbers and self._format.holds_its_name(posixpath.basename(headers.path)):
+            file, needs_numbers = await self._namer.number(headers, file), False
         transfer = self._new_transfer(file, headers, only_hash=has_landed, is_repeat=bool(earlier))
         self._transfers += 1
         try:
@@ -150,7 +144,7 @@ class FileDestination(Destination):
             # small file gains nothing from an early start, and a repeat is rarely needed.
             is_large = headers.length is None or headers.length > IN_MEMORY_BYTES
             starts_early = self._settings.replaces or (is_large and not earlier)
-            if starts_early and not (has_landed or is_numbered):
+            if starts_early and not (has_landed or needs_numbers):
                 transfer.start_upload()
             await self._receive(request, transfer, wanted)
             fingerprint = _fingerprint(request, headers, transfer.encoder.digests)
@@ -164,7 +158,7 @@ class FileDestination(Destination):
             await self._discard(transfer)
             raise
         if is_new and not (attempt.is_replay or has_landed):
-            self._tasks.start(self._land(transfer, attempt, name_with if is_numbered else None))
+            self._tasks.start(self._land(transfer, attempt, headers if needs_numbers else None))
             return attempt, True, fingerprint
         if is_new:
             expired = RetryableError("the Idempotency-Key has just expired; retry")
@@ -176,26 +170,6 @@ class FileDestination(Destination):
         now = self._deliverer.journal.journal.now
         is_live = earlier and earlier.keep_until and earlier.keep_until > now()
         return bool(earlier and is_live and earlier.state == DeliveryState.LANDED)
-
-    def _name(self, headers: FileHeaders, tenant_prefix: str, stamp: Stamp | None) -> FileInfo:
-        check_record_type(headers.record_type)
-        folder, incoming = posixpath.split(headers.path)
-        given, template = headers.file_name, self._settings.file_name
-        if given is not None and (problem := paths.name_problem(given)):
-            raise InvalidRecordError(f"X-File-Name {problem}")
-        if problem := paths.prefix_problem(headers.path, 0):
-            raise InvalidRecordError(f"the path {problem}")
-        needs_name = not template or parse_template(template).names & {"name", "stem"}
-        if needs_name and given is None and not incoming:
-            raise InvalidRecordError("the URL ends in /; add the file's name after /files/")
-        name = None if given is None and template else self._format.stored_name(given or incoming)
-        own = self._namer.prefix(headers.record_type) if headers.prefix is None else headers.prefix
-        prefix = tenant_prefix + own + (folder and f"{folder}/")
-        file = self._namer.new_file(prefix, headers.record_type, name, incoming, stamp)
-        self._deliverer.check_file(file)
-        if problem := paths.name_problem(posixpath.basename(file.path)):
-            raise InvalidRecordError(f"the name {problem}")
-        return file
 
     def _new_transfer(
         self, file: FileInfo, headers: FileHeaders, *, only_hash: bool, is_repeat: bool
@@ -260,17 +234,12 @@ class FileDestination(Destination):
         return max(least, min(most, _ALL_BLOCKS_BYTES // len(self._receiving)))
 
     async def _land(
-        self,
-        transfer: FileTransfer,
-        attempt: DeliveryAttempt,
-        name_with: Callable[[Stamp], FileInfo] | None,
+        self, transfer: FileTransfer, attempt: DeliveryAttempt, to_number: FileHeaders | None
     ) -> None:
-        """With `name_with`, the file gets its numbers first."""
         try:
             attempt.accept(0)
-            if name_with:
-                stamp = await self._numbering.take(_chosen_name(transfer.file), attempt.delivery)
-                transfer.file = name_with(stamp)
+            if to_number:
+                transfer.file = await self._namer.number(to_number, transfer.file, attempt.delivery)
             outcome = await transfer.land(attempt.delivery)
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
             outcome = Outcome(for_client(error, self._settings.id))
@@ -289,10 +258,6 @@ class FileDestination(Destination):
             await transfer.close()
         finally:
             self._transfers -= 1
-
-
-def _chosen_name(file: FileInfo) -> str | None:
-    return file.name if file.origin is NameOrigin.CLIENT else None
 
 
 def _fingerprint(request: FileRequest, headers: FileHeaders, digests: dict[str, bytes]) -> str:

@@ -33,6 +33,7 @@ class ResponseFile(msgspec.Struct):
 class ResponseBody(Rejection):
     """The members of any response from sftpost. Other servers' responses leave them empty."""
 
+    id: str | None = None
     records: int | None = None
     files: list[ResponseFile] = []
     rejected: list[Rejection] = []

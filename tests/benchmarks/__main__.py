@@ -15,7 +15,7 @@ COMPARED = [
 ]
 ALONE = [
     *(matrix.inputs, matrix.compressions, matrix.batches, matrix.features, matrix.command_line),
-    *(scaling.growth, scaling.responsiveness, journal.journal_size),
+    *(scaling.growth, scaling.responsiveness, journal.keys, journal.journal_size),
 ]
 SUITES = {suite.__name__: suite for suite in COMPARED + ALONE}
 

@@ -1,5 +1,6 @@
 -- Sends the bodies of a file in turn. Arguments: the file, the method, and a path, in which %d
 -- stands for a counter. The file holds each body after a line with its length.
+-- If the header Idempotency-Key is given, each request gets a random one.
 local bodies, method, path, sent = {}, nil, nil, 0
 
 function init(args)
@@ -12,6 +13,9 @@ end
 
 function request()
   sent = sent + 1
+  if wrk.headers["Idempotency-Key"] then
+    wrk.headers["Idempotency-Key"] = ("%08x%08x-%d"):format(math.random(2^31 - 1), math.random(2^31 - 1), sent)
+  end
   return wrk.format(method, path:format(sent), nil, bodies[sent % #bodies + 1])
 end
 

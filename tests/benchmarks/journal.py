@@ -14,12 +14,25 @@ from sqlalchemy import text
 from app.journal.pruning import Pruner
 from app.journal.schema import SECOND, SLOT_BITS
 from app.journal.size import measure
-from tests.benchmarks.posting import PATH, Load
+from tests.benchmarks.posting import PATH, Load, post
 from tests.support.filled_journal import FOREVER, connected, fill, running_journal
 from tests.support.postgresql import PostgreSql
 from tests.support.service import NDJSON, Service
 
 FILTERS = ("token", "destination", "key", "requestId", "path", "state", "since", "until")
+
+
+def keys(rig):
+    """Batches with a random Idempotency-Key each, against the same batches without."""
+    yield "journal", "records a batch", "without keys", "with keys", "ratio"
+    with PostgreSql(fsync="on", shared_buffers="128MB") as server:
+        for kind, batch in itertools.product(("SQLite", "PostgreSQL"), (10, 1000)):
+            rates = []
+            for has_keys in (False, True):
+                url = server.new_database() if kind == "PostgreSQL" else None
+                result = post(rig, Load(batch=batch, keys=has_keys, database=url))
+                rates.append(result.batches / result.seconds)
+            yield kind, batch, *(f"{rate:,.0f}/s" for rate in rates), f"{rates[1] / rates[0]:.2f}x"
 
 
 def journal_size(rig):

@@ -19,6 +19,8 @@ class Load:
     prefixes: int = 0
     gzipped: bool = False
     tokens: bool = False
+    keys: bool = False
+    database: str | None = None
     connections: int = 64
     settings: dict = field(default_factory=dict)
 
@@ -37,8 +39,9 @@ def post(rig, load):
         "X-Destination-Prefix": "bench/",
         "Authorization": f"Bearer {TOKEN}",
     }
+    headers |= {"Idempotency-Key": "first"} if load.keys else {}
     seconds = 15 if load.prefixes >= 1000 else None  # each batch makes that many files
-    with rig.service(tokens=load.tokens, **load.settings) as service:
+    with rig.service(tokens=load.tokens, database=load.database, **load.settings) as service:
         service.client.post(PATH, content=bodies[0], headers=headers).raise_for_status()
         result = rig.wrk(service.url, "POST", PATH, bodies, headers, load.connections, seconds)
         result.peak_mib = peak_mib(service.pid)

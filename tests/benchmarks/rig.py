@@ -56,13 +56,14 @@ class Rig:
             **self.server.settings(directory=str(self.folder / "inbox"), **settings),
         }
 
-    def service(self, *, tokens=False, destinations=1, **settings):
+    def service(self, *, tokens=False, database=None, destinations=1, **settings):
         self.empty_folder()
         names = ["partner", *(f"partner-{n}" for n in range(1, destinations))]
         config = {"destinations": [self.destination(name, **settings) for name in names]}
         if tokens:
             config["tokens"] = [{"name": "bench", "token": "TOKEN"}]
-        return Service(config, env={"TOKEN": TOKEN})
+        config |= {"database": "DATABASE"} if database else {}
+        return Service(config, env={"TOKEN": TOKEN, "DATABASE": database or ""})
 
     def wrk(self, url, method, path, bodies, headers, connections, seconds=None):
         file = self.folder / "bodies"

@@ -183,7 +183,8 @@ def test_a_problem_gives_the_parameter_that_it_advises_as_data(service):
 
 
 def test_an_empty_batch_is_answered_at_once(service):
-    assert service.post(b"\n", wait=None).json() == {"records": 0, "files": []}
+    body = service.post(b"\n", wait=None).json()
+    assert (body["records"], body["files"]) == (0, [])
 
 
 def test_left_out_records_are_listed(service):

@@ -133,6 +133,11 @@ def test_a_refused_mode_keeps_the_file_out_and_says_what_to_do(mock_sftp, fails)
     [
         ({"fileName": "%Y%m%d%H%M%S.csv"}, "fileName can repeat"),
         ({"fileName": "{random:.4}.csv"}, "fileName can repeat"),
+        ({"fileName": "%m%d_{daySeq}.csv"}, "fileName can repeat"),
+        ({"fileName": "%Y%m_{daySeq}.csv"}, "fileName can repeat"),
+        ({"fileName": "%y%j_{daySeq}.csv"}, "{daySeq} needs stateDir or database"),
+        ({"controlFile": {"text": "{seq}"}}, "{seq} needs stateDir or database"),
+        ({"prefix": "{seq}/"}, "cannot be known here"),
         ({"fileName": "{records}{random}"}, "{records} cannot be known here"),
         ({"fileName": "{name}{random}"}, "only format file"),
         ({"fileName": "%D{random}"}, "put folders in prefix"),
@@ -161,7 +166,7 @@ def test_a_wrong_setting_stops_the_start(mock_sftp, check, settings, words):
 
 def test_the_examples_in_the_manual(in_process, mock_sftp, monkeypatch):
     monkeypatch.setenv("PARTNER_API_KEY", "secret")
-    named, lines, text = map(yaml.safe_load, examples("names.md", "yaml"))
+    named, _, lines, text = map(yaml.safe_load, examples("names.md", "yaml"))
 
     (archive,) = landed_paths(in_process(mock_sftp.settings(**named, **text)).post(ONE))
     (other,) = landed_paths(in_process(mock_sftp.settings(**lines)).post(ONE))

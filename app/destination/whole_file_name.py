@@ -1,0 +1,66 @@
+"""Names a whole file from its request, and gives it its numbers."""
+
+import posixpath
+from dataclasses import dataclass
+
+from .. import paths
+from ..config.destination import ServerDestination
+from ..delivery.deliverer import Deliverer
+from ..errors import InvalidRecordError
+from ..formats.whole_file import WholeFileFormat
+from ..journal.entries import Delivery
+from ..templates import FileInfo, parse_template
+from .file_request import FileHeaders
+from .naming import FileNamer, Stamp, check_record_type
+from .numbering import Numbering
+
+
+@dataclass
+class WholeFileNamer:
+    """Names one destination's whole files. Its methods raise a `ClientError` for a bad name."""
+
+    _settings: ServerDestination
+    _format: WholeFileFormat
+    _deliverer: Deliverer
+
+    def __post_init__(self) -> None:
+        self._namer = FileNamer(self._settings.prefix_template, self._settings, "")
+        self._numbering = Numbering(self._settings, self._namer, self._deliverer.journal)
+
+    def name(self, headers: FileHeaders, tenant_prefix: str) -> FileInfo:
+        """If `needs_numbers`, the name is only on trial."""
+        check_record_type(headers.record_type)
+        folder, incoming = posixpath.split(headers.path)
+        given, template = headers.file_name, self._settings.file_name
+        if given is not None and (problem := paths.name_problem(given)):
+            raise InvalidRecordError(f"X-File-Name {problem}")
+        if problem := paths.prefix_problem(headers.path, 0):
+            raise InvalidRecordError(f"the path {problem}")
+        needs_name = not template or parse_template(template).names & {"name", "stem"}
+        if needs_name and given is None and not incoming:
+            raise InvalidRecordError("the URL ends in /; add the file's name after /files/")
+        own = self._namer.prefix(headers.record_type) if headers.prefix is None else headers.prefix
+        return self._checked(headers, tenant_prefix + own + (folder and f"{folder}/"), None)
+
+    def needs_numbers(self, headers: FileHeaders) -> bool:
+        return bool(self._numbering.counters(self._chosen_name(headers)))
+
+    async def number(
+        self, headers: FileHeaders, trial: FileInfo, delivery: Delivery | None = None
+    ) -> FileInfo:
+        stamp = await self._numbering.take(self._chosen_name(headers), delivery)
+        return self._checked(headers, trial.prefix, stamp)
+
+    def _chosen_name(self, headers: FileHeaders) -> str | None:
+        """None if `fileName` gives the name."""
+        if headers.file_name is None and self._settings.file_name:
+            return None
+        return self._format.stored_name(headers.file_name or posixpath.basename(headers.path))
+
+    def _checked(self, headers: FileHeaders, prefix: str, stamp: Stamp | None) -> FileInfo:
+        name, incoming = self._chosen_name(headers), posixpath.basename(headers.path)
+        file = self._namer.new_file(prefix, headers.record_type, name, incoming, stamp)
+        self._deliverer.check_file(file)
+        if problem := paths.name_problem(posixpath.basename(file.path)):
+            raise InvalidRecordError(f"the name {problem}")
+        return file
