@@ -1,11 +1,15 @@
 """Fixtures for the journal's tests."""
 
 import asyncio
+import json
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import pytest
 
-from tests.support.journals import new_journal
+from app import logs
+from app.cli import main
+from tests.support.journals import UNUSED_DESTINATION, new_journal
 from tests.support.replicas import Replica
 
 
@@ -27,3 +31,17 @@ async def start_journal():
 async def start_replica():
     async with AsyncExitStack() as stack:
         yield lambda config, **options: stack.enter_async_context(Replica(config, **options))
+
+
+@pytest.fixture
+def refused_start(monkeypatch, capsys):
+    """`refused_start(settings)` gives what `sftpost serve` prints before it exits with 1."""
+    monkeypatch.setattr(logs, "configure", lambda: None)
+
+    def serve(settings):
+        config = {"destinations": [UNUSED_DESTINATION], **settings}
+        Path("refused.json").write_text(json.dumps(config, default=str))
+        assert main(["serve", "--config", "refused.json", "--port", "0"]) == 1
+        return capsys.readouterr().err
+
+    return serve

@@ -100,13 +100,13 @@ async def test_a_repeat_writes_only_what_did_not_land(config, start_tier, mock_s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("killed", ["before", "after"])
 async def test_kill_9_at_a_rename_repeats_no_record_and_no_number(
-    config, start_service, start_replica, mock_sftp, killed
+    config, start_service, start_replica, mock_sftp
 ):
+    """The server runs the rename late. `test_formats.py` has one that ran before the kill."""
     service = start_service(config(**NUMBERED))
     answered = service.post([{"n": 1}], headers=key_header("first"))
-    rename = mock_sftp.hold("rename", when=killed)
+    rename = mock_sftp.hold("rename")
     cut = asyncio.create_task(asyncio.to_thread(service.post, [{"n": 2}], headers=key_header("k")))
     await eventually(lambda: rename.calls)
     service.kill()
@@ -118,7 +118,7 @@ async def test_kill_9_at_a_rename_repeats_no_record_and_no_number(
     key_life = replica.journal.key_life
     await replica.journal.transact(lambda t, _: leases.end_lease(t, dead, key_life))  # saves 18 s
     assert_one_delivery([answered, await replica.post([{"n": 1}], "first")])
-    assert is_replay(await replica.post([{"n": 2}], "k")) == (killed == "after")
+    assert not is_replay(await replica.post([{"n": 2}], "k"))
     rename.release()
     assert not is_replay(await replica.post([{"n": 3}]))
     assert landed(mock_sftp) == [1, 2, 3]

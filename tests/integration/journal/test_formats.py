@@ -5,7 +5,6 @@ died after its rename. They took the numbers 1 and 2 of `{seq}`.
 """
 
 import asyncio
-import json
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -16,8 +15,8 @@ import pytest
 from app.journal import migrations
 from app.journal.stores import FILE_NAME
 from tests.support.files import read_bytes, visible_files
-from tests.support.journals import UNUSED_DESTINATION, in_postgresql, rows
-from tests.support.service import ndjson, run_cli
+from tests.support.journals import in_postgresql, rows
+from tests.support.service import ndjson
 
 VERSIONS = range(1, migrations.latest_version() + 1)
 DESTINATION = {"id": "partner", "prefix": "", "fileName": "{seq}.ndjson", "filePerBatch": True}
@@ -90,12 +89,8 @@ async def test_a_migration_runs_once(journal_settings, start_journal, monkeypatc
         assert await rows(journal, query) == [(VERSIONS[-1] + 1, 20)]
 
 
-@pytest.mark.slow
-def test_a_later_format_stops_the_start(journal_settings):
+def test_a_later_format_stops_the_start(journal_settings, refused_start):
     restore(journal_settings, 1, then="UPDATE sftpost_format SET version = 99;")
-    config = {"destinations": [UNUSED_DESTINATION], **journal_settings}
-    Path("config.json").write_text(json.dumps(config))
-    done = run_cli("serve", "--config", "config.json", "--port", 0)
     versions = f"version 99, and this sftpost reads up to version {VERSIONS[-1]}"
-    assert done.returncode == 1
-    assert done.stderr.endswith(f" has format {versions}. Run the release that wrote it\n")
+    message = f" has format {versions}. Run the release that wrote it\n"
+    assert refused_start(journal_settings).endswith(message)

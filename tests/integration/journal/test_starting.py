@@ -125,14 +125,12 @@ def test_check_tests_the_database_and_changes_nothing(check, shared_postgresql, 
     assert check(in_postgresql(postgresql_url)) == (1, line)
 
 
-def test_a_damaged_file_stops_the_start_and_is_kept(check, tmp_path):
+def test_a_damaged_file_stops_the_start_and_is_kept(check, refused_start, tmp_path):
     (path := tmp_path / FILE_NAME).write_bytes(content := b"not a database" * 100)
     message = f"{path} is damaged: file is not a database. Restore it from a backup, or move it"
     status, line = check({"stateDir": tmp_path})
     assert (status, line.startswith(f"FAIL  journal: {message}")) == (1, True)
-    done = run_cli("serve", "--config", tmp_path / "config.json", "--port", 0)
-    assert done.returncode == 1
-    assert done.stderr.splitlines()[-1].startswith(f"sftpost: {message}")
+    assert refused_start({"stateDir": tmp_path}).startswith(f"sftpost: {message}")
     assert path.read_bytes() == content
 
 
@@ -156,12 +154,10 @@ def test_without_a_writable_folder_the_journal_is_in_memory(partner, running):
     assert service.logs.count("the journal is kept in memory") == 1
 
 
-def test_a_state_dir_that_was_set_must_be_usable(partner):
-    config = partner | {"stateDir": "config.json/state"}
-    Path("config.json").write_text(json.dumps(config, default=str))
-    done = run_cli("serve", "--config", "config.json", "--port", 0)
-    message = "sftpost: stateDir config.json/state cannot be used: Not a directory\n"
-    assert (done.returncode, done.stderr) == (1, message)
+def test_a_state_dir_that_was_set_must_be_usable(refused_start):
+    Path("file").touch()
+    message = "sftpost: stateDir file/state cannot be used: Not a directory\n"
+    assert refused_start({"stateDir": "file/state"}) == message
 
 
 def test_check_and_demo_make_no_state_folder(check):
