@@ -145,17 +145,17 @@ class _Plan:
                 ids = self._ids(name, [], least).limit(least).subquery()
                 if (count := self._value(select(func.count()).select_from(ids))) < least:
                     best, least = name, count
+                elif not best:
+                    self._narrow_range(name)
             if best:
                 return best
-            self._narrow_range()
         return in_order[-1] if in_order else None
 
-    def _narrow_range(self) -> None:
-        """When every filter matches many, the times at which they do may still hardly overlap."""
-        if "path" in self._texts:  # a file is newer than its deliveries
-            newest = self._end_of(files.c.path, desc)
-            self._highest = min(self._highest, newest + _CLOCK_SKEW)
-        if "request_id" in self._texts:
+    def _narrow_range(self, name: str) -> None:
+        """A filter that matches many deliveries may still match only those of a short time."""
+        if name == "path":  # a file is newer than its deliveries
+            self._highest = min(self._highest, self._end_of(files.c.path, desc) + _CLOCK_SKEW)
+        elif name == "request_id":
             self._lowest = max(self._lowest, self._end_of(deliveries.c.request_id, asc))
             self._highest = min(self._highest, self._end_of(deliveries.c.request_id, desc))
 
