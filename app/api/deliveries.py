@@ -13,7 +13,13 @@ from starlette.requests import ClientDisconnect
 from .. import logs
 from ..config.root import Token
 from ..destination.request import DisconnectedError
-from ..errors import ForbiddenError, MalformedError, NotFoundError, NothingToDecideError
+from ..errors import (
+    ForbiddenError,
+    MalformedError,
+    NotFoundError,
+    NothingToDecideError,
+    RetryableError,
+)
 from ..journal import outcomes
 from ..journal.entries import StoredFile
 from ..journal.journal import Journal
@@ -31,7 +37,7 @@ _PROBLEMS = {
     400: "A filter or the body has the wrong form.",
     404: "The journal has no such delivery that the token may see.",
     409: "The delivery has no unconfirmed file.",
-    503: "The database is down. Retry.",
+    503: "The database is down, or the delivery is being settled. Retry.",
 }
 
 router = APIRouter(prefix="/v1/deliveries")
@@ -179,6 +185,9 @@ async def confirm_delivery(
     delivery = await get_delivery(name, runtime, token)
     decide = partial(outcomes.decide, delivery=int(name, 16), key_life=journal.key_life)
     if not await journal.transact(lambda transaction, _: decide(transaction, arrived=arrived)):
+        files = [file.state for file in delivery.files]
+        if delivery.state == DeliveryState.UNCONFIRMED and "unconfirmed" in files:
+            raise RetryableError("sftpost is looking for its file on the server just now; retry")
         reason = f"has no unconfirmed file to decide on; its state is {delivery.state}"
         raise NothingToDecideError(f"the delivery {delivery.id} {reason}")
     logs.info("delivery confirmed", id=delivery.id, arrived=arrived, token=token and token.name)

@@ -71,8 +71,10 @@ class _Walk:
         if ids := batch.ids:
             await _write_and_rest(database, lambda t: self._table.remove(t, ids, free_by))
         self.reached = (end or last) if batch.is_last else batch.highest or 0
-        if end and until:
-            now = self._journal.now()
+        now = self._journal.now()
+        if not batch.is_last:  # PostgreSQL reads deleted rows' index entries until it vacuums
+            self._kept.append(_Window(first, self.reached, now + _SOONEST))
+        elif end and until:
             self._kept.append(_Window(first, end, min(max(until, now + _SOONEST), now + _LATEST)))
         return bool(end) or not batch.is_last
 

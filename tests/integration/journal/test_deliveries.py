@@ -9,6 +9,7 @@ import pytest
 from app.api.app import create_app
 from app.config.root import parse
 from app.errors import ConfigError
+from app.journal import schema
 from app.runtime import Runtime
 from tests.support.files import visible_files
 from tests.support.filled_journal import FOREVER, connected, fill
@@ -208,6 +209,14 @@ async def test_an_admin_says_whether_it_arrived(start, journal_settings, mock_sf
     repeat = await api.send_batch(key="k")
     assert (repeat.status_code, repeat.json()["id"]) == (200, name)
     assert len(visible_files(mock_sftp.directory)) == (0 if arrived else 1)
+
+
+async def test_an_admin_must_retry_while_a_process_examines_the_file(start, tmp_path):
+    api = await start(settings := {"stateDir": str(tmp_path)})
+    with connected(settings) as connection:
+        (name,) = fill(connection, 1, state="'unconfirmed'", file_state="'open'")
+        connection.execute(schema.files.update().values(owner=api.runtime.journal.lease))
+    assert cause(await api.confirm(f"{name:016x}", arrived=False)) == (503, "try_later")
 
 
 async def test_a_file_that_was_assumed_to_have_landed_is_marked(start, mock_sftp):
