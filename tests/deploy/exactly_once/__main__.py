@@ -17,7 +17,9 @@ arguments = parser.parse_args()
 kinds = kinds_of_fault(arguments.storage)
 faults = random.Random(arguments.seed).choices(kinds, map(WEIGHTS.get, kinds), k=arguments.faults)
 tell = partial(print, flush=True)
-summary = run(faults, arguments.storage, arguments.lease, arguments.seed, tell)
+summary = run(
+    faults, arguments.storage, arguments.lease, arguments.seed, tell, time_a_takeover=True
+)
 for name, value in summary.items():
     print(f"{name}: {value}")
 assert summary["seconds from kill -9 to a repeat's 200"] <= 30, "the takeover was late"

@@ -1,5 +1,6 @@
 """Keyed requests of three kinds, and callers that send each one until it gets a 200."""
 
+import itertools
 import random
 import threading
 import time
@@ -116,12 +117,12 @@ class Callers:
 
     def _keep_calling(self, per_second, stopping):
         """Some callers hang up early, and some requests are sent by two callers at once."""
-        calls = []
+        calls, destinations = [], itertools.cycle([*DESTINATIONS, "gathered"])
         with ThreadPoolExecutor(_MAX_UNANSWERED) as threads:
             while not stopping.wait(self._chance.expovariate(per_second)):
                 calls = [call for call in calls if not call.done() or call.result()]
                 if len(calls) < _MAX_UNANSWERED:
-                    request = self.new(self._chance.choice(["gathered", *DESTINATIONS]))
+                    request = self.new(next(destinations))
                     for _ in range(self._chance.choice([1, 1, 1, 2])):
                         patience = self._chance.choice([2, 5, 60])
                         calls.append(threads.submit(self.deliver, request, patience))

@@ -27,14 +27,14 @@ def kinds_of_fault(storage):
     return [name for name in WEIGHTS if storage == "postgresql" or "database" not in name]
 
 
-def run(faults, storage, lease_secs, seed=1, tell=lambda _: None):
+def run(faults, storage, lease_secs, seed=1, tell=lambda _: None, *, time_a_takeover=False):
     """Gives a summary. Raises if a promise was broken."""
     with ExitStack() as stack:
         cluster = Cluster(stack.enter_context, storage, lease_secs)
         callers, inbox = Callers(cluster.balancer.url, seed), cluster.server.directory
         stack.callback(callers.client.close)
         try:
-            takeover_secs = _time_a_takeover(cluster, callers)
+            takeover_secs = _time_a_takeover(cluster, callers) if time_a_takeover else None
             with _watching(inbox) as ever_seen, callers.running(_REQUESTS_PER_SECOND):
                 hits = _strike(cluster, faults, random.Random(seed), tell)
             answers = dict(callers.answers.most_common())
@@ -56,7 +56,7 @@ def run(faults, storage, lease_secs, seed=1, tell=lambda _: None):
         **totals,
         "responses": answers,
         "leases lost by a live replica": logs.count("another process has taken over"),
-        "seconds from kill -9 to a repeat's 200": round(takeover_secs, 1),
+        "seconds from kill -9 to a repeat's 200": takeover_secs,
     }
 
 
@@ -73,7 +73,7 @@ def _time_a_takeover(cluster, callers):
     seconds = time.monotonic() - killed
     replica.server_link.delay(SERVER_ROUND_TRIP_SECS)
     replica.start()
-    return seconds
+    return round(seconds, 1)
 
 
 def _strike(cluster, faults, chance, tell):
