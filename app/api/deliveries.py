@@ -96,6 +96,7 @@ class Confirmation(Model):
     model_config = ConfigDict(extra="forbid")
 
     arrived: StrictBool
+    path: str | None = Field(None, description="The one file that this is about. Default: all.")
 
 
 def _parse_time(text: str) -> datetime:
@@ -181,16 +182,16 @@ async def confirm_delivery(
     """
     if token and not token.admin:
         raise ForbiddenError(f"the token {token.name} may not confirm deliveries; it is no admin")
-    arrived, journal = (await _read_confirmation(request)).arrived, runtime.journal
+    answer, journal = (await _read_confirmation(request)).model_dump(), runtime.journal
     delivery = await get_delivery(name, runtime, token)
     decide = partial(outcomes.decide, delivery=int(name, 16), key_life=journal.key_life)
-    if not await journal.transact(lambda transaction, _: decide(transaction, arrived=arrived)):
-        files = [file.state for file in delivery.files]
+    if not await journal.transact(lambda transaction, _: decide(transaction, **answer)):
+        files = [file.state for file in delivery.files if answer["path"] in (None, file.path)]
         if delivery.state == DeliveryState.UNCONFIRMED and "unconfirmed" in files:
             raise RetryableError("sftpost is looking for its file on the server just now; retry")
         reason = f"has no unconfirmed file to decide on; its state is {delivery.state}"
         raise NothingToDecideError(f"the delivery {delivery.id} {reason}")
-    logs.info("delivery confirmed", id=delivery.id, arrived=arrived, token=token and token.name)
+    logs.info("delivery confirmed", id=delivery.id, **answer, token=token and token.name)
     return await get_delivery(name, runtime, token)
 
 

@@ -22,7 +22,7 @@ _TIMEOUT_SECS = 30
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", nargs="?", metavar="ID", help="show this delivery in full")
     parser.add_argument("--json", action="store_true", help="print JSON, as the API gives it")
-    arrived = "as an admin, record whether the unconfirmed files of ID reached the partner"
+    arrived = "as an admin, record whether the unconfirmed files of ID, or --path, arrived"
     parser.add_argument("--arrived", choices=("yes", "no"), help=arrived)
 
     add = option_group(parser, "which deliveries are listed, newest first")
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     filters = {name: value for name in _FILTERS if (value := vars(arguments)[name]) is not None}
+    path = filters.pop("path", None) if arguments.arrived else None
     if arguments.id is not None and (filters or arguments.limit):
         raise ConfigError("give either an ID or filters")
     if arguments.id == "" or (arguments.arrived and arguments.id is None):
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     service = ServiceClient(url, "deliveries", headers, _TIMEOUT_SECS, arguments.retry_for, "none")
     with closing(service):
         if arguments.id:
-            answer = _ask(service, _request_for(arguments.id, arguments.arrived), "files")
+            answer = _ask(service, _request_for(arguments.id, arguments.arrived, path), "files")
             lines = _details(answer)
         else:
             answer = {"deliveries": _list(service, filters, arguments.limit or _LIMIT)}
@@ -59,10 +60,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _request_for(delivery: str, arrived: str | None) -> ServiceRequest:
+def _request_for(delivery: str, arrived: str | None, path: str | None) -> ServiceRequest:
     if not arrived:
         return ServiceRequest({}, [], "GET", f"/{in_url(delivery)}")
-    body = json.dumps({"arrived": arrived == "yes"}).encode()
+    body = json.dumps({"arrived": arrived == "yes", "path": path}).encode()
     route = f"/{in_url(delivery)}/confirmation"
     return ServiceRequest({"Content-Type": "application/json"}, [body], "POST", route)
 

@@ -5,12 +5,15 @@ from functools import partial
 from operator import attrgetter
 
 from ..errors import (
+    Cause,
     ClaimLostError,
     GeneratedNameTakenError,
     InvalidRecordError,
     JournalDownError,
     MalformedError,
+    NameTakenError,
     RetryableError,
+    ServerRefusalError,
     SftpostError,
     is_unconfirmed,
 )
@@ -68,6 +71,10 @@ class DeliveryAttempt(Receipt):
         self._journal.save(delivery)
 
     def settle(self, outcome: Outcome) -> None:
+        is_taken = isinstance(outcome.error, NameTakenError)  # a 409 would have the data dropped
+        if is_taken and (earlier := shares(self.earlier_files, Presence.UNCONFIRMED)):
+            reason = "the name is taken, perhaps by the file of an earlier request with this key"
+            outcome = Outcome(ask_the_partner(reason, self.delivery), unconfirmed=earlier)
         Receipt.settle(self, outcome)
         delivery, journal, claim = self.delivery, self._journal, self.claim
         if claim and self.is_replay:
@@ -110,6 +117,12 @@ class DeliveryAttempt(Receipt):
             self._metrics.journal_missed.inc()
         unconfirmed, rejected, ended = outcome.unconfirmed, outcome.rejected, delivery.ended or 0
         self.response.settle(Outcome(error, files, unconfirmed, rejected, delivery.id, ended))
+
+
+def ask_the_partner(reason: str, delivery: Delivery) -> ServerRefusalError:
+    advice = "Ask the partner whether it arrived, and have an admin post the answer to"
+    message = f"{reason}. {advice} /v1/deliveries/{delivery.id:016x}/confirmation"
+    return ServerRefusalError(message, Cause.UNCONFIRMED, permanent=True)
 
 
 def shares(files: Sequence[StoredFile], *states: Presence) -> list[FileShare]:

@@ -9,18 +9,16 @@ from msgspec.structs import replace
 from ..backoff import Backoff
 from ..delivery.deliverer import Deliverer
 from ..errors import (
-    Cause,
     InvalidRecordError,
     JournalFullError,
     RetryableError,
-    ServerRefusalError,
     ShuttingDownError,
 )
 from ..journal.claims import Claim, Verdict
 from ..journal.entries import Delivery
 from ..journal.schema import Presence
 from ..receipts import Outcome, Series
-from .attempts import DeliveryAttempt, shares
+from .attempts import DeliveryAttempt, ask_the_partner, shares
 from .request import DisconnectedError, DisconnectWatcher, HttpRequest
 
 _OTHER_BODY = "this Idempotency-Key was used for another body, type or prefix"
@@ -125,9 +123,7 @@ class Repeats:
         )
         error: RetryableError
         if claim.verdict is Verdict.ASK_ADMIN:
-            advice = "Ask the partner whether it arrived, and have an admin post the answer to "
-            advice += f"/v1/deliveries/{delivery.id:016x}/confirmation, as ifUnconfirmed is fail"
-            error = ServerRefusalError(f"{reason}. {advice}", Cause.UNCONFIRMED, permanent=True)
+            error = ask_the_partner(f"{reason}, and ifUnconfirmed is fail", delivery)
         else:
             last = self._deliverer.health.last_error
             cause = f" The last error was: {last.message}" if last else ""

@@ -87,10 +87,18 @@ class FileEntry(msgspec.Struct, eq=False):
     sent: bool = False
     """Whether the database may have its row."""
 
+    @property
+    def is_certain(self) -> bool:
+        """Whether its outcome holds whoever owns it now: it was seen to land, or has no keys."""
+        is_seen = self.state is Presence.LANDED and self.decided != "assumeLanded"
+        is_ended = self.state is not Presence.OPEN and not self.adopted
+        return is_ended and (is_seen or not self.intent.keyed)
+
     def row(self, lease: int) -> tuple[object, ...]:
         is_open = self.state is Presence.OPEN
         owner = lease if is_open and not self.released else None
-        intent = msgspec.json.encode(self.intent).decode() if is_open else None
+        is_needed = is_open or (self.state is Presence.UNCONFIRMED and self.intent.keyed)
+        intent = msgspec.json.encode(self.intent).decode() if is_needed else None
         start = self.id, self.place, self.intent.file.path, self.turn, self.size, self.sha256
         return *start, self.state, owner, self.decided, intent
 

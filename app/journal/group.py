@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import delete, update
+from sqlalchemy import delete, func, update
 from sqlalchemy.sql import ClauseElement
 
 from . import claims, leases
@@ -117,17 +117,14 @@ class Group:
         self._add(_delete_own_deliveries, refused, "ids")
 
     def _add_files(self, changed: Iterable[FileEntry]) -> None:
-        """That a file landed is true whoever owns it. Without keys, so is all its uploader says."""
         certain: list[object] = []
         if_ours: list[object] = []
         new_shares: list[object] = []
         for entry in changed:
             entry.lease = entry.lease or self._lease
-            is_ours, state = entry.lease == self._lease, entry.state
-            if state is Presence.OPEN:
+            is_ours, is_certain = entry.lease == self._lease, entry.is_certain
+            if entry.state is Presence.OPEN:
                 is_certain = is_ours and not (entry.released or entry.adopted)
-            else:
-                is_certain = state is Presence.LANDED or not (entry.adopted or entry.intent.keyed)
             if is_certain or is_ours:
                 (certain if is_certain else if_ours).append(entry.row(self._lease))
                 new_shares += entry.shares
@@ -171,7 +168,9 @@ def _delete_own_deliveries(sql: Sql) -> ClauseElement:
 
 def _write_files(sql: Sql, where: Any = None) -> Any:
     statement = sql.insert_rows(files)
-    values = {name: statement.excluded[name] for name in ("state", "owner", "decided", "intent")}
+    values = {name: statement.excluded[name] for name in ("state", "owner", "intent")}
+    # An uploader may report late, when its file has been sent again. The mark must stay.
+    values["decided"] = func.coalesce(statement.excluded.decided, files.c.decided)
     return statement.on_conflict_do_update(index_elements=["id"], set_=values, where=where)
 
 

@@ -13,6 +13,7 @@ from ..errors import ClaimLostError, JournalDownError, NotYetError, SupersededEr
 from .entries import Delivery, FileEntry, Ranges, Share, merged
 from .group import write_file
 from .journal import Journal
+from .outcomes import deliveries_in
 from .schema import SECOND, SLOT_BITS, Presence, files
 from .sql import Sql, Transaction, number
 
@@ -183,17 +184,27 @@ def _open_unless_taken(
     transaction.lock()
     now, path = (transaction.now() + SECOND) << SLOT_BITS, entry.intent.file.path
     rows = transaction.fetch(_latest_of_name, name=path, at=entry.place, own=entry.id)
-    for state, turn in rows:
+    for id_, state, turn in rows:
         # A turn in the future is from before the clock was set back.
-        if state == Presence.OPEN or (entry.turn and entry.turn < (turn or 0) <= now):
+        is_newer = entry.turn and entry.turn < (turn or 0) <= now
+        if state == Presence.OPEN or (
+            is_newer and not _is_earlier_attempt(transaction, entry, id_)
+        ):
             return lease, state
     if entry.lease in (0, lease):
-        write_file(transaction, entry.row(lease))
+        # It only holds the name. No rename is sent before the intent is committed with its shares.
+        held = replace(entry, intent=replace(entry.intent, temporary=None))
+        write_file(transaction, held.row(lease))
     return lease, None
+
+
+def _is_earlier_attempt(transaction: Transaction, entry: FileEntry, other: int) -> bool:
+    """Of two requests with one key, the one that started later may have had the claim first."""
+    return deliveries_in(transaction, [other]) == [share.delivery for share in entry.shares]
 
 
 def _latest_of_name(_: Sql) -> ClauseElement:
     is_other = (files.c.place == number("at")) & (files.c.id != number("own"))
-    query = select(files.c.state, files.c.turn).where(files.c.path == bindparam("name"), is_other)
-    query = query.where(files.c.state != Presence.ABSENT.value)
+    query = select(files.c.id, files.c.state, files.c.turn).where(is_other)
+    query = query.where(files.c.path == bindparam("name"), files.c.state != Presence.ABSENT.value)
     return query.order_by(files.c.id.desc()).limit(_RIVALS)

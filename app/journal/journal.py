@@ -139,8 +139,11 @@ class Journal:
         self._set_held(delivery, is_current and delivery.state == DeliveryState.LANDING)
 
     def save_file(self, entry: FileEntry) -> None:
-        self.changes.files[entry.id] = entry
-        self._set_held(entry, entry.state is Presence.OPEN and not entry.released)
+        """One of an ended lease must not displace the entry that we may have adopted since."""
+        is_current = entry.lease in (0, self.lease)
+        if is_current or entry.is_certain:
+            self.changes.files[entry.id] = entry
+        self._set_held(entry, is_current and entry.state is Presence.OPEN and not entry.released)
 
     def write_soon(self) -> None:
         self._wanted.set()

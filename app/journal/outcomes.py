@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import bindparam, select, update
+import msgspec
+from sqlalchemy import bindparam, case, exists, select, update
 from sqlalchemy.sql import ClauseElement
 
-from .entries import Delivery, StoredFile, landed_ranges
+from .entries import Delivery, Intent, StoredFile, landed_ranges
 from .schema import DeliveryState, Presence, deliveries, files, shares
-from .sql import Sql, Transaction, as_json
+from .sql import Sql, Transaction, as_json, number
 
 INTERRUPTED = "interrupted"
 """The `cause` of a delivery whose process ended, or lost its lease."""
@@ -47,19 +48,39 @@ def reconcile(transaction: Transaction, ids: Collection[int], key_life: int) -> 
     transaction.run(_update, rows=as_json(rows))
 
 
-def decide(transaction: Transaction, delivery: int, key_life: int, *, arrived: bool) -> bool:
-    """Records an admin's word on a delivery's unconfirmed files. False if it has none.
+def decide(
+    transaction: Transaction,
+    delivery: int,
+    key_life: int,
+    *,
+    arrived: bool,
+    path: str | None = None,
+) -> bool:
+    """Records an admin's word on a delivery's unconfirmed files, or on that at `path`.
 
-    The other deliveries in those files are settled too.
+    False if it has none. The other deliveries in those files are settled too.
     """
     transaction.lock()
     if not transaction.fetch(_unowned, ids=as_json([delivery])):
         return False
-    ids = [file.id for file in stored_files(transaction, [delivery])[delivery]]
-    state = Presence.LANDED if arrived else Presence.ABSENT
-    changed = transaction.run(_decide, ids=as_json(ids), decision=state.value)
-    reconcile(transaction, deliveries_in(transaction, ids) if changed else [], key_life)
-    return bool(changed)
+    own = stored_files(transaction, [delivery])[delivery]
+    ids = [file.id for file in own if path in (None, file.path)]
+    undecided = transaction.fetch(_undecided, ids=as_json(ids))
+    for id_, text, is_replaced in undecided:
+        state, rest = _after_answer(None if is_replaced else text, arrived=arrived)
+        transaction.run(_decide, file=id_, decision=state.value, rest=rest)
+    reconcile(transaction, deliveries_in(transaction, ids) if undecided else [], key_life)
+    return bool(undecided)
+
+
+def _after_answer(text: str | None, *, arrived: bool) -> tuple[Presence, str | None]:
+    """The file's state and intent. It is open again if only its control file is missing."""
+    intent = msgspec.json.decode(text, type=Intent) if text else None
+    # Once the data file is known to have landed, the answer is about the control file.
+    if intent and intent.keyed and intent.control_path and intent.has_landed != arrived:
+        intent.has_landed, intent.may_assume, intent.control_temporary = True, True, None
+        return Presence.OPEN, msgspec.json.encode(intent).decode()
+    return Presence.LANDED if arrived else Presence.ABSENT, None
 
 
 def _state_of(delivery: Delivery, own: Sequence[StoredFile]) -> DeliveryState:
@@ -101,8 +122,16 @@ def _update(sql: Sql) -> ClauseElement:
     return update(deliveries).where(deliveries.c.id == new.c.id).values(values)
 
 
-def _decide(sql: Sql) -> ClauseElement:
-    state = files.c.state
+def _undecided(sql: Sql) -> ClauseElement:
+    state, other = files.c.state, files.alias()
     is_unknown = (state == Presence.OPEN.value) | (state == Presence.UNCONFIRMED.value)
-    statement = update(files).where(sql.is_listed(files.c.id), is_unknown, files.c.owner.is_(None))
-    return statement.values(state=bindparam("decision"), decided="admin", intent=None)
+    has_name = (other.c.path == files.c.path) & (other.c.place == files.c.place)
+    is_newer = (other.c.turn > files.c.turn) & (other.c.state != Presence.ABSENT.value)
+    is_replaced = case((files.c.turn.is_not(None), exists().where(has_name, is_newer)))
+    query = select(files.c.id, files.c.intent, is_replaced)
+    return query.where(sql.is_listed(files.c.id), is_unknown, files.c.owner.is_(None))
+
+
+def _decide(_: Sql) -> ClauseElement:
+    statement = update(files).where(files.c.id == number("file"))
+    return statement.values(state=bindparam("decision"), decided="admin", intent=bindparam("rest"))

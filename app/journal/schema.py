@@ -109,7 +109,7 @@ files = Table(
     Column("state", Text, nullable=False),
     Column("owner", BigInteger),
     Column("decided", Text),  # the `ifUnconfirmed` that stood in for evidence, or `admin`
-    Column("intent", Text),  # an `entries.Intent` as JSON, while the state is open
+    Column("intent", Text),  # an `entries.Intent` as JSON, while open, or unconfirmed with keys
     Index("files_by_path", "path", "id"),
     Index("open_files", "place", sqlite_where=IS_OPEN, postgresql_where=IS_OPEN),
 )

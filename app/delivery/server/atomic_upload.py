@@ -192,7 +192,7 @@ class AtomicUpload(DirectUpload):
             if await self._is_in_place(session, temporary_is_gone=gone):
                 return True
             if gone and file.phase is Phase.RENAMING:
-                return await self._decide_without_evidence(file, may_assume=True)
+                return await self._decide_without_evidence(session, file, may_assume=True)
         raise name_taken(self.upload.path)
 
     async def _after_refusal(
@@ -208,7 +208,7 @@ class AtomicUpload(DirectUpload):
         if may_have_landed and await self._is_in_place(session, temporary_is_gone=gone):
             return True
         if gone and (is_repeat or session is not file.session):
-            return await self._decide_without_evidence(file, may_assume=is_repeat)
+            return await self._decide_without_evidence(session, file, may_assume=is_repeat)
         if gone:
             self.upload.intent.entry.intent.may_assume = False
             message = f"{error}: something took the temporary file before it was renamed"
@@ -217,8 +217,10 @@ class AtomicUpload(DirectUpload):
         if is_repeat and two_folders and still_there is None:
             self.upload.intent.entry.intent.may_assume = False
             await self.upload.intent.confirm()
+            if await self._directory.withdraw(session, file.path):  # the account may not delete
+                file.path = self._directory.withdrawn_path(file.path)
             await self._remove_temporary_file(session)
-            return await self._decide_without_evidence(file, may_assume=False)
+            return await self._decide_without_evidence(session, file, may_assume=False)
         if not is_repeat:
             file.phase = Phase.CLOSED
         if not may_have_landed:
@@ -248,9 +250,13 @@ class AtomicUpload(DirectUpload):
             await self._remove_temporary_file(session)
         return True
 
-    async def _decide_without_evidence(self, file: TemporaryFile, *, may_assume: bool) -> bool:
+    async def _decide_without_evidence(
+        self, session: UploadSession, file: TemporaryFile, *, may_assume: bool
+    ) -> bool:
         """Applies `ifUnconfirmed`. `may_assume` says that a rename of `file` got no response."""
         choice, intent = self._directory.settings.if_unconfirmed, self.upload.intent
+        if intent.is_keyed:  # it hides both names, and the settling can wait for it
+            await self._directory.raise_if_missing(session)
         intent.entry.intent.may_assume = may_assume = may_assume and self._now() < file.sweepable_at
         is_ours = await intent.confirm()  # a process that takes over moves the temporary file
         if choice == "resend" or (choice == "assumeLanded" and may_assume and is_ours):

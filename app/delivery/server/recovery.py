@@ -102,11 +102,15 @@ class Recovery:
         if is_unrenamed and replaces:
             return False
         # Both names exist if a rename by link and unlink stopped halfway.
-        was_free = not (replaces or is_unrenamed)
+        # With `rename: false`, a file of the right size can lack a block.
+        was_free = not (replaces or is_unrenamed or temporary == file.path)
         is_there = await directory.holds(session, file, size, sha256, was_free=was_free)
+        if is_there or is_unrenamed:
+            return bool(is_there)
         if is_there is None and self._may_pass(intent):
             raise ServerRefusalError(f"examining {file.path}: the server refuses", Cause.SERVER)
-        return True if is_there else False if is_unrenamed else None
+        await directory.raise_if_missing(session)
+        return None
 
     async def _withdraw(self, session: UploadSession, intent: FileIntent, temporary: str) -> bool:
         try:

@@ -111,6 +111,19 @@ async def test_a_process_whose_lease_has_ended_records_no_intent_and_no_outcome(
     assert await rows(second, query) == [("landing", second.lease)]
 
 
+async def test_an_uploader_that_lost_its_lease_does_not_undo_the_settling_in_its_process(pair):
+    first, second = pair
+    stale = open_file(first, await claim(first))
+    await first.commit()
+    await take_over(second, first)
+    adopted = await adopt(first)
+    adopted.state, stale.released = Presence.ABSENT, True
+    first.save_file(adopted)
+    first.save_file(stale)
+    await first.commit()
+    assert await verdict(second) is Verdict.WRITE
+
+
 @pytest.mark.parametrize(
     ("found", "then"), [(Presence.LANDED, Verdict.REPLAY), (Presence.ABSENT, Verdict.WRITE)]
 )

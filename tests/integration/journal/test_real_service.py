@@ -131,6 +131,7 @@ def test_the_command(mock_sftp, start_service, tmp_path, monkeypatch, capsys):
     assert "unconfirmed" in run("--key", "a&b").out
     assert run("--request-id", "unknown").out == "No delivery matches.\n"
     assert sent["unconfirmed"][0]["sha256"] in run(sent["id"]).out
+    assert "no unconfirmed" in run(sent["id"], "--arrived", "no", "--path", "other", status=1).err
     assert json.loads(run(sent["id"], "--arrived", "yes", "--json").out)["state"] == "landed"
     assert "its state is landed" in run(sent["id"], "--arrived", "no", status=1).err
     assert "16 hexadecimal digits" in run("12", status=1).err
