@@ -1,36 +1,59 @@
 """Plays many random schedules: `python -m tests.simulation`."""
 
 import argparse
+import gc
 import sys
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 
 from tests.simulation.named_files import play_named, random_named_schedule
 from tests.simulation.run import play
 from tests.simulation.schedule import random_schedule
+from tests.simulation.tier.run import play_tier
+from tests.simulation.tier.schedule import random_tier_schedule
+
+KINDS = {
+    "batches": (random_schedule, play),
+    "names": (random_named_schedule, play_named),
+    "tier": (random_tier_schedule, play_tier),
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--schedules", type=int, default=12_000, help="of each kind")
     parser.add_argument("--first", type=int, default=0, help="the first schedule's seed")
+    parser.add_argument("--kind", choices=KINDS, action="append", help="default: all")
     options = parser.parse_args()
-    statuses, faults, broken = Counter(), Counter(), []
-    for seed in range(options.first, options.first + options.schedules):
-        for schedule, run in (
-            (random_schedule(seed), play),
-            (random_named_schedule(seed), play_named),
-        ):
-            try:
-                statuses.update(reply.status or "disconnected" for reply in run(schedule).replies)
-            except AssertionError:
-                broken.append(seed)
-                print(schedule, traceback.format_exc(), sep="\n", flush=True)
-            faults.update(fault.operation for fault in schedule.faults for _ in fault.fired)
-    print(f"{statuses.total()} requests: {dict(statuses.most_common())}")
-    print(f"{faults.total()} faults: {dict(faults.most_common())}")
-    print(f"{len(broken)} of {2 * options.schedules} schedules broke a guarantee", *broken)
-    return bool(broken)
+    seeds = range(options.first, options.first + options.schedules)
+    gc.freeze()  # or each collection would walk the libraries too
+    broken = [_play_all(kind, seeds) for kind in options.kind or KINDS]
+    return any(broken)
+
+
+def _play_all(kind, seeds):
+    """Prints what happened, and returns the seeds whose schedules broke a guarantee."""
+    choose, run = KINDS[kind]
+    figures, broken = defaultdict(Counter), []
+    for seed in seeds:
+        schedule = choose(seed)
+        try:
+            checker = run(schedule)
+        except AssertionError:
+            broken.append(seed)
+            print(choose(seed), traceback.format_exc(), sep="\n", flush=True)
+            continue
+        figures["responses"].update(reply.status or "disconnected" for reply in checker.replies)
+        figures["server faults"].update(f.operation for f in schedule.faults for _ in f.fired)
+        if kind == "tier":
+            figures["files that ifUnconfirmed decided"] += checker.exceptions
+            figures["keyed records that it affected"] += checker.records_excepted
+            for strike in schedule.strikes:
+                figures[f"faults of kind {strike.kind}"][strike.step] += strike.fired
+    for name, counts in sorted(figures.items()):
+        print(f"{kind}: {counts.total()} {name}: {dict(counts.most_common())}")
+    print(f"{kind}: {len(broken)} of {len(seeds)} schedules broke a guarantee", *broken)
+    return broken
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import posixpath
 from collections import Counter, defaultdict
 from contextvars import ContextVar
 
-from app.errors import is_unconfirmed
 from tests.simulation.disk import DIRECTORY, is_hidden
 from tests.simulation.world import API_KEY, PASSWORD, SECRETS
 
@@ -28,6 +27,8 @@ class GuaranteeChecker:
         accept = world.ingest.accept
 
         def noting(conversion, lease, receipt):
+            if receipt.is_replay:
+                return accept(conversion, lease, receipt)
             earlier = self._receipts[self.sender.get()]
             if any(not each.outcome for each in earlier):
                 self._not_joined.append(self.sender.get())
@@ -81,11 +82,6 @@ class GuaranteeChecker:
             self._check_all_that_appeared()
             self._check_that_every_copy_was_declared()
         assert not self._not_joined, "a resent batch did not join its attempt in progress"
-        for batch, receipts in self._receipts.items():
-            if "idempotency_key" in self.schedule.clients[batch].options:
-                errors = [receipt.outcome.error for receipt in receipts[:-1]]
-                assert all(errors), "a resent batch landed again"
-                assert not any(map(is_unconfirmed, errors)), "an unconfirmed batch was resent"
 
     def check_metrics(self):
         metric = self.world.metrics()
@@ -148,8 +144,9 @@ class GuaranteeChecker:
         found = []
         for path, share in zip(reply.paths(), reply.body["files"], strict=True):
             file = self._find(path, records[0]["batch"])
-            assert file.closed, "acknowledged before the file was closed"
-            assert file.synced or not self.server.offers_sync, "acknowledged before the sync"
+            if not self._was_read_back(path):
+                assert file.closed, "acknowledged before the file was closed"
+                assert file.synced or not self.server.offers_sync, "acknowledged before the sync"
             assert share["bytes"] == len(file.data) <= self.settings.max_object_bytes
             own = [record for record in self._read(file) if record["batch"] == records[0]["batch"]]
             assert len(own) == share["records"]
@@ -163,6 +160,10 @@ class GuaranteeChecker:
                 self._check_control_file(path, file)
         sent = [{k: v for k, v in record.items() if k != "__destination"} for record in records]
         assert sorted(found, key=lambda record: record["n"]) == sent, "records were lost or changed"
+
+    def _was_read_back(self, path):
+        """With `rename: false`, a whole file counts as landed even if its close was lost."""
+        return not self.settings.rename and ("read", path) in (c[1:] for c in self.server.calls)
 
     def _find(self, path, batch):
         """The batch's file at `path`. A name can be reused once its file was collected."""
@@ -178,7 +179,8 @@ class GuaranteeChecker:
             f"sha256={hashlib.sha256(file.data).hexdigest()}\nkey={SECRETS[API_KEY]}\n"
         )
         controls = [c for at, c, *_ in self.server.appeared if at == self._control_path(path)]
-        assert any(c.closed and c.data == wanted.encode() for c in controls), (
+        is_read = self._was_read_back(self._control_path(path))
+        assert any((c.closed or is_read) and c.data == wanted.encode() for c in controls), (
             "acknowledged before its control file"
         )
 
@@ -205,7 +207,9 @@ class GuaranteeChecker:
                 landings.update(self._ids({path: file}))
         may_resend = self.settings.if_unconfirmed == "resend" and self._can_lack_evidence()
         for (batch, _), count in landings.items():
-            assert may_resend or count <= len(self._receipts[batch]), "a file landed twice"
+            is_keyed = "idempotency_key" in self.schedule.clients[batch].options
+            most = 1 if is_keyed else len(self._receipts[batch])
+            assert may_resend or count <= most, "a file landed twice"
 
     def _check_that_every_copy_was_declared(self):
         for path, file in self.server.delivered().items():

@@ -14,7 +14,7 @@ import asyncssh
 from app.errors import Cause, ConnectionLostError
 from app.remote.sftp.session import SftpSession
 from tests.simulation.disk import Disk
-from tests.simulation.virtual_time import now
+from tests.simulation.virtual_time import PROCESS, call_outside, now
 
 _REFUSALS = {"fail": asyncssh.SFTPFailure, "deny": asyncssh.SFTPPermissionDenied}
 
@@ -71,6 +71,7 @@ class Server(Disk):
         self.round_trips = 0  # requests sent when no other was awaiting its response
         self.most_unanswered_bytes = 0
         self.connections = []
+        self.last_late_call = 0  # when a call of a connection that has ended still runs
         self.stalls = Counter()  # of frozen calls on which the client gave up, by operation
 
     def inject(self, *args, **options):
@@ -80,6 +81,9 @@ class Server(Disk):
     def fault_for(self, operation, path):
         self.calls.append((now(), operation, path))
         return next((fault for fault in self.faults if fault.fires_on(operation, path)), None)
+
+    def on_call(self, connection, request, when):
+        """Runs `before` and `after` the server acts on a request, and may end the connection."""
 
     def count(self, operation):
         return sum(called == operation for _, called, _ in self.calls)
@@ -130,6 +134,7 @@ class _Connection:
     def __init__(self, server, stall_after):
         self.serving = True
         self.uploads = set()
+        self.client = PROCESS.get()
         self._server = server
         self._stall_after = stall_after
         self._loop = asyncio.get_running_loop()
@@ -145,7 +150,9 @@ class _Connection:
             self._server.stalls[self._frozen[1]] += 1
         self.end()
 
-    def end(self):
+    def end(self, late=None):
+        """`late` is as in `Fault`."""
+        self._late = self._late if late is None else late
         self._closed.set()
         self._stop_serving()
 
@@ -159,14 +166,14 @@ class _Connection:
         self._server.most_unanswered_bytes = max(self._server.most_unanswered_bytes, unanswered)
         if len(self._queue) == 1:
             self._server.round_trips += 1
-            self._loop.call_later(seconds, self._receive)
+            call_outside(seconds, self._receive)
         return await request.response
 
     def _receive(self):
         if self.serving:
             fault = self._server.fault_for(self._queue[0].operation, self._queue[0].path)
             if fault and fault.kind == "slow":
-                self._loop.call_later(fault.seconds, self._serve, None)
+                call_outside(fault.seconds, self._serve, None)
             else:
                 self._serve(fault)
 
@@ -174,7 +181,13 @@ class _Connection:
         if not self.serving:
             return
         request = self._queue[0]
+        self._server.on_call(self, request, "before")
+        if not self.serving:
+            return
         response = self._act(request) if not fault or fault.when == "after" else None
+        self._server.on_call(self, request, "after")
+        if not self.serving:
+            return
         if fault and fault.kind not in _REFUSALS:
             self._break(fault, request)
             return
@@ -184,7 +197,7 @@ class _Connection:
                 request.corrupt()
         _respond(self._queue.popleft(), response)
         if self._queue:
-            self._loop.call_later(self._queue[0].seconds, self._receive)
+            call_outside(self._queue[0].seconds, self._receive)
 
     def _act(self, request):
         act, request.act = request.act, lambda: None
@@ -213,8 +226,9 @@ class _Connection:
         requests, self._queue = self._queue, deque()
         for request in requests:
             _respond(request, asyncssh.SFTPConnectionLost("Connection closed"))
-        if self._late is not None:
-            self._loop.call_later(self._late, lambda: [self._act(each) for each in requests])
+        if self._late is not None and requests:
+            self._server.last_late_call = max(self._server.last_late_call, now() + self._late)
+            call_outside(self._late, lambda: [self._act(each) for each in requests])
 
 
 def _respond(request, response):

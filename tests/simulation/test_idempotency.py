@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from app.destination import idempotency
 from tests.simulation.virtual_time import on_virtual_time
 from tests.simulation.world import World, under
 
@@ -59,17 +58,6 @@ async def test_tokens_share_neither_keys_nor_abandoned_attempts():
         await hang_up(world, authorization="Bearer a")
         await world.post(ONE, authorization="Bearer b")
         assert world.records() == ONE * 4
-
-
-@on_virtual_time
-async def test_the_oldest_keys_are_forgotten_when_there_are_too_many(monkeypatch):
-    monkeypatch.setattr(idempotency, "CAPACITY", 3)
-    async with World() as world:
-        for key in "abcd":
-            await world.post([{"key": key}], idempotency_key=key)
-        for key in "dcba":
-            await world.post([{"key": key}], idempotency_key=key)
-        assert [record["key"] for record in world.records()] == list("abcda")
 
 
 @on_virtual_time

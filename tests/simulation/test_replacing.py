@@ -7,8 +7,10 @@ import pytest
 
 from app.delivery.server import replacement
 from app.delivery.server.direct_upload import DirectUpload
+from app.delivery.server.directory import RemoteDirectory
 from app.delivery.turns import Turns
 from app.delivery.upload import FileStatus
+from app.journal.intents import FileIntent
 from app.paths import temporary_name
 from tests.simulation.named_files import (
     CONTROL,
@@ -75,7 +77,7 @@ async def _nothing(*_, **__):
 @pytest.mark.parametrize(
     ("change", "server", "words"),
     [
-        ((replacement.Replacement, "_disarm", _nothing), "posix", "older file|describes another"),
+        ((RemoteDirectory, "withdraw", _nothing), "posix", "older file|describes another"),
         ((replacement._OldFile, "move_aside", _nothing), "posix", "describes another file"),
         ((replacement, "_REFUSALS_BEFORE_MOVING", 1), "overwriting", "empty for a moment"),
         ((replacement.Replacements, "end", _nothing), "two-step", "not put back"),
@@ -99,6 +101,8 @@ def test_the_checker_notices_a_missing_safeguard(monkeypatch, change, server, wo
             play_named(schedule)
 
     monkeypatch.setattr(*change)
+    if change[0] is Turns:  # the journal keeps the order too
+        monkeypatch.setattr(FileIntent, "_wait_for_turn", _nothing)
     with pytest.raises(AssertionError, match=words):
         play_all()
 

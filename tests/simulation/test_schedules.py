@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -98,7 +99,7 @@ def test_it_notices_a_missing_temporary_file_taken_for_proof(monkeypatch, server
         for schedule in schedules("default", server):
             play(schedule)
 
-    monkeypatch.setattr(AtomicUpload, "_decide_without_evidence", lambda *_, **__: True)
+    monkeypatch.setattr(AtomicUpload, "_decide_without_evidence", AsyncMock(return_value=True))
     with pytest.raises(AssertionError, match=r"not under its final name|never there"):
         play_all()
 

@@ -14,7 +14,6 @@ from app.destination.options import BatchOptions
 from app.destination.validation import ValidatedBatch
 from app.errors import ShuttingDownError
 from app.formats.table import convert
-from app.receipts import Receipt
 from app.records.base import Batch
 from app.records.json.records import JsonRecords
 from tests.simulation.virtual_time import on_virtual_time
@@ -193,7 +192,9 @@ async def test_a_body_that_may_grow_is_not_decoded_ahead_of_its_turn():
         await asyncio.gather(
             *(
                 world.ingest.accept(
-                    Conversion(decode, 10_000, BatchOptions(0)), to.budget.lease(), Receipt()
+                    Conversion(decode, 10_000, BatchOptions(0)),
+                    to.budget.lease(),
+                    world.ingest.repeats.for_source(None),
                 )
                 for _ in range(3)
             )
@@ -247,10 +248,10 @@ async def test_callers_are_answered_when_no_thread_can_be_had(monkeypatch):
 @pytest.mark.parametrize("light", [True, False])
 @on_virtual_time
 async def test_batches_that_still_queue_at_the_end_of_a_shutdown_are_refused_unread(light):
-    read, receipt = [], Receipt()
+    read = []
     async with World(format="parquet") as world:
         to = world.destination
-        lease = to.budget.lease()
+        lease, receipt = to.budget.lease(), world.ingest.repeats.for_source(None)
         await to.stop()
         await world.ingest.accept(
             Conversion(lambda: read.append(1), 10_000, BatchOptions(0), light), lease, receipt

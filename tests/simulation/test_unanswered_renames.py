@@ -136,6 +136,7 @@ async def test_another_writers_file_under_the_name_is_not_taken_for_ours(discard
         world.server.discards_uploads = discards
         reply = await post_and_interfere(world, lambda: world.server.plant(NAME, theirs))
         assert (reply.status, world.server.files[NAME].data) == (409, theirs)
+        await asyncio.sleep(1)  # the temporary file stays until its intent is settled
         assert world.server.hidden() == []
 
 
@@ -216,7 +217,7 @@ async def test_with_fail_a_retry_with_the_same_key_writes_nothing():
         world.server.inject("rename", "cut", "after")
         first = await post_while_collecting(world, idempotency_key="k")
         again = await world.post(ONE, idempotency_key="k")
-        assert (again.status, again.body) == (503, first.body)
+        assert (again.status, again.body | {"detail": ""}) == (503, first.body | {"detail": ""})
         assert len(world.server.appeared) == 1
         assert world.metric("failures_total", cause="unconfirmed") == 1
         assert (await world.post(ONE, idempotency_key="after asking")).status == 200

@@ -4,7 +4,10 @@ import asyncio
 import functools
 import random
 import selectors
+from contextvars import Context, ContextVar
 
+PROCESS = ContextVar("process", default=None)
+"""The simulated process that the running code belongs to, where there are several."""
 _MAX_SECS = 3 * 86_400
 
 
@@ -33,6 +36,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 def now():
     return asyncio.get_running_loop().time()
+
+
+def call_outside(seconds, callback, *args):
+    """Like `call_later`, for what goes on even if the calling process is paused or killed."""
+    asyncio.get_running_loop().call_later(seconds, callback, *args, context=Context())
 
 
 def on_virtual_time(function):

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import random
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -59,49 +59,53 @@ class Reply:
         return [f"{DIRECTORY}/{file['path']}" for file in self.body.get(member, ())]
 
 
-class World(logging.Handler):
-    """`async with World(retryForSecs=5) as world:`, on virtual time.
+def configuration(settings, top=None):
+    return parse({"destinations": [_DESTINATION | settings], **(top or {})})
 
-    `top` holds top-level settings. `shrink` sets a destination's settings, by their Python names,
-    below their allowed ranges, so that small batches meet the limits.
-    """
 
-    def __init__(self, server=None, *, top=None, shrink=None, **settings):
+class Surroundings(logging.Handler):
+    """Gives the product its credentials and the simulated clock, and takes its logs."""
+
+    def __init__(self):
         super().__init__()
-        self.server = server or Server()
         self.logs = []
         self.bugs = []
-        self._document = {"destinations": [_DESTINATION | settings], **(top or {})}
-        self._shrink = shrink or {}
-        self._stack = AsyncExitStack()
 
-    async def __aenter__(self):
-        logger = logging.getLogger("sftpost")
-        for change in (
+    @contextmanager
+    def installed(self):
+        asyncio.get_running_loop().set_exception_handler(lambda _, what: self.bugs.append(what))
+        with (
             patch.dict(os.environ, SECRETS),
-            patch.multiple(logger, handlers=[self], propagate=False),
+            patch.multiple(logging.getLogger("sftpost"), handlers=[self], propagate=False),
             patch("app.delivery.server.orphans.time", SimpleNamespace(time=wall_clock)),
         ):
-            self._stack.enter_context(change)
-        asyncio.get_running_loop().set_exception_handler(lambda _, what: self.bugs.append(what))
-        config = parse(self._document)
-        self.runtime = await self._stack.enter_async_context(
-            Runtime(config, build_destination=self._build, open_journal=simulated_journal)
-        )
-        self._front = RequestMiddleware(config, self.runtime.destinations, None)
-        return self
-
-    async def __aexit__(self, kind, *_):
-        await self._stack.aclose()
-        if kind is None:
-            await asyncio.sleep(0.1)
-            assert not self.bugs
-            assert asyncio.all_tasks() == {asyncio.current_task()}, "a task was left running"
-            assert self.destination.buffer_bytes == 0, "the buffer did not return to zero"
+            yield self
 
     def emit(self, record):
         line = {"message": record.getMessage(), **record.fields}
         (self.bugs if record.levelno >= logging.ERROR else self.logs).append(line)
+
+    async def check_clean_end(self):
+        await asyncio.sleep(0.1)
+        assert not self.bugs, self.bugs
+        assert asyncio.all_tasks() == {asyncio.current_task()}, "a task was left running"
+
+
+class Service:
+    """One sftpost with one destination, and the requests that a client can send to it.
+
+    `shrink` sets the destination's settings, by their Python names, below their allowed ranges,
+    so that small batches meet the limits.
+    """
+
+    def __init__(self, server, shrink):
+        self.server = server
+        self._shrink = shrink or {}
+
+    def build_runtime(self, config, open_journal):
+        self.runtime = Runtime(config, build_destination=self._build, open_journal=open_journal)
+        self._front = RequestMiddleware(config, self.runtime.destinations, None)
+        return self.runtime
 
     def metric(self, name, **labels):
         return self.metrics()(name, **labels)
@@ -116,11 +120,6 @@ class World(logging.Handler):
             return sum(s.value for s in named if labels.items() <= s.labels.items())
 
         return total
-
-    def records(self):
-        """Of the delivered files, which must be plain NDJSON."""
-        files = self.server.delivered().values()
-        return [json.loads(line) for file in files for line in file.data.splitlines()]
 
     def start(self, *args, **options):
         return asyncio.create_task(self.post(*args, **options))
@@ -175,6 +174,34 @@ class World(logging.Handler):
         )
         self.ingest = getattr(self.destination, "_ingest", None)
         return self.destination
+
+
+class World(Service):
+    """`async with World(retryForSecs=5) as world:`, on virtual time. `top` is the top level."""
+
+    def __init__(self, server=None, *, top=None, shrink=None, **settings):
+        super().__init__(server or Server(), shrink)
+        self._surroundings = Surroundings()
+        self.logs, self.bugs = self._surroundings.logs, self._surroundings.bugs
+        self._document = settings, top
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self):
+        self._stack.enter_context(self._surroundings.installed())
+        runtime = self.build_runtime(configuration(*self._document), simulated_journal)
+        await self._stack.enter_async_context(runtime)
+        return self
+
+    async def __aexit__(self, kind, *_):
+        await self._stack.aclose()
+        if kind is None:
+            await self._surroundings.check_clean_end()
+            assert self.destination.buffer_bytes == 0, "the buffer did not return to zero"
+
+    def records(self):
+        """Of the delivered files, which must be plain NDJSON."""
+        files = self.server.delivered().values()
+        return [json.loads(line) for file in files for line in file.data.splitlines()]
 
 
 class _Caller:
