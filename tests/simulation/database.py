@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+from collections import defaultdict
 from contextvars import ContextVar
 from functools import cache
 
@@ -10,7 +11,7 @@ from sqlalchemy import NullPool, create_engine
 from app.journal.database import Database
 from app.journal.journal import Journal
 from app.journal.migrations import migrate
-from app.journal.schema import SECOND
+from app.journal.schema import SECOND, metadata
 from app.journal.sql import Transaction
 from app.journal.stores import InMemory
 from tests.simulation.disk import wall_clock
@@ -20,6 +21,16 @@ _ENGINE = create_engine(
     "sqlite://", creator=_opening.get, poolclass=NullPool, isolation_level="AUTOCOMMIT"
 )
 """One for all stores, since setting up an engine takes longer than many a schedule."""
+_spares = defaultdict(list)
+"""Emptied databases by their first content. Their statements are prepared already."""
+
+
+def _connect(content):
+    sqlite = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+    if content:
+        sqlite.deserialize(content)
+    _opening.set(sqlite)
+    return sqlite, _ENGINE.connect()
 
 
 @cache
@@ -27,20 +38,16 @@ def _empty_journal():
     """The bytes of a database that has the tables. Copying them is quicker than a migration."""
     store = SimulatedStore(b"")
     store.transact(lambda transaction: migrate(transaction, store.name))
-    content = store.sqlite.serialize()
-    store.close()
-    return content
+    return store.sqlite.serialize()
 
 
 class SimulatedStore(InMemory):
     """One database. Its clock is the simulated one."""
 
     def __init__(self, content=None):
-        self.sqlite = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-        if content := _empty_journal() if content is None else content:
-            self.sqlite.deserialize(content)
-        _opening.set(self.sqlite)
-        self._connection = _ENGINE.connect()
+        content = _empty_journal() if content is None else content
+        self._spare = _spares[content]
+        self.sqlite, self._connection = self._spare.pop() if self._spare else _connect(content)
 
     def now(self):
         return int(wall_clock() * SECOND)
@@ -51,7 +58,11 @@ class SimulatedStore(InMemory):
             return work(Transaction(self._connection, self.now))
 
     def close(self):
-        self._connection.close()
+        if self.sqlite:
+            for table in metadata.tables.keys() - {"sftpost_format"}:
+                self.sqlite.execute(f"DELETE FROM {table}")
+            self._spare.append((self.sqlite, self._connection))
+            self.sqlite = None
 
 
 class SimulatedDatabase(Database):

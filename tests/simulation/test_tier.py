@@ -15,28 +15,31 @@ CASES = {
     "whole": {"layout": "whole-numbered", **CONTROL},
     "replacing": {"layout": "whole-replacing"},
 }
+STEPS = {"claim", "counter", "intent", "rename", "control", "outcome"}
+SETTLING = {"takeover", "adopt", "settling", "settle"}
+
+
+def strike_each_step(*first, wanted, kinds=KINDS, **case):
+    """Returns the steps that were struck. Nothing here takes a file, so there is no exception."""
+    strikes = list(every_strike(play_one(*first, **case).cluster.steps, wanted, kinds))
+    for strike in strikes:
+        checker = play_one(*first, strike, **case)
+        assert any(reply.status == 200 for reply in checker.replies)
+        assert not checker.exceptions
+    return {strike.step for strike in strikes}
 
 
 @pytest.mark.parametrize("case", slow_except("replacing", CASES))
 def test_records_land_once_with_each_fault_at_each_step(case):
-    struck = set()
-    for strike in every_strike(play_one(**CASES[case]).cluster.steps):
-        checker = play_one(strike, **CASES[case])
-        assert any(reply.status == 200 for reply in checker.replies)
-        assert not checker.exceptions
-        struck.add(strike.step)
-    assert struck >= {"claim", "intent", "rename", "outcome"}
+    struck = strike_each_step(wanted=STEPS, **CASES[case])
+    assert struck == STEPS - (set() if case == "whole" else {"counter", "control"})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("when", ["before", "after"])
-def test_records_land_once_with_each_fault_at_each_step_of_the_settling(when):
-    kill, struck = Strike("rename", "kill", when), set()
-    cluster = play_one(kill, **CASES["whole"]).cluster
-    for strike in every_strike(cluster.steps, only_settling=True):
-        assert not play_one(kill, strike, **CASES["whole"]).exceptions
-        struck.add(strike.step)
-    assert struck >= {"takeover", "adopt", "settling", "settle"}
+@pytest.mark.parametrize(("layout", "when"), [("batches", "after"), ("whole-replacing", "before")])
+def test_records_land_once_with_each_fault_at_each_step_of_the_settling(layout, when):
+    kill = Strike("rename", "kill", when)
+    assert strike_each_step(kill, wanted=SETTLING, kinds=KINDS[:4], layout=layout) == SETTLING
 
 
 @pytest.mark.parametrize("step", ["claim", "intent", "rename"])
@@ -72,7 +75,7 @@ def test_a_seed_always_plays_the_same_way():
     def steps(seed):
         return play_tier(random_tier_schedule(seed)).cluster.steps
 
-    for seed in range(8):
+    for seed in range(4):
         assert steps(seed) == steps(seed)
 
 

@@ -67,6 +67,7 @@ class TierChecker:
             self._check_replies(number, replies)
         self._check_control_files()
         self._check_numbers()
+        self._check_names()
         self._check_marks()
         self._check_journal_files()
         self._check_journal_deliveries()
@@ -215,6 +216,16 @@ class TierChecker:
                 if not path.endswith(".ctl"):
                     holders[posixpath.basename(path)].add(tuple(self._ids(file)))
             assert all(len(each) == 1 for each in holders.values()), "two files have one number"
+
+    def _check_names(self):
+        """What was acknowledged stays until it is taken or replaced, beside its own control file."""
+        visible = self.server.visible()
+        for path, file in visible.items():
+            if control := visible.get(f"{path}.ctl"):
+                assert control.data.endswith(_digest(file).encode()), "another file's control file"
+        paths = {path for reply in self.replies for path in reply.paths()}
+        missing = paths - self.server.delivered().keys()
+        assert not missing or self._marked("assumeLanded"), f"acknowledged, and gone: {missing}"
 
     def _check_marks(self):
         """`ifUnconfirmed` decides only for a file that was then under neither of its names."""

@@ -50,7 +50,7 @@ class Replica(Service, Process):
         Service.__init__(self, cluster.server, shrink)
         Process.__init__(self)
         self.killed_at = None
-        self.ready = False
+        self.is_starting, self.ready = True, False
         self.gone = asyncio.get_running_loop().create_future()
         self.cut_until = self.database_down_until = -math.inf
         self.times_out = random.random() < 0.5
@@ -146,8 +146,11 @@ class Cluster:
         self.strikes, self.replicas = [], []
         for replica in self.everyone:
             replica.resume()
-        await asyncio.gather(*self._tasks)
-        await asyncio.gather(*(each.spawn(each.runtime.shut_down()) for each in self.everyone))
+        while any(replica.is_starting for replica in self.everyone):
+            await asyncio.sleep(0.1)
+        for replica in self.everyone:
+            replica.runtime.config = self.config.model_copy(update={"shutdown_secs": 0})
+            self.spawn(replica, replica.runtime.shut_down())
         await asyncio.gather(*self._tasks)
         self.store.close()
 
@@ -173,7 +176,7 @@ class Cluster:
             await replica.build_runtime(
                 self.config, lambda config, metrics: Journal(database, config.journal, metrics)
             ).__aenter__()
-            replica.ready = True
+            replica.is_starting, replica.ready = False, True
 
         return self.spawn(replica, start())
 

@@ -175,14 +175,11 @@ def one_caller(*strikes, layout="batches", server=None, database_latency=0.001, 
     )
 
 
-def every_strike(steps, *, only_settling=False):
-    """Yields each kind of strike, before and after each of the `steps` that a run has taken."""
-    wanted = {*DATABASE_STEPS, *SERVER_STEPS} - {"open", "write", "look"}
-    if only_settling:
-        wanted = {"takeover", "adopt", "settling", "settle"}
+def every_strike(steps, wanted, kinds):
+    """Yields each kind of strike, before and after each `wanted` step that a run has taken."""
     seen = Counter()
-    for _, step in steps:
-        for kind, when in itertools.product(KINDS, ("before", "after")) if step in wanted else ():
+    for step in (step for _, step in steps if step in wanted):
+        for kind, when in itertools.product(kinds, ("before", "after")):
             yield Strike(step, kind, when, seen[step])
             if step in ("rename", "control") and when == "before" and kind in ("kill", "cut"):
                 yield Strike(step, kind, when, seen[step], late=40)

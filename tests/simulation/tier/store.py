@@ -32,9 +32,7 @@ def _empty_journal():
         store.sqlite.execute(
             f"CREATE TRIGGER t{number} AFTER {event} BEGIN SELECT note({values}); END"
         )
-    content = store.sqlite.serialize()
-    store.close()
-    return content
+    return store.sqlite.serialize()
 
 
 @dataclass
