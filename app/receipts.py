@@ -35,10 +35,12 @@ class Outcome(msgspec.Struct, frozen=True):
     """In microseconds since 1970."""
     replayed: bool = False
     """Whether it is the outcome of an earlier request with the same key."""
+    accepted: int | None = None
+    """How many records the batch has, if a resent file may be listed beside its first copy."""
 
     @property
     def records(self) -> int:
-        return sum(file.records for file in self.files)
+        return self.accepted or sum(file.records for file in self.files)
 
 
 @dataclass(eq=False, slots=True)

@@ -81,7 +81,17 @@ class DeliveryAttempt(Receipt):
             files, ended = shares(claim.files, Presence.LANDED), delivery.ended or 0
             # It may have had no room to find the rejected records again.
             error = outcome.error if isinstance(outcome.error, RetryableError) else None
-            self.response.settle(Outcome(error, files, (), outcome.rejected, delivery.id, ended))
+            self.response.settle(
+                Outcome(
+                    error,
+                    files,
+                    (),
+                    outcome.rejected,
+                    delivery.id,
+                    ended,
+                    accepted=delivery.records,
+                )
+            )
         elif self.accepted:
             self._record(outcome.error)
             journal.after_commit(partial(self._respond, outcome))
@@ -116,7 +126,10 @@ class DeliveryAttempt(Receipt):
         elif not_written or delivery.skipped:
             self._metrics.journal_missed.inc()
         unconfirmed, rejected, ended = outcome.unconfirmed, outcome.rejected, delivery.ended or 0
-        self.response.settle(Outcome(error, files, unconfirmed, rejected, delivery.id, ended))
+        accepted = delivery.records if self.claim and not error else None
+        self.response.settle(
+            Outcome(error, files, unconfirmed, rejected, delivery.id, ended, accepted=accepted)
+        )
 
 
 def ask_the_partner(reason: str, delivery: Delivery) -> ServerRefusalError:

@@ -27,6 +27,14 @@ def test_a_resent_file_stays_marked_when_its_uploader_reports_late():
     assert checker.exceptions == {("resend", "file", True): 1}
 
 
+def test_a_200_that_lists_both_copies_of_a_resent_file_counts_its_records_once():
+    strike = Strike("rename", "db-down", "after", seconds=45)
+    schedule = one_caller(strike, server=LEAVES_NO_TRACE)
+    schedule.callers[0].repeats_after = 60
+    body = play_tier(schedule).replies[-1].body
+    assert sum(file["records"] for file in body["files"]) > body["records"] == 7
+
+
 def test_a_paused_settler_does_not_assume_what_another_has_disproved():
     pause = Strike("settling", "pause", "after", seconds=45)
     assert not play_one(KILL_BEFORE, pause, layout="whole", ifUnconfirmed="assumeLanded").exceptions

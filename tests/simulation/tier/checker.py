@@ -187,6 +187,11 @@ class TierChecker:
                 assert any(self._landed_at(each) <= moment for each in controls), (
                     "acknowledged before its control file"
                 )
+        assert self.settings.get("format") == "file" or reply.body["records"] == len(
+            self.sent[number]
+        )
+        if self._marked("resend"):  # an uploader may since have reported the first copy
+            found = {record["n"]: record for record in found}.values()
         assert sorted(found, key=lambda record: record["n"]) == self.sent[number], (
             f"a 200 does not list each record once: {reply}"
         )
@@ -228,24 +233,23 @@ class TierChecker:
         assert not missing or self._marked("assumeLanded"), f"acknowledged, and gone: {missing}"
 
     def _check_marks(self):
-        """`ifUnconfirmed` decides only for a file that was then under neither of its names."""
-        arrivals = self._arrivals()
+        """`ifUnconfirmed` decides a keyed file only if it was then under neither of its names."""
+        arrivals = self._arrivals() | self._arrivals(control=True)
         for row in self.rows["files"]:
             if not row["decided"]:
                 continue
             # `assumeLanded` resends if something other than the rename can have taken the file.
             fallback = "admin" if self.choice == "fail" else "resend"
             assert row["decided"] in (self.choice, fallback, self.server.forbidden and "admin")
-            if self.server.loses_directory_for and not self.store.files[row["id"]].keyed:
-                continue  # without keys, sftpost does not wait for `directory` to come back
-            moment = self.store.files[row["id"]].decided_at
-            first = self._uploads_of(row)[0]
-            files = [first, *self.server.control_uploads(row["sha256"])]
-            hidden = [file for file in files if self.server.was_untraceable(file, moment)]
-            assert hidden, f"ifUnconfirmed decided for a file that could be found: {row}"
-            kind = "file" if hidden[0] is first else "control file"
-            has_arrived = hidden[0] in arrivals or hidden[0] in self._arrivals(control=True)
-            self.exceptions[row["decided"], kind, has_arrived] += 1
+            history = self.store.files[row["id"]]
+            if not history.keyed:
+                continue
+            kind, files = "file", self._uploads_of(row)[:1]
+            if history.decided_on_control:
+                kind, files = "control file", self.server.control_uploads(row["sha256"])
+            lost = [file for file in files if self.server.was_untraceable(file, history.decided_at)]
+            assert lost, f"ifUnconfirmed decided for a file that could be found: {row}"
+            self.exceptions[row["decided"], kind, lost[-1] in arrivals] += 1
 
     def _check_journal_files(self):
         arrivals, listed = self._arrivals(), set()

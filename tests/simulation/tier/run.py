@@ -94,6 +94,7 @@ async def _call(cluster, checker, number, caller):
     ]
     checker.sent[number] = records
     send = partial(_send, cluster, checker, number, caller, records)
+    repeats_after = caller.repeats_after
     await asyncio.sleep(caller.start)
     for attempt in itertools.count():
         assert now() < _LONGEST_WAIT, (
@@ -104,7 +105,11 @@ async def _call(cluster, checker, number, caller):
         chosen = random.sample(ready, min(len(ready), 1 + caller.twin))
         replies = await asyncio.gather(*(send(replica, timeout) for replica in chosen))
         replies = [reply for reply in replies if reply]
-        if not caller.keyed or any(reply.status in (200, 409) for reply in replies):
+        statuses = {reply.status for reply in replies}
+        if 200 in statuses and repeats_after is not None:
+            await asyncio.sleep(repeats_after)
+            repeats_after = None
+        elif not caller.keyed or statuses & {200, 409}:
             return
         await asyncio.sleep(caller.resend_after if attempt < 5 else 10)
         for reply in replies:

@@ -42,6 +42,7 @@ class Caller:
     start: float = 0
     timeouts: list[float | None] = field(default_factory=list)
     resend_after: float = 2
+    repeats_after: float | None = None  # seconds after which it sends again, in spite of a 200
     twin: bool = False  # whether each attempt goes to two replicas at once
     options: dict = field(default_factory=dict)
 
@@ -138,6 +139,7 @@ def _caller(rng, number, settings):
             "parts": rng.choice([1, 3]),
             "pause": rng.choice([0, 0, 0.01, 1]),
         },
+        repeats_after=rng.choice([None, None, None, 0, 30]) if keyed else None,
     )
 
 

@@ -45,6 +45,7 @@ class FileHistory:
     adopted: bool = False
     temporaries: list[str] = field(default_factory=list)
     decided_at: float | None = None
+    decided_on_control: bool = False
     has_landed: bool = False
     """Whether its last intent left only the control file."""
 
@@ -121,9 +122,9 @@ class SharedStore(SimulatedStore):
             file.adopted |= self._step_of(kind, *values) == "adopt" and bool(file.states)
             file.states.append(state)
             file.owner, known = owner, json.loads(intent or "{}")
-            file.has_landed = known.get("has_landed", file.has_landed and not known)
             if decided and file.decided_at is None:
-                file.decided_at = now()
+                file.decided_at, file.decided_on_control = now(), file.has_landed
+            file.has_landed = known.get("has_landed", file.has_landed and not known)
             temporary = known.get("temporary")
             if temporary and temporary not in file.temporaries:
                 file.temporaries.append(temporary)
