@@ -14,7 +14,7 @@ from tests.simulation.world import World
 
 LEAVES_NO_TRACE = {"takes_after": 0.0005, "discards_uploads": True}
 UPLOAD_ONLY = {"forbidden": {"stat", "list", "read", "remove"}}
-KILL_BEFORE, KILL_AFTER = Strike("rename", "kill", "before"), Strike("rename", "kill", "after")
+KILL_BEFORE = Strike("rename", "kill", "before")
 
 
 def appeared(checker):
@@ -74,8 +74,9 @@ def test_an_account_that_may_only_upload_still_finds_a_file_that_was_not_renamed
     assert not play_one(KILL_BEFORE, layout="whole", server=UPLOAD_ONLY).exceptions
 
 
-def test_a_repeat_that_cannot_tell_whose_file_has_its_name_asks_for_an_admin():
-    checker = play_one(KILL_AFTER, layout="whole", server=UPLOAD_ONLY, **CONTROL)
+@pytest.mark.parametrize("step", ["rename", "control"])
+def test_a_repeat_that_cannot_tell_whose_file_has_its_name_asks_for_an_admin(step):
+    checker = play_one(Strike(step, "kill", "after"), layout="whole", server=UPLOAD_ONLY, **CONTROL)
     assert "unconfirmed" in [reply.body.get("cause") for reply in checker.replies]
     assert appeared(checker) == ["/inbox/a/pay", "/inbox/a/pay.ctl"]
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from ...errors import Cause, ServerRefusalError
+from ...errors import Cause, NameTakenError, ServerRefusalError
 from ...journal.intents import FileIntent
 from ...journal.schema import Presence
 from ...remote.upload_session import UploadSession
@@ -89,7 +89,19 @@ class Recovery:
         must_land = entry.state is Presence.OPEN
         await self._remove_leftover(session, temporary, file.path, is_partial=must_land)
         if must_land:
-            await self._land_control_file(session, upload)
+            await self._complete(session, upload)
+
+    async def _complete(self, session: UploadSession, control: Upload) -> None:
+        """If the account may not look, only an admin can say whose control file has the name."""
+        intent = control.intent
+        is_blind = await self._directory.exists(session, control.path) is None
+        try:
+            await self._land_control_file(session, control)
+        except (NameTakenError, ServerRefusalError) as error:
+            may_be_taken = isinstance(error, NameTakenError) or intent.entry.decided == "resend"
+            if not (is_blind and may_be_taken and intent.temporary):
+                raise
+            apply_if_unconfirmed(intent, "fail")
 
     async def _has_landed(
         self, session: UploadSession, intent: FileIntent, file: FileInfo, size: int, sha256: str

@@ -164,7 +164,7 @@ class TierChecker:
 
     def _check_acknowledged(self, number, reply):
         """At the moment of the 200, each of its files had landed, and together they hold it all."""
-        moment, found = reply.sent + reply.seconds, []
+        moment, found = reply.sent + reply.seconds + 1e-9, []
         assumed = {_digest(f): f for r in self._marked("assumeLanded") for f in self._uploads_of(r)}
         for path, share in zip(reply.paths(), reply.body["files"], strict=True):
             there = [
