@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from unittest.mock import AsyncMock
 
 import pytest
 
@@ -99,7 +98,10 @@ def test_it_notices_a_missing_temporary_file_taken_for_proof(monkeypatch, server
         for schedule in schedules("default", server):
             play(schedule)
 
-    monkeypatch.setattr(AtomicUpload, "_decide_without_evidence", AsyncMock(return_value=True))
+    async def assume(*_, **__):
+        return True
+
+    monkeypatch.setattr(AtomicUpload, "_decide_without_evidence", assume)
     with pytest.raises(AssertionError, match=r"not under its final name|never there"):
         play_all()
 

@@ -182,7 +182,7 @@ class TierChecker:
                 prefix = self.schedule.callers[number].prefixes[record["n"]]
                 assert posixpath.dirname(path) + "/" == f"{DIRECTORY}/{prefix}"
             found += own
-            if "controlFile" in self.settings and self.choice != "assumeLanded":
+            if "controlFile" in self.settings and not self._may_lack_control_file(share):
                 controls = self._controls_of(path, file)
                 assert any(self._landed_at(each) <= moment for each in controls), (
                     "acknowledged before its control file"
@@ -194,6 +194,17 @@ class TierChecker:
             found = {record["n"]: record for record in found}.values()
         assert sorted(found, key=lambda record: record["n"]) == self.sent[number], (
             f"a 200 does not list each record once: {reply}"
+        )
+
+    def _may_lack_control_file(self, share):
+        """If that was assumed to have landed, or an admin answered after a replacement."""
+        rows = [row for row in self.rows["files"] if row["path"] == share["path"]]
+        newest = max((row["turn"] or 0 for row in rows if row["state"] != "absent"), default=0)
+        return any(
+            row["decided"] == "assumeLanded"
+            or (row["decided"] == "admin" and (row["turn"] or 0) < newest)
+            for row in rows
+            if row["sha256"] == share["sha256"]
         )
 
     def _landed_at(self, file):
@@ -239,8 +250,10 @@ class TierChecker:
             if not row["decided"]:
                 continue
             # `assumeLanded` resends if something other than the rename can have taken the file.
-            fallback = "admin" if self.choice == "fail" else "resend"
-            assert row["decided"] in (self.choice, fallback, self.server.forbidden and "admin")
+            allowed = {self.choice, "admin" if self.choice == "fail" else "resend"}
+            assert row["decided"] in allowed | (
+                {"fail", "admin"} if self.server.forbidden else set()
+            ), row
             history = self.store.files[row["id"]]
             if not history.keyed:
                 continue
