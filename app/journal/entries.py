@@ -35,6 +35,8 @@ class Delivery(msgspec.Struct, array_like=True, eq=False, gc=False):
     """With a key: the lease under which it was claimed."""
     skipped: bool = False
     """Whether it is not recorded, as too many changes were waiting for the database."""
+    turn: int = 0
+    """If its request had to wait for the claim: an id from when it arrived."""
 
 
 class Intent(msgspec.Struct, omit_defaults=True):

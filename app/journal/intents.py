@@ -31,6 +31,7 @@ class FileIntent:
     entry: FileEntry
     is_control: bool = False
     """Whether the upload is that of the file's control file."""
+    _turn: int = 0
 
     @property
     def is_keyed(self) -> bool:
@@ -62,13 +63,14 @@ class FileIntent:
         if delivery.key is not None:
             entry.intent.keyed, positions = True, msgspec.json.encode(merged(ranges)).decode()
             entry.lease = min(entry.lease or delivery.lease, delivery.lease)
+        self._turn = delivery.turn
         if not delivery.skipped:
             entry.skipped = False
             entry.shares.append(Share(delivery.id, entry.id, records, positions))
 
     def take_turn(self) -> None:
         """For `ifExists: replace`: fixes the file's place in the order of all processes."""
-        self.entry.turn = self.journal.new_id()
+        self.entry.turn = self._turn or self.journal.new_id()
 
     async def record(self, temporary: str | None) -> None:
         """Call it before each request that may land the file from the path `temporary`.

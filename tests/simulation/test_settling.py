@@ -1,6 +1,7 @@
 """What becomes of a keyed file whose uploader died, was paused or got no answer."""
 
 import asyncio
+import json
 from copy import deepcopy
 from dataclasses import replace
 
@@ -63,6 +64,15 @@ def test_a_repeat_is_not_superseded_by_a_later_request_with_its_key(step):
     for seed in range(4):  # either of the two may get the claim
         checker = play_tier(replace(deepcopy(schedule), seed=seed))
         assert [reply.status for reply in checker.replies] == [200]
+
+
+def test_a_repeat_that_waits_for_its_claim_does_not_supersede_a_later_batch():
+    schedule = one_caller(Strike("intent", "kill", "after"), layout="replacing-batch")
+    first = replace(schedule.callers[0], timeouts=[])
+    schedule.callers = [first, replace(first, start=10)]
+    checker = play_tier(schedule)
+    assert [reply.status for reply in checker.replies_to[1]] == [200]
+    assert json.loads(checker.server.files["/inbox/a/pay"].data.splitlines()[0])["batch"] == 1
 
 
 def test_nothing_is_decided_while_the_directory_is_missing():
