@@ -104,7 +104,9 @@ class TierChecker:
         return [self.server.uploaded[path] for path in paths]
 
     def _marked(self, decided):
-        return [row for row in self.rows["files"] if row["decided"] == decided]
+        """An admin's answer may have replaced the mark since."""
+        rows = (row for row in self.rows["files"] if row["decided"] in (decided, "admin"))
+        return [row for row in rows if decided in self.store.files[row["id"]].marks]
 
     def _check_exactly_once(self):
         """A copy may be repeated, or be missing, only if the journal marks its file for that."""

@@ -40,6 +40,7 @@ class FileHistory:
     """What has been committed about one file."""
 
     states: list[str] = field(default_factory=list)
+    marks: set[str | None] = field(default_factory=set)  # each value of `decided`
     keyed: bool = False
     owner: int | None = None
     adopted: bool = False
@@ -121,6 +122,7 @@ class SharedStore(SimulatedStore):
             file = self.files.setdefault(id_, FileHistory())
             file.adopted |= self._step_of(kind, *values) == "adopt" and bool(file.states)
             file.states.append(state)
+            file.marks.add(decided)
             file.owner, known = owner, json.loads(intent or "{}")
             if decided and file.decided_at is None:
                 file.decided_at, file.decided_on_control = now(), file.has_landed
