@@ -9,6 +9,9 @@ from enum import Enum, auto
 from ..errors import RemoteError, SftpostError
 from ..journal.intents import FileIntent
 from ..templates import FileInfo, NameOrigin
+from ..units import MIB
+
+_SMALL_BYTES = 8 * MIB
 
 
 def sha256_of(chunks: Sequence[bytes]) -> str:
@@ -103,11 +106,20 @@ class Upload:
 
     async def record_intent(self, temporary: str | None) -> None:
         """Call it before each request that may land the file. See `FileIntent.record`."""
+        self._describe()
+        await self.intent.record(temporary)
+
+    def record_intent_early(self, temporary: str) -> None:
+        """For a small file, the commit would add much to the time of the upload."""
+        if self.body.size <= _SMALL_BYTES and not self.body.is_arriving:
+            self._describe()
+            self.intent.record_early(temporary)
+
+    def _describe(self) -> None:
         if not self.intent.is_control:
             entry = self.intent.entry
             entry.intent.file, entry.intent.records = self.file, self.records
             entry.size, entry.sha256 = self.body.size, self.body.sha256
-        await self.intent.record(temporary)
 
     def mark_landed(self, *, may_delete: bool) -> None:
         """A file with keyed records is never deleted, as a repeat writes only the rest."""

@@ -1,5 +1,6 @@
 """A file's intent: it is committed before the rename, and closed when the outcome is known."""
 
+import asyncio
 import hashlib
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +33,7 @@ class FileIntent:
     is_control: bool = False
     """Whether the upload is that of the file's control file."""
     _turn: int = 0
+    _early: asyncio.Event | None = None
 
     @property
     def is_keyed(self) -> bool:
@@ -77,12 +79,24 @@ class FileIntent:
 
         None says that no such request can have taken effect.
         """
-        intent = self.entry.intent
-        if self.is_control:
-            intent.control_temporary = temporary
+        early, self._early = self._early, None
+        if early and temporary == self.temporary:
+            await early.wait()
         else:
-            intent.temporary, intent.has_landed, intent.control_temporary = temporary, False, None
-        await self.confirm()
+            self._set_temporary(temporary)
+            await self.confirm()
+
+    def record_early(self, temporary: str) -> None:
+        """Starts the commit of `record` while the temporary file is written, if it has no keys.
+
+        With keys it is too soon: a server may discard an unfinished file, which would then look
+        as if it had been renamed.
+        """
+        if not (self.is_keyed or self.entry.turn):
+            self._set_temporary(temporary)
+            self._save()
+            self._early = early = asyncio.Event()
+            self.journal.after_commit(lambda _: early.set())
 
     async def confirm(self) -> bool:
         """Commits the intent, and raises `ClaimLostError` if another process has taken it over.
@@ -157,6 +171,13 @@ class FileIntent:
         self._save()
         if not entry.adopted:
             self.journal.to_settle[entry.place].set()
+
+    def _set_temporary(self, temporary: str | None) -> None:
+        intent = self.entry.intent
+        if self.is_control:
+            intent.control_temporary = temporary
+        else:
+            intent.temporary, intent.has_landed, intent.control_temporary = temporary, False, None
 
     def _save(self) -> None:
         if not self.entry.skipped:
