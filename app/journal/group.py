@@ -15,7 +15,7 @@ from . import claims, leases
 from .entries import Delivery, FileEntry
 from .outcomes import deliveries_in, reconcile
 from .schema import DeliveryState, Presence, deliveries, files, senders, shares
-from .sql import Sql, Statement, Transaction, as_json, number
+from .sql import Call, Sql, Statement, Transaction, as_json, number
 
 REFUSED = "refused"
 """The state of a claim whose batch was not accepted. Its row is deleted."""
@@ -61,7 +61,7 @@ class Group:
         self._lease, self._key_life, self._steps = lease, key_life, steps
         self.needs_sync = bool(new_keys)
         """Whether a power cut that undid the commit could make a key's records land twice."""
-        self._statements: list[tuple[Statement, dict[str, object]]] = []
+        self._statements: list[Call] = []
         self._failed: list[int] = []
         self._settled_for_others: list[int] = []
         for claim in new_keys:
@@ -76,6 +76,14 @@ class Group:
     def write(self, transaction: Transaction) -> tuple[dict[int, claims.Claim], list[Any]]:
         """Returns the result of each step, and by id the claims unless all their keys were new."""
         lease = self._lease
+        if not (self._steps or self._failed or self._settled_for_others):
+            new: list[Call] = (
+                [(_insert_deliveries, {"rows": self._claim_rows})] if self._claims else []
+            )
+            if transaction.try_at_once(
+                [(leases.fail_unless_held, {"lease": lease}), *new, *self._statements]
+            ):
+                return {}, []
         if not leases.is_held(transaction, lease):
             raise LeaseEndedError
         inserted = self._claims and transaction.run(claims.insert_claims, rows=self._claim_rows)
@@ -83,7 +91,7 @@ class Group:
         if is_contested or self._failed or self._settled_for_others:
             transaction.lock()
         for statement, parameters in self._statements:
-            transaction.defer(statement, lease=lease, **parameters)
+            transaction.defer(statement, **parameters)
         others = self._settled_for_others
         ids = self._failed + (deliveries_in(transaction, others) if others else [])
         reconcile(transaction, ids, self._key_life)
@@ -93,7 +101,7 @@ class Group:
 
     def _add(self, statement: Statement, values: list[Any], name: str = "rows") -> None:
         if values:
-            self._statements.append((statement, {name: as_json(values)}))
+            self._statements.append((statement, {name: as_json(values), "lease": self._lease}))
 
     def _add_deliveries(self, changed: Iterable[Delivery]) -> None:
         """One with a key is written only while we hold its claim, as another may have it now."""
@@ -147,6 +155,10 @@ def _insert_senders(sql: Sql) -> Any:
 
 def _insert_shares(sql: Sql) -> Any:
     return sql.insert_rows(shares).on_conflict_do_nothing()
+
+
+def _insert_deliveries(sql: Sql) -> Any:
+    return sql.insert_rows(deliveries)
 
 
 def _write_deliveries(sql: Sql) -> Any:

@@ -5,9 +5,10 @@ paused finds out before it can record an intent.
 """
 
 from collections.abc import Collection
+from typing import Any
 
 import msgspec
-from sqlalchemy import delete, insert, select, update
+from sqlalchemy import Select, delete, insert, null, select, update
 from sqlalchemy.sql import ClauseElement
 
 from .entries import FileEntry, Intent
@@ -33,6 +34,12 @@ def start_lease(transaction: Transaction, life: int) -> int:
 def is_held(transaction: Transaction, lease: int) -> bool:
     """If so, the lease cannot end before this transaction does."""
     return bool(transaction.fetch(_hold, lease=lease))
+
+
+def fail_unless_held(sql: Sql) -> ClauseElement:
+    """Breaks a constraint, as a lease must have an expiry."""
+    missing = select(number("lease"), null()).where(~_hold(sql).exists())
+    return insert(leases).from_select(["id", "expires"], missing)
 
 
 def renew(transaction: Transaction, lease: int, life: int) -> None:
@@ -89,7 +96,7 @@ def _insert(_: Sql) -> ClauseElement:
     return insert(leases).values(id=number("lease"), expires=number("until"))
 
 
-def _hold(_: Sql) -> ClauseElement:
+def _hold(_: Sql) -> Select[Any]:
     query = select(leases.c.id).where(leases.c.id == number("lease"))
     return query.with_for_update(read=True, key_share=True)
 

@@ -72,6 +72,7 @@ class Sql:
 
 Statement = Callable[[Sql], ClauseElement]
 """Builds a statement. Its parameters and results may be only integers, text and null."""
+Call = tuple[Statement, dict[str, object]]
 
 
 def number(name: str) -> ColumnElement[int]:
@@ -128,6 +129,13 @@ class Transaction:
     def defer(self, statement: Statement, **parameters: object) -> None:
         """Runs it before the next statement or the commit, which may save a round trip."""
         self.run(statement, **parameters)
+
+    def try_at_once(self, calls: Sequence[Call]) -> bool:
+        """Commits the calls as the whole transaction, if the database has a quicker way to do so.
+
+        False if it has none, or if a call broke a constraint. Nothing is changed then.
+        """
+        return False
 
     def lock(self) -> None:
         """Later statements wait for others who called this. SQLite's writers always take turns.

@@ -13,6 +13,7 @@ from ..config.root import Config
 from ..errors import JournalDownError, JournalUnusableError, SftpostError
 from .database import TIMEOUT_SECS, DatabaseSession, DriverConnection, Store
 from .sql import Transaction
+from .sqlite_write import SqliteWrite
 
 FILE_NAME = "journal.sqlite"
 _BUSY_SECS = TIMEOUT_SECS - 1
@@ -94,6 +95,9 @@ class SqliteFile(Store):
             connection = sqlite3.connect(self._path, timeout=_BUSY_SECS, isolation_level=None)
             on_failure.callback(connection.close)
             connection.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
+            connection.execute(
+                "PRAGMA temp_store = MEMORY"
+            )  # the temporary folder may be read-only
             _set_up(connection)
             on_failure.pop_all()
         return connection
@@ -103,7 +107,9 @@ class SqliteFile(Store):
         if write and connection.info.get("sync") != sync:
             cursor.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
             connection.info["sync"] = sync
-        cursor.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+        if write:
+            return SqliteWrite(connection, self.now)
+        cursor.execute("BEGIN")
         return Transaction(connection, self.now)
 
     def explain(self, error: Exception) -> JournalDownError:
