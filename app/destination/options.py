@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from ..config.output import OutputSettings
 from ..templates import Template
 from .rotation import RotationPolicy
@@ -33,8 +35,7 @@ class DestinationOptions:
         return self.output.max_object_bytes
 
 
-@dataclass(frozen=True, slots=True)
-class BatchOptions:
+class BatchOptions(msgspec.Struct, frozen=True):
     """What a client asks for with one batch."""
 
     hold: float

@@ -116,10 +116,16 @@ class DisconnectWatcher:
         self.disconnected = False
         self.on_disconnect: Callable[[], object] | None = None
         self._request = request
-        # The task starts only if the request pauses before `wait_for`. Small ones do not, and a
-        # task would add 10% to their time.
-        self._watching: asyncio.Handle | asyncio.Task[None] | None
-        self._watching = asyncio.get_running_loop().call_soon(self._start, owner)
+        self._owner = owner
+        self._watching: asyncio.Handle | asyncio.Task[None] | None = None
+        self.open()
+
+    def open(self) -> None:
+        """The task starts only if the request pauses before `wait_for` or `close`.
+
+        Small requests do not, and a task would add 10% to their time.
+        """
+        self._watching = self._watching or asyncio.get_running_loop().call_soon(self._start)
 
     async def catch_up(self) -> None:
         """Learns of a disconnect that arrived while the socket was not being read."""
@@ -142,8 +148,8 @@ class DisconnectWatcher:
             self._watching.cancel()
             self._watching = None  # it refers to this object, which would make a cycle
 
-    def _start(self, owner: TaskSet) -> None:
-        self._watching = owner.start(self._watch())
+    def _start(self) -> None:
+        self._watching = self._owner.start(self._watch())
 
     async def _watch(self) -> None:
         await self._request.wait_for_disconnect()
@@ -185,7 +191,6 @@ async def read_body(
 ) -> RequestBody:
     """`length` is the Content-Length, if there is one. Afterwards `lease` covers the body."""
     _check_size(length or 0, request.max_body_bytes, lease)
-    reservation = converter.reservation_for(length or 0)
     loop = asyncio.get_running_loop()
     body = RequestBody()
     to_continue = MinRate(PAUSE_SECS, SLOWEST_RATE)
@@ -195,6 +200,9 @@ async def read_body(
         reserved, started, chunk = lease.size > body.size, loop.time(), b""
         with CancelScope((to_keep_reservation if reserved else to_continue).timeout) as timeout:
             chunk, more = await request.receive()
+        if not more and len(chunk) == length and lease.try_resize(length):  # most small requests
+            body.add(chunk)
+            break
         if timeout.cancelled and not reserved:
             rate = f"{show_size(SLOWEST_RATE)} a second"
             raise TooSlowError(f"the body stopped for {PAUSE_SECS:g}s, or came slower than {rate}")
@@ -204,7 +212,8 @@ async def read_body(
             to_keep_reservation.update(loop.time() - started, len(chunk))
         body.add(chunk)
         _check_size(body.size, request.max_body_bytes, lease)
-        wanted = reservation if may_reserve and body.size >= _RESERVE_AFTER_BYTES else body.size
+        reserves = may_reserve and body.size >= _RESERVE_AFTER_BYTES
+        wanted = converter.reservation_for(length or 0) if reserves else body.size
         uncounted = min(length or READ_AHEAD_BYTES, READ_AHEAD_BYTES) if more else len(chunk)
         await lease.resize(wanted, uncounted)
     return body

@@ -2,8 +2,10 @@
 
 import asyncio
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+
+from msgspec.structs import replace
 
 from ..delivery.deliverer import Deliverer
 from ..delivery.upload import DeliveryResult, FileStatus, MemoryBody, Upload

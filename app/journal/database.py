@@ -5,7 +5,6 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -69,11 +68,14 @@ class DatabaseSession:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], object]] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[asyncio.Future[Any], Callable[[], object]] | None] = (
+            SimpleQueue()
+        )
         self._thread: threading.Thread | None = None
         self._driver: DriverConnection | None = None
         self._driver_lock = threading.Lock()
         self._connection: Connection | None = None
+        self._running: asyncio.Future[Any] | None = None
         self._abandoned = False
         """Whether nobody waits for the job that is running."""
 
@@ -93,20 +95,26 @@ class DatabaseSession:
             self._thread = None
 
     async def _call(self, job: Callable[[], T], seconds: float | None = None) -> T:
-        future: Future[T] = Future()
+        """`asyncio.wrap_future` and `asyncio.timeout` would take as long as a small commit."""
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[T] = loop.create_future()
         self._jobs.put((future, job))
         if not self._thread:
             # An executor's thread would delay the exit, as a connect cannot be interrupted.
             self._thread = threading.Thread(target=self._serve, name="journal", daemon=True)
             self._thread.start()
+        timer = loop.call_later(seconds or TIMEOUT_SECS, self._time_out, future)
         try:
-            async with asyncio.timeout(seconds or TIMEOUT_SECS):
-                return await asyncio.wrap_future(future)
-        except TimeoutError:
-            if future.running() or self._abandoned:
-                self._interrupt()
+            return await future
+        finally:
+            timer.cancel()
+
+    def _time_out(self, future: asyncio.Future[Any]) -> None:
+        if not future.done():
             reason = f"gave no answer for {TIMEOUT_SECS:g} s"
-            raise JournalDownError(f"{self._store.name} {reason}") from None
+            future.set_exception(JournalDownError(f"{self._store.name} {reason}"))
+            if self._running is future or self._abandoned:
+                self._interrupt()
 
     def _interrupt(self) -> None:
         with self._driver_lock:
@@ -116,16 +124,21 @@ class DatabaseSession:
 
     def _serve(self) -> None:
         for future, job in iter(self._jobs.get, None):
-            self._abandoned = False
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(job())
-                except (DBAPIError, self._store.driver_error) as error:
-                    self._disconnect()
-                    future.set_exception(self._store.explain(getattr(error, "orig", error)))
-                except Exception as error:  # noqa: BLE001 - the caller gets it
-                    self._disconnect()
-                    future.set_exception(error)
+            self._running, self._abandoned = future, False
+            if future.done():
+                continue
+            try:
+                end = partial(future.set_result, job())
+            except Exception as error:  # noqa: BLE001 - the caller gets it
+                self._disconnect()
+                is_drivers = isinstance(error, DBAPIError | self._store.driver_error)
+                explained = (
+                    self._store.explain(getattr(error, "orig", error)) if is_drivers else error
+                )
+                end = partial(future.set_exception, explained)
+            self._running = None
+            with suppress(RuntimeError):  # the loop has closed
+                future.get_loop().call_soon_threadsafe(_end_unless_done, future, end)
 
     def _transact(self, work: Work[T], *, write: bool, sync: bool) -> T:
         """If the server has closed the connection, it tries a new one, unless in the commit."""
@@ -176,6 +189,11 @@ class DatabaseSession:
             connection.invalidate()
         if driver:
             driver.close()
+
+
+def _end_unless_done(future: asyncio.Future[Any], end: Callable[[], object]) -> None:
+    if not future.done():
+        end()
 
 
 class Database:

@@ -92,6 +92,7 @@ class Journal:
         self._waiting = _Waiting()
         self._wanted = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
+        self._renewal: asyncio.TimerHandle | None = None
         self._renew_at, self._up_since = -math.inf, math.inf
         self._tasks = TaskSet()
         self.metrics.up.set_function(lambda: self.up)
@@ -114,8 +115,8 @@ class Journal:
         await self._tasks.cancel_and_wait()
         self.up = False
         self._waiting.fail(self.down_error())
-        if self._timer:
-            self._timer.cancel()
+        for timer in filter(None, (self._timer, self._renewal)):
+            timer.cancel()
         await self.database.close()
 
     def new_id(self) -> int:
@@ -201,11 +202,7 @@ class Journal:
     async def _keep_writing(self) -> None:
         while True:
             if self.up:
-                timer = self._loop.call_at(self._renew_at, self._wanted.set)
-                try:
-                    await self._wanted.wait()
-                finally:
-                    timer.cancel()
+                await self._wanted.wait()
             else:
                 await asyncio.sleep(_RETRY_SECS)
             await self._write()
@@ -245,7 +242,7 @@ class Journal:
     async def _write_group(self, changes: Changes, waiting: _Waiting) -> None:
         keys, steps = [key for key, _ in waiting.keys], [step for step, _ in waiting.steps]
         if must_renew := not self.up or self._loop.time() >= self._renew_at - 0.01:
-            self._renew_at = self._loop.time() + self._lease_secs / 6
+            self._plan_renewal()
             # After an outage, all leases have expired. The others get time to renew theirs.
             may_end_others = self._loop.time() - self._up_since > self._lease_secs / 7
             # A commit whose answer was lost may have given us claims that nobody knows of.
@@ -273,6 +270,12 @@ class Journal:
         for place in results[-1] if must_renew else ():
             if place in self.to_settle:
                 self.to_settle[place].set()
+
+    def _plan_renewal(self) -> None:
+        if self._renewal:
+            self._renewal.cancel()
+        self._renew_at = self._loop.time() + self._lease_secs / 6
+        self._renewal = self._loop.call_at(self._renew_at, self._wanted.set)
 
     async def _current_lease(self) -> int:
         if not self.lease:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
+import msgspec
+
 from ..errors import ClientError, InvalidRecordError
 
 if TYPE_CHECKING:  # `send` imports this module, and starts faster without Arrow
@@ -43,8 +45,7 @@ class Rejects:
         raise error
 
 
-@dataclass(frozen=True, slots=True)
-class Lines:
+class Lines(msgspec.Struct, frozen=True, gc=False):
     """A block of records, with their positions in the batch (counted from 1) as `numbers`."""
 
     data: bytes  # each record, followed by a line feed; no record contains one

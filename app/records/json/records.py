@@ -23,10 +23,12 @@ class LineRecords(Records):
     def __init__(self, blocks: list[Lines]) -> None:
         self.blocks = blocks
 
-    @cached_property
+    @property
     def numbers(self) -> Sequence[int]:  # type: ignore[override]
-        if len(self.blocks) == 1:
-            return self.blocks[0].numbers
+        return self.blocks[0].numbers if len(self.blocks) == 1 else self._joined_numbers
+
+    @cached_property
+    def _joined_numbers(self) -> Sequence[int]:
         return concat_numbers([block.numbers for block in self.blocks])
 
     @property
