@@ -53,6 +53,7 @@ class SqliteWrite(Transaction):
             text, parameters = compiled(statement, False)
             body += _PARAMETER.sub(rf"new.\1_{index}", text) + ";"
             columns += [f"{parameter}_{index}" for parameter in parameters]
+        self._cursor.execute(f"DROP VIEW IF EXISTS temp.{name}")  # from before an error
         self._cursor.execute(f"CREATE TEMP VIEW {name} AS SELECT 0 AS {', 0 AS '.join(columns)}")
         self._cursor.execute(
             f"CREATE TEMP TRIGGER {name} INSTEAD OF INSERT ON {name} BEGIN {body} END"

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from .sqlite_write import SqliteWrite
 FILE_NAME = "journal.sqlite"
 _BUSY_SECS = TIMEOUT_SECS - 1
 _WAL_BYTES = 16 * 2**20
+_NO_TEMPORARY_FILES = "PRAGMA temp_store = MEMORY"  # no folder for them may be writable
 
 
 def database_errors(config: Config) -> list[str]:
@@ -95,22 +97,18 @@ class SqliteFile(Store):
             connection = sqlite3.connect(self._path, timeout=_BUSY_SECS, isolation_level=None)
             on_failure.callback(connection.close)
             connection.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
-            connection.execute(
-                "PRAGMA temp_store = MEMORY"
-            )  # the temporary folder may be read-only
+            connection.execute(_NO_TEMPORARY_FILES)
             _set_up(connection)
             on_failure.pop_all()
         return connection
 
     def begin(self, connection: Connection, *, write: bool, sync: bool) -> Transaction:
-        cursor = connection.connection.cursor()
         if write and connection.info.get("sync") != sync:
-            cursor.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+            connection.connection.cursor().execute(
+                f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}"
+            )
             connection.info["sync"] = sync
-        if write:
-            return SqliteWrite(connection, self.now)
-        cursor.execute("BEGIN")
-        return Transaction(connection, self.now)
+        return _begin(connection, self.now, write=write)
 
     def explain(self, error: Exception) -> JournalDownError:
         if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
@@ -119,6 +117,13 @@ class SqliteFile(Store):
         if _code(error) == sqlite3.SQLITE_BUSY:
             return JournalDownError(f"{self.name} is locked by another process")
         return JournalDownError(f"{self.name}: {error}")
+
+
+def _begin(connection: Connection, now: Callable[[], int], *, write: bool) -> Transaction:
+    if write:
+        return SqliteWrite(connection, now)
+    connection.connection.cursor().execute("BEGIN")
+    return Transaction(connection, now)
 
 
 def _code(error: Exception) -> int:
@@ -150,13 +155,13 @@ class InMemory(Store):
         self._memory = sqlite3.connect(
             ":memory:", isolation_level=None, check_same_thread=False, factory=_KeptOpen
         )
+        self._memory.execute(_NO_TEMPORARY_FILES)
 
     def connect(self) -> DriverConnection:
         return self._memory
 
     def begin(self, connection: Connection, *, write: bool, sync: bool) -> Transaction:
-        self._memory.execute("BEGIN")
-        return Transaction(connection, self.now)
+        return _begin(connection, self.now, write=write)
 
     def explain(self, error: Exception) -> JournalDownError:
         return JournalDownError(f"{self.name}: {error}")
