@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..delivery.upload import sha256_of
 from ..errors import TooLargeError
@@ -12,9 +12,13 @@ from ..formats.pipeline import OutputPipeline
 from ..journal.entries import Delivery
 from ..templates import FileInfo
 from ..threads import Offload
+from ..units import KIB
 from .naming import FileNamer, Stamp
 from .numbering import Numbering
 
+T = TypeVar("T")
+_INLINE_BYTES = 16 * KIB
+"""Encoding this many bytes of lines takes less time than passing them to a thread."""
 MakeEmpty = Callable[[FileInfo], FileBody]
 NOT_ONE_FILE = "with filePerBatch, the batch must fit in one maxObjectBytes"
 
@@ -40,6 +44,7 @@ class NamingEncoder:
     def __post_init__(self) -> None:
         self._is_numbered = bool(self._numbering.counters(self._name))
         self._encoder = self._new_encoder(self._new_file)
+        self._is_new = True
 
     @property
     def free_bytes(self) -> int:
@@ -50,7 +55,10 @@ class NamingEncoder:
         if self._is_numbered and self.only_file_of:
             return await self._encode_and_then_number(chunks)
         bodies: list[FileBody] = []
-        while not await self._offload(partial(self._encode, self._encoder, chunks, bodies, last)):
+        is_small = last and self._is_new and sum(chunk.size for chunk in chunks) <= _INLINE_BYTES
+        run = _run_here if is_small and self._output.is_cheap_to_encode else self._offload
+        self._is_new = False
+        while not await run(partial(self._encode, self._encoder, chunks, bodies, last)):
             self._stamp = await self._numbering.take(self._name)
         return bodies
 
@@ -103,6 +111,10 @@ class NamingEncoder:
 
     def _file_with(self, stamp: Stamp | None) -> FileInfo:
         return self._namer.new_file(self._prefix, self._record_type, self._name, stamp=stamp)
+
+
+async def _run_here(work: Callable[[], T]) -> T:
+    return work()
 
 
 def with_sha256(body: FileBody) -> FileBody:

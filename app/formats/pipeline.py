@@ -82,6 +82,7 @@ class OutputPipeline:
         checked = settings.columns is not None or settings.column_names != "any"
         self.is_cheap_to_prepare = not self.format.tabular and not checked
         """Whether preparing costs little more than a pass over the bytes."""
+        self.is_cheap_to_encode = not self.format.tabular and settings.compression_level is None
         self.holds_its_name = (
             bool(settings.preamble or settings.trailer) or self.compression == "zip"
         )
