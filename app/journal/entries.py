@@ -33,6 +33,8 @@ class Delivery(msgspec.Struct, array_like=True, eq=False, gc=False):
     detail: str | None = None
     lease: int = 0
     """With a key: the lease under which it was claimed."""
+    written: bool = False
+    """Whether a commit has held it."""
     skipped: bool = False
     """Whether it is not recorded, as too many changes were waiting for the database."""
     turn: int = 0

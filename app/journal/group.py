@@ -4,11 +4,13 @@ It writes the present state of each delivery and file, so writing it again after
 changes nothing.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import delete, func, update
+from sqlalchemy import delete, func, literal, null, update
 from sqlalchemy.sql import ClauseElement
 
 from . import claims, leases
@@ -21,6 +23,9 @@ REFUSED = "refused"
 """The state of a claim whose batch was not accepted. Its row is deleted."""
 _COLUMNS = deliveries.c.keys()
 _CHANGING = _COLUMNS[_COLUMNS.index("state") :]
+_ACCEPTED = ("id", "sender", "request_id", "records", "rejected")
+_LANDED = ("id", "ended", "keep_until", "records", "rejected")
+_when_accepted, _when_landed = attrgetter(*_ACCEPTED), attrgetter(*_LANDED)
 
 Step = Callable[[Transaction, int], Any]
 """Further work for the transaction. It gets the id of the lease."""
@@ -99,30 +104,32 @@ class Group:
         resolved = {claim.id: claims.resolve(transaction, lease, claim) for claim in contested}
         return resolved, [step(transaction, lease) for step in self._steps]
 
-    def _add(self, statement: Statement, values: list[Any], name: str = "rows") -> None:
+    def _add(self, statement: Statement, values: list[Any]) -> None:
         if values:
-            self._statements.append((statement, {name: as_json(values), "lease": self._lease}))
+            self._statements.append((statement, {"rows": as_json(values), "lease": self._lease}))
 
     def _add_deliveries(self, changed: Iterable[Delivery]) -> None:
         """One with a key is written only while we hold its claim, as another may have it now."""
-        plain, keyed, refused = [], [], []
+        rows: dict[Statement, list[Any]] = defaultdict(list)
         for delivery in changed:
-            state = delivery.state
+            state, is_keyed = delivery.state, delivery.key is not None
             delivery.owner = self._lease if state == DeliveryState.LANDING else None
-            if delivery.key is None:
-                plain.append(delivery)
-            elif delivery.lease != self._lease:
+            if is_keyed and delivery.lease != self._lease:
                 continue
+            # The usual two changes name few columns, as each takes SQLite half a microsecond.
+            if state == DeliveryState.LANDED and (is_keyed or delivery.written):
+                rows[_mark_landed].append(_when_landed(delivery))
+            elif delivery.owner and not is_keyed:
+                rows[_insert_accepted].append(_when_accepted(delivery))
             elif state == REFUSED:
-                refused.append(delivery.id)
+                rows[_delete_own_deliveries].append((delivery.id,))
             else:
-                keyed.append(delivery)
+                rows[_write_own_deliveries if is_keyed else _write_deliveries].append(delivery)
+            self.needs_sync |= is_keyed
             if state == DeliveryState.FAILED:
                 self._failed.append(delivery.id)
-        self.needs_sync |= bool(keyed)
-        self._add(_write_deliveries, plain)
-        self._add(_write_own_deliveries, keyed)
-        self._add(_delete_own_deliveries, refused, "ids")
+        for statement in sorted(rows, key=attrgetter("__name__")):
+            self._add(statement, rows[statement])
 
     def _add_files(self, changed: Iterable[FileEntry]) -> None:
         certain: list[object] = []
@@ -173,9 +180,27 @@ def _write_own_deliveries(sql: Sql) -> ClauseElement:
     return update(deliveries).where(is_ours).values({name: new.c[name] for name in _CHANGING})
 
 
+def _insert_accepted(sql: Sql) -> Any:
+    new = sql.rows(deliveries, _ACCEPTED).add_columns(
+        literal(DeliveryState.LANDING.value), number("lease")
+    )
+    statement = sql.insert(deliveries).from_select([*_ACCEPTED, "state", "owner"], new)
+    return statement.on_conflict_do_nothing()
+
+
+def _mark_landed(sql: Sql) -> ClauseElement:
+    new = sql.rows(deliveries, _LANDED).subquery()
+    is_ours = deliveries.c.key.is_(None) | (deliveries.c.owner == number("lease"))
+    statement = update(deliveries).where(deliveries.c.id == new.c.id, is_ours)
+    statement = statement.values(
+        state=DeliveryState.LANDED.value, owner=null(), cause=null(), detail=null()
+    )
+    return statement.values({name: new.c[name] for name in _LANDED[1:]})
+
+
 def _delete_own_deliveries(sql: Sql) -> ClauseElement:
-    is_ours = deliveries.c.owner == number("lease")
-    return delete(deliveries).where(sql.is_listed(deliveries.c.id), is_ours)
+    is_listed = deliveries.c.id.in_(sql.rows(deliveries, ["id"]))
+    return delete(deliveries).where(is_listed, deliveries.c.owner == number("lease"))
 
 
 def _write_files(sql: Sql, where: Any = None) -> Any:

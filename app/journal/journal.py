@@ -225,6 +225,8 @@ class Journal:
         if not self.up and self._last_error:
             logs.info("the journal is up")
         self.up, self._up_since = True, min(self._up_since, started)
+        for delivery in changes.deliveries.values():
+            delivery.written = True
         for entry in changes.files.values():
             entry.shares.clear()
         for listener in waiting.listeners:

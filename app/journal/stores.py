@@ -18,7 +18,7 @@ from .sqlite_write import SqliteWrite
 
 FILE_NAME = "journal.sqlite"
 _BUSY_SECS = TIMEOUT_SECS - 1
-_WAL_BYTES = 16 * 2**20
+_WAL_BYTES, _PAGE_BYTES = 16 * 2**20, 4096
 _NO_TEMPORARY_FILES = "PRAGMA temp_store = MEMORY"  # no folder for them may be writable
 
 
@@ -97,6 +97,7 @@ class SqliteFile(Store):
             connection = sqlite3.connect(self._path, timeout=_BUSY_SECS, isolation_level=None)
             on_failure.callback(connection.close)
             connection.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
+            connection.execute(f"PRAGMA wal_autocheckpoint = {_WAL_BYTES * 3 // 4 // _PAGE_BYTES}")
             connection.execute(_NO_TEMPORARY_FILES)
             _set_up(connection)
             on_failure.pop_all()

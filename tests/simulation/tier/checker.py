@@ -236,7 +236,7 @@ class TierChecker:
             assert all(len(each) == 1 for each in holders.values()), "two files have one number"
 
     def _check_names(self):
-        """What was acknowledged stays until it is taken or replaced, beside its own control file."""
+        """What was acknowledged stays until it is taken or replaced, beside its control file."""
         visible = self.server.visible()
         for path, file in visible.items():
             if control := visible.get(f"{path}.ctl"):
