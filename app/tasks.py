@@ -29,9 +29,9 @@ class TaskSet:
             await asyncio.wait(list(self._tasks))
 
     async def cancel_and_wait(self) -> None:
-        while self._tasks:
+        while tasks := list(self._tasks):
             await asyncio.sleep(0)  # a task that is cancelled before it starts runs no `finally`
-            await cancel_and_wait(self._tasks)
+            await cancel_and_wait(tasks)
 
 
 async def cancel_and_wait(tasks: Collection[asyncio.Task[Any]]) -> None:

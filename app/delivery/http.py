@@ -50,7 +50,6 @@ class HttpUploader:
     """Posts a file with an `Idempotency-Key`, and its prefix as `X-Destination-Prefix`."""
 
     name_growth = 0
-    can_examine = True
 
     def __init__(self, settings: HttpDestination, health: Health, offload: Offload) -> None:
         self._settings = settings
@@ -89,6 +88,9 @@ class HttpUploader:
     async def delete(self, path: str) -> FileStatus:
         """A request cannot be undone."""
         return FileStatus.COMMITTED
+
+    async def can_examine(self, *, connect: bool) -> bool:
+        return True
 
     async def settle(self, intent: FileIntent) -> None:
         """Nothing shows whether a request arrived. A repeat is posted with the same key."""

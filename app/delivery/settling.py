@@ -17,8 +17,7 @@ from .health import Health
 class Examiner(Protocol):
     """Finds out from the partner's side whether a file has landed."""
 
-    @property
-    def can_examine(self) -> bool:
+    async def can_examine(self, *, connect: bool) -> bool:
         """If not, the intents are left to a process that can reach the server."""
 
     async def settle(self, intent: FileIntent) -> None:
@@ -55,10 +54,11 @@ class Settler:
             self._logged.clear()
 
     async def _settle_all(self) -> bool:
+        is_wanted = self._journal.to_settle.is_set()
         self._journal.to_settle.clear()
         last, is_done = 0, True
         with suppress(JournalDownError):
-            while self._examiner.can_examine:
+            while await self._examiner.can_examine(connect=is_wanted and not last):
                 if not (intent := await self._journal.adopt(after=last)):
                     return is_done
                 last = intent.entry.id

@@ -152,13 +152,13 @@ class AtomicUpload(DirectUpload):
         directory, upload = self._directory, self.upload
         self._temporary = file = TemporaryFile(directory.temporary_path(upload.path), session)
         self._orphans.in_use[file.path] = file
-        if not self._resending:
-            upload.record_intent_early(file.path)
         try:
             handle = await directory.create(session, file.path)
             self.opened, file.phase = True, Phase.WRITING
             # A sweep counts a file's age from its last write, so none removes it before this time.
             file.sweepable_at = self._now() + directory.settings.orphan_age
+            if not self._resending:
+                upload.record_intent_early(file.path)
             await directory.write(session, handle, upload.path, upload.body.read())
         except RemoteError as error:
             if file.phase is Phase.WRITING or isinstance(error, ConnectionLostError):

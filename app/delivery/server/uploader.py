@@ -117,8 +117,10 @@ class ServerUploader:
             return FileStatus.ABSENT
         return FileStatus.UNKNOWN if session.closed else FileStatus.COMMITTED
 
-    @property
-    def can_examine(self) -> bool:
+    async def can_examine(self, *, connect: bool) -> bool:
+        if connect:  # `maintain` may wait 30 s before it tries again
+            with suppress(RemoteError):
+                await self._connection.session()
         return self._connection.current is not None
 
     async def settle(self, intent: FileIntent) -> None:
