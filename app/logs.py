@@ -26,6 +26,9 @@ def bug(message: str, error: BaseException, **fields: object) -> None:
 
 
 def configure(level: int = logging.INFO) -> None:
+    # No line shows these, and finding them is a third of the time that a line takes.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     handler = logging.StreamHandler()
     handler.setFormatter(_Readable() if sys.stderr.isatty() else _JsonLines())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

@@ -114,7 +114,12 @@ class RequestMiddleware:
         destination = find("destination", self._destinations, name, context.token)
         context.destination = name
         request = AsgiRequest(
-            context.token, context.request_id.decode(), self._max_body_bytes, headers, receive
+            context.token,
+            context.request_id.decode(),
+            self._max_body_bytes,
+            headers,
+            receive,
+            scope.get("disconnect"),
         )
         if is_file:  # `scope["path"]` has U+FFFD in place of bytes that are not UTF-8
             request.file_path = b"/".join(unquote_to_bytes(scope["raw_path"]).split(b"/")[5:])

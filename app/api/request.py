@@ -1,5 +1,6 @@
 """A plain ASGI request, as a destination reads it: its headers, and the body."""
 
+import asyncio
 import base64
 import hashlib
 import math
@@ -57,6 +58,7 @@ class AsgiRequest:
     max_body_bytes: int
     _headers: Mapping[bytes, bytes]
     _receive: Receive
+    disconnect: asyncio.Future[None] | None = None
     file_path: bytes = b""
     """What follows `/files/` in the URL, without its percent-encoding."""
     trailers: Sequence[tuple[bytes, bytes]] = ()

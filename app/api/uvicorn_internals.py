@@ -152,6 +152,8 @@ class GuardedHttp(HttpToolsProtocol):
         if self._keep_alive_after_body:
             self._keep_alive_after_body, self.cycle.keep_alive = False, True
         super().on_message_complete()
+        if not self.flow.read_paused:  # else only `receive` makes it notice a disconnect
+            cast("dict[str, Any]", self.scope)["disconnect"] = self.loop.create_future()
 
     def on_response_complete(self) -> None:
         """Frees an unread body, and sets `_close_at` in place of uvicorn's keep-alive timer.
@@ -192,6 +194,10 @@ class GuardedHttp(HttpToolsProtocol):
         if self._running and not self._running.response_complete:
             self._running.disconnected = True
             self._running.message_event.set()
+            if (
+                future := cast("dict[str, Any]", self._running.scope).get("disconnect")
+            ) and not future.done():
+                future.set_result(None)
 
     def _refuse(self, status: int, detail: str) -> None:
         """Sends a problem, unless the request has its response already, and closes."""

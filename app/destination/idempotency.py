@@ -63,9 +63,7 @@ class Repeats:
         now, deadline = asyncio.get_running_loop().time, math.inf
         backoff = Backoff(first=0.02, cap=0.5)
         while not (earlier := self._by_key.get(wanted.key_scope)):
-            client.close()  # the claim is quick, and watching would cost more than it
             claim = await self._claim(wanted)
-            client.open()
             if claim.verdict is Verdict.SETTLE:
                 self._own.to_settle.set()
                 patience = max(_MIN_SETTLE_SECS, self._deliverer.retry_for_secs)

@@ -63,6 +63,8 @@ class HttpRequest(Protocol):
     token: Token | None
     id: str
     """The `X-Request-Id`."""
+    disconnect: asyncio.Future[None] | None
+    """Set for a small request that arrived whole. It is cheaper than `wait_for_disconnect`."""
 
     async def receive(self) -> tuple[bytes, bool]:
         """The next part of the body, and whether more follows. Raises `DisconnectedError`."""
@@ -113,19 +115,11 @@ class DisconnectWatcher:
     """Notices that a request's client disconnects, until `close` is called."""
 
     def __init__(self, request: HttpRequest, owner: TaskSet) -> None:
-        self.disconnected = False
         self.on_disconnect: Callable[[], object] | None = None
-        self._request = request
-        self._owner = owner
-        self._watching: asyncio.Handle | asyncio.Task[None] | None = None
-        self.open()
-
-    def open(self) -> None:
-        """The task starts only if the request pauses before `wait_for` or `close`.
-
-        Small requests do not, and a task would add 10% to their time.
-        """
-        self._watching = self._watching or asyncio.get_running_loop().call_soon(self._start)
+        self.disconnected = False
+        self._waiter: asyncio.Future[None] | None = None
+        self._watching = request.disconnect or owner.start(request.wait_for_disconnect())
+        self._watching.add_done_callback(self._notice)
 
     async def catch_up(self) -> None:
         """Learns of a disconnect that arrived while the socket was not being read."""
@@ -134,28 +128,30 @@ class DisconnectWatcher:
 
     async def wait_for(self, receipt: Receipt) -> Outcome:
         """Returns the batch's outcome, or raises `DisconnectedError` if that comes first."""
-        self.close()
         if not (self.disconnected or receipt.outcome):
-            with CancelScope() as scope:
-                receipt.when_settled(scope.cancel)
-                await self._watch()
+            self._waiter = self._watching.get_loop().create_future()
+            receipt.when_settled(self._wake)
+            await self._waiter
         if self.disconnected or not receipt.outcome:
             raise DisconnectedError
         return receipt.outcome
 
     def close(self) -> None:
-        if self._watching:
+        self.on_disconnect = None
+        self._watching.remove_done_callback(self._notice)
+        if isinstance(self._watching, asyncio.Task):
             self._watching.cancel()
-            self._watching = None  # it refers to this object, which would make a cycle
 
-    def _start(self) -> None:
-        self._watching = self._owner.start(self._watch())
+    def _notice(self, watching: asyncio.Future[None]) -> None:
+        if not watching.cancelled():
+            self.disconnected = True
+            if self.on_disconnect:
+                self.on_disconnect()
+            self._wake()
 
-    async def _watch(self) -> None:
-        await self._request.wait_for_disconnect()
-        self.disconnected = True
-        if self.on_disconnect:
-            self.on_disconnect()
+    def _wake(self, _: object = None) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 @dataclass(slots=True)
@@ -191,8 +187,12 @@ async def read_body(
 ) -> RequestBody:
     """`length` is the Content-Length, if there is one. Afterwards `lease` covers the body."""
     _check_size(length or 0, request.max_body_bytes, lease)
-    loop = asyncio.get_running_loop()
     body = RequestBody()
+    if request.disconnect and length is not None:  # it has arrived, so it needs no timeout
+        body.add((await request.receive())[0])
+        await lease.resize(body.size, body.size)
+        return body
+    loop = asyncio.get_running_loop()
     to_continue = MinRate(PAUSE_SECS, SLOWEST_RATE)
     to_keep_reservation = MinRate(_MAX_RESERVED_PAUSE_SECS, _MIN_RESERVED_RATE)
     may_reserve, more = length is not None, True
@@ -200,9 +200,6 @@ async def read_body(
         reserved, started, chunk = lease.size > body.size, loop.time(), b""
         with CancelScope((to_keep_reservation if reserved else to_continue).timeout) as timeout:
             chunk, more = await request.receive()
-        if not more and len(chunk) == length and lease.try_resize(length):  # most small requests
-            body.add(chunk)
-            break
         if timeout.cancelled and not reserved:
             rate = f"{show_size(SLOWEST_RATE)} a second"
             raise TooSlowError(f"the body stopped for {PAUSE_SECS:g}s, or came slower than {rate}")
