@@ -103,8 +103,8 @@ def _parse_time(text: str) -> datetime:
     try:
         time = datetime.fromisoformat(text.upper())
     except ValueError:
-        example = "2027-03-31 or 2027-03-31T14:30:00Z"
-        raise ValueError(f"must be a time such as {example}, with any + written as %2B") from None
+        hint = ", with its + written as %2B" if re.search(r":\d\d(\.\d+)? \d\d", text) else ""
+        raise ValueError(f"must be a time such as 2027-03-31 or 2027-03-31T14:30Z{hint}") from None
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
@@ -140,6 +140,8 @@ async def list_deliveries(
 ) -> Deliveries:
     """Newest first. A token sees its own deliveries, and an admin or a viewer sees all."""
     _check_names([name for name, _ in request.query_params.multi_items()])
+    if filters.since and filters.until and filters.since >= filters.until:
+        raise MalformedError("since must be before until, which is not included")
     end = _id_at(filters.until) if filters.until else LAST_ID
     search = Search(
         lowest=_id_at(filters.since) if filters.since else 0,
@@ -155,7 +157,8 @@ async def list_deliveries(
 async def get_delivery(name: Id, runtime: RuntimeDep, token: TokenDep) -> DeliveryStatus:
     """One delivery, by the `id` in its response."""
     if not re.fullmatch(_ID, name):
-        raise NotFoundError(f"there is no delivery {name!r}; an id has 16 hexadecimal digits")
+        hint = "an id has 16 hexadecimal digits. For an Idempotency-Key, use the filter key"
+        raise NotFoundError(f"there is no delivery {name!r}; {hint}")
     await runtime.journal.commit()
     for delivery in await _find(runtime.journal, Search(int(name, 16), int(name, 16)), token):
         return delivery

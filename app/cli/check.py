@@ -12,7 +12,7 @@ from ..decoding.registry import BY_ENDING, BY_NAME
 from ..destination.example import Sample
 from ..destination.factory import check_destination
 from ..errors import ConfigError, SftpostError
-from ..journal.stores import check_store, existing_store
+from ..journal.stores import check_journal
 from ..runtime import load_config
 from ..sources.inspection import check_source
 from ..tasks import TaskSet
@@ -47,10 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
     sample = arguments.sample and _read_sample(arguments.sample, config.max_body_bytes)
     print(f"ok    configuration {arguments.config}", flush=True)
     asyncio.run(_show_examples(destinations, sample, in_full=bool(only)))
-    checks = {f"destination {s.id}": partial(check_destination, s) for s in destinations}
+    checks: dict[str, Check] = {"journal": partial(check_journal, config)}
+    checks |= {f"destination {s.id}": partial(check_destination, s) for s in destinations}
     checks |= {f"source {s.id}": partial(check_source, s) for s in config.sources if not only}
-    if not only and (store := existing_store(config)):
-        checks["journal"] = partial(check_store, store)
     return 0 if arguments.offline or asyncio.run(_report(checks)) else 1
 
 

@@ -101,8 +101,8 @@ class Report:
 
 def resent_warning(requests: int, noun: str) -> str:
     return (
-        f"{show_count(requests, 'request')} had to be repeated for want of an answer; "
-        f"{noun} are there twice only if replicas answered that share no journal"
+        f"{show_count(requests, 'request')} had no response, and had to be sent again; "
+        f"that can duplicate {noun} only on replicas that do not share a journal"
     )
 
 

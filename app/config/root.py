@@ -145,8 +145,8 @@ class Config(Settings):
             errors += _unknown(f"tokens[{index}].sources", token.sources or [], sources)
             errors += _unknown(f"tokens[{index}].destinations", token.destinations or [], ids)
         errors += [
-            f"destinations[{index}]: {{{counter}}} needs stateDir or database, so that it "
-            "survives a restart. For several replicas, set database"
+            f"destinations[{index}]: {{{counter}}} must survive a restart, so set "
+            "stateDir to a folder that does. For several replicas, set database instead"
             for index, destination in enumerate(self.destinations)
             for counter in COUNTERS
             if destination.type != "http" and destination.uses(counter)

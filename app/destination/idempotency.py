@@ -21,7 +21,7 @@ from ..receipts import Outcome, Series
 from .attempts import DeliveryAttempt, ask_the_partner, shares
 from .request import DisconnectedError, DisconnectWatcher, HttpRequest
 
-_OTHER_BODY = "this Idempotency-Key was used for another body, type or prefix"
+_OTHER_BODY = "this Idempotency-Key was used for another body, type, prefix, name or path"
 _MIN_SETTLE_SECS = 2.0
 
 

@@ -125,7 +125,7 @@ class Journal:
 
     def down_error(self) -> JournalDownError:
         reason = f": {self._last_error.message}" if self._last_error else ""
-        return JournalDownError(f"the journal cannot be written{reason}; retry")
+        return JournalDownError(f"the journal is down{reason}; retry")
 
     @property
     def has_room(self) -> bool:

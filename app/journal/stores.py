@@ -43,9 +43,8 @@ def open_store(config: Config) -> Store:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _create(path)
-        if os.access(folder, os.W_OK) and os.access(path, os.R_OK | os.W_OK):
+        if not (reason := _why_unwritable(path)):
             return SqliteFile(path)
-        reason = f"it or its {FILE_NAME} cannot be written"
     except OSError as error:
         reason = str(error.strerror)
     problem = f"stateDir {folder} cannot be used: {reason}"
@@ -55,15 +54,30 @@ def open_store(config: Config) -> Store:
     return InMemory()
 
 
-def existing_store(config: Config) -> Store | None:
-    """Creates no folder and no file."""
+async def check_journal(config: Config) -> str:
+    """For `sftpost check`. It creates no folder and no file."""
     if config.database:
-        return open_store(config)
-    path = config.state_dir / FILE_NAME
-    return SqliteFile(path) if os.access(path, os.F_OK) else None
+        return await _check_store(open_store(config))
+    folder, path = config.state_dir, config.state_dir / FILE_NAME
+    if reason := _why_unwritable(path):
+        if config.has_state_dir:
+            raise SftpostError(f"stateDir {folder} cannot be used: {reason}")
+        return f"will be in memory, which a restart forgets, as {reason}; set stateDir"
+    return await _check_store(SqliteFile(path)) if path.exists() else f"{path} can be created"
 
 
-async def check_store(store: Store) -> str:
+def _why_unwritable(path: Path) -> str | None:
+    folder = next(each for each in path.absolute().parents if os.access(each, os.F_OK))
+    if not folder.is_dir():
+        return f"{folder} is not a directory"
+    if not os.access(folder, os.W_OK | os.X_OK):
+        return f"{folder} cannot be written"
+    if path.exists() and not os.access(path, os.R_OK | os.W_OK):
+        return f"{path} cannot be written"
+    return None
+
+
+async def _check_store(store: Store) -> str:
     session = DatabaseSession(store)
     try:
         version = await session.check()

@@ -177,7 +177,7 @@ def test_examples_come_before_the_results_even_if_a_check_fails(mock_sftp, comma
     bad = mock_sftp.settings(id="bad", directory="missing")
     config = write_config(tmp_path, bad, mock_sftp.settings())
     result = command("check", "--config", config)
-    *examples, first, second = result.out.splitlines()[1:]
+    *examples, _journal, first, second = result.out.splitlines()[1:]
     assert (result.status, len(examples)) == (1, 12)
     assert first.startswith("FAIL  destination bad: ")
     assert second.startswith("ok    destination partner: ")

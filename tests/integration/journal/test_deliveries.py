@@ -138,6 +138,7 @@ async def test_a_bad_filter_or_id_is_named(start):
         "key=": "key: ",
         "since=yesterday": "since: must be a time",
         "until=2027-03-31T14:30+01:00": "%2B",
+        "since=2027-03-31&until=2027-03-31": "before until",
         "limit=101": "limit: must be less than or equal to 100",
         "before=12": "before: ",
     }.items():

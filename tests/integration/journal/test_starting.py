@@ -38,12 +38,13 @@ def partner(mock_sftp):
 
 @pytest.fixture
 def check(tmp_path, partner, capsys):
-    """`check(settings)` gives the exit status of `sftpost check`, and its last line."""
+    """`check(settings)` gives the exit status of `sftpost check`, and its line on the journal."""
 
     def run(settings, *options):
         (path := tmp_path / "config.json").write_text(json.dumps(partner | settings, default=str))
         status = main(["check", "--config", str(path), *options])
-        return status, "".join(capsys.readouterr()).splitlines()[-1]
+        lines = "".join(capsys.readouterr()).splitlines()
+        return status, next((line for line in lines if " journal: " in line), lines[-1])
 
     return run
 
@@ -154,10 +155,20 @@ def test_without_a_writable_folder_the_journal_is_in_memory(partner, running):
     assert service.logs.count("the journal is kept in memory") == 1
 
 
-def test_a_state_dir_that_was_set_must_be_usable(refused_start):
+def test_a_state_dir_that_was_set_must_be_usable(check, refused_start):
     Path("file").touch()
+    reason = f"{Path.cwd()}/file is not a directory"
+    line = f"FAIL  journal: stateDir file/state cannot be used: {reason}"
+    assert check({"stateDir": "file/state"}, "--destination", "partner") == (1, line)
     message = "sftpost: stateDir file/state cannot be used: Not a directory\n"
     assert refused_start({"stateDir": "file/state"}) == message
+
+
+def test_check_says_where_the_journal_will_be(check):
+    assert check({}) == (0, f"ok    journal: state/{FILE_NAME} can be created")
+    Path("state").touch()
+    status, line = check({})
+    assert (status, line.startswith("ok    journal: will be in memory")) == (0, True)
 
 
 def test_check_and_demo_make_no_state_folder(check):
