@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from ..delivery.upload import sha256_of
 from ..errors import TooLargeError
@@ -15,8 +15,8 @@ from ..threads import Offload
 from ..units import KIB
 from .naming import FileNamer, Stamp
 from .numbering import Numbering
+from .ordering import AnyOrder
 
-T = TypeVar("T")
 _INLINE_BYTES = 16 * KIB
 """Encoding this many bytes of lines takes less time than passing them to a thread."""
 MakeEmpty = Callable[[FileInfo], FileBody]
@@ -30,7 +30,7 @@ class NamingEncoder:
     _output: OutputPipeline
     _namer: FileNamer
     _numbering: Numbering
-    _offload: Offload
+    _order: AnyOrder
     _prefix: str
     _record_type: str
     _name: str | None = None
@@ -56,7 +56,8 @@ class NamingEncoder:
             return await self._encode_and_then_number(chunks)
         bodies: list[FileBody] = []
         is_small = last and self._is_new and sum(chunk.size for chunk in chunks) <= _INLINE_BYTES
-        run = _run_here if is_small and self._output.is_cheap_to_encode else self._offload
+        is_small &= self._output.is_cheap_to_encode
+        run: Offload = self._order.run_small if is_small else self._order.offload
         self._is_new = False
         while not await run(partial(self._encode, self._encoder, chunks, bodies, last)):
             self._stamp = await self._numbering.take(self._name)
@@ -66,13 +67,13 @@ class NamingEncoder:
         """A batch that is too large takes no number, so it is first encoded on trial."""
         trial = self._new_encoder(partial(self._file_with, None))
         bodies: list[FileBody] = []
-        await self._offload(partial(self._encode, trial, chunks.copy(), bodies, last=True))
+        await self._order.offload(partial(self._encode, trial, chunks.copy(), bodies, last=True))
         self._stamp = await self._numbering.take(self._name, self.only_file_of)
         if not self._output.holds_its_name:
             chunks.clear()
             return [replace(body, file=self._new_file()) for body in bodies]
         bodies.clear()
-        await self._offload(partial(self._encode, self._encoder, chunks, bodies, last=True))
+        await self._order.offload(partial(self._encode, self._encoder, chunks, bodies, last=True))
         return bodies
 
     def _encode(
@@ -111,10 +112,6 @@ class NamingEncoder:
 
     def _file_with(self, stamp: Stamp | None) -> FileInfo:
         return self._namer.new_file(self._prefix, self._record_type, self._name, stamp=stamp)
-
-
-async def _run_here(work: Callable[[], T]) -> T:
-    return work()
 
 
 def with_sha256(body: FileBody) -> FileBody:

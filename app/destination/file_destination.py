@@ -243,11 +243,14 @@ class FileDestination(Destination):
             outcome = await transfer.land(attempt.delivery)
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
             outcome = Outcome(for_client(error, self._settings.id))
+        self._closing.start(self._free(transfer))
+        attempt.response.when_settled(partial(self._on_response, attempt))
+        attempt.settle(outcome)
+
+    def _on_response(self, attempt: DeliveryAttempt, outcome: Outcome) -> None:
         # The client will probably send it again.
         if (outcome.error or attempt.abandoned) and not attempt.claim:
             self._metrics.possible_duplicates.inc(len(outcome.files) + len(outcome.unconfirmed))
-        self._closing.start(self._free(transfer))
-        attempt.settle(outcome)
 
     async def _discard(self, transfer: FileTransfer) -> None:
         transfer.body.fail(RetryableError("the request ended before its file was accepted"))

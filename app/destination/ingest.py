@@ -135,7 +135,7 @@ class Ingest:
     async def accept(self, conversion: Conversion, lease: Lease, attempt: DeliveryAttempt) -> None:
         """Validates a whole batch and gives it to the pool. Any failure settles `attempt`."""
         self._unsettled_batches += 1
-        attempt.when_settled(partial(self._on_settled, attempt))
+        attempt.response.when_settled(partial(self._on_settled, attempt))
         self._order.on_accept(attempt)
         try:
             if attempt.is_replay:

@@ -22,6 +22,10 @@ class AnyOrder:
         """Runs the conversion and encoding of batches."""
         self._deliverer = deliverer
 
+    async def run_small(self, work: Callable[[], T]) -> T:
+        """Like `offload`, for work that takes less time than passing it to a thread."""
+        return work()
+
     def fail_fast(self) -> None:
         """Raises if a new batch would overtake one that has failed."""
 
@@ -74,6 +78,10 @@ class StrictOrder(AnyOrder):
         self._result_lock = asyncio.Lock()
         self._delivery_lock = asyncio.Lock()
         self._error: RemoteError | None = None
+
+    async def run_small(self, work: Callable[[], T]) -> T:
+        async with self._result_lock:
+            return work()
 
     def fail_fast(self) -> None:
         if self._error:

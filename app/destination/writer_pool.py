@@ -45,7 +45,7 @@ class WriterPool:
     def __post_init__(self) -> None:
         options, output = self._options, self._output
         numbering = Numbering(options.output, self._namer, self._deliverer.journal)
-        self._tools = self._namer, numbering, self._order.offload
+        self._tools = self._namer, numbering, self._order
         new_encoder = partial(NamingEncoder, output, *self._tools)
         self._files = OpenFiles(
             output.format, new_encoder, self._max_uploading, self._start_encoding

@@ -1,10 +1,12 @@
 """The main job, through the real process."""
 
 import gzip
+import hashlib
 import json
 import re
 import subprocess
 import zlib
+from unittest.mock import ANY
 
 import cramjam
 import lz4.frame
@@ -89,7 +91,8 @@ def test_curl_to_openssh_reads_back_with_the_standard_tool(openssh, serve, compr
     relative = str(path.relative_to(openssh.directory))
     assert re.fullmatch(rf"\d{{4}}/\d\d/\d\d/\d\d/[0-9a-f]{{32}}\.ndjson\.{ending}", relative)
     file = {"path": relative, "records": 50, "bytes": path.stat().st_size}
-    assert json.loads(posted) == {"records": 50, "files": [file]}
+    file["sha256"] = hashlib.sha256(path.read_bytes()).hexdigest()
+    assert json.loads(posted) == {"records": 50, "files": [file], "id": ANY, "landedAt": ANY}
     assert subprocess.check_output([require(compression, compression), "-dc", path]) == BODY
 
 

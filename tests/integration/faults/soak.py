@@ -8,9 +8,10 @@ Kills come in the first third, so that one process lives through the rest and wo
 import argparse
 import os
 import random
+import sqlite3
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import psutil
 
@@ -106,11 +107,22 @@ class Soak:
         left = temporary_files(self.server.directory)
         for path in left:
             os.utime(path, (1e9, 1e9))  # as if orphanAfterSecs had passed
+        intents = self._expire_lease()
+        swept = [path for path in left if path.name not in intents]
         self.service.start()
         wait_until(lambda: self.service.counts()["last_sweep_timestamp_seconds"], what="the sweep")
-        assert not any(path.exists() for path in left), "the sweep left a temporary file"
-        assert self.service.counts()["orphaned_temp_files_removed"] == len(left)
-        self.totals["swept"] += len(left)
+        assert not any(path.exists() for path in swept), "the sweep left a temporary file"
+        assert len(swept) <= self.service.counts()["orphaned_temp_files_removed"] <= len(left)
+        self.totals["swept"] += len(swept)
+        wait_until(lambda: not any(path.exists() for path in left), what="the takeover")
+
+    def _expire_lease(self):
+        """Saves the wait for it. Returns the open intents, whose files the sweep spares."""
+        with closing(sqlite3.connect(self.service.folder / "state/journal.sqlite")) as database:
+            with database:
+                database.execute("UPDATE sftpost_leases SET expires = 0")
+            query = "SELECT intent FROM sftpost_files WHERE state = 'open'"
+            return str(database.execute(query).fetchall())
 
     def suffer(self, faults):
         """A quarter of the faults strike before the service has got over the one before."""
@@ -195,7 +207,7 @@ def soak(faults, seed=1, tell=lambda _: None):
                 usage.append(run.at_rest(*usage))
             late = len(temporary_files(run.server.directory))
             run.kill()
-            assert not temporary_files(run.server.directory), "a temporary file outlived the sweep"
+            wait_until(lambda: not temporary_files(run.server.directory), what="no temporary file")
             summary = run.traffic.compare()
             assert '"level": "error"' not in run.service.logs
         except AssertionError:

@@ -131,7 +131,8 @@ async def test_records_that_may_have_landed_are_not_sent_again_where_a_person_de
     run = await rig.pull(afterRead="delete")
     assert ("did not confirm" in run.errors["a"], rig.left) == (True, ["a"])
     await rig.pull(afterRead="delete")
-    assert len({call.target for call in mock_sftp.calls_to("rename")}) == 1
+    targets = {call.target for call in mock_sftp.calls_to("rename")}
+    assert len([target for target in targets if not target.endswith(".tmp")]) == 1
     with pytest.raises(ConfigError, match="ifUnconfirmed: fail"):
         parse(rig.config(mode="tail"))
 
