@@ -69,7 +69,7 @@ class Repeats:
                 patience = max(_MIN_SETTLE_SECS, self._deliverer.retry_for_secs)
                 deadline = min(deadline, now() + patience)
             if claim.verdict in (Verdict.WRITE, Verdict.REPLAY):
-                claim.delivery.turn = wanted.turn
+                claim.delivery.turn = wanted.id
                 return self._start(claim), True
             if claim.verdict is Verdict.OTHER_BODY:
                 raise InvalidRecordError(_OTHER_BODY)
@@ -78,7 +78,6 @@ class Repeats:
             ):
                 return self._unconfirmed(claim), False
             if claim.verdict is not Verdict.UNUSED and wanted.key_scope not in self._by_key:
-                wanted.turn = wanted.id  # so that it does not supersede files that come meanwhile
                 await asyncio.sleep(backoff.next_delay())
             if client.disconnected:
                 raise DisconnectedError

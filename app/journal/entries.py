@@ -38,7 +38,7 @@ class Delivery(msgspec.Struct, array_like=True, eq=False, gc=False):
     skipped: bool = False
     """Whether it is not recorded, as too many changes were waiting for the database."""
     turn: int = 0
-    """If its request had to wait for the claim: an id from when it arrived."""
+    """With a key: an id from when the request of the present attempt arrived."""
 
 
 class Intent(msgspec.Struct, omit_defaults=True):

@@ -65,13 +65,16 @@ class FileIntent:
         if delivery.key is not None:
             entry.intent.keyed, positions = True, msgspec.json.encode(merged(ranges)).decode()
             entry.lease = min(entry.lease or delivery.lease, delivery.lease)
-        self._turn = delivery.turn
+        self._turn = delivery.turn or delivery.id
         if not delivery.skipped:
             entry.skipped = False
             entry.shares.append(Share(delivery.id, entry.id, records, positions))
 
     def take_turn(self) -> None:
-        """For `ifExists: replace`: fixes the file's place in the order of all processes."""
+        """For `ifExists: replace`: fixes the file's place in the order of all processes.
+
+        That is when its request arrived, so that a delay does not make it replace a newer file.
+        """
         self.entry.turn = self._turn or self.journal.new_id()
 
     async def record(self, temporary: str | None) -> None:

@@ -203,7 +203,7 @@ async def test_a_batch_still_being_prepared_overtakes_none_that_is_given_up(
     newcomer = await submit(destination, [{"n": 2}])
     decoding.set()
     await accepting
-    outcomes += [await future_of(slow), await newcomer]
+    outcomes += [await future_of(slow.response), await newcomer]
 
     assert all("answered 503" in str(outcome.error) for outcome in outcomes)
     assert (await deliver(destination, [{"n": 3}])).records == 1
