@@ -40,6 +40,7 @@ class FtpPool(Generic[C]):
         self._semaphore = asyncio.Semaphore(self._permits)
         self._idle: dict[C, float] = {}
         self._connecting: set[C] = set()
+        self._login_ended = asyncio.Event()
         self._growing = asyncio.Lock()
 
     @property
@@ -78,9 +79,13 @@ class FtpPool(Generic[C]):
         async with self._growing:
             self._close_expired()
             while len(self._idle) + len(self.lent) < count:
-                if self._size >= self._limit or not (connection := await self._grow()):
+                if self._connecting:  # another call's login may yet make up the number
+                    self._login_ended.clear()
+                    await self._login_ended.wait()
+                elif self._size >= self._limit:
                     return False
-                self._idle[connection] = time.monotonic()
+                elif connection := await self._grow():
+                    self._idle[connection] = time.monotonic()
         return True
 
     def release(self, connection: C) -> None:
@@ -161,6 +166,7 @@ class FtpPool(Generic[C]):
             raise
         finally:
             self._connecting.remove(connection)
+            self._login_ended.set()
         return connection
 
 

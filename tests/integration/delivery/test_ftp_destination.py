@@ -1,6 +1,7 @@
 """What is particular to uploads over FTP and FTPS."""
 
 import asyncio
+import itertools
 import os
 import random
 import threading
@@ -18,6 +19,7 @@ from app.paths import temporary_name
 from app.remote.ftp import pool
 from app.remote.ftp import session as ftp_session
 from app.remote.ftp.mlsx import parse_list
+from app.remote.ftp.upload_connection import UploadConnection
 from app.remote.refusals import RemoteExistsError, RemoteNotFoundError, RemoteUnsupportedError
 from app.remote.sftp.watchdog import CallObserver
 from tests.support.files import all_files
@@ -225,6 +227,32 @@ def test_slow_clients_leave_a_connection_for_other_files(running, serve_files, l
     assert [landed_paths(each.result()) for each in slow] == [["slow0"], ["slow1"], ["slow2"]]
     whole = {f"slow{n}": CONTENT * 8 + b"end" for n in range(3)}
     assert contents(server.directory) == {"quick": b"data", **whole}
+
+
+@pytest.mark.slow
+async def test_a_connection_that_is_still_logging_in_counts_as_room(running):
+    class SecondLoginWaits(UploadConnection):
+        def open(self):
+            super().open()
+            if next(logins) == 2:
+                second_is_open.set()
+                may_finish.wait(30)
+
+    logins, second_is_open, may_finish = itertools.count(1), threading.Event(), threading.Event()
+    server = running(Vsftpd(config=["max_per_ip=2"]))
+    (settings,) = parse({"destinations": [{"id": "a", **server.destination()}]}).destinations
+    with closing(await pool.FtpPool(settings, SecondLoginWaits).open()) as connections:
+        await connections.acquire()
+        second = asyncio.create_task(connections.acquire())
+        await asyncio.to_thread(second_is_open.wait, 30)
+        with pytest.raises(ServerRefusalError, match="no more connections"):
+            await connections.acquire(wait=False)
+        has_room = asyncio.create_task(connections.grow_to(2))
+        await asyncio.sleep(0)
+        may_finish.set()
+        assert await has_room
+        assert await second in connections.lent
+        assert not await connections.grow_to(3)
 
 
 @pytest.mark.slow
