@@ -19,6 +19,7 @@ from ..errors import (
     NotFoundError,
     NothingToDecideError,
     RetryableError,
+    SftpostError,
 )
 from ..journal import outcomes
 from ..journal.entries import StoredFile
@@ -55,7 +56,9 @@ class DeliveryFile(Model):
     sha256: str
     """Of the whole file, as it is stored."""
     state: Literal["landing", "landed", "incomplete", "unconfirmed"]
-    """An `incomplete` file is on the server without its control file."""
+    """An `incomplete` file has landed, and its control file is not known to have."""
+    control_file: str | None
+    """The path of an `incomplete` file's control file, while that may still land or have landed."""
     decided: str | None
     """The value of `ifUnconfirmed`, or `admin`, if that stood in for evidence."""
 
@@ -96,7 +99,8 @@ class Confirmation(Model):
     model_config = ConfigDict(extra="forbid")
 
     arrived: StrictBool
-    path: str | None = Field(None, description="The one file that this is about. Default: all.")
+    path: str | None = None
+    """The one file that this is about. Default: all but control files, which must be named."""
 
 
 def _parse_time(text: str) -> datetime:
@@ -189,13 +193,24 @@ async def confirm_delivery(
     delivery = await get_delivery(name, runtime, token)
     decide = partial(outcomes.decide, delivery=int(name, 16), key_life=journal.key_life)
     if not await journal.transact(lambda transaction, _: decide(transaction, **answer)):
-        files = [file.state for file in delivery.files if answer["path"] in (None, file.path)]
-        if delivery.state == DeliveryState.UNCONFIRMED and "unconfirmed" in files:
-            raise RetryableError("sftpost is looking for its file on the server just now; retry")
-        reason = f"has no unconfirmed file to decide on; its state is {delivery.state}"
-        raise NothingToDecideError(f"the delivery {delivery.id} {reason}")
+        raise _undecided(delivery, answer["path"])
     logs.info("delivery confirmed", id=delivery.id, **answer, token=token and token.name)
     return await get_delivery(name, runtime, token)
+
+
+def _undecided(delivery: DeliveryStatus, path: str | None) -> SftpostError:
+    """Why an answer for `path` has changed nothing."""
+    files = [file for file in delivery.files if path in (None, file.path, file.control_file)]
+    if delivery.state == DeliveryState.UNCONFIRMED and any(
+        file.state == "unconfirmed" or (path and path == file.control_file) for file in files
+    ):
+        return RetryableError("sftpost is looking for its file on the server just now; retry")
+    for file in files:
+        if file.control_file:
+            reason = f"{file.path} has landed, and only its control file is in doubt"
+            return NothingToDecideError(f"{reason}; answer for the path {file.control_file}")
+    reason = f"has no unconfirmed file to decide on; its state is {delivery.state}"
+    return NothingToDecideError(f"the delivery {delivery.id} {reason}")
 
 
 def _check_names(names: list[str]) -> None:
@@ -256,7 +271,7 @@ def _status(found: Found) -> DeliveryStatus:
 
 
 def _file(file: StoredFile, delivery_state: str) -> DeliveryFile:
-    state = file.state
+    state = "incomplete" if file.control_file else file.state
     if state == Presence.OPEN:
         state = "landing" if delivery_state == DeliveryState.LANDING else "unconfirmed"
     return DeliveryFile.model_validate(file._asdict() | {"bytes": file.size, "state": state})

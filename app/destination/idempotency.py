@@ -118,10 +118,14 @@ class Repeats:
 
     def _unconfirmed(self, claim: Claim) -> DeliveryAttempt:
         """An attempt that has its 503 already."""
-        delivery, reason = (
-            claim.delivery,
-            "a file of an earlier request with this key may have landed",
-        )
+        delivery, reason = claim.delivery, "a file of an earlier request with this key"
+        incomplete = [file for file in claim.files if file.control_file]
+        others = [file for file in claim.files if not file.control_file]
+        landed = shares(others, Presence.LANDED) + shares(incomplete, *Presence)
+        if unconfirmed := shares(others, Presence.OPEN, Presence.UNCONFIRMED):
+            reason += " may have landed"
+        else:
+            reason += f" has landed, but perhaps not its control file {incomplete[0].control_file}"
         error: RetryableError
         if claim.verdict is Verdict.ASK_ADMIN:
             error = ask_the_partner(f"{reason}, and ifUnconfirmed is fail", delivery)
@@ -129,8 +133,6 @@ class Repeats:
             last = self._deliverer.health.last_error
             cause = f" The last error was: {last.message}" if last else ""
             error = RetryableError(f"{reason}, and sftpost is still finding out; retry.{cause}")
-        landed = shares(claim.files, Presence.LANDED)
-        unconfirmed = shares(claim.files, Presence.OPEN, Presence.UNCONFIRMED)
         attempt = DeliveryAttempt(self._journal, self._metrics, delivery, claim)
         attempt.response.settle(Outcome(error, landed, unconfirmed, id=delivery.id))
         return attempt

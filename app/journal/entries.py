@@ -118,10 +118,16 @@ class StoredFile(NamedTuple):
     decided: str | None
     records: int
     ranges: str | None
+    control_file: str | None = None
+    """Its control file's path, if the file itself has landed and only that one is in doubt."""
 
     @property
     def needs_admin(self) -> bool:
         return self.state == Presence.UNCONFIRMED and self.decided == "fail"
+
+    def is_asked_about(self, path: str | None) -> bool:
+        """Whether an admin's answer for `path`, or for all files, is about this one."""
+        return path == self.control_file if self.control_file else path in (None, self.path)
 
 
 def landed_ranges(files: Iterable[StoredFile]) -> Ranges:

@@ -19,8 +19,11 @@ _SETTLED_COLUMNS = ("id", "state", "ended", "keep_until", "cause", "detail")
 def stored_files(transaction: Transaction, ids: Collection[int]) -> dict[int, list[StoredFile]]:
     """The files of these deliveries, by delivery. Those that are absent are included."""
     found: dict[int, list[StoredFile]] = defaultdict(list)
-    for delivery, *columns in transaction.fetch(_files_of, ids=as_json(ids)):
-        found[delivery].append(StoredFile(*columns))
+    for delivery, text, *columns in transaction.fetch(_files_of, ids=as_json(ids)):
+        file = StoredFile(*columns)
+        if text and (intent := msgspec.json.decode(text, type=Intent)).has_landed:
+            file = file._replace(control_file=intent.control_path)
+        found[delivery].append(file)
     return found
 
 
@@ -58,13 +61,14 @@ def decide(
 ) -> bool:
     """Records an admin's word on a delivery's unconfirmed files, or on that at `path`.
 
-    False if it has none. The other deliveries in those files are settled too.
+    False if it has none. The other deliveries in those files are settled too. A control file must
+    be named, as a yes that was meant for its data file would leave the partner without it.
     """
     transaction.lock()
     if not transaction.fetch(_unowned, ids=as_json([delivery])):
         return False
     own = stored_files(transaction, [delivery])[delivery]
-    ids = [file.id for file in own if path in (None, file.path)]
+    ids = [file.id for file in own if file.is_asked_about(path)]
     undecided = transaction.fetch(_undecided, ids=as_json(ids))
     for id_, text, is_replaced in undecided:
         state, rest = _after_answer(None if is_replaced else text, arrived=arrived)
@@ -80,7 +84,8 @@ def _after_answer(text: str | None, *, arrived: bool) -> tuple[Presence, str | N
     if intent and intent.keyed and intent.control_path and intent.has_landed != arrived:
         intent.has_landed, intent.may_assume, intent.control_temporary = True, True, None
         return Presence.OPEN, msgspec.json.encode(intent).decode()
-    return Presence.LANDED if arrived else Presence.ABSENT, None
+    missing = Presence.INCOMPLETE if intent and intent.has_landed else Presence.ABSENT
+    return Presence.LANDED if arrived else missing, None
 
 
 def _state_of(delivery: Delivery, own: Sequence[StoredFile]) -> DeliveryState:
@@ -102,7 +107,7 @@ def _state_of(delivery: Delivery, own: Sequence[StoredFile]) -> DeliveryState:
 
 def _files_of(sql: Sql) -> ClauseElement:
     of_file = [files.c[name] for name in ("id", "path", "bytes", "sha256", "state", "decided")]
-    query = select(shares.c.delivery, *of_file, shares.c.records, shares.c.ranges)
+    query = select(shares.c.delivery, files.c.intent, *of_file, shares.c.records, shares.c.ranges)
     query = query.join_from(shares, files, shares.c.file == files.c.id)
     return query.where(sql.is_listed(shares.c.delivery)).order_by(shares.c.delivery, shares.c.file)
 

@@ -87,7 +87,7 @@ async def test_a_delivery_shows_what_its_response_said(start, journal_settings, 
     assert (file["bytes"], file["sha256"]) == (len(content), hashlib.sha256(content).hexdigest())
     assert found.pop("receivedAt") <= found["landedAt"]
     assert found == sent | {
-        "files": [file | {"state": "landed", "decided": None}],
+        "files": [file | {"state": "landed", "controlFile": None, "decided": None}],
         "destination": "a",
         "token": "acme",
         "key": "März 1",

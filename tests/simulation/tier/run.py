@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import random
 from functools import cache, partial
 from unittest.mock import patch
@@ -147,7 +148,7 @@ def _answer_as_admin(cluster, checker, delivery):
     key_life = cluster.replicas[0].runtime.journal.key_life
     for file in checker.files_awaiting_admin(delivery):
         arrived = checker.has_arrived(file)
-        work = partial(
-            decide, delivery=delivery, key_life=key_life, arrived=arrived, path=file["path"]
-        )
+        intent = json.loads(file["intent"] or "{}")
+        path = intent["control_path"] if intent.get("has_landed") else file["path"]
+        work = partial(decide, delivery=delivery, key_life=key_life, arrived=arrived, path=path)
         cluster.store.attempt(None, work, bool)
