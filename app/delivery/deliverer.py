@@ -208,10 +208,13 @@ class Deliverer:
                 self._mark_failing(posixpath.dirname(upload.path), error)
             return upload.result(error)
         finally:
+            entry = upload.intent.entry
+            if entry.intent.has_landed and entry.state is not Presence.LANDED:
+                self.health.record_missing_control_file(entry)
             upload.intent.end(may_have_landed=upload.status is FileStatus.UNKNOWN)
             self.health.metrics.possible_duplicates.inc(upload.resends * (upload.records or 1))
         self._failing.pop(posixpath.dirname(upload.path), None)
-        self.health.record_landing(upload.intent.entry)
+        self.health.record_landing(entry)
         return upload.result()
 
     async def delete(self, file: DeliveryResult) -> FileStatus:

@@ -52,15 +52,10 @@ class Health(CallObserver):
         self.metrics.records_landed.inc(file.intent.records)
         self.metrics.bytes_landed.inc(file.size)
         self.metrics.file_bytes.observe(file.size)
-        logs.info(
-            "file landed",
-            destination=self.destination,
-            path=file.intent.file.path,
-            records=file.intent.records,
-            bytes=file.size,
-            sha256=file.sha256,
-            decided=file.decided,
-        )
+        logs.info("file landed", **self._log_fields(file))
+
+    def record_missing_control_file(self, file: FileEntry) -> None:
+        logs.warning("file landed without its control file", **self._log_fields(file))
 
     def record_failure(self, error: RemoteError, path: str | None = None) -> None:
         """Records a failed attempt to land the file at `path` or, without a path, to connect."""
@@ -75,3 +70,13 @@ class Health(CallObserver):
             path=path,
             detail=str(error),
         )
+
+    def _log_fields(self, file: FileEntry) -> dict[str, object]:
+        return {
+            "destination": self.destination,
+            "path": file.intent.file.path,
+            "records": file.intent.records,
+            "bytes": file.size,
+            "sha256": file.sha256,
+            "decided": file.decided,
+        }

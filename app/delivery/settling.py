@@ -83,9 +83,11 @@ class Settler:
         if entry.state is Presence.LANDED:
             self._health.record_landing(entry)
         elif entry.state is not Presence.OPEN:
-            logs.warning(
-                "a file has not landed", **fields, state=entry.state, decided=entry.decided
-            )
+            if entry.intent.has_landed:
+                self._health.record_missing_control_file(entry)
+            else:
+                outcome = {"state": entry.state, "decided": entry.decided}
+                logs.warning("a file has not landed", **fields, **outcome)
             if entry.decided == "resend":
                 self._health.metrics.possible_duplicates.inc(entry.intent.records or 1)
         return entry.state is not Presence.OPEN
