@@ -106,6 +106,7 @@ class Pruner:
         self._keys = _Walk(journal, removal.DELIVERIES, size, _UNFINISHED)
         self._files = _Walk(journal, removal.UNUSED_FILES, size, _LATEST)
         self._used = 0
+        self._has_dropped_keys = False
         journal.metrics.limit.set(self._limit)
 
     async def run(self) -> None:
@@ -155,9 +156,12 @@ class Pruner:
         return await self._files.step(self._deliveries.reached) or has_more
 
     async def _drop_keys(self) -> None:
-        """In memory, the oldest keys make room."""
+        """In memory, the oldest keys make room. A 429 could stop all keyed requests for an hour."""
         has_more = True
         while has_more and (await self._measure()).used > self._limit:
+            if not self._has_dropped_keys:
+                self._has_dropped_keys, advice = True, "set stateDir or database to keep them"
+                logs.warning("the journal in memory is forgetting live keys", detail=advice)
             has_more = await self._keys.step(LAST_ID, live_keys_too=True)
 
     async def _measure(self) -> JournalSize:

@@ -138,7 +138,7 @@ async def test_a_sqlite_file_shrinks_to_a_lower_bound(tmp_path, start_journal):
     assert sum(path.stat().st_size for path in tmp_path.glob("journal.*")) < 6 * MIB
 
 
-async def test_in_memory_the_oldest_keys_go_last_and_none_is_refused(monkeypatch):
+async def test_in_memory_the_oldest_keys_go_last_and_none_is_refused(monkeypatch, caplog):
     monkeypatch.setattr(pruning, "MEMORY_BYTES", MIB)
     journal = Journal(Database(InMemory()), JournalSettings(), Metrics())
     await journal.start()
@@ -154,4 +154,5 @@ async def test_in_memory_the_oldest_keys_go_last_and_none_is_refused(monkeypatch
     assert ids == [*landing, *live[len(landing) - len(ids) :]]
     assert 0.9 * MIB < await used(journal) <= MIB
     assert not journal.full
+    assert caplog.text.count("forgetting live keys") == 1
     await journal.stop(5)
