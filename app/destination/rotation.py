@@ -72,6 +72,7 @@ class OpenFile:
     unencoded_size: int = 0
     due: Deadline = NEVER
     eager: bool = False
+    has_keys: bool = False
     finished: RotationReason | None = None
 
     def add(self, part: BatchSlice, chunk: Chunk, due: Deadline) -> None:
@@ -81,6 +82,7 @@ class OpenFile:
         self.unencoded_size += chunk.size
         self.due = min(self.due, due)
         self.eager |= due.eager
+        self.has_keys |= part.batch.delivery.key is not None
 
     def take_unencoded(self, enough: float) -> list[Chunk]:
         """Removes chunks from the front, until they hold `enough` bytes or none is left."""
@@ -189,6 +191,10 @@ class OpenFiles:
     def finish_all(self, reason: RotationReason) -> None:
         for file in list(self._by_last_write):
             self.finish(file, reason)
+
+    def finish_keyed(self) -> None:
+        for file in [file for file in self._by_last_write if file.has_keys]:
+            self.finish(file, RotationReason.FLUSH)
 
     def finish_due(self, now: float) -> float:
         """Finishes the files that are due, and returns when the next one will be."""

@@ -153,8 +153,11 @@ class WriterPool:
         for_receipt = BATCH_OVERHEAD + batch.rejects_size
         # Partitions that have an open file come first, so that opening others does not close it.
         keys.sort(key=lambda key: key not in self._files)
+        is_shared = self._options.rotation.shares_files
+        if not self._deliverer.journal.journal.up:  # a file with keyed records cannot land now
+            self._files.finish_keyed()
+            is_shared &= pending.delivery.key is None
         for key in keys:
-            is_shared = self._options.rotation.shares_files
             own_file = None if is_shared else self._own_file(key, batch, options, pending)
             for index, chunk in enumerate(batch.chunks[key.prefix]):
                 file = own_file or self._files.file_for(key, chunk)
