@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import posixpath
 from contextlib import aclosing, closing, suppress
+from copy import copy
 from functools import partial
 
 from ..config.destination import ServerDestination
@@ -135,8 +136,12 @@ class FileDestination(Destination):
         earlier = await self._deliverer.journal.find_key(wanted) if wanted.key else None
         has_landed = self._has_landed(earlier)
         needs_numbers = self._namer.needs_numbers(headers) and not has_landed
+        stamped = retried = None
         if needs_numbers and self._format.holds_its_name(posixpath.basename(headers.path)):
-            file, needs_numbers = await self._namer.number(headers, file), False
+            if earlier and earlier.stamp and earlier.state != DeliveryState.LANDED:
+                retried = earlier
+            stamped = retried or copy(wanted)
+            file, needs_numbers = await self._namer.number(headers, file, stamped), False
         transfer = self._new_transfer(file, headers, only_hash=has_landed, is_repeat=bool(earlier))
         self._transfers += 1
         try:
@@ -157,11 +162,14 @@ class FileDestination(Destination):
         except BaseException:
             await self._discard(transfer)
             raise
-        if is_new and not (attempt.is_replay or has_landed):
+        is_outdated = has_landed or bool(retried and not _continues(attempt, retried))
+        if is_new and not (attempt.is_replay or is_outdated):
+            if stamped:
+                attempt.delivery.stamp = stamped.stamp
             self._tasks.start(self._land(transfer, attempt, headers if needs_numbers else None))
             return attempt, True, fingerprint
         if is_new:
-            expired = RetryableError("the Idempotency-Key has just expired; retry")
+            expired = RetryableError("the Idempotency-Key has just become free; retry")
             attempt.settle(Outcome(None if attempt.is_replay else expired))
         await self._discard(transfer)
         return attempt, is_new and not attempt.is_replay, fingerprint
@@ -261,6 +269,11 @@ class FileDestination(Destination):
             await transfer.close()
         finally:
             self._transfers -= 1
+
+
+def _continues(attempt: DeliveryAttempt, earlier: Delivery) -> bool:
+    """If not, the numbers that the file took from `earlier` may belong to another file."""
+    return (attempt.delivery.id, attempt.delivery.stamp) == (earlier.id, earlier.stamp)
 
 
 def _fingerprint(request: FileRequest, headers: FileHeaders, digests: dict[str, bytes]) -> str:

@@ -44,5 +44,6 @@ class Numbering:
         stamp = Stamp(stamp.time, stamp.random, *await self._journal.next_numbers(first_seq, day))
         if delivery and delivery.key:
             delivery.stamp = msgspec.json.encode(stamp).decode()
-            self._journal.journal.save(delivery)
+            if delivery.lease:  # it has been claimed
+                self._journal.journal.save(delivery)
         return stamp

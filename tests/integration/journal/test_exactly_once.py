@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import zipfile
 
 import asyncssh
 import httpx
@@ -169,6 +170,71 @@ async def test_while_the_database_is_down_only_batches_without_a_key_land(
     assert [file["sha256"] for file in late["files"]] == [plain.json()["files"][0]["sha256"]]
     assert not is_replay(await replica.post([{"n": 1}], "k"))
     assert landed(mock_sftp) == [1, 2]
+
+
+@pytest.mark.slow
+async def test_in_an_outage_a_batch_without_a_key_joins_no_file_with_keyed_records(
+    shared_postgresql, postgresql_url, relay_to, start_replica, mock_sftp
+):
+    relay = relay_to(shared_postgresql)
+    url = postgresql_url.replace(f":{shared_postgresql.port}/", f":{relay.port}/")
+    destination = {"id": "partner", **mock_sftp.settings(holdSecs=60)}
+    replica = await start_replica({"destinations": [destination], **in_postgresql(url)})
+    batches = "/v1/destinations/partner/batches"
+    keyed = asyncio.create_task(replica.client.post(batches, json=RECORDS, headers=key_header("k")))
+    await eventually(lambda: replica.runtime.destinations["partner"].open_files)
+    relay.refuse()
+    relay.cut()
+    assert (await replica.client.get("/v1/deliveries")).status_code == 503
+    assert not is_replay(await replica.post([{"n": 3}]))
+    assert landed(mock_sftp) == [3]
+    relay.accept()
+    has_landed = (await keyed).status_code == 200  # if the database came back in time
+    assert landed(mock_sftp) == ([1, 2, 3] if has_landed else [3])
+
+
+async def test_a_zipped_file_keeps_the_number_in_its_entry_when_its_key_is_retried(
+    config, start_replica, mock_sftp
+):
+    zipped = {"compression": "zip", "fileName": "{seq}.zip", "entryName": "{seq}.csv"}
+    replica = await start_replica(config(format="file", prefix="", retryForSecs=0, **zipped))
+    denied = mock_sftp.fail("rename", asyncssh.FX_PERMISSION_DENIED, times=None)
+    for key in ("same", "same", "changed"):
+        assert (await replica.put("a", b"x", key)).status_code == 503
+    denied.release()
+    assert not is_replay(await replica.put("a", b"x", "same"))
+    assert (await replica.put("a", b"y", "changed")).status_code == 503  # it was zipped as 2.csv
+    assert not is_replay(await replica.put("a", b"y", "changed"))
+    entries = {
+        name: zipfile.ZipFile(mock_sftp.directory / name).namelist() for name in names(mock_sftp)
+    }
+    assert entries == {"1.zip": ["1.csv"], "3.zip": ["3.csv"]}
+
+
+@pytest.mark.parametrize("arrived", [False, True])
+async def test_an_answer_for_a_data_file_does_not_cover_its_control_file(
+    config, start_replica, mock_sftp, caplog, arrived
+):
+    settings = {"controlFile": {"extension": ".ok"}, "ifUnconfirmed": "fail"}
+    replica = await start_replica(config(format="file", prefix="", **settings))
+    mock_sftp.on("rename", lambda call: mock_sftp.local_path(call.path).unlink(), skip=1)
+    mock_sftp.drop("rename", skip=1)
+    assert (await replica.put("a", b"x", "k")).status_code == 503
+    repeat = (await replica.put("a", b"x", "k")).json()
+    assert ([file["path"] for file in repeat["landed"]], "unconfirmed" in repeat) == (["a"], False)
+    assert "its control file a.ok" in repeat["detail"]
+    assert "file landed without its control file" in caplog.text
+    [delivery] = await replica.deliveries(state="unconfirmed")
+    assert [(f["state"], f["controlFile"]) for f in delivery["files"]] == [("incomplete", "a.ok")]
+
+    url = f"/v1/deliveries/{delivery['id']}/confirmation"
+    for path in (None, "a"):
+        refused = await replica.client.post(url, json={"arrived": True, "path": path})
+        assert (refused.status_code, "answer for the path a.ok" in refused.text) == (409, True)
+    answered = await replica.client.post(url, json={"arrived": arrived, "path": "a.ok"})
+    assert answered.status_code == 200
+    assert is_replay(await replica.put("a", b"x", "k"))
+    assert names(mock_sftp) == ({"a"} if arrived else {"a", "a.ok"})
 
 
 async def test_an_http_destination_gets_a_keyed_batch_once(journal_settings, running, start_tier):
