@@ -1,6 +1,7 @@
 """Runs the journal's transactions in threads, so that none blocks the event loop."""
 
 import asyncio
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -38,6 +39,8 @@ class Store(ABC):
     """One kind of database. Its methods block."""
 
     kind: Literal["sqlite", "postgresql", "memory"]
+    max_bytes = sys.maxsize
+    """The most that it can hold, whatever `journal.maxBytes` allows."""
     dialect: str
     name: str
     """For messages. It holds no secret."""

@@ -19,8 +19,6 @@ from .schema import SECOND
 from .size import JournalSize, measure, release_pages
 from .sql import Transaction
 
-MEMORY_BYTES = 32 * MIB
-"""The bound of a journal in memory."""
 _SPARE_BYTES = 4 * MIB
 """A SQLite file gives unused pages back when it is this much larger than the bound."""
 _FASTEST_GROWTH = 10 * MIB
@@ -58,7 +56,7 @@ class _Walk:
         self.reached = 0
         """Up to this id, the last step left nothing that may go."""
 
-    async def step(self, last: int, *, live_keys_too: bool = False) -> bool:
+    async def step(self, last: int) -> bool:
         """Deletes a batch of the rows up to the id `last`. Returns whether there may be more."""
         database, now = self._journal.database, self._journal.now()
         self._kept = sorted(window for window in self._kept if window.until > now)
@@ -66,10 +64,9 @@ class _Walk:
         for window in self._kept:
             if window.first <= first <= window.last:
                 first = window.last + 1
-        free_by = LAST_ID if live_keys_too else now
-        batch, end, until = await database.read(partial(self._search, first, last, free_by))
+        batch, end, until = await database.read(partial(self._search, first, last, now))
         if ids := batch.ids:
-            await _write_and_rest(database, lambda t: self._table.remove(t, ids, free_by))
+            await _write_and_rest(database, lambda t: self._table.remove(t, ids, now))
         self.reached = (end or last) if batch.is_last else batch.highest or 0
         now = self._journal.now()
         if not batch.is_last:  # PostgreSQL reads deleted rows' index entries until it vacuums
@@ -79,18 +76,18 @@ class _Walk:
         return bool(end) or not batch.is_last
 
     def _search(
-        self, first: int, last: int, free_by: int, transaction: Transaction
+        self, first: int, last: int, now: int, transaction: Transaction
     ) -> tuple[FreeRows, int | None, int | None]:
         """The batch, the end of its window if more follow, and until when the rest must stay."""
         end = self._table.window_end(transaction, first, last)
-        batch = self._table.batch(transaction, first, end or last, free_by, self._size)
+        batch = self._table.batch(transaction, first, end or last, now, self._size)
         if not (end and batch.is_last):
             return batch, end, None
         unknown = transaction.now() + self._unfinished
         return (
             batch,
             end,
-            self._table.next_free(transaction, first, end, free_by, unknown) or unknown,
+            self._table.next_free(transaction, first, end, now, unknown) or unknown,
         )
 
 
@@ -99,14 +96,11 @@ class Pruner:
 
     def __init__(self, journal: Journal, awaiting_admin: Mapping[str, Gauge]) -> None:
         self._journal, self._awaiting_admin = journal, awaiting_admin
-        self._in_memory = journal.database.store.kind == "memory"
-        self._limit = min(journal.settings.max_bytes, MEMORY_BYTES if self._in_memory else LAST_ID)
+        self._limit = min(journal.settings.max_bytes, journal.database.store.max_bytes)
         size = max(50, min(self._limit // 20_000, 1000))  # a few per cent of a small journal
         self._deliveries = _Walk(journal, removal.DELIVERIES, size, _UNFINISHED)
-        self._keys = _Walk(journal, removal.DELIVERIES, size, _UNFINISHED)
         self._files = _Walk(journal, removal.UNUSED_FILES, size, _LATEST)
         self._used = 0
-        self._has_dropped_keys = False
         journal.metrics.limit.set(self._limit)
 
     async def run(self) -> None:
@@ -135,8 +129,6 @@ class Pruner:
         while has_more:
             was_over = size.used > self._limit
             has_more = await self._step(LAST_ID if was_over else expired)
-            if was_over and not has_more and self._in_memory:
-                await self._drop_keys()
             if has_more or was_over:
                 size = await self._measure()
             if size.used <= self._limit or (was_over and not has_more):
@@ -154,15 +146,6 @@ class Pruner:
     async def _step(self, last: int) -> bool:
         has_more = await self._deliveries.step(last)
         return await self._files.step(self._deliveries.reached) or has_more
-
-    async def _drop_keys(self) -> None:
-        """In memory, the oldest keys make room. A 429 could stop all keyed requests for an hour."""
-        has_more = True
-        while has_more and (await self._measure()).used > self._limit:
-            if not self._has_dropped_keys:
-                self._has_dropped_keys, advice = True, "set stateDir or database to keep them"
-                logs.warning("the journal in memory is forgetting live keys", detail=advice)
-            has_more = await self._keys.step(LAST_ID, live_keys_too=True)
 
     async def _measure(self) -> JournalSize:
         size = await self._journal.database.read(measure)

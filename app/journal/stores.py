@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,6 +18,7 @@ from .sql import Transaction
 from .sqlite_write import SqliteWrite
 
 FILE_NAME = "journal.sqlite"
+MEMORY_BYTES = 32 * 2**20
 _BUSY_SECS = TIMEOUT_SECS - 1
 _WAL_BYTES, _PAGE_BYTES = 16 * 2**20, 4096
 _NO_TEMPORARY_FILES = "PRAGMA temp_store = MEMORY"  # no folder for them may be writable
@@ -161,15 +163,26 @@ def _set_up(connection: sqlite3.Connection) -> None:
 
 
 class InMemory(Store):
-    """SQLite in this process's memory."""
+    """A SQLite database that lasts as long as this process.
+
+    Past `MEMORY_BYTES`, SQLite moves pages to an unnamed file in the temporary folder. If no such
+    folder can be written, `MEMORY_BYTES` is the journal's limit.
+    """
 
     kind, dialect, driver_error = "memory", "sqlite", sqlite3.Error
     name = "the journal in memory"
 
     def __init__(self) -> None:
+        try:
+            tempfile.gettempdir()
+            path = ""  # SQLite's name for a temporary database
+        except FileNotFoundError:
+            path, self.max_bytes = ":memory:", MEMORY_BYTES
+            logs.warning("no temporary folder can be written, so the journal is limited to 32 MiB")
         self._memory = sqlite3.connect(
-            ":memory:", isolation_level=None, check_same_thread=False, factory=_KeptOpen
+            path, isolation_level=None, check_same_thread=False, factory=_KeptOpen
         )
+        self._memory.execute(f"PRAGMA cache_size = {MEMORY_BYTES // _PAGE_BYTES}")
         self._memory.execute(_NO_TEMPORARY_FILES)
 
     def connect(self) -> DriverConnection:

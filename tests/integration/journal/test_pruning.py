@@ -1,12 +1,13 @@
 """What pruning removes, and what it must keep."""
 
 import asyncio
+import tempfile
 
 import pytest
 from sqlalchemy import text
 
 from app.config.journal import JournalSettings
-from app.journal import pruning, removal, schema
+from app.journal import removal, schema, stores
 from app.journal.database import Database
 from app.journal.journal import Journal
 from app.journal.pruning import Pruner
@@ -138,8 +139,14 @@ async def test_a_sqlite_file_shrinks_to_a_lower_bound(tmp_path, start_journal):
     assert sum(path.stat().st_size for path in tmp_path.glob("journal.*")) < 6 * MIB
 
 
-async def test_in_memory_the_oldest_keys_go_last_and_none_is_refused(monkeypatch, caplog):
-    monkeypatch.setattr(pruning, "MEMORY_BYTES", MIB)
+@pytest.mark.parametrize("has_temporary_folder", [True, False])
+async def test_a_journal_in_memory_forgets_no_live_key(monkeypatch, has_temporary_folder):
+    def no_folder():
+        raise FileNotFoundError
+
+    monkeypatch.setattr(stores, "MEMORY_BYTES", MIB)
+    if not has_temporary_folder:
+        monkeypatch.setattr(tempfile, "gettempdir", no_folder)
     journal = Journal(Database(InMemory()), JournalSettings(), Metrics())
     await journal.start()
 
@@ -148,11 +155,9 @@ async def test_in_memory_the_oldest_keys_go_last_and_none_is_refused(monkeypatch
         live = fill(transaction.connection, 5000, (22, 21), **LIVE)
         return landing, live, fill(transaction.connection, 100)
 
-    landing, live, _ = await journal.database.write(add)
+    landing, live, unkeyed = await journal.database.write(add)
     await Pruner(journal, {}).prune()
-    ids = await kept(journal)
-    assert ids == [*landing, *live[len(landing) - len(ids) :]]
-    assert 0.9 * MIB < await used(journal) <= MIB
-    assert not journal.full
-    assert caplog.text.count("forgetting live keys") == 1
+    assert await kept(journal) == [*landing, *live, *(unkeyed if has_temporary_folder else [])]
+    assert await used(journal) > MIB
+    assert journal.full is not has_temporary_folder
     await journal.stop(5)
