@@ -13,14 +13,15 @@ from sqlalchemy import Connection
 from .. import logs
 from ..config.root import Config
 from ..errors import JournalDownError, JournalUnusableError, SftpostError
+from ..units import MIB, show_size
 from .database import TIMEOUT_SECS, DatabaseSession, DriverConnection, Store
 from .sql import Transaction
 from .sqlite_write import SqliteWrite
 
 FILE_NAME = "journal.sqlite"
-MEMORY_BYTES = 32 * 2**20
+MEMORY_BYTES = 32 * MIB
 _BUSY_SECS = TIMEOUT_SECS - 1
-_WAL_BYTES, _PAGE_BYTES = 16 * 2**20, 4096
+_WAL_BYTES, _PAGE_BYTES = 16 * MIB, 4096
 _NO_TEMPORARY_FILES = "PRAGMA temp_store = MEMORY"  # no folder for them may be writable
 
 
@@ -178,7 +179,8 @@ class InMemory(Store):
             path = ""  # SQLite's name for a temporary database
         except FileNotFoundError:
             path, self.max_bytes = ":memory:", MEMORY_BYTES
-            logs.warning("no temporary folder can be written, so the journal is limited to 32 MiB")
+            limit = f"the journal is limited to {show_size(MEMORY_BYTES)}"
+            logs.warning(f"no temporary folder can be written, so {limit}")
         self._memory = sqlite3.connect(
             path, isolation_level=None, check_same_thread=False, factory=_KeptOpen
         )
