@@ -144,6 +144,24 @@ class NothingToDecideError(ClientError):
     cause = "nothing_to_decide"
 
 
+class NotQueuedError(ClientError):
+    """The delivery is not in a queue, or its file is getting its name."""
+
+    cause = "not_queued"
+
+
+class NoQueueError(ClientError):
+    """The destination has no `queue` setting."""
+
+    cause = "no_queue"
+
+
+class DeliveryCancelledError(ClientError):
+    """An admin has cancelled the delivery that has this key."""
+
+    cause = "cancelled"
+
+
 class RetryableError(SftpostError):
     """The request is not at fault, so the same batch may succeed later."""
 
@@ -191,6 +209,13 @@ class JournalFullError(BufferFullError):
     """Live keys and unfinished deliveries fill `journal.maxBytes`."""
 
     cause = "journal_full"
+    retry_after = 30
+
+
+class QueueFullError(BufferFullError):
+    """The destination's queue holds `queue.maxBytes`."""
+
+    cause = "queue_full"
     retry_after = 30
 
 

@@ -16,7 +16,7 @@ prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _WRITE_OPERATIONS = ("mkdir", "open", "write", "sync", "close", "chmod", "rename", "remove")
 _OPERATIONS = ("connect", *_WRITE_OPERATIONS, "stat", "list", "read")
-_OUTCOMES = ("landed", "replayed", "refused", "no_room", "failed")
+_OUTCOMES = ("landed", "queued", "replayed", "refused", "no_room", "failed")
 _RETRY_REASONS = (Cause.CONNECTION, Cause.STALL, Cause.SERVER)
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -35,6 +35,7 @@ class RotationReason(StrEnum):
     BATCH = "batch"
     FLUSH = "flush"
     SHUTDOWN = "shutdown"
+    QUEUE = "queue"
 
 
 class Metrics:
@@ -86,7 +87,7 @@ class DestinationMetrics:
         self.open_files = one(Gauge, "open_files", "Files that are gathering records")
         self.buffer_bytes = one(Gauge, "buffer_bytes", "Bytes held that have not landed")
         self.buffer_limit = one(Gauge, "buffer_limit_bytes", "The bufferBytes setting")
-        self.spool_bytes = one(Gauge, "spool_bytes", "Bytes of whole files that have not landed")
+        self.spool_bytes = one(Gauge, "spool_bytes", "Bytes of files that are in spoolDir")
         self.spool_limit = one(Gauge, "spool_limit_bytes", "The spoolBytes that it may use, or 0")
         self.hold_seconds = one(_Durations, "hold_seconds", "From accepting a batch to its answer")
         self.file_bytes = one(_Sizes, "file_bytes", "Sizes of files that landed")
@@ -110,6 +111,25 @@ class JournalMetrics:
         self.limit = one(Gauge, "limit_bytes", "The size at which the oldest deliveries go")
         self.commit_seconds = one(_Durations, "commit_seconds", "Time for one transaction")
         self.takeovers = one(Counter, "takeovers", "Expired leases that this process has ended")
+
+
+class QueueMetrics:
+    """The series of one destination's queue. Replicas that share a database report the same."""
+
+    def __init__(self, metrics: Metrics, destination: str) -> None:
+        def gauge(name: str, text: str) -> Gauge:
+            return metrics.series(Gauge, f"queue_{name}", text, destination=destination)
+
+        self.bytes = gauge("bytes", "Bytes that are queued, before compression")
+        self.limit = gauge("limit_bytes", "The queue.maxBytes setting, or 0")
+        self.deliveries = gauge("deliveries", "Batches or files that are queued")
+        self.oldest = gauge("oldest_seconds", "How long the oldest has been queued")
+        self.overdue = gauge("overdue_seconds", "How long ago the oldest should have been sent")
+        self.stuck = gauge(
+            "stuck_files", "Files whose last attempt failed for a cause of their own"
+        )
+        self.stranded = gauge("stranded", "1 if data is queued for a server that is not configured")
+        self.next_run = gauge("next_run_timestamp_seconds", "The next scheduled time, or 0")
 
 
 class SourceMetrics:

@@ -23,7 +23,7 @@ class Outcome(msgspec.Struct, frozen=True):
     """What became of a batch."""
 
     error: SftpostError | None = None
-    """None if every record, but for those rejected, has landed."""
+    """None if every record, but for those rejected, has landed or is `queued`."""
     files: Sequence[FileShare] = ()
     """The files that landed and stay, even if the batch failed."""
     unconfirmed: Sequence[FileShare] = ()
@@ -37,6 +37,10 @@ class Outcome(msgspec.Struct, frozen=True):
     """Whether it is the outcome of an earlier request with the same key."""
     accepted: int | None = None
     """How many records the batch has, if a resent file may be listed beside its first copy."""
+    queued: bool = False
+    """Whether it is stored in a queue, ours or the receiver's, and has not landed."""
+    due_at: int | None = None
+    """If it has just been queued: the next scheduled time, in microseconds since 1970."""
 
     @property
     def records(self) -> int:
@@ -49,6 +53,8 @@ class Series:
 
     error: ClientError | RemoteError | None = None
     """Set by an `http` destination when a request fails. It sends none of the series after that."""
+    not_queued: SftpostError | None = None
+    """Set by a queue that could not store a batch. It stores none of the series after that."""
 
 
 class Receipt:
@@ -94,7 +100,7 @@ class Sink(Protocol):
         """Raises, or adds to `batch.rejects`, what `submit` would. Delivers nothing."""
 
     async def submit(self, batch: Batch, series: Series | None = None) -> Receipt:
-        """Waits for buffer space, not for the landing. Every failure is in the receipt."""
+        """Waits for buffer space, not for the outcome. Every failure is in the receipt."""
 
     def flush(self) -> None:
         """Lands what has been submitted without waiting for `fileIntervalSecs`."""

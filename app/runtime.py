@@ -14,11 +14,13 @@ from .delivery.spool import Spool
 from .destination.destination import Destination
 from .destination.example import ExampleWriter
 from .destination.factory import build_destination
+from .destination.queue.records import QueuedRecords
 from .destination.record_destination import RecordDestination
 from .errors import ConfigError
 from .journal.database import Database
 from .journal.journal import Journal
 from .journal.pruning import Pruner
+from .journal.queue.monitor import QueueMonitor
 from .journal.stores import database_errors, open_store
 from .metrics import DestinationMetrics, Metrics
 from .schema.convert import constant_errors
@@ -28,7 +30,7 @@ from .sources.source import Source, build_sources
 from .state import sqlite
 from .tasks import TaskSet, cancel_and_wait
 
-DestinationFactory = Callable[[AnyDestination, Metrics, Spool, Journal], Destination]
+DestinationFactory = Callable[[AnyDestination, Metrics, Spool, QueueMonitor], Destination]
 
 _RESPONSE_SECS = 0.5
 """The last part of `shutdownSecs`, kept for telling clients that their batches did not land."""
@@ -77,20 +79,23 @@ class Runtime:
         self.config = config
         self.metrics = Metrics()
         self.journal = open_journal(config, self.metrics)
+        self.queues = QueueMonitor(self.journal, self.metrics)
         spool = Spool(config.spool_folder, config.spool_bytes)
         self.destinations = {
-            settings.id: build_destination(settings, self.metrics, spool, self.journal)
+            settings.id: build_destination(settings, self.metrics, spool, self.queues)
             for settings in config.destinations
         }
         self.sinks = {
-            n: d for n, d in self.destinations.items() if isinstance(d, RecordDestination)
+            n: d
+            for n, d in self.destinations.items()
+            if isinstance(d, RecordDestination | QueuedRecords)
         }
         """The destinations that take records."""
         self.sources: dict[str, Source] = {}
         self.draining = False
         self._polling = polling
         gauges = {n: DestinationMetrics(self.metrics, n).awaiting_admin for n in self.destinations}
-        self.pruner, self._pruning = Pruner(self.journal, gauges), TaskSet()
+        self.pruner, self._upkeep = Pruner(self.journal, gauges), TaskSet()
         self._polls: list[asyncio.Task[None]] = []
         self._database = sqlite.StateDatabase(config.state_dir) if config.sources else None
         if self._database:
@@ -104,7 +109,8 @@ class Runtime:
         except BaseException:
             await self.__aexit__()
             raise
-        self._pruning.start(self.pruner.run())
+        for work in (self.pruner.run, self.queues.keep_watching, self.queues.keep_tidying):
+            self._upkeep.start(work())
         for destination in self.destinations.values():
             destination.start()
         if self._polling:
@@ -132,6 +138,6 @@ class Runtime:
                 await asyncio.gather(*(destination.drain() for destination in destinations))
                 await asyncio.gather(*self._polls, return_exceptions=True)
         await asyncio.gather(*(destination.stop() for destination in destinations))
-        await self._pruning.cancel_and_wait()
+        await self._upkeep.cancel_and_wait()
         await self.journal.stop(_JOURNAL_SECS)
         await cancel_and_wait(self._polls)

@@ -17,7 +17,7 @@ from ..errors import NotFoundError, ShuttingDownError
 from ..runtime import Runtime
 from ..sources.source import Source
 from ..state.history import StoredRun
-from . import deliveries
+from . import deliveries, queued_deliveries, queues
 from .auth import find, permitted
 from .dependencies import Id, RuntimeDep, TokenDep
 from .middleware import RequestMiddleware
@@ -53,7 +53,8 @@ def fastapi_app() -> FastAPI:
         },
     )
     api.include_router(router)
-    api.include_router(deliveries.router)
+    for module in (deliveries, queued_deliveries, queues):
+        api.include_router(module.router)
     complete(api.openapi())
     return api
 
@@ -83,6 +84,7 @@ SourceDep = Annotated[Source, Depends(_source)]
 @router.get("/v1/destinations", responses=problems(401, 403))
 async def list_destinations(runtime: RuntimeDep, token: TokenDep) -> Destinations:
     """The destinations that the token may use."""
+    await runtime.queues.refresh()
     destinations = permitted("destination", runtime.destinations, token).values()
     statuses = [_destination_status(destination, runtime) for destination in destinations]
     return Destinations(destinations=statuses, journal=runtime.journal.status())
@@ -90,7 +92,9 @@ async def list_destinations(runtime: RuntimeDep, token: TokenDep) -> Destination
 
 @router.get("/v1/destinations/{id}", responses=problems(401, 403, 404))
 async def get_destination(name: Id, runtime: RuntimeDep, token: TokenDep) -> DestinationStatus:
-    return _destination_status(find("destination", runtime.destinations, name, token), runtime)
+    destination = find("destination", runtime.destinations, name, token)
+    await runtime.queues.refresh()
+    return _destination_status(destination, runtime)
 
 
 @router.get("/healthz")
@@ -110,6 +114,7 @@ async def readiness(runtime: RuntimeDep) -> Probe:
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(runtime: RuntimeDep) -> Response:
     """Prometheus metrics."""
+    await runtime.queues.refresh()
     content = generate_latest(runtime.metrics.registry)
     return Response(content, media_type="text/plain; version=0.0.4")
 
@@ -154,7 +159,10 @@ async def get_run(
 
 
 def _destination_status(destination: Destination, runtime: Runtime) -> DestinationStatus:
-    members = asdict(destination.status()) | {"journal": runtime.journal.status()}
+    status, monitor = destination.status(), runtime.queues
+    has_queue = status.id in monitor.specs or status.id in monitor.states
+    queue = queues.queue_status(runtime, status.id) if has_queue else None
+    members = asdict(status) | {"journal": runtime.journal.status(), "queue": queue}
     return DestinationStatus.model_validate(members)
 
 

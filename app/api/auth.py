@@ -54,6 +54,11 @@ def check_method(token: Token | None, method: str) -> None:
         raise ForbiddenError(f"the token {token.name} is a viewer, so it may only read")
 
 
+def check_admin(token: Token | None, action: str) -> None:
+    if token and not token.admin:
+        raise ForbiddenError(f"the token {token.name} may not {action}; it is no admin")
+
+
 class Authenticator:
     """Checks the bearer token or, if the service has no tokens, the `Origin` header.
 

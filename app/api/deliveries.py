@@ -2,8 +2,7 @@
 
 import re
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
-from functools import partial
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request
@@ -14,7 +13,6 @@ from .. import logs
 from ..config.root import Token
 from ..destination.request import DisconnectedError
 from ..errors import (
-    ForbiddenError,
     MalformedError,
     NotFoundError,
     NothingToDecideError,
@@ -23,16 +21,17 @@ from ..errors import (
 )
 from ..journal import outcomes
 from ..journal.entries import StoredFile
-from ..journal.journal import Journal
 from ..journal.lookup import LAST_ID, Found, Search, find_deliveries, first_id_at
+from ..journal.queue.status import QueuedDelivery, queued_deliveries
 from ..journal.schema import SLOT_BITS, DeliveryState, Presence
+from ..journal.sql import Transaction
+from ..runtime import Runtime
+from .auth import check_admin
 from .dependencies import Id, RuntimeDep, TokenDep
-from .models import Model
+from .models import EPOCH, MICROSECOND, Model, as_time
 from .openapi import problems
 
 _ID = "[0-7][0-9a-fA-F]{15}"
-_EPOCH = datetime.fromtimestamp(0, UTC)
-_MICROSECOND = timedelta(microseconds=1)
 _MAX_BODY_BYTES = 1000
 _PROBLEMS = {
     400: "A filter or the body has the wrong form.",
@@ -60,7 +59,7 @@ class DeliveryFile(Model):
     control_file: str | None
     """The path of an `incomplete` file's control file, while that may still land or have landed."""
     decided: str | None
-    """The value of `ifUnconfirmed`, or `admin`, if that stood in for evidence."""
+    """The value of `ifUnconfirmed`, `admin` or `receiver_queue`, if that stood in for evidence."""
 
 
 class DeliveryStatus(Model):
@@ -81,6 +80,8 @@ class DeliveryStatus(Model):
     """Records left out under maxErrorCount."""
     received_at: datetime
     landed_at: datetime | None
+    due_at: datetime | None
+    """While it is queued: the scheduled time of its file."""
     files: list[DeliveryFile]
     cause: str | None
     """Why it has not landed, as a fixed word for programs."""
@@ -154,7 +155,7 @@ async def list_deliveries(
         **filters.model_dump(include={"key", "request_id", "path", "state", "limit"}),
     )
     await runtime.journal.commit()
-    return Deliveries(deliveries=await _find(runtime.journal, search, token))
+    return Deliveries(deliveries=await _find(runtime, search, token))
 
 
 @router.get("/{id}", responses=problems(401, 403, 404, 503, texts=_PROBLEMS))
@@ -164,7 +165,7 @@ async def get_delivery(name: Id, runtime: RuntimeDep, token: TokenDep) -> Delive
         hint = "an id has 16 hexadecimal digits. For an Idempotency-Key, use the filter key"
         raise NotFoundError(f"there is no delivery {name!r}; {hint}")
     await runtime.journal.commit()
-    for delivery in await _find(runtime.journal, Search(int(name, 16), int(name, 16)), token):
+    for delivery in await _find(runtime, Search(int(name, 16), int(name, 16)), token):
         return delivery
     whose = f" that the token {token.name} may see" if token else ""
     raise NotFoundError(f"the journal has no delivery {name}{whose}")
@@ -187,12 +188,17 @@ async def confirm_delivery(
 
     It settles the other deliveries in those files too.
     """
-    if token and not token.admin:
-        raise ForbiddenError(f"the token {token.name} may not confirm deliveries; it is no admin")
+    check_admin(token, "confirm deliveries")
     answer, journal = (await _read_confirmation(request)).model_dump(), runtime.journal
     delivery = await get_delivery(name, runtime, token)
-    decide = partial(outcomes.decide, delivery=int(name, 16), key_life=journal.key_life)
-    if not await journal.transact(lambda transaction, _: decide(transaction, **answer)):
+
+    def decide(transaction: Transaction) -> bool:
+        transaction.lock()
+        queued = queued_deliveries(transaction, [id_ := int(name, 16)], {})
+        files = queued[id_].files if queued else ()
+        return outcomes.decide(transaction, id_, journal.key_life, from_queue=files, **answer)
+
+    if not await runtime.queues.change(decide):
         raise _undecided(delivery, answer["path"])
     logs.info("delivery confirmed", id=delivery.id, **answer, token=token and token.name)
     return await get_delivery(name, runtime, token)
@@ -201,7 +207,7 @@ async def confirm_delivery(
 def _undecided(delivery: DeliveryStatus, path: str | None) -> SftpostError:
     """Why an answer for `path` has changed nothing."""
     files = [file for file in delivery.files if path in (None, file.path, file.control_file)]
-    if delivery.state == DeliveryState.UNCONFIRMED and any(
+    if delivery.state in (DeliveryState.UNCONFIRMED, DeliveryState.QUEUED) and any(
         file.state == "unconfirmed" or (path and path == file.control_file) for file in files
     ):
         return RetryableError("sftpost is looking for its file on the server just now; retry")
@@ -237,22 +243,33 @@ async def _read_confirmation(request: Request) -> Confirmation:
         raise DisconnectedError from None
 
 
-async def _find(journal: Journal, search: Search, token: Token | None) -> list[DeliveryStatus]:
+async def _find(runtime: Runtime, search: Search, token: Token | None) -> list[DeliveryStatus]:
     if token and not (token.admin or token.viewer):
         search = replace(search, token=token.name)
     if token and (token.destinations is not None or token.sources is not None):
         names = search.destinations or token.destinations or ()
         search = replace(search, destinations=[n for n in names if token.may_use("destination", n)])
-    return await journal.database.read(lambda t: list(map(_status, find_deliveries(t, search))))
+
+    def read(transaction: Transaction) -> list[DeliveryStatus]:
+        found = find_deliveries(transaction, search)
+        ids = [each.delivery.id for each in found if each.delivery.state == DeliveryState.QUEUED]
+        queued = queued_deliveries(transaction, ids, runtime.queues.specs) if ids else {}
+        return [_status(each, queued.get(each.delivery.id)) for each in found]
+
+    return await runtime.journal.database.read(read)
 
 
 def _id_at(time: datetime) -> int:
-    return first_id_at((time - _EPOCH) // _MICROSECOND)
+    return first_id_at((time - EPOCH) // MICROSECOND)
 
 
-def _status(found: Found) -> DeliveryStatus:
+def _status(found: Found, queued: QueuedDelivery | None) -> DeliveryStatus:
     delivery = found.delivery
     ended = delivery.ended if delivery.state == DeliveryState.LANDED else None
+    files = [_file(file, delivery.state) for file in found.files]
+    if queued:
+        in_progress = DeliveryState.UNCONFIRMED if queued.cause else DeliveryState.LANDING
+        files += [_file(file, in_progress) for file in queued.files]
     return DeliveryStatus(
         id=f"{delivery.id:016x}",
         destination=found.destination,
@@ -262,11 +279,12 @@ def _status(found: Found) -> DeliveryStatus:
         state=delivery.state,
         records=delivery.records,
         rejected=delivery.rejected or 0,
-        received_at=_EPOCH + (delivery.id >> SLOT_BITS) * _MICROSECOND,
-        landed_at=ended and _EPOCH + ended * _MICROSECOND,
-        files=[_file(file, delivery.state) for file in found.files],
-        cause=delivery.cause,
-        detail=delivery.detail,
+        received_at=as_time(delivery.id >> SLOT_BITS),
+        landed_at=as_time(ended),
+        due_at=as_time(queued and queued.due_at),
+        files=files,
+        cause=(queued or delivery).cause,
+        detail=(queued or delivery).detail,
     )
 
 

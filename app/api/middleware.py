@@ -91,7 +91,8 @@ class RequestMiddleware:
             return
         except SftpostError as error:
             context.log_failure(error)
-            await context.respond(error_response(error))
+            if not context.response_started:  # else the server cuts the connection
+                await context.respond(error_response(error))
         except Exception as error:  # noqa: BLE001 - a bug is a 503 too, so that clients retry
             logs.bug("request failed", error, request_id=request_id.decode())
             if not context.response_started:

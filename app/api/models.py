@@ -1,12 +1,19 @@
 """The bodies of responses. Class names and docstrings appear in the OpenAPI document."""
 
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
 from ..errors import Hint
+
+EPOCH = datetime.fromtimestamp(0, UTC)
+MICROSECOND = timedelta(microseconds=1)
+
+
+def as_time(microseconds: int | None) -> datetime | None:
+    return EPOCH + microseconds * MICROSECOND if microseconds else None
 
 
 class Model(BaseModel):
@@ -56,6 +63,19 @@ class Landed(Model):
     """Records left out under maxErrorCount."""
 
 
+class Queued(Model):
+    """The response to a batch or file that is stored in a queue, and has not landed."""
+
+    id: str
+    """The delivery's. `Location` is where to follow it."""
+    state: Literal["queued"]
+    records: int
+    due_at: datetime | None = None
+    """The scheduled time of its file. A repeat's response does not have it."""
+    rejected: list[Rejected] = []
+    """Records left out under maxErrorCount."""
+
+
 class Problem(Model):
     """RFC 9457."""
 
@@ -98,6 +118,34 @@ class JournalHealth(Model):
     last_error: LastError | None
 
 
+class QueueStatus(Model):
+    """A destination's queue. All replicas that share the database report the same."""
+
+    destination: str
+    deliveries: int
+    bytes: int
+    """Before compression."""
+    limit_bytes: int | None
+    """Null if the destination has left the configuration, or has no queue now."""
+    oldest_seconds: float
+    overdue_seconds: float
+    """How long ago the oldest delivery should have been sent."""
+    next_run: datetime | None
+    stuck_files: int
+    """Files whose last attempt failed for a cause of their own, such as a taken name."""
+    stranded: bool
+    """Whether data is queued for a host, user or directory that is not configured now."""
+    cause: str | None
+    """Why something that is due has not landed, as a fixed word for programs."""
+    detail: str | None
+
+
+class Queues(Model):
+    """A list of queues."""
+
+    queues: list[QueueStatus]
+
+
 class DestinationStatus(Model):
     """A destination's health and load."""
 
@@ -114,6 +162,7 @@ class DestinationStatus(Model):
     """`on`, `pending`, or `off` or `failed` with the reason."""
     file_name_repeats: bool
     """Whether `fileName` can give two batches one name, so that a client must not split a file."""
+    queue: QueueStatus | None
     journal: JournalHealth
 
 
@@ -182,6 +231,8 @@ class RunSummary(Model):
     files_failed: int
     loads_failed: int
     records: int
+    records_queued: int
+    """Those of `records` that a destination has queued, and not landed yet."""
     records_rejected: int
     error: str | None
     warnings: list[str]

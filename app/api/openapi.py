@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from ..decoding.registry import BY_MEDIA_TYPE
-from .models import Landed, Problem
+from .models import Landed, Problem, Queued
 from .request import ENCODINGS, MAX_KEY_LENGTH
 from .responses import PROBLEM_JSON
 
@@ -16,12 +16,12 @@ _DESCRIPTIONS = {
     403: "The token, or the web page, may not do this.",
     404: "There is no such destination or source, or it takes the other call.",
     408: "The body stopped arriving.",
-    409: "A file with that name exists.",
+    409: "A file with that name exists, or the delivery with this key was cancelled.",
     411: "The request has neither Content-Length nor a chunked body.",
     413: "The batch or file is past a limit.",
     415: "The media type, charset or encoding is not supported.",
     422: "The destination cannot take a record, the prefix or the name.",
-    429: "There is no room in the buffer or the spool. Retry.",
+    429: "There is no room in the buffer, the spool or the queue. Retry.",
     503: "The data could not land, or the service is stopping. Retry.",
 }
 _Headers = dict[str, tuple[str, dict[str, Any]]]
@@ -90,13 +90,19 @@ def _operation(title: str, what: str, headers: _Headers, content: dict[str, Any]
         "content": {"application/json": {"schema": {"$ref": _SCHEMAS + "Landed"}}},
         "headers": {"Idempotent-Replayed": _REPLAYED},
     }
+    queued = {
+        "description": f"The {what} is stored in a queue, and will land later.",
+        "content": {"application/json": {"schema": {"$ref": _SCHEMAS + "Queued"}}},
+        "headers": {"Idempotent-Replayed": _REPLAYED, "Location": {"schema": {"type": "string"}}},
+    }
     failed = problems(400, 401, 403, 404, 408, 409, 411, 413, 415, 422, 429, 503)
     return {
         "summary": title,
-        "description": f"Holds its response until the {what} has landed.",
+        "description": f"Holds its response until the {what} has landed, unless it is queued.",
         "operationId": title.lower().replace(" ", "_"),
         "parameters": [_ID_PARAMETER | {"schema": {"type": "string", "title": "Id"}}, *parameters],
-        "responses": {"200": landed} | {str(status): failed[status] for status in failed},
+        "responses": {"200": landed, "202": queued}
+        | {str(status): failed[status] for status in failed},
         "requestBody": {"content": content},
     }
 
@@ -107,7 +113,7 @@ def complete(document: dict[str, Any]) -> None:
         "/v1/destinations/{id}/batches": {"post": _batches_operation()},
         "/v1/destinations/{id}/files/{path}": {"put": _files_operation()},
     } | document["paths"]
-    shared = TypeAdapter(Problem | Landed).json_schema(ref_template=_SCHEMAS + "{model}")
+    shared = TypeAdapter(Problem | Landed | Queued).json_schema(ref_template=_SCHEMAS + "{model}")
     components = document["components"]
     components["schemas"] = dict(sorted((components["schemas"] | shared["$defs"]).items()))
     components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}

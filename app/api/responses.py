@@ -22,6 +22,9 @@ _STATUSES: dict[type, int] = {
     errors.NameTakenError: 409,
     errors.SupersededError: 409,
     errors.NothingToDecideError: 409,
+    errors.NotQueuedError: 409,
+    errors.NoQueueError: 409,
+    errors.DeliveryCancelledError: 409,
     errors.LengthRequiredError: 411,
     errors.TooLargeError: 413,
     errors.UnsupportedError: 415,
@@ -79,11 +82,9 @@ def outcome_response(outcome: Outcome) -> RawResponse:
         lists = {"landed": outcome.files, "unconfirmed": outcome.unconfirmed}
         response.body |= {name: files for name, files in lists.items() if files}
     else:
-        landed_at = datetime.fromtimestamp(outcome.landed_at / 1e6, UTC)
-        body = {"records": outcome.records, "files": outcome.files, "landedAt": landed_at}
-        response = RawResponse(200, body)
+        response = _queued(outcome) if outcome.queued else _landed(outcome)
         if outcome.rejected:
-            body["rejected"] = [
+            response.body["rejected"] = [
                 _error_members(error) | {"cause": error.cause, "detail": error.reason}
                 for error in outcome.rejected
             ]
@@ -92,6 +93,20 @@ def outcome_response(outcome: Outcome) -> RawResponse:
     if outcome.replayed:
         response.headers.append((b"idempotent-replayed", b"true"))
     return response
+
+
+def _landed(outcome: Outcome) -> RawResponse:
+    landed_at = datetime.fromtimestamp(outcome.landed_at / 1e6, UTC)
+    return RawResponse(
+        200, {"records": outcome.records, "files": outcome.files, "landedAt": landed_at}
+    )
+
+
+def _queued(outcome: Outcome) -> RawResponse:
+    body: dict[str, Any] = {"state": "queued", "records": outcome.records}
+    if outcome.due_at:
+        body["dueAt"] = datetime.fromtimestamp(outcome.due_at / 1e6, UTC)
+    return RawResponse(202, body, [(b"location", b"/v1/deliveries/%016x" % (outcome.id or 0))])
 
 
 def _error_members(error: Exception) -> dict[str, object]:

@@ -19,6 +19,7 @@ COMMANDS = {
     "send": "Post the records in files of any size to a running service.",
     "put": "Deliver files and folders unchanged, through a running service.",
     "deliveries": "Look up deliveries in a running service's journal.",
+    "queue": "Show a running service's queues, or flush or release one.",
     "pull": "Read a source's files once, deliver their records, and exit.",
     "schema": "Print the columns found in a source's files.",
 }

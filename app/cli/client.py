@@ -1,6 +1,7 @@
 """What the commands that call a running service share: options, the client, and the report."""
 
 import argparse
+import json
 import os
 import signal
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from ..client.display import Advance, printable, progress_bar, warn
-from ..client.http import ServiceClient
+from ..client.http import ServiceClient, ServiceRequest, describe
 from ..client.report import Report
 from ..client.uploader import PutReport
 from ..config.checks import check_header_value, check_url
@@ -59,6 +60,21 @@ def service_client(
     return ServiceClient(
         url, resource, token_header() | given, timeout, arguments.retry_for, compression
     )
+
+
+def ask(service: ServiceClient, request: ServiceRequest, member: str, kind: type = list) -> Any:
+    """The response's body, which must have `member`, of the type `kind`."""
+    response = service.send(request)
+    if not response.is_success:
+        error = ConfigError if response.status == 400 else SftpostError
+        raise error(printable(describe(response)))
+    try:
+        answer = json.loads(response.body)
+        if isinstance(answer[member], kind):
+            return answer
+    except (ValueError, LookupError, TypeError):
+        pass
+    raise SftpostError(f"{service.url.netloc} does not answer as sftpost does; check --url")
 
 
 def run_and_report(

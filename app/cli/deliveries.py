@@ -7,10 +7,10 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from ..client.display import printable, warn
-from ..client.http import ServiceClient, ServiceRequest, describe
-from ..errors import ConfigError, SftpostError
-from .client import DAY, add_url_option, in_url, number_in, option_group, token_header
+from ..client.display import aligned, warn
+from ..client.http import ServiceClient, ServiceRequest
+from ..errors import ConfigError
+from .client import DAY, add_url_option, ask, in_url, number_in, option_group, token_header
 
 _FILTERS = ("destination", "key", "requestId", "path", "state", "since", "until", "before")
 _COLUMNS = ("id", "received (utc)", "destination", "token", "key", "state", "records", "files")
@@ -23,14 +23,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", nargs="?", metavar="ID", help="show this delivery in full")
     parser.add_argument("--json", action="store_true", help="print JSON, as the API gives it")
     arrived = "as an admin, record whether the unconfirmed files of ID, or --path, arrived"
-    parser.add_argument("--arrived", choices=("yes", "no"), help=arrived)
+    action = parser.add_mutually_exclusive_group().add_argument
+    action("--arrived", choices=("yes", "no"), help=arrived)
+    action("--cancel", action="store_true", help="as an admin, remove ID from its queue for good")
 
     add = option_group(parser, "which deliveries are listed, newest first")
     add("--destination ID", "those to this destination", str)
     add("--key", "those with this Idempotency-Key")
     add("--request-id ID", "those with this X-Request-Id", str, dest="requestId")
     add("--path", "those in the file with this whole path")
-    add("--state", "landing, landed, failed or unconfirmed")
+    add("--state", "queued, landing, landed, failed, unconfirmed or cancelled")
     add("--since TIME", "received from then on, such as 2027-03-31T14:30 (UTC by default)", str)
     add("--until TIME", "received before then", str)
     add("--before ID", "older than this delivery", str)
@@ -45,13 +47,13 @@ def run(arguments: argparse.Namespace) -> int:
     path = filters.pop("path", None) if arguments.arrived else None
     if arguments.id is not None and (filters or arguments.limit):
         raise ConfigError("give either an ID or filters")
-    if arguments.id == "" or (arguments.arrived and arguments.id is None):
+    if arguments.id == "" or ((arguments.arrived or arguments.cancel) and arguments.id is None):
         raise ConfigError("give the delivery's ID")
     url, headers = urlsplit(arguments.url), token_header()
     service = ServiceClient(url, "deliveries", headers, _TIMEOUT_SECS, arguments.retry_for, "none")
     with closing(service):
         if arguments.id:
-            answer = _ask(service, _request_for(arguments.id, arguments.arrived, path), "files")
+            answer = ask(service, _request_for(arguments, path), "files")
             lines = _details(answer)
         else:
             answer = {"deliveries": _list(service, filters, arguments.limit or _LIMIT)}
@@ -60,9 +62,12 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _request_for(delivery: str, arrived: str | None, path: str | None) -> ServiceRequest:
+def _request_for(arguments: argparse.Namespace, path: str | None) -> ServiceRequest:
+    delivery, arrived = arguments.id, arguments.arrived
     if not arrived:
-        return ServiceRequest({}, [], "GET", f"/{in_url(delivery)}")
+        return ServiceRequest(
+            {}, [], "DELETE" if arguments.cancel else "GET", f"/{in_url(delivery)}"
+        )
     body = json.dumps({"arrived": arrived == "yes", "path": path}).encode()
     route = f"/{in_url(delivery)}/confirmation"
     return ServiceRequest({"Content-Type": "application/json"}, [body], "POST", route)
@@ -74,27 +79,12 @@ def _list(service: ServiceClient, filters: dict[str, str], limit: int) -> list[A
         size = min(_PAGE, limit + 1 - len(found))
         after = {"before": found[-1]["id"]} if found else {}
         query = urlencode(filters | after | {"limit": size}, errors="surrogateescape")
-        page = _ask(service, ServiceRequest({}, [], "GET", "", query), "deliveries")["deliveries"]
+        page = ask(service, ServiceRequest({}, [], "GET", "", query), "deliveries")["deliveries"]
         found += page
         if len(page) < size:
             return found
     warn(f"there are more; raise --limit, or add --before {found[limit - 1]['id']}")
     return found[:limit]
-
-
-def _ask(service: ServiceClient, request: ServiceRequest, member: str) -> Any:
-    """The response's body, which must have the list `member`."""
-    response = service.send(request)
-    if not response.is_success:
-        error = ConfigError if response.status == 400 else SftpostError
-        raise error(printable(describe(response)))
-    try:
-        answer = json.loads(response.body)
-        if isinstance(answer[member], list):
-            return answer
-    except (ValueError, LookupError, TypeError):
-        pass
-    raise SftpostError(f"{service.url.netloc} does not answer as sftpost does; check --url")
 
 
 def _table(deliveries: list[Any]) -> Iterator[str]:
@@ -105,18 +95,11 @@ def _table(deliveries: list[Any]) -> Iterator[str]:
         state = delivery["state"] + (f" ({delivery['cause']})" if delivery["cause"] else "")
         made = {"received (utc)": delivery["receivedAt"][:19], "state": state, "files": files}
         rows.append([(delivery | made)[name] for name in _COLUMNS])
-    return _aligned(rows) if deliveries else iter(["No delivery matches."])
+    return aligned(rows) if deliveries else iter(["No delivery matches."])
 
 
 def _details(delivery: Any) -> Iterator[str]:
-    yield from _aligned([[name, value] for name, value in delivery.items() if name != "files"])
+    yield from aligned([[name, value] for name, value in delivery.items() if name != "files"])
     if files := delivery["files"]:
         yield ""
-        yield from _aligned([[*map(str.upper, files[0])], *([*file.values()] for file in files)])
-
-
-def _aligned(rows: list[list[object]]) -> Iterator[str]:
-    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+        yield from aligned([[*map(str.upper, files[0])], *([*file.values()] for file in files)])

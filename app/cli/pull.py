@@ -92,6 +92,7 @@ def _total(name: str, summary: StoredRun, seconds: float) -> str:
     files = show_count(summary.files_read, "file")
     parts = [f"{show_count(summary.records, 'record')} from {files}"]
     for number, noun, outcome in (
+        (summary.records_queued, "record", "queued"),
         (summary.records_rejected, "record", "rejected"),
         (summary.files_failed, "file", "failed"),
         (summary.loads_failed, "load", "failed"),

@@ -30,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = add_service_arguments(parser)
     parser.add_argument("files", nargs="+", metavar="FILE", help="a file, or - for standard input")
     add("--batch-size SIZE", "from 1KiB to 1GiB (default 8MiB)", checked(_size), default=8 * MIB)
-    parallel = "how many batches are posted at once; 1 keeps their order (default 4)"
-    add("--parallel N", parallel, number_in(int, 1, 64), default=4)
+    parallel = "how many batches are posted at once; 1 keeps their order (default 4; 1 to a queue)"
+    add("--parallel N", parallel, number_in(int, 1, 64))
     compress = "compress requests, not the landed files (default zstd; none to localhost)"
     add("--compress", compress, choices=["zstd", "gzip", "none"])
     timeout = "how long the service may be silent, on top of --wait (default 120)"

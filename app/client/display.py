@@ -16,6 +16,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def aligned(rows: list[list[object]]) -> Iterator[str]:
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
 def warn(text: str) -> None:
     with _stderr_lock:
         sys.stderr.write(f"sftpost: {printable(text)}\n")  # rich redraws the bar below this

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ..errors import ClientError, Hint
-from ..remote.http_responses import HttpResponse, Rejection, ResponseBody
+from ..remote.http_responses import HttpResponse, Rejection
 from ..units import show_count
 from .batch import END, InputBatch, Ranges
 from .http import ServiceRequest, describe
@@ -34,6 +34,8 @@ class FileProgress:
     source: Input
     wanted: Ranges
     unit: str = "line"
+    queued: bool = False
+    """Whether the service has queued the lines in `landed`."""
     landed: Ranges = field(default_factory=lambda: Ranges([]))
     pending: dict[range, ServiceRequest] = field(default_factory=dict)
     """The batches that were posted and have not landed."""
@@ -44,11 +46,12 @@ class FileProgress:
         wanted = self.wanted.minus(Ranges([range(self.end, END)]))
         label, missing = self.source.label, wanted.minus(self.landed)
         unsure = Ranges(span for span, r in self.pending.items() if r.may_have_landed or r.repeated)
+        done, maybe = ("queued", "may be queued") if self.queued else ("landed", "may have landed")
         if not missing:
-            return f"{label}: all landed"
+            return f"{label}: all {done}"
         if not self.landed and not unsure:
-            return f"{label}: nothing landed"
-        spans = {"landed": self.landed, "may have landed": unsure}
+            return f"{label}: nothing {done}"
+        spans = {done: self.landed, maybe: unsure}
         known = "; ".join(f"{self.unit}s {spans[verb]} {verb}" for verb in spans if spans[verb])
         rest = f"; send the rest with --only {missing}" if self.landed else ""
         return f"{label}: {known}{rest}"
@@ -61,6 +64,9 @@ class Report:
     noun = "records"
     files: list[FileProgress]
     records: int = 0
+    queued: int | None = None
+    """How many of `records` got a 202. None until there is a sign of a queue."""
+    due_at: str | None = None
     rejected: int = 0
     repeated: int = 0
     resent: int = 0
@@ -72,8 +78,16 @@ class Report:
     def is_success(self) -> bool:
         return not self.errors
 
-    def add(self, progress: FileProgress, span: range, body: ResponseBody) -> None:
-        request = progress.pending.pop(span)
+    def expect_queue(self) -> None:
+        self.queued = self.queued or 0
+        for progress in self.files:
+            progress.queued = True
+
+    def add(self, progress: FileProgress, span: range, response: HttpResponse) -> None:
+        request, body = progress.pending.pop(span), response.parsed
+        if response.is_queued:
+            self.queued, progress.queued = (self.queued or 0) + (body.records or 0), True
+            self.due_at = body.due_at or self.due_at
         progress.landed = Ranges([*progress.landed.ranges, span])
         self.records += body.records or 0
         self.rejected += len(body.rejected)
@@ -84,7 +98,8 @@ class Report:
 
     def summary(self) -> Iterator[str]:
         rejected = f", {self.rejected:,} rejected" if self.rejected else ""
-        yield f"{show_count(self.records, 'record')} landed{rejected}"
+        landed = self.records - (self.queued or 0)
+        yield counts_line(landed, self.queued, "record", self.due_at) + rejected
         if len(self.paths) <= _PATHS_SHOWN:
             yield from (f"  {path}" for path in self.paths)
 
@@ -97,6 +112,16 @@ class Report:
         if self.errors:
             yield from list(self.errors)  # a thread that was blocked in connecting may add one
             yield from (progress.state() for progress in self.files)
+
+
+def counts_line(landed: int, queued: int | None, noun: str, due_at: str | None) -> str:
+    """`queued` is None for a destination without a queue."""
+    parts = [f"{show_count(landed, noun)} landed"] if landed or queued is None else []
+    if queued or not parts:
+        parts.append(
+            f"{show_count(queued or 0, noun)} queued" + (f" for {due_at}" if due_at else "")
+        )
+    return ", ".join(parts)
 
 
 def resent_warning(requests: int, noun: str) -> str:

@@ -30,17 +30,18 @@ class Sender:
     report: Report
     advance: Advance
     batch_bytes: int
-    parallel: int
+    parallel: int | None
+    """By default 4, or 1 for a queue, whose file has the batches in the order of their arrival."""
     whole: bool
     """Whether each file must be exactly one batch."""
     file_name: str | None
     """The value of X-File-Name, in which `{name}` stands for the input file's name."""
 
     def __post_init__(self) -> None:
-        self._name_repeats = False
+        self._name_repeats = self._one_by_one = False
         self._landed_at: dict[str, str] = {}
         """With `_name_repeats`, the label of the input that landed at each path."""
-        self._threads = RequestThreads(self.service, self.parallel, self.report.errors)
+        self._threads = RequestThreads(self.service, self.parallel or 4, self.report.errors)
         self._lock = threading.Lock()
         self._largest_landed = 1024
         """Bytes. After a 413 for a larger batch, later batches are cut to this size."""
@@ -65,6 +66,9 @@ class Sender:
         status = self.service.send(ServiceRequest({}, [], "GET", "")).parsed
         if status.file_name_repeats and any(Ranges().minus(f.wanted) for f in self.report.files):
             raise SftpostError("the destination's fileName needs whole files; remove --only")
+        if status.queue and status.queue.get("limitBytes"):
+            self.report.expect_queue()
+            self._one_by_one = not self.parallel
         return status.file_name_repeats
 
     def _send_file(self, progress: FileProgress) -> None:
@@ -95,7 +99,7 @@ class Sender:
     def _start_batches(self, progress: FileProgress, layout: InputLayout, file: IO[bytes]) -> None:
         counted = 0
         for index, batch in enumerate(self._batches(progress, layout)):
-            if index == 1:
+            if index == 1 or self._one_by_one:
                 self._threads.wait()
             read = len(batch.data) if progress.source.size is None else file.tell() - counted
             counted += read
@@ -119,7 +123,7 @@ class Sender:
         response = self.service.send(request)
         if response.is_success and response.parsed.records is not None:
             with self._lock:
-                self.report.add(progress, batch.span, response.parsed)
+                self.report.add(progress, batch.span, response)
                 self._largest_landed = max(self._largest_landed, len(batch.data))
                 for file in response.parsed.files if self._name_repeats else ():
                     if (other := self._landed_at.setdefault(file.path, label)) != label:

@@ -19,7 +19,8 @@ from ..units import GIB, KIB, MIB, TIB
 from .control_file import ControlFile
 from .ftp import FtpAccount, FtpsAccount
 from .http_destination import HttpDestination
-from .output import OutputSettings
+from .output import NO_LIMIT, OutputSettings
+from .queue import OptionalQueue
 from .ssh import SshSettings
 from .types import Between, Id, MadeOf, OnlyWith, Size, Text, refuse_unquoted_template
 
@@ -73,10 +74,29 @@ class PoolSettings(OutputSettings):
     """The largest file that a client may send. A larger one gets a 413."""
     spool_bytes: Annotated[SpoolBytes | None, _WHOLE_FILES] = None
     """The most that this destination may take of the top level's `spoolBytes`; by default all."""
+    queue: OptionalQueue = None
+    """Stores each batch or file in the database, responds with 202, and delivers it
+    [later](queue.md). `holdSecs` and `fileIntervalSecs` then have no effect."""
 
     @property
     def is_one_file_per_request(self) -> bool:
         return self.file_per_batch or self.format == "file"
+
+    @property
+    def is_scheduled(self) -> bool:
+        return bool(self.queue and self.queue.schedule)
+
+    @property
+    def is_one_file_per_run(self) -> bool:
+        """For each prefix and record type, however large it gets."""
+        has_limit = "max_object_bytes" in self.model_fields_set
+        return self.is_scheduled and not (has_limit or self.is_one_file_per_request)
+
+    @property
+    def file_settings(self) -> Self:
+        """With the size limit that its files really have."""
+        unlimited = {"max_object_bytes": NO_LIMIT}
+        return self.model_copy(update=unlimited) if self.is_one_file_per_run else self
 
     @property
     def prefix_template(self) -> Template:
@@ -149,7 +169,8 @@ class ServerDestination(PoolSettings):
     four times the sum of `retryForSecs` and `stallAfterSecs`."""
     if_exists: Literal["fail", "replace"] = "fail"
     """What happens if a file has the name already. `fail` gives a 409 for a client's name, and a
-    503 for one from `fileName`. `replace` puts the new file in its place."""
+    503 for one from `fileName`; queued data [stays queued](queue.md#a-name-that-is-taken).
+    `replace` puts the new file in its place."""
     temp_extension: (
         Annotated[
             str,
@@ -182,8 +203,8 @@ class ServerDestination(PoolSettings):
 
     @property
     def replaces(self) -> bool:
-        """Gathered files never replace one another, as their names are meant to differ."""
-        return self.if_exists == "replace" and self.is_one_file_per_request
+        """Files that are gathered without a schedule never do, as their names must differ."""
+        return self.if_exists == "replace" and (self.is_one_file_per_request or self.is_scheduled)
 
     @property
     def connect_timeout_secs(self) -> float:
@@ -210,7 +231,9 @@ class ServerDestination(PoolSettings):
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
-        if errors := "; ".join([*self._conflicts(), *self._collisions()]):
+        if errors := "; ".join(
+            [*self._conflicts(), *self._empty_file_problems(), *self._collisions()]
+        ):
             raise ValueError(errors)
         return self
 
@@ -228,18 +251,30 @@ class ServerDestination(PoolSettings):
         if name and self.temp_extension and name.lower().endswith(self.temp_extension.lower()):
             yield "fileName ends in tempExtension, as only an unfinished file may"
 
+    def _empty_file_problems(self) -> Iterator[str]:
+        if not (self.queue and self.queue.when_empty == "send"):
+            return
+        if self.format == "file":
+            yield "queue.whenEmpty: send does not apply to format file"
+        elif self.uses("recordType") or "recordType" in self.prefix_template.names:
+            yield "queue.whenEmpty: send has no {recordType} for its file; remove one of the two"
+
     def _collisions(self) -> Iterator[str]:
         """Gathered files need different names, as no client controls when they are finished."""
         if self.is_one_file_per_request:
             return
         control, advice = self.control_file, "or set filePerBatch: true"
+        if "random" in self.prefix_template.names:
+            yield f"prefix cannot know {{random}} while batches share files; remove it, {advice}"
+        if self.is_one_file_per_run:
+            return
+        if self.queue:
+            advice = "or remove maxObjectBytes" if self.is_scheduled else "or set queue.schedule"
         if self.file_name_repeats:
             fields = "{random} or {seq}"
             yield f"fileName can repeat, so files would collide; add {fields}, {advice}"
         if control and control.name and _can_repeat(control.name, "name", "stem"):
             yield f"controlFile.name can repeat, so files would collide; add {{stem}}, {advice}"
-        if "random" in self.prefix_template.names:
-            yield f"prefix cannot know {{random}} while batches share files; remove it, {advice}"
 
 
 class SftpDestination(ServerDestination, SshSettings):

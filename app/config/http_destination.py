@@ -13,7 +13,8 @@ from .columns import ColumnRules
 from .credentials import Credential, SecretRef, SecretValue, TextOrSecret
 from .output import OutputSettings
 from .proxy import Proxy
-from .types import Between, Id, Size
+from .queue import OptionalQueue, QueueSettings
+from .types import Between, Id, Size, TimeZone
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OWN_HEADERS = {
@@ -70,6 +71,10 @@ class HttpDestination(ColumnRules):
     """How long the server may be silent, and how long a batch may wait for `bufferBytes`."""
     retry_for_secs: Annotated[float, Between(0, 3600)] = 30
     """How long a request is retried after its first failure."""
+    queue: OptionalQueue = None
+    """Stores each batch in the database, responds with 202, and posts it [later](queue.md)."""
+    timezone: TimeZone = "UTC"
+    """The IANA zone, such as `Europe/Berlin`, of `queue.schedule`."""
 
     @property
     def body_format(self) -> OutputSettings:
@@ -78,6 +83,12 @@ class HttpDestination(ColumnRules):
         body = {"compression": "none", "extension": "", "max_object_bytes": self.max_batch_bytes}
         # `model_copy` does not validate, as a body's size limit may be lower than a file's.
         return OutputSettings().model_copy(update=rules | body)
+
+    @field_validator("queue")
+    def _posts_only_records(cls, queue: QueueSettings) -> QueueSettings:
+        if queue.when_empty == "send":
+            raise ValueError("whenEmpty: send makes a file, so it does not apply to type http")
+        return queue
 
     @field_validator("headers")
     def _names_are_free(cls, headers: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:

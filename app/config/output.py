@@ -34,6 +34,8 @@ Extension = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9._-]{0,32}$"), MadeOf("up to 32 letters, digits and _.-")
 ]
 
+NO_LIMIT = 2**60
+"""A `maxObjectBytes` that no file reaches."""
 LEVELS = {"gzip": (1, 9), "zip": (1, 9), "lz4": (0, 12), "zstd": (1, 19)}
 _UNSUPPORTED_COMPRESSIONS = {"parquet": {"zip"}, "avro": {"zip", "lz4"}}
 _LINE_ENDS = {"\r\n": "\r\n", "\\r\\n": "\r\n", "crlf": "\r\n", "\n": "\n", "\\n": "\n", "lf": "\n"}
@@ -166,12 +168,13 @@ class OutputSettings(ColumnRules):
     extension: Extension | None = None
     """Replaces the whole ending of file names, `.gz` and `.pgp` included; `""` gives none."""
     max_object_bytes: Annotated[Size, Between(64 * KIB, 64 * GIB, size=True)] = 64 * MIB
-    """The largest file as stored, after compression and encryption."""
+    """The largest file as stored, after compression and encryption. With `queue.schedule`, files
+    are split only if you set it."""
     file_name: Annotated[str, NameTemplate(OF_THE_NAME)] | None = None
     """Each file's whole name, ending included, unless a client sends `X-File-Name`. `{name}` and
     `{stem}` are those of the incoming file, and need `format: file`. A name can repeat, and so
-    needs `filePerBatch` or `format: file`, unless it has `{random}`, `{seq}`, or `{daySeq}` with a
-    full date."""
+    needs `filePerBatch`, `format: file` or `queue.schedule`, unless it has `{random}`, `{seq}`, or
+    `{daySeq}` with a full date."""
     first_seq: Annotated[int, Between(0, 10**18)] = 1
     """The least value of the [counter](names.md#counters) `{seq}`. Set it to go on from the last
     number that the partner got from another tool."""

@@ -53,7 +53,7 @@ class Token(Settings):
     """A folder, ending in `/`, put before the path of all its files. It keeps clients apart."""
     admin: bool = False
     """It sees every token's [deliveries](journal.md#who-sees-what) to the destinations that it may
-    use, and may say whether an unconfirmed one arrived."""
+    use, may say whether an unconfirmed one arrived, and may [manage queues](queue.md#managing)."""
     viewer: bool = False
     """It sees what an admin sees, and can send and change nothing."""
 
@@ -98,8 +98,8 @@ class Config(Settings):
     journal: JournalSettings = JournalSettings()
     """The limits of the [journal](journal.md), which records each delivery and idempotency key."""
     spool_dir: Path | None = None
-    """Where a copy of each whole file is kept until it has landed. By default `spool` in
-    `stateDir` if you set that, else the system's temporary folder."""
+    """Where a copy of each whole file, and of each file from a queue, is kept while it is uploaded.
+    By default `spool` in `stateDir` if you set that, else the system's temporary folder."""
     spool_bytes: SpoolBytes = 128 * GIB
     """The most that those copies may take together. Past it, a file gets a 429."""
     max_body_bytes: Annotated[Size, Between(KIB, GIB, size=True)] = 64 * MIB
@@ -145,11 +145,10 @@ class Config(Settings):
             errors += _unknown(f"tokens[{index}].sources", token.sources or [], sources)
             errors += _unknown(f"tokens[{index}].destinations", token.destinations or [], ids)
         errors += [
-            f"destinations[{index}]: {{{counter}}} must survive a restart, so set "
+            f"destinations[{index}]: {stored} must survive a restart, so set "
             "stateDir to a folder that does. For several replicas, set database instead"
             for index, destination in enumerate(self.destinations)
-            for counter in COUNTERS
-            if destination.type != "http" and destination.uses(counter)
+            for stored in _stored_by(destination)
             if not (self.database or self.has_state_dir)
         ]
         if self.tokens and self.auth:
@@ -157,6 +156,13 @@ class Config(Settings):
         if errors:
             raise ValueError("\n".join(errors))
         return self
+
+
+def _stored_by(destination: AnyDestination) -> Iterator[str]:
+    if destination.queue:
+        yield "the queue"
+    if destination.type != "http":
+        yield from (f"{{{counter}}}" for counter in COUNTERS if destination.uses(counter))
 
 
 def _conflicts(source: AnySource, destination: ServerDestination) -> Iterator[str]:
@@ -172,7 +178,7 @@ def _conflicts(source: AnySource, destination: ServerDestination) -> Iterator[st
     needs_type = destination.uses("recordType") or "recordType" in destination.prefix_template.names
     if needs_type and not source.control_files:
         yield "{recordType}, which only a source with controlFiles can give"
-    if destination.if_unconfirmed == "fail" and source.mode == "tail":
+    if destination.if_unconfirmed == "fail" and source.mode == "tail" and not destination.queue:
         reason = "mode tail sends unconfirmed records again as soon as their file grows"
         yield f"ifUnconfirmed: fail, but {reason}"
 

@@ -6,6 +6,7 @@ import posixpath
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from ..backoff import Backoff
@@ -170,6 +171,7 @@ class Deliverer:
     def __post_init__(self) -> None:
         self.name_growth = self._uploader.name_growth
         self.check_file = self._uploader.check_file
+        self.can_reach = partial(self._uploader.can_examine, connect=True)
         self.retrier = Retrier(self.parallel_files, self.retry_for_secs, self.health)
         self._now = asyncio.get_running_loop().time
         self._tasks = TaskSet()

@@ -20,6 +20,7 @@ from ..errors import (
     TooLargeError,
 )
 from ..journal.intents import FileIntent
+from ..journal.schema import RECEIVER_QUEUE
 from ..remote.http import HttpEndpoint, UnreachableError
 from ..remote.http_responses import HttpResponse
 from ..templates import FileInfo
@@ -132,6 +133,8 @@ class HttpUploader:
         headers = _headers(self._settings, upload, key) | configured
         response = await self._post(upload, headers, content)
         if response.is_success:
+            if response.is_queued:
+                upload.intent.entry.decided = RECEIVER_QUEUE
             upload.mark_landed(may_delete=False)
             if left_out := len(response.parsed.rejected):
                 name = self._settings.id

@@ -8,6 +8,7 @@ from enum import Enum, auto
 
 from ..errors import RemoteError, SftpostError
 from ..journal.intents import FileIntent
+from ..journal.schema import RECEIVER_QUEUE
 from ..templates import FileInfo, NameOrigin
 from ..units import MIB
 
@@ -81,6 +82,11 @@ class DeliveryResult:
     sha256: str = ""
     intent: FileIntent | None = None
 
+    @property
+    def is_queued(self) -> bool:
+        """Whether the receiver is another sftpost, which has only queued it."""
+        return bool(self.intent and self.intent.entry.decided == RECEIVER_QUEUE)
+
 
 @dataclass(eq=False, slots=True)
 class Upload:
@@ -94,6 +100,8 @@ class Upload:
     """Updated before each request that may change it, as any `await` can be cancelled."""
     resends: int = 0
     """How often the file was uploaded again although the partner may have had it already."""
+    may_replace: bool = True
+    """If not, `ifExists: replace` does not apply to it."""
 
     @property
     def path(self) -> str:

@@ -115,4 +115,7 @@ class AckTracker:
 
         landed = shares(FileStatus.COMMITTED)
         unconfirmed = shares(FileStatus.UNKNOWN) if batch.error else []
-        batch.receipt.settle(Outcome(batch.error, landed, unconfirmed, batch.rejected))
+        is_queued = any(file.result.is_queued for file, _ in files)
+        batch.receipt.settle(
+            Outcome(batch.error, landed, unconfirmed, batch.rejected, queued=is_queued)
+        )

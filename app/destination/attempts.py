@@ -7,6 +7,8 @@ from operator import attrgetter
 from ..errors import (
     Cause,
     ClaimLostError,
+    ClientError,
+    DeliveryCancelledError,
     GeneratedNameTakenError,
     InvalidRecordError,
     JournalDownError,
@@ -14,19 +16,19 @@ from ..errors import (
     NameTakenError,
     RetryableError,
     ServerRefusalError,
-    SftpostError,
     is_unconfirmed,
 )
 from ..journal.claims import Claim, Verdict
 from ..journal.entries import Delivery, StoredFile
 from ..journal.intents import CLAIM_LOST
 from ..journal.journal import Journal
-from ..journal.schema import DeliveryState, Presence
+from ..journal.outcomes import IN_RECEIVERS_QUEUE
+from ..journal.schema import RECEIVER_QUEUE, DeliveryState, Presence
 from ..journal.sql import storable
 from ..metrics import DestinationMetrics
 from ..receipts import FileShare, Outcome, Receipt, Series
 
-_MAY_QUOTE_A_RECORD = InvalidRecordError, MalformedError
+MAY_QUOTE_A_RECORD = InvalidRecordError, MalformedError
 
 
 class DeliveryAttempt(Receipt):
@@ -76,24 +78,15 @@ class DeliveryAttempt(Receipt):
             reason = "the name is taken, perhaps by the file of an earlier request with this key"
             outcome = Outcome(ask_the_partner(reason, self.delivery), unconfirmed=earlier)
         Receipt.settle(self, outcome)
-        delivery, journal, claim = self.delivery, self._journal, self.claim
+        journal, claim = self._journal, self.claim
         if claim and self.is_replay:
-            files, ended = shares(claim.files, Presence.LANDED), delivery.ended or 0
             # It may have had no room to find the rejected records again.
             error = outcome.error if isinstance(outcome.error, RetryableError) else None
             self.response.settle(
-                Outcome(
-                    error,
-                    files,
-                    (),
-                    outcome.rejected,
-                    delivery.id,
-                    ended,
-                    accepted=delivery.records,
-                )
+                Outcome(error) if error else earlier_outcome(claim, outcome.rejected)
             )
         elif self.accepted:
-            self._record(outcome.error)
+            self._record(outcome)
             journal.after_commit(partial(self._respond, outcome))
         elif claim:  # the client may send another body with this key as soon as it has the response
             journal.give_back(claim)
@@ -101,14 +94,17 @@ class DeliveryAttempt(Receipt):
         else:
             self.response.settle(outcome)
 
-    def _record(self, error: SftpostError | None) -> None:
-        delivery, journal = self.delivery, self._journal
+    def _record(self, outcome: Outcome) -> None:
+        delivery, journal, error = self.delivery, self._journal, outcome.error
         delivery.ended = delivery.keep_until = now = journal.now()
         if error is None:
             delivery.state = DeliveryState.LANDED
             delivery.keep_until = now + journal.key_life if self.claim else now
+            if outcome.queued or any(f.decided == RECEIVER_QUEUE for f in self.earlier_files):
+                delivery.state, delivery.cause = DeliveryState.QUEUED, RECEIVER_QUEUE
+                delivery.detail = IN_RECEIVERS_QUEUE
         else:
-            is_private = isinstance(error, _MAY_QUOTE_A_RECORD)
+            is_private = isinstance(error, MAY_QUOTE_A_RECORD)
             delivery.state, delivery.cause = DeliveryState.FAILED, error.cause
             delivery.detail = "the records were refused" if is_private else storable(str(error))
             if isinstance(error, GeneratedNameTakenError):
@@ -127,9 +123,34 @@ class DeliveryAttempt(Receipt):
             self._metrics.journal_missed.inc()
         unconfirmed, rejected, ended = outcome.unconfirmed, outcome.rejected, delivery.ended or 0
         accepted = delivery.records if self.claim and not error else None
+        is_queued = delivery.state == DeliveryState.QUEUED
         self.response.settle(
-            Outcome(error, files, unconfirmed, rejected, delivery.id, ended, accepted=accepted)
+            Outcome(
+                error, files, unconfirmed, rejected, delivery.id, ended, False, accepted, is_queued
+            )
         )
+
+
+def earlier_outcome(claim: Claim, rejected: Sequence[ClientError]) -> Outcome:
+    """For a request whose verdict is `REPLAY`."""
+    delivery = claim.delivery
+    if delivery.state == DeliveryState.CANCELLED:
+        reason = "an admin has cancelled the delivery with this Idempotency-Key"
+        return Outcome(
+            DeliveryCancelledError(f"{reason}; to send it again, use a new key"), id=delivery.id
+        )
+    files, is_queued = shares(claim.files, Presence.LANDED), delivery.state == DeliveryState.QUEUED
+    return Outcome(
+        None,
+        files,
+        (),
+        rejected,
+        delivery.id,
+        delivery.ended or 0,
+        False,
+        delivery.records,
+        is_queued,
+    )
 
 
 def ask_the_partner(reason: str, delivery: Delivery) -> ServerRefusalError:

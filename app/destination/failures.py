@@ -7,6 +7,7 @@ from ..errors import BufferFullError, ClientError, RetryableError, SftpostError,
 from ..receipts import Outcome
 
 NOT_LANDED = "sftpost is shutting down, and the batch had not landed; retry"
+NOT_STORED = "sftpost is shutting down, and has not queued the data; retry"
 
 
 def for_client(error: BaseException, destination: str) -> SftpostError:
@@ -21,7 +22,7 @@ def for_client(error: BaseException, destination: str) -> SftpostError:
 
 def outcome_label(outcome: Outcome, *, is_new: bool) -> str:
     if outcome.error is None:
-        return "landed" if is_new else "replayed"
+        return ("queued" if outcome.queued else "landed") if is_new else "replayed"
     if isinstance(outcome.error, ClientError):
         return "refused"
     return "no_room" if isinstance(outcome.error, BufferFullError) else "failed"

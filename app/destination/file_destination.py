@@ -1,7 +1,6 @@
 """A destination with `format: file`, which takes whole files."""
 
 import asyncio
-import hashlib
 import posixpath
 from contextlib import aclosing, closing, suppress
 from copy import copy
@@ -14,7 +13,6 @@ from ..delivery.upload import DeliveryResult
 from ..errors import (
     BufferFullError,
     JournalDownError,
-    MalformedError,
     RetryableError,
     SftpostError,
     ShuttingDownError,
@@ -31,9 +29,10 @@ from ..units import KIB, MIB
 from .attempts import DeliveryAttempt
 from .destination import Destination
 from .failures import NOT_LANDED, for_client, outcome_label
-from .file_request import FileHeaders, FileRequest, check_file_size, read_blocks
+from .file_request import FileHeaders, FileRequest, check_file_size, file_fingerprint, read_blocks
 from .file_transfer import FileTransfer
 from .idempotency import Repeats, as_replay
+from .naming import FileNamer
 from .request import CancelScope, DisconnectWatcher
 from .whole_file_name import WholeFileNamer
 
@@ -60,7 +59,9 @@ class FileDestination(Destination):
         super().__init__(deliverer, settings.buffer_bytes)
         self._settings, self._offload, self._disk = settings, offload, disk
         self._format = WholeFileFormat(settings)
-        self._namer = WholeFileNamer(settings, self._format, deliverer)
+        self._namer = WholeFileNamer(
+            settings, self._format, deliverer, FileNamer(settings.prefix_template, settings, "")
+        )
         self._now = asyncio.get_running_loop().time
         self._repeats = Repeats(deliverer, lambda: self._draining, by_content=not settings.replaces)
         self._tasks, self._closing = TaskSet(), TaskSet()
@@ -152,7 +153,7 @@ class FileDestination(Destination):
             if starts_early and not (has_landed or needs_numbers):
                 transfer.start_upload()
             await self._receive(request, transfer, wanted)
-            fingerprint = _fingerprint(request, headers, transfer.encoder.digests)
+            fingerprint = file_fingerprint(request, headers, transfer.encoder.digests)
             if wanted.key is None:
                 attempt, is_new = self._repeats.without_key(wanted, fingerprint)
             else:
@@ -274,15 +275,3 @@ class FileDestination(Destination):
 def _continues(attempt: DeliveryAttempt, earlier: Delivery) -> bool:
     """If not, the numbers that the file took from `earlier` may belong to another file."""
     return (attempt.delivery.id, attempt.delivery.stamp) == (earlier.id, earlier.stamp)
-
-
-def _fingerprint(request: FileRequest, headers: FileHeaders, digests: dict[str, bytes]) -> str:
-    """A hash of the token, the body and its place. Raises if the body is not what was announced."""
-    for name, wanted in [*headers.digests, *request.trailer_digests()]:
-        if name not in digests:
-            raise MalformedError("a Content-Digest that follows the body must be sha-256")
-        if digests[name] != wanted:
-            raise MalformedError("the body does not match its Content-Digest")
-    place = headers.path, headers.prefix, headers.record_type, headers.file_name
-    description = ascii((request.token and request.token.name, place)).encode()
-    return hashlib.sha256(description + digests["sha256"]).hexdigest()[:32]

@@ -1,11 +1,12 @@
 """A request that puts a whole file, and reading its body a block at a time."""
 
 import asyncio
+import hashlib
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..errors import TooLargeError, TooSlowError
+from ..errors import MalformedError, TooLargeError, TooSlowError
 from ..units import KIB, show_size
 from .request import CancelScope, HttpRequest, MinRate
 
@@ -43,6 +44,18 @@ class FileRequest(HttpRequest, Protocol):
 def check_file_size(size: int, limit: int) -> None:
     if size > limit:
         raise TooLargeError(f"the file is larger than maxFileBytes, {show_size(limit)}")
+
+
+def file_fingerprint(request: FileRequest, headers: FileHeaders, digests: dict[str, bytes]) -> str:
+    """A hash of the token, the body and its place. Raises if the body is not what was announced."""
+    for name, wanted in [*headers.digests, *request.trailer_digests()]:
+        if name not in digests:
+            raise MalformedError("a Content-Digest that follows the body must be sha-256")
+        if digests[name] != wanted:
+            raise MalformedError("the body does not match its Content-Digest")
+    place = headers.path, headers.prefix, headers.record_type, headers.file_name
+    description = ascii((request.token and request.token.name, place)).encode()
+    return hashlib.sha256(description + digests["sha256"]).hexdigest()[:32]
 
 
 async def read_blocks(

@@ -10,7 +10,6 @@ from ..backoff import Backoff
 from ..delivery.deliverer import Deliverer
 from ..errors import (
     InvalidRecordError,
-    JournalFullError,
     RetryableError,
     ShuttingDownError,
 )
@@ -21,7 +20,7 @@ from ..receipts import Outcome, Series
 from .attempts import DeliveryAttempt, ask_the_partner, shares
 from .request import DisconnectedError, DisconnectWatcher, HttpRequest
 
-_OTHER_BODY = "this Idempotency-Key was used for another body, type, prefix, name or path"
+OTHER_BODY = "this Idempotency-Key was used for another body, type, prefix, name or path"
 _MIN_SETTLE_SECS = 2.0
 
 
@@ -72,7 +71,7 @@ class Repeats:
                 claim.delivery.turn = wanted.id
                 return self._start(claim), True
             if claim.verdict is Verdict.OTHER_BODY:
-                raise InvalidRecordError(_OTHER_BODY)
+                raise InvalidRecordError(OTHER_BODY)
             if claim.verdict is Verdict.ASK_ADMIN or (
                 claim.verdict is Verdict.SETTLE and now() >= deadline
             ):
@@ -84,7 +83,7 @@ class Repeats:
             if self._is_draining():
                 raise ShuttingDownError("sftpost is shutting down; retry")
         if earlier.delivery.fingerprint != wanted.fingerprint:
-            raise InvalidRecordError(_OTHER_BODY)
+            raise InvalidRecordError(OTHER_BODY)
         return _joined(earlier)
 
     def on_disconnect(self, attempt: DeliveryAttempt, fingerprint: str) -> None:
@@ -99,9 +98,7 @@ class Repeats:
             attempt.response.when_settled(lambda _: self._remove_abandoned(attempt, fingerprint))
 
     async def _claim(self, wanted: Delivery) -> Claim:
-        if self._journal.full and not await self._own.find_key(wanted):
-            reason = "live keys and unfinished deliveries fill journal.maxBytes"
-            raise JournalFullError(f"{reason}; retry later, or raise it")
+        await self._own.check_room_for_key(wanted)
         return await self._journal.claim(wanted)
 
     def _start(self, claim: Claim) -> DeliveryAttempt:

@@ -1,26 +1,20 @@
 """The one way into a destination: reserve memory, recognise a repeat, decode, validate, submit."""
 
 import asyncio
-import secrets
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-import xxhash
-
 from .. import logs
-from ..decoding.body import decode_body
-from ..decoding.registry import decoder_for
 from ..delivery.deliverer import Deliverer
 from ..errors import BufferFullError, ClientError, RetryableError, SftpostError, ShuttingDownError
 from ..formats.pipeline import OutputPipeline
 from ..journal.entries import landed_ranges
 from ..receipts import Outcome
-from ..records.base import Batch, Rejects
-from ..records.json.records import JsonRecords
 from ..tasks import TaskSet
 from .attempts import DeliveryAttempt
-from .conversion import Conversion, Converter
+from .batch_reader import BatchReader, admit, batch_fingerprint
+from .conversion import Conversion
 from .failures import outcome_label
 from .idempotency import Repeats, as_replay
 from .memory_budget import Lease
@@ -28,21 +22,12 @@ from .naming import FileNamer
 from .options import BatchOptions, DestinationOptions
 from .ordering import AnyOrder
 from .request import (
-    BatchHeaders,
     BatchRequest,
-    DisconnectedError,
     DisconnectWatcher,
-    RequestBody,
-    decompress_body,
     read_body,
 )
-from .validation import BatchValidator, ValidatedBatch
+from .validation import ValidatedBatch
 from .writer_pool import WriterPool
-
-MAX_HELD_REQUESTS = 10_000
-
-_FINGERPRINT_SEED = secrets.randbits(64)
-"""For batches without a key. With one, all processes must get the same hash."""
 
 
 @dataclass
@@ -57,10 +42,12 @@ class Ingest:
     _order: AnyOrder
 
     def __post_init__(self) -> None:
-        options, output, budget = self._options, self._output, self._pool.budget
+        options, pool = self._options, self._pool
         self.held_requests = 0
-        self.validator = BatchValidator(options, output, self._namer, self._deliverer)
-        self.converter = Converter(options, output, self.validator, budget, self._order.offload)
+        self._reader = BatchReader(
+            options, self._output, self._namer, self._deliverer, pool.budget, self._order.offload
+        )
+        self.validator, self.converter = self._reader.validator, self._reader.converter
         self._metrics = self._deliverer.health.metrics
         self._now = asyncio.get_running_loop().time
         self.repeats = Repeats(
@@ -79,43 +66,30 @@ class Ingest:
 
     async def handle(self, request: BatchRequest) -> Outcome:
         """Returns once the batch has landed or failed. A disconnect does not cancel the batch."""
-        is_new = True
+        is_new, reader = True, self._reader
         self.held_requests += 1
         lease = self._pool.budget.lease()
         try:
-            self._admit()
+            admit(self.held_requests, is_draining=self._pool.draining)
             headers = request.headers()
-            decoder, _ = decoder_for(headers.content_type)
-            options = self._batch_options(request, headers)
+            options = reader.batch_options(request, headers, self._pool.landing_secs)
             body = await read_body(request, headers.length, lease, self.converter)
             with closing(DisconnectWatcher(request, self._watchers)) as client:
-                limit = request.max_body_bytes
-                for codec in headers.codecs if body.size else ():
-                    body = await decompress_body(body, codec, limit, lease, self.converter)
-                if lease.waited:
-                    # A client that timed out during the wait has probably sent a retry, and both
-                    # would land. It got no 200, so it still has the batch, and this one is dropped.
-                    await client.catch_up()
-                    if client.disconnected:
-                        raise DisconnectedError
+                body = await reader.unpack(request, headers, body, lease, client)
                 wanted = self.repeats.new_delivery(request, headers.idempotency_key)
-                fingerprint = _fingerprint(request, headers, body)
+                fingerprint = batch_fingerprint(request, headers, body)
                 if wanted.key is None:
                     attempt, is_new = self.repeats.without_key(wanted, fingerprint)
                 else:
-                    wanted.fingerprint, wanted.prefix = fingerprint, self._prefix(headers)
+                    wanted.fingerprint, wanted.prefix = fingerprint, reader.prefix(headers)
                     attempt, is_new = await self.repeats.with_key(wanted, client)
                 client.on_disconnect = partial(self.repeats.on_disconnect, attempt, fingerprint)
                 if client.disconnected:
                     client.on_disconnect()
                 if is_new:
-                    cheap, child = decoder.cheap_to_decode, decoder.uses_child
-                    decode = partial(
-                        self._decode, headers, attempt.delivery.prefix, cheap, body, limit
-                    )
-                    await self.accept(
-                        Conversion(decode, body.size, options, cheap, child), lease, attempt
-                    )
+                    prefix = attempt.delivery.prefix
+                    conversion = reader.conversion(request, headers, body, options, prefix)
+                    await self.accept(conversion, lease, attempt)
                     is_new = not attempt.is_replay
                 body.chunks.clear()
                 lease.release()
@@ -167,25 +141,6 @@ class Ingest:
         finally:
             lease.release()
 
-    def _admit(self) -> None:
-        if self._pool.draining:
-            raise ShuttingDownError("sftpost is shutting down; retry")
-        if self.held_requests > MAX_HELD_REQUESTS:
-            raise BufferFullError(f"{MAX_HELD_REQUESTS} requests are waiting already; retry")
-
-    def _batch_options(self, request: BatchRequest, headers: BatchHeaders) -> BatchOptions:
-        """Also refuses a bad name or prefix, before the body is read."""
-        hold = self._options.hold_secs
-        if headers.wait is not None:  # leave time to land within the wait that the client prefers
-            hold = min(hold, 0.75 * headers.wait - 2 * self._pool.landing_secs)
-        tenant_prefix = request.token.prefix if request.token else ""
-        options = BatchOptions(hold, tenant_prefix, headers.file_name)
-        if headers.file_name is not None:
-            self.validator.check_file_name(headers.file_name)
-        if headers.prefix is not None:
-            self.validator.check_prefix(headers.prefix, options, "X-Destination-Prefix")
-        return options
-
     async def _rejected(
         self, conversion: Conversion, lease: Lease, attempt: DeliveryAttempt
     ) -> list[ClientError]:
@@ -200,28 +155,6 @@ class Ingest:
         landed = landed_ranges(attempt.earlier_files)
         work = partial(batch.without, landed, self._output.for_name(options.file_name).format)
         return await self._order.offload(work) if landed else work()
-
-    def _prefix(self, headers: BatchHeaders) -> str:
-        """That of the records that carry none."""
-        return self._namer.prefix(headers.record_type) if headers.prefix is None else headers.prefix
-
-    def _decode(
-        self, headers: BatchHeaders, prefix: str | None, cheap: bool, body: RequestBody, limit: int
-    ) -> Batch:
-        prefix = self._prefix(headers) if prefix is None else prefix
-        rejects = Rejects(self._options.output.max_error_count)
-        groups = decode_body(
-            # A table can grow, and is read again if it must first reserve more memory.
-            body.consume() if cheap else iter(body.chunks),
-            headers.content_type,
-            prefix,
-            rejects,
-            keep_originals=self._output.format.needs_originals,
-            columns=self._options.output.columns,
-            max_bytes=limit,
-        )
-        body.chunks.clear()
-        return Batch(groups or {prefix: JsonRecords([])}, rejects, headers.record_type)
 
     def _submit(
         self, batch: ValidatedBatch, lease: Lease, options: BatchOptions, attempt: DeliveryAttempt
@@ -243,14 +176,3 @@ class Ingest:
             self._metrics.possible_duplicates.inc(sum(file.records for file in files))
         if outcome.rejected and not (outcome.error or attempt.is_replay):
             self._metrics.records_rejected.inc(len(outcome.rejected))
-
-
-def _fingerprint(request: BatchRequest, headers: BatchHeaders, body: RequestBody) -> str:
-    """A hash of the token, the body, and the headers that describe the batch."""
-    place = headers.prefix, headers.record_type, headers.file_name
-    description = ascii((request.token and request.token.name, headers.content_type, place))
-    seed = 0 if headers.idempotency_key else _FINGERPRINT_SEED
-    fingerprint = xxhash.xxh3_128(description.encode(), seed)
-    for chunk in body.chunks:
-        fingerprint.update(chunk)
-    return fingerprint.hexdigest()

@@ -46,9 +46,8 @@ class FileNamer:
         now = int(self._clock())
         second, last_type, prefix = self._last_prefix
         if (second, last_type) != (now, record_type) or "random" in self._prefix.names:
-            check_record_type(record_type)
-            values = {"random": paths.random_id(), "recordType": record_type}
-            prefix = self._prefix.render(datetime.fromtimestamp(now, self._zone), values)
+            stamp = Stamp(datetime.fromtimestamp(now, self._zone), paths.random_id())
+            prefix = self._prefix_at(stamp, record_type)
             self._last_prefix = now, record_type, prefix
         return prefix
 
@@ -74,6 +73,10 @@ class FileNamer:
         else:
             name, origin = random + self._extension, NameOrigin.RANDOM
         return FileInfo(prefix, name, origin, now, random, record_type, seq, day_seq)
+
+    def _prefix_at(self, stamp: Stamp, record_type: str) -> str:
+        check_record_type(record_type)
+        return self._prefix.render(stamp.time, {"random": stamp.random, "recordType": record_type})
 
 
 def check_record_type(record_type: str) -> None:

@@ -32,16 +32,20 @@ class Numbering:
         """Those that a file needs. `name` is the client's choice, which replaces `fileName`."""
         return self._used if name is None else self._used_beyond_the_name
 
+    def wanted(self, name: str | None, time: datetime) -> tuple[int | None, str | None]:
+        """The least `{seq}` and the day of `{daySeq}`. Each is None if the file needs none."""
+        used = self.counters(name)
+        first_seq = self._settings.first_seq if "seq" in used else None
+        return first_seq, time.date().isoformat() if "daySeq" in used else None
+
     async def take(self, name: str | None, delivery: Delivery | None = None) -> Stamp:
         """If the file is all of a keyed `delivery`, a repeat gets the same stamp."""
         stamp = self._namer.new_stamp()
         if delivery and delivery.stamp:
             stored = msgspec.json.decode(delivery.stamp, type=tuple[datetime, str, int, int])
             return Stamp(stored[0].astimezone(stamp.time.tzinfo), *stored[1:])
-        used = self.counters(name)
-        first_seq = self._settings.first_seq if "seq" in used else None
-        day = stamp.time.date().isoformat() if "daySeq" in used else None
-        stamp = Stamp(stamp.time, stamp.random, *await self._journal.next_numbers(first_seq, day))
+        numbers = await self._journal.next_numbers(*self.wanted(name, stamp.time))
+        stamp = Stamp(stamp.time, stamp.random, *numbers)
         if delivery and delivery.key:
             delivery.stamp = msgspec.json.encode(stamp).decode()
             if delivery.lease:  # it has been claimed

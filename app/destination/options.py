@@ -29,6 +29,7 @@ class DestinationOptions:
     """How long any record may wait in an open file."""
     file_name_repeats: bool = False
     replaces: bool = False
+    is_queued: bool = False
 
     @property
     def max_object_bytes(self) -> int:

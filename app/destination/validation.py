@@ -103,7 +103,7 @@ class BatchValidator:
         self._deliverer = deliverer
         self._name_growth = deliverer.name_growth
         self._has_file_name = options.output.file_name is not None
-        self._has_templates = bool(options.output.templates)
+        self._has_templates = bool(options.output.templates) or options.is_queued
         self._valid_prefixes: set[tuple[str, str]] = set()
 
     def check_file_name(self, name: str) -> None:

@@ -22,13 +22,17 @@ class WholeFileNamer:
     _settings: ServerDestination
     _format: WholeFileFormat
     _deliverer: Deliverer
+    _namer: FileNamer
 
     def __post_init__(self) -> None:
-        self._namer = FileNamer(self._settings.prefix_template, self._settings, "")
         self._numbering = Numbering(self._settings, self._namer, self._deliverer.journal)
 
     def name(self, headers: FileHeaders, tenant_prefix: str) -> FileInfo:
         """If `needs_numbers`, the name is only on trial."""
+        return self.named(headers, self.prefix(headers, tenant_prefix), None)
+
+    def prefix(self, headers: FileHeaders, tenant_prefix: str) -> str:
+        """With the folders in the request's path."""
         check_record_type(headers.record_type)
         folder, incoming = posixpath.split(headers.path)
         given, template = headers.file_name, self._settings.file_name
@@ -39,26 +43,28 @@ class WholeFileNamer:
         needs_name = not template or parse_template(template).names & {"name", "stem"}
         if needs_name and given is None and not incoming:
             raise InvalidRecordError("the URL ends in /; add the file's name after /files/")
+        if problem := paths.prefix_problem(headers.prefix or "", 0):
+            raise InvalidRecordError(f"X-Destination-Prefix {problem}")
         own = self._namer.prefix(headers.record_type) if headers.prefix is None else headers.prefix
-        return self._checked(headers, tenant_prefix + own + (folder and f"{folder}/"), None)
+        return tenant_prefix + own + (folder and f"{folder}/")
 
     def needs_numbers(self, headers: FileHeaders) -> bool:
-        return bool(self._numbering.counters(self._chosen_name(headers)))
+        return bool(self._numbering.counters(self.chosen_name(headers)))
 
     async def number(
         self, headers: FileHeaders, trial: FileInfo, delivery: Delivery | None = None
     ) -> FileInfo:
-        stamp = await self._numbering.take(self._chosen_name(headers), delivery)
-        return self._checked(headers, trial.prefix, stamp)
+        stamp = await self._numbering.take(self.chosen_name(headers), delivery)
+        return self.named(headers, trial.prefix, stamp)
 
-    def _chosen_name(self, headers: FileHeaders) -> str | None:
+    def chosen_name(self, headers: FileHeaders) -> str | None:
         """None if `fileName` gives the name."""
         if headers.file_name is None and self._settings.file_name:
             return None
         return self._format.stored_name(headers.file_name or posixpath.basename(headers.path))
 
-    def _checked(self, headers: FileHeaders, prefix: str, stamp: Stamp | None) -> FileInfo:
-        name, incoming = self._chosen_name(headers), posixpath.basename(headers.path)
+    def named(self, headers: FileHeaders, prefix: str, stamp: Stamp | None) -> FileInfo:
+        name, incoming = self.chosen_name(headers), posixpath.basename(headers.path)
         file = self._namer.new_file(prefix, headers.record_type, name, incoming, stamp)
         self._deliverer.check_file(file)
         if problem := paths.name_problem(posixpath.basename(file.path)):

@@ -9,7 +9,7 @@ import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import count
 from typing import Any
@@ -26,7 +26,6 @@ from ..records.arrow.kernels import bytes_of
 from ..records.arrow.to_text import is_bytes, text_of
 from ..records.arrow.types import Path, offsets_and_items
 from ..records.avro import NAME_IN_DOC, varint
-from .base import FileBody
 from .table.base import TypedFormat
 from .table.encoder import FilePlan
 
@@ -89,18 +88,10 @@ class Avro(TypedFormat):
                     size += len(msgspec.json.encode({"doc": name, NAME_IN_DOC: True}))
         return size
 
-    def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, plan: FilePlan) -> FileBody:
-        compression = "none" if plan.minimal else self._compression
-        sync = os.urandom(16)
-        schema = msgspec.json.encode(_record_schema(dtype, count(1)))
-        metadata = (b"avro.schema", schema, b"avro.codec", _CODECS[compression])
-        entries = [_long(len(entry)) + entry for entry in metadata]
-        parts = [b"".join([b"Obj\x01", _long(2), *entries, _long(0), sync])]
-        for array in arrays:
-            data = bytes_of(_concat(_parts(array, nullable=False)))
-            data = data if plan.minimal else self._compressed(data)
-            parts += [_long(len(array)) + _long(len(data)), data, sync]
-        return FileBody(parts, 0, sum(map(len, parts)))
+    def writer(self, dtype: pa.StructType, plan: FilePlan) -> "_AvroWriter":
+        if plan.minimal:
+            return _AvroWriter(dtype, "none", bytes)
+        return _AvroWriter(dtype, self._compression, self._compressed)
 
     def _compressed(self, data: bytes) -> bytes:
         if self._compression == "snappy":
@@ -108,6 +99,25 @@ class Avro(TypedFormat):
         stream = self._new_compressor()
         out = stream.compress(data) + stream.finish()
         return out[GZIP_HEADER_BYTES:-GZIP_TRAILER_BYTES] if self._compression == "gzip" else out
+
+
+class _AvroWriter:
+    def __init__(
+        self, dtype: pa.StructType, compression: str, compress: Callable[[bytes], bytes]
+    ) -> None:
+        self._compress, self._sync = compress, os.urandom(16)
+        schema = msgspec.json.encode(_record_schema(dtype, count(1)))
+        metadata = (b"avro.schema", schema, b"avro.codec", _CODECS[compression])
+        entries = [_long(len(entry)) + entry for entry in metadata]
+        self._start = [b"".join([b"Obj\x01", _long(2), *entries, _long(0), self._sync])]
+
+    def write(self, rows: pa.StructArray) -> list[bytes]:
+        data = self._compress(bytes_of(_concat(_parts(rows, nullable=False))))
+        start, self._start = self._start, []
+        return [*start, _long(len(rows)) + _long(len(data)), data, self._sync]
+
+    def finish(self) -> list[bytes]:
+        return self._start
 
 
 def _names_by_record(leaves: frozenset[Path]) -> dict[Path, list[str]]:

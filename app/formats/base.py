@@ -35,6 +35,7 @@ NewFile = Callable[[], FileInfo]
 """Names the next file. An encoder calls it once for each, before it encodes any of that file."""
 C = TypeVar("C", bound=Chunk)
 C_contra = TypeVar("C_contra", bound=Chunk, contravariant=True)
+T_contra = TypeVar("T_contra", contravariant=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +65,16 @@ class Encoder(Protocol[C_contra]):
 
     def finish(self) -> list[FileBody]:
         """Returns the remaining records as files."""
+
+
+class FileWriter(Protocol[T_contra]):
+    """Writes one file as its records arrive, without stream compression. Not thread-safe."""
+
+    def write(self, records: T_contra, /) -> list[bytes]:
+        """Returns the bytes that are ready."""
+
+    def finish(self) -> list[bytes]:
+        """Returns the rest."""
 
 
 class Format(ABC, Generic[C]):

@@ -92,7 +92,7 @@ class Fixed(TextTable):
     def _has_room(self, arrays: list[pa.StructArray], file: FileInfo) -> bool:
         totals: dict[str, Decimal] = {}
         for array in arrays:
-            self._add_totals(array, totals)
+            self.add_totals(array, totals)
         return self._frame.has_room(file, sum(map(len, arrays)), totals)
 
     def _summands(self, rows: pa.StructArray, name: str) -> pa.Array:

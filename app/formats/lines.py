@@ -86,6 +86,9 @@ class LineFormat(Format[Lines]):
     def encoder(self, new_file: NewFile, *, keep_whole: bool = False) -> "LineEncoder":
         return LineEncoder(self, new_file, keep_whole)
 
+    def writer(self, file: FileInfo) -> "_LineWriter":
+        return _LineWriter(self, file)
+
     def empty_file(self, columns: pa.StructType, file: FileInfo) -> FileBody:
         stream = self.new_stream()
         stream.write(self.empty_text(file))
@@ -182,6 +185,20 @@ class LineEncoder:
 
     def _update_free_bytes(self, stream: SizedStream) -> None:
         self.free_bytes = stream.free_bytes - self._format.closing_bytes
+
+
+class _LineWriter:
+    def __init__(self, format_: LineFormat, file: FileInfo) -> None:
+        self._format, self._file, self._count = format_, file, 0
+
+    def write(self, lines: Lines) -> list[bytes]:
+        format_ = self._format
+        start = format_.separator if self._count else format_.start_of(self._file)
+        self._count += lines.count
+        return [start, format_.encode(lines.data.removesuffix(format_.separator))]
+
+    def finish(self) -> list[bytes]:
+        return [self._format.end_of(self._file, self._count)]
 
 
 def _concatenated(chunks: Sequence[Lines]) -> Iterator[tuple[bytes, int]]:

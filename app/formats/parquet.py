@@ -12,10 +12,13 @@ from ..records.base import BLOCK_BYTES
 from .base import LARGE_RECORD_BYTES, FileBody
 from .table.base import TypedFormat
 from .table.encoder import FilePlan
+from .table.schema import memory_size
 
 # The fastest levels whose files stay within 1.25 times their size at the codec's default.
 _DEFAULT_LEVELS = {"gzip": 3, "zstd": 1}
 _FILE_OVERHEAD, _COLUMN_OVERHEAD, _LEVEL_OVERHEAD = 1024, 160, 48
+_ROW_GROUP_BYTES = 32 * BLOCK_BYTES
+"""In memory, for a file that is written as its rows arrive."""
 _MIN_DICTIONARY_ROWS, _MAX_DISTINCT_RATIO = 64, 0.9
 _QUICK_ROWS, _SAMPLE_ROWS, _SAMPLE_ARRAYS = 512, 4096, 4  # how much is searched for repeats
 
@@ -37,22 +40,63 @@ class Parquet(TypedFormat):
         names = 2 * len("".join(steps).encode()) + _LEVEL_OVERHEAD * len(steps)
         return _FILE_OVERHEAD + _COLUMN_OVERHEAD * len(leaves) + names
 
+    def writer(self, dtype: pa.StructType, plan: FilePlan) -> "_ParquetWriter":
+        return _ParquetWriter(dtype, self._compression, self._level, minimal=plan.minimal)
+
     def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, plan: FilePlan) -> FileBody:
-        rows = pa.chunked_array(list(arrays), dtype)
-        parts: list[bytes] = []  # a single buffer would be copied as it grew, and at the end
-        sink = SimpleNamespace(write=parts.append, closed=False, close=lambda: None)
-        stream = pa.BufferedOutputStream(pa.PythonFile(sink, mode="w"), BLOCK_BYTES)
-        pq.write_table(
-            pa.Table.from_struct_array(rows),
-            stream,
-            compression="none" if plan.minimal else self._compression,
-            compression_level=None if plan.minimal else self._level,
-            use_dictionary=not plan.minimal and _dictionary_columns(rows),
-            write_statistics=not plan.minimal and _statistics_columns(rows),
-            store_schema=not plan.minimal,
-        )
-        stream.close()
+        """The rows are in memory already, so they need not be cut into small row groups."""
+        writer = self.writer(dtype, plan)
+        writer.rows = list(arrays)
+        parts = writer.finish()
         return FileBody(parts, 0, sum(map(len, parts)))
+
+
+class _ParquetWriter:
+    """The first row group decides which columns get a dictionary and statistics."""
+
+    def __init__(
+        self, dtype: pa.StructType, compression: str, level: int | None, *, minimal: bool
+    ) -> None:
+        self.rows: list[pa.StructArray] = []
+        self._dtype, self._size, self._minimal = dtype, 0, minimal
+        self._compression, self._level = ("none", None) if minimal else (compression, level)
+        self._parts: list[bytes] = []  # a single buffer would be copied as it grew, and at the end
+        sink = SimpleNamespace(write=self._parts.append, closed=False, close=lambda: None)
+        self._stream = pa.BufferedOutputStream(pa.PythonFile(sink, mode="w"), BLOCK_BYTES)
+        self._writer: pq.ParquetWriter | None = None
+
+    def write(self, rows: pa.StructArray) -> list[bytes]:
+        self.rows.append(rows)
+        self._size += memory_size(rows)
+        if self._size >= _ROW_GROUP_BYTES:
+            self._write_rows()
+        return self._take()
+
+    def finish(self) -> list[bytes]:
+        if self.rows or not self._writer:
+            self._write_rows()
+        assert self._writer
+        self._writer.close()
+        self._stream.close()
+        return self._take()
+
+    def _write_rows(self) -> None:
+        rows, self.rows, self._size = pa.chunked_array(self.rows, self._dtype), [], 0
+        table = pa.Table.from_struct_array(rows)
+        self._writer = self._writer or pq.ParquetWriter(
+            self._stream,
+            table.schema,
+            compression=self._compression,
+            compression_level=self._level,
+            use_dictionary=not self._minimal and _dictionary_columns(rows),
+            write_statistics=not self._minimal and _statistics_columns(rows),
+            store_schema=not self._minimal,
+        )
+        self._writer.write_table(table)
+
+    def _take(self) -> list[bytes]:
+        parts, self._parts[:] = self._parts[:], ()
+        return parts
 
 
 def _statistics_columns(rows: pa.ChunkedArray) -> list[str] | bool:

@@ -1,13 +1,14 @@
 """Combines the declared columns, format, zip archive and encryption of one destination."""
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import pyarrow as pa
 
 from ..compression.endings import COMPRESSIONS, PGP_ENDINGS
-from ..config.output import LEVELS, OutputSettings
+from ..compression.writing import Compressor, compressor_factory
+from ..config.output import LEVELS, NO_LIMIT, OutputSettings
 from ..errors import ConfigError, InvalidRecordError
 from ..records.arrow.records import ArrowRecords
 from ..records.base import Records, Rejects
@@ -24,7 +25,7 @@ from .parquet import Parquet
 from .table.base import TableFormat
 from .table.chunks import TableChunk
 from .table.convert import K, TableConverter
-from .zip import ZIP_OVERHEAD, entry_name, gzip_to_zip
+from .zip import ZIP_OVERHEAD, entry_name, gzip_to_zip, zip_stream
 
 _FORMATS: dict[str, Callable[[OutputSettings, int], Format[Any]]] = {
     "ndjson": LineFormat,
@@ -68,6 +69,7 @@ class OutputPipeline:
             ) from None
         self.compression = settings.compression
         self._settings = settings
+        self._new_compressor = compressor_factory(settings.compression, settings.compression_level)
         limit = settings.max_object_bytes
         if settings.encrypt:
             encryptor = encryptor or Encryptor(settings.encrypt, limit)
@@ -89,7 +91,7 @@ class OutputPipeline:
         """Whether a file's bytes may depend on its name, time or numbers."""
         self._tables = None
         if isinstance(self.format, TableFormat):
-            self._tables = TableConverter(settings, self.format, self._prepare_now)
+            self._tables = TableConverter(settings, self.format, self.prepare_now)
         self.can_coalesce = bool(self._tables and self._tables.can_coalesce)
 
     def for_name(self, name: str | None) -> "OutputPipeline":
@@ -108,6 +110,24 @@ class OutputPipeline:
             self._by_compression[settings.compression] = OutputPipeline(named, self.encryptor)
         return self._by_compression[settings.compression]
 
+    @cached_property
+    def plain(self) -> "OutputPipeline":
+        """The same format with no size limit, stream compression or encryption."""
+        changes: dict[str, object] = dict.fromkeys(("file_name", "extension", "encrypt"))
+        changes |= {"max_object_bytes": NO_LIMIT, "compression": self.compression}
+        if self._settings.format not in _COMPRESSED_INSIDE:
+            changes |= {"compression": "none", "compression_level": None}
+        return OutputPipeline(self._settings.model_copy(update=changes))
+
+    def compressor(self, file: FileInfo, max_size: int) -> Compressor | None:
+        """For the bytes that `plain` writes, of which there are at most `max_size`."""
+        if self.compression == self.plain.compression:
+            return None
+        stream = self._new_compressor()
+        if self.compression != "zip":
+            return stream
+        return zip_stream(stream, entry_name(self._settings, file), file.time, max_size)
+
     def apply_schema_to_groups(self, groups: dict[str, Records]) -> dict[str, Records]:
         """An optional step before `prepare`, which saves time for a batch with many prefixes."""
         return apply_schema_to_groups(groups, self._settings)
@@ -115,7 +135,7 @@ class OutputPipeline:
     def prepare(self, records: Records, rejects: Rejects) -> list[Chunk]:
         if self._tables:
             return [*self._tables.convert(records, rejects)]
-        return self._prepare_now(records, rejects)
+        return self.prepare_now(records, rejects)
 
     def count_cells(self, chunks: list[Chunk]) -> int:
         """The cells, empty ones included, in the chunks that have a table of their own."""
@@ -125,7 +145,8 @@ class OutputPipeline:
         """Prepares several batches as one table. The groups left out still need `prepare`."""
         return self._tables.coalesce(groups) if self._tables else {}
 
-    def _prepare_now(self, records: Records, rejects: Rejects) -> list[Any]:
+    def prepare_now(self, records: Records, rejects: Rejects) -> list[Any]:
+        """Like `prepare`, but a table's chunks are always `TableChunk`s."""
         records = apply_schema(records, self._settings, rejects)
         return [chunk for chunk in self.format.prepare(records, rejects) if chunk.count]
 

@@ -68,8 +68,8 @@ class WholeFileFormat:
 class WholeFileEncoder:
     """Passes one file's bytes to `output`. Call `write` for one part at a time, then `close`."""
 
-    _algorithms: Iterable[str]
-    """The hashes of the received bytes that `digests` gives, besides SHA-256."""
+    _algorithms: Iterable[str] | None
+    """The hashes of the received bytes that `digests` gives, besides SHA-256. None for none."""
     _offload: Offload
     _disk: Offload
     _compressor: Compressor | None = None
@@ -77,8 +77,10 @@ class WholeFileEncoder:
     _output: Output = field(default=lambda *_, **__: None)
 
     def __post_init__(self) -> None:
-        self._hashes = {name: hashlib.new(name) for name in ("sha256", *self._algorithms)}
         self._is_unchanged = not (self._compressor or self._encryptor)
+        is_hashed = self._is_unchanged or self._algorithms is not None
+        names = ("sha256", *(self._algorithms or ())) if is_hashed else ()
+        self._hashes = {name: hashlib.new(name) for name in names}
         self._stored = self._hashes["sha256"] if self._is_unchanged else hashlib.sha256()
         self._encrypted = self._encryptor and EncryptedStream(self._encryptor, self._store)
         self._is_first = True

@@ -1,1 +1,1 @@
-"""The journal: deliveries, idempotency keys, intents and counters, in SQLite or PostgreSQL."""
+"""The journal, in SQLite or PostgreSQL: deliveries, keys, intents, counters and queues."""

@@ -9,8 +9,8 @@ from sqlalchemy.sql import ClauseElement
 
 from .entries import Delivery, StoredFile
 from .outcomes import stored_files
-from .schema import DeliveryState, Presence, deliveries
-from .sql import Sql, Transaction, number
+from .schema import FINAL_STATES, DeliveryState, Presence, deliveries
+from .sql import Sql, Transaction, as_json, number
 
 
 class Verdict(Enum):
@@ -48,38 +48,55 @@ def find_key(transaction: Transaction, wanted: Delivery) -> Delivery | None:
     return Delivery(*rows[0]) if rows else None
 
 
+def taken_keys(transaction: Transaction, wanted: Sequence[Delivery]) -> set[int]:
+    """The `key_scope` of those whose key a delivery has, or had until it expired."""
+    keys = [(delivery.key, delivery.key_scope) for delivery in wanted]
+    return {scope for (scope,) in transaction.fetch(_taken, rows=as_json(keys))} if keys else set()
+
+
+def examine(transaction: Transaction, wanted: Delivery) -> Claim:
+    """It changes nothing."""
+    if not (found := find_key(transaction, wanted)):
+        return Claim(Verdict.UNUSED, wanted)
+    files = stored_files(transaction, [found.id])[found.id]
+    files = [file for file in files if file.state != Presence.ABSENT]
+    return Claim(_verdict(found, files, wanted, transaction.now()), found, files)
+
+
+def free_key(transaction: Transaction, delivery: int) -> None:
+    transaction.run(_free_key, delivery=delivery)
+
+
 def resolve(transaction: Transaction, lease: int, wanted: Delivery) -> Claim:
     """For a claim that may not have been inserted. It takes over a delivery that has failed."""
     transaction.lock()
-    if not (found := find_key(transaction, wanted)):
-        return Claim(Verdict.UNUSED, wanted)
+    verdict, found, files, _ = claim = examine(transaction, wanted)
+    if found is wanted:
+        return claim
     if found.id == wanted.id and found.owner == lease:
         return Claim(Verdict.WRITE, wanted, is_new=True)
-    files = stored_files(transaction, [found.id])[found.id]
-    files = [file for file in files if file.state != Presence.ABSENT]
-    verdict = _verdict(found, files, wanted, transaction.now())
     if verdict is Verdict.UNUSED:
-        transaction.run(_free_key, delivery=found.id)
+        free_key(transaction, found.id)
     elif verdict is Verdict.WRITE:
         if not (files or found.stamp):  # the partner may no longer look in the old folder
             found.prefix = wanted.prefix
         transaction.run(_take, delivery=found.id, lease=lease, new_prefix=found.prefix)
         found.state, found.owner = DeliveryState.LANDING, lease
         found.ended = found.keep_until = found.cause = found.detail = None
-    return Claim(verdict, found, files)
+    return claim
 
 
 def _verdict(found: Delivery, files: Sequence[StoredFile], wanted: Delivery, now: int) -> Verdict:
     """A key is free after `keyHours`, unless only part of its delivery may have landed."""
     has_expired = found.keep_until is not None and found.keep_until <= now
-    has_landed = found.state == DeliveryState.LANDED
+    is_final = found.state in FINAL_STATES
     is_same = found.fingerprint == wanted.fingerprint
     left_nothing = found.state == DeliveryState.FAILED and not files
-    if (has_landed and has_expired) or (left_nothing and (has_expired or not is_same)):
+    if (is_final and has_expired) or (left_nothing and (has_expired or not is_same)):
         return Verdict.UNUSED
     if not is_same:
         return Verdict.OTHER_BODY
-    if has_landed:
+    if is_final:
         return Verdict.REPLAY
     if found.owner is not None:
         return Verdict.WAIT
@@ -91,6 +108,13 @@ def _verdict(found: Delivery, files: Sequence[StoredFile], wanted: Delivery, now
 def _by_key(_: Sql) -> ClauseElement:
     is_it = (deliveries.c.key == bindparam("key")) & (deliveries.c.key_scope == number("scope"))
     return select(deliveries).where(is_it)
+
+
+def _taken(sql: Sql) -> ClauseElement:
+    wanted = sql.rows(deliveries, ("key", "key_scope")).subquery()
+    is_it = (deliveries.c.key == wanted.c.key) & (deliveries.c.key_scope == wanted.c.key_scope)
+    scope = select(deliveries.c.key_scope).where(is_it).scalar_subquery()
+    return select(wanted.c.key_scope).where(scope.is_not(None))
 
 
 def _free_key(_: Sql) -> ClauseElement:

@@ -1,17 +1,16 @@
 """One destination's part of the journal: its deliveries, keys, files and counters."""
 
 import asyncio
-import hashlib
 from collections.abc import Sequence
 from functools import partial
 
-from ..errors import JournalDownError
+from ..errors import JournalDownError, JournalFullError
 from ..templates import FileInfo
 from . import claims, counters, leases
 from .entries import Delivery, FileEntry, Intent
 from .intents import FileIntent
 from .journal import Journal
-from .sql import Transaction, storable
+from .sql import Transaction, stable_hash, storable
 
 _UNNAMED = FileInfo("", "")
 
@@ -22,9 +21,9 @@ class DestinationJournal:
     def __init__(self, journal: Journal, destination: str, where: Sequence[str]) -> None:
         self.journal = journal
         self._destination = destination
-        self._place = _hash(destination, *where)
+        self.place = stable_hash(destination, *where)
         self._senders: dict[str | None, int] = {}
-        self.to_settle = journal.to_settle[self._place] = asyncio.Event()
+        self.to_settle = journal.to_settle[self.place] = asyncio.Event()
         """Set when the destination may have an open intent that no process owns."""
 
     def new_delivery(
@@ -37,7 +36,7 @@ class DestinationJournal:
             delivery.skipped = not journal.has_room
         else:
             delivery.key = storable(key.decode(errors="backslashreplace"))
-            delivery.key_scope = _hash(self._place, token, key)
+            delivery.key_scope = stable_hash(self.place, token, key)
         return delivery
 
     async def find_key(self, wanted: Delivery) -> Delivery | None:
@@ -46,13 +45,20 @@ class DestinationJournal:
             raise self.journal.down_error()
         return await self.journal.database.read(partial(claims.find_key, wanted=wanted))
 
-    def new_intent(self) -> FileIntent:
-        entry = FileEntry(self.journal.new_id(), self._place, Intent(_UNNAMED, 0), skipped=True)
+    async def check_room_for_key(self, wanted: Delivery) -> None:
+        if self.journal.full and not await self.find_key(wanted):
+            reason = "live keys and unfinished deliveries fill journal.maxBytes"
+            raise JournalFullError(f"{reason}; retry later, or raise it")
+
+    def new_intent(self, id_: int = 0) -> FileIntent:
+        entry = FileEntry(
+            id_ or self.journal.new_id(), self.place, Intent(_UNNAMED, 0), skipped=True
+        )
         return FileIntent(self.journal, entry)
 
     async def adopt(self, after: int) -> FileIntent | None:
         """Takes the next open intent that has no owner. The caller must close or release it."""
-        entry = await self.journal.transact(partial(leases.adopt, place=self._place, after=after))
+        entry = await self.journal.transact(partial(leases.adopt, place=self.place, after=after))
         if entry is None:
             return None
         self.journal.save_file(entry)
@@ -78,16 +84,10 @@ class DestinationJournal:
 
     def _sender(self, token: str | None) -> int:
         if (sender := self._senders.get(token)) is None:
-            sender = self._senders[token] = _hash(self._destination, token)
+            sender = self._senders[token] = stable_hash(self._destination, token)
             self.journal.changes.senders[sender] = (
                 sender,
                 self._destination,
                 token and storable(token),
             )
         return sender
-
-
-def _hash(*values: object) -> int:
-    """It is stored, so it must be the same in every process and release."""
-    digest = hashlib.blake2b(ascii(values).encode(), digest_size=8).digest()
-    return int.from_bytes(digest) >> 1

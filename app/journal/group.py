@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
+from msgspec.structs import replace
 from sqlalchemy import delete, func, literal, null, update
 from sqlalchemy.sql import ClauseElement
 
@@ -152,8 +153,10 @@ class Group:
         self._add(_insert_shares, new_shares)
 
 
-def write_file(transaction: Transaction, row: tuple[object, ...]) -> None:
-    transaction.run(_write_files, rows=as_json([row]))
+def hold_file(transaction: Transaction, entry: FileEntry, lease: int) -> None:
+    """Writes an open file whose intent has no temporary name, as no rename may be sent yet."""
+    held = replace(entry, intent=replace(entry.intent, temporary=None))
+    transaction.run(_write_files, rows=as_json([held.row(lease)]))
 
 
 def _insert_senders(sql: Sql) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +13,7 @@ from sqlalchemy.sql import ClauseElement
 
 from ..errors import ClaimLostError, JournalDownError, NotYetError, SupersededError
 from .entries import Delivery, FileEntry, Ranges, Share, merged
-from .group import write_file
+from .group import hold_file
 from .journal import Journal
 from .outcomes import deliveries_in
 from .schema import SECOND, SLOT_BITS, Presence, files
@@ -32,6 +33,10 @@ class FileIntent:
     entry: FileEntry
     is_control: bool = False
     """Whether the upload is that of the file's control file."""
+    before_first_commit: Callable[[], Awaitable[None]] | None = None
+    """For a file from a queue: opens the file in the journal, or raises if it must not land."""
+    queued_content: object = None
+    """For a file from a queue, which has no shares yet: what identifies its records."""
     _turn: int = 0
     _early: asyncio.Event | None = None
 
@@ -52,7 +57,8 @@ class FileIntent:
     def content_key(self) -> str | None:
         """The same for each attempt that sends the same keyed records. Call it before `record`."""
         keyed = [(share.delivery, share.ranges) for share in self.entry.shares if share.ranges]
-        return hashlib.sha256(ascii(keyed).encode()).hexdigest()[:32] if keyed else None
+        content = self.queued_content or keyed
+        return hashlib.sha256(ascii(content).encode()).hexdigest()[:32] if content else None
 
     def for_control_file(self) -> "FileIntent":
         return FileIntent(self.journal, self.entry, is_control=True)
@@ -107,6 +113,10 @@ class FileIntent:
         False if the database is down, and another process may therefore be settling it.
         """
         entry, journal = self.entry, self.journal
+        if self.before_first_commit:
+            await self.before_first_commit()
+            self.before_first_commit = None
+            self._save()
         try:
             if entry.turn and not entry.has_turn and not entry.skipped:
                 await self._wait_for_turn()
@@ -218,9 +228,7 @@ def _open_unless_taken(
         ):
             return lease, state
     if entry.lease in (0, lease):
-        # It only holds the name. No rename is sent before the intent is committed with its shares.
-        held = replace(entry, intent=replace(entry.intent, temporary=None))
-        write_file(transaction, held.row(lease))
+        hold_file(transaction, entry, lease)
     return lease, None
 
 

@@ -5,12 +5,18 @@ from collections.abc import Callable, Sequence
 from sqlalchemy import Column, Integer, Table, insert, inspect, select, update
 
 from ..errors import JournalUnusableError
+from .queue import tables
 from .schema import metadata
 from .sql import Transaction
 
 _format = Table("sftpost_format", metadata, Column("version", Integer, nullable=False))
 
-MIGRATIONS: Sequence[Callable[[Transaction], None]] = ()
+
+def _add_queues(transaction: Transaction) -> None:
+    metadata.create_all(transaction.connection, tables.ALL, checkfirst=False)
+
+
+MIGRATIONS: Sequence[Callable[[Transaction], None]] = (_add_queues,)
 """Each takes the database to the next format version, from 1. A released one never changes."""
 
 

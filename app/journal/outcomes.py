@@ -2,29 +2,35 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import msgspec
 from sqlalchemy import bindparam, case, exists, select, update
 from sqlalchemy.sql import ClauseElement
 
 from .entries import Delivery, Intent, StoredFile, landed_ranges
-from .schema import DeliveryState, Presence, deliveries, files, shares
+from .schema import FINAL_STATES, RECEIVER_QUEUE, DeliveryState, Presence, deliveries, files, shares
 from .sql import Sql, Transaction, as_json, number
 
 INTERRUPTED = "interrupted"
 """The `cause` of a delivery whose process ended, or lost its lease."""
+IN_RECEIVERS_QUEUE = "the receiver, another sftpost, has queued it; see that one's journal"
+_FILE_COLUMNS = ("intent", "id", "path", "bytes", "sha256", "state", "decided")
 _SETTLED_COLUMNS = ("id", "state", "ended", "keep_until", "cause", "detail")
 
 
 def stored_files(transaction: Transaction, ids: Collection[int]) -> dict[int, list[StoredFile]]:
     """The files of these deliveries, by delivery. Those that are absent are included."""
     found: dict[int, list[StoredFile]] = defaultdict(list)
-    for delivery, text, *columns in transaction.fetch(_files_of, ids=as_json(ids)):
-        file = StoredFile(*columns)
-        if text and (intent := msgspec.json.decode(text, type=Intent)).has_landed:
-            file = file._replace(control_file=intent.control_path)
-        found[delivery].append(file)
+    for delivery, *columns in transaction.fetch(_files_of, ids=as_json(ids)):
+        found[delivery].append(_stored_file(*columns))
     return found
+
+
+def stored_file(transaction: Transaction, id_: int) -> StoredFile | None:
+    """As no delivery's share."""
+    rows = transaction.fetch(_file, file=id_)
+    return _stored_file(*rows[0], 0, None) if rows else None
 
 
 def deliveries_in(transaction: Transaction, file_ids: Collection[int]) -> list[int]:
@@ -41,12 +47,14 @@ def reconcile(transaction: Transaction, ids: Collection[int], key_life: int) -> 
         delivery = Delivery(*columns)
         state = _state_of(delivery, own := by_delivery[delivery.id])
         has_landed = state is DeliveryState.LANDED
+        failure = (None, None) if has_landed else (delivery.cause, delivery.detail)
+        if has_landed and any(file.decided == RECEIVER_QUEUE for file in own):
+            state, failure = DeliveryState.QUEUED, (RECEIVER_QUEUE, IN_RECEIVERS_QUEUE)
         ended = now if has_landed else delivery.ended or now
         keep_until: int | None = ended
         if delivery.key:
             is_unfinished = any(file.state == Presence.OPEN or file.needs_admin for file in own)
             keep_until = None if is_unfinished and not has_landed else now + key_life
-        failure = (None, None) if has_landed else (delivery.cause, delivery.detail)
         rows.append((delivery.id, state, ended, keep_until, *failure))
     transaction.run(_update, rows=as_json(rows))
 
@@ -58,16 +66,18 @@ def decide(
     *,
     arrived: bool,
     path: str | None = None,
+    from_queue: Sequence[StoredFile] = (),
 ) -> bool:
     """Records an admin's word on a delivery's unconfirmed files, or on that at `path`.
 
     False if it has none. The other deliveries in those files are settled too. A control file must
     be named, as a yes that was meant for its data file would leave the partner without it.
+    `from_queue` are the files of a delivery that is queued, which have no shares yet.
     """
     transaction.lock()
-    if not transaction.fetch(_unowned, ids=as_json([delivery])):
+    if not (from_queue or transaction.fetch(_unowned, ids=as_json([delivery]))):
         return False
-    own = stored_files(transaction, [delivery])[delivery]
+    own = from_queue or stored_files(transaction, [delivery])[delivery]
     ids = [file.id for file in own if file.is_asked_about(path)]
     undecided = transaction.fetch(_undecided, ids=as_json(ids))
     for id_, text, is_replaced in undecided:
@@ -75,6 +85,13 @@ def decide(
         transaction.run(_decide, file=id_, decision=state.value, rest=rest)
     reconcile(transaction, deliveries_in(transaction, ids) if undecided else [], key_life)
     return bool(undecided)
+
+
+def _stored_file(text: str | None, *columns: Any) -> StoredFile:
+    file = StoredFile(*columns)
+    if text and (intent := msgspec.json.decode(text, type=Intent)).has_landed:
+        return file._replace(control_file=intent.control_path)
+    return file
 
 
 def _after_answer(text: str | None, *, arrived: bool) -> tuple[Presence, str | None]:
@@ -106,10 +123,13 @@ def _state_of(delivery: Delivery, own: Sequence[StoredFile]) -> DeliveryState:
 
 
 def _files_of(sql: Sql) -> ClauseElement:
-    of_file = [files.c[name] for name in ("id", "path", "bytes", "sha256", "state", "decided")]
-    query = select(shares.c.delivery, files.c.intent, *of_file, shares.c.records, shares.c.ranges)
+    query = select(shares.c.delivery, *files.c[_FILE_COLUMNS], shares.c.records, shares.c.ranges)
     query = query.join_from(shares, files, shares.c.file == files.c.id)
     return query.where(sql.is_listed(shares.c.delivery)).order_by(shares.c.delivery, shares.c.file)
+
+
+def _file(_: Sql) -> ClauseElement:
+    return select(*files.c[_FILE_COLUMNS]).where(files.c.id == number("file"))
 
 
 def _deliveries_in(sql: Sql) -> ClauseElement:
@@ -117,8 +137,9 @@ def _deliveries_in(sql: Sql) -> ClauseElement:
 
 
 def _unowned(sql: Sql) -> ClauseElement:
-    is_open = deliveries.c.owner.is_(None) & (deliveries.c.state != DeliveryState.LANDED.value)
-    return select(deliveries).where(sql.is_listed(deliveries.c.id), is_open)
+    is_open = [deliveries.c.state != state.value for state in FINAL_STATES]
+    query = select(deliveries).where(sql.is_listed(deliveries.c.id), deliveries.c.owner.is_(None))
+    return query.where(*is_open)
 
 
 def _update(sql: Sql) -> ClauseElement:

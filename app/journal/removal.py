@@ -8,9 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Table, Text, case, cast, delete, func, literal, select
+from sqlalchemy import ColumnElement, Table, Text, and_, case, cast, delete, func, literal, select
 from sqlalchemy.sql import ClauseElement
 
+from .queue.tables import partitions
 from .schema import NOT_LANDED, DeliveryState, Presence, deliveries, files, senders, shares
 from .sql import Sql, Statement, Transaction, number
 
@@ -109,7 +110,14 @@ _DELIVERY_FREE_AT = case(
     (~_has_file(_IS_OPEN), deliveries.c.keep_until),
 )
 _KEPT_SHARE = select(shares.c.file).where(shares.c.file == files.c.id, _has_delivery())
-_IS_UNUSED = ~_IS_OPEN & _KEPT_SHARE.correlate(files).limit(1).scalar_subquery().is_(None)
+_FROM_QUEUE = select(partitions.c.id).where(partitions.c.file == files.c.id)
+_IS_UNUSED = and_(
+    ~_IS_OPEN,
+    *(
+        use.correlate(files).limit(1).scalar_subquery().is_(None)
+        for use in (_KEPT_SHARE, _FROM_QUEUE)
+    ),
+)
 _FILE_COUNT = select(func.count()).where(shares.c.delivery == deliveries.c.id).scalar_subquery()
 
 

@@ -24,6 +24,10 @@ class DeliveryState(StrEnum):
     CANCELLED = "cancelled"
 
 
+FINAL_STATES = DeliveryState.LANDED, DeliveryState.QUEUED, DeliveryState.CANCELLED
+"""A repeat of a delivery in one of these states writes nothing."""
+
+
 class Presence(StrEnum):
     """What is known of a file under its final name."""
 
@@ -37,8 +41,11 @@ class Presence(StrEnum):
     """It is under neither of its names. With `decided` as `fail`, an admin must say."""
 
 
+RECEIVER_QUEUE = "receiver_queue"
+"""Another sftpost has answered 202. It is the file's `decided`, and its deliveries' `cause`."""
+
 metadata = MetaData()
-_Id = BigInteger().with_variant(Integer, "sqlite")  # SQLite then stores rows by it
+RowId = BigInteger().with_variant(Integer, "sqlite")  # SQLite then stores rows by it
 NOT_LANDED = text("state <> 'landed'")
 IS_OPEN = text("state = 'open'")
 """A query must hold these literally to use the partial indexes."""
@@ -47,7 +54,7 @@ _HAS_KEY = text("key IS NOT NULL")
 leases = Table(
     "sftpost_leases",
     metadata,
-    Column("id", _Id, primary_key=True, autoincrement=False),
+    Column("id", RowId, primary_key=True, autoincrement=False),
     Column("expires", BigInteger, nullable=False),
 )
 """A row for each running process. It owns the deliveries and files whose `owner` is its id."""
@@ -55,7 +62,7 @@ leases = Table(
 senders = Table(
     "sftpost_senders",
     metadata,
-    Column("id", _Id, primary_key=True, autoincrement=False),
+    Column("id", RowId, primary_key=True, autoincrement=False),
     Column("destination", Text, nullable=False),
     Column("token", Text),
 )
@@ -64,7 +71,7 @@ senders = Table(
 deliveries = Table(
     "sftpost_deliveries",
     metadata,
-    Column("id", _Id, primary_key=True, autoincrement=False),
+    Column("id", RowId, primary_key=True, autoincrement=False),
     Column("sender", BigInteger, nullable=False),
     Column("request_id", Text),
     Column("key", Text),
@@ -100,7 +107,7 @@ deliveries = Table(
 files = Table(
     "sftpost_files",
     metadata,
-    Column("id", _Id, primary_key=True, autoincrement=False),
+    Column("id", RowId, primary_key=True, autoincrement=False),
     Column("place", BigInteger, nullable=False),  # a hash of destination, host, user and directory
     Column("path", Text, nullable=False),
     Column("turn", BigInteger),  # with `ifExists: replace`, the id of its delivery
@@ -108,7 +115,7 @@ files = Table(
     Column("sha256", Text, nullable=False),
     Column("state", Text, nullable=False),
     Column("owner", BigInteger),
-    Column("decided", Text),  # the `ifUnconfirmed` that stood in for evidence, or `admin`
+    Column("decided", Text),  # what stood in for evidence, such as `resend` or `admin`
     Column("intent", Text),  # an `entries.Intent` as JSON, while open, or unconfirmed with keys
     Index("files_by_path", "path", "id"),
     Index("open_files", "place", sqlite_where=IS_OPEN, postgresql_where=IS_OPEN),

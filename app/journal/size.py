@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from sqlalchemy import TextClause, text
 
+from .queue.status import stored_bytes
 from .schema import deliveries, files, shares
 from .sql import Sql, Transaction
 
@@ -14,7 +15,7 @@ _RELEASED_PAGES = 500
 
 
 class JournalSize(NamedTuple):
-    """In bytes."""
+    """In bytes, without the content of the queues."""
 
     used: int
     releasable: int = 0
@@ -24,7 +25,8 @@ def measure(transaction: Transaction) -> JournalSize:
     if transaction.is_postgresql:
         return JournalSize(int(transaction.fetch(_sample)[0][0]) * _WITH_INDEXES)
     pages, free, page_size, can_shrink = transaction.fetch(_pages)[0]
-    return JournalSize((pages - free) * page_size, free * page_size if can_shrink else 0)
+    used = max(0, (pages - free) * page_size - stored_bytes(transaction))
+    return JournalSize(used, free * page_size if can_shrink else 0)
 
 
 def release_pages(transaction: Transaction) -> None:

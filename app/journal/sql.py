@@ -4,6 +4,7 @@
 for it again after each row. Either would slow the event loop.
 """
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ class Sql:
 
 
 Statement = Callable[[Sql], ClauseElement]
-"""Builds a statement. Its parameters and results may be only integers, text and null."""
+"""Builds a statement. Its parameters and results may be only integers, text, bytes and null."""
 Call = tuple[Statement, dict[str, object]]
 
 
@@ -82,6 +83,12 @@ def number(name: str) -> ColumnElement[int]:
 def as_json(values: Iterable[object]) -> str:
     """The value of the parameter `rows` or `ids`."""
     return msgspec.json.encode(values if isinstance(values, list) else list(values)).decode()
+
+
+def stable_hash(*values: object) -> int:
+    """It is stored, so it must be the same in every process and release."""
+    digest = hashlib.blake2b(ascii(values).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
 
 
 def storable(text: str) -> str:

@@ -22,10 +22,10 @@ class TextRecords(LineRecords):
 
     def __init__(self, blocks: list[Lines], field: str = RAW_FIELD) -> None:
         super().__init__(blocks)
-        self._field = field
+        self.field = field
 
     def json_lines(self, rejects: Rejects) -> list[Lines]:
-        overhead = len(self._field) + len('{"":""}')
+        overhead = len(self.field) + len('{"":""}')
         remaining = self.size + overhead * len(self.numbers)
         lines, size = [], 0
         for block in self.blocks:
@@ -36,26 +36,26 @@ class TextRecords(LineRecords):
         return lines
 
     def field_values(self, name: str, rejects: Rejects) -> Iterator[Values]:
-        if name == self._field:
+        if name == self.field:
             yield from self.originals(rejects)
             return
         for number in self.numbers:
             rejects.add(missing_field(name, number))
 
     def text_rows(self, rejects: Rejects, as_json: Container[str] = ()) -> Iterator[Rows]:
-        if self._field in as_json:
+        if self.field in as_json:
             yield from JsonRecords(self.json_lines(rejects)).text_rows(rejects, as_json)
             return
         expect_memory(working=self.size + _OFFSET_BYTES * len(self.numbers))
         for block in self.blocks:
             valid = self._valid_utf8(block, rejects)
-            yield Rows(pa.table({self._field: split_lines(valid.data)}), valid.numbers)
+            yield Rows(pa.table({self.field: split_lines(valid.data)}), valid.numbers)
 
     def typed_rows(self, rejects: Rejects) -> Rows:
         parts = list(self.text_rows(rejects))
         column = pa.chunked_array([as_array(rows.table[0]) for rows in parts], pa.string())
         numbers = concat_numbers([rows.numbers for rows in parts])
-        return Rows(pa.table({self._field: column}), numbers, inferred=True)
+        return Rows(pa.table({self.field: column}), numbers, inferred=True)
 
     def originals(self, rejects: Rejects) -> Iterator[Values]:
         return ((block.values(), block.numbers) for block in self.blocks)
@@ -63,10 +63,10 @@ class TextRecords(LineRecords):
     def _as_json(self, block: Lines, rejects: Rejects) -> list[Lines]:
         block = self._valid_utf8(block, rejects)
         if block.size > 4 * BLOCK_BYTES:  # as a `str`, a long line takes up to four times its size
-            table = pa.table({self._field: split_lines(block.data)})
+            table = pa.table({self.field: split_lines(block.data)})
             return ArrowRecords(table, block.numbers).json_lines(rejects)
         lines = block.data.decode().split("\n")[:-1]
-        opening = b"{%b:" % msgspec.json.encode(self._field)
+        opening = b"{%b:" % msgspec.json.encode(self.field)
         strings = msgspec.json.Encoder().encode_lines(lines)
         data = (opening + strings.replace(b"\n", b"}\n" + opening))[: -len(opening)]
         return [Lines(data, block.numbers)]

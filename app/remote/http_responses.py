@@ -34,12 +34,15 @@ class ResponseBody(Rejection):
     """The members of any response from sftpost. Other servers' responses leave them empty."""
 
     id: str | None = None
+    state: str = ""
     records: int | None = None
     files: list[ResponseFile] = []
     rejected: list[Rejection] = []
     landed: list[ResponseFile] = []
     unconfirmed: list[ResponseFile] = []
     file_name_repeats: bool = msgspec.field(default=False, name="fileNameRepeats")
+    queue: dict[str, object] | None = None
+    due_at: str | None = msgspec.field(default=None, name="dueAt")
 
 
 @dataclass
@@ -56,6 +59,11 @@ class HttpResponse:
     @property
     def is_success(self) -> bool:
         return 200 <= self.status < 300
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it is sftpost's 202. Other servers give a 202 for data that they have."""
+        return self.status == 202 and self.parsed.state == "queued" and bool(self.parsed.id)
 
     @property
     def is_retryable(self) -> bool:

@@ -50,9 +50,9 @@ class FileRead:
     control_path: str | None
     """The control file of the load that the file belongs to."""
 
-    def add_delivered(self, records: int) -> None:
-        self.report.records += records
-        self.run.add_delivered(records)
+    def add_delivered(self, outcome: Outcome) -> None:
+        self.report.records += outcome.records
+        self.run.add_delivered(outcome.records, queued=outcome.queued)
 
 
 @dataclass(slots=True)
@@ -213,18 +213,18 @@ class CheckpointTracker:
                 queue.error = outcome.error
                 self._save_failure(checkpoint, outcome)
             elif not queue.error:
-                self._save(checkpoint, outcome.records if outcome else 0)
+                self._save(checkpoint, outcome or Outcome())
             elif outcome and _is_final(queue.error):  # SFTP may have landed a later batch
-                checkpoint.read.add_delivered(outcome.records)
+                checkpoint.read.add_delivered(outcome)
             if checkpoint.is_last:
                 self._end(checkpoint.read)
         if not queue.reads:
             del self._queues[path]
             self._notify_if_idle()
 
-    def _save(self, checkpoint: PendingCheckpoint, records: int) -> None:
+    def _save(self, checkpoint: PendingCheckpoint, outcome: Outcome) -> None:
         read = checkpoint.read
-        read.add_delivered(records)
+        read.add_delivered(outcome)
         read.report.rejected += len(checkpoint.rejected)
         read.run.add_rejected(checkpoint.rejected, left_out=not checkpoint.is_last)
         if state := checkpoint.state:
@@ -249,7 +249,7 @@ class CheckpointTracker:
             self.states.save(path, read.saved)
             read.run.add_rejected(checkpoint.rejected)  # a retry may not come across them again
         if has_no_gap or _is_final(error):
-            read.add_delivered(outcome.records)
+            read.add_delivered(outcome)
         if _is_final(error):
             verb, state = "refused", read.saved.as_failed(self.now())
             if is_unconfirmed(error):

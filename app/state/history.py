@@ -91,6 +91,7 @@ class StoredRun:
     records_rejected: int = 0
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
+    records_queued: int = 0
 
 
 @dataclass
@@ -206,7 +207,8 @@ class ActiveRun:
         self._history.save(summary)
         if self._logs_events:
             fields = {"run": summary.id, "files": summary.files_read, "records": summary.records}
-            logs.info(f"run {summary.state}", source=self._source, **fields)
+            queued = summary.records_queued or None
+            logs.info(f"run {summary.state}", source=self._source, **fields, queued=queued)
 
     def warn(self, warning: str) -> None:
         """Reports something that does not fail the run, once for each run."""
@@ -216,8 +218,9 @@ class ActiveRun:
             if self._logs_events:
                 logs.warning("a source needs attention", source=self._source, detail=warning)
 
-    def add_delivered(self, records: int) -> None:
+    def add_delivered(self, records: int, *, queued: bool) -> None:
         self.summary.records += records
+        self.summary.records_queued += records if queued else 0
         self._metrics.records.inc(records)
 
     def add_rejected(self, rows: Sequence[RejectedRecord], *, left_out: bool = False) -> None:

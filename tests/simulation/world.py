@@ -163,14 +163,14 @@ class Service:
             reply.body = json.loads(messages[1]["body"])
         return reply
 
-    def _build(self, settings, metrics, spool, journal):
+    def _build(self, settings, metrics, spool, queues):
         self.settings = settings = settings.model_copy(update=self._shrink)
 
         async def open_session(settings, observer):
             return await self.server.dial(settings.stall_after_secs, observer)
 
         self.destination = build_destination(
-            settings, metrics, spool, journal, offload=_offload, open_session=open_session
+            settings, metrics, spool, queues, offload=_offload, open_session=open_session
         )
         self.ingest = getattr(self.destination, "_ingest", None)
         return self.destination

@@ -82,7 +82,7 @@ class ServerUploader:
         names = {file.path for file in files if file.origin is not NameOrigin.RANDOM}
         upload.intent.entry.intent.control_path = control.file.path if control else None
         replacement = None
-        if self._settings.replaces and names:
+        if self._settings.replaces and upload.may_replace and names:
             upload.intent.take_turn()
             replacement = Replacement(self._directory, self._orphans, names)
         turn = self._turns.join(names, lambda: upload.body.is_arriving)

@@ -20,7 +20,7 @@ from ...records.base import BLOCK_BYTES, Records, Rejects, Rows
 from ...records.limits import check_cells, check_columns, expect_memory, record_too_large
 from ...schema.quick_check import Fits
 from ...templates import FileInfo
-from ..base import LARGE_RECORD_BYTES, FileBody, Format, NewFile
+from ..base import LARGE_RECORD_BYTES, FileBody, FileWriter, Format, NewFile
 from .chunks import AnyChunk, TableChunk, TableSlice, part_of
 from .encoder import FilePlan, TableEncoder
 from .schema import MAX_TEXT_GROWTH, FieldNames, FileSchema, memory_size, size_bounds
@@ -49,7 +49,7 @@ _SUPPORTED_FAMILIES = (types.is_integer, types.is_floating, types.is_date, types
 
 
 class TableFormat(Format[AnyChunk]):
-    """Subclasses say how records become arrays (`blocks`), and arrays a file (`write`)."""
+    """Subclasses say how records become arrays (`blocks`), and arrays a file (`writer`)."""
 
     tabular = True
     text_growth = MAX_TEXT_GROWTH  # the most bytes that one byte of text becomes in a file
@@ -74,8 +74,14 @@ class TableFormat(Format[AnyChunk]):
         """An upper bound on the size of a minimal file with these columns and one row of nulls."""
 
     @abstractmethod
+    def writer(self, dtype: pa.StructType, plan: FilePlan) -> FileWriter[pa.StructArray]:
+        """`dtype` is a `written_type`, and that of all the rows."""
+
     def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, plan: FilePlan) -> FileBody:
         """Encodes a whole file."""
+        writer = self.writer(dtype, plan)
+        parts = [part for array in arrays for part in writer.write(array)] + writer.finish()
+        return FileBody(parts, 0, sum(map(len, parts)))
 
     def name_key(self, name: str) -> str:
         """Equal for names that a strict reader of the written file cannot tell apart."""
@@ -155,8 +161,7 @@ class TableFormat(Format[AnyChunk]):
         )
 
     def _encode(self, arrays: Iterable[pa.Array], dtype: pa.StructType, plan: FilePlan) -> FileBody:
-        # Few readers support the null type, so a column of only nulls is written as strings.
-        dtype = arrow_types.replace_type(dtype, pa.null(), pa.string()) or _PLACEHOLDER_COLUMN
+        dtype = written_type(dtype)
         return self.write((cast_nested(array, dtype) for array in arrays), dtype, plan)
 
     def _measure_rows(self, block: Block, capacity: int, rejects: Rejects) -> tuple[pa.Array, int]:
@@ -178,6 +183,11 @@ class TableFormat(Format[AnyChunk]):
         if oversized:
             rows = rows.filter(pa.array([i not in oversized for i in range(len(rows))], pa.bool_()))
         return rows, largest
+
+
+def written_type(dtype: pa.StructType) -> pa.StructType:
+    """Few readers support the null type, so a column of only nulls is written as strings."""
+    return arrow_types.replace_type(dtype, pa.null(), pa.string()) or _PLACEHOLDER_COLUMN
 
 
 def blocks_of(rows: Rows) -> Iterator[Block]:

@@ -67,18 +67,15 @@ class TextTable(TableFormat):
     def check_file(self, file: FileInfo) -> None:
         self._frame.check_file(file)
 
+    def writer(self, dtype: pa.StructType, plan: FilePlan) -> "_TextWriter":
+        return _TextWriter(self, self._frame, dtype, plan)
+
     def write(self, arrays: Iterable[pa.Array], dtype: pa.StructType, plan: FilePlan) -> FileBody:
-        stream = self._new_stream()
-        header, lines = self.header(dtype.names)
-        stream.write((self._frame.opening(plan.file, plan.records) if plan.file else b"") + header)
-        totals: dict[str, Decimal] = {}
+        stream, writer = self._new_stream(), self.writer(dtype, plan)
         for array in arrays:
-            data, count = self.lines(array)
-            stream.write(data)
-            lines += count
-            self._add_totals(array, totals)
-        if plan.file:
-            stream.write(self._frame.closing(plan.file, plan.records, lines, totals))
+            for data in writer.write(array):
+                stream.write(data)
+        stream.write(b"".join(writer.finish()))
         return stream.finish(0)
 
     def empty_file(self, columns: pa.StructType, file: FileInfo) -> FileBody:
@@ -87,7 +84,7 @@ class TextTable(TableFormat):
     def _summands(self, rows: pa.StructArray, name: str) -> pa.Array:
         return summands(self._declared[name], rows.field(name))
 
-    def _add_totals(self, rows: pa.StructArray, totals: dict[str, Decimal]) -> None:
+    def add_totals(self, rows: pa.StructArray, totals: dict[str, Decimal]) -> None:
         for name, column in self._frame.summed.items():
             totals[name] = EXACT.add(
                 totals.get(name, 0), sum_of(column, self._summands(rows, name))
@@ -127,6 +124,30 @@ class TextTable(TableFormat):
     @abstractmethod
     def check_cells(self, name: str, cells: pa.Array, errors: RowErrors) -> object:
         """Adds an error for each of a column's cells that cannot be written."""
+
+
+class _TextWriter:
+    def __init__(
+        self, table: TextTable, frame: Frame, dtype: pa.StructType, plan: FilePlan
+    ) -> None:
+        self._table, self._frame, self._file = table, frame, plan.file
+        header, self._lines = table.header(dtype.names)
+        self._start = [(frame.opening(plan.file, plan.records) if plan.file else b"") + header]
+        self._records = 0
+        self._totals: dict[str, Decimal] = {}
+
+    def write(self, rows: pa.StructArray) -> list[bytes]:
+        data, lines = self._table.lines(rows)
+        self._lines, self._records = self._lines + lines, self._records + len(rows)
+        self._table.add_totals(rows, self._totals)
+        start, self._start = self._start, []
+        return [*start, data]
+
+    def finish(self) -> list[bytes]:
+        if not self._file:
+            return self._start
+        counts = self._records, self._lines, self._totals
+        return [*self._start, self._frame.closing(self._file, *counts)]
 
 
 def only_rows(rows: Rows, indexes: pa.Array | None) -> Rows:

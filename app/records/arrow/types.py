@@ -13,6 +13,8 @@ from pyarrow import types
 T = TypeVar("T")
 Path = tuple[str | None, ...]
 """The location of a nested field: a name for each struct on the way, and None for each list."""
+Resolve = Callable[[pa.DataType, pa.DataType, Path], pa.DataType]
+ToText = Callable[[pa.Array], pa.Array]
 
 _MAX_KEY_CHARS, _MAX_CACHE_CHARS = 2**14, 2**17
 """Limits on the length of `str(dtype)`. A type takes up to 80 bytes for each character of it."""
@@ -115,27 +117,32 @@ def _with_list_type(lists: pa.Array, dtype: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(dtype, len(lists), own, -1, lists.offset, [lists.values])
 
 
-def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+def common_type(
+    first: pa.DataType, second: pa.DataType, resolve: Resolve | None = None, path: Path = ()
+) -> pa.DataType | None:
     """The type that holds the values of both, if there is one; fields keep their order.
 
-    int64 and float64 give float64: the caller must check that no integer is rounded.
+    `resolve` gives it for types that differ in more than their fields. Without it, only int64 and
+    float64 have one, float64: the caller must check that no integer is rounded.
     """
     if first == second or types.is_null(second):
         return first
     if types.is_null(first):
         return second
-    if first.id != second.id:
-        numbers = (pa.int64(), pa.float64())
-        return pa.float64() if first in numbers and second in numbers else None
-    if types.is_struct(first):
-        return _common_struct(first, second)
-    if types.is_list(first):
-        item = common_type(first.value_type, second.value_type)
+    if types.is_struct(first) and types.is_struct(second):
+        return _common_struct(first, second, resolve, path)
+    if types.is_list(first) and types.is_list(second):
+        item = common_type(first.value_type, second.value_type, resolve, (*path, None))
         return None if item is None else pa.list_(item)
-    return None
+    if resolve:
+        return resolve(first, second, path)
+    numbers = (pa.int64(), pa.float64())
+    return pa.float64() if first in numbers and second in numbers else None
 
 
-def _common_struct(first: pa.StructType, second: pa.StructType) -> pa.StructType | None:
+def _common_struct(
+    first: pa.StructType, second: pa.StructType, resolve: Resolve | None, path: Path
+) -> pa.StructType | None:
     others = dict(zip(second.names, second, strict=True))
     fields = []
     for field in first:
@@ -144,37 +151,40 @@ def _common_struct(first: pa.StructType, second: pa.StructType) -> pa.StructType
             fields.append(field.with_nullable(True))
         elif field.equals(other):
             fields.append(field)
-        elif (dtype := common_type(field.type, other.type)) is not None:
-            fields.append(pa.field(field.name, dtype, field.nullable or other.nullable))
-        else:
+        elif (dtype := common_type(field.type, other.type, resolve, (*path, field.name))) is None:
             return None
+        else:
+            fields.append(pa.field(field.name, dtype, field.nullable or other.nullable))
     return pa.struct(fields + [field.with_nullable(True) for field in others.values()])
 
 
-def cast_nested(array: pa.Array, dtype: pa.DataType, *, safe: bool = False) -> pa.Array:
+def cast_nested(
+    array: pa.Array, dtype: pa.DataType, *, safe: bool = False, to_text: ToText | None = None
+) -> pa.Array:
     """Casts an array to a type of the same shape. Fields that the array lacks are null.
 
     With `safe`, raises `ArrowInvalid` if a number might change. Arrow's own cast is used only for
-    leaves, because of a bug: it gives a null column inside a list the wrong length.
+    leaves, because of a bug: it gives a null column inside a list the wrong length. `to_text`
+    converts the values of any other type where `dtype` has a string.
     """
     if array.type == dtype:
         return array
     if types.is_null(array.type):
         return pa.nulls(len(array), dtype)
+    if to_text and types.is_string(dtype):
+        return to_text(array)
+    cast = partial(cast_nested, safe=safe, to_text=to_text)
     if isinstance(array, pa.ExtensionArray) and dtype.num_fields:
-        return cast_nested(array.storage, dtype, safe=safe)
+        return cast(array.storage, dtype)
     if not dtype.num_fields:
         return array.cast(options=pc.CastOptions(dtype, allow_float_truncate=not safe))
     if types.is_struct(dtype):
         own = dict(zip(array.type.names, array.flatten(), strict=True))
         absent = cache(partial(pa.nulls, len(array)))  # fields of one type share their nulls
-        children = [
-            cast_nested(own[f.name], f.type, safe=safe) if f.name in own else absent(f.type)
-            for f in dtype
-        ]
+        children = [cast(own[f.name], f.type) if f.name in own else absent(f.type) for f in dtype]
         return pa.StructArray.from_arrays(children, type=dtype, mask=null_mask(array))
     offsets, items = offsets_and_items(array)
-    items = cast_nested(items, dtype.field(0).type, safe=safe)
+    items = cast(items, dtype.field(0).type)
     return _with_list_type(pa.ListArray.from_arrays(offsets, items, mask=null_mask(array)), dtype)
 
 

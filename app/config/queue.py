@@ -1,0 +1,38 @@
+"""The settings of a destination's queue."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from ..units import GIB, KIB, TIB
+from .schedule import check_cron
+from .types import Between, Settings, Size
+
+
+class QueueSettings(Settings):
+    """When what is queued gets delivered, and how much may wait."""
+
+    schedule: Annotated[str, AfterValidator(check_cron)] | None = None
+    """A [cron expression](queue.md#the-schedule) in `timezone`, in quotes, such as `"0 2 * * 1-5"`.
+    At each of its times, all that is queued becomes one file for each prefix and record type.
+    Without it, data is delivered as soon as possible."""
+    when_empty: Literal["skip", "send"] = "skip"
+    """`send` delivers a file with no records if nothing is queued at a scheduled time."""
+    max_bytes: Annotated[Size, Between(KIB, 32 * TIB, size=True)] = 10 * GIB
+    """The most that may be queued, counted before compression. Past it, a request gets a 429."""
+
+    @model_validator(mode="after")
+    def _has_times(self) -> Self:
+        if self.when_empty == "send" and not self.schedule:
+            raise ValueError("whenEmpty: send needs a schedule")
+        return self
+
+
+def _not_left_blank(given: Any) -> Any:
+    """A bare `queue:` looks as if it turned the queue on, and YAML reads it as null."""
+    if given is None or isinstance(given, bool):
+        raise ValueError("write {} for a queue with the default settings, or remove the setting")
+    return given
+
+
+OptionalQueue = Annotated[QueueSettings | None, BeforeValidator(_not_left_blank)]

@@ -1,0 +1,1 @@
+"""Destinations with a `queue`: they store what they accept, and deliver it from the database."""
