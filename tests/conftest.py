@@ -1,6 +1,6 @@
 """Settings and fixtures for all tests."""
 
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from unittest.mock import patch
 
 import pytest
@@ -11,6 +11,7 @@ from tests.support.mock_sftp.server import MockSftp
 from tests.support.openssh import OpenSSH
 from tests.support.postgresql import PostgreSql
 from tests.support.relay import Relay
+from tests.support.replicas import Replica
 from tests.support.service import Service
 
 settings.register_profile(
@@ -97,6 +98,12 @@ def start_service(running):
     yield start
     for service in services:
         print(service.logs[-20_000:])
+
+
+@pytest.fixture
+async def start_replica():
+    async with AsyncExitStack() as stack:
+        yield lambda config, **options: stack.enter_async_context(Replica(config, **options))
 
 
 @pytest.fixture

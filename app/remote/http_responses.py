@@ -63,7 +63,10 @@ class HttpResponse:
     @property
     def is_queued(self) -> bool:
         """Whether it is sftpost's 202. Other servers give a 202 for data that they have."""
-        return self.status == 202 and self.parsed.state == "queued" and bool(self.parsed.id)
+        if self.status != 202:
+            return False
+        body = self.parsed
+        return body.state == "queued" and len(body.id or "") == 16 and body.records is not None
 
     @property
     def is_retryable(self) -> bool:

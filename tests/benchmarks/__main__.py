@@ -5,7 +5,7 @@ import resource
 
 import pytest
 
-from tests.benchmarks import journal, layouts, matrix, scaling, targets, whole_files
+from tests.benchmarks import journal, layouts, matrix, queues, scaling, targets, whole_files
 from tests.benchmarks.rig import start_rig
 
 COMPARED = [
@@ -16,6 +16,7 @@ COMPARED = [
 ALONE = [
     *(matrix.inputs, matrix.compressions, matrix.batches, matrix.features, matrix.command_line),
     *(scaling.growth, scaling.responsiveness, journal.keys, journal.journal_size),
+    *(queues.queueing, queues.queued_day),
 ]
 SUITES = {suite.__name__: suite for suite in COMPARED + ALONE}
 
@@ -28,7 +29,7 @@ def main():
     )
     parser.add_argument("suites", nargs="*", help="by default, all")
     parser.add_argument("--seconds", type=int, default=5, help="the length of each run of wrk")
-    size = "the size of a large whole file; there are 4 small files for each MB"
+    size = "the size of a large whole file or queued day; there are 4 small files for each MB"
     parser.add_argument("--megabytes", type=int, default=1000, help=size)
     parser.add_argument("--deliveries", type=int, default=10**7, help="for journal_size")
     arguments = parser.parse_args()

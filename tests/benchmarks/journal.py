@@ -57,10 +57,10 @@ def _measure(rig, settings):
     yield f"filling {count:,} deliveries", f"{time.monotonic() - started:.0f} s"
     used = asyncio.run(_size(settings))
     yield "size, as maxBytes counts it", f"{used / 2**20:,.0f} MiB"
-    yield "size on disk", f"{_mib_on_disk(settings):,.0f} MiB"
+    yield "size on disk", f"{mib_on_disk(settings):,.0f} MiB"
     yield from _look_ups(rig, settings, ids)
     yield from asyncio.run(_prune(settings, int(used * 0.8), count))
-    yield "size on disk after pruning", f"{_mib_on_disk(settings):,.0f} MiB"
+    yield "size on disk after pruning", f"{mib_on_disk(settings):,.0f} MiB"
     yield from _under_load(rig, settings, int(used * 0.8))
 
 
@@ -149,7 +149,7 @@ def _under_load(rig, settings, limit):
         while not wait([load], 0.2).done:
             answer = service.client.get("/v1/deliveries", params={"limit": 100})
             times.append(answer.raise_for_status().elapsed.total_seconds() * 1000)
-            sizes.append(_mib_on_disk(settings))
+            sizes.append(mib_on_disk(settings))
     yield "under load", f"{load.result().batches / load.result().seconds:,.0f} deliveries/s"
     yield "look-up under load, median and most", f"{median(times):.0f}, {max(times):.0f} ms"
     yield "largest size on disk under load", f"{max(sizes):,.0f} MiB"
@@ -160,7 +160,7 @@ async def _size(settings):
         return (await journal.database.read(measure)).used
 
 
-def _mib_on_disk(settings):
+def mib_on_disk(settings):
     if "stateDir" in settings:
         size = sum(file.stat().st_size for file in Path(settings["stateDir"]).glob("journal.*"))
     else:

@@ -1,5 +1,6 @@
 """The product on the test's own event loop, so that several replicas start in milliseconds."""
 
+import asyncio
 import json
 import os
 from contextlib import AsyncExitStack
@@ -41,9 +42,10 @@ class Replica:
     async def stop(self):
         await self._resources.aclose()
 
-    async def post(self, body, key=None):
-        """`body` is bytes, or a list of records."""
-        headers = {"Content-Type": NDJSON, "Prefer": "wait=0"} | key_header(key)
+    async def post(self, body, key=None, **more):
+        """`body` is bytes, or a list of records. `x_a` in `more` is the header `X-A`."""
+        headers = {"content-type": NDJSON, "Prefer": "wait=0"} | key_header(key)
+        headers |= {name.replace("_", "-"): value for name, value in more.items()}
         content = ndjson(body) if isinstance(body, list) else body
         url = "/v1/destinations/partner/batches"
         return await self.client.post(url, content=content, headers=headers)
@@ -55,6 +57,30 @@ class Replica:
     async def deliveries(self, **filters):
         response = await self.client.get("/v1/deliveries", params=filters)
         return response.raise_for_status().json()["deliveries"]
+
+    async def delivery(self, response):
+        """The present status of the delivery that got `response`."""
+        found = await self.client.get(f"/v1/deliveries/{response.json()['id']}")
+        return found.raise_for_status().json()
+
+    async def queue(self):
+        response = await self.client.get("/v1/destinations/partner")
+        return response.raise_for_status().json()["queue"]
+
+    async def flush(self):
+        response = await self.client.post("/v1/destinations/partner/flush")
+        assert response.status_code == 202, response.text
+
+    async def queue_when(self, **wanted):
+        """Waits until the queue's status has these values, and returns it."""
+        async with asyncio.timeout(60):
+            while not wanted.items() <= (status := await self.queue()).items():
+                await asyncio.sleep(0.01)
+        return status
+
+    async def deliver_queue(self):
+        await self.flush()
+        await self.queue_when(deliveries=0)
 
 
 def key_header(key):

@@ -71,7 +71,7 @@ class _Trial:
     limit: int
     counts_first: bool
     columns: WideningColumns
-    max_plain_bytes: int = _SMALL_ARCHIVE_BYTES
+    max_plain_bytes: int
     minimal: bool = False
 
 
@@ -134,7 +134,15 @@ class FileBuilder:
         counts_first: bool,
     ) -> BuiltFile:
         """Without a `limit` the file has all of the job. `counts_first` is for a preamble."""
-        trial = _Trial(job, file, output, limit or NO_LIMIT, counts_first, WideningColumns())
+        trial = _Trial(
+            job,
+            file,
+            output,
+            limit or NO_LIMIT,
+            counts_first,
+            WideningColumns(),
+            _SMALL_ARCHIVE_BYTES,
+        )
         if limit:
             return await self._fill(trial)
         built = await self._write(trial, None)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,6 @@ import pytest
 from app import logs
 from app.cli import main
 from tests.support.journals import UNUSED_DESTINATION, new_journal
-from tests.support.replicas import Replica
 
 
 @pytest.fixture
@@ -25,12 +23,6 @@ async def start_journal():
 
     yield start
     await asyncio.gather(*(journal.stop(1) for journal in journals))
-
-
-@pytest.fixture
-async def start_replica():
-    async with AsyncExitStack() as stack:
-        yield lambda config, **options: stack.enter_async_context(Replica(config, **options))
 
 
 @pytest.fixture
