@@ -75,6 +75,7 @@ def _config(rig, settings, **destination):
 
 def _run(service, rig):
     """The seconds until the file has landed, and from then until the queue is empty."""
+    wait_until(lambda: not service.metric("sftpost_held_requests"))  # wrk leaves some unanswered
     started = time.monotonic()
     service.client.post("/v1/destinations/partner/flush").raise_for_status()
     wait_until(lambda: visible_files(rig.folder / "inbox"), 3600)
