@@ -44,8 +44,9 @@ resources:
   requests:
     cpu: 500m
 
-# With a destination of `format: file`, each replica gets a volume for `config.spoolBytes`, which
-# is 8 GiB by default here. It is on the node's disk, unless a storage class is named.
+# With a destination of `format: file` or with a `queue`, each replica gets a volume for
+# `config.spoolBytes`, which is 8 GiB by default here, or 12 GiB with a queue. It is on the node's
+# disk, unless a storage class is named.
 spool:
   storageClassName: ""
 

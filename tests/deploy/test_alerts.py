@@ -12,6 +12,7 @@ from tests.support.programs import require
 
 A, B, READER = 'job="sftpost",instance="a"', 'job="sftpost",instance="b"', 'job="sftpost-sources"'
 TO_A, TO_B, FROM = f'{A},destination="d"', f'{B},destination="d"', f'{READER},source="s"'
+QUEUE_A, QUEUE_B = f'{A},destination="q"', f'{B},destination="q"'
 
 # Three hours, a sample a minute. A lone number stands still.
 HEALTHY = {
@@ -37,6 +38,14 @@ HEALTHY = {
     f'sftpost_journal_commit_seconds_bucket{{{A},le="1.0"}}': "0+100x180",
     f'sftpost_journal_commit_seconds_bucket{{{A},le="+Inf"}}': "0+100x180",
     f"sftpost_unconfirmed_deliveries{{{TO_A}}}": "0x177 1x2",
+    f"sftpost_destination_up{{{QUEUE_A}}}": "1x140 0x40",
+    f"sftpost_queue_oldest_seconds{{{QUEUE_A}}}": 200_000,
+    f"sftpost_queue_overdue_seconds{{{QUEUE_A}}}": "0x140 0+60x40",
+    f"sftpost_queue_stuck_files{{{QUEUE_A}}}": "0x175 1x5",
+    f"sftpost_queue_stranded{{{QUEUE_A}}}": 0,
+    f'sftpost_queue_stranded{{{READER},destination="q"}}': 1,
+    f"sftpost_queue_bytes{{{QUEUE_A}}}": 50,
+    f"sftpost_queue_limit_bytes{{{QUEUE_A}}}": 100,
     f"sftpost_source_up{{{FROM}}}": 1,
     f'sftpost_source_files_total{{{FROM},outcome="failed"}}': 1,
     f"sftpost_source_pending_bytes{{{FROM}}}": 1000,
@@ -68,6 +77,10 @@ SYMPTOMS = [
         "SftpostUnconfirmedDeliveries",
         {f"sftpost_unconfirmed_deliveries{{{to}}}": 1 for to in (TO_A, TO_B)},
     ),
+    ("SftpostQueueOverdue", {f"sftpost_queue_overdue_seconds{{{to}}}": RISING for to in (QUEUE_A, QUEUE_B)}),
+    ("SftpostQueueStuck", {f"sftpost_queue_stuck_files{{{QUEUE_A}}}": 1}),
+    ("SftpostQueueStranded", {f"sftpost_queue_stranded{{{QUEUE_A}}}": 1}),
+    ("SftpostQueueFull", {f"sftpost_queue_bytes{{{QUEUE_A}}}": 90}),
     ("SftpostSourcesNotRunning", {f"up{{{READER}}}": GONE}),
     ("SftpostSourceDown", {f"sftpost_source_up{{{FROM}}}": 0}),
     ("SftpostSourceFileFailed", {f'sftpost_source_files_total{{{FROM},outcome="failed"}}': RISING}),

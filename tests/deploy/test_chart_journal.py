@@ -1,4 +1,4 @@
-"""Where the chart keeps the journal, and when it allows a counter."""
+"""Where the chart keeps the journal, and when it allows a counter or a queue."""
 
 import math
 import re
@@ -87,3 +87,13 @@ def test_the_sources_pod_may_count_on_its_volume_if_there_are_no_replicas():
     values = with_sources(replicaCount=0, autoscaling={"enabled": False})
     values["config"]["destinations"][1] |= COUNTER
     assert COUNTER.items() <= Release(values).config(SOURCES)["destinations"][0].items()
+
+
+@pytest.mark.parametrize("queue", [{}, {"schedule": "0 2 * * *"}])
+def test_a_queue_needs_the_database_and_gets_a_spool(queue):
+    with pytest.raises(HelmError, match=r"destinations\[0\]\.queue: needs config\.database"):
+        Release(minimal({"queue": queue}))
+    release = Release(minimal({"queue": queue}, config=DATABASE))
+    config = release.config()
+    assert (config["destinations"][0]["queue"], config["spoolBytes"]) == (queue, "12 GiB")
+    assert "emptyDir" in release.mounts()[config["spoolDir"]]

@@ -20,6 +20,7 @@ from tests.deploy.tier import BEARER, start_replica
 from tests.support.daemon import Daemon
 from tests.support.manual import example, page
 from tests.support.programs import LOOPBACK, require, wait_until
+from tests.support.queues import YEARLY
 from tests.support.raw_http import request
 from tests.support.service import ndjson
 
@@ -72,7 +73,8 @@ def start_reader(openssh, start_service):
         source = openssh.settings(directory=None, paths=[str(openssh.home / "outbox")])
         source |= {"id": "outbox", "format": "ndjson", "minimumAgeSecs": 0, "destination": "copy"}
         destination = {"id": "copy", **openssh.settings(fileIntervalSecs=5, orphans="ignore")}
-        return start_replica(start_service, destination, sources=[source])
+        queued = {"id": "daily", **openssh.settings(queue=YEARLY, orphans="ignore", fileName="taken")}
+        return start_replica(start_service, destination, queued, sources=[source], stateDir="state")
 
     return start
 
@@ -132,15 +134,19 @@ def test_the_dashboard_and_the_alerts_see_real_faults(
         {"id": "impostor", **openssh.settings(hostKey=openssh.client_key.public)},
     ]
     replicas = [start_replica(start_service, *destinations) for _ in range(3)]
-    prometheus = running(Prometheus({"sftpost": replicas, "sftpost-sources": [start_reader()]}))
+    reader = start_reader()
+    prometheus = running(Prometheus({"sftpost": replicas, "sftpost-sources": [reader]}))
     wait_until(lambda: len(prometheus.query("up == 1")) == 4, 60, what="the first scrapes")
 
     (openssh.home / "outbox/good.ndjson").write_bytes(ndjson([{"n": 0}]))
     (openssh.home / "outbox/bad.ndjson").write_text("not JSON\n")
+    (openssh.directory / "taken").touch()
+    assert reader.post([{"n": 5}], "daily", headers=BEARER).status_code == 202
+    assert reader.client.post("/v1/destinations/daily/flush", headers=BEARER).status_code == 202
     inject_faults(replicas, link)
 
     alerts = "DestinationDown DestinationRefuses BatchesFailing DataRefused Stalls Orphans"
-    alerts += " PossibleDuplicates SourceFileFailed"
+    alerts += " PossibleDuplicates SourceFileFailed QueueStuck"
     waiting = {RULES[f"Sftpost{name}"]["expr"] for name in alerts.split()}
     waiting |= {target["expr"] for p in DASHBOARD["panels"] for target in p.get("targets", [])}
 

@@ -7,6 +7,8 @@ import traceback
 from collections import Counter, defaultdict
 
 from tests.simulation.named_files import play_named, random_named_schedule
+from tests.simulation.queue.run import play_queue
+from tests.simulation.queue.schedule import random_queue_schedule
 from tests.simulation.run import play
 from tests.simulation.schedule import random_schedule
 from tests.simulation.tier.run import play_tier
@@ -16,6 +18,7 @@ KINDS = {
     "batches": (random_schedule, play),
     "names": (random_named_schedule, play_named),
     "tier": (random_tier_schedule, play_tier),
+    "queue": (random_queue_schedule, play_queue),
 }
 
 
@@ -45,7 +48,10 @@ def _play_all(kind, seeds):
             continue
         figures["responses"].update(reply.status or "disconnected" for reply in checker.replies)
         figures["server faults"].update(f.operation for f in schedule.faults for _ in f.fired)
-        if kind == "tier":
+        if kind == "queue":
+            figures["cancels, by whether they worked"].update(checker.cancels.values())
+            figures["runs"]["started"] += len(checker.store.runs)
+        if kind in ("tier", "queue"):
             figures["files that ifUnconfirmed decided"] += checker.exceptions
             figures["keyed records that it affected"] += checker.records_excepted
             for strike in schedule.strikes:

@@ -26,8 +26,11 @@ groups:
           summary: "{{ $labels.instance }} keeps restarting."
           runbook: docs/runbook.md#sftpostrestarting
 
+      # A queue is there for outages, so it raises SftpostQueueOverdue instead.
       - alert: SftpostDestinationDown
-        expr: min by (namespace, job, destination) (sftpost_destination_up{job=~"sftpost(-sources)?"}) == 0
+        expr: |
+          min by (namespace, job, destination) (sftpost_destination_up{job=~"sftpost(-sources)?"}) == 0
+          unless on (namespace, job, destination) sftpost_queue_limit_bytes{job=~"sftpost(-sources)?"} > 0
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -84,7 +87,7 @@ groups:
           summary: "A replica's buffer for {{ $labels.destination }} stays over 80% full."
           runbook: docs/runbook.md#sftpostbufferfull
 
-      # A destination that takes records has the limit 0.
+      # A destination that takes records and has no queue has the limit 0.
       - alert: SftpostSpoolFull
         expr: |
           max by (namespace, job, destination) (
@@ -161,3 +164,39 @@ groups:
         annotations:
           summary: "An admin must say whether {{ $value }} deliveries to {{ $labels.destination }} arrived."
           runbook: docs/runbook.md#sftpostunconfirmeddeliveries
+
+      # Not the oldest delivery's age: with a schedule, data waits for days by design.
+      - alert: SftpostQueueOverdue
+        expr: max by (namespace, destination) (sftpost_queue_overdue_seconds{job=~"sftpost(-sources)?"}) > 3600
+        labels: {severity: critical}
+        annotations:
+          summary: "Queued data for {{ $labels.destination }} is {{ $value | humanizeDuration }} late."
+          runbook: docs/runbook.md#sftpostqueueoverdue
+
+      - alert: SftpostQueueStuck
+        expr: max by (namespace, destination) (sftpost_queue_stuck_files{job=~"sftpost(-sources)?"}) > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} queued files for {{ $labels.destination }} cannot land until someone acts."
+          runbook: docs/runbook.md#sftpostqueuestuck
+
+      # The sources' pod has only some of the destinations, so every process must see it stranded.
+      - alert: SftpostQueueStranded
+        expr: min by (namespace, destination) (sftpost_queue_stranded{job=~"sftpost(-sources)?"}) == 1
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "Data is queued for an address that {{ $labels.destination }} no longer has."
+          runbook: docs/runbook.md#sftpostqueuestranded
+
+      - alert: SftpostQueueFull
+        expr: |
+          max by (namespace, destination) (
+            sftpost_queue_bytes{job=~"sftpost(-sources)?"} / (sftpost_queue_limit_bytes{job=~"sftpost(-sources)?"} > 0)
+          ) > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The queue of {{ $labels.destination }} is over 80% full."
+          runbook: docs/runbook.md#sftpostqueuefull

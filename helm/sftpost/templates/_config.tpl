@@ -34,10 +34,12 @@ The scaled tier gets no sources. The sources' pod gets only the destinations tha
   {{- end -}}
 {{- end -}}
 {{- if not $config.database }}{{ include "sftpost.fitJournal" (append . $config) }}{{ end -}}
-{{- if include "sftpost.largestFile" $config -}}
+{{- $hasQueue := false -}}
+{{- range $config.destinations }}{{ $hasQueue = or $hasQueue (hasKey . "queue") }}{{ end -}}
+{{- if or $hasQueue (include "sftpost.largestFile" $config) -}}
   {{- $_ := set $config "spoolDir" "/var/spool/sftpost" -}}
-  {{- /* The service's own default, 128 GiB, would fit on few nodes. */ -}}
-  {{- $_ := set $config "spoolBytes" ($config.spoolBytes | default "8 GiB") -}}
+  {{- /* The service's own default, 128 GiB, would fit on few nodes. A full queue has 10 GiB. */ -}}
+  {{- $_ := set $config "spoolBytes" ($config.spoolBytes | default (ternary "12 GiB" "8 GiB" $hasQueue)) -}}
 {{- end -}}
 {{- range $config.destinations -}}
   {{- if (.controlFile).lines }}{{ include "sftpost.numberLines" .controlFile }}{{ end -}}
@@ -89,7 +91,7 @@ which this turns into a map whose keys start with their place. Printing takes th
 {{- range list "secretsDir" "stateDir" "spoolDir" -}}
   {{- if hasKey $config . }}{{ fail (printf "config.%s: is set by the chart; remove it" .) }}{{ end -}}
 {{- end -}}
-{{- include "sftpost.checkCounters" . -}}
+{{- include "sftpost.checkDurable" . -}}
 {{- include "sftpost.checkCredentials" (list . "config" $config) -}}
 {{- range $section := list "tokens" "destinations" "sources" -}}
   {{- range $index, $entry := get $config $section | default list -}}

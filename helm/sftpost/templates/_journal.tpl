@@ -33,10 +33,13 @@ pod past its limit is evicted. Takes (list $ COMPONENT CONFIG), and changes CONF
 {{- end -}}
 {{- end }}
 
-{{/* A replica's own journal ends with its pod, so even a single replica would repeat numbers. */}}
-{{- define "sftpost.checkCounters" -}}
+{{/* A replica's own database ends with its pod, so even one replica would repeat numbers or lose a queue. */}}
+{{- define "sftpost.checkDurable" -}}
 {{- if and (or .Values.replicaCount .Values.autoscaling.enabled) (not .Values.config.database) -}}
   {{- range $index, $destination := .Values.config.destinations -}}
+    {{- if hasKey $destination "queue" -}}
+      {{- fail (printf "config.destinations[%d].queue: needs config.database, as in {secret: sftpost-database/url}; without it, what a pod has queued would be lost with the pod" $index) -}}
+    {{- end -}}
     {{- range $name, $given := pick $destination "prefix" "fileName" "entryName" "preamble" "trailer" "controlFile" -}}
       {{- with regexFind `\{(seq|daySeq)(:[^{}]*)?\}` (toJson $given | replace "{{" " ") -}}
         {{- fail (printf "config.destinations[%d].%s: %s needs config.database, as in {secret: sftpost-database/url}; without it, each new pod would count from 1" $index $name .) -}}

@@ -24,7 +24,9 @@
 {{- $bytes := mul $mib (add 270 (mul 200 (len (.sources | default list)))) -}}
 {{- range .destinations -}}
   {{- $bytes = add $bytes (include "sftpost.bytes" (.bufferBytes | default "256 MiB")) -}}
-  {{- if has .format (list "parquet" "avro" "csv") -}}
+  {{- if hasKey . "queue" -}}
+    {{- $bytes = add $bytes (mul 200 $mib) -}}
+  {{- else if has .format (list "parquet" "avro" "csv") -}}
     {{- $bytes = add $bytes (mul 2 (include "sftpost.bytes" (.maxObjectBytes | default "64 MiB"))) -}}
   {{- end -}}
 {{- end -}}

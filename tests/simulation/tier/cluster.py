@@ -17,9 +17,10 @@ from tests.simulation.world import Service, configuration
 REPLICAS = 3
 KINDS = ("kill", "pause", "cut", "db-error", "db-down", "db-outage", "stop")
 DATABASE_STEPS = ("claim", "counter", "intent", "outcome", "takeover", "adopt", "settle")
+QUEUE_STEPS = ("store", "run", "job", "dequeue")
 SERVER_STEPS = ("open", "write", "close", "rename", "control", "remove", "look", "settling")
 _STEP_OF = {"stat": "look", "read": "look", "sync": "write"}
-_TOP = {"stateDir": "/unused"}  # a counter needs one
+_TOP = {"stateDir": "/unused"}  # a counter or a queue needs one
 
 
 @dataclass
@@ -160,6 +161,11 @@ class Cluster:
         has_changes = any(each.ready and each.runtime.journal.changes for each in self.replicas)
         return is_uploading or is_starting or has_changes or self.store.is_busy()
 
+    def strike_all(self, kind, seconds):
+        for replica in self.replicas:
+            if replica.killed_at is None:
+                self._strike(replica, Strike("", kind, seconds=seconds), is_transaction=False)
+
     def spawn(self, replica, work):
         self._tasks.append(task := replica.spawn(work))
         return task
@@ -193,7 +199,9 @@ class Cluster:
                 strike.skip -= 1
                 if strike.skip < 0 and replica.killed_at is None:
                     strike.fired = True
-                    self._strike(replica, strike, is_transaction=strike.step in DATABASE_STEPS)
+                    self._strike(
+                        replica, strike, is_transaction=strike.step in DATABASE_STEPS + QUEUE_STEPS
+                    )
 
     def _strike(self, replica, strike, *, is_transaction):
         until = now() + strike.seconds

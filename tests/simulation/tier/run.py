@@ -15,21 +15,26 @@ from tests.simulation.tier.schedule import one_caller
 from tests.simulation.virtual_time import now, on_virtual_time
 from tests.simulation.world import Surroundings, ndjson, under
 
-_LONGEST_WAIT = 1500
+LONGEST_WAIT = 1500
 _SWEEP_SECS = 4 * 3600
 _shared_metrics = cache(Metrics)  # nothing here reads them, and making them takes long
 
 
-@on_virtual_time
-async def play_tier(schedule):
+def play_tier(schedule):
     """Raises `AssertionError` if a guarantee is broken. Returns the `TierChecker`."""
+    return run_on_tier(schedule, TierChecker, _play)
+
+
+@on_virtual_time
+async def run_on_tier(schedule, new_checker, play, clock_shift=0):
     random.seed(schedule.seed)
     with Surroundings().installed() as surroundings, patch("app.runtime.Metrics", _shared_metrics):
         cluster = Cluster(schedule)
-        checker = TierChecker(cluster, schedule, surroundings.logs)
+        cluster.store.clock_shift = clock_shift
+        checker = new_checker(cluster, schedule, surroundings.logs)
         try:
             await cluster.start()
-            await _play(cluster, checker, schedule)
+            await play(cluster, checker, schedule)
         except AssertionError as error:
             error.checker = checker
             raise
@@ -70,7 +75,7 @@ async def _wait_until_calm(cluster, schedule):
     cluster.strikes = cluster.server.faults = []
     ends = [end for _, end in cluster.troubles] + [moment for moment, _ in schedule.events]
     await asyncio.sleep(max([*ends, cluster.server.last_late_call]) - now() + 1)
-    while cluster.is_busy() and now() < started + _LONGEST_WAIT:
+    while cluster.is_busy() and now() < started + LONGEST_WAIT:
         await asyncio.sleep(2)
 
 
@@ -87,24 +92,27 @@ async def _skip_to_the_next_sweep(cluster):
             return
 
 
-async def _call(cluster, checker, number, caller):
+def records_of(number, caller):
     rng = random.Random(number)
-    records = [
+    return [
         {"batch": number, "n": n, "padding": "x" + rng.randbytes(50).hex()}
         for n in range(len(caller.prefixes))
     ]
-    checker.sent[number] = records
-    send = partial(_send, cluster, checker, number, caller, records)
+
+
+async def _call(cluster, checker, number, caller):
+    records = checker.sent[number] = records_of(number, caller)
+    send_to = partial(send, cluster, checker, number, caller, records)
     repeats_after = caller.repeats_after
     await asyncio.sleep(caller.start)
     for attempt in itertools.count():
-        assert now() < _LONGEST_WAIT, (
+        assert now() < LONGEST_WAIT, (
             f"a caller never got its 200: {checker.replies_to[number][-1:]}"
         )
         timeout = caller.timeouts[attempt] if attempt < len(caller.timeouts) else None
         ready = [replica for replica in cluster.replicas if replica.ready]
         chosen = random.sample(ready, min(len(ready), 1 + caller.twin))
-        replies = await asyncio.gather(*(send(replica, timeout) for replica in chosen))
+        replies = await asyncio.gather(*(send_to(replica, timeout) for replica in chosen))
         replies = [reply for reply in replies if reply]
         statuses = {reply.status for reply in replies}
         if 200 in statuses and repeats_after is not None:
@@ -118,7 +126,7 @@ async def _call(cluster, checker, number, caller):
                 _answer_as_admin(cluster, checker, int(reply.body["id"], 16))
 
 
-async def _send(cluster, checker, number, caller, records, replica, timeout):
+async def send(cluster, checker, number, caller, records, replica, timeout):
     """Returns the reply, or None if the caller gave up or the replica was killed."""
 
     async def request():
@@ -137,7 +145,7 @@ async def _send(cluster, checker, number, caller, records, replica, timeout):
 
     checker.attempts[number].append(now())
     task = cluster.spawn(replica, request())
-    limit = _LONGEST_WAIT if timeout is None else timeout + 0.01
+    limit = LONGEST_WAIT if timeout is None else timeout + 0.01
     done, _ = await asyncio.wait([task, replica.gone], timeout=limit, return_when="FIRST_COMPLETED")
     assert done or timeout is not None, "a caller was left waiting"
     return task.result() if task.done() else None

@@ -7,8 +7,9 @@ from functools import cache
 
 from app.errors import JournalDownError
 from app.journal.database import TIMEOUT_SECS, Database
+from app.journal.schema import SECOND
 from tests.simulation.database import SimulatedStore
-from tests.simulation.virtual_time import now
+from tests.simulation.virtual_time import PROCESS, now
 
 _FILE = "'file', new.id, new.state, new.owner, new.decided, new.intent"
 _TRIGGERS = {
@@ -22,6 +23,10 @@ _TRIGGERS = {
     "INSERT ON sftpost_shares WHEN new.ranges NOT NULL": "'keyed', new.file",
     "INSERT ON sftpost_leases": "'lease', new.id",
     "DELETE ON sftpost_leases": "'takeover', old.id",
+    "INSERT ON sftpost_queue_items": "'store', new.delivery",
+    "INSERT ON sftpost_queue_runs": "'run', new.time",
+    "UPDATE ON sftpost_queue_partitions WHEN new.job > coalesce(old.job, 0)": "'job'",
+    "DELETE ON sftpost_queue_items": "'dequeue'",
 }
 
 
@@ -63,8 +68,19 @@ class SharedStore(SimulatedStore):
         self.files = {}
         self.leases = {}  # the replica that started each
         self.lease_ends = {}
+        self.stored = {}  # when each delivery was queued, in that order
+        self.runs = []  # (when it was started, its scheduled time)
+        self.clock_shift = 0
         self._notes = []
         self.sqlite.create_function("note", -1, lambda *note: self._notes.append(note))
+
+    def now(self):
+        """As with PostgreSQL, a replica whose clock is set is wrong until it reads the server's."""
+        error = getattr(PROCESS.get(), "clock_error", 0)
+        return super().now() + int((self.clock_shift + error) * SECOND)
+
+    def read_clock(self, transaction):
+        PROCESS.get().clock_error = 0
 
     def rows(self, table):
         cursor = self.sqlite.execute(f"SELECT * FROM sftpost_{table}")
@@ -115,6 +131,10 @@ class SharedStore(SimulatedStore):
             self.leases[values[0]] = replica
         elif kind == "keyed":
             self.files[values[0]].keyed = True
+        elif kind == "store":
+            self.stored.setdefault(values[0], now())
+        elif kind == "run":
+            self.runs.append((now(), values[0] / SECOND))
         elif kind == "takeover":
             self.lease_ends[values[0]] = now()
         elif kind == "file":
