@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from tests.support.gnupg import GnuPG
 from tests.support.mock_sftp.server import MockSftp
 from tests.support.openssh import OpenSSH
 from tests.support.postgresql import PostgreSql
@@ -78,6 +79,12 @@ def journal_settings(request, tmp_path_factory):
         return {"stateDir": str(folder)}
     (folder / "url").write_text(request.getfixturevalue("postgresql_url"))
     return {"database": {"file": str(folder / "url")}}
+
+
+@pytest.fixture(scope="module")
+def gpg():
+    with GnuPG() as started:
+        yield started
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ each is planned for the table's present size, and a pooler may change the sessio
 import os
 import re
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
@@ -137,7 +138,7 @@ class PostgreSql(Store):
 
     def __init__(self, url: SecretRef) -> None:
         self._url = url
-        self._offset = 0
+        self._offset = super().now() - _monotonic()
 
     def connect(self) -> DriverConnection:
         parameters: dict[str, Any] = _DEFAULTS | read_url(self._url) | {"client_encoding": "UTF8"}
@@ -166,9 +167,14 @@ class PostgreSql(Store):
         return JournalDownError(f"{self.name}: {reason}")
 
     def now(self) -> int:
-        return super().now() + self._offset
+        """Setting this machine's clock does not change it."""
+        return _monotonic() + self._offset
 
     def read_clock(self, transaction: Transaction) -> None:
         query = "SELECT extract(epoch FROM clock_timestamp())"
         seconds = transaction.connection.exec_driver_sql(query).scalar_one()
-        self._offset = int(seconds * SECOND) - super().now()
+        self._offset = int(seconds * SECOND) - _monotonic()
+
+
+def _monotonic() -> int:
+    return time.monotonic_ns() // 1000

@@ -77,7 +77,10 @@ SYMPTOMS = [
         "SftpostUnconfirmedDeliveries",
         {f"sftpost_unconfirmed_deliveries{{{to}}}": 1 for to in (TO_A, TO_B)},
     ),
-    ("SftpostQueueOverdue", {f"sftpost_queue_overdue_seconds{{{to}}}": RISING for to in (QUEUE_A, QUEUE_B)}),
+    (
+        "SftpostQueueOverdue",
+        {f"sftpost_queue_overdue_seconds{{{to}}}": RISING for to in (QUEUE_A, QUEUE_B)},
+    ),
     ("SftpostQueueStuck", {f"sftpost_queue_stuck_files{{{QUEUE_A}}}": 1}),
     ("SftpostQueueStranded", {f"sftpost_queue_stranded{{{QUEUE_A}}}": 1}),
     ("SftpostQueueFull", {f"sftpost_queue_bytes{{{QUEUE_A}}}": 90}),

@@ -73,7 +73,10 @@ def start_reader(openssh, start_service):
         source = openssh.settings(directory=None, paths=[str(openssh.home / "outbox")])
         source |= {"id": "outbox", "format": "ndjson", "minimumAgeSecs": 0, "destination": "copy"}
         destination = {"id": "copy", **openssh.settings(fileIntervalSecs=5, orphans="ignore")}
-        queued = {"id": "daily", **openssh.settings(queue=YEARLY, orphans="ignore", fileName="taken")}
+        queued = {
+            "id": "daily",
+            **openssh.settings(queue=YEARLY, orphans="ignore", fileName="taken"),
+        }
         return start_replica(start_service, destination, queued, sources=[source], stateDir="state")
 
     return start

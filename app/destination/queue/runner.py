@@ -119,6 +119,8 @@ class QueueRunner:
             result = await self._deliverer.deliver(upload)
         finally:
             await built.body.close()
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError  # `ifUnconfirmed: fail` has turned it into an error
         if not result.error:
             self._deliverer.health.metrics.files_landed[RotationReason.QUEUE].inc()
             return None

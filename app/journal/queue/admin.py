@@ -11,7 +11,7 @@ from ..sql import Sql, Transaction, number
 from . import landing, rows
 from .reading import items_between, items_of
 from .rows import LAST_POSITION, PartitionRow, QueueRow
-from .runs import QueueSpec, open_queue
+from .runs import QueueSpec, forget_finished, open_queue
 from .tables import items, partitions, uploads
 
 
@@ -43,6 +43,7 @@ def cancel(transaction: Transaction, delivery: int, key_life: int) -> StoredFile
         _save_without(transaction, partition, first[partition.id])
     if not queue.deliveries:
         rows.clear_failure(queue)
+        forget_finished(transaction, queue.id)
     rows.save(transaction, queue)
     return True
 

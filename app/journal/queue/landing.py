@@ -90,6 +90,8 @@ def remove_some(
         partition.job = partition.file = partition.file_last = partition.file_records = None
         partition.seq = partition.day_seq = partition.day = None
     save_partition(transaction, partition)
+    if not queue.deliveries:
+        runs.forget_finished(transaction, queue.id)
 
 
 def add_shares(transaction: Transaction, file: int, records: Counter[int]) -> None:

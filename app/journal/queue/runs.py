@@ -111,7 +111,7 @@ def forget_finished(transaction: Transaction, queue: int) -> None:
 
 def _advance(transaction: Transaction, spec: QueueSpec, queue: QueueRow) -> None:
     """Times that were missed together become one run, which has the latest of them."""
-    spec.read_clock(transaction)  # this machine's clock may have been set since it was compared
+    spec.read_clock(transaction)  # ours may have drifted from the database's
     now, due = transaction.now(), queue.next_run
     if spec.schedule and due and due <= now:
         queue.last_run = max(due, spec.schedule.latest(now // SECOND) * SECOND)

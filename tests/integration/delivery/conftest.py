@@ -3,7 +3,6 @@ from typing import NamedTuple
 import pytest
 
 from app.cli import main
-from tests.support.gnupg import GnuPG
 from tests.support.in_process import InProcessService, failure, write_config
 
 
@@ -54,9 +53,3 @@ def fails(in_process, check):
         return answer
 
     return expect
-
-
-@pytest.fixture(scope="module")
-def gpg():
-    with GnuPG() as started:
-        yield started

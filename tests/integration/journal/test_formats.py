@@ -1,7 +1,8 @@
 """Each released format keeps its meaning. Never regenerate a file in `formats/`.
 
 A sample has a landed batch with the key `landed`, and one with the key `renamed` whose process
-died after its rename. They took the numbers 1 and 2 of `{seq}`.
+died after its rename. They took the numbers 1 and 2 of `{seq}`. From version 2, the
+destinations `daily` and `files` also have a run that has started, with every kind of content.
 """
 
 import asyncio
@@ -15,7 +16,8 @@ import pytest
 from app.journal import migrations
 from app.journal.stores import FILE_NAME
 from tests.support.files import read_bytes, visible_files
-from tests.support.journals import in_postgresql, rows
+from tests.support.journals import eventually, in_postgresql, rows
+from tests.support.queues import YEARLY, contents_by_path
 from tests.support.service import ndjson
 
 VERSIONS = range(1, migrations.latest_version() + 1)
@@ -62,6 +64,21 @@ async def test_keys_intents_and_counters_go_on(journal_settings, mock_sftp, star
     ]
     found = await replica.deliveries(destination="partner", state="landed")
     assert sorted(delivery["key"] for delivery in found) == ["landed", "new", "renamed"]
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
+async def test_what_is_queued_lands(journal_settings, mock_sftp, start_replica, version):
+    restore(journal_settings, version)
+    queued = {"prefix": "%Y%m%d/", "queue": YEARLY}
+    daily = mock_sftp.settings(id="daily", format="bytes", fileName="daily", **queued)
+    files = mock_sftp.settings(id="files", format="file", **queued)
+    await start_replica({"destinations": [daily, files], **CENTURY, **journal_settings})
+    await eventually(lambda: len(visible_files(mock_sftp.directory)) == 2)
+    records = b'{"n": 1}', b"text", b"2,x", b'{"n":3}', b"\xff", b'{"n": "4"}'
+    assert contents_by_path(mock_sftp.directory) == {
+        "20270105/daily": b"\n".join([*records, b""]),
+        "20270105/a.bin": bytes(5000),
+    }
 
 
 @pytest.mark.parametrize("version", VERSIONS)

@@ -179,3 +179,14 @@ async def test_the_journal_in_memory_outlives_a_failed_transaction(start_journal
         await journal.transact(fail)
     await eventually(lambda: journal.up)
     assert (await journal.claim(keyed(journal))).verdict is Verdict.REPLAY
+
+
+@pytest.mark.slow
+async def test_this_machines_clock_does_not_move_postgresqls(
+    postgresql_url, start_journal, monkeypatch
+):
+    """A jump of a day would otherwise make every key look expired."""
+    journal = await start_journal(in_postgresql(postgresql_url))
+    before, tomorrow = journal.now(), time.time_ns() + 86_400 * 10**9
+    monkeypatch.setattr(time, "time_ns", lambda: tomorrow)
+    assert abs(journal.now() - before) < 3600 * 10**6

@@ -99,7 +99,7 @@ def random_queue_schedule(seed):
             (
                 _moment(rng) - rng.uniform(0, 1),
                 rng.randrange(3),
-                rng.choice([-90_000, -30, -2, 2, 30, 90_000]),
+                rng.choice([-600, -30, -2, 2, 30, 600]),
             )
             for _ in range(rng.choice([0, 0, 1, 4]))
         ],
@@ -107,6 +107,7 @@ def random_queue_schedule(seed):
             (_moment(rng), rng.choice(["kill", "pause"]), rng.choice([5, 30, 70]))
             for _ in range(rng.random() < 0.25)
         ],
+        clock_spread=rng.choice([0, 7, 90_000]),
     )
 
 

@@ -174,6 +174,7 @@ class Cluster:
         if not self.replicas:
             return None
         replica = self.replicas[slot] = Replica(self, self._schedule.shrink)
+        replica.clock_error = self._schedule.clock_spread * (slot - 1)
         self.everyone.append(replica)
         latency = self._schedule.database_latency
         database = ReplicaDatabase(self.store, replica, self._on_step, latency)

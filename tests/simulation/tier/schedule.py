@@ -60,6 +60,7 @@ class TierSchedule:
     faults: list[Fault] = field(default_factory=list)  # of the server alone
     events: list[tuple[float, str]] = field(default_factory=list)
     database_latency: float = 0.001
+    clock_spread: float = field(default=0, kw_only=True)  # seconds between the replicas' clocks
 
 
 def random_tier_schedule(seed):

@@ -75,7 +75,7 @@ class SharedStore(SimulatedStore):
         self.sqlite.create_function("note", -1, lambda *note: self._notes.append(note))
 
     def now(self):
-        """As with PostgreSQL, a replica whose clock is set is wrong until it reads the server's."""
+        """As with PostgreSQL, a replica's clock may be wrong until it next reads the server's."""
         error = getattr(PROCESS.get(), "clock_error", 0)
         return super().now() + int((self.clock_shift + error) * SECOND)
 
