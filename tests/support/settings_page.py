@@ -19,6 +19,7 @@ from app.config.http_destination import HttpDestination
 from app.config.journal import JournalSettings
 from app.config.output import CsvOptions, Encryption
 from app.config.proxy import Proxy
+from app.config.queue import QueueSettings
 from app.config.root import Config, Token
 from app.config.source import (
     ControlFiles,
@@ -137,10 +138,15 @@ SECTIONS = [
     Section(
         "### Timing and memory",
         (SftpDestination,),
-        names="holdSecs fileIntervalSecs bufferBytes parallelFiles inFlight",
+        names="holdSecs fileIntervalSecs bufferBytes parallelFiles inFlight queue",
     ),
     Section("### Whole files", (SftpDestination,), names="maxFileBytes spoolBytes"),
     Section("### Failures and retries", (SftpDestination,)),
+    Section(
+        "### Queue",
+        (QueueSettings,),
+        "The settings under a destination's `queue`. [The queue](queue.md) explains them.",
+    ),
     Section("### CSV output", (CsvOptions,), "The settings under a destination's `csv`."),
     Section("### Encryption", (Encryption,), "The settings under a destination's `encrypt`."),
     Section(

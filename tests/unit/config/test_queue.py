@@ -103,7 +103,8 @@ def test_each_local_time_runs_once(cron, zone, start, times):
         for between in range(moment, time, 601):
             assert schedule.next_after(between) == time
             assert not previous or schedule.latest(between) == at(previous)
-        assert schedule.latest(moment := time) == time
+        assert schedule.latest(time) == time
+        moment = time
 
 
 def test_names_have_the_scheduled_time_even_if_it_was_skipped():
