@@ -86,7 +86,7 @@ async def list_destinations(runtime: RuntimeDep, token: TokenDep) -> Destination
     """The destinations that the token may use."""
     await runtime.queues.refresh()
     destinations = permitted("destination", runtime.destinations, token).values()
-    statuses = [_destination_status(destination, runtime) for destination in destinations]
+    statuses = [_destination_status(destination, runtime, token) for destination in destinations]
     return Destinations(destinations=statuses, journal=runtime.journal.status())
 
 
@@ -94,7 +94,7 @@ async def list_destinations(runtime: RuntimeDep, token: TokenDep) -> Destination
 async def get_destination(name: Id, runtime: RuntimeDep, token: TokenDep) -> DestinationStatus:
     destination = find("destination", runtime.destinations, name, token)
     await runtime.queues.refresh()
-    return _destination_status(destination, runtime)
+    return _destination_status(destination, runtime, token)
 
 
 @router.get("/healthz")
@@ -158,10 +158,12 @@ async def get_run(
     return _run(source, found[0], skip)
 
 
-def _destination_status(destination: Destination, runtime: Runtime) -> DestinationStatus:
+def _destination_status(
+    destination: Destination, runtime: Runtime, token: TokenDep
+) -> DestinationStatus:
     status, monitor = destination.status(), runtime.queues
     has_queue = status.id in monitor.specs or status.id in monitor.states
-    queue = queues.queue_status(runtime, status.id) if has_queue else None
+    queue = queues.queue_status(runtime, status.id, token) if has_queue else None
     members = asdict(status) | {"journal": runtime.journal.status(), "queue": queue}
     return DestinationStatus.model_validate(members)
 

@@ -59,6 +59,10 @@ def check_admin(token: Token | None, action: str) -> None:
         raise ForbiddenError(f"the token {token.name} may not {action}; it is no admin")
 
 
+def sees_all_deliveries(token: Token | None) -> bool:
+    return not token or token.admin or token.viewer
+
+
 class Authenticator:
     """Checks the bearer token or, if the service has no tokens, the `Origin` header.
 

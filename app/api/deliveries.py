@@ -26,7 +26,7 @@ from ..journal.queue.status import QueuedDelivery, queued_deliveries
 from ..journal.schema import SLOT_BITS, DeliveryState, Presence
 from ..journal.sql import Transaction
 from ..runtime import Runtime
-from .auth import check_admin
+from .auth import check_admin, sees_all_deliveries
 from .dependencies import Id, RuntimeDep, TokenDep
 from .models import EPOCH, MICROSECOND, Model, as_time
 from .openapi import problems
@@ -244,7 +244,7 @@ async def _read_confirmation(request: Request) -> Confirmation:
 
 
 async def _find(runtime: Runtime, search: Search, token: Token | None) -> list[DeliveryStatus]:
-    if token and not (token.admin or token.viewer):
+    if token and not sees_all_deliveries(token):
         search = replace(search, token=token.name)
     if token and (token.destinations is not None or token.sources is not None):
         names = search.destinations or token.destinations or ()

@@ -138,6 +138,7 @@ class QueueStatus(Model):
     cause: str | None
     """Why something that is due has not landed, as a fixed word for programs."""
     detail: str | None
+    """Only for an admin or a viewer, as it may name another token's file."""
 
 
 class Queues(Model):

@@ -12,7 +12,7 @@ from ..journal.queue.rows import QueueRow
 from ..journal.queue.runs import QueueSpec
 from ..journal.queue.status import QueueState
 from ..runtime import Runtime
-from .auth import check_admin, find, permitted
+from .auth import check_admin, find, permitted, sees_all_deliveries
 from .dependencies import Id, RuntimeDep, TokenDep
 from .models import Queues, QueueStatus, as_time
 from .openapi import problems
@@ -34,8 +34,8 @@ async def list_queues(runtime: RuntimeDep, token: TokenDep) -> Queues:
     """Those that the token may use, also if their destination has left the configuration."""
     await runtime.queues.refresh()
     known = dict.fromkeys(sorted(runtime.queues.specs.keys() | runtime.queues.states.keys()))
-    statuses = (queue_status(runtime, name) for name in permitted("destination", known, token))
-    return Queues(queues=list(statuses))
+    names = permitted("destination", known, token)
+    return Queues(queues=[queue_status(runtime, name, token) for name in names])
 
 
 @router.post("/v1/destinations/{id}/flush", status_code=202, responses=_PROBLEMS)
@@ -43,7 +43,7 @@ async def flush_queue(name: Id, runtime: RuntimeDep, token: TokenDep) -> QueueSt
     """Starts a run now, and retries failed files. Where there are tokens, it needs an admin's."""
     await runtime.queues.change(partial(runs.flush, spec=_spec(name, runtime, token)))
     logs.info("queue flushed", destination=name, token=token and token.name)
-    return queue_status(runtime, name)
+    return queue_status(runtime, name, token)
 
 
 @router.post("/v1/destinations/{id}/release", status_code=202, responses=_PROBLEMS)
@@ -54,10 +54,10 @@ async def release_queue(name: Id, runtime: RuntimeDep, token: TokenDep) -> Queue
     """
     await runtime.queues.change(partial(admin.release, spec=_spec(name, runtime, token)))
     logs.info("queue released", destination=name, token=token and token.name)
-    return queue_status(runtime, name)
+    return queue_status(runtime, name, token)
 
 
-def queue_status(runtime: Runtime, name: str) -> QueueStatus:
+def queue_status(runtime: Runtime, name: str, token: Token | None) -> QueueStatus:
     """As the database last gave it."""
     spec, state = runtime.queues.specs.get(name), runtime.queues.states.get(name)
     state = state or QueueState(QueueRow(0, name))
@@ -72,7 +72,7 @@ def queue_status(runtime: Runtime, name: str) -> QueueStatus:
         stuck_files=state.stuck,
         stranded=state.stranded,
         cause=state.cause,
-        detail=state.detail,
+        detail=state.detail if sees_all_deliveries(token) else None,
     )
 
 

@@ -15,6 +15,10 @@ from .client import add_url_option, ask, in_url, token_header
 
 _TITLES = ("DESTINATION", "DELIVERIES", "BYTES", "OLDEST", "NEXT RUN (UTC)", "CAUSE")
 _TIMEOUT_SECS = 30
+_STARTED = {
+    "flush": "What is queued is being delivered",
+    "release": "What was stranded is moving to the present address",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +55,12 @@ def run(arguments: argparse.Namespace) -> int:
             queues = [queue for queue in every if name in (None, queue["destination"])]
     if name and not queues:
         raise SftpostError(f"there is no queue for a destination {name!r} that this token may use")
-    print(json.dumps({"queues": queues}, indent=2) if arguments.json else "\n".join(_table(queues)))
+    if arguments.json:
+        print(json.dumps({"queues": queues}, indent=2))
+    elif action:
+        print(f"{_STARTED[action]}; `sftpost queue {name}` shows what is still queued.")
+    else:
+        print("\n".join(_table(queues)))
     return 0
 
 

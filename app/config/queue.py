@@ -9,10 +9,22 @@ from .schedule import check_cron
 from .types import Between, Settings, Size
 
 
+def _has_expression(given: Any) -> Any:
+    """A bare `schedule:` would otherwise deliver at once."""
+    if given is None:
+        raise ValueError('write a cron expression in quotes, as "0 2 * * *", or remove the setting')
+    return given
+
+
+OptionalCron = Annotated[
+    Annotated[str, AfterValidator(check_cron)] | None, BeforeValidator(_has_expression)
+]
+
+
 class QueueSettings(Settings):
     """When what is queued gets delivered, and how much may wait."""
 
-    schedule: Annotated[str, AfterValidator(check_cron)] | None = None
+    schedule: OptionalCron = None
     """A [cron expression](queue.md#the-schedule) in `timezone`, in quotes, such as `"0 2 * * 1-5"`.
     At each of its times, all that is queued becomes one file for each prefix and record type.
     Without it, data is delivered as soon as possible."""
@@ -32,6 +44,10 @@ def _not_left_blank(given: Any) -> Any:
     """A bare `queue:` looks as if it turned the queue on, and YAML reads it as null."""
     if given is None or isinstance(given, bool):
         raise ValueError("write {} for a queue with the default settings, or remove the setting")
+    if isinstance(given, str):
+        raise ValueError('write a schedule as {schedule: "0 2 * * *"}')
+    if isinstance(given, dict) and "timezone" in given:
+        raise ValueError("timezone is a setting of the destination; move it up, beside queue")
     return given
 
 

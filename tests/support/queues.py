@@ -3,6 +3,7 @@
 import asyncio
 from datetime import UTC, datetime, timedelta
 
+from app.journal.queue import rows, runs
 from tests.support.files import read_bytes, visible_files
 
 YEARLY = {"schedule": f"0 0 1 {(datetime.now(UTC) + timedelta(180)).month} *"}
@@ -15,6 +16,18 @@ def contents_by_path(folder):
 
 def numbered(start, end, **fields):
     return [{"n": n, **fields} for n in range(start, end)]
+
+
+async def pass_scheduled_time(replica):
+    """Makes the next scheduled time the present one."""
+    spec = replica.runtime.queues.specs["partner"]
+
+    def change(transaction):
+        queue = runs.open_queue(transaction, spec)
+        queue.next_run = transaction.now()
+        rows.save(transaction, queue)
+
+    await replica.runtime.queues.change(change)
 
 
 async def stored_rows(replica):

@@ -9,7 +9,7 @@ import math
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
@@ -70,9 +70,9 @@ class _Trial:
     output: OutputPipeline
     limit: int
     counts_first: bool
-    columns: WideningColumns
     max_plain_bytes: int
     minimal: bool = False
+    columns: WideningColumns = field(default_factory=WideningColumns)
 
 
 @dataclass
@@ -134,15 +134,7 @@ class FileBuilder:
         counts_first: bool,
     ) -> BuiltFile:
         """Without a `limit` the file has all of the job. `counts_first` is for a preamble."""
-        trial = _Trial(
-            job,
-            file,
-            output,
-            limit or NO_LIMIT,
-            counts_first,
-            WideningColumns(),
-            _SMALL_ARCHIVE_BYTES,
-        )
+        trial = _Trial(job, file, output, limit or NO_LIMIT, counts_first, _SMALL_ARCHIVE_BYTES)
         if limit:
             return await self._fill(trial)
         built = await self._write(trial, None)
@@ -174,7 +166,7 @@ class FileBuilder:
         return best
 
     async def _write(self, trial: _Trial, most_records: int | None) -> BuiltFile:
-        total = 0
+        total, trial.columns = 0, WideningColumns()  # fewer records may have fewer columns
         if trial.counts_first:
             total = sum(
                 [page.records async for page in pages(self._database, trial.job, most_records)]

@@ -22,6 +22,7 @@ from ...journal.entries import Delivery
 from ...journal.queue import storing
 from ...journal.queue.monitor import QueueMonitor
 from ...journal.queue.runs import QueueSpec
+from ...journal.queue.status import queued_deliveries
 from ...journal.queue.storing import NewDelivery, Piece, Refusal
 from ...journal.schema import DeliveryState
 from ...receipts import Outcome
@@ -66,7 +67,7 @@ class QueueIntake:
         if not (wanted.key and self._journal.up):
             return None
         claim = await self._journal.database.read(partial(storing.earlier, wanted=wanted))
-        return claim and _repeated(claim, ())
+        return claim and await self._repeated(claim, ())
 
     async def add(self, new: NewDelivery, pieces: Sequence[Piece]) -> None:
         """Uploads the blocks once they are many. The caller must end with `discard`."""
@@ -95,10 +96,17 @@ class QueueIntake:
         if isinstance(refused, Refusal):
             raise self._refusal(refused, new.size)
         if refused:
-            return _repeated(refused, rejected)
+            return await self._repeated(refused, rejected)
         is_queued = delivery.state == DeliveryState.QUEUED
         outcome = None, (), (), rejected, delivery.id, delivery.ended or 0
         return Outcome(*outcome, accepted=delivery.records, queued=is_queued, due_at=next_run)
+
+    async def _repeated(self, claim: Claim, rejected: Sequence[ClientError]) -> Outcome:
+        if not (outcome := _outcome_of(claim, rejected)).queued:
+            return outcome
+        read = partial(queued_deliveries, ids=[claim.delivery.id], specs=self._monitor.specs)
+        found = (await self._journal.database.read(read)).get(claim.delivery.id)
+        return replace(outcome, due_at=found.due_at if found else None)
 
     async def _upload(self, new: NewDelivery) -> None:
         """One at a time, so that large files do not make one transaction long together."""
@@ -146,7 +154,7 @@ class QueueIntake:
             return ClaimLostError("sftpost lost its database while it stored the data; retry")
         limit = f"queue.maxBytes, {show_size(self._spec.max_bytes)}"
         if size > self._spec.max_bytes:
-            return QueueFullError(f"it is larger than {limit}; raise that setting, and retry")
+            return QueueFullError(f"it is larger than {limit}; send less at once, or raise that")
         return QueueFullError(f"the destination's queue has no room within {limit}; retry later")
 
 
@@ -154,7 +162,7 @@ def _unsent_bytes(new: NewDelivery) -> int:
     return sum(len(piece.data) for piece in new.pieces[new.uploaded :])
 
 
-def _repeated(claim: Claim, rejected: Sequence[ClientError]) -> Outcome:
+def _outcome_of(claim: Claim, rejected: Sequence[ClientError]) -> Outcome:
     """Verdicts other than the first two are about a request from before there was a queue."""
     if claim.verdict is Verdict.OTHER_BODY:
         return Outcome(InvalidRecordError(OTHER_BODY))

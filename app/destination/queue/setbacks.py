@@ -31,8 +31,8 @@ def not_landed(
         if result.intent.entry.decided:
             reason = f"{result.path} exists, and may be the file of an earlier attempt"
             return Setback(Cause.UNCONFIRMED, f"{reason}. {ASK_THE_PARTNER}", remedy=Remedy.PERSON)
-        advice = "It is not replaced. Have the partner move it away, or change fileName"
-        detail = f"the name of {result.path}, or of its control file, is taken. {advice}"
+        advice = "It lands once that file is gone, or once the settings give it another name"
+        detail = f"{result.path} cannot land, as its name or its control file's is taken. {advice}"
         remedy = Remedy.OTHER_NUMBER if has_counter else Remedy.OTHER_NAME
         return Setback(error.cause, detail, remedy=remedy)
     if isinstance(error, ClientError):

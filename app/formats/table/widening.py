@@ -1,5 +1,6 @@
 """The columns of a file that must hold rows of any types, as a queue's run does."""
 
+import json
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -33,7 +34,8 @@ class WideningColumns:
             return False
         if count_leaves(dtype) > MAX_COLUMNS:
             reason = f"its batches have more than {MAX_COLUMNS} columns together"
-            raise TooLargeError(f"{reason}; declare columns with extraFields: drop, or cancel some")
+            advice = "declare columns with extraFields: drop, or set maxObjectBytes to split it"
+            raise TooLargeError(f"{reason}; {advice}")
         self.dtype = dtype
         return True
 
@@ -55,7 +57,21 @@ class WideningColumns:
 
 
 def _as_text(values: pa.Array) -> pa.Array:
+    """Also what JSON and ISO 8601 cannot write, as these values have been accepted already."""
     texts = text_of(values)
-    for _, reason in () if is_text(values.type) else unwritable_rows(texts):
-        raise InvalidRecordError(f"a field has several types, and so becomes text, but {reason}")
-    return texts
+    if not (unwritable := {} if is_text(values.type) else dict(unwritable_rows(texts))):
+        return texts
+    every = texts.to_pylist()
+    for row, reason in unwritable.items():
+        try:
+            every[row] = _loose_text(values[row])
+        except (OverflowError, ValueError, KeyError):
+            cause = f"a field has several types, and so becomes text, but {reason}"
+            raise InvalidRecordError(f"{cause}; declare columns, or cancel its delivery") from None
+    return pa.array(every, pa.string())
+
+
+def _loose_text(value: pa.Scalar) -> str:
+    if types.is_temporal(value.type):
+        return str(value.cast(pa.string()))
+    return json.dumps(value.as_py(), default=str, ensure_ascii=False, separators=(",", ":"))

@@ -58,7 +58,8 @@ def release(transaction: Transaction, spec: QueueSpec) -> None:
 def release_some(transaction: Transaction, queue: QueueRow) -> bool:
     """Returns whether it moved any. Items whose file may have landed stay until that is known."""
     place = queue.release_to or 0
-    for row in transaction.fetch(_elsewhere, queue=queue.id, place=place):
+    elsewhere = transaction.fetch(_elsewhere, queue=queue.id, place=place)
+    for row in elsewhere:
         old = PartitionRow(*row)
         if (file := landing.last_file(transaction, old)) and _is_final_or_open(file):
             continue
@@ -76,7 +77,8 @@ def release_some(transaction: Transaction, queue: QueueRow) -> bool:
         landing.save_partition(transaction, old)
         landing.save_partition(transaction, new)
         return True
-    queue.release_to = None
+    if not elsewhere:
+        queue.release_to = None
     return False
 
 

@@ -19,7 +19,7 @@ from ...errors import Cause, NameTakenError
 from .. import counters, leases
 from ..entries import FileEntry, StoredFile
 from ..group import hold_file
-from ..schema import SECOND, SLOT_BITS, Presence
+from ..schema import SECOND, SLOT_BITS, Presence, files
 from ..sql import Sql, Transaction, number, storable
 from . import landing, rows, runs
 from .admin import release_some
@@ -143,8 +143,9 @@ def take_numbers(
 
 
 def is_protected(transaction: Transaction, job: QueueJob, path: str) -> bool:
-    """Whether a file of the job's run or scheduled period has landed at `path`."""
-    return bool(transaction.fetch(_protected, queue=job.partition.queue, path=path, time=job.time))
+    """Whether a file is at `path`, or may be, that the job's run must not replace."""
+    own = {"queue": job.partition.queue, "partition": job.partition.id}
+    return bool(transaction.fetch(_protected, **own, path=path, time=job.time))
 
 
 def open_file(
@@ -277,7 +278,8 @@ def _apply(
     held = items_between(transaction, partition.id, partition.first, last)
     senders = {item.delivery for item in held}
     if senders == {NO_DELIVERY}:
-        logs.warning("an empty file is given up", destination=queue.destination)
+        fields = {"destination": queue.destination, "cause": setback.cause}
+        logs.warning("an empty file is given up", **fields)
         landing.remove_items(transaction, queue, held)
     elif setback.remedy is Remedy.ONE_BY_ONE and len(senders) > 1:
         partition.alone_until = last
@@ -324,5 +326,10 @@ def _first_delivery(_: Sql) -> ClauseElement:
 
 
 def _protected(_: Sql) -> ClauseElement:
+    """A file's name moves from its partition to `names` only when its last item is removed."""
     is_it = (names.c.queue == number("queue")) & (names.c.path == bindparam("path"))
-    return select(names.c.path).where(is_it, names.c.period_end >= number("time"))
+    landed = select(names.c.path).where(is_it, names.c.period_end >= number("time"))
+    is_other = (partitions.c.queue == number("queue")) & (partitions.c.id != number("partition"))
+    may_be_there = (files.c.path == bindparam("path")) & (files.c.state != Presence.ABSENT.value)
+    unfinished = select(files.c.path).join_from(partitions, files, files.c.id == partitions.c.file)
+    return landed.union_all(unfinished.where(is_other, partitions.c.file > 0, may_be_there))

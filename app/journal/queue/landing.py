@@ -86,7 +86,7 @@ def remove_some(
     rows.clear_failure(queue)
     rows.clear_failure(partition)
     if is_last:
-        _protect_name(transaction, partition, file.path)
+        _protect_name(transaction, queue, partition, file.path)
         partition.job = partition.file = partition.file_last = partition.file_records = None
         partition.seq = partition.day_seq = partition.day = None
     save_partition(transaction, partition)
@@ -124,10 +124,14 @@ def save_partition(transaction: Transaction, partition: PartitionRow) -> None:
         rows.save(transaction, partition)
 
 
-def _protect_name(transaction: Transaction, partition: PartitionRow, path: str) -> None:
-    run = partition.run and runs.run_from(transaction, partition.queue, partition.run)
+def _protect_name(
+    transaction: Transaction, queue: QueueRow, partition: PartitionRow, path: str
+) -> None:
+    """Also against the overdue runs behind it, which would replace it before it can be read."""
+    run = partition.run and runs.run_from(transaction, queue.id, partition.run)
     if run and partition.kind != Kind.FILE:
-        transaction.defer(rows.upsert(names), rows=as_json([(run.queue, path, run.period_end)]))
+        until = max(run.period_end, transaction.now(), (queue.next_run or 0) - 1)
+        transaction.defer(rows.upsert(names), rows=as_json([(queue.id, path, until)]))
 
 
 def _with_landed_file(_: Sql) -> ClauseElement:

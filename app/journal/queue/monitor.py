@@ -111,7 +111,9 @@ class QueueMonitor:
             state := self.states.get(spec.destination)
         ):
             return True
-        return state.row.next_run != spec.next_run(state.row.last_run, self.journal.now())
+        now = self.journal.now()
+        own = spec.next_run(state.row.last_run, now)
+        return bool(own and not now < (state.row.next_run or 0) <= own)
 
     async def _read(self) -> bool:
         """Returns whether there is something to tidy."""
@@ -158,9 +160,8 @@ class QueueMonitor:
 def _keep_time(
     specs: list[QueueSpec], starting: frozenset[str], transaction: Transaction, _: int
 ) -> None:
-    """A process that starts may have new settings, so it tries what has failed again."""
     for spec in specs:
-        runs.keep_time(transaction, spec, retry=spec.destination in starting)
+        runs.keep_time(transaction, spec, is_starting=spec.destination in starting)
 
 
 def _without_lease(work: Callable[[Transaction], T], transaction: Transaction, _: int) -> T:

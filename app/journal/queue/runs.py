@@ -52,19 +52,25 @@ def open_queue(transaction: Transaction, spec: QueueSpec) -> QueueRow:
     return queue
 
 
-def keep_time(transaction: Transaction, spec: QueueSpec, *, retry: bool) -> None:
-    """Also takes over a changed schedule. With `retry`, what has failed is due again at once."""
+def keep_time(transaction: Transaction, spec: QueueSpec, *, is_starting: bool) -> None:
+    """A process that starts may have new settings: its schedule applies, and failures are retried.
+
+    Any other only brings the next run forward. So replicas that disagree skip no run.
+    """
     queue = open_queue(transaction, spec)
     _advance(transaction, spec, queue)
-    if retry:
+    if is_starting:
+        queue.next_run = spec.next_run(queue.last_run, transaction.now())
         _retry_now(transaction, queue)
     rows.save(transaction, queue)
 
 
 def flush(transaction: Transaction, spec: QueueSpec) -> None:
+    """It makes no empty file, as it is also the way to retry."""
     queue = open_queue(transaction, spec)
-    if queue.next_run and spec.schedule:
-        _start_run(transaction, spec, queue, transaction.now(), queue.next_run)
+    if queue.next_run and spec.schedule and queue.deliveries:
+        queue.position += 1
+        rows.save(transaction, RunRow(queue.id, queue.position, transaction.now(), queue.next_run))
     _retry_now(transaction, queue)
     rows.save(transaction, queue)
 
@@ -118,7 +124,9 @@ def _advance(transaction: Transaction, spec: QueueSpec, queue: QueueRow) -> None
         period_end = (spec.next_run(None, now) or now) - 1
         _start_run(transaction, spec, queue, queue.last_run, period_end)
         _retry_now(transaction, queue)
-    queue.next_run = spec.next_run(queue.last_run, now)
+        due = None
+    if own := spec.next_run(queue.last_run, now):
+        queue.next_run = min(own, due or own)
 
 
 def _start_run(

@@ -19,7 +19,8 @@ STRANDED = "stranded"
 _NOT_CONFIGURED = "its destination has left the configuration, or has no queue now; put it back"
 _MOVED = (
     "it was queued for another host, user or directory; "
-    "POST /v1/destinations/{}/release sends it to the present one"
+    "`sftpost queue {0} --release`, or POST /v1/destinations/{0}/release, "
+    "sends it to the present one"
 )
 
 Specs = Mapping[str, QueueSpec]

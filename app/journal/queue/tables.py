@@ -91,6 +91,6 @@ names = Table(
     *_numbers("period_end"),
     sqlite_with_rowid=False,
 )
-"""Files of records that have landed. No run up to `period_end` replaces one."""
+"""Files of records that have landed. No run with a time up to `period_end` replaces one."""
 
 ALL = queues, runs, partitions, items, blocks, uploads, names

@@ -61,6 +61,7 @@ async def test_a_key_is_queued_once(queued, journal_settings, landed):
     assert {(each.status_code, each.json()["id"]) for each in responses} == {
         (202, responses[0].json()["id"])
     }
+    assert {each.json()["dueAt"] for each in responses} == {(await tier[0].queue())["nextRun"]}
     assert sum("Idempotent-Replayed" not in each.headers for each in responses) == 1
     assert (await tier[0].post([{"n": 2}], "k")).status_code == 422
     await tier[0].deliver_queue()

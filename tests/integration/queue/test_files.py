@@ -18,7 +18,7 @@ import pytest
 from app.units import KIB
 from tests.support.files import read_bytes, read_records, visible_files
 from tests.support.journals import eventually
-from tests.support.queues import YEARLY, numbered
+from tests.support.queues import YEARLY, numbered, pass_scheduled_time
 
 PAYMENTS = [
     {"name": "n", "type": "int64", "width": 6},
@@ -154,6 +154,27 @@ async def test_typed_batches_keep_their_types_or_widen(queued, mock_sftp):
     ]
 
 
+async def test_values_that_json_cannot_write_still_become_text(queued, mock_sftp):
+    replica, far = await queued(format="parquet"), pa.array([3_000_000], pa.date32())
+    await replica.post(**arrow_body(list=[[float("nan"), 0.1]], day=far))
+    await replica.post([{"list": "a", "day": "b"}])
+    await replica.deliver_queue()
+    assert read(*visible_files(mock_sftp.directory)) == [
+        {"list": "[NaN,0.1]", "day": "10183-09-21"},
+        {"list": "a", "day": "b"},
+    ]
+
+
+async def test_each_file_of_a_split_run_has_only_its_own_columns(queued, mock_sftp):
+    replica = await queued(format="csv", fileName="{seq:03}.csv", maxObjectBytes=64 * KIB)
+    records = [{noise(n * 1000 + column): n for column in range(300)} for n in range(8)]
+    for record in records:
+        await replica.post([record])
+    await replica.deliver_queue()
+    rows = [row for path in visible_files(mock_sftp.directory) for row in read(path)]
+    assert [{name: int(cell) for name, cell in row.items() if cell} for row in rows] == records
+
+
 async def test_a_column_that_appears_late_is_in_the_csv_header(queued, landed, small_pages):
     replica = await queued(format="csv", fileName="a.csv")
     for record in {"a": 1}, {"a": 2}, {"b": 3}:
@@ -234,23 +255,25 @@ async def test_a_zip_archive_turns_to_zip64_when_it_grows(queued, mock_sftp, mon
     assert (read(path), b"PK\x06\x06" in path.read_bytes()) == (numbered(0, 20), True)
 
 
-async def test_when_empty_sends_a_file_only_for_a_run_without_records(queued, landed):
+async def test_when_empty_sends_a_file_only_for_a_scheduled_run_without_records(queued, landed):
     layout = {"format": "csv", "columns": [{"name": "n", "type": "int64"}], "trailer": "{records}"}
     replica = await queued(queue=YEARLY | {"whenEmpty": "send"}, fileName="{seq}.csv", **layout)
     await replica.flush()
+    await pass_scheduled_time(replica)
     await eventually(landed)
     await replica.post([{"n": 1}], x_destination_prefix="other/")
-    await replica.deliver_queue()
+    await pass_scheduled_time(replica)
+    await replica.queue_when(deliveries=0)
     cancelled = await replica.post([{"n": 2}])
     await replica.client.delete(cancelled.headers["Location"])
-    await replica.flush()
+    await pass_scheduled_time(replica)
     await eventually(lambda: "3.csv" in landed())
     assert landed() == {"1.csv": b"n\r\n0", "other/2.csv": b"n\r\n1\r\n1", "3.csv": b"n\r\n0"}
 
 
 async def test_by_default_an_empty_run_makes_no_file(queued, landed):
     replica = await queued(fileName="{seq}")
-    await replica.flush()
+    await pass_scheduled_time(replica)
     await replica.post([{"n": 1}])
     await replica.deliver_queue()
     assert list(landed()) == ["1"]

@@ -8,9 +8,10 @@ import asyncssh
 import pyarrow as pa
 import pytest
 
+from app.journal.queue.reading import PAGE_ITEMS
 from tests.integration.queue.test_files import arrow_body
 from tests.support.journals import UNUSED_DESTINATION, eventually
-from tests.support.queues import YEARLY, numbered, until_nothing_is_stored
+from tests.support.queues import YEARLY, numbered, pass_scheduled_time, until_nothing_is_stored
 from tests.support.service import ndjson
 
 DAILY = {"fileName": "all.ndjson"}
@@ -103,6 +104,24 @@ async def test_only_an_admin_manages_a_queue(queued, monkeypatch):
         assert len(queues) == (name != "elsewhere")
 
 
+async def test_only_a_token_that_sees_all_deliveries_sees_the_detail(
+    queued, mock_sftp, monkeypatch
+):
+    roles = {"app": {}, "viewer": {"viewer": True}}
+    for name in roles:
+        monkeypatch.setenv(name.upper(), f"secret-of-{name}")
+    tokens = [{"name": name, "token": name.upper(), **role} for name, role in roles.items()]
+    (mock_sftp.directory / "private").touch()
+    replica = await queued(top={"tokens": tokens}, format="file", queue={})
+    replica.client.headers["Authorization"] = "Bearer secret-of-app"
+    await replica.put("private", b"a")
+    await replica.queue_when(cause="name_taken", detail=None)
+    for url in "/v1/queues", "/v1/destinations":
+        assert "private" not in (await replica.client.get(url)).text
+    replica.client.headers["Authorization"] = "Bearer secret-of-viewer"
+    assert "private" in (await replica.queue())["detail"]
+
+
 async def test_a_destination_without_a_queue_has_no_flush(start_replica):
     replica = await start_replica({"destinations": [UNUSED_DESTINATION]})
     response = await replica.client.post("/v1/destinations/partner/flush")
@@ -168,6 +187,59 @@ async def test_records_replace_only_a_file_of_an_earlier_period(
     assert landed() == {"all.ndjson": ndjson([{"n": 1}])}
 
 
+async def test_a_file_is_not_replaced_while_its_deliveries_are_being_marked(
+    queued, journal_settings, landed
+):
+    replica = await queued(journal_settings, **DAILY, ifExists="replace")
+    await asyncio.gather(*(replica.post([{"n": 1}]) for _ in range(PAGE_ITEMS)))
+    await replica.post([{"n": 2}], x_record_type="other")
+    await replica.post([{"n": 1}])
+    await replica.flush()
+    await replica.queue_when(cause="name_taken", deliveries=1)
+    assert landed() == {"all.ndjson": ndjson([{"n": 1}] * (PAGE_ITEMS + 1))}
+
+
+async def test_a_file_whose_rename_got_no_response_is_not_replaced(queued, mock_sftp, landed):
+    replica = await queued(**DAILY, ifExists="replace")
+    mock_sftp.drop("rename", when="after")
+    await replica.post([{"n": 1}])
+    await replica.post([{"n": 2}], x_record_type="other")
+    await replica.flush()
+    await replica.queue_when(cause="name_taken", deliveries=1)
+    assert landed() == {"all.ndjson": ndjson([{"n": 1}])}
+
+
+async def test_overdue_runs_do_not_replace_one_another(queued, mock_sftp, landed):
+    mock_sftp.stop()
+    replica = await queued(**DAILY, ifExists="replace")
+    for n in range(3):
+        await replica.post([{"n": n}])
+        await pass_scheduled_time(replica)
+    await replica.journal.transact(
+        lambda transaction, _: transaction.connection.exec_driver_sql(
+            "UPDATE sftpost_queue_runs SET period_end = time"
+        )
+    )
+    mock_sftp.start()
+    await replica.queue_when(cause="name_taken", deliveries=2)
+    assert landed() == {"all.ndjson": ndjson([{"n": 0}])}
+    (mock_sftp.directory / "all.ndjson").unlink()
+    await replica.deliver_queue()
+    assert landed() == {"all.ndjson": ndjson(numbered(1, 3))}
+
+
+async def test_replicas_with_different_schedules_keep_the_earlier_time(queued):
+    replicas = [
+        await queued(),
+        await queued(queue={"schedule": YEARLY["schedule"].replace("0 0", "0 5")}),
+    ]
+    for replica in reversed(replicas):
+        await replica.flush()
+    earlier = (await replicas[0].queue())["nextRun"]
+    await replicas[1].flush()
+    assert ((await replicas[1].queue())["nextRun"], earlier[8:13]) == (earlier, "01T00")
+
+
 async def test_each_scheduled_run_may_replace_the_last(queued, landed):
     replica = await queued(queue={"schedule": "* * * * * *"}, **DAILY, ifExists="replace")
     for n in range(2):
@@ -229,6 +301,26 @@ async def test_a_new_address_gets_queued_data_only_when_it_is_released(
     await replica.queue_when(deliveries=1, stranded=False)
     await replica.deliver_queue()
     assert landed() == {f"new/{seq}": ndjson([{"n": n}]) for seq, n in enumerate((2, 1, 3), 1)}
+
+
+async def test_a_release_waits_for_the_answer_about_an_unconfirmed_file(queued, mock_sftp, landed):
+    (mock_sftp.directory / "new").mkdir()
+    replica = await queued(**DAILY, ifUnconfirmed="fail")
+    mock_sftp.on("rename", lambda call: mock_sftp.local_path(call.target).unlink(), when="after")
+    mock_sftp.drop("rename", when="after")
+    url = (await replica.post([{"n": 1}])).headers["Location"] + "/confirmation"
+    await replica.flush()
+    await replica.queue_when(cause="unconfirmed")
+    await replica.stop()
+    replica = await queued(**DAILY, directory=mock_sftp.settings()["directory"] + "/new")
+    await replica.client.post("/v1/destinations/partner/release")
+    await replica.post([{"n": 2}], x_destination_prefix="b/")
+    await replica.flush()
+    await replica.queue_when(deliveries=1, stranded=True)
+    while (await replica.client.post(url, json={"arrived": False})).status_code == 503:
+        await asyncio.sleep(0.02)
+    await replica.queue_when(deliveries=0)
+    assert landed()["new/all.ndjson"] == ndjson([{"n": 1}])
 
 
 async def test_a_queue_without_its_destination_stays_visible(

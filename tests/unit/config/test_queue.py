@@ -28,6 +28,9 @@ def at(text):
         ({"queue": {"schedule": "0 25 * * *"}}, "bad hour"),
         ({"queue": {"schedule": "0 2 30 2 *"}}, "bad day-of-month"),
         ({"queue": {"whenEmpty": "send"}}, "whenEmpty: send needs a schedule"),
+        ({"queue": {"schedule": None}}, "write a cron expression in quotes"),
+        ({"queue": "0 2 * * *"}, 'write a schedule as {schedule: "0 2 * * *"}'),
+        ({"queue": DAILY | {"timezone": "UTC"}}, "move it up, beside queue"),
         ({"queue": True}, "write {} for a queue"),
         ({"queue": {}, "fileName": "a_%Y%m%d.csv"}, "or set queue.schedule"),
         (
