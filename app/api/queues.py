@@ -61,14 +61,15 @@ def queue_status(runtime: Runtime, name: str, token: Token | None) -> QueueStatu
     """As the database last gave it."""
     spec, state = runtime.queues.specs.get(name), runtime.queues.states.get(name)
     state = state or QueueState(QueueRow(0, name))
+    now = runtime.journal.now()
     return QueueStatus(
         destination=name,
         deliveries=state.row.deliveries,
         bytes=state.row.bytes,
         limit_bytes=spec and spec.max_bytes,
-        oldest_seconds=state.oldest_secs(runtime.journal.now()),
-        overdue_seconds=state.overdue_secs(runtime.journal.now()),
-        next_run=as_time(state.row.next_run) if spec else None,
+        oldest_seconds=state.oldest_secs(now),
+        overdue_seconds=state.overdue_secs(now),
+        next_run=as_time(state.row.next_run or spec.next_run(None, now)) if spec else None,
         stuck_files=state.stuck,
         stranded=state.stranded,
         cause=state.cause,

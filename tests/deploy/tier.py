@@ -19,7 +19,7 @@ BEARER = {"Authorization": f"Bearer {TOKEN}"}
 
 
 def start_replica(start_service, *destinations, **config):
-    tokens = [{"name": "tests", "token": "TOKEN"}]
+    tokens = [{"name": "tests", "token": "TOKEN", "admin": True}]
     config |= {"tokens": tokens, "destinations": list(destinations)}
     return start_service(config, env={"TOKEN": TOKEN})
 

@@ -20,6 +20,7 @@ from app.destination.conversion import Conversion
 from app.destination.factory import build_destination
 from app.destination.options import BatchOptions
 from app.errors import Cause, ClientError, RemoteError
+from app.journal.queue.monitor import QueueMonitor
 from app.metrics import Metrics
 from app.records.base import Batch
 from app.remote.http_responses import HttpResponse
@@ -45,7 +46,8 @@ async def destination_for(journal):
 
     def build(url, **settings):
         given = {"id": "api", "type": "http", "url": url, **settings}
-        made.append(build_destination(read_settings(given), Metrics(), None, journal))
+        queues = QueueMonitor(journal, metrics := Metrics())
+        made.append(build_destination(read_settings(given), metrics, None, queues))
         made[-1].start()
         return made[-1]
 

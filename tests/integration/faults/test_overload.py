@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import zstandard
 
-from app.destination.ingest import MAX_HELD_REQUESTS
+from app.destination.batch_reader import MAX_HELD_REQUESTS
 from app.units import MIB
 from tests.support.files import read_bytes, temporary_sizes, visible_files
 from tests.support.memory import memory, peak_memory

@@ -94,6 +94,7 @@ async def test_a_delivery_shows_what_its_response_said(start, journal_settings, 
         "requestId": "mine",
         "state": "landed",
         "rejected": 0,
+        "dueAt": None,
         "cause": None,
         "detail": None,
     }
