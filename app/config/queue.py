@@ -40,7 +40,7 @@ class QueueSettings(Settings):
         return self
 
 
-def _not_left_blank(given: Any) -> Any:
+def _check_shape(given: Any) -> Any:
     """A bare `queue:` looks as if it turned the queue on, and YAML reads it as null."""
     if given is None or isinstance(given, bool):
         raise ValueError("write {} for a queue with the default settings, or remove the setting")
@@ -51,4 +51,4 @@ def _not_left_blank(given: Any) -> Any:
     return given
 
 
-OptionalQueue = Annotated[QueueSettings | None, BeforeValidator(_not_left_blank)]
+OptionalQueue = Annotated[QueueSettings | None, BeforeValidator(_check_shape)]

@@ -9,7 +9,7 @@ import math
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -72,7 +72,6 @@ class _Trial:
     counts_first: bool
     max_plain_bytes: int
     minimal: bool = False
-    columns: WideningColumns = field(default_factory=WideningColumns)
 
 
 @dataclass
@@ -166,7 +165,7 @@ class FileBuilder:
         return best
 
     async def _write(self, trial: _Trial, most_records: int | None) -> BuiltFile:
-        total, trial.columns = 0, WideningColumns()  # fewer records may have fewer columns
+        total, columns = 0, WideningColumns()  # not shared: fewer records may have fewer columns
         if trial.counts_first:
             total = sum(
                 [page.records async for page in pages(self._database, trial.job, most_records)]
@@ -175,8 +174,9 @@ class FileBuilder:
             compressor = trial.output.compressor(trial.file, trial.max_plain_bytes)
             async with self._output(compressor, trial.output.encryptor) as (built, output):
                 plan = FilePlan(trial.file, total, trial.minimal)
+                encoder = RecordEncoder(trial.output.plain, trial.file, plan, columns)
                 try:
-                    is_final = await self._encode(trial, most_records, plan, built, output)
+                    is_final = await self._encode(trial, most_records, encoder, built, output)
                 except TooLargeError as error:  # a count or a total is too wide, or the columns
                     built.overflow, built.records = (
                         error.with_traceback(None),
@@ -191,12 +191,11 @@ class FileBuilder:
         self,
         trial: _Trial,
         most_records: int | None,
-        plan: FilePlan,
+        encoder: RecordEncoder,
         built: BuiltFile,
         output: WholeFileEncoder,
     ) -> bool:
-        """False if it must be done again with what `trial` has learned."""
-        encoder = RecordEncoder(trial.output.plain, trial.file, plan, trial.columns)
+        """False if it must be done again with more columns or with zip64."""
         prepare, size = partial(prepare_page, trial.output.plain), 0
         async with aclosing(self._converted(trial.job, most_records, prepare)) as converted:
             async for page, prepared in converted:

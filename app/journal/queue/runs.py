@@ -58,9 +58,8 @@ def keep_time(transaction: Transaction, spec: QueueSpec, *, is_starting: bool) -
     Any other only brings the next run forward. So replicas that disagree skip no run.
     """
     queue = open_queue(transaction, spec)
-    _advance(transaction, spec, queue)
+    _advance(transaction, spec, queue, replace_next=is_starting)
     if is_starting:
-        queue.next_run = spec.next_run(queue.last_run, transaction.now())
         _retry_now(transaction, queue)
     rows.save(transaction, queue)
 
@@ -68,9 +67,8 @@ def keep_time(transaction: Transaction, spec: QueueSpec, *, is_starting: bool) -
 def flush(transaction: Transaction, spec: QueueSpec) -> None:
     """It makes no empty file, as it is also the way to retry."""
     queue = open_queue(transaction, spec)
-    if queue.next_run and spec.schedule and queue.deliveries:
-        queue.position += 1
-        rows.save(transaction, RunRow(queue.id, queue.position, transaction.now(), queue.next_run))
+    if queue.next_run and spec.schedule:
+        _start_run(transaction, queue, transaction.now(), queue.next_run, even_if_empty=False)
     _retry_now(transaction, queue)
     rows.save(transaction, queue)
 
@@ -115,26 +113,29 @@ def forget_finished(transaction: Transaction, queue: int) -> None:
     transaction.defer(_delete_names, queue=queue, now=transaction.now())
 
 
-def _advance(transaction: Transaction, spec: QueueSpec, queue: QueueRow) -> None:
+def _advance(
+    transaction: Transaction, spec: QueueSpec, queue: QueueRow, *, replace_next: bool = False
+) -> None:
     """Times that were missed together become one run, which has the latest of them."""
     spec.read_clock(transaction)  # ours may have drifted from the database's
     now, due = transaction.now(), queue.next_run
     if spec.schedule and due and due <= now:
-        queue.last_run = max(due, spec.schedule.latest(now // SECOND) * SECOND)
+        time = queue.last_run = max(due, spec.schedule.latest(now // SECOND) * SECOND)
         period_end = (spec.next_run(None, now) or now) - 1
-        _start_run(transaction, spec, queue, queue.last_run, period_end)
+        _start_run(transaction, queue, time, period_end, even_if_empty=bool(spec.empty_file))
         _retry_now(transaction, queue)
-        due = None
-    if own := spec.next_run(queue.last_run, now):
-        queue.next_run = min(own, due or own)
+        replace_next = True
+    own = spec.next_run(queue.last_run, now)
+    if replace_next or not due or (own and own < due):
+        queue.next_run = own
 
 
 def _start_run(
-    transaction: Transaction, spec: QueueSpec, queue: QueueRow, time: int, period_end: int
+    transaction: Transaction, queue: QueueRow, time: int, period_end: int, *, even_if_empty: bool
 ) -> None:
-    if queue.deliveries or spec.empty_file:
+    if queue.deliveries or even_if_empty:
         queue.position += 1
-        empty_after = _last_started(transaction, queue.id) if spec.empty_file else None
+        empty_after = _last_started(transaction, queue.id) if even_if_empty else None
         rows.save(transaction, RunRow(queue.id, queue.position, time, period_end, empty_after))
 
 
