@@ -12,13 +12,14 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from .. import __version__
+from ..config.root import Token
 from ..destination.destination import Destination
 from ..errors import NotFoundError, ShuttingDownError
 from ..runtime import Runtime
 from ..sources.source import Source
 from ..state.history import StoredRun
 from . import deliveries, queued_deliveries, queues
-from .auth import find, permitted
+from .auth import find, permitted, sees_all_deliveries
 from .dependencies import Id, RuntimeDep, TokenDep
 from .middleware import RequestMiddleware
 from .models import Destinations, DestinationStatus, Probe, Run, Runs, Sources, SourceStatus
@@ -159,9 +160,9 @@ async def get_run(
 
 
 def _destination_status(
-    destination: Destination, runtime: Runtime, token: TokenDep
+    destination: Destination, runtime: Runtime, token: Token | None
 ) -> DestinationStatus:
-    status, monitor = destination.status(), runtime.queues
+    status, monitor = destination.status(with_file_names=sees_all_deliveries(token)), runtime.queues
     has_queue = status.id in monitor.specs or status.id in monitor.states
     queue = queues.queue_status(runtime, status.id, token) if has_queue else None
     members = asdict(status) | {"journal": runtime.journal.status(), "queue": queue}

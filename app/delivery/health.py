@@ -1,6 +1,7 @@
 """The state of a destination's server, as the status, the metrics and the log report it."""
 
 import time
+from dataclasses import replace
 
 from .. import logs
 from ..errors import Cause, Failure, RemoteError
@@ -10,6 +11,7 @@ from ..remote.sftp.watchdog import CallObserver
 
 _PERMANENT_CAUSES = (Cause.HOST_KEY, Cause.SIGN_IN, Cause.NO_DIRECTORY)
 _CAUSES_OF_ONE_FILE = (Cause.PERMISSION, Cause.SERVER, Cause.UNCONFIRMED)
+_FILE_FAILED = "a file could not land, with the cause {}; the log has the details"
 
 
 class Health(CallObserver):
@@ -20,6 +22,8 @@ class Health(CallObserver):
         self.metrics = metrics
         self.up = False
         self.last_error: Failure | None = None
+        self.shared_error: Failure | None = None
+        """`last_error` for clients that may not see one another's file names."""
         self.last_landing: float | None = None
         self.sweep = "off"
         self.orphans = 0
@@ -62,6 +66,8 @@ class Health(CallObserver):
         if path is None or error.cause not in _CAUSES_OF_ONE_FILE:
             self.up = False
         self.last_error = Failure(time.time(), error.cause, str(error))
+        message = _FILE_FAILED.format(error.cause) if path else str(error)
+        self.shared_error = replace(self.last_error, message=message)
         self.metrics.failures[error.cause].inc()
         logs.warning(
             "could not land a file" if path else "could not connect",

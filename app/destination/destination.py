@@ -56,12 +56,12 @@ class Destination(ABC):
     @abstractmethod
     def buffer_bytes(self) -> int: ...
 
-    def status(self) -> StatusSnapshot:
+    def status(self, *, with_file_names: bool = True) -> StatusSnapshot:
         health = self._deliverer.health
         return StatusSnapshot(
             id=health.destination,
             up=health.up,
-            last_error=health.last_error,
+            last_error=health.last_error if with_file_names else health.shared_error,
             last_landing=health.last_landing,
             open_files=self.open_files,
             held_requests=self.held_requests,

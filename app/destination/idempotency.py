@@ -127,7 +127,7 @@ class Repeats:
         if claim.verdict is Verdict.ASK_ADMIN:
             error = ask_the_partner(f"{reason}, and ifUnconfirmed is fail", delivery)
         else:
-            last = self._deliverer.health.last_error
+            last = self._deliverer.health.shared_error
             cause = f" The last error was: {last.message}" if last else ""
             error = RetryableError(f"{reason}, and sftpost is still finding out; retry.{cause}")
         attempt = DeliveryAttempt(self._journal, self._metrics, delivery, claim)

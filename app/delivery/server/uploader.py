@@ -291,7 +291,7 @@ class ServerUploader:
             async with asyncio.timeout(timeout):
                 return await self._connection.session()
         except TimeoutError:
-            last = self._health.last_error
+            last = self._health.shared_error
             if last and last.cause in (Cause.CONNECTION, Cause.STALL):
                 raise ConnectionLostError(last.message, Cause(last.cause)) from None
             message = "no connection within retryForSecs"

@@ -94,7 +94,7 @@ class QueueRunner:
         """No file is made while it could not be sent, so none takes a number or the spool."""
         if await self._deliverer.can_reach():
             return None
-        last = self._deliverer.health.last_error
+        last = self._deliverer.health.shared_error
         return (
             Setback(last.cause, last.message)
             if last

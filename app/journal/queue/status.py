@@ -22,6 +22,8 @@ _MOVED = (
     "`sftpost queue {0} --release`, or POST /v1/destinations/{0}/release, "
     "sends it to the present one"
 )
+_ALL_WAIT = "the destination's whole queue is waiting; GET /v1/queues gives an admin the reason"
+"""In place of the queue's own `detail`, which may name another token's file."""
 
 Specs = Mapping[str, QueueSpec]
 """The queues of this process's configuration, by destination."""
@@ -132,8 +134,8 @@ def _part(
     run = runs.run_from(transaction, queue.id, start) if spec.schedule else None
     if spec.schedule and not run:
         return QueuedDelivery(queue.next_run, None, None, [])
-    failed = queue if queue.cause else partition
-    return QueuedDelivery(run.time if run else None, failed.cause, failed.detail, [])
+    failure = (queue.cause, _ALL_WAIT) if queue.cause else (partition.cause, partition.detail)
+    return QueuedDelivery(run.time if run else None, *failure, [])
 
 
 def _why_stranded(queue: QueueRow, spec: QueueSpec | None) -> str:

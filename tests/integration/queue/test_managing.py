@@ -104,22 +104,31 @@ async def test_only_an_admin_manages_a_queue(queued, monkeypatch):
         assert len(queues) == (name != "elsewhere")
 
 
-async def test_only_a_token_that_sees_all_deliveries_sees_the_detail(
-    queued, mock_sftp, monkeypatch
+@pytest.mark.parametrize("cause", ["name_taken", "permission", "connection"])
+async def test_only_an_admin_or_a_viewer_sees_the_name_of_another_tokens_failing_file(
+    queued, mock_sftp, monkeypatch, cause
 ):
-    roles = {"app": {}, "viewer": {"viewer": True}}
+    roles = {"app": {}, "other": {}, "viewer": {"viewer": True}}
     for name in roles:
         monkeypatch.setenv(name.upper(), f"secret-of-{name}")
     tokens = [{"name": name, "token": name.upper(), **role} for name, role in roles.items()]
-    (mock_sftp.directory / "private").touch()
-    replica = await queued(top={"tokens": tokens}, format="file", queue={})
-    replica.client.headers["Authorization"] = "Bearer secret-of-app"
-    await replica.put("private", b"a")
-    await replica.queue_when(cause="name_taken", detail=None)
-    for url in "/v1/queues", "/v1/destinations":
-        assert "private" not in (await replica.client.get(url)).text
+    if cause == "name_taken":
+        (mock_sftp.directory / "private").mkdir()
+        (mock_sftp.directory / "private/a").touch()
+    elif cause == "permission":
+        mock_sftp.fail("open", asyncssh.FX_PERMISSION_DENIED, times=None)
+    else:
+        mock_sftp.drop("open", times=None)
+    replica = await queued(top={"tokens": tokens}, format="file", queue={}, retryForSecs=0)
+    for name, path in ("other", "private/a"), ("app", "b"):
+        replica.client.headers["Authorization"] = f"Bearer secret-of-{name}"
+        await replica.put(path, b"a")
+        await replica.queue_when(cause=cause, detail=None)
+        for url in "/v1/queues", "/v1/destinations":
+            assert "private" not in (await replica.client.get(url)).text
+    assert "private" not in json.dumps(await replica.deliveries())
     replica.client.headers["Authorization"] = "Bearer secret-of-viewer"
-    assert "private" in (await replica.queue())["detail"]
+    assert "private" in (await replica.client.get("/v1/destinations")).text
 
 
 async def test_a_destination_without_a_queue_has_no_flush(start_replica):
