@@ -76,6 +76,10 @@ class Source:
         self._wake.set()
         return self._requested.summary
 
+    def wake(self) -> None:
+        """Makes `serve` poll at once, or again as soon as the current poll ends."""
+        self._wake.set()
+
     async def serve(self) -> None:
         """Runs until it is cancelled."""
         stability = StabilityTracker(self._context, trust_file_times=False)
