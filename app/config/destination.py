@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     ValidationInfo,
@@ -22,6 +23,7 @@ from .http_destination import HttpDestination
 from .output import NO_LIMIT, OutputSettings
 from .queue import OptionalQueue
 from .ssh import SshSettings
+from .storage import local_folder
 from .types import Between, Id, MadeOf, OnlyWith, Size, Text, refuse_unquoted_template
 
 _DEFAULT_HOLD_SECS = 3.0
@@ -298,5 +300,14 @@ class FtpsDestination(ServerDestination, FtpsAccount):
     """Selects FTP over TLS."""
 
 
-AnyServerDestination = SftpDestination | FtpDestination | FtpsDestination
+class DirectoryDestination(ServerDestination):
+    """A destination that writes files into a local or mounted folder."""
+
+    type: Literal["directory"]
+    """Selects a folder of this machine."""
+    directory: Annotated[str, AfterValidator(local_folder)]
+    """The folder to write into. It must exist. Folders below it are made as needed."""
+
+
+AnyServerDestination = SftpDestination | FtpDestination | FtpsDestination | DirectoryDestination
 AnyDestination = Annotated[AnyServerDestination | HttpDestination, Field(discriminator="type")]

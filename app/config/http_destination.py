@@ -35,7 +35,7 @@ def _sendable(value: str | SecretRef | SecretValue) -> object:
     return value
 
 
-def _holds_certificates(path: Path) -> Path:
+def holds_certificates(path: Path) -> Path:
     try:
         ssl.create_default_context(cafile=path)
     except OSError:
@@ -57,7 +57,7 @@ class HttpDestination(ColumnRules):
     """Sent as `Authorization: Bearer`."""
     headers: dict[str, Annotated[TextOrSecret, AfterValidator(_sendable)]] = Field({}, repr=False)
     """More request headers. They may replace `Content-Type`."""
-    ca_file: Annotated[Path, AfterValidator(_holds_certificates)] | None = None
+    ca_file: Annotated[Path, AfterValidator(holds_certificates)] | None = None
     """A PEM file of certificates to trust in place of the system's. They are always verified."""
     proxy: Proxy | None = None
     """A SOCKS5 or HTTP proxy to connect through. An HTTP proxy gets `CONNECT` for `http` too."""

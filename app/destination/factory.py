@@ -78,10 +78,17 @@ async def check_destination(settings: AnyDestination) -> str:
 def _server_deliverer(
     settings: AnyServerDestination, health: Health, journal: Journal, open_session: OpenSession
 ) -> Deliverer:
-    where = settings.host.lower(), settings.username, posixpath.normpath(settings.directory)
+    where = *_account(settings), posixpath.normpath(settings.directory)
     own = DestinationJournal(journal, settings.id, where)
     uploader = ServerUploader(settings, health, own, open_session)
     return Deliverer(uploader, health, own, settings.parallel_files, settings.retry_for_secs)
+
+
+def _account(settings: AnyServerDestination) -> tuple[str, ...]:
+    """With `directory`, what a destination's keys and queued data belong to."""
+    if settings.type == "directory":
+        return ()
+    return settings.host.lower(), settings.username
 
 
 def _http_deliverer(

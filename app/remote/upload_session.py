@@ -1,4 +1,4 @@
-"""The interface through which destinations use an SFTP or FTP server."""
+"""The interface through which destinations use a server, a local folder or a bucket."""
 
 import posixpath
 from abc import ABC, abstractmethod
@@ -12,6 +12,7 @@ from .filesystem import DirEntry
 from .refusals import RemoteNotFoundError, RemoteUnsupportedError
 
 VERBS = {
+    "connect": "opening",
     "mkdir": "making the folder",
     "rename": "renaming",
     "chmod": "setting the fileMode of",
@@ -104,6 +105,9 @@ class UploadSession(ABC):
     async def posix_rename(self, old: str, new: str) -> None:
         """Replaces `new` in one step if it exists. May raise `RemoteUnsupportedError`."""
         raise RemoteUnsupportedError(f"renaming {new}: the server does not support that")
+
+    async def sync_name(self, path: str) -> None:  # noqa: B027
+        """Makes the name of a file survive a power cut, where that is possible."""
 
     @abstractmethod
     async def sha256(self, path: str, size: int) -> str:

@@ -51,7 +51,8 @@ class _WriteCheck:
         finally:
             for path in self._created:
                 await self._remove(path)
-        steps = ["signed in", "wrote"] + ["renamed"] * self._settings.rename
+        steps = ["signed in"] * (self._settings.type != "directory")
+        steps += ["wrote"] + ["renamed"] * self._settings.rename
         if self._settings.rename and not self._sees_size:
             notes.append("the account may not see sizes, so the stored size cannot be checked")
         if self._not_removed:

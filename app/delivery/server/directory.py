@@ -163,9 +163,10 @@ class RemoteDirectory:
             return None if entry is None else False
         if entry.type is EntryType.FOLDER or entry.size != size:
             return False
-        if was_free and file.origin is NameOrigin.RANDOM:
-            return True
         try:
+            await session.sync_name(self.remote(file.path))  # its rename may not have got so far
+            if was_free and file.origin is NameOrigin.RANDOM:
+                return True
             return await session.sha256(self.remote(file.path), size) == sha256
         except ServerRefusalError:
             return was_free or None

@@ -3,7 +3,7 @@
 import posixpath
 
 from ... import paths
-from ...config.destination import ServerDestination
+from ...config.destination import DirectoryDestination, ServerDestination
 from ...errors import Cause, RemoteError
 from ...remote.refusals import RemoteNotFoundError, RemotePermissionError
 
@@ -21,6 +21,8 @@ class Hints:
     def __init__(self, settings: ServerDestination, directory: str) -> None:
         self._settings = settings
         self._directory = directory
+        self._is_local = isinstance(settings, DirectoryDestination)
+        self._where = "" if self._is_local else " on the server"
         self.cannot_rename = "If the server cannot rename, set rename: false"
         if settings.temp_directory:
             self.cannot_rename = (
@@ -32,7 +34,7 @@ class Hints:
         if isinstance(error, RemoteNotFoundError):
             setting = "tempDirectory" if path.startswith("/") else "directory"
             folder = posixpath.dirname(path) if path.startswith("/") else self._directory
-            return error.with_hint(f"Create {setting} on the server: {folder}")
+            return error.with_hint(f"Create {setting}{self._where}: {folder}")
         if not isinstance(error, RemotePermissionError):
             return error
         name, extension = posixpath.basename(path), self._settings.temp_extension
@@ -48,15 +50,16 @@ class Hints:
                 "If the server sets no permissions, remove fileMode", permanent=True
             )
         if error.cause is Cause.SERVER:
-            return error.with_hint("Check the server's free space and quota")
+            owner = "disk" if self._is_local else "server"
+            return error.with_hint(f"Check the {owner}'s free space and quota")
         return self.for_path(error, path)
 
     def for_mkdir(self, error: RemoteError, folder: str) -> RemoteError:
         if _is_within(self._settings.temp_directory, folder):
-            return error.with_hint("Create tempDirectory on the server")
+            return error.with_hint(f"Create tempDirectory{self._where}")
         control = self._settings.control_file
         if control and _is_within(control.directory, folder):
-            return error.with_hint("Create controlFile.directory on the server, or correct it")
+            return error.with_hint(f"Create controlFile.directory{self._where}, or correct it")
         hint = 'If the account may not make folders, set prefix: ""'
         return self.for_path(error, folder).with_hint(hint)
 
