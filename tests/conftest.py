@@ -13,6 +13,7 @@ from tests.support.openssh import OpenSSH
 from tests.support.postgresql import PostgreSql
 from tests.support.relay import Relay
 from tests.support.replicas import Replica
+from tests.support.s3 import S3Server
 from tests.support.service import Service
 
 settings.register_profile(
@@ -49,6 +50,17 @@ def openssh(running):
 @pytest.fixture
 def mock_sftp(running):
     return running(MockSftp())
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, running):
+    return running(s3_server.new_bucket())
 
 
 @pytest.fixture(scope="session")
