@@ -57,6 +57,16 @@ class Series:
     """Set by a queue that could not store a batch. It stores none of the series after that."""
 
 
+@dataclass(frozen=True, slots=True)
+class BatchKey:
+    """Lets a destination recognise a source's batch when it is sent again."""
+
+    text: str
+    """The id of the reading, and the batch's range in the file."""
+    is_new: bool
+    """Whether it is certain that no batch has had this key, which saves looking it up."""
+
+
 class Receipt:
     """The future outcome of a batch. It settles once, and its holder cannot cancel the delivery."""
 

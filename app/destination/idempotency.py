@@ -56,7 +56,7 @@ class Repeats:
         return DeliveryAttempt(self._journal, self._metrics, wanted), True
 
     async def with_key(
-        self, wanted: Delivery, client: DisconnectWatcher
+        self, wanted: Delivery, client: DisconnectWatcher | None = None
     ) -> tuple[DeliveryAttempt, bool]:
         """Like `without_key`. It waits while another process has the key, or is settling a file."""
         now, deadline = asyncio.get_running_loop().time, math.inf
@@ -78,7 +78,7 @@ class Repeats:
                 return self._unconfirmed(claim), False
             if claim.verdict is not Verdict.UNUSED and wanted.key_scope not in self._by_key:
                 await asyncio.sleep(backoff.next_delay())
-            if client.disconnected:
+            if client and client.disconnected:
                 raise DisconnectedError
             if self._is_draining():
                 raise ShuttingDownError("sftpost is shutting down; retry")

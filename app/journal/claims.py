@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import bindparam, case, null, select, update
 from sqlalchemy.sql import ClauseElement
 
 from .entries import Delivery, StoredFile
+from .leases import end_lease
 from .outcomes import stored_files
-from .schema import FINAL_STATES, DeliveryState, Presence, deliveries
+from .schema import FINAL_STATES, IS_PINNED, DeliveryState, Presence, deliveries
 from .sql import Sql, Transaction, as_json, number
 
 
@@ -36,6 +37,19 @@ class Claim(NamedTuple):
     delivery: Delivery
     files: Sequence[StoredFile] = ()
     is_new: bool = False
+
+
+def is_pinned(delivery: Delivery) -> bool:
+    """Whether its key is a source's, which does not expire until the source releases it."""
+    return (delivery.key_scope or 0) < 0
+
+
+def release_keys(sql: Sql) -> ClauseElement:
+    is_listed = deliveries.c.key.in_(sql.rows(deliveries, ["key"]))
+    has_landed = deliveries.c.state == DeliveryState.LANDED.value
+    keep_until = case((has_landed, deliveries.c.ended), else_=deliveries.c.keep_until)
+    statement = update(deliveries).where(is_listed, deliveries.c.key.is_not(None), IS_PINNED)
+    return statement.values(key_scope=null(), keep_until=keep_until)
 
 
 def insert_claims(sql: Sql) -> ClauseElement:
@@ -67,10 +81,15 @@ def free_key(transaction: Transaction, delivery: int) -> None:
     transaction.run(_free_key, delivery=delivery)
 
 
-def resolve(transaction: Transaction, lease: int, wanted: Delivery) -> Claim:
+def resolve(transaction: Transaction, lease: int, wanted: Delivery, key_life: int) -> Claim:
     """For a claim that may not have been inserted. It takes over a delivery that has failed."""
     transaction.lock()
-    verdict, found, files, _ = claim = examine(transaction, wanted)
+    claim = examine(transaction, wanted)
+    if is_pinned(wanted) and (owner := claim.delivery.owner) not in (None, lease):
+        # Only the holder of a source's lock uses its keys, so that owner is dead.
+        end_lease(transaction, owner or 0, key_life)
+        claim = examine(transaction, wanted)
+    verdict, found, files, _ = claim
     if found is wanted:
         return claim
     if found.id == wanted.id and found.owner == lease:
@@ -89,6 +108,7 @@ def resolve(transaction: Transaction, lease: int, wanted: Delivery) -> Claim:
 def _verdict(found: Delivery, files: Sequence[StoredFile], wanted: Delivery, now: int) -> Verdict:
     """A key is free after `keyHours`, unless only part of its delivery may have landed."""
     has_expired = found.keep_until is not None and found.keep_until <= now
+    has_expired &= not is_pinned(found)
     is_final = found.state in FINAL_STATES
     is_same = found.fingerprint == wanted.fingerprint
     left_nothing = found.state == DeliveryState.FAILED and not files

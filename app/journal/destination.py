@@ -39,6 +39,16 @@ class DestinationJournal:
             delivery.key_scope = stable_hash(self.place, token, key)
         return delivery
 
+    def new_source_delivery(self, key: str, variant: str = "") -> Delivery:
+        """A source's key has a negative scope, which no client's has. See `claims.is_pinned`."""
+        delivery = Delivery(self.journal.new_id(), self._sender(None), key=key)
+        delivery.key_scope = -1 - stable_hash(self.place, key, variant)
+        return delivery
+
+    def release_source_key(self, key: str) -> None:
+        """Call it once the source's position after the delivery is synced."""
+        self.journal.release_key(key)
+
     async def find_key(self, wanted: Delivery) -> Delivery | None:
         """The delivery that has the key of `wanted`, or had it until it expired."""
         if not self.journal.up:
@@ -46,7 +56,8 @@ class DestinationJournal:
         return await self.journal.database.read(partial(claims.find_key, wanted=wanted))
 
     async def check_room_for_key(self, wanted: Delivery) -> None:
-        if self.journal.full and not await self.find_key(wanted):
+        """A source's keys always have room, as `readAheadBytes` limits how many are live."""
+        if self.journal.full and not claims.is_pinned(wanted) and not await self.find_key(wanted):
             reason = "live keys and unfinished deliveries fill journal.maxBytes"
             raise JournalFullError(f"{reason}; retry later, or raise it")
 

@@ -39,6 +39,8 @@ class Delivery(msgspec.Struct, array_like=True, eq=False, gc=False):
     """Whether it is not recorded, as too many changes were waiting for the database."""
     turn: int = 0
     """With a key: an id from when the request of the present attempt arrived."""
+    unclaimed: bool = False
+    """Whether its key is known to be new, so that its row is inserted when it is first saved."""
 
 
 class Intent(msgspec.Struct, omit_defaults=True):

@@ -7,6 +7,7 @@ changes nothing.
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -43,14 +44,16 @@ class Changes:
     senders: dict[int, tuple[int, str, str | None]] = field(default_factory=dict)
     deliveries: dict[int, Delivery] = field(default_factory=dict)
     files: dict[int, FileEntry] = field(default_factory=dict)
+    released_keys: list[tuple[str]] = field(default_factory=list)
 
     def __len__(self) -> int:
-        return len(self.deliveries) + len(self.files)
+        return len(self.deliveries) + len(self.files) + len(self.released_keys)
 
     def add(self, later: "Changes") -> None:
         self.senders |= later.senders
         self.deliveries |= later.deliveries
         self.files |= later.files
+        self.released_keys += later.released_keys
 
 
 class Group:
@@ -78,6 +81,7 @@ class Group:
         self._add(_insert_senders, list(changes.senders.values()))
         self._add_deliveries(changes.deliveries.values())
         self._add_files(changes.files.values())
+        self._add(claims.release_keys, changes.released_keys)
 
     def write(self, transaction: Transaction) -> tuple[dict[int, claims.Claim], list[Any]]:
         """Returns the result of each step, and by id the claims unless all their keys were new."""
@@ -102,7 +106,8 @@ class Group:
         ids = self._failed + (deliveries_in(transaction, others) if others else [])
         reconcile(transaction, ids, self._key_life)
         contested = self._claims if is_contested else ()
-        resolved = {claim.id: claims.resolve(transaction, lease, claim) for claim in contested}
+        resolve = partial(claims.resolve, transaction, lease, key_life=self._key_life)
+        resolved = {claim.id: resolve(claim) for claim in contested}
         return resolved, [step(transaction, lease) for step in self._steps]
 
     def _add(self, statement: Statement, values: list[Any]) -> None:
@@ -117,6 +122,8 @@ class Group:
             delivery.owner = self._lease if state == DeliveryState.LANDING else None
             if is_keyed and delivery.lease != self._lease:
                 continue
+            if delivery.unclaimed and not delivery.written and state != REFUSED:
+                rows[claims.insert_claims].append(delivery)
             # The usual two changes name few columns, as each takes SQLite half a microsecond.
             if state == DeliveryState.LANDED and (is_keyed or delivery.written):
                 rows[_mark_landed].append(_when_landed(delivery))

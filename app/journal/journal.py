@@ -146,6 +146,11 @@ class Journal:
             self.changes.files[entry.id] = entry
         self._set_held(entry, is_current and entry.state is Presence.OPEN and not entry.released)
 
+    def release_key(self, key: str) -> None:
+        """Ends a source's key with the next commit."""
+        self.changes.released_keys.append((key,))
+        self._write_lazily()
+
     def write_soon(self) -> None:
         self._wanted.set()
 
@@ -192,6 +197,9 @@ class Journal:
             self._held[item.id] = item
         elif self._held.get(item.id) is item:
             del self._held[item.id]
+        self._write_lazily()
+
+    def _write_lazily(self) -> None:
         self._timer = self._timer or self._loop.call_later(_LAZY_SECS, self._on_timer)
 
     def _on_timer(self) -> None:

@@ -8,11 +8,34 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Table, Text, and_, case, cast, delete, func, literal, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Table,
+    Text,
+    and_,
+    case,
+    cast,
+    delete,
+    func,
+    literal,
+    literal_column,
+    select,
+)
 from sqlalchemy.sql import ClauseElement
 
 from .queue.tables import partitions
-from .schema import NOT_LANDED, DeliveryState, Presence, deliveries, files, senders, shares
+from .schema import (
+    IS_PINNED,
+    NOT_LANDED,
+    SECOND,
+    DeliveryState,
+    Presence,
+    deliveries,
+    files,
+    senders,
+    shares,
+)
 from .sql import Sql, Statement, Transaction, number
 
 WINDOW = 5000
@@ -105,9 +128,14 @@ def _has_delivery() -> ColumnElement[bool]:
 
 
 _IS_OPEN = files.c.state == Presence.OPEN.value
+_PINNED_LIFE = literal_column(str(365 * 86_400 * SECOND), BigInteger)
+"""Ends the keys that a source never releases, as when it was killed just before."""
+_KEEP_UNTIL = case(
+    (IS_PINNED, deliveries.c.keep_until + _PINNED_LIFE), else_=deliveries.c.keep_until
+)
 _DELIVERY_FREE_AT = case(
-    (deliveries.c.state == DeliveryState.LANDED.value, deliveries.c.keep_until),
-    (~_has_file(_IS_OPEN), deliveries.c.keep_until),
+    (deliveries.c.state == DeliveryState.LANDED.value, _KEEP_UNTIL),
+    (~_has_file(_IS_OPEN), _KEEP_UNTIL),
 )
 _KEPT_SHARE = select(shares.c.file).where(shares.c.file == files.c.id, _has_delivery())
 _FROM_QUEUE = select(partitions.c.id).where(partitions.c.file == files.c.id)

@@ -7,7 +7,17 @@ time, and a process makes them without asking the database. The tables' names st
 
 from enum import StrEnum
 
-from sqlalchemy import BigInteger, Column, Index, Integer, MetaData, Table, Text, text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    literal_column,
+    text,
+)
 
 SLOT_BITS = 11
 SECOND = 1_000_000
@@ -103,6 +113,9 @@ deliveries = Table(
         postgresql_where=NOT_LANDED,
     ),
 )
+
+IS_PINNED = deliveries.c.key_scope < literal_column("0")
+"""Whether a delivery has a source's key that the source has not released."""
 
 files = Table(
     "sftpost_files",

@@ -1,6 +1,7 @@
 """How far each file of a source has been read, and under which settings."""
 
 import hashlib
+import secrets
 from collections.abc import Callable, ItemsView
 from typing import Any, Literal, NamedTuple, Self
 
@@ -14,6 +15,7 @@ from ..config.source import SourceSettings
 from ..config.source_format import FileSettings
 from ..config.types import Settings
 from ..decoding.base import Position
+from .contents import PATH_ERRORS, DeliveredContents
 from .sqlite import StateDatabase
 
 Version = tuple[int, float | None]
@@ -24,7 +26,6 @@ _NO_TIME = 0
 failed loads, and files that failed in release 0.1, which stored no position."""
 _UNCONFIRMED_TIME = -1
 """The `time` of a failure whose records may have landed. No upgrade or setting retries it."""
-_PATH_ERRORS = "surrogatepass"  # a path need not be UTF-8
 
 _CHECKS = {*ColumnRules.model_fields, "field", "add_fields", "decrypt"}
 _PARSING = FileSettings.model_fields.keys() - _CHECKS
@@ -35,6 +36,10 @@ _OF_DESTINATION = {
     *("encoding", "bom", "line_end", "preamble", "trailer"),
     *("max_object_bytes", "buffer_bytes", "file_per_batch", "url", "headers", "max_batch_bytes"),
 }
+
+
+def new_reading_id() -> str:
+    return secrets.token_hex(12)
 
 
 class FileState(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -61,6 +66,11 @@ class FileState(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """In the block at `position`, the number of the last record that was acknowledged."""
     table: str = ""
     """The table that a load delivered those records to."""
+    reading: str = ""
+    """The random id in the keys of what is sent from this version of the file. It is synced before
+    anything is sent, and kept until the file is `read`."""
+    content: bytes | None = None
+    """With `skipIdentical`: the digest to add to `FileStateStore.contents` once it is `read`."""
 
     @property
     def version(self) -> Version:
@@ -82,7 +92,7 @@ class FileState(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
         return self.as_failed(_UNCONFIRMED_TIME)
 
     def at_start(self) -> Self:
-        return replace(self, position=None, rejected=0, delivered=0)
+        return replace(self, position=None, rejected=0, delivered=0, reading="", content=None)
 
     def resumed_in(
         self, version: Version, fingerprint: bytes | None, moved_from: str | None, table: str = ""
@@ -140,13 +150,15 @@ class FileStateStore:
         grows: Callable[[str], bool],
     ) -> None:
         """Reopens failed files if `digest` has changed. `grows` says whether a path is tailed."""
+        database.lock_source(source)
+        self.contents = DeliveredContents(database, source)
         self._database = database
         self._source = source
         self._grows = grows
         self._digest = ":".join(digest)
         rows = database.read("SELECT path, mark FROM marks WHERE source = ?", source)
         decode = msgspec.json.Decoder(FileState).decode
-        self._states = {path.decode(errors=_PATH_ERRORS): decode(state) for path, state in rows}
+        self._states = {path.decode(errors=PATH_ERRORS): decode(state) for path, state in rows}
         stored = database.read("SELECT settings FROM sources WHERE source = ?", source)
         self.is_new = not stored
         """Whether the source has never been listed."""
@@ -164,22 +176,37 @@ class FileStateStore:
 
     def save(self, path: str, state: FileState) -> None:
         self._states[path] = state
-        row = self._source, path.encode(errors=_PATH_ERRORS), msgspec.json.encode(state)
+        row = self._source, path.encode(errors=PATH_ERRORS), msgspec.json.encode(state)
         self._database.write("REPLACE INTO marks VALUES (?, ?, ?)", *row)
 
     def forget(self, path: str) -> None:
         self._states.pop(path, None)
-        key = self._source, path.encode(errors=_PATH_ERRORS)
+        key = self._source, path.encode(errors=PATH_ERRORS)
         self._database.write("DELETE FROM marks WHERE source = ? AND path = ?", *key)
 
     def forget_all(self) -> None:
         self._states.clear()
+        self.contents.forget_all()
         self._database.write("DELETE FROM marks WHERE source = ?", self._source)
         self.register_source()
 
     def commit(self) -> None:
         """Raises if the state cannot be saved."""
         self._database.commit()
+
+    async def sync(self) -> None:
+        """Returns when all that was saved is safe from a power cut, or raises `RetryableError`."""
+        await self._database.sync()
+
+    def after_sync(self, callback: Callable[[], object]) -> None:
+        self._database.after_sync(callback)
+
+    def retry_failed(self) -> int:
+        """Makes the next pass read each failed file from where it stopped. Returns how many."""
+        failed = [(path, state) for path, state in self.items() if state.status == "failed"]
+        for path, state in failed:
+            self.save(path, replace(state, status="partial"))
+        return len(failed)
 
     def register_source(self) -> None:
         """Stores the settings digest, after which the source is no longer new."""

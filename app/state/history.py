@@ -16,6 +16,9 @@ KEPT_RUNS = 1000
 """For each outcome, so that good runs do not push out failed ones. Runs with loads all stay."""
 _DELETE_OLD_RUNS = """DELETE FROM runs WHERE id IN
     (SELECT id FROM runs WHERE source = ? AND shelf = ? ORDER BY id DESC LIMIT -1 OFFSET ?)"""
+_NEW_RUN = "INSERT INTO runs (source) VALUES (?)"
+_ADD_ENTRY = "REPLACE INTO entries SELECT ?, id, ?, ? FROM runs WHERE id = ?"
+"""Adds nothing if the run could not be stored."""
 _FIELD = re.compile(r"""field ('([^'\\]|\\.)*'|"([^"\\]|\\.)*")""")
 """A field's name comes from the file, so it stays out of the log."""
 _MAX_WARNINGS = 100
@@ -120,7 +123,7 @@ class History:
     def save(self, run: StoredRun) -> None:
         """Gives a new run its id. A running one is saved again at each commit."""
         write = self._database.write
-        run.id = run.id or write("INSERT INTO runs (source) VALUES (?)", self.source)
+        run.id = run.id or self._database.insert(_NEW_RUN, self.source)
         self._running[run.id] = run
         shelf: str = run.state
         if shelf != "running":
@@ -133,12 +136,15 @@ class History:
             write(_DELETE_OLD_RUNS, self.source, shelf, KEPT_RUNS)
 
     def add(self, run_id: int, entry: Entry, replacing: int | None = None) -> int:
-        """Returns the entry's id, for a later `replacing`."""
+        """Returns the id of a load's entry, for a later `replacing`."""
         kind = {LoadReport: "load", RejectedRecord: "row"}.get(type(entry), "file")
         if isinstance(entry, FileReport) and entry.state == "failed":
             kind = "failure"
-        row = replacing, run_id, kind, msgspec.json.encode(entry)
-        return self._database.write("REPLACE INTO entries VALUES (?, ?, ?, ?)", *row)
+        row = replacing or None, kind, msgspec.json.encode(entry), run_id
+        if kind == "load" and not replacing:
+            return self._database.insert(_ADD_ENTRY, *row)
+        self._database.write(_ADD_ENTRY, *row)
+        return replacing or 0
 
     def runs(self, limit: int, before: int | None = None) -> list[StoredRun]:
         """Newest first."""
