@@ -34,7 +34,7 @@ def new_journal(settings, **options):
 
 
 def keyed(journal, key="key", body="body"):
-    return Delivery(journal.new_id(), SENDER, "request", key, hash(key), body, records=10)
+    return Delivery(journal.new_id(), SENDER, "request", key, abs(hash(key)), body, records=10)
 
 
 def open_file(journal, delivery, start=0, end=10):

@@ -106,7 +106,7 @@ async def test_a_takeover_reads_no_landed_rows_and_the_session_keeps_no_state(
     def rows_read(transaction, lease):
         query = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
         before = transaction.connection.exec_driver_sql(query).scalar()
-        claims.resolve(transaction, lease, delivery)
+        claims.resolve(transaction, lease, delivery, key_life=0)
         leases.release(transaction, lease, (), 1)
         leases.places_to_settle(transaction)
         leases.open_intents(transaction)
