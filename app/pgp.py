@@ -68,6 +68,12 @@ def check_decryption_key(key: PrivateKey) -> None:
     next(_decryptors(key))
 
 
+def check_verification_key(public_key: bytes) -> None:
+    """An expired key passes, as what it signed before it expired is still good."""
+    for certificate in _certificates(public_key):
+        _expiry(certificate)
+
+
 def encrypt(
     chunks: Sequence[bytes],
     public_key: bytes,
@@ -108,13 +114,18 @@ def encrypt_in_process(
 
 
 def decrypt_file(
-    source: Path, target: Path, key: PrivateKey, abandoned: threading.Event | None = None
+    source: Path,
+    target: Path,
+    key: PrivateKey,
+    abandoned: threading.Event | None = None,
+    signed_by: bytes | None = None,
 ) -> None:
-    """Decrypts in a child process, and removes `target` on failure. Does not verify signatures.
+    """Decrypts in a child process, and removes `target` on failure.
 
+    It fails without a good signature by one of the public keys in `signed_by`, if that is given.
     Blocks until done or `abandoned`, so call it in a thread.
     """
-    job = partial(_decrypt, str(source), key)
+    job = partial(_decrypt, str(source), key, signed_by)
     output = output_of(job, PgpError, stall_secs=STALL_SECS, abandoned=abandoned)
     try:
         with closing(output), target.open("wb") as file:
@@ -143,14 +154,18 @@ def _recipients_and_signer(public_key: bytes, signer: PrivateKey | None) -> tupl
 
 @lru_cache(maxsize=64)
 def _recipients(public_key: bytes) -> list[tuple[pysequoia.Cert, datetime]]:
+    return [(certificate, _usable_until(certificate)) for certificate in _certificates(public_key)]
+
+
+def _certificates(public_key: bytes) -> list[pysequoia.Cert]:
     with suppress(RuntimeError):
         if certificates := pysequoia.Cert.split_bytes(public_key.removeprefix(BOM_UTF8)):
-            return [(certificate, _usable_until(certificate)) for certificate in certificates]
+            return certificates
     raise PgpError("is not an OpenPGP public key; `gpg --export --armor NAME` writes one")
 
 
-def _usable_until(certificate: pysequoia.Cert) -> datetime:
-    """When the key expires. We check, as pysequoia encrypts to expired and revoked keys."""
+def _expiry(certificate: pysequoia.Cert) -> datetime:
+    """When the primary key expires. Raises if it is revoked or too weak."""
     name = f"the key {certificate.fingerprint.upper()}"
     try:
         expiry = certificate.expiration or _NEVER
@@ -159,6 +174,12 @@ def _usable_until(certificate: pysequoia.Cert) -> datetime:
         raise PgpError(f"{name} {reason}; {_NEW_KEY_HINT}") from None
     if certificate.is_revoked:
         raise PgpError(f"{name} is revoked; ask the partner for a current one")
+    return expiry
+
+
+def _usable_until(certificate: pysequoia.Cert) -> datetime:
+    """When the key expires. We check, as pysequoia encrypts to expired and revoked keys."""
+    name, expiry = f"the key {certificate.fingerprint.upper()}", _expiry(certificate)
     try:
         sample = pysequoia.encrypt(b"", [certificate], armor=False)
     except RuntimeError:
@@ -213,17 +234,39 @@ def _encrypt(public_key: bytes, signer: PrivateKey | None, armor: bool) -> None:
         pysequoia.encrypt_file("/dev/stdin", "/dev/stdout", *keys, armor=armor)
 
 
-def _decrypt(source: str, key: PrivateKey) -> None:
+def _decrypt(source: str, key: PrivateKey, signed_by: bytes | None) -> None:
+    signers = _certificates(signed_by) if signed_by else []
+    issuers: list[str] = []
+
+    def find_signers(key_ids: list[str]) -> list[pysequoia.Cert]:
+        issuers.extend(key_ids)
+        return signers
+
+    store = find_signers if signers else None
     with _as_pgp_error("is damaged, is not OpenPGP, or uses bzip2 or a weak cipher"):
         _refuse_several_messages(source)
         for decryptor in _decryptors(key):
             try:
-                pysequoia.decrypt_file(source, "/dev/stdout", decryptor)
-                return
+                result = pysequoia.decrypt_file(source, "/dev/stdout", decryptor, store)
             except RuntimeError as error:
-                if "No key to decrypt" not in str(error):
-                    raise
+                if "No key to decrypt" in str(error):
+                    continue
+                if "Signature verification failed" in str(error):
+                    raise _no_good_signature(issuers) from None
+                raise
+            if signers and not result.valid_sigs:
+                raise _no_good_signature(issuers)
+            return
     raise PgpError("is not encrypted to this privateKey")
+
+
+def _no_good_signature(issuers: list[str]) -> PgpError:
+    if not issuers:
+        return PgpError("is not signed, and signedBy requires a signature")
+    return PgpError(
+        f"has no good signature by the signedBy key: the one by {issuers[0].upper()} is by another "
+        "key, does not match the content, uses SHA-1, or was made with an expired or revoked key"
+    )
 
 
 def _refuse_several_messages(source: str) -> None:

@@ -12,7 +12,7 @@ from .credentials import Credential
 from .types import Between, OnlyWith, Settings, Size, Text
 
 SourceFormat = Literal[
-    "ndjson", "json", "csv", "tsv", "delimited", "text", "blob", "chunks", "parquet", "avro"
+    "ndjson", "json", "csv", "tsv", "delimited", "text", "blob", "chunks", "parquet", "avro", "file"
 ]
 CELL_FORMATS = ("csv", "tsv", "delimited")
 APPENDABLE_FORMATS = ("ndjson", *CELL_FORMATS, "text", "chunks")
@@ -27,6 +27,10 @@ class Decryption(Settings):
     """Your OpenPGP private key."""
     passphrase: Credential | None = None
     """Unlocks `privateKey`."""
+    signed_by: Credential | None = None
+    """The partner's OpenPGP public key, or several. Every file, whatever its name, must then be an
+    OpenPGP message with a good signature by one of them, or it fails and none of it is delivered.
+    Without this, signatures are not verified."""
 
 
 class FileSettings(ColumnRules):
@@ -34,7 +38,8 @@ class FileSettings(ColumnRules):
 
     format: SourceFormat
     """The files' format. A record is a line of `text`, a whole file for `blob`, and `chunkBytes` of
-    a file for `chunks`. `delimited` is CSV with the `delimiter` that you give."""
+    a file for `chunks`. `delimited` is CSV with the `delimiter` that you give. `file` hands each
+    file whole to a destination with `format: file`."""
     field: Annotated[Text | None, OnlyWith("format", ("text", "blob", "chunks"))] = None
     """The field that gets each record's content: by default `_raw` for `text`, else `body`."""
     chunk_bytes: Annotated[
@@ -68,9 +73,8 @@ class FileSettings(ColumnRules):
     compression: Literal["auto", "none", "gzip", "zstd", "lz4", "snappy", "zip"] = "auto"
     """`auto` goes by the ending: `.gz`, `.zst`, `.lz4`, `.sz`, or `.zip` with one file in it."""
     decrypt: Decryption | None = None
-    """The key for files that end in `.pgp`, `.gpg` or `.asc`. Signatures are not verified, so it
-    proves nothing about the sender. As with `gpg --decrypt`, a message that is only signed is read
-    too; a clear-signed file or a detached signature fails."""
+    """The key for files that end in `.pgp`, `.gpg` or `.asc`. As with `gpg --decrypt`, a message
+    that is only signed is read too; a clear-signed file or a detached signature fails."""
     add_fields: dict[Text, Literal["path", "modTime", "offset"]] = {}
     """Fields to add to each record: `{sftp_path: path}` adds the file's path as `sftp_path`.
     `modTime` is the file's modification time, and `offset` the record's byte offset. `columns` need

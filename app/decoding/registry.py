@@ -76,6 +76,7 @@ _ALL = (
     Decoder("bytes", _BYTES, cheap_to_decode=True, is_binary=True),
     Decoder("blob", cheap_to_decode=True, is_binary=True),
     Decoder("chunks", is_binary=True),
+    Decoder("file", is_binary=True),  # relayed whole, so it has no reader
     Decoder("csv", ("text/csv", "application/csv"), (".csv",)),
     Decoder("tsv", ("text/tab-separated-values",), (".tsv", ".tab")),
     Decoder("delimited"),

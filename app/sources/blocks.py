@@ -56,9 +56,9 @@ def first_byte(file: ListedFile, context: ReadContext) -> int:
 def read_blocks(
     chunks: Iterable[bytes], file: ListedFile, context: ReadContext, rules: ColumnRules
 ) -> Generator[CheckedBlock, None, None]:
-    if not file.size:
-        return
     settings, rejects = context.settings, context.rejects
+    if not file.size and not _needs_signature(settings):
+        return
     fields = {} if context.keep_originals else settings.add_fields
     added = AddedFields(fields, file) if fields else None
     rules = _with_added_columns(rules, fields)
@@ -173,18 +173,26 @@ class FileEncoding(NamedTuple):
 
 def encoding_of(name: str, settings: FileSettings) -> FileEncoding:
     if settings.decrypt:
-        encrypted = name.lower().endswith(PGP_ENDINGS)
+        has_ending = name.lower().endswith(PGP_ENDINGS)
     else:  # `.asc` also stands for ASCII, and a blob may be wanted as it is
-        is_raw = settings.format in ("blob", "chunks")
-        encrypted = not is_raw and name.lower().endswith((".pgp", ".gpg"))
-    name = name.rpartition(".")[0] if encrypted else name
+        is_raw = settings.format in ("blob", "chunks", "file")
+        has_ending = not is_raw and name.lower().endswith((".pgp", ".gpg"))
+    encrypted = has_ending or _needs_signature(settings)
+    name = name.rpartition(".")[0] if has_ending else name
+    if settings.format == "file":
+        return FileEncoding(encrypted, "none", name)
     stem, _, ending = name.rpartition(".")
     by_ending = COMPRESSIONS.get(f".{ending.lower()}") if stem else None
     compression = (by_ending or "none") if settings.compression == "auto" else settings.compression
     return FileEncoding(encrypted, compression, stem if by_ending else name)
 
 
+def _needs_signature(settings: FileSettings) -> bool:
+    return bool(settings.decrypt and settings.decrypt.signed_by)
+
+
 def unpack(chunks: Iterable[bytes], name: str, context: ReadContext) -> Iterable[bytes]:
+    """Decrypts and decompresses. With `format: file`, it only decrypts."""
     encoding = encoding_of(name, context.settings)
     if encoding.encrypted:
         if not context.settings.decrypt:
@@ -203,7 +211,7 @@ def _unzipped(chunks: Iterable[bytes], spool: Path | None) -> Iterator[bytes]:
 
 
 def decryption_errors(settings: FileSettings) -> list[str]:
-    """What is wrong with the `decrypt` key, if there is one."""
+    """What is wrong with the keys in `decrypt`, if there are any."""
     if settings.decrypt:
         from .. import pgp
 
@@ -211,6 +219,11 @@ def decryption_errors(settings: FileSettings) -> list[str]:
             pgp.check_decryption_key(pgp.PrivateKey(*_key(settings.decrypt)))
         except pgp.PgpError as error:
             return [f"decrypt.privateKey: {error}"]
+        try:
+            if settings.decrypt.signed_by:
+                pgp.check_verification_key(settings.decrypt.signed_by.read_bytes())
+        except pgp.PgpError as error:
+            return [f"decrypt.signedBy: {error}"]
     return []
 
 
@@ -226,10 +239,13 @@ def _decrypted(chunks: Iterable[bytes], key: Decryption, context: ReadContext) -
         encrypted, plain = Path(folder, "encrypted"), Path(folder, "plain")
         with encrypted.open("wb") as file:
             file.writelines(chunks)
+        private_key = pgp.PrivateKey(*_key(key))
+        signed_by = key.signed_by.read_bytes() if key.signed_by else None
         try:
-            pgp.decrypt_file(encrypted, plain, pgp.PrivateKey(*_key(key)), context.abandoned)
+            pgp.decrypt_file(encrypted, plain, private_key, context.abandoned, signed_by)
         except pgp.PgpError as error:
-            raise MalformedError(f"the file cannot be decrypted: {error}") from None
+            verb = "decrypted and verified" if signed_by else "decrypted"
+            raise MalformedError(f"the file cannot be {verb}: {error}") from None
         opened = plain.open("rb")
     with opened:
         yield from iter(partial(opened.read, STEP_BYTES), b"")
