@@ -30,6 +30,9 @@ _VERSION_2 = """
 CREATE TABLE contents (
     source TEXT, digest BLOB, path BLOB, PRIMARY KEY (source, digest)
 ) WITHOUT ROWID;
+CREATE TABLE notes (
+    source TEXT, topic TEXT, key BLOB, note BLOB, PRIMARY KEY (source, topic, key)
+) WITHOUT ROWID;
 """
 _MIGRATIONS = (_VERSION_1, _VERSION_2)
 """Each script takes the database to the next format version. A released one never changes."""

@@ -58,6 +58,11 @@ class SftpSession(UploadSession):
     def closed(self) -> bool:
         return self._aborted or self._connection.is_closed()
 
+    @property
+    def server_version(self) -> str:
+        """The server's greeting, such as `SSH-2.0-OpenSSH_9.2`."""
+        return str(self._connection.get_extra_info("server_version"))
+
     def close(self) -> None:
         """Aborts the connection, because a clean disconnect would hang on a frozen server."""
         self._aborted = True
