@@ -84,7 +84,7 @@ class GuaranteeChecker:
         assert not self._not_joined, "a resent batch did not join its attempt in progress"
 
     def check_metrics(self):
-        metric = self.world.metrics()
+        metric = self.world.metric
         for operation in ("mkdir", "open", "write", "sync", "close", "rename", "remove", "stat"):
             assert metric("stalls_total", operation=operation) == self.server.stalls[operation]
         answered = Counter(reply.status for reply in self.replies)

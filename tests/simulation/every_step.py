@@ -34,7 +34,9 @@ def schedules(layout, server):
         calls, FAULT_KINDS, ("before", "after")
     ):
         fault = Fault(operation, kind, when, skip)
-        if is_survivable(fault, settings, {}):
+        # The other servers differ only once a session has broken, which a refusal does not cause.
+        is_new = server == "usual" or kind not in ("fail", "deny")
+        if is_new and is_survivable(fault, settings, {}):
             yield _schedule(settings, [fault], next(disconnects), SERVERS[server])
 
 

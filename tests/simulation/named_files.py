@@ -171,7 +171,7 @@ async def play_named(schedule):
         server.disconnect()
         await asyncio.sleep(_SWEEP_SECS)
         checker.check_end(was_shut_down=schedule.shutdown_at is not None)
-        metric = world.metrics()
+        metric = world.metric
         assert metric("held_requests") == metric("spool_bytes") == metric("open_files") == 0
     return checker
 

@@ -61,7 +61,7 @@ class Server(Disk):
         self.offers_posix_rename = True
         self.discards_uploads = False  # whether a session's hidden files go when it breaks
         self.loses_directory_for = 0  # seconds after a session breaks, as when a disk is remounted
-        self.max_write = 32_768
+        self.max_write = self.max_read = 32_768
         self.latency = 0.002
         self.bytes_per_second = math.inf
         self.reachable = True
@@ -241,7 +241,7 @@ class _SftpClient:
     """Stands in for `asyncssh.SFTPClient`."""
 
     def __init__(self, server, connection):
-        self.limits = SimpleNamespace(max_write_len=server.max_write)
+        self.limits = SimpleNamespace(max_write_len=server.max_write, max_read_len=server.max_read)
         self._server = server
         self._connection = connection
 
@@ -276,6 +276,9 @@ class _SftpClient:
 
     async def stat(self, path):
         return await self._request("stat", path)
+
+    async def realpath(self, path):
+        return posixpath.normpath(path)  # there are no links
 
     async def scandir(self, folder):
         for name in await self._request("list", folder):

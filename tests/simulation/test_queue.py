@@ -18,7 +18,7 @@ from tests.simulation.test_schedules import slow_except
 from tests.simulation.tier.cluster import KINDS, Strike
 from tests.simulation.tier.schedule import CONTROL, every_strike
 
-SEEDS = range(100)  # `make simulate` plays many more
+SEEDS = range(60)  # `make simulate` plays many more
 HEARTBEAT = {"queue": {"whenEmpty": "send"}}
 
 

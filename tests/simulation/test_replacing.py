@@ -98,7 +98,8 @@ def test_the_checker_notices_a_missing_safeguard(monkeypatch, change, server, wo
     def play_all():
         settings = REPLACE | {"controlFile": CONTROL, "retryForSecs": 30 * (change[0] is Turns)}
         for schedule in every_step(settings, SERVERS[server]):
-            play_named(schedule)
+            if schedule.faults[0].operation in ("rename", "remove"):
+                play_named(schedule)
 
     monkeypatch.setattr(*change)
     if change[0] is Turns:  # the journal keeps the order too

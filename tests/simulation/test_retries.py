@@ -36,7 +36,7 @@ async def test_a_stall_is_counted_and_the_file_lands_over_a_new_connection(step)
         assert (reply.status, world.records()) == (200, ONE)
         assert 20 <= reply.seconds < 21
         assert [each.is_closed() for each in world.server.connections] == [True, False]
-        metric = world.metrics()
+        metric = world.metric
         assert metric("stalls_total") == metric("stalls_total", operation=step) == 1
         assert metric("retries_total") == metric("retries_total", reason="stall") == 1
         assert metric("failures_total") == metric("failures_total", cause="stall") == 1

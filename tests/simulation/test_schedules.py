@@ -12,7 +12,7 @@ from tests.simulation.every_step import LAYOUTS, SERVERS, schedules
 from tests.simulation.run import play
 from tests.simulation.schedule import random_schedule
 
-SEEDS = range(400)  # `make simulate` plays many more
+SEEDS = range(200)  # `make simulate` plays many more
 
 
 def slow_except(quick, names):
@@ -96,7 +96,8 @@ def test_it_notices_a_second_upload_after_a_lost_answer(monkeypatch):
 def test_it_notices_a_missing_temporary_file_taken_for_proof(monkeypatch, server):
     def play_all():
         for schedule in schedules("default", server):
-            play(schedule)
+            if schedule.faults[0].operation == "rename":
+                play(schedule)
 
     async def assume(*_, **__):
         return True

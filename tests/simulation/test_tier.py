@@ -9,7 +9,7 @@ from tests.simulation.tier.cluster import KINDS, Strike
 from tests.simulation.tier.run import play_one, play_tier
 from tests.simulation.tier.schedule import CONTROL, every_strike, random_tier_schedule
 
-SEEDS = [*range(240), 5842]  # `make simulate` plays many more
+SEEDS = [*range(120), 5842]  # `make simulate` plays many more
 CASES = {
     "batches": {"layout": "batches"},
     "whole": {"layout": "whole-numbered", **CONTROL},

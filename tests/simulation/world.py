@@ -3,13 +3,13 @@
 import asyncio
 import json
 import logging
-import os
 import random
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from unittest.mock import patch
 from urllib.parse import quote
+
+import pytest
 
 from app.api.middleware import RequestMiddleware
 from app.config.root import parse
@@ -17,20 +17,26 @@ from app.destination.factory import build_destination
 from app.runtime import Runtime
 from tests.simulation.database import simulated_journal
 from tests.simulation.disk import DIRECTORY, wall_clock
+from tests.simulation.metrics import LazyMetrics
 from tests.simulation.server import Server
 from tests.simulation.virtual_time import now
 
 PASSWORD = "SIMULATED_PASSWORD"
 API_KEY = "SIMULATED_API_KEY"
 SECRETS = {PASSWORD: "first-password", API_KEY: "the-partners-api-key", "A": "a", "B": "b"}
+_PRUNE_SECS = 30
+"""Instead of 5, as no journal here fills up, and idle pruning took a third of a tier's time."""
 
-_DESTINATION = {
-    "id": "partner",
+ACCOUNT = {
     "type": "sftp",
     "host": "sftp.example.com",
     "username": "acme",
     "password": PASSWORD,
     "hostKey": "SHA256:" + "A" * 43,
+}
+_DESTINATION = {
+    "id": "partner",
+    **ACCOUNT,
     "directory": DIRECTORY,
     "prefix": "",
     "compression": "none",
@@ -74,11 +80,14 @@ class Surroundings(logging.Handler):
     @contextmanager
     def installed(self):
         asyncio.get_running_loop().set_exception_handler(lambda _, what: self.bugs.append(what))
-        with (
-            patch.dict(os.environ, SECRETS),
-            patch.multiple(logging.getLogger("sftpost"), handlers=[self], propagate=False),
-            patch("app.delivery.server.orphans.time", SimpleNamespace(time=wall_clock)),
-        ):
+        with pytest.MonkeyPatch.context() as change:
+            for name, value in SECRETS.items():
+                change.setenv(name, value)
+            change.setattr(logging.getLogger("sftpost"), "handlers", [self])
+            change.setattr(logging.getLogger("sftpost"), "propagate", False)
+            change.setattr("app.delivery.server.orphans.time", SimpleNamespace(time=wall_clock))
+            change.setattr("app.runtime.Metrics", LazyMetrics)
+            change.setattr("app.journal.pruning._LONGEST_PAUSE", _PRUNE_SECS)
             yield self
 
     def emit(self, record):
@@ -108,18 +117,7 @@ class Service:
         return self.runtime
 
     def metric(self, name, **labels):
-        return self.metrics()(name, **labels)
-
-    def metrics(self):
-        """Reads them once, and gives a function that sums the series of a name and labels."""
-        samples = [s for family in self.runtime.metrics.registry.collect() for s in family.samples]
-
-        def total(name, **labels):
-            named = [sample for sample in samples if sample.name == f"sftpost_{name}"]
-            assert named, f"no series {name}"
-            return sum(s.value for s in named if labels.items() <= s.labels.items())
-
-        return total
+        return self.runtime.metrics.total(name, **labels)
 
     def start(self, *args, **options):
         return asyncio.create_task(self.post(*args, **options))

@@ -122,13 +122,13 @@ class WatchedServer(Server):
 class Cluster:
     """Keeps three replicas running, and applies the schedule's strikes."""
 
-    def __init__(self, schedule):
+    def __init__(self, schedule, size=REPLICAS, new_store=SharedStore, top=None):
         self.server = WatchedServer(self._on_call)
         vars(self.server).update(schedule.server, faults=schedule.faults)
         self.server.folders["/tmp"] = 0
-        self.store = SharedStore()
-        self.config = configuration(schedule.settings, _TOP)
-        self.replicas = [None] * REPLICAS
+        self.store = new_store()
+        self.config = configuration(schedule.settings, top or _TOP)
+        self.replicas = [None] * size
         self.everyone = []  # also those that have ended
         self.strikes = []
         self.steps = []  # (time, step), in the order in which they took effect
@@ -138,7 +138,7 @@ class Cluster:
         self._tasks = []
 
     async def start(self):
-        await asyncio.gather(*(self._start_replica(slot) for slot in range(REPLICAS)))
+        await asyncio.gather(*(self._start_replica(slot) for slot in range(len(self.replicas))))
         self.steps.clear()
         self.strikes = self._schedule.strikes
 
@@ -151,7 +151,7 @@ class Cluster:
             await asyncio.sleep(0.1)
         for replica in self.everyone:
             replica.runtime.config = self.config.model_copy(update={"shutdown_secs": 0})
-            self.spawn(replica, replica.runtime.shut_down())
+            self.spawn(replica, replica.runtime.__aexit__())
         await asyncio.gather(*self._tasks)
         self.store.close()
 
@@ -178,14 +178,19 @@ class Cluster:
         self.everyone.append(replica)
         latency = self._schedule.database_latency
         database = ReplicaDatabase(self.store, replica, self._on_step, latency)
+        own_config = self._prepare(replica)
 
         async def start():
             await replica.build_runtime(
-                self.config, lambda config, metrics: Journal(database, config.journal, metrics)
+                own_config, lambda config, metrics: Journal(database, config.journal, metrics)
             ).__aenter__()
-            replica.is_starting, replica.ready = False, True
+            replica.is_starting, replica.ready = False, replica.killed_at is None
 
         return self.spawn(replica, start())
+
+    def _prepare(self, replica):
+        """Returns the configuration of a replica that is about to start."""
+        return self.config
 
     def _on_call(self, replica, step, when):
         self._on_step(
@@ -229,7 +234,7 @@ class Cluster:
     async def _stop(self, replica, strike):
         if replica.ready:
             replica.ready = False
-            await replica.runtime.shut_down()
+            await replica.runtime.__aexit__()
             await asyncio.sleep(0.1)
             self._kill(replica, strike)
 

@@ -4,11 +4,9 @@ import asyncio
 import itertools
 import json
 import random
-from functools import cache, partial
-from unittest.mock import patch
+from functools import partial
 
 from app.journal.outcomes import decide
-from app.metrics import Metrics
 from tests.simulation.tier.checker import TierChecker
 from tests.simulation.tier.cluster import Cluster
 from tests.simulation.tier.schedule import one_caller
@@ -17,7 +15,6 @@ from tests.simulation.world import Surroundings, ndjson, under
 
 LONGEST_WAIT = 1500
 _SWEEP_SECS = 4 * 3600
-_shared_metrics = cache(Metrics)  # nothing here reads them, and making them takes long
 
 
 def play_tier(schedule):
@@ -26,10 +23,10 @@ def play_tier(schedule):
 
 
 @on_virtual_time
-async def run_on_tier(schedule, new_checker, play, clock_shift=0):
+async def run_on_tier(schedule, new_checker, play, clock_shift=0, new_cluster=Cluster):
     random.seed(schedule.seed)
-    with Surroundings().installed() as surroundings, patch("app.runtime.Metrics", _shared_metrics):
-        cluster = Cluster(schedule)
+    with Surroundings().installed() as surroundings:
+        cluster = new_cluster(schedule)
         cluster.store.clock_shift = clock_shift
         checker = new_checker(cluster, schedule, surroundings.logs)
         try:

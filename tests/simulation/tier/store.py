@@ -96,7 +96,7 @@ class SharedStore(SimulatedStore):
         owners = (file.owner for file in self.files.values() if file.adopted)
         return any(self.leases.get(owner) is replica for owner in owners)
 
-    def attempt(self, replica, work, may_commit):
+    def attempt(self, replica, work, may_commit, *, sync=True):
         """Returns the steps and result of `work`, or None if `may_commit` refuses its steps."""
 
         def run(transaction):
@@ -165,7 +165,7 @@ class ReplicaDatabase(Database):
         while outcome is None:  # after a pause, the transaction starts again
             await asyncio.sleep(self._latency)
             self._raise_if_down()
-            outcome = self.store.attempt(replica, work, self._may_commit)
+            outcome = self.store.attempt(replica, work, self._may_commit, sync=sync)
         steps, result = outcome
         self._on_step(replica, steps, "after")
         self._raise_if_down()
