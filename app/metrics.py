@@ -142,6 +142,9 @@ class SourceMetrics:
         self.up = one(Gauge, "up", "1 while the server can be reached and listed")
         self.last_poll = one(Gauge, "last_poll_timestamp_seconds", "When it was last listed")
         self.pending_bytes = one(Gauge, "pending_bytes", "Bytes found and not yet delivered")
+        self.last_file = one(Gauge, "last_file_timestamp_seconds", "When a file last arrived")
+        self.late = one(Gauge, "late", "1 from a time of expect with no file, until one arrives")
+        self.failed_files = one(Gauge, "failed_files", "Files on the server that have failed")
         self.records = one(Counter, "records", "Records that the destination acknowledged")
         self.records_rejected = one(Counter, "records_rejected", "Left out under maxErrorCount")
         self.files = {

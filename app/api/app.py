@@ -20,9 +20,18 @@ from ..sources.source import Source
 from ..state.history import StoredRun
 from . import deliveries, queued_deliveries, queues
 from .auth import find, permitted, sees_all_deliveries
-from .dependencies import Id, RuntimeDep, TokenDep
+from .dependencies import Id, RuntimeDep, TokenDep, read_body
 from .middleware import RequestMiddleware
-from .models import Destinations, DestinationStatus, Probe, Run, Runs, Sources, SourceStatus
+from .models import (
+    Destinations,
+    DestinationStatus,
+    Probe,
+    Run,
+    RunRequest,
+    Runs,
+    Sources,
+    SourceStatus,
+)
 from .openapi import complete, problems
 from .responses import PROBLEM_JSON, problem
 
@@ -137,12 +146,22 @@ async def list_runs(
     return Runs(runs=[_run(source, summary) for summary in source.history.runs(limit, before)])
 
 
-@router.post("/v1/sources/{id}/runs", status_code=202, responses=problems(401, 403, 404, 503))
-async def start_run(source: SourceDep, runtime: RuntimeDep, response: Response) -> Run:
+@router.post(
+    "/v1/sources/{id}/runs",
+    status_code=202,
+    responses=problems(400, 401, 403, 404, 503),
+    openapi_extra={
+        "requestBody": {"content": {"application/json": {"schema": RunRequest.model_json_schema()}}}
+    },
+)
+async def start_run(
+    source: SourceDep, runtime: RuntimeDep, request: Request, response: Response
+) -> Run:
     """Starts one pass over the source. `Location` is where to follow it."""
+    asked = await read_body(request, RunRequest, 'empty, or {"retry": true}')
     if runtime.draining:
         raise ShuttingDownError("sftpost is shutting down; retry")
-    summary = source.request_run()
+    summary = source.request_run(retry=asked.retry)
     response.headers["Location"] = f"/v1/sources/{source.settings.id}/runs/{summary.id}"
     return _run(source, summary)
 
@@ -175,6 +194,7 @@ def _run(source: Source, summary: StoredRun, skip: int = 0) -> Run:
 
 
 def _source_status(source: Source) -> SourceStatus:
+    late_since = source.timetable.late_since
     return SourceStatus(
         id=source.settings.id,
         mode=source.settings.mode,
@@ -184,5 +204,10 @@ def _source_status(source: Source) -> SourceStatus:
         warnings=source.status.warnings,
         pending_bytes=source.pending_bytes,
         failed_files=source.failed_files,
+        awaiting_marker=source.status.awaiting_marker,
+        last_file=source.timetable.last_file,
+        late=late_since is not None,
+        late_since=late_since,
+        next_poll=source.timetable.next_poll,
         last_run=next(iter(source.history.runs(1)), None),
     )

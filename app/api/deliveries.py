@@ -6,12 +6,10 @@ from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request
-from pydantic import BeforeValidator, ConfigDict, Field, StrictBool, ValidationError
-from starlette.requests import ClientDisconnect
+from pydantic import BeforeValidator, ConfigDict, Field, StrictBool
 
 from .. import logs
 from ..config.root import Token
-from ..destination.request import DisconnectedError
 from ..errors import (
     MalformedError,
     NotFoundError,
@@ -27,12 +25,11 @@ from ..journal.schema import SLOT_BITS, DeliveryState, Presence
 from ..journal.sql import Transaction
 from ..runtime import Runtime
 from .auth import check_admin, sees_all_deliveries
-from .dependencies import Id, RuntimeDep, TokenDep
+from .dependencies import Id, RuntimeDep, TokenDep, read_body
 from .models import EPOCH, MICROSECOND, Model, as_time
 from .openapi import problems
 
 _ID = "[0-7][0-9a-fA-F]{15}"
-_MAX_BODY_BYTES = 1000
 _PROBLEMS = {
     400: "A filter or the body has the wrong form.",
     404: "The journal has no such delivery that the token may see.",
@@ -189,7 +186,8 @@ async def confirm_delivery(
     It settles the other deliveries in those files too.
     """
     check_admin(token, "confirm deliveries")
-    answer, journal = (await _read_confirmation(request)).model_dump(), runtime.journal
+    given = await read_body(request, Confirmation, '{"arrived": true} or {"arrived": false}')
+    answer, journal = given.model_dump(), runtime.journal
     delivery = await get_delivery(name, runtime, token)
 
     def decide(transaction: Transaction) -> bool:
@@ -227,20 +225,6 @@ def _check_names(names: list[str]) -> None:
             raise MalformedError(f"there is no filter {name!r}; there are: {', '.join(known)}")
         if name in names[:index]:
             raise MalformedError(f"the filter {name} is given twice")
-
-
-async def _read_confirmation(request: Request) -> Confirmation:
-    """FastAPI would read a body of any size into memory."""
-    body = b""
-    try:
-        async for part in request.stream():
-            if len(body := body + part) > _MAX_BODY_BYTES:
-                break
-        return Confirmation.model_validate_json(body)
-    except ValidationError:
-        raise MalformedError('the body must be {"arrived": true} or {"arrived": false}') from None
-    except ClientDisconnect:
-        raise DisconnectedError from None
 
 
 async def _find(runtime: Runtime, search: Search, token: Token | None) -> list[DeliveryStatus]:

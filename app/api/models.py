@@ -184,12 +184,14 @@ class SourceFile(Model):
     """What a run did with one file."""
 
     path: str
-    state: Literal["read", "failed", "interrupted"]
+    state: Literal["read", "skipped", "failed", "interrupted"]
     size: int
     records: int
     """Those that were acknowledged in this run."""
     rejected: int
     error: str | None
+    same_as: str | None = None
+    """If `skipIdentical` skipped it: the file that delivered the same content."""
 
 
 class Load(Model):
@@ -229,6 +231,8 @@ class RunSummary(Model):
     started: datetime
     finished: datetime | None
     files_read: int
+    files_skipped: int = 0
+    """Those that `skipIdentical` passed over."""
     files_failed: int
     loads_failed: int
     records: int
@@ -254,6 +258,15 @@ class Runs(Model):
     runs: list[Run]
 
 
+class RunRequest(Model):
+    """What a run is to do, besides reading new files."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    retry: bool = False
+    """Whether to read failed files again, each from where it stopped."""
+
+
 class SourceStatus(Model):
     """A source's health and progress."""
 
@@ -267,6 +280,16 @@ class SourceStatus(Model):
     pending_bytes: int
     failed_files: int
     """Files on the server now that could not be delivered."""
+    awaiting_marker: int
+    """Files that are not read yet, as their marker is missing or older than they are."""
+    last_file: datetime | None
+    """When a file last arrived."""
+    late: bool
+    """Whether a time of `expect` has passed without a file, and none has arrived since."""
+    late_since: datetime | None
+    """The first such time."""
+    next_poll: datetime | None
+    """The next time of `schedule`. It is in the past until that poll has finished."""
     last_run: RunSummary | None
 
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from .. import paths
 from ..units import MIB, TIB
-from .arrivals import AfterReadAction, MoveTo
+from .arrivals import ArrivalSettings
 from .loads import ControlFiles
 from .source_format import APPENDABLE_FORMATS, FileSettings
 from .types import Between, Id, Size, Text
@@ -26,7 +26,7 @@ FolderPrefix = Annotated[str, AfterValidator(_whole_folders)]
 """The folder that a source's or a token's records are confined to."""
 
 
-class SourceSettings(FileSettings):
+class SourceSettings(ArrivalSettings, FileSettings):
     """Which files are read, when, and what becomes of them."""
 
     id: Id
@@ -57,8 +57,6 @@ class SourceSettings(FileSettings):
     minimum_age_secs: Annotated[float, Between(0, 86400)] = 30
     """How long a file's size and modification time must stay the same before it is read. The wait
     keeps a paused upload from being read as a complete file."""
-    after_read: AfterReadAction = "keep"
-    """What happens to a file on the source's server once all its records have landed."""
     skip_identical: bool = False
     """Whether a file is passed over if the same content was already delivered, under any name or
     date. `afterRead` still applies to it."""
@@ -86,6 +84,11 @@ class SourceSettings(FileSettings):
 
     @property
     def removes_files(self) -> bool:
+        """Whether any files are ever deleted or moved."""
+        return self.removes_delivered or self.on_failure != "keep"
+
+    @property
+    def removes_delivered(self) -> bool:
         """Whether files that were read are ever deleted or moved."""
         expires = self.control_files and self.control_files.delete_after_days is not None
         return self.after_read != "keep" or bool(expires)
@@ -102,10 +105,7 @@ class SourceSettings(FileSettings):
             yield "destination is required"
         if tail and not self.appendable:
             yield f"mode tail needs format {', '.join(APPENDABLE_FORMATS)}"
-        if tail and self.after_read != "keep":
-            yield "a tailed file is never finished: drop afterRead"
-        if tail and self.skip_identical:
-            yield "a tailed file is never finished: drop skipIdentical"
+        yield from self._arrival_conflicts()
         if tail and loads:
             yield "mode tail cannot be used with controlFiles"
         if loads and (self.columns or self.max_error_count):
@@ -113,8 +113,20 @@ class SourceSettings(FileSettings):
         if self.format == "delimited" and not self.delimiter:
             yield "format delimited needs delimiter"
         remote_paths = [*self.paths, *([loads.directory] if loads else [])]
-        remote_paths += [self.after_read.move_to] if isinstance(self.after_read, MoveTo) else []
+        remote_paths += [*self.move_folders, *self.exclude]
         if any(path.partition("/")[0] == "~" for path in remote_paths):
             yield "a path starts with ~; leave that out, as relative paths start from the home"
         if any("://" in path for path in self.paths):
             yield "paths holds a URL; give host, username and the credential as settings"
+
+    def _arrival_conflicts(self) -> Iterator[str]:
+        tail, loads = self.mode == "tail", self.control_files
+        for name in ("after_read", "on_failure", "marker", "skip_identical") if tail else ():
+            if getattr(self, name) != (field := SourceSettings.model_fields[name]).default:
+                yield f"a tailed file is never finished: drop {field.alias}"
+        if self.marker and loads:
+            yield "a control file is the marker of the files that it names: drop marker"
+        if self.schedule and self.mode == "once":
+            yield "mode once reads only on request: drop mode or schedule"
+        if self.schedule and "poll_interval_secs" in self.model_fields_set:
+            yield "schedule replaces pollIntervalSecs: drop one of them"

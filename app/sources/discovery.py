@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..errors import Cause, RemoteError, ServerRefusalError
 from ..remote.filesystem import DirEntry, EntryType, FileSystem, TruncatedListingError, exists
 from ..remote.refusals import RemoteNotFoundError
+from .exclusions import Exclusions, marker_path
 from .listing import Glob, GlobState, ListedFile, Listing, split, unclaimed
 from .remote_calls import for_each, raise_if_server_failure, unless_refused
 
@@ -16,12 +17,14 @@ _MAX_DEPTH = 64
 """Ends a loop of links on a server that does not say where a link leads."""
 _MAX_LINK_CHAIN = 16
 _PARALLEL_STATS = 32
+_NO_EXCLUSIONS = Exclusions()
 _TEMPORARY_FILES = re.compile(
     r"""
       .*\.(part|filepart|partial)  # curl scripts and Firefox; WinSCP; rclone
     | .*\.(tmp|temp|writing|uploading|inprogress|_copying_)  # integration tools; Hadoop
     | .*\.(crdownload|opdownload|lftp-pget-status)  # Chrome and Edge; Opera; lftp
     | \.(in\.|pureftpd-upload\.|sftpgo-upload\.|goutputstream-).+  # lftp and ProFTPD; others
+    | ~\$.+|\.~lock\..+\#  # the lock files of Excel and LibreOffice
     | \.nfs[0-9a-f]{16,}  # a deleted file that is still open
     | \..+\.(?!ndjson|\d{6})[a-z0-9]{6}  # rsync: .a.csv.Xy3zQ1
     | .*\.(csv|tsv|txt|json|jsonl|ndjson|parquet|avro|gz|zst|zip|pgp|gpg|ctl)
@@ -75,8 +78,16 @@ class Discovery:
     """
 
     def __init__(
-        self, fs: FileSystem, wanted: Callable[[str], object], *, claims: bool, confined: bool
+        self,
+        fs: FileSystem,
+        wanted: Callable[[str], object],
+        *,
+        claims: bool,
+        confined: bool,
+        exclusions: Exclusions = _NO_EXCLUSIONS,
     ) -> None:
+        self._exclusions = exclusions
+        self._dated = [folder for folder in exclusions.move_folders if folder.depth]
         self._fs = fs
         self._wanted = wanted
         self._claims = claims
@@ -93,7 +104,7 @@ class Discovery:
     async def list_files(self, patterns: Sequence[str], skipped_folders: Iterable[str]) -> Listing:
         """Files in `skipped_folders` are left out, even if a link leads to them."""
         await self._fs.connect()
-        self._skipped = {await self._folder_id(folder) for folder in skipped_folders}
+        self._skipped = {await self._identity(folder) for folder in skipped_folders}
         for pattern in patterns:
             await self._add_pattern(pattern, is_only=len(patterns) == 1)
         self._listing.outside = self._listing.linked - self._inside
@@ -110,14 +121,17 @@ class Discovery:
                 if self._claims and await self._folder_id(posixpath.dirname(root)) in self._skipped:
                     reason = f"{root} is in the moveTo folder already; choose another"
                     raise ServerRefusalError(reason, Cause.SERVER)
-                self._add_file(root, top, linked=False)
+                if not self._exclusions.excludes(root):
+                    self._add_file(root, top, linked=False)
                 if not is_only:  # another of the paths may lead to the same file
                     self._possible_links.add(root)
                 await self._add_claimed(root)
+                await self._add_marker_of(root)
             else:
                 await self._walk(root)
         except RemoteNotFoundError:
             await self._add_claimed(root)
+            await self._add_marker_of(root)
             if not self._found:
                 self._listing.missing.append(root)
                 return
@@ -134,6 +148,11 @@ class Discovery:
             folder, name = posixpath.split(path)
             self._glob = Glob([name])
             await unless_refused(self._list(_Node(folder, self._glob.start)), None)
+
+    async def _add_marker_of(self, path: str) -> None:
+        """For a pattern that names one file."""
+        if marker := self._exclusions.marker:
+            await self._stat_all({_Node(marker_path(marker, path), frozenset()): False})
 
     async def _walk(self, root: str) -> None:
         # Enter links last, so that a folder that can be reached without one gets that path.
@@ -163,8 +182,11 @@ class Discovery:
     async def _to_enter(self, folders: list[_Node]) -> list[_Node]:
         """Asks which are links, as a listing may show a link as the folder that it leads to."""
         folders = [f for f in folders if posixpath.basename(f.path) not in _TEMPORARY_FOLDERS]
+        folders = [folder for folder in folders if not await self._is_dated(folder.path)]
         unknown = [node.path for node in folders if self._confined and not node.linked]
         links = await link_targets(self._fs, unknown)
+        for target in links.values() if self._dated else ():
+            await self._folder_id(target)  # an FTP server's id of the link does not show the date
         return sorted(node._replace(linked=node.linked or node.path in links) for node in folders)
 
     async def _list(self, folder: _Node) -> tuple[list[_Node], list[_Node]]:
@@ -181,14 +203,17 @@ class Discovery:
         subfolders, untyped, prefix = [], {}, posixpath.join(folder.path, "")
         for entry in entries:
             state = self._glob.step(folder.state, unclaimed(entry.name))
-            if not state or "/" in entry.name:  # a / in a name could lead out of the folder
+            path, is_folder = prefix + entry.name, entry.type is EntryType.FOLDER
+            if "/" in entry.name:  # it could lead out of the folder
                 continue
-            path = prefix + entry.name
-            if entry.type is EntryType.FOLDER:
+            is_marker = not is_folder and self._exclusions.is_marker(entry.name)
+            if not is_marker and (not state or self._exclusions.excludes(unclaimed(path))):
+                continue
+            if is_folder:
                 subfolders.append(_Node(path, state, folder.depth + 1, folder.linked))
             elif entry.type is not EntryType.FILE or entry.size is None:
                 untyped[_Node(path, state, folder.depth + 1, folder.linked)] = entry.is_link
-            elif self._glob.accepts(state):
+            elif is_marker or self._glob.accepts(state):
                 self._add_file(path, entry, linked=folder.linked)
         return subfolders, await self._stat_all(untyped)
 
@@ -204,7 +229,10 @@ class Discovery:
                     self._add_error(node.path, error)
                 return
             if entry.type is EntryType.FOLDER:
-                folders.append(node._replace(linked=node.linked or is_link[node]))
+                if node.state:
+                    folders.append(node._replace(linked=node.linked or is_link[node]))
+            elif self._exclusions.is_marker(posixpath.basename(node.path)):
+                self._add_file(node.path, entry, linked=node.linked)
             elif entry.type is EntryType.FILE and self._glob.accepts(node.state):
                 self._possible_links.add(node.path)
                 self._add_file(node.path, entry, linked=node.linked)
@@ -213,6 +241,9 @@ class Discovery:
         return folders
 
     def _add_file(self, path: str, entry: DirEntry, *, linked: bool) -> None:
+        if self._exclusions.is_marker(posixpath.basename(path)):
+            self._listing.markers[path] = ListedFile(path, entry.size or 0, entry.modified)
+            return
         if not self._wanted(unclaimed(path)):
             return
         if is_temporary(unclaimed(entry.name), self._pattern):
@@ -221,7 +252,7 @@ class Discovery:
         (self._listing.linked if linked else self._inside).add(path)
         if entry.unique:
             self._file_ids[path] = entry.unique
-            if self._skipped:  # MLSD may show a link into the moveTo folder as a file
+            if self._skipped or self._dated:  # MLSD may show a link into moveTo as a file
                 self._possible_links.add(path)
         if entry.size is None:
             self._listing.unreadable[path] = f"the server does not tell the size of {path}"
@@ -272,6 +303,21 @@ class Discovery:
         return await self._folder_id(folder), name
 
     async def _folder_id(self, folder: str) -> str:
+        """Also notes whether it is a `moveTo` folder of some date, to which a link may lead."""
+        folder_id = await self._identity(folder)
+        if self._dated and (await self._is_dated(folder) or await self._is_dated(folder_id)):
+            self._skipped.add(folder_id)
+        return folder_id
+
+    async def _is_dated(self, folder: str) -> bool:
+        """Whether a `moveTo` with time codes gives this folder at some time."""
+        for dated in self._dated:
+            root = dated.root_of(folder)
+            if root is not None and await self._identity(root) == await self._identity(dated.root):
+                return True
+        return False
+
+    async def _identity(self, folder: str) -> str:
         if folder not in self._folder_ids:
             self._folder_ids[folder] = await unless_refused(self._fs.identity(folder), folder)
         return self._folder_ids[folder]

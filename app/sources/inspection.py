@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..config.arrivals import parse_marker
 from ..config.columns import MAX_PRECISION, Column, ColumnRules
 from ..config.source import AnySource
 from ..decoding.base import ReadContext
@@ -19,8 +20,10 @@ from ..schema.apply import apply_schema
 from ..schema.convert import constant_errors
 from ..units import show_count
 from .blocks import decryption_errors
+from .exclusions import marker_path
 from .reader import BlockReader, OpenedFile
 from .remote_calls import raise_if_server_failure
+from .removal_check import PolledSource, check_removal
 from .source import filesystem_for, strategy_for
 
 _MAX_FILES = 100
@@ -71,8 +74,15 @@ async def check_source(settings: AnySource) -> str:
         raise SftpostError(f"{min(listing.unreadable.values())}. Have the account's rights checked")
     if listing.missing and not settings.allow_empty:
         raise SftpostError(f"{listing.warnings[0]}. Correct the path, or set allowEmpty: true")
-    listed = show_count(len(listing.files), "file")
-    return "; ".join([f"signed in and listed {listed}", *listing.warnings])
+    count = len(listing.files)
+    found = [f"signed in, and {show_count(count, 'file')} {'matches' if count == 1 else 'match'}"]
+    if settings.marker:
+        marker = parse_marker(settings.marker)
+        marked = sum(marker_path(marker, f.name) in listing.markers for f in listing.files.values())
+        found[0] += f", {marked:,} with a marker"
+    if isinstance(settings, PolledSource):
+        found += await check_removal(settings, listing)
+    return "; ".join([*found, *listing.warnings])
 
 
 @dataclass

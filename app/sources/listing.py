@@ -61,6 +61,8 @@ class Listing:
     """The files that a link or a second path leads to, so that their path here may change."""
     unfinished: dict[str, float | None] = field(default_factory=dict)
     """The files that were skipped for their temporary names, and their modification times."""
+    markers: dict[str, ListedFile] = field(default_factory=dict)
+    """The marker files in the folders that were listed, by path. They are not among `files`."""
 
     @property
     def warnings(self) -> list[str]:
@@ -71,7 +73,7 @@ class Listing:
         """Whether the file is known to be gone."""
         # Files in a missing folder are not gone: it may be unmounted, or renamed for a moment.
         hidden = [*self.unreadable, *(folder for folder in self.missing if folder != path)]
-        is_there = path in self.files or path in self.unfinished
+        is_there = path in self.files or path in self.unfinished or path in self.markers
         return not is_there and not any(is_within(path, p) for p in hidden)
 
 
@@ -82,10 +84,17 @@ def is_within(path: str, folder: str) -> bool:
 class Glob:
     """Matches a path and all below it, one component at a time, so that a walk can skip folders."""
 
-    def __init__(self, parts: Sequence[str]) -> None:
-        self._matchers = [None if part == "**" else _matcher(part) for part in parts] + [None]
+    def __init__(self, parts: Sequence[str], *, below: bool = True) -> None:
+        """Without `below`, it matches only the path itself."""
+        self._matchers = [None if part == "**" else _matcher(part) for part in parts]
+        self._matchers.append(None if below else lambda _: False)
         self._with_skips = cache(self._add_skips)
         self.start = self._with_skips((0,))
+
+    @property
+    def takes_files_at_start(self) -> bool:
+        """Whether a match need not lie in a subfolder."""
+        return max(self.start) >= len(self._matchers) - 2
 
     def step(self, state: GlobState, name: str) -> GlobState:
         """The state after `name`. It is empty if neither `name` nor anything below it can match."""
@@ -102,10 +111,13 @@ class Glob:
         return len(self._matchers) - 1 in state
 
     def matches(self, path: str) -> bool:
+        return self.accepts(self.state_at(path))
+
+    def state_at(self, path: str) -> GlobState:
         state = self.start
         for name in components(path):
             state = self.step(state, name)
-        return self.accepts(state)
+        return state
 
     def _add_skips(self, state: tuple[int, ...]) -> GlobState:
         """`**` may also stand for no folder at all."""

@@ -3,17 +3,23 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
+from ..config.arrivals import parse_marker
 from ..errors import Cause, RemoteError
 from ..state.file_state import FileState
 from ..state.history import ActiveRun, escape_surrogates
+from ..state.notes import Notes
+from ..state.sqlite import StateDatabase
 from .ack_tracker import DestinationUnavailableError
 from .after_read import AfterRead
 from .context import PathBackoff, SourceContext
 from .listing import ListedFile, Listing
+from .markers import Markers, Pair
 from .pipeline import FilePipeline
 from .renames import LogRotation, MoveTracker
 from .strategy import ReadStrategy
+from .timetable import Times, Timetable
 
 _CLOCK_SKEW_SECS = 86400
 """Added to the age that a file needs to be read and removed at first sight, in case the server's
@@ -130,22 +136,32 @@ class PollStatus:
     up: bool = False
     last_poll: float | None = None
     warnings: list[str] = field(default_factory=list)
+    awaiting_marker: int = 0
 
 
 class Poller:
     """Performs the steps of a pass. `Source` decides when."""
 
-    def __init__(self, context: SourceContext, strategy: ReadStrategy) -> None:
+    def __init__(
+        self, context: SourceContext, strategy: ReadStrategy, database: StateDatabase
+    ) -> None:
+        settings = context.settings
+        times = Notes(database, settings.id, "times", Times)
+        self.timetable = Timetable(settings, context.clock, times)
+        self._markers = None
+        if settings.marker:
+            pairs = Notes(database, settings.id, "markers", Pair)
+            self._markers = Markers(parse_marker(settings.marker), pairs)
         self.status = PollStatus()
         self.context = context
         self.strategy = strategy
         self.failing = FailingFiles(context)
         self._states = context.states
         self._pipeline = FilePipeline(context)
-        self._after_read = AfterRead(context, strategy.retention_secs)
+        self._after_read = AfterRead(context, strategy.retention_secs, self._markers)
         self._unreadable = context.unreadable
         self._unlistable: dict[str, str] = {}
-        self._skipped: set[str] = set()
+        self._warned: set[str] = set()
         tracker = LogRotation if context.settings.mode == "tail" else MoveTracker
         self._renames = tracker(self._pipeline, strategy)
 
@@ -160,14 +176,25 @@ class Poller:
         self._unlistable = {}
 
     async def list_files(self) -> Listing:
-        states, status = self._states, self.status
-        states.commit()
-        listing = await self._renames.list_files()
+        states, status, started = self._states, self.status, self.context.clock.time()
+        try:
+            await states.sync()
+            listing = await self._renames.list_files()
+            if self._markers and self._markers.update(listing):
+                listing = await self._renames.list_files()
+                self._markers.update(listing)
+        except Exception:
+            self.timetable.record_failed_listing(started)
+            raise
         status.up, status.last_poll = True, self.context.clock.time()
         status.warnings = list(map(escape_surrogates, listing.warnings))
         unlisted = [path for path, _ in states.items() if path not in listing.files]
         for path in filter(listing.lacks, unlisted):
             states.forget(path)
+        unread = list(filter(self._is_unread, self.strategy.triggers(listing)))
+        arrived = list(filter(self._is_released, unread))
+        status.awaiting_marker = len(unread) - len(arrived)
+        self.timetable.record_listing(started, arrived, first=states.is_new)
         if states.is_new:
             for file in self.strategy.triggers(listing):
                 if self.context.settings.start_from == "now" and not states.get(file.path):
@@ -184,14 +211,15 @@ class Poller:
             if self._unlistable.get(path) != cause:
                 run.add_unusable(path, cause)
         self._unlistable = listing.unreadable
-        self._report_skipped(listing, run)
         self._unreadable.keep_only(listing.files)
         due = list(filter(self._is_due, self.strategy.triggers(listing)))
-        ages, minimum_age = stability.ages(due), self.strategy.minimum_age_secs
+        ages = stability.ages(due)
         self.context.checkpoints.expect(due)
+        self._report_skipped(listing, filterfalse(self._is_released, due), run)
+        due = list(filter(self._is_released, due))
         self.failing.update(due, run)
         return listing, {
-            file: max(0.0, minimum_age - ages[file]) if self._must_be_stable(file) else 0.0
+            file: max(0.0, self._minimum_age(file) - ages[file])
             for file in due
             if not (self._unreadable.in_backoff(file.path) or self.failing.in_backoff(file.path))
         }
@@ -208,20 +236,35 @@ class Poller:
 
     async def clean_up(self, listing: Listing, due: Iterable[ListedFile], run: ActiveRun) -> None:
         if not self.strategy.defers_removal or all(map(self.is_done, due)):
-            await self._after_read.remove_delivered(listing, run)
+            await self._after_read.remove_finished(listing, run)
 
-    def _report_skipped(self, listing: Listing, run: ActiveRun) -> None:
-        """Warns of files with temporary names, as a finished file may have such a name too.
+    def _report_skipped(
+        self, listing: Listing, unmarked: Iterable[ListedFile], run: ActiveRun
+    ) -> None:
+        """Warns of files with temporary names or no marker, as they may be finished all the same.
 
         Polls warn once, when a file is 10 minutes old. Other runs warn of every such file.
         """
         cutoff = self.context.clock.time() - _ABANDONED_SECS if run.is_poll else math.inf
-        old = {path for path, modified in listing.unfinished.items() if (modified or 0) < cutoff}
-        old -= listing.files.keys()
-        for path in sorted(old - self._skipped if run.is_poll else old):
-            reason = f"{path} was skipped, as its name is that of an unfinished upload"
-            run.warn(f"{reason}; if it is finished, spell out its ending in paths")
-        self._skipped = old
+        warnings = {
+            f"{path} was skipped, as its name is that of an unfinished upload; "
+            "if it is finished, spell out its ending in paths"
+            for path, modified in listing.unfinished.items()
+            if (modified or 0) < cutoff and path not in listing.files
+        }
+        if markers := self._markers:
+            warnings |= {markers.reason_to_wait(f) for f in unmarked if (f.modified or 0) < cutoff}
+        for warning in sorted(warnings - self._warned if run.is_poll else warnings):
+            run.warn(warning)
+        self._warned = warnings
+
+    def _is_unread(self, file: ListedFile) -> bool:
+        """Whether the reading of this version has not begun."""
+        state = self.context.checkpoints.latest(file.path)
+        return not state or state.version != file.version
+
+    def _is_released(self, file: ListedFile) -> bool:
+        return not self._markers or self._markers.releases(file) or not self._is_unread(file)
 
     def _is_due(self, file: ListedFile) -> bool:
         state = self.context.checkpoints.latest(file.path)
@@ -229,7 +272,8 @@ class Poller:
             return True
         return state.unsure and self.context.clock.time() > state.time + _RECHECK_SECS
 
-    def _must_be_stable(self, file: ListedFile) -> bool:
-        state = self._states.get(file.path)
-        is_resumed = state and state.version == file.version
-        return not (is_resumed or self._renames.is_live_log(file.path))
+    def _minimum_age(self, file: ListedFile) -> float:
+        state, usual = self._states.get(file.path), self.strategy.minimum_age_secs
+        if (state and state.version == file.version) or self._renames.is_live_log(file.path):
+            return 0.0
+        return self._markers.minimum_age(file, usual) if self._markers else usual

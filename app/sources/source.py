@@ -1,6 +1,7 @@
 """One source: how it is built, when it makes a pass, and what it does when one fails."""
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping
 
 from .. import logs
@@ -17,18 +18,17 @@ from ..state.history import ActiveRun, History, StoredRun, Trigger, escape_surro
 from ..state.sqlite import StateDatabase
 from .ack_tracker import CheckpointTracker, DestinationUnavailableError
 from .context import Clock, PathBackoff, SourceContext
-from .listing import ListedFile, Listing
 from .loads import Loads
 from .poller import Poller, StabilityTracker
 from .reader import BlockReader
+from .single_run import SingleRun
 from .strategy import ReadStrategy
 
 _MAX_DELAY_SECS = 15.0
 _MAX_ATTEMPTS = 5
 """How often in a row a single run lets its server fail."""
-_MAX_PASSES = 10
-"""How often a single run looks at files that keep changing."""
-_MIN_PASS_INTERVAL_SECS = 0.05
+_MAX_SLEEP_SECS = 60.0
+"""Keeps a wait for a time of day right if the clock is set, or the machine was suspended."""
 
 
 class Source:
@@ -38,12 +38,14 @@ class Source:
         self.settings = poller.context.settings
         self.history = history
         self.status = poller.status
+        self.timetable = poller.timetable
         self.last_error: Failure | None = None
         self._context = poller.context
         self._checkpoints = poller.context.checkpoints
         self._poller = poller
         self._metrics = metrics
         self._requested: ActiveRun | None = None
+        self._retry_requested = False
         self._wake = asyncio.Event()
         self._backoff = Backoff(first=0.25, cap=_MAX_DELAY_SECS)
         self._failures = 0
@@ -52,6 +54,9 @@ class Source:
         metrics.up.set_function(lambda: self.status.up)
         metrics.last_poll.set_function(lambda: self.status.last_poll or 0)
         metrics.pending_bytes.set_function(lambda: self.pending_bytes)
+        metrics.failed_files.set_function(lambda: self.failed_files)
+        metrics.last_file.set_function(lambda: self.timetable.last_file or 0)
+        metrics.late.set_function(lambda: self.timetable.late_since is not None)
 
     @property
     def pending_bytes(self) -> int:
@@ -66,18 +71,23 @@ class Source:
         """Makes the next run read every file again."""
         self._context.states.forget_all()
 
+    def retry_failed(self) -> None:
+        """Makes the next run read each failed file again, from where it stopped."""
+        self._context.states.retry_failed()
+
     def new_run(self, trigger: Trigger) -> ActiveRun:
         return ActiveRun(self.history, self._metrics, trigger)
 
-    def request_run(self) -> StoredRun:
+    def request_run(self, *, retry: bool = False) -> StoredRun:
         """Asks `serve` for a single run. Requests that come before it has started share it."""
         self._requested = self._requested or self.new_run("request")
         self._requested.begin()
+        self._retry_requested |= retry
         self._wake.set()
         return self._requested.summary
 
     def wake(self) -> None:
-        """Makes `serve` poll at once, or again as soon as the current poll ends."""
+        """Makes `serve` poll at once, or again after the current poll. A `schedule` still holds."""
         self._wake.set()
 
     async def serve(self) -> None:
@@ -86,25 +96,30 @@ class Source:
         while True:
             self._wake.clear()
             run, self._requested = self._requested, None
-            delay: float | None = 0.0
+            delay = 0.0
             try:
                 if run:
+                    if self._retry_requested:
+                        self._retry_requested = False
+                        self.retry_failed()
                     await self.run_once(run)
-                elif self.settings.mode != "once":
-                    delay = await self._poll(stability)
+                elif self.settings.mode == "once" or self.settings.schedule:
+                    delay = await self._poll_if_scheduled()
                 else:
-                    delay = None
-                    if not self.status.up:
-                        await self._poller.list_files()
+                    delay = await self._poll(stability)
             except Exception as error:  # noqa: BLE001 - a source never gives up
                 await self._record_failure(error)
                 delay = self._backoff.next_delay()
-            await self._context.clock.sleep(delay, self._wake)
+            else:
+                delay = min(delay, self._seconds_until(self.timetable.next_listing))
+            await self._context.clock.sleep(None if delay == math.inf else delay, self._wake)
 
     async def run_once(self, run: ActiveRun) -> None:
         """Delivers what is there now, and returns when it has landed. `run` tells how it went."""
-        run.begin()
-        single, self._failures, ended = _SingleRun(self._poller, run), 0, False
+        if not run.is_poll:
+            run.begin()
+            self._failures = 0
+        single, ended = SingleRun(self._poller, run), False
         try:
             while not ended:
                 try:
@@ -124,6 +139,23 @@ class Source:
             self._requested.release(interrupted=True)
         await self._context.reader.aclose()
         await self._context.fs.aclose()
+
+    async def _poll_if_scheduled(self) -> float:
+        """Returns the seconds until it is to be called again."""
+        timetable, now = self.timetable, self._context.clock.time()
+        if now >= (timetable.next_poll or math.inf):
+            await self.run_once(run := self.new_run("poll"))
+            if run.summary.error:
+                return self._backoff.next_delay()
+            timetable.record_scheduled_poll(now)
+            self._failures = 0
+        elif not self.status.up or now >= timetable.next_listing:
+            await self._poller.list_files()
+        delay = self._seconds_until(timetable.next_poll or math.inf)
+        return min(delay, _MAX_SLEEP_SECS) if timetable.next_poll or self.settings.expect else delay
+
+    def _seconds_until(self, moment: float) -> float:
+        return max(0.0, moment - self._context.clock.time())
 
     async def _poll(self, stability: StabilityTracker) -> float:
         """Makes one pass, without waiting for it to land. Returns the seconds until the next."""
@@ -183,58 +215,6 @@ class Source:
         return Failure(self._context.clock.time(), cause, escape_surrogates(message))
 
 
-class _SingleRun:
-    """Makes passes until the files that were due at the first one have landed."""
-
-    def __init__(self, poller: Poller, run: ActiveRun) -> None:
-        self._context = poller.context
-        self._poller = poller
-        self._run = run
-        self._stability = StabilityTracker(poller.context, trust_file_times=True)
-        self._remaining: set[str] | None = None
-        self._passes = 0
-        poller.reset_backoffs()
-
-    async def resume(self) -> None:
-        """If this raises, it may be called again."""
-        poller, run, checkpoints = self._poller, self._run, self._context.checkpoints
-        while True:
-            await checkpoints.settle()
-            listing, due = await poller.find_due(self._stability, run)
-            if is_first := self._remaining is None:
-                self._report_missing(listing)
-            due = {file: delay for file, delay in due.items() if self._is_wanted(file)}
-            self._remaining = {file.path for file in due}
-            # If any file has to wait at the first pass, all do, which keeps them in order.
-            if not (is_first and any(due.values())):
-                ready = [file for file in due if not due[file]]
-                try:
-                    await poller.deliver(ready, listing, run)
-                    await checkpoints.settle()
-                finally:
-                    self._remaining -= {file.path for file in ready if poller.is_done(file)}
-            self._passes += 1
-            if not self._remaining or self._passes >= _MAX_PASSES:
-                break
-            await self._context.clock.sleep(max(_MIN_PASS_INTERVAL_SECS, *due.values()))
-        await poller.clean_up(listing, due, run)
-        self._context.states.commit()
-        for path in map(escape_surrogates, sorted(self._remaining)):
-            run.summary.warnings.append(f"{path} keeps changing, so it waits for the next run")
-
-    def _is_wanted(self, file: ListedFile) -> bool:
-        """Whether it was due at the first pass, perhaps as a log that has been rotated since."""
-        state, paths = self._context.states.get(file.path), self._remaining
-        return paths is None or file.path in paths or bool(state and state.moved_from in paths)
-
-    def _report_missing(self, listing: Listing) -> None:
-        summary, warnings = self._run.summary, self._poller.status.warnings
-        if self._poller.strategy.may_be_empty(listing):
-            summary.warnings += warnings
-        elif warnings:
-            summary.error = f"{'; '.join(warnings)}. If that is normal, set allowEmpty: true"
-
-
 def filesystem_for(settings: AnySource) -> FileSystem:
     if settings.type == "sftp":
         return SftpFileSystem(settings)
@@ -260,13 +240,14 @@ def build_sources(
     sources = {}
     for settings in config.sources:
         fs = open_filesystem(settings)
-        reader = BlockReader(settings, fs, database.spool)
+        reader = BlockReader(settings, fs, database.lock_source(settings.id))
         sinks = {name: all_sinks[name] for name in settings.destinations}
         digest = settings_digest(settings, [destinations[name] for name in sinks])
         states = FileStateStore(database, settings.id, digest, reader.grows)
         tracker = CheckpointTracker(states, sinks.values(), settings.read_ahead_bytes, clock.time)
         backoff = PathBackoff(clock)
         context = SourceContext(settings, clock, fs, reader, sinks, states, tracker, backoff)
-        poller, history = Poller(context, strategy_for(settings)), History(database, settings.id)
+        poller = Poller(context, strategy_for(settings), database)
+        history = History(database, settings.id)
         sources[settings.id] = Source(poller, history, SourceMetrics(metrics, settings.id))
     return sources

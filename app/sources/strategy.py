@@ -1,9 +1,10 @@
 """Which files a source reads, and when."""
 
-from ..config.source import MoveTo, SourceSettings
+from ..config.source import SourceSettings
 from ..remote.filesystem import FileSystem
 from ..state.history import ActiveRun
 from .discovery import Discovery
+from .exclusions import Exclusions
 from .listing import ListedFile, Listing
 from .pipeline import FilePipeline, Target
 
@@ -20,12 +21,13 @@ class ReadStrategy:
         self.retention_secs = 0.0
         """How long a delivered file stays, if the source removes files."""
         self._settings = settings
-        action = settings.after_read
-        self._skipped_folders = [action.move_to] if isinstance(action, MoveTo) else []
+        self._exclusions = Exclusions.of(settings)
+        self._skipped_folders = [f.root for f in self._exclusions.move_folders if not f.depth]
 
     async def list_files(self, fs: FileSystem) -> Listing:
         regex, removes = self._settings.path_regex, self._settings.removes_files
-        discovery = Discovery(fs, regex.search if regex else bool, claims=removes, confined=removes)
+        wanted, excluded = regex.search if regex else bool, self._exclusions
+        discovery = Discovery(fs, wanted, claims=removes, confined=removes, exclusions=excluded)
         return await discovery.list_files(self._settings.paths, self._skipped_folders)
 
     def triggers(self, listing: Listing) -> list[ListedFile]:
