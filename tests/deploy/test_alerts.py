@@ -48,6 +48,8 @@ HEALTHY = {
     f"sftpost_queue_limit_bytes{{{QUEUE_A}}}": 100,
     f"sftpost_source_up{{{FROM}}}": 1,
     f'sftpost_source_files_total{{{FROM},outcome="failed"}}': 1,
+    f"sftpost_source_failed_files{{{FROM}}}": "1x60 0x120",
+    f"sftpost_source_late{{{FROM}}}": "1x170 0x10",
     f"sftpost_source_pending_bytes{{{FROM}}}": 1000,
     f"sftpost_source_records_total{{{FROM}}}": "0+10x180",
 }
@@ -86,7 +88,18 @@ SYMPTOMS = [
     ("SftpostQueueFull", {f"sftpost_queue_bytes{{{QUEUE_A}}}": 90}),
     ("SftpostSourcesNotRunning", {f"up{{{READER}}}": GONE}),
     ("SftpostSourceDown", {f"sftpost_source_up{{{FROM}}}": 0}),
+    (
+        "SftpostSourceFileFailed",
+        {
+            f'sftpost_source_files_total{{{FROM},outcome="failed"}}': RISING,
+            f"sftpost_source_failed_files{{{FROM}}}": 1,
+        },
+    ),
+    # onFailure has moved the files away.
     ("SftpostSourceFileFailed", {f'sftpost_source_files_total{{{FROM},outcome="failed"}}': RISING}),
+    ("SftpostSourceLate", {f"sftpost_source_late{{{FROM}}}": "0x179 1"}),
+    # The file failed hours ago, and is still there.
+    ("SftpostSourceFileFailed", {f"sftpost_source_failed_files{{{FROM}}}": 1}),
     # The file failed before the first scrape.
     (
         "SftpostSourceFileFailed",

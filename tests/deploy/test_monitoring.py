@@ -32,14 +32,15 @@ ORPHAN = temporary_name("left-by-a-crash.ndjson.gz")
 class Prometheus(Daemon):
     """The manual's configuration, with `jobs` naming the services to scrape."""
 
-    def __init__(self, jobs):
+    def __init__(self, jobs, evaluation_interval="1m"):
         self._program = require("prometheus", "prometheus")
         super().__init__()
         self._jobs = jobs
+        self._intervals = {"scrape_interval": "1s", "evaluation_interval": evaluation_interval}
 
     def command(self):
         config = yaml.safe_load(example("deploying.md", "yaml", "Monitoring"))
-        config |= {"global": {"scrape_interval": "1s"}, "rule_files": list(map(str, RULE_FILES))}
+        config |= {"global": self._intervals, "rule_files": list(map(str, RULE_FILES))}
         for job in config["scrape_configs"]:
             targets = [f"{LOOPBACK}:{service.port}" for service in self._jobs[job["job_name"]]]
             job["static_configs"] = [{"targets": targets, "labels": {"namespace": "tests"}}]
@@ -104,6 +105,35 @@ def test_panels_have_their_own_ids_and_do_not_overlap():
     assert len(cells) == len(set(cells))
     assert max(x for x, _ in cells) == 23
     assert len({panel["id"] for panel in panels}) == len(panels)
+
+
+def test_a_late_file_and_a_failed_file_each_fire_their_alert(openssh, start_service, running):
+    def source(name, content=None, **settings):
+        (folder := openssh.home / name).mkdir()
+        if content:
+            (folder / "a.ndjson").write_text(content)
+        usual = {"id": name, "format": "ndjson", "minimumAgeSecs": 0, "destination": "copy"}
+        return openssh.settings(directory=None, paths=[str(folder)], **usual, **settings)
+
+    sources = [
+        source("silent", expect="* * * * * *"),
+        source("punctual", '{"n": 1}\n', expect="@yearly"),
+        source("kept", "not JSON\n"),
+        source("moved", "not JSON\n", onFailure={"moveTo": str(openssh.home / "failed")}),
+    ]
+    destination = {"id": "copy", **openssh.settings(orphans="ignore")}
+    reader = start_replica(start_service, destination, sources=sources, stateDir="state")
+    prometheus = running(Prometheus({"sftpost": [], "sftpost-sources": [reader]}, "1s"))
+
+    def firing():
+        alerts = prometheus.query('ALERTS{alertstate="firing"}')
+        return sorted((labels["alertname"], labels.get("source")) for labels, _ in alerts)
+
+    failed = [("SftpostSourceFileFailed", name) for name in ("kept", "moved")]
+    expected = [*failed, ("SftpostSourceLate", "silent")]
+    wait_until(lambda: firing() == expected, 60, what=expected)
+    prometheus.wait_for('sftpost_source_failed_files{source="moved"} == 0')
+    prometheus.wait_for('sftpost_source_failed_files{source="kept"} == 1')
 
 
 def inject_faults(replicas, link):

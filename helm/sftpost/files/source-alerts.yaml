@@ -19,10 +19,22 @@ groups:
           summary: "The server of source {{ $labels.source }} cannot be read."
           runbook: docs/runbook.md#sftpostsourcedown
 
+      - alert: SftpostSourceLate
+        expr: sftpost_source_late{job="sftpost-sources"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Source {{ $labels.source }} expected a file, and none has arrived."
+          runbook: docs/runbook.md#sftpostsourcelate
+
+      # The counter covers files that onFailure has moved away, which the gauge no longer counts.
       - alert: SftpostSourceFileFailed
-        expr: increase(sftpost_source_files_total{job="sftpost-sources", outcome="failed"}[1h]) > 0
-          or (sftpost_source_files_total{job="sftpost-sources", outcome="failed"} > 0
-          unless sftpost_source_files_total{job="sftpost-sources", outcome="failed"} offset 1h)
+        expr: |
+          max without (outcome) (
+            sftpost_source_failed_files{job="sftpost-sources"} > 0
+            or increase(sftpost_source_files_total{job="sftpost-sources", outcome="failed"}[1h]) > 0
+            or (sftpost_source_files_total{job="sftpost-sources", outcome="failed"} > 0
+              unless sftpost_source_files_total{job="sftpost-sources", outcome="failed"} offset 1h)
+          )
         labels: {severity: warning}
         annotations:
           summary: "Source {{ $labels.source }} has a file that it could not deliver."
