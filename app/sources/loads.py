@@ -163,7 +163,7 @@ class Loads(ReadStrategy):
     async def list_files(self, fs: FileSystem) -> Listing:
         settings, folder = self._settings, self._loads.directory
         regex, skipped = settings.path_regex, self._skipped_folders
-        discovery = partial(Discovery, fs, claims=False, confined=True)
+        discovery = partial(Discovery, fs, claims=False, confined=True, exclusions=self._exclusions)
 
         def is_data(path: str) -> object:
             return not _is_control_file(path) and (not regex or regex.search(path))

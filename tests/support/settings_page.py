@@ -179,12 +179,13 @@ SECTIONS = [
     Section(
         "### Which files and when",
         (SourceSettings,),
-        names="paths pathRegex mode startFrom pollIntervalSecs minimumAgeSecs allowEmpty afterRead "
-        "controlFiles",
+        "[When files arrive](arrivals.md) has the rules and examples.",
+        "paths pathRegex exclude mode startFrom pollIntervalSecs schedule expect timezone "
+        "minimumAgeSecs marker skipIdentical allowEmpty afterRead onFailure controlFiles",
     ),
     Section("### Source file formats", (FileSettings,)),
     Section("### Source timeouts and memory", (SourceSettings,)),
-    Section("### Moving files", (MoveTo,), "Written as `afterRead: {moveTo: FOLDER}`."),
+    Section("### Moving files", (MoveTo,), "The setting under `afterRead` or `onFailure`."),
     Section("### Decryption", (Decryption,), "The settings under a source's `decrypt`."),
     Section(
         "### Loads",

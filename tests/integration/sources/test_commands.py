@@ -107,7 +107,7 @@ def test_check_proves_each_source(rig):
     (path := rig.scratch / "both.json").write_text(json.dumps(config))
     result = run_cli("check", "--config", path)
     good, bad = result.stdout.splitlines()[-2:]
-    assert (result.returncode, good) == (1, "ok    source in: signed in and listed 1 file")
+    assert (result.returncode, good) == (1, "ok    source in: signed in, and 1 file matches")
     assert bad.startswith(f"FAIL  source lost: {rig.remote}/absent does not exist")
 
 
