@@ -83,6 +83,11 @@ class SourceSettings(ArrivalSettings, FileSettings):
         return list(dict.fromkeys(filter(None, names)))
 
     @property
+    def polls(self) -> bool:
+        """Whether `serve` reads every `pollIntervalSecs`."""
+        return self.mode != "once" and not self.schedule
+
+    @property
     def removes_files(self) -> bool:
         """Whether any files are ever deleted or moved."""
         return self.removes_delivered or self.on_failure != "keep"

@@ -147,7 +147,8 @@ class Poller:
     ) -> None:
         settings = context.settings
         times = Notes(database, settings.id, "times", Times)
-        self.timetable = Timetable(settings, context.clock, times)
+        last_read = max([0.0, *(state.time for _, state in context.states.items())])
+        self.timetable = Timetable(settings, context.clock, times, last_read)
         self._markers = None
         if settings.marker:
             pairs = Notes(database, settings.id, "markers", Pair)
@@ -214,9 +215,11 @@ class Poller:
         self._unreadable.keep_only(listing.files)
         due = list(filter(self._is_due, self.strategy.triggers(listing)))
         ages = stability.ages(due)
-        self.context.checkpoints.expect(due)
-        self._report_skipped(listing, filterfalse(self._is_released, due), run)
+        unmarked = list(filterfalse(self._is_released, due))
         due = list(filter(self._is_released, due))
+        self._report_skipped(listing, unmarked, run)
+        # Between single runs, nothing would notice the marker, and the source would look stuck.
+        self.context.checkpoints.expect(due + unmarked if self.context.settings.polls else due)
         self.failing.update(due, run)
         return listing, {
             file: max(0.0, self._minimum_age(file) - ages[file])

@@ -103,10 +103,10 @@ class Source:
                         self._retry_requested = False
                         self.retry_failed()
                     await self.run_once(run)
-                elif self.settings.mode == "once" or self.settings.schedule:
-                    delay = await self._poll_if_scheduled()
-                else:
+                elif self.settings.polls:
                     delay = await self._poll(stability)
+                else:
+                    delay = await self._poll_if_scheduled()
             except Exception as error:  # noqa: BLE001 - a source never gives up
                 await self._record_failure(error)
                 delay = self._backoff.next_delay()

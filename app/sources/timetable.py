@@ -32,13 +32,16 @@ class Times(msgspec.Struct, frozen=True, omit_defaults=True):
 class Timetable:
     """Applies `schedule` and `expect`. Its facts are stored, so a restart changes no result."""
 
-    def __init__(self, settings: ArrivalSettings, clock: Clock, notes: Notes[Times]) -> None:
+    def __init__(
+        self, settings: ArrivalSettings, clock: Clock, notes: Notes[Times], last_read: float
+    ) -> None:
+        """`last_read` stands in for the last arrival in a state that has no `notes` yet."""
         zone, now = ZoneInfo(settings.timezone), clock.time()
         self._schedule = Schedule(settings.schedule, zone) if settings.schedule else None
         self._expect = Schedule(settings.expect, zone) if settings.expect else None
         self._clock = clock
         self._notes = notes
-        self._times = notes.get("") or Times(now)
+        self._times = notes.get("") or Times(now, last_read)
         self._listed_at = math.inf
         """When the last listing of this process started."""
         self._checked_at = 0.0
@@ -83,18 +86,17 @@ class Timetable:
         In the `first` listing of a source, they arrived at their modification times.
         """
         files = {_digest(file): file for file in unread}
-        earliest = 0.0 if first else self._listed_at
-        new = [files[key] for key in files.keys() - self._times.unread]
-        last = max((self._arrival(file, earliest) for file in new), default=0.0)
+        new = [files[key].modified for key in files.keys() - self._times.unread]
+        last = self._last_arrival(new, 0.0 if first else self._listed_at) if new else 0.0
         self._save(last_file=max(last, self._times.last_file), unread=frozenset(files))
         self._listed_at = self._checked_at = started
 
-    def _arrival(self, file: ListedFile, earliest: float) -> float:
-        """Trusts the file's own time only if it is possible, as a client may set any."""
-        now = self._clock.time()
-        arrival = file.modified if file.modified and earliest <= file.modified <= now else now
-        is_listing_for_expect = self._checked_at and 0 <= now - self.next_listing < _GRACE_SECS
-        return min(arrival, self.next_listing) if is_listing_for_expect else arrival
+    def _last_arrival(self, modified: list[float | None], earliest: float) -> float:
+        """Trusts a file's own time only if it is possible, as a client may set any."""
+        now, expected = self._clock.time(), self.next_listing
+        last = max(time if time and earliest <= time <= now else now for time in modified)
+        # What the listing for a time of `expect` finds has come in time.
+        return min(last, expected) if 0 <= now - expected < _GRACE_SECS else last
 
     def _save(self, **changes: object) -> None:
         self._times = replace(self._times, **changes)

@@ -1,0 +1,56 @@
+"""Whatever the timing of listings and restarts, a marker releases whole files and no others."""
+
+import random
+from contextlib import closing
+
+from app.config.arrivals import parse_marker
+from app.sources.listing import ListedFile, Listing
+from app.sources.markers import Markers, Pair
+from app.state.notes import Notes
+from app.state.sqlite import StateDatabase
+
+WHOLE = 100
+
+
+def uploads(seeded):
+    """Yields the file and the marker after each step of a partner who uploads one name often."""
+    file = marker = None
+    for now in range(1000, 1200, 10):
+        marker = seeded.choice([marker, marker, None])
+        yield file, marker
+        for step, size in enumerate([0, 50, WHOLE]):
+            yield (file := ListedFile("a", size, now + step)), marker
+        if seeded.random() < 0.5:  # the client sets the time that its own copy has
+            yield (file := file._replace(modified=now - 500)), marker
+        marker = ListedFile("a.done", 0, now + seeded.choice([2, 3]))
+        yield file, marker
+
+
+def listing_of(file, marker):
+    return Listing({"a": file} if file else {}, markers={"a.done": marker} if marker else {})
+
+
+async def test_only_whole_files_are_released(tmp_path):
+    with closing(StateDatabase(tmp_path)) as database:
+        for seed in range(30):
+            seeded, markers, last_marker = random.Random(seed), None, None
+            for file, marker in uploads(seeded):
+                is_marked, last_marker = marker and marker != last_marker, marker
+                if not markers or seeded.random() < 0.1:
+                    pairs = Notes(database, str(seed), "markers", Pair)
+                    markers = Markers(parse_marker("{name}.done"), pairs)
+                if seeded.random() < 0.5:
+                    continue
+                if markers.update(listing_of(file, marker)):
+                    markers.update(listing_of(file, marker))
+                if file and (is_marked or file.size < WHOLE):
+                    assert markers.releases(file) == (file.size == WHOLE), (seed, file, marker)
+
+
+async def test_a_listing_from_before_the_marker_was_written_releases_nothing(tmp_path):
+    half, whole = ListedFile("a", 50, 1000), ListedFile("a", WHOLE, 1001)
+    marker = ListedFile("a.done", 0, 1002)
+    with closing(StateDatabase(tmp_path)) as database:
+        markers = Markers(parse_marker("{name}.done"), Notes(database, "in", "markers", Pair))
+        assert (markers.update(listing_of(half, marker)), markers.releases(half)) == (True, False)
+        assert (markers.update(listing_of(whole, marker)), markers.releases(whole)) == (False, True)
