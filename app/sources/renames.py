@@ -13,7 +13,8 @@ from .listing import ListedFile, Listing
 from .pipeline import FilePipeline
 from .reader import ChangedError, is_same_file
 from .remote_calls import raise_if_server_failure, unless_refused
-from .rotation_search import RotationSearch, file_at, log_of, oldest_first
+from .rotated_names import log_of, oldest_first
+from .rotation_search import RotationSearch, file_at
 from .strategy import ReadStrategy
 
 _MAX_SEARCHES = 20

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..config.source_format import FileSettings
 from ..errors import ClientError, RemoteError
 from ..remote.filesystem import DirEntry, EntryType, FileSystem, TruncatedListingError
 from ..remote.refusals import RemoteNotFoundError
@@ -24,14 +23,10 @@ from .context import SourceContext
 from .listing import ListedFile, Listing
 from .reader import ChangedError, Download, is_same_file
 from .remote_calls import for_each, raise_if_server_failure, unless_refused
+from .rotated_names import Age, just_before, log_of, oldest_first
 
 _DISTINCT_BYTES = 1024
 """Fewer bytes than this may be a header that other logs have too."""
-_DATE = r"(?:(?:19|20)\d\d-?\d\d|\d{10})[-_.:\dTZ]*?"
-_ROTATED = re.compile(rf"(.+?)(?:\.\d+|\.old|[-_.]{_DATE}(\.[A-Za-z]+)?)", re.DOTALL)
-
-Age = tuple[float, list[int]]
-"""A sort key that is greater for newer files."""
 
 
 @dataclass
@@ -94,7 +89,8 @@ class RotationSearch:
     async def is_needed(self) -> bool:
         if self.lost or self.short_rotated:
             return True
-        return any([await self._rotated_since_read(path) for path in self.short_logs])
+        logs = [*self.short_logs, *filter(self.listing.files.get, self._logs_without_state())]
+        return any([await self._rotated_since_read(log) for log in logs])
 
     async def run(self, copies: set[str], *, strict: bool) -> None:
         """If `strict`, raises `ChangedError` when a file is not what the listing said."""
@@ -117,10 +113,13 @@ class RotationSearch:
             if others and await self._matches(others[0], path):
                 self.lost.add(path)
                 await self._relocate(path, others[0], copies)
+        for log in self._logs_without_state():
+            for file in await self._rotated_since_read(log):
+                self.found[file.path] = file, await self._unread_state(file, log)
 
     async def earlier_files(self, log: ListedFile) -> list[ListedFile]:
         """For a new log: its unlisted rotated files that are not older by their time."""
-        files = await self._newer(log.path, _just_before(log.modified))
+        files = await self._newer(log.path, just_before(log.modified))
         return [file for file in files if file.path not in self.listing.files]
 
     async def rotated_files(self, logs: Iterable[str]) -> set[ListedFile]:
@@ -230,8 +229,13 @@ class RotationSearch:
         return bool(now and file.size <= now.size and await self.is_copy(file, now))
 
     async def _rotated_since_read(self, log: str) -> list[ListedFile]:
-        age = max(await self._newest_known(log), _just_before(self.known[log].modified))
-        return await self._newer(log, age)
+        own = [s for s in self.known.values() if s.moved_from == log]
+        modified = max(s.modified or 0 for s in ([self.known[log]] if log in self.known else own))
+        return await self._newer(log, max(await self._newest_known(log), just_before(modified)))
+
+    def _logs_without_state(self) -> list[str]:
+        """Those that were missing after a rotation. They may have been made and rotated since."""
+        return sorted({s.moved_from for s in self.known.values() if s.moved_from} - {*self.known})
 
     async def _newest_known(self, log: str) -> Age:
         """The age of the newest rotated file with a state. Empty ones are alike, so none counts."""
@@ -318,27 +322,8 @@ class RotationSearch:
         return await Download(self._fs, file, growing=True).sample(size)
 
 
-def _just_before(modified: float | None) -> Age:
-    """An age older than every file of that second."""
-    return math.nextafter(modified or 0, -math.inf), []
-
-
 async def file_at(fs: FileSystem, path: str) -> ListedFile | None:
     with suppress(RemoteNotFoundError):
         if (entry := await fs.stat(path)).type is EntryType.FILE and entry.size is not None:
             return ListedFile(path, entry.size, entry.modified)
     return None
-
-
-def log_of(path: str, settings: FileSettings) -> str | None:
-    """`app.log` for `app.log.1`, `app.log.2.gz`, `app.log-20270104` and `app-2027-01-04.log`."""
-    folder, name = posixpath.split(encoding_of(path, settings).inner_name)
-    found = _ROTATED.fullmatch(name)
-    return found and posixpath.join(folder, found[1] + (found[2] or ""))
-
-
-def oldest_first(file: ListedFile) -> Age:
-    """By time. Within one second, `app.log.2` is older than `app.log.1`, and dates count up."""
-    name = posixpath.basename(file.path)
-    numbers = list(map(int, re.findall(r"\d+", name)))
-    return file.modified or 0, numbers if re.search(_DATE, name) else [-n for n in numbers[-1:]]
