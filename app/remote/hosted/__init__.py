@@ -1,0 +1,1 @@
+"""The hosted SFTP server, and the files that its accounts upload."""
