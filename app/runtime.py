@@ -25,6 +25,7 @@ from .journal.stores import database_errors, open_store
 from .metrics import DestinationMetrics, Metrics
 from .schema.convert import constant_errors
 from .sources.context import Clock
+from .sources.hosted.hosting import Hosting, hosting_errors
 from .sources.inspection import settings_errors
 from .sources.source import Source, build_sources
 from .state import sqlite
@@ -41,7 +42,7 @@ _JOURNAL_SECS = 0.4
 def load_config(path: Path) -> Config:
     """Loads the file, and also checks that the keys in its credentials can be used."""
     config = load(path)
-    errors = database_errors(config)
+    errors = database_errors(config) + hosting_errors(config)
     for index, settings in enumerate(config.destinations):
         errors += [f"destinations[{index}].{message}" for message in constant_errors(settings)]
         if settings.type == "http":
@@ -98,14 +99,17 @@ class Runtime:
         self.pruner, self._upkeep = Pruner(self.journal, gauges), TaskSet()
         self._polls: list[asyncio.Task[None]] = []
         self._database = sqlite.StateDatabase(config.state_dir) if config.sources else None
+        clock = clock or Clock()
+        self.hosting = Hosting(config, self.metrics, clock)
         if self._database:
             self.sources = build_sources(
-                config, self.sinks, self._database, self.metrics, clock or Clock()
+                config, self.sinks, self._database, self.metrics, clock, self.hosting.filesystem_for
             )
 
     async def __aenter__(self) -> Self:
         try:
             await self.journal.start()
+            await self.hosting.start(self.sources, serving=self._polling)
         except BaseException:
             await self.__aexit__()
             raise
@@ -121,6 +125,7 @@ class Runtime:
         await self.shut_down()
         for source in self.sources.values():
             await source.aclose()
+        await self.hosting.aclose()
         if self._database:
             self._database.close()
 
@@ -135,7 +140,8 @@ class Runtime:
             poll.cancel()  # it ends once the batches that it has submitted have their outcomes
         with suppress(TimeoutError):
             async with asyncio.timeout(self.config.shutdown_secs - _RESPONSE_SECS):
-                await asyncio.gather(*(destination.drain() for destination in destinations))
+                drains = (destination.drain() for destination in destinations)
+                await asyncio.gather(self.hosting.stop(), *drains)
                 await asyncio.gather(*self._polls, return_exceptions=True)
         await asyncio.gather(*(destination.stop() for destination in destinations))
         await self._upkeep.cancel_and_wait()

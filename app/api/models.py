@@ -184,7 +184,8 @@ class SourceFile(Model):
     """What a run did with one file."""
 
     path: str
-    state: Literal["read", "skipped", "failed", "interrupted"]
+    state: Literal["read", "skipped", "failed", "interrupted", "removed"]
+    """`removed`: a hosted source has deleted it for `keepDays`, or as it was replaced unread."""
     size: int
     records: int
     """Those that were acknowledged in this run."""

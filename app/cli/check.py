@@ -14,6 +14,7 @@ from ..destination.factory import check_destination
 from ..errors import ConfigError, SftpostError
 from ..journal.stores import check_journal
 from ..runtime import load_config
+from ..sources.hosted.hosting import describe_server
 from ..sources.inspection import check_source
 from ..tasks import TaskSet
 from . import add_config_option
@@ -49,6 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
     asyncio.run(_show_examples(destinations, sample, in_full=bool(only)))
     checks: dict[str, Check] = {"journal": partial(check_journal, config)}
     checks |= {f"destination {s.id}": partial(check_destination, s) for s in destinations}
+    if not only and any(source.type == "hosted" for source in config.sources):
+        checks["server"] = partial(asyncio.to_thread, describe_server, config)
     checks |= {f"source {s.id}": partial(check_source, s) for s in config.sources if not only}
     return 0 if arguments.offline or asyncio.run(_report(checks)) else 1
 

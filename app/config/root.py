@@ -18,6 +18,7 @@ from ..units import GIB, KIB, MIB
 from .advice import MAP_EXAMPLES, for_wrong_choice
 from .credentials import Credential
 from .destination import AnyDestination, ServerDestination, SpoolBytes
+from .hosted import ServerSettings, place_accounts
 from .journal import JournalSettings
 from .source import AnySource, FolderPrefix
 from .types import DEFAULT_SECRETS_DIR, Between, Id, LoadContext, Settings, Size, Text
@@ -84,6 +85,8 @@ class Config(Settings):
     """Where records are delivered. At least one is needed."""
     sources: list[AnySource] = []
     """Servers whose files are read, and whose records are delivered to a destination."""
+    server: ServerSettings = ServerSettings()
+    """The [SFTP server](hosting.md) that partners upload to, for sources with `type: hosted`."""
     tokens: list[Token] = []
     """Who may call the API. Without tokens, the service listens on loopback only."""
     auth: Literal["none"] | None = None
@@ -132,6 +135,7 @@ class Config(Settings):
         errors += _repeated("tokens", "name", [token.name for token in self.tokens])
         errors += _shared_secrets(self.tokens)
         errors += _repeated("sources", "id", sources)
+        errors += place_accounts(self.sources, self.state_dir)
         for index, source in enumerate(self.sources):
             path = f"sources[{index}].destination"
             errors += _unknown(path, source.destinations, ids)

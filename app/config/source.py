@@ -6,6 +6,7 @@ from pydantic import Field
 
 from .arrivals import MoveTo
 from .ftp import FtpAccount, FtpsAccount
+from .hosted import HostedSource
 from .loads import ControlFiles, Table
 from .source_settings import FolderPrefix, SourceSettings
 from .ssh import SshSettings
@@ -34,4 +35,6 @@ class FtpsSource(SourceSettings, FtpsAccount):
     """Selects FTP over TLS."""
 
 
-AnySource = Annotated[SftpSource | FtpSource | FtpsSource, Field(discriminator="type")]
+AnySource = Annotated[
+    SftpSource | FtpSource | FtpsSource | HostedSource, Field(discriminator="type")
+]

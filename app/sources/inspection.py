@@ -75,7 +75,8 @@ async def check_source(settings: AnySource) -> str:
     if listing.missing and not settings.allow_empty:
         raise SftpostError(f"{listing.warnings[0]}. Correct the path, or set allowEmpty: true")
     count = len(listing.files)
-    found = [f"signed in, and {show_count(count, 'file')} {'matches' if count == 1 else 'match'}"]
+    account = f"user {settings.username}" if settings.type == "hosted" else "signed in"
+    found = [f"{account}, and {show_count(count, 'file')} {'matches' if count == 1 else 'match'}"]
     if settings.marker:
         marker = parse_marker(settings.marker)
         marked = sum(marker_path(marker, f.name) in listing.markers for f in listing.files.values())

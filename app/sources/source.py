@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from .. import logs
 from ..backoff import Backoff
@@ -18,6 +18,7 @@ from ..state.history import ActiveRun, History, StoredRun, Trigger, escape_surro
 from ..state.sqlite import StateDatabase
 from .ack_tracker import CheckpointTracker, DestinationUnavailableError
 from .context import Clock, PathBackoff, SourceContext
+from .hosted.view import StoredUploads
 from .loads import Loads
 from .poller import Poller, StabilityTracker
 from .reader import BlockReader
@@ -40,7 +41,10 @@ class Source:
         self.status = poller.status
         self.timetable = poller.timetable
         self.last_error: Failure | None = None
-        self._context = poller.context
+        self.has_more: Callable[[], Awaitable[bool]] = lambda: asyncio.sleep(0, False)
+        """Whether the files that a run has read have made way for others, as on a hosted source."""
+        self.on_forget: Callable[[], None] = lambda: None
+        self.context = self._context = poller.context
         self._checkpoints = poller.context.checkpoints
         self._poller = poller
         self._metrics = metrics
@@ -70,6 +74,7 @@ class Source:
     def forget_files(self) -> None:
         """Makes the next run read every file again."""
         self._context.states.forget_all()
+        self.on_forget()
 
     def retry_failed(self) -> None:
         """Makes the next run read each failed file again, from where it stopped."""
@@ -124,7 +129,8 @@ class Source:
             while not ended:
                 try:
                     await single.resume()
-                    ended = True
+                    if not (ended := not await self.has_more()):
+                        single = SingleRun(self._poller, run)
                 except Exception as error:  # noqa: BLE001 - it is retried, or stored in the run
                     await self._record_failure(error)
                     if ended := self._should_give_up(error, run):
@@ -218,6 +224,8 @@ class Source:
 def filesystem_for(settings: AnySource) -> FileSystem:
     if settings.type == "sftp":
         return SftpFileSystem(settings)
+    if settings.type == "hosted":
+        return StoredUploads(settings)
     from ..remote.ftp.ftp_fs import FtpFileSystem
 
     return FtpFileSystem(settings)

@@ -55,7 +55,7 @@ class FileReport:
     """What one run did with one file."""
 
     path: str
-    state: Literal["read", "failed", "interrupted"] = "interrupted"
+    state: Literal["read", "failed", "interrupted", "removed"] = "interrupted"
     size: int = 0
     records: int = 0
     rejected: int = 0
