@@ -22,8 +22,9 @@ from .ftp import FtpAccount, FtpsAccount
 from .http_destination import HttpDestination
 from .output import NO_LIMIT, OutputSettings
 from .queue import OptionalQueue
+from .s3 import S3Account
 from .ssh import SshSettings
-from .storage import local_folder
+from .storage import key_folder, local_folder
 from .types import Between, Id, MadeOf, OnlyWith, Size, Text, refuse_unquoted_template
 
 _DEFAULT_HOLD_SECS = 3.0
@@ -309,5 +310,24 @@ class DirectoryDestination(ServerDestination):
     """The folder to write into. It must exist. Folders below it are made as needed."""
 
 
-AnyServerDestination = SftpDestination | FtpDestination | FtpsDestination | DirectoryDestination
+class S3Destination(ServerDestination, S3Account):
+    """A destination that uploads files to a bucket."""
+
+    type: Literal["s3"]
+    """Selects Amazon S3, or a store with its API."""
+    directory: Annotated[str, AfterValidator(key_folder)] = ""
+    """A folder in the bucket, which every key starts with. It need not exist."""
+    in_flight: Annotated[int, Between(1, 64)] = 4
+    """How many parts of 8 MiB upload at once, over all files."""
+
+    @field_validator("rename", "temp_directory", "temp_extension", "file_mode")
+    def _only_for_files(cls, value: object) -> object:
+        if value not in (None, True):
+            raise ValueError("does not apply to type s3, where an object appears only when whole")
+        return value
+
+
+AnyServerDestination = (
+    SftpDestination | FtpDestination | FtpsDestination | DirectoryDestination | S3Destination
+)
 AnyDestination = Annotated[AnyServerDestination | HttpDestination, Field(discriminator="type")]

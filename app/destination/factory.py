@@ -68,6 +68,10 @@ def build_destination(
 
 async def check_destination(settings: AnyDestination) -> str:
     """For `sftpost check`: says what worked, or raises a `RemoteError` with a hint."""
+    if settings.type == "s3":
+        from ..delivery.s3.uploader import check_bucket  # botocore is slow to import
+
+        return await check_bucket(settings)
     if not isinstance(settings, HttpDestination):
         return await check_server(settings)
     from ..delivery.http import check_http  # httpx is slow to import
@@ -80,7 +84,12 @@ def _server_deliverer(
 ) -> Deliverer:
     where = *_account(settings), posixpath.normpath(settings.directory)
     own = DestinationJournal(journal, settings.id, where)
-    uploader = ServerUploader(settings, health, own, open_session)
+    if settings.type == "s3":
+        from ..delivery.s3.uploader import S3Uploader  # botocore is slow to import
+
+        uploader: ServerUploader = S3Uploader(settings, health, own)
+    else:
+        uploader = ServerUploader(settings, health, own, open_session)
     return Deliverer(uploader, health, own, settings.parallel_files, settings.retry_for_secs)
 
 
@@ -88,6 +97,8 @@ def _account(settings: AnyServerDestination) -> tuple[str, ...]:
     """With `directory`, what a destination's keys and queued data belong to."""
     if settings.type == "directory":
         return ()
+    if settings.type == "s3":
+        return (settings.endpoint or "").lower(), settings.bucket
     return settings.host.lower(), settings.username
 
 

@@ -16,6 +16,7 @@ T = TypeVar("T")
 _Job = tuple[Callable[[], Any], asyncio.Future[Any] | None]
 
 _IDLE_SECS = 5.0
+_PROBE_SECS = 60.0
 
 
 class OwnThreads:
@@ -25,7 +26,7 @@ class OwnThreads:
     """
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self._changed = threading.Condition(threading.Lock())
         self._jobs: deque[_Job] = deque()
         self._threads = self._idle = 0
@@ -33,11 +34,11 @@ class OwnThreads:
     def submit(self, work: Callable[[], Any], future: asyncio.Future[Any] | None = None) -> None:
         """`future` gets the outcome. If it is done before a thread is free, `work` never runs."""
         with self._changed:
-            if len(self._jobs) > self._limit:
+            if len(self._jobs) > self.limit:
                 self._jobs = deque(job for job in self._jobs if not (job[1] and job[1].done()))
             self._jobs.append((work, future))
             self._changed.notify()
-            if len(self._jobs) <= self._idle or self._threads == self._limit:
+            if len(self._jobs) <= self._idle or self._threads == self.limit:
                 return
             self._threads += 1
         threading.Thread(target=self._serve, name="storage", daemon=True).start()
@@ -100,11 +101,26 @@ class ThreadedSession(UploadSession):
         self._closed.set()
 
     async def wait_closed(self) -> None:
-        await self._closed.wait()
+        """Meanwhile it probes once a minute, as no connection breaks to show an outage."""
+        while not self.closed:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PROBE_SECS):
+                    await self._closed.wait()
+            try:
+                await self.probe()
+            except RemoteError:
+                self.close()
+
+    @abstractmethod
+    async def probe(self) -> None:
+        """Raises unless the folder or bucket can be reached."""
 
     @abstractmethod
     def convert(self, error: Exception, operation: str, action: str) -> RemoteError | None:
         """Words the error of a call, with `action` first. None if it is a bug."""
+
+    def action(self, operation: str, path: str) -> str:
+        return describe(operation, path)
 
     def stall_error(self, action: str) -> RemoteError:
         message = f"{action}: no answer within {self._stall_after:g}s. {self.stall_hint}"
@@ -126,7 +142,7 @@ class ThreadedSession(UploadSession):
             self._close_if_lost(error, operation)
             raise
         except Exception as error:
-            if (converted := self.convert(error, operation, describe(operation, path))) is None:
+            if (converted := self.convert(error, operation, self.action(operation, path))) is None:
                 raise
             raise self._close_if_lost(converted, operation) from None
         finally:
@@ -136,7 +152,7 @@ class ThreadedSession(UploadSession):
         return result
 
     def _time_out(self, future: asyncio.Future[Any], operation: str, path: str) -> None:
-        _finish(future, None, self.stall_error(describe(operation, path)))
+        _finish(future, None, self.stall_error(self.action(operation, path)))
 
     def _close_if_lost(self, error: RemoteError, operation: str) -> RemoteError:
         if error.cause is Cause.STALL and not self.closed:

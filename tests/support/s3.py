@@ -141,7 +141,9 @@ def _error(status, code, more=""):
     from werkzeug.wrappers import Response
 
     text = f"<Error><Code>{code}</Code><Message>Refused by the test</Message>{more}</Error>"
-    return Response(text, status, content_type="application/xml")
+    return Response(
+        text if code else "<html>Welcome</html>", status, content_type="application/xml"
+    )
 
 
 class Bucket:

@@ -8,6 +8,7 @@ from ...errors import RemoteError
 from ...remote.ftp import connect as ftp
 from ...remote.ftp.session import FtpSession
 from ...remote.local.session import LocalSession
+from ...remote.reconnect import hash_secrets
 from ...remote.sftp.watchdog import CallObserver
 from ...remote.ssh import connect as ssh
 from ...remote.threaded_session import OwnThreads
@@ -21,7 +22,10 @@ _threads: WeakValueDictionary[tuple[str, str], OwnThreads] = WeakValueDictionary
 
 async def open_session(settings: AnyServerDestination, observer: CallObserver) -> UploadSession:
     if settings.type == "directory":
-        return await LocalSession(settings, _threads_of(settings), observer).open()
+        session = LocalSession(settings, threads_of(settings), observer)
+        await session.probe()
+        return session
+    assert settings.type != "s3", "S3Uploader opens its own"
     if settings.type != "sftp":
         return await FtpSession(settings, observer).open()
     timeouts = settings.connect_timeout_secs, settings.stall_after_secs
@@ -32,10 +36,12 @@ def credentials_hash(settings: AnyServerDestination) -> int:
     """A value that changes when one of the secrets does."""
     if settings.type == "sftp":
         return ssh.credentials_hash(settings)
+    if settings.type == "s3":
+        return hash_secrets(settings.access_key, settings.secret_key, proxy=settings.proxy)
     return 0 if settings.type == "directory" else ftp.credentials_hash(settings)
 
 
-def _threads_of(settings: AnyServerDestination) -> OwnThreads:
+def threads_of(settings: AnyServerDestination) -> OwnThreads:
     """All sessions of a destination share them, so a hung disk holds a bounded number."""
     threads = OwnThreads(2 * settings.parallel_files + settings.in_flight + _SPARE_THREADS)
     return _threads.setdefault((settings.id, settings.directory), threads)

@@ -135,6 +135,9 @@ class Orphans:
         for path in old_files:
             if (crashed := unfinished.get(self._parts_of(path)["tag"])) is not False:
                 old += await self._settle_old_file(session, path, crashed=bool(crashed))
+        await self._end_sweep(session, old)
+
+    async def _end_sweep(self, session: UploadSession, old: list[str]) -> None:
         self._known &= {*old, *self._to_remove}  # someone else has removed the others
         self._health.orphans = len(self._known)
         await self.remove_all(session)

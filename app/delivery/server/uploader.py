@@ -1,4 +1,4 @@
-"""Delivers files to an SFTP or FTP server, over one session that it keeps open."""
+"""Delivers files to a server or a local folder, over one session that it keeps open."""
 
 import asyncio
 import math
@@ -49,19 +49,21 @@ _SWEEP_RETRY_SECS = 60.0
 
 @dataclass
 class ServerUploader:
-    """The `Uploader` for SFTP and FTP. It lands each file, and then any control file."""
+    """The `Uploader` for SFTP, FTP and folders. It lands each file, and then any control file."""
 
     _settings: AnyServerDestination
     _health: Health
     _journal: DestinationJournal
     _open_session: OpenSession
+    directory_class = RemoteDirectory
+    orphans_class = Orphans
 
     def __post_init__(self) -> None:
         settings, health = self._settings, self._health
         self.name_growth = name_growth(settings)
         self._connection = ReconnectingSession(self._connect, partial(credentials_hash, settings))
-        self._directory = RemoteDirectory(settings)
-        self._orphans = Orphans(self._directory, health, self._journal)
+        self._directory = self.directory_class(settings)
+        self._orphans = self.orphans_class(self._directory, health, self._journal)
         self._recovery = Recovery(self._directory, self._orphans, self._land_control_file)
         self._turns = Turns()
         self._replacements = Replacements()

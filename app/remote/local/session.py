@@ -6,7 +6,6 @@ import os
 import posixpath
 from collections.abc import AsyncIterable, AsyncIterator
 from functools import partial
-from typing import Self
 
 from ...config.destination import DirectoryDestination
 from ...errors import ConnectionLostError, RemoteError, ServerRefusalError
@@ -48,13 +47,12 @@ class LocalSession(ThreadedSession):
         temporary = settings.temp_directory or ""
         self._disk = Disk([settings.directory] + [temporary] * temporary.startswith("/"))
 
-    async def open(self) -> Self:
+    async def probe(self) -> None:
         folder = self._settings.directory
         try:
             await self.call("connect", folder, partial(self._disk.stat, folder))
         except RemoteNotFoundError as error:
             raise error.with_hint("Create directory, or mount its disk") from None
-        return self
 
     def convert(self, error: Exception, operation: str, action: str) -> RemoteError | None:
         if isinstance(error, UnicodeEncodeError):
