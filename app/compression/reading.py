@@ -1,9 +1,8 @@
 """Decompresses in steps of `STEP_BYTES`. Reads every member, and refuses a cut-off stream."""
 
-import re
-import zipfile
-import zlib
+import bz2
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from lzma import LZMAError
 from typing import IO, Any
@@ -13,19 +12,22 @@ import pyarrow as pa
 from isal import igzip, isal_zlib
 
 from ..errors import MalformedError, TooLargeError, UnsupportedError
-
-STEP_BYTES = 2**20
+from .archives import zip_members
+from .steps import STEP_BYTES as STEP_BYTES
+from .steps import decompress_streams, is_disk_error, lzma_decompressor
 
 _SNAPPY_IDENTIFIER = b"\xff\x06\x00\x00sNaPpY"
-_MACOS_METADATA = re.compile(r"^__MACOSX/|\.DS_Store\Z")
-_DAMAGED: Any = (EOFError, OSError, isal_zlib.error, cramjam.DecompressionError, pa.ArrowException)
+_DAMAGED: Any = (
+    *(EOFError, OSError, LZMAError),
+    *(isal_zlib.error, cramjam.DecompressionError, pa.ArrowException),
+)
 
 
 def decompress(name: str, source: IO[bytes], limit: int | None = None) -> Iterator[bytes]:
     """Yields what `source` holds, and raises once that is more than `limit` bytes.
 
-    `name` is gzip, deflate, zstd, lz4, snappy (framed), snappy-block, or zip. A zip archive must
-    hold one file, and `source` must then be able to seek.
+    `name` is gzip, deflate, zstd, lz4, snappy (framed), snappy-block, bzip2, xz or zip. A zip
+    archive must hold one file, and `source` must then be able to seek.
     """
     total = 0
     chunks = _snappy_block(source, limit) if name == "snappy-block" else _READERS[name](source)
@@ -35,6 +37,8 @@ def decompress(name: str, source: IO[bytes], limit: int | None = None) -> Iterat
             _check_size(total, limit)
             yield chunk
     except _DAMAGED as error:
+        if is_disk_error(error):
+            raise
         codec = name.removesuffix("-block")
         raise MalformedError(f"the {codec} data is cut off or damaged: {error}") from None
 
@@ -92,22 +96,11 @@ def _snappy_framed(source: IO[bytes]) -> Iterator[bytes]:
 
 
 def _zip(file: IO[bytes]) -> Iterator[bytes]:
-    try:
-        with zipfile.ZipFile(file) as archive, archive.open(_only_entry(archive)) as entry:
-            yield from iter(partial(entry.read, STEP_BYTES), b"")
-    except (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, ValueError, OSError):
-        raise MalformedError("the zip archive is cut off or damaged") from None
-    except (NotImplementedError, RuntimeError):
-        reason = "the zip archive has a password, or a compression method that is not supported"
-        raise UnsupportedError(reason) from None
-
-
-def _only_entry(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
-    files = [entry for entry in archive.infolist() if not entry.is_dir()]
-    entries = [entry for entry in files if not _MACOS_METADATA.search(entry.filename)]
-    if len(entries) != 1:
-        raise UnsupportedError(f"the zip archive holds {len(entries)} files; it must hold one")
-    return entries[0]
+    with closing(zip_members(file)) as members:
+        if (count := sum(1 for _ in members)) != 1:
+            raise UnsupportedError(f"the zip archive holds {count} files; it must hold one")
+    for member in zip_members(file):
+        yield from member.chunks
 
 
 _READERS: dict[str, Callable[[IO[bytes]], Iterator[bytes]]] = {
@@ -116,5 +109,7 @@ _READERS: dict[str, Callable[[IO[bytes]], Iterator[bytes]]] = {
     "zstd": partial(_arrow, "zstd"),
     "lz4": partial(_arrow, "lz4"),
     "snappy": _snappy_framed,
+    "bzip2": partial(decompress_streams, bz2.BZ2Decompressor),
+    "xz": partial(decompress_streams, lzma_decompressor),
     "zip": _zip,
 }

@@ -128,7 +128,8 @@ class Column(Settings):
     decimal_mark: Annotated[Literal[".", ","], OnlyWith("type", _NUMBERS, harmless=".")] = "."
     """The character before a fraction in CSV input. `","` reads `1,5` and refuses `1.250`."""
     output: ColumnOutput = ColumnOutput()
-    """How the values are written to CSV and fixed-width files."""
+    """How the values are written to CSV and fixed-width files. On a source with `format: fixed`,
+    how they were written."""
     width: Annotated[int, Between(1, 65_535)] | None = None
     """For `format: fixed`: the column's size, in bytes of the encoding."""
     align: Literal["left", "right"] | None = None
@@ -144,6 +145,14 @@ class Column(Settings):
     @property
     def is_number(self) -> bool:
         return self.type.startswith(_NUMBERS)
+
+    @property
+    def is_left_aligned(self) -> bool:
+        return self.align == "left" if self.align else not self.is_number
+
+    @property
+    def has_layout(self) -> bool:
+        return not self.model_fields_set.isdisjoint({"width", "align", "pad", "output"})
 
     @property
     def digits(self) -> tuple[int, int] | None:
@@ -203,19 +212,24 @@ class Column(Settings):
 
     @field_validator("pattern")
     def _reads_a_whole_date(cls, pattern: str | None) -> str | None:
-        if pattern is None:
-            return None
-        if "%Z" in pattern:
-            raise ValueError("zone names (%Z) are ambiguous; use %z, or set timezone")
-        try:
-            parsed = datetime.strptime(_SAMPLE_TIME.strftime(pattern), pattern)  # noqa: DTZ007
-        except (ValueError, re.error):
-            parsed = None
-        if parsed is None or parsed.date() != _SAMPLE_TIME.date():
-            raise ValueError("must give year, month and day in strptime codes, as in '%d/%m/%Y'")
-        if parsed.hour not in (0, _SAMPLE_TIME.hour):
-            raise ValueError("a 12-hour clock (%I) needs %p; %H is the 24-hour clock")
+        if pattern and (error := input_pattern_error(pattern)):
+            raise ValueError(error)
         return pattern
+
+
+def input_pattern_error(pattern: str) -> str | None:
+    """Why `strptime` could not read a whole date with this pattern, or None if it can."""
+    if "%Z" in pattern:
+        return "zone names (%Z) are ambiguous; use %z, or set timezone"
+    try:
+        parsed = datetime.strptime(_SAMPLE_TIME.strftime(pattern), pattern)  # noqa: DTZ007
+    except (ValueError, re.error):
+        parsed = None
+    if parsed is None or parsed.date() != _SAMPLE_TIME.date():
+        return "must give year, month and day in strptime codes, as in '%d/%m/%Y'"
+    if parsed.hour not in (0, _SAMPLE_TIME.hour):
+        return "a 12-hour clock (%I) needs %p; %H is the 24-hour clock"
+    return None
 
 
 def input_fields(columns: Iterable[Column] | None) -> list[str]:
@@ -250,9 +264,14 @@ class ColumnRules(Settings):
         """The time zone if columns are written as cells of text, and so may have `output`."""
         return None
 
+    @property
+    def may_be_fixed_input(self) -> bool:
+        """Whether the columns may give the layout of a source's files, which the source checks."""
+        return False
+
     @model_validator(mode="after")
     def _column_settings_apply(self) -> Self:
-        for column in self.columns or ():
+        for column in () if self.may_be_fixed_input else self.columns or ():
             if "output" in column.model_fields_set and not self.cell_zone:
                 where = "a destination with format csv or fixed"
                 raise ValueError(

@@ -24,7 +24,7 @@ DEFAULT_SETTINGS = FileSettings(format="blob")
 
 @dataclass(frozen=True)
 class Position:
-    """A place between two records. Sources store it in `stateDir`, so its fields must not change.
+    """A place between two records. Sources store it in `stateDir`, so a new field needs a default.
 
     Text formats and chunks resume at `offset`; the others skip `count` records.
     """
@@ -39,6 +39,8 @@ class Position:
     """The column names of CSV, or the header line of text."""
     delimiter: str
     """The delimiter of CSV, or a CR if that alone ends the lines of text or NDJSON."""
+    member: int = 0
+    """In an archive, the number of files before the one that the other fields refer to."""
 
 
 START = Position(offset=0, line=1, count=0, names=(), delimiter="")
@@ -51,6 +53,12 @@ class RecordLocation(NamedTuple):
     line: int | None = None
     offset: int | None = None
     text: bytes | None = None
+    member: str | None = None
+    """The file in an archive that holds it."""
+
+
+Locate = Callable[[int], RecordLocation]
+"""Gives the place in the file of the record with that number."""
 
 
 @dataclass(slots=True)
@@ -60,7 +68,7 @@ class RecordBlock:
     groups: dict[str, Records]
     """The records by prefix."""
     end: Position = START
-    locate: Callable[[int], RecordLocation] = RecordLocation
+    locate: Locate = RecordLocation
     """Finds a record of this block, good or bad, by its number."""
 
     @classmethod
@@ -98,6 +106,8 @@ class ReadContext:
     """The `end` of the last block that an earlier read of the file gave."""
     spool: Path | None = None
     """The folder for temporary copies of files that can be read only with seeking."""
+    on_content: Callable[[bytes], object] | None = None
+    """A source calls this with each chunk of the file once it is decrypted and unpacked."""
 
     @property
     def is_body(self) -> bool:
@@ -111,6 +121,11 @@ class ReadContext:
     @property
     def charset(self) -> str | None:
         return self.parameters.get("charset", self.settings.encoding)
+
+    @property
+    def declared(self) -> Sequence[Column]:
+        """A source's columns, also where `columns` is not given as no record is to be checked."""
+        return self.columns or self.settings.columns or ()
 
     @property
     def start(self) -> Position:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, chain
+from typing import Protocol
 
 import pyarrow as pa
 
@@ -22,11 +23,22 @@ from .csv.header import MAX_NAME_BYTES
 from .json.parser import JsonParser
 from .text_check import check_text
 from .text_input import CR, TextWindow, first_block, has_cr_lines, peek_text
+from .trailer import Trailer
 
 _LONE_CR = re.compile(rb"\r[^\n]")
 _ARRAY = re.compile(rb"\s*\[\s*[]{]")
 _SEPARATORS = {**DELIMITERS, "\\t": "\t", "\\n": "\n", "\\r\\n": "\n", "\r\n": "\n"}
 """What each spelling of the `delimiter` setting stands for."""
+
+
+class LineParser(Protocol):
+    """Another format that has a record on each line."""
+
+    max_lines: int
+    """The most lines in a block."""
+
+    def parse(self, texts: list[bytes]) -> dict[str, Records]:
+        """Takes a block's lines without their ends, and numbers the records by line, from 1."""
 
 
 @dataclass
@@ -80,6 +92,10 @@ def read(chunks: Iterable[bytes], context: ReadContext, is_json: bool = True) ->
 read_plain = partial(read, is_json=False)
 
 
+def read_with(parser: LineParser, chunks: Iterable[bytes], context: ReadContext) -> Blocks:
+    return _file_blocks(_open_file(iter(chunks), context), context, False, parser)
+
+
 def read_utf8(top: bytes, rest: Iterable[bytes], context: ReadContext, is_json: bool) -> Blocks:
     """Reads what `peek_text` gave. A body needs no positions, and a small one no cutting."""
     if not context.is_body:
@@ -107,7 +123,9 @@ def _open_file(chunks: Iterator[bytes], context: ReadContext) -> TextWindow:
     return TextWindow(chain([top], chunks), offset, growing=growing)
 
 
-def _file_blocks(text: TextWindow, context: ReadContext, is_json: bool) -> Blocks:
+def _file_blocks(
+    text: TextWindow, context: ReadContext, is_json: bool, parser: LineParser | None = None
+) -> Blocks:
     settings, start = context.settings, context.start
     text.skip(start.offset - text.offset)
     # Only the top of a file shows whether CR alone ends its lines, so the position stores that.
@@ -118,16 +136,20 @@ def _file_blocks(text: TextWindow, context: ReadContext, is_json: bool) -> Block
     delimiter = "\r" if cr_lines else settings.delimiter or "\n"
     split_at = _SEPARATORS.get(delimiter, delimiter).encode()
     separator = b"\n" if cr_lines else split_at
+    if settings.skip_last_lines:
+        text.filter(Trailer(settings.skip_last_lines, None if separator == b"\n" else split_at).strip)
     line, skipped = start.line, settings.skip_lines + bool(settings.header)
     while data := _whole_records(text, split_at, line, context):
         if cr_lines:
             data = text_input.cr_to_lf(data if data.endswith(b"\r") else data + b"\r")
-        if line <= skipped:
-            *passed, rest = data.split(separator, skipped - line + 1)
+        if max_lines := max(0, skipped - line + 1) or (parser and parser.max_lines):
+            *passed, rest = data.split(separator, max_lines)
             data = data[: len(data) - len(rest)] if passed else data
         start = replace(start, offset=text.offset, line=line)
         block = _LineBlock(data, separator, start, is_json)
-        groups = _parse_file_block(block, context) if line > skipped else {}
+        groups = {}
+        if line > skipped:
+            groups = parser.parse(block.texts) if parser else _parse_file_block(block, context)
         line += _count(data, separator)
         if settings.header and not settings.escaped and start.line <= skipped < line:
             header = block.texts[-1]

@@ -1,7 +1,7 @@
 """The input formats: each one's media types, file endings and reader.
 
 Importing this loads no reader, as pyarrow would slow the start of `send`, and the libraries of
-Parquet and Avro that of the service.
+Parquet, Avro and workbooks that of the service.
 """
 
 from collections.abc import Mapping
@@ -46,7 +46,11 @@ class Decoder:
             from .avro import reader as avro
 
             return avro.read
-        from . import arrow, binary, lines
+        if self.name == "xlsx":
+            from .xlsx import reader as xlsx
+
+            return xlsx.read
+        from . import arrow, binary, fixed, lines
         from .csv import reader as csv
         from .json import reader as json
 
@@ -60,6 +64,7 @@ class Decoder:
             "csv": csv.read,
             "tsv": csv.read_tsv,
             "delimited": csv.read,
+            "fixed": fixed.read,
             "arrow": arrow.read,
         }
         return readers[self.name]
@@ -80,6 +85,8 @@ _ALL = (
     Decoder("csv", ("text/csv", "application/csv"), (".csv",)),
     Decoder("tsv", ("text/tab-separated-values",), (".tsv", ".tab")),
     Decoder("delimited"),
+    Decoder("fixed"),
+    Decoder("xlsx", is_binary=True),
     Decoder("arrow", ("application/vnd.apache.arrow.stream",), is_binary=True),
     Decoder("parquet", _PARQUET, (".parquet",), is_binary=True, uses_child=True),
     Decoder("avro", _AVRO, (".avro",), is_binary=True, uses_child=True),

@@ -41,8 +41,8 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _OTHER_FORMATS = {
-    "bzip2": "compressed with bzip2, which sftpost does not read; unpack it, or use gzip",
-    "xz": "compressed with xz, which sftpost does not read; unpack it, or use gzip",
+    "bzip2": "compressed with bzip2, which only a source reads; unpack it, or use gzip",
+    "xz": "compressed with xz, which only a source reads; unpack it, or use gzip",
     "sevenzip": "a 7z archive; unpack it first",
     "rar": "a RAR archive; unpack it first",
     "tar": "a tar archive; unpack it first",
@@ -66,13 +66,19 @@ _ALPHABET = re.compile("[\u0370-\u06ff\u0e00-\u0e7f -~]{4,}")
 _LATIN = re.compile("[\xa0-\u017f\u2010-\u20ac]")
 
 
+def signature_of(start: bytes) -> str | None:
+    """The name of the binary format that starts with these bytes, if it is a known one."""
+    found = _SIGNATURE.match(start)
+    return found.lastgroup if found else None
+
+
 def check_text(start: bytes, charset: str | None, origin: Origin, *, growing: bool = False) -> None:
     """`start` is the first bytes as they came, and `charset` is Python's name or None for UTF-8."""
     start = start[:SAMPLE_BYTES]
     if growing and start.startswith(bytes(4)):
         return  # a log that was truncated under its writer starts with a hole
-    if found := _SIGNATURE.match(start):
-        raise MalformedError(f"the data is {_describe(str(found.lastgroup), origin)}")
+    if found := signature_of(start):
+        raise MalformedError(f"the data is {describe(found, origin)}")
     stated = charset or "utf-8"
     if by_bom := next((name for name, bom in _BOMS.items() if start.startswith(bom)), None):
         if not by_bom.startswith(stated):
@@ -103,12 +109,16 @@ def check_not_utf8(data: bytes, charset: str, origin: Origin) -> None:
         raise _wrong_charset("looks like UTF-8", "utf-8", charset, origin)
 
 
-def _describe(name: str, origin: Origin) -> str:
-    if name in ("gzip", "zstd", "lz4", "snappy"):
-        return f"compressed with {name}; {compression_hint(origin, name)}"
+def describe(name: str, origin: Origin) -> str:
+    """What data with that signature is, and how to have it read."""
+    is_source, unpack = origin == "source", compression_hint(origin, name)
+    if name in ("gzip", "zstd", "lz4", "snappy") or (is_source and name in ("bzip2", "xz")):
+        return f"compressed with {name}; {unpack}"
+    if is_source and name == "tar":
+        return f"a tar archive; {unpack}"
     if name == "zip":
-        unpack = compression_hint(origin, name)
-        return f"a zip archive or a workbook; save a workbook as CSV, and for an archive, {unpack}"
+        workbook = "for a workbook, set `format: xlsx`" if is_source else "save a workbook as CSV"
+        return f"a zip archive or a workbook; {workbook}, and for an archive, {unpack}"
     if name in ("armor", "pgp"):
         hint = "decrypt it first"
         if origin == "source":
@@ -120,7 +130,6 @@ def _describe(name: str, origin: Origin) -> str:
             how = "as a stream, with" if name == "arrow" else "with"
             hint = f"post it {how} Content-Type {BY_NAME[name].media_types[0]}"
         elif name != "arrow":
-            is_source = origin == "source"
             hint = f"set `format: {name}` on the source" if is_source else f"use --format {name}"
         return f"{name.title()}, not text; {hint}"
     return _OTHER_FORMATS[name]

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Literal
@@ -213,6 +213,11 @@ class TextWindow:
             if size > limit:
                 raise TooLargeError(too_long)
             size = int(min(4 * size, limit + len(b"\r\n") + 1))
+
+    def filter(self, change: Callable[[Iterator[bytes]], Iterator[bytes]]) -> None:
+        """Passes all text from the window's start on through `change`."""
+        self._chunks = change(chain([self._buffer[self._start :]], self._chunks))
+        self._buffer, self._start = b"", 0
 
     def starts_with(self, prefix: bytes) -> bool:
         self._fill(len(prefix))

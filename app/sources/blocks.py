@@ -1,39 +1,33 @@
 """Decrypts, decompresses, decodes and checks a file by the block, in the source's thread."""
 
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from functools import partial
-from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-import pyarrow as pa
-
-from ..compression.endings import COMPRESSIONS, PGP_ENDINGS
+from ..compression.endings import COMPRESSIONS, PGP_ENDINGS, READ_ONLY_COMPRESSIONS
 from ..compression.reading import STEP_BYTES, decompress
-from ..config.columns import Column, ColumnRules
+from ..config.columns import ColumnRules
+from ..config.fixed_layout import reading_output
 from ..config.source_format import Decryption, FileSettings
-from ..decoding.base import Position, ReadContext, RecordLocation
+from ..decoding.base import Locate, Position, ReadContext, RecordLocation
 from ..decoding.registry import decoder_of
 from ..decoding.streams import as_file, spooled, without_first
-from ..errors import ClientError, InvalidRecordError, MalformedError, UnsupportedError
+from ..errors import ClientError, MalformedError, UnsupportedError
 from ..records.arrow.records import ArrowRecords
-from ..records.base import Lines, Records, Rejects
-from ..records.json.records import JsonRecords
+from ..records.base import Records
 from ..schema.apply import apply_schema
 from ..state.history import RejectedRecord, escape_surrogates
+from .added_fields import AddedFields, with_added_columns
 from .listing import ListedFile
-
-Locate = Callable[[int], RecordLocation]
-"""Gives the place in the file of the record with that number."""
+from .members import ARCHIVES, chosen_members
 
 _KEPT_TEXT_BYTES = 2000
-_ADDED_TYPES = {"path": "string", "modTime": "timestamp", "offset": "int64"}
-_NAME_TAKEN = "is in the record already; give addFields another name"
-_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_RAW_FORMATS = ("blob", "chunks", "file")
+_ENDINGS = COMPRESSIONS | READ_ONLY_COMPRESSIONS
 
 
 @dataclass
@@ -56,23 +50,76 @@ def first_byte(file: ListedFile, context: ReadContext) -> int:
 def read_blocks(
     chunks: Iterable[bytes], file: ListedFile, context: ReadContext, rules: ColumnRules
 ) -> Generator[CheckedBlock, None, None]:
-    settings, rejects = context.settings, context.rejects
+    settings = context.settings
     if not file.size and not _needs_signature(settings):
         return
+    rules = reading_output(rules) if settings.format == "fixed" else rules
+    encoding = encoding_of(file.name, settings)
+    if encoding.compression in ARCHIVES:
+        chunks = _unpacked(chunks, encoding._replace(compression="none"), context)
+        yield from _archive_blocks(chunks, encoding.compression, file, context, rules)
+    else:
+        chunks = _unpacked(chunks, encoding, context)
+        chunks = without_first(context.first_byte - first_byte(file, context), chunks)
+        yield from _checked_blocks(chunks, file, None, context, rules)
+
+
+def _archive_blocks(
+    chunks: Iterable[bytes], kind: str, file: ListedFile, context: ReadContext, rules: ColumnRules
+) -> Iterator[CheckedBlock]:
+    """Reads each member as a file. Positions and errors say which member they refer to."""
+    with closing(chosen_members(chunks, kind, context)) as members:
+        for index, member in members:
+            if index < context.start.member or not member.size:
+                continue
+            name = escape_surrogates(member.name)
+            own = context if index == context.start.member else replace(context, resume=None)
+            try:
+                content = _unpacked(member.chunks, _member_encoding(name, own.settings), own)
+                content = without_first(own.first_byte, content)
+                for block in _checked_blocks(content, file, name, own, rules):
+                    yield replace(block, end=replace(block.end, member=index))
+            except ClientError as error:
+                reason = _in_member(error.reason, name)
+                raise type(error)(reason, record=error.record, field=error.field) from None
+
+
+def _checked_blocks(
+    chunks: Iterable[bytes],
+    file: ListedFile,
+    member: str | None,
+    context: ReadContext,
+    rules: ColumnRules,
+) -> Iterator[CheckedBlock]:
+    settings, rejects = context.settings, context.rejects
     fields = {} if context.keep_originals else settings.add_fields
-    added = AddedFields(fields, file) if fields else None
-    rules = _with_added_columns(rules, fields)
-    chunks = unpack(chunks, file.name, context)
-    chunks = without_first(context.first_byte - first_byte(file, context), chunks)
+    added = AddedFields(fields, file, member) if fields else None
+    rules = with_added_columns(rules, fields)
+    chunks = _observed(chunks, context.on_content) if context.on_content else chunks
     for block in decoder_of(settings).read(chunks, context):
+        locate = partial(_locate_in, member, block.locate) if member else block.locate
         groups = {}
         for prefix, records in block.groups.items():
             extended = added.add(records, block.locate, rejects) if added else records
             if (checked := apply_schema(extended, rules, rejects)).size or checked.numbers:
                 groups[prefix] = checked
-        rejected, rejects.errors = rejected_records(rejects.errors, file, block.locate), []
+        rejected, rejects.errors = rejected_records(rejects.errors, file, locate), []
         weight = sum(map(_weight, groups.values()))
-        yield CheckedBlock(groups, block.end, rejected, block.locate, weight)
+        yield CheckedBlock(groups, block.end, rejected, locate, weight)
+
+
+def _observed(chunks: Iterable[bytes], observe: Callable[[bytes], object]) -> Iterator[bytes]:
+    for chunk in chunks:
+        observe(chunk)
+        yield chunk
+
+
+def _locate_in(member: str, locate: Locate, number: int) -> RecordLocation:
+    return locate(number)._replace(member=member)
+
+
+def _in_member(reason: str, member: str | None) -> str:
+    return f"{reason} (in the archive's file {member!r})" if member else reason
 
 
 def rejected_records(
@@ -83,7 +130,8 @@ def rejected_records(
         where = RecordLocation() if error.record is None else locate(error.record)
         text = where.text and where.text[:_KEPT_TEXT_BYTES].decode(errors="backslashreplace")
         field = error.field and escape_surrogates(error.field)
-        name, cause = escape_surrogates(file.name), escape_surrogates(error.reason)
+        name = escape_surrogates(file.name)
+        cause = _in_member(escape_surrogates(error.reason), where.member)
         rows.append(RejectedRecord(name, cause, where.line, where.record, field, text or None))
     return rows
 
@@ -93,69 +141,6 @@ def _weight(records: Records) -> int:
         return records.size
     names = sum(len(name) + 2 for name in records.table.column_names)
     return records.size + names * len(records.numbers)
-
-
-def _with_added_columns(rules: ColumnRules, fields: Mapping[str, str]) -> ColumnRules:
-    """Declared columns need not list the added fields."""
-    if not rules.columns:
-        return rules
-    declared = {name for column in rules.columns for name in (column.name, column.field)}
-    added = [Column(name=n, type=_ADDED_TYPES[fields[n]]) for n in fields if n not in declared]
-    return rules.model_copy(update={"columns": rules.columns + added})
-
-
-class AddedFields:
-    """`addFields`: copies a file's path or time, or a record's offset, into each of its records."""
-
-    def __init__(self, fields: Mapping[str, str], file: ListedFile) -> None:
-        time = None
-        if file.modified is not None:
-            time = datetime.fromtimestamp(file.modified, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        self._fields = fields
-        self._values = {"path": escape_surrogates(file.name), "modTime": time}
-        self._keys = {name: msgspec.json.encode(name) for name in fields}
-
-    def add(self, records: Records, locate: Locate, rejects: Rejects) -> Records:
-        if isinstance(records, ArrowRecords):
-            return self._to_table(records, locate)
-        blocks = [self._without_clashes(block, rejects) for block in records.json_lines(rejects)]
-        return JsonRecords([self._to_lines(block, locate) for block in blocks if block.count])
-
-    def _to_table(self, records: ArrowRecords, locate: Locate) -> ArrowRecords:
-        columns = dict(zip(records.table.column_names, records.table.columns, strict=True))
-        for name, what in self._fields.items():
-            if name in columns:
-                raise InvalidRecordError(_NAME_TAKEN, field=name)
-            if what == "offset":
-                columns[name] = pa.array([locate(n).offset for n in records.numbers], pa.int64())
-            else:
-                value = pa.scalar(self._values[what], pa.string())
-                columns[name] = pa.repeat(value, len(records.numbers))
-        return replace(records, table=pa.table(columns))
-
-    def _to_lines(self, block: Lines, locate: Locate) -> Lines:
-        encode = msgspec.json.encode
-        members = [
-            [b"%b:%b" % (self._keys[name], encode(locate(n).offset)) for n in block.numbers]
-            if what == "offset"
-            else repeat(b"%b:%b" % (self._keys[name], encode(self._values[what])))
-            for name, what in self._fields.items()
-        ]
-        lines = []
-        for line, *added in zip(block.values(), *members, strict=False):
-            start = line.rstrip()[:-1].rstrip()
-            lines.append(b"%b%b%b}" % (start, b"," * (start[-1:] != b"{"), b",".join(added)))
-        return Lines.of(lines, block.numbers)
-
-    def _without_clashes(self, block: Lines, rejects: Rejects) -> Lines:
-        def check(line: bytes) -> bytes:
-            if taken := self._keys.keys() & _members(line).keys():
-                raise InvalidRecordError(_NAME_TAKEN, field=min(taken))
-            return line
-
-        # Parse the lines only if one may hold such a key, as it is or escaped.
-        needles = (b"\\u", b"\\/", *self._keys.values())
-        return block.convert(check, rejects) if any(s in block.data for s in needles) else block
 
 
 class FileEncoding(NamedTuple):
@@ -172,19 +157,40 @@ class FileEncoding(NamedTuple):
 
 
 def encoding_of(name: str, settings: FileSettings) -> FileEncoding:
+    encoding = _by_endings(name, settings)
+    encrypted = encoding.encrypted or _needs_signature(settings)
+    # `gzip` on `a.tar.gz` names only the outer of its two layers.
+    is_tar = encoding.compression == "tar" and settings.compression not in ("none", "zip")
+    by_setting = settings.compression != "auto" and settings.format != "file" and not is_tar
+    compression = settings.compression if by_setting else encoding.compression
+    return FileEncoding(encrypted, compression, encoding.inner_name)
+
+
+def _by_endings(name: str, settings: FileSettings) -> FileEncoding:
+    """A blob may be wanted as it is, so fewer endings count for it."""
+    is_raw = settings.format in _RAW_FORMATS
     if settings.decrypt:
-        has_ending = name.lower().endswith(PGP_ENDINGS)
-    else:  # `.asc` also stands for ASCII, and a blob may be wanted as it is
-        is_raw = settings.format in ("blob", "chunks", "file")
-        has_ending = not is_raw and name.lower().endswith((".pgp", ".gpg"))
-    encrypted = has_ending or _needs_signature(settings)
-    name = name.rpartition(".")[0] if has_ending else name
-    if settings.format == "file":
-        return FileEncoding(encrypted, "none", name)
+        encrypted = name.lower().endswith(PGP_ENDINGS)
+    else:  # `.asc` also stands for ASCII
+        encrypted = not is_raw and name.lower().endswith((".pgp", ".gpg"))
+    name = name.rpartition(".")[0] if encrypted else name
     stem, _, ending = name.rpartition(".")
-    by_ending = COMPRESSIONS.get(f".{ending.lower()}") if stem else None
-    compression = (by_ending or "none") if settings.compression == "auto" else settings.compression
-    return FileEncoding(encrypted, compression, stem if by_ending else name)
+    compression = (COMPRESSIONS if is_raw else _ENDINGS).get(f".{ending.lower()}")
+    if not stem or not compression or settings.format == "file":
+        return FileEncoding(encrypted, "none", name)
+    if not is_raw and compression != "zip" and stem.lower().endswith(".tar"):
+        return FileEncoding(encrypted, "tar", stem[: -len(".tar")])
+    return FileEncoding(encrypted, compression, stem)
+
+
+def _member_encoding(name: str, settings: FileSettings) -> FileEncoding:
+    if settings.format in _RAW_FORMATS:
+        return FileEncoding(False, "none", name)
+    encoding = _by_endings(name, settings)
+    if encoding.compression in ARCHIVES:  # an archive can be made to hold itself
+        reason = "an archive inside an archive is not read; unpack it, or leave it out with members"
+        raise UnsupportedError(reason)
+    return encoding
 
 
 def _needs_signature(settings: FileSettings) -> bool:
@@ -192,15 +198,20 @@ def _needs_signature(settings: FileSettings) -> bool:
 
 
 def unpack(chunks: Iterable[bytes], name: str, context: ReadContext) -> Iterable[bytes]:
-    """Decrypts and decompresses. With `format: file`, it only decrypts."""
-    encoding = encoding_of(name, context.settings)
+    """Decrypts and decompresses to one stream of bytes. With `format: file`, it only decrypts."""
+    return _unpacked(chunks, encoding_of(name, context.settings), context)
+
+
+def _unpacked(
+    chunks: Iterable[bytes], encoding: FileEncoding, context: ReadContext
+) -> Iterable[bytes]:
     if encoding.encrypted:
         if not context.settings.decrypt:
             raise UnsupportedError("the file is encrypted; set decrypt on the source")
         chunks = _decrypted(chunks, context.settings.decrypt, context)
     if encoding.compression == "zip":
         return _unzipped(chunks, context.spool)
-    if encoding.compression != "none":
+    if encoding.compression not in ("none", "tar"):
         return decompress(encoding.compression, as_file(chunks))
     return chunks
 

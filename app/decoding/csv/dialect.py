@@ -37,6 +37,8 @@ class Dialect:
     """Whether a row with no value is a record of nulls, rather than a spreadsheet's spacing."""
     cells: int = 0
     """The cells in each row, if there is no header. The first rows are then not examined."""
+    null_values: tuple[str, ...] = ()
+    """Texts that are null unless they are in quotes."""
     origin: Origin = "body"
     """Decides whether hints name Content-Type parameters or a source's settings."""
 
@@ -72,6 +74,7 @@ def dialect_of(settings: "FileSettings") -> Dialect:
         trusts_quotes=bool(settings.quoted),
         skip_lines=settings.skip_lines,
         keep_empty_rows=settings.empty_rows == "keep",
+        null_values=settings.null_values,
         origin="source",
     )
 

@@ -208,14 +208,19 @@ def _header_cells(row: Row, dialect: Dialect, sample: bytes) -> list[str]:
         raise MalformedError(f"line {row.line} is not valid UTF-8; " + hint) from None
 
 
-def _match_declared(
-    names: list[str], declared: Sequence[str], rows: Sequence[Row], dialect: Dialect
-) -> list[str]:
+def as_declared(names: Sequence[str], declared: Sequence[str]) -> list[str]:
     """Gives a header cell the declared name from which it differs only in case or spaces."""
     known = set(declared)
     absent = {name.strip().casefold(): name for name in sorted(known.difference(names))}
-    names = [name if name in known else absent.pop(name.strip().casefold(), name) for name in names]
-    if not known.isdisjoint(names):
+    return [name if name in known else absent.pop(name.strip().casefold(), name) for name in names]
+
+
+def _match_declared(
+    names: list[str], declared: Sequence[str], rows: Sequence[Row], dialect: Dialect
+) -> list[str]:
+    """Refuses a header that has none of the declared names."""
+    names = as_declared(names, declared)
+    if not set(declared).isdisjoint(names):
         return names
     first, table = rows[0], [_cells(row, dialect) or [b""] for row in rows]
     at = next((at for at, cells in enumerate(table) if _is_header(cells, [], declared)), 0)

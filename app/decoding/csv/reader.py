@@ -15,6 +15,7 @@ from ...records.limits import expect_memory
 from ..base import MAX_LINE_BYTES, Blocks, Position, ReadContext, RecordBlock, RecordLocation
 from ..tables import body_block, by_prefix, check_name_bytes
 from ..text_input import TextWindow, open_window
+from ..trailer import Trailer
 from . import header as csv_header
 from .dialect import Dialect, dialect_of, from_parameters
 from .to_table import CellReader, check_quotes
@@ -81,6 +82,9 @@ class CsvReader:
     def blocks(self, chunks: Iterable[bytes]) -> Iterator[CsvBlock]:
         context, charset, origin = self.context, self.context.charset, self.dialect.origin
         text = open_window(chunks, charset, origin, context.first_byte, growing=context.growing)
+        if lines := context.settings.skip_last_lines:
+            # A `sep=` line is not known yet, and may name any of the usual delimiters.
+            text.filter(Trailer(lines, delimiter=f"{self.dialect.delimiter},;".encode()).strip)
         if start := context.resume:  # also skip the LF of a CRLF whose CR ended the last read
             text.skip(start.offset - 1 - text.offset)
             text.skip(2 if text.starts_with(b"\r\n") else start.offset - text.offset)

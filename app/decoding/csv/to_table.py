@@ -7,7 +7,7 @@ import re
 from array import array
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,12 +22,6 @@ from .dialect import Dialect
 from .header import TITLE_HINT, utf8_hint
 from .tokenizer import NUMBER, QUOTING_RULE, Row, tokenizer_for
 
-_AS_TEXT = csv.ConvertOptions(
-    default_column_type=pa.string(),
-    null_values=[""],
-    strings_can_be_null=True,
-    quoted_strings_can_be_null=False,
-)
 _FILE_BOUNDARY = "\ufeff\x1a"
 """A BOM starts a file and a Ctrl-Z ends one, so either may stand where two files were joined."""
 _AROUND_NAME = _FILE_BOUNDARY + ' \t"'
@@ -37,6 +31,16 @@ _SMALL_BYTES = 2**14
 _IN_NUMBERS = b"0123456789.,-:/ "
 _QUOTES_ON = parameter_hint("Content-Type sets quoted to true", "quoted", "true")
 _COMMA_WITHOUT_SPACE = re.compile(rb",(?! )")
+
+
+@cache
+def _as_text(null_values: tuple[str, ...]) -> csv.ConvertOptions:
+    return csv.ConvertOptions(
+        default_column_type=pa.string(),
+        null_values=["", *null_values],
+        strings_can_be_null=True,
+        quoted_strings_can_be_null=False,
+    )
 
 
 class CellReader:
@@ -75,8 +79,9 @@ class CellReader:
         read_options = csv.ReadOptions(
             use_threads=False, block_size=len(data) + 1, column_names=self._names
         )
+        as_text = _as_text(self._dialect.null_values)
         try:
-            table = csv.read_csv(pa.py_buffer(data), read_options, parse_options, _AS_TEXT)
+            table = csv.read_csv(pa.py_buffer(data), read_options, parse_options, as_text)
         except pa.ArrowInvalid:
             return None
         if any(table.column(index).null_count < table.num_rows for index in self._unnamed):
@@ -87,7 +92,10 @@ class CellReader:
             return None
         columns = table.columns
         if not self._dialect.keep_empty_rows and all(column.null_count for column in columns):
-            table = table.filter(reduce(pc.or_, [column.is_valid() for column in columns]))
+            has_value = reduce(pc.or_, [column.is_valid() for column in columns])
+            if self._dialect.null_values and not pc.all(has_value).as_py():
+                return None  # `NULL,NULL` is a record, and `,` is not
+            table = table.filter(has_value)
         sent = self._row_texts(data, table.num_rows) if self._keep_originals else []
         return self._records(table, range(first, first + table.num_rows), sent)
 
@@ -98,7 +106,7 @@ class CellReader:
             check_quotes(row, len(self._names), self._dialect, self._sample)
             # Where files without a header were joined, a row starts with its file's BOM.
             text = row.text if self._dialect.header else row.text.removeprefix(BOM_UTF8)
-            cells = self.tokenizer.cells(text) if row.well_quoted else []
+            cells = self.tokenizer.values(text) if row.well_quoted else []
             if reason := self._header.problem(row) or self._problem(row, len(cells), number):
                 rejects.add(MalformedError(reason, record=number))
                 continue
@@ -172,6 +180,7 @@ class _RepeatedHeader:
         self._named = [index for index, name in enumerate(names) if name]
         numbers = [not name.encode().translate(None, _IN_NUMBERS) for name in self._names]
         self._has_only_words = not any(numbers)
+        self._has_null_name = not set(map(_key, dialect.null_values)).isdisjoint(self._names)
         self._may_be_record = all(numbers)
         """Whether the names are all numbers, like the `0,1,2` that pandas writes by default."""
 
@@ -183,6 +192,8 @@ class _RepeatedHeader:
             return True
         if self._may_be_record:
             return False
+        if self._has_null_name:  # Arrow has turned that cell of a repeated header into null
+            return True
         if len(data) < _SMALL_BYTES:
             text, name = data.decode().lower(), max(self._names, key=len).partition('"')[0]
             if name not in text and _SEP not in text:

@@ -62,6 +62,7 @@ class Tokenizer:
         delimiter = dialect.delimiter.encode()
         self._spaced = delimiter[1:] == b" " and delimiter[:1] != b" "
         self.separator = delimiter[:1] if self._spaced else delimiter
+        self._nulls = frozenset([b"", *(text.encode() for text in dialect.null_values)])
         self._is_one_byte = len(delimiter) == 1
         sep = b"".join(b"\\x%02x" % byte for byte in self.separator)
         gap = sep + b" ?+" if self._spaced else sep
@@ -120,6 +121,16 @@ class Tokenizer:
             return [cell or None for cell in text.split(self.separator)]
         matches = self._cell.finditer(text + self.separator)
         return [m[2] or None if m[1] is None else m[1].replace(b'""', b'"') for m in matches]
+
+    def values(self, text: bytes) -> list[bytes | None]:
+        """Like `cells`, but an unquoted one that is among `null_values` is None too."""
+        cells, nulls = self.cells(text), self._nulls
+        if len(nulls) == 1 or nulls.isdisjoint(cells):
+            return cells
+        if not self._dialect.quoted or b'"' not in text:
+            return [None if cell in nulls else cell for cell in cells]
+        matches = self._cell.finditer(text + self.separator)
+        return [None if m[2] in nulls else cell for m, cell in zip(matches, cells, strict=True)]
 
     def has_no_value(self, text: bytes) -> bool:
         return bool(self._only_gaps.fullmatch(text))

@@ -1,0 +1,1 @@
+"""Excel workbooks, as the files of a source. Start at `reader`."""
