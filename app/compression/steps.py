@@ -50,7 +50,9 @@ def _step(stream: Decompressor, data: bytes) -> bytes:
         if "memory usage limit" not in str(error).lower():
             raise
         reason = f"the data needs more than {show_size(_LZMA_BYTES)} of memory to decompress"
-        raise TooLargeError(f"{reason}; use a dictionary of at most 64 MiB, as xz -9 does") from None
+        raise TooLargeError(
+            f"{reason}; use a dictionary of at most 64 MiB, as xz -9 does"
+        ) from None
 
 
 def is_disk_error(error: BaseException) -> bool:

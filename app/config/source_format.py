@@ -69,10 +69,14 @@ class FileSettings(ColumnRules):
     delimiter: Annotated[Text | None, OnlyWith("format", _DELIMITED)] = None
     """What separates cells, or the records of `text`. By default a comma for `csv`, a tab for `tsv`
     and a line break for `text`."""
-    sheet: Annotated[Text | None, BeforeValidator(_number_as_text), OnlyWith("format", ("xlsx",))] = None
+    sheet: Annotated[
+        Text | None, BeforeValidator(_number_as_text), OnlyWith("format", ("xlsx",))
+    ] = None
     """The worksheet's name, or else its number among the visible ones, from 1. By default the first
     visible worksheet that is not empty."""
-    width_unit: Annotated[Literal["bytes", "characters"] | None, OnlyWith("format", ("fixed",))] = None
+    width_unit: Annotated[Literal["bytes", "characters"] | None, OnlyWith("format", ("fixed",))] = (
+        None
+    )
     """What `width` counts. By default bytes of the `encoding`, and a line that could be counted
     either way, with different results, is a bad record."""
     header: Annotated[bool | None, OnlyWith("format", (*_DELIMITED, "xlsx"))] = None
@@ -84,18 +88,24 @@ class FileSettings(ColumnRules):
     is taken for a stray quote and refused, unless this is `true`."""
     empty_rows: Annotated[_EmptyRows, OnlyWith("format", _TEXT_TABLES, harmless="skip")] = "skip"
     """Whether a row with no values is skipped, or kept as a record of nulls."""
-    skip_lines: Annotated[int, Between(0, 1_000_000), OnlyWith("format", _WITH_LINES, harmless=0)] = 0
+    skip_lines: Annotated[
+        int, Between(0, 1_000_000), OnlyWith("format", _WITH_LINES, harmless=0)
+    ] = 0
     """How many lines, such as a title, come before the header or the first record."""
-    skip_last_lines: Annotated[int, Between(0, 1000), OnlyWith("format", _WITH_LINES, harmless=0)] = 0
+    skip_last_lines: Annotated[
+        int, Between(0, 1000), OnlyWith("format", _WITH_LINES, harmless=0)
+    ] = 0
     """How many lines, such as a trailer or totals, follow the last record. Blank lines at the very
     end of the file are not counted."""
     null_values: Annotated[
-        tuple[Annotated[str, BeforeValidator(_null_text)], ...],
-        OnlyWith("format", (*_TEXT_TABLES, "xlsx"), harmless=()),
-    ] = ()
+        list[Annotated[str, BeforeValidator(_null_text)]],
+        OnlyWith("format", (*_TEXT_TABLES, "xlsx"), harmless=[]),
+    ] = []
     """Texts that mean null, as in `[NULL, \\N]`. A cell must equal one exactly. In CSV, a cell in
     quotes is always text."""
-    encoding: Annotated[Text | None, OnlyWith("format", (*_TEXT_TABLES, "text", "ndjson", "json"))] = None
+    encoding: Annotated[
+        Text | None, OnlyWith("format", (*_TEXT_TABLES, "text", "ndjson", "json"))
+    ] = None
     """The text's character set, such as `windows-1252` or `utf-16`; UTF-8 by default."""
     framing: Annotated[
         Literal["none", "escapedLines"],

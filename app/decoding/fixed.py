@@ -50,7 +50,8 @@ class _Layout:
         self._codec = WITH_BOM.get(codec, codec)
 
     def parse(self, texts: list[bytes]) -> dict[str, Records]:
-        plain, numbers, others = [], array("I"), {}
+        plain: list[bytes] = []
+        numbers, others = array("I"), {}
         keeps_blank = self._settings.empty_rows == "keep"
         for number, text in enumerate(texts, 1):
             line = text.lstrip(b"\x1a").removeprefix(codecs.BOM_UTF8)  # where files were joined
@@ -81,7 +82,9 @@ class _Layout:
         if filled > self._length:
             raise MalformedError(f"{self._sizes(length)}; {hint or _IF_NO_RECORD}")
         index = bisect(self._bounds, length) - 1
-        if length < self._length and filled > self._bounds[index]:  # it ends inside a value's column
+        if (
+            length < self._length and filled > self._bounds[index]
+        ):  # it ends inside a value's column
             column = self._columns[index]
             if column.field and not (column.is_left_aligned and column.pad == " "):
                 hint = hint or f"if its values are on the left, set its align; {_IF_NO_RECORD}"
@@ -139,7 +142,9 @@ class _Layout:
                 values[column.field] = _as_input(texts, column)
             elif column.value and column.type == "string":
                 constant = _unpadded(pa.array([column.value], pa.string()), column)[0]
-                for index in true_indexes(pc.not_equal(texts, constant).fill_null(constant.is_valid)):
+                for index in true_indexes(
+                    pc.not_equal(texts, constant).fill_null(constant.is_valid)
+                ):
                     errors.add(index, column.name, f"is not {column.value!r}; {_IF_NO_RECORD}")
         records = ArrowRecords(pa.table(values), numbers, untyped=True, sent=sent)
         return records.take(errors.report(self._context.rejects))

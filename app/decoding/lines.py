@@ -137,7 +137,9 @@ def _file_blocks(
     split_at = _SEPARATORS.get(delimiter, delimiter).encode()
     separator = b"\n" if cr_lines else split_at
     if settings.skip_last_lines:
-        text.filter(Trailer(settings.skip_last_lines, None if separator == b"\n" else split_at).strip)
+        text.filter(
+            Trailer(settings.skip_last_lines, None if separator == b"\n" else split_at).strip
+        )
     line, skipped = start.line, settings.skip_lines + bool(settings.header)
     while data := _whole_records(text, split_at, line, context):
         if cr_lines:

@@ -74,7 +74,7 @@ def dialect_of(settings: "FileSettings") -> Dialect:
         trusts_quotes=bool(settings.quoted),
         skip_lines=settings.skip_lines,
         keep_empty_rows=settings.empty_rows == "keep",
-        null_values=settings.null_values,
+        null_values=tuple(settings.null_values),
         origin="source",
     )
 

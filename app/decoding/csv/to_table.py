@@ -181,6 +181,7 @@ class _RepeatedHeader:
         numbers = [not name.encode().translate(None, _IN_NUMBERS) for name in self._names]
         self._has_only_words = not any(numbers)
         self._has_null_name = not set(map(_key, dialect.null_values)).isdisjoint(self._names)
+        """Whether Arrow would turn a cell of a repeated header into null."""
         self._may_be_record = all(numbers)
         """Whether the names are all numbers, like the `0,1,2` that pandas writes by default."""
 
@@ -188,12 +189,10 @@ class _RepeatedHeader:
         """Whether `data` may repeat the header. Tests two columns, and has no false negatives."""
         if not self._names:
             return False
-        if b"\xef" in data and b"\n" + BOM_UTF8 in data:
+        if self._has_null_name or (b"\xef" in data and b"\n" + BOM_UTF8 in data):
             return True
         if self._may_be_record:
             return False
-        if self._has_null_name:  # Arrow has turned that cell of a repeated header into null
-            return True
         if len(data) < _SMALL_BYTES:
             text, name = data.decode().lower(), max(self._names, key=len).partition('"')[0]
             if name not in text and _SEP not in text:

@@ -85,7 +85,9 @@ def _blocks(rows: Iterator[Row], context: ReadContext) -> Blocks:
     row_bytes = sum(_CELL_BYTES + len(name) // 32 for name in names.values())
     while block := _take(rows, row_bytes):
         end = Position(0, block[-1][0] + 1, count + len(block), (), "")
-        yield RecordBlock(by_prefix(table.records(block), context), end, partial(_locate, block, count))
+        yield RecordBlock(
+            by_prefix(table.records(block), context), end, partial(_locate, block, count)
+        )
         count = end.count
 
 
@@ -119,7 +121,9 @@ def _header_names(sample: Sequence[Row], declared: Sequence[str]) -> _Names:
         if kind == "unreadable":
             raise MalformedError(f"header cell {_place(column, number)} {text}")
         if len(text.encode()) > MAX_NAME_BYTES:
-            raise TooLargeError(f"header cell {_place(column, number)} is over {MAX_NAME_BYTES} bytes")
+            raise TooLargeError(
+                f"header cell {_place(column, number)} is over {MAX_NAME_BYTES} bytes"
+            )
     for name, count in Counter(names.values()).items():
         if count > 1:
             one, other, *_ = (_place(at, number) for at in names if names[at] == name)
@@ -177,10 +181,20 @@ class _Table:
                     hint = f"name it; {_IF_TITLE}"
                 reason = f"cell {_place(at, line)} has a value, but its column has no name"
                 raise MalformedError(f"{reason}; {hint}")
-            if kind in ("error", "unreadable") and text not in self._nulls and at not in self._dropped:
-                reason = text if kind == "unreadable" else f"is {text}; correct it, or add that to nullValues"
+            if (
+                kind in ("error", "unreadable")
+                and text not in self._nulls
+                and at not in self._dropped
+            ):
+                reason = (
+                    text
+                    if kind == "unreadable"
+                    else f"is {text}; correct it, or add that to nullValues"
+                )
                 field = self._names[at]
-                return InvalidRecordError(f"cell {_place(at, line)} {reason}", record=number, field=field)
+                return InvalidRecordError(
+                    f"cell {_place(at, line)} {reason}", record=number, field=field
+                )
         return None
 
     def _column(self, at: int, rows: Sequence[dict[int, Cell]]) -> pa.Array:

@@ -142,7 +142,7 @@ class Workbook:
         waiting, has_results = self._scan(part)
         # Programs such as XlsxWriter store 0 for each formula, and ask Excel to calculate them.
         no_results = ("", "0") if self._asks_to_calculate and not has_results else ("",)
-        parser = _CellParser(self._strings, self._formats, self._epoch, no_results)
+        parser: Any = _CellParser(self._strings, self._formats, self._epoch, no_results)
         spanning: dict[int, tuple[int, Cell]] = {}
         """For each column with a merged cell: its last row and its value."""
         for _, element in self._package.elements(part, _ROW):
@@ -196,7 +196,11 @@ class _CellParser(WorkSheetParser):
     """Gives each cell's `value` as a `Cell`, or None if it is empty."""
 
     def __init__(
-        self, strings: Any, formats: list[NumberFormat], epoch: datetime, no_results: tuple[str, ...]
+        self,
+        strings: Any,
+        formats: list[NumberFormat],
+        epoch: datetime,
+        no_results: tuple[str, ...],
     ) -> None:
         """`no_results` are the stored values that mean that a formula was not calculated."""
         super().__init__("", strings, data_only=True)
