@@ -313,13 +313,15 @@ def _describe(details: ErrorDetails, document: Any, context: LoadContext) -> str
 
 def _setting_path(location: tuple[int | str, ...], node: Any) -> str:
     """Spells a location as `destinations[0].port`, without the `type` that pydantic puts in."""
-    path = ""
+    path, typed = "", None
     for step in location:
         if isinstance(node, list) and isinstance(step, int):
             path, node = f"{path}[{step}]", node[step]
         elif not isinstance(node, dict):
             break
-        elif step in node or step != node.get("type"):
+        elif step == node.get("type") and node is not typed:
+            typed = node  # only once, as the type `directory` has a setting of that name
+        else:
             first, *rest = str(step).split("_")
             name = step if step in node else first + "".join(map(str.title, rest))
             path, node = f"{path}.{name}", node.get(step)

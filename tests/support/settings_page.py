@@ -13,7 +13,13 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 from app.config.columns import Column, ColumnOutput, ColumnRules
 from app.config.control_file import ControlFile
 from app.config.credentials import SecretRef, SecretValue
-from app.config.destination import FtpDestination, FtpsDestination, SftpDestination
+from app.config.destination import (
+    DirectoryDestination,
+    FtpDestination,
+    FtpsDestination,
+    S3Destination,
+    SftpDestination,
+)
 from app.config.ftp import FtpAccount, FtpsAccount
 from app.config.http_destination import HttpDestination
 from app.config.journal import JournalSettings
@@ -160,6 +166,20 @@ SECTIONS = [
         "type",
     ),
     Section("### FTPS destinations", (FtpsDestination,), f"They also take {TLS}.", "type"),
+    Section(
+        "## Directory destinations",
+        (DirectoryDestination,),
+        "They take the settings of [SFTP destinations](#sftp-destinations), without the SSH "
+        "connection. [Folders and buckets](storage.md) explains them.",
+        "type directory",
+    ),
+    Section(
+        "## S3 destinations",
+        (S3Destination,),
+        "They take the settings of [SFTP destinations](#sftp-destinations), but for the SSH "
+        "connection, `rename`, `tempDirectory`, `tempExtension` and `fileMode`.",
+        "type bucket region endpoint accessKey secretKey directory caFile proxy inFlight",
+    ),
     Section(
         "## HTTP destinations",
         (HttpDestination,),

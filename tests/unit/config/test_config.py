@@ -169,7 +169,7 @@ def test_two_tokens_cannot_share_a_secret():
 
 
 def test_an_unknown_type_is_told_the_known_ones():
-    known = "'sftp', 'ftp', 'ftps', 'http'"
+    known = "'sftp', 'ftp', 'ftps', 'directory', 's3', 'http'"
     assert faults(type="SFTP") == (
         f"destinations[0]: type must be one of {known}, in that letter case",
     )
