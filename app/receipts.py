@@ -106,11 +106,23 @@ class Sink(Protocol):
     def default_prefix(self, record_type: str) -> str:
         """The prefix, right now, of records that carry none."""
 
-    def validate(self, batch: Batch) -> None:
+    @property
+    def is_queued(self) -> bool:
+        """Whether it stores each batch whole, so that none can land in part."""
+
+    async def validate(self, batch: Batch) -> None:
         """Raises, or adds to `batch.rejects`, what `submit` would. Delivers nothing."""
 
-    async def submit(self, batch: Batch, series: Series | None = None) -> Receipt:
-        """Waits for buffer space, not for the outcome. Every failure is in the receipt."""
+    async def submit(
+        self, batch: Batch, series: Series | None = None, key: BatchKey | None = None
+    ) -> Receipt:
+        """Waits for buffer space, not for the outcome. Every failure is in the receipt.
+
+        Records that have landed under `key` before are not written again.
+        """
+
+    def release_key(self, key: str) -> None:
+        """Says that no batch will be sent with this `BatchKey.text` again."""
 
     def flush(self) -> None:
         """Lands what has been submitted without waiting for `fileIntervalSecs`."""

@@ -12,6 +12,7 @@ import uvloop
 from .. import logs
 from ..client.display import progress_bar, warn
 from ..config.root import Config
+from ..config.source import SourceSettings
 from ..runtime import Runtime, load_config
 from ..sources.source import Source
 from ..state.history import RunDetails, StoredRun
@@ -26,6 +27,9 @@ _MAX_LINES = 1000
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_options(parser)
     parser.add_argument("--again", action="store_true", help="also read what was already read")
+    parser.add_argument(
+        "--retry", action="store_true", help="try failed files again, from where each stopped"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -35,15 +39,17 @@ def run(arguments: argparse.Namespace) -> int:
     config = config.model_copy(update={"sources": [source], "destinations": destinations})
     logs.configure(logging.WARNING)
     gc.freeze()  # start-up's objects are never freed, so the collector need not scan them
-    return uvloop.run(_pull(config, again=arguments.again))
+    return uvloop.run(_pull(config, again=arguments.again, retry=arguments.retry))
 
 
-async def _pull(config: Config, *, again: bool) -> int:
+async def _pull(config: Config, *, again: bool, retry: bool) -> int:
     started = time.monotonic()
     async with Runtime(config, polling=False) as runtime:
         [source] = runtime.sources.values()
         if again:
             source.forget_files()
+        if retry:
+            source.retry_failed()
         run = source.new_run("pull")
         task = asyncio.create_task(source.run_once(run))
         for stop in stop_signals():
@@ -58,8 +64,9 @@ async def _pull(config: Config, *, again: bool) -> int:
         _print_problems(run.summary, source.history.details(run.summary, _MAX_LINES))
         earlier = source.failed_files - run.summary.files_failed - run.summary.loads_failed
     if earlier > 0:
-        warn(f"{show_count(earlier, 'file')} failed in earlier runs, and did not change since")
-    print(_total(source.settings.id, run.summary, time.monotonic() - started))
+        failed = f"{show_count(earlier, 'file')} failed in earlier runs, and did not change since"
+        warn(f"{failed}; to try again, use --retry")
+    print(_total(source.settings, run.summary, time.monotonic() - started))
     return 0 if run.summary.state == "succeeded" else 1
 
 
@@ -88,14 +95,15 @@ def _print_problems(summary: StoredRun, details: RunDetails) -> None:
         warn("stopped; the next pull goes on from here")
 
 
-def _total(name: str, summary: StoredRun, seconds: float) -> str:
-    files = show_count(summary.files_read, "file")
-    parts = [f"{show_count(summary.records, 'record')} from {files}"]
+def _total(source: SourceSettings, summary: StoredRun, seconds: float) -> str:
+    files, records = show_count(summary.files_read, "file"), show_count(summary.records, "record")
+    parts = [files if source.format == "file" else f"{records} from {files}"]
     for number, noun, outcome in (
         (summary.records_queued, "record", "queued"),
         (summary.records_rejected, "record", "rejected"),
+        (summary.files_skipped, "file", "skipped as identical"),
         (summary.files_failed, "file", "failed"),
         (summary.loads_failed, "load", "failed"),
     ):
         parts += [f"{show_count(number, noun)} {outcome}"] if number else []
-    return f"{name}: {', '.join(parts)}, in {seconds:.1f} s"
+    return f"{source.id}: {', '.join(parts)}, in {seconds:.1f} s"

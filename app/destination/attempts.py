@@ -60,6 +60,11 @@ class DeliveryAttempt(Receipt):
         return self.claim is not None and self.claim.verdict is Verdict.REPLAY
 
     @property
+    def is_final(self) -> bool:
+        """Whether there is nothing to write: it is a replay, or has its response."""
+        return self.is_replay or self.response.outcome is not None
+
+    @property
     def earlier_files(self) -> Sequence[StoredFile]:
         return self.claim.files if self.claim else ()
 

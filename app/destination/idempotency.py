@@ -48,6 +48,14 @@ class Repeats:
         delivery = self._own.new_delivery(None, None)
         return DeliveryAttempt(self._journal, self._metrics, delivery, series=series)
 
+    def with_new_key(self, wanted: Delivery) -> DeliveryAttempt:
+        """For a key that no delivery can have yet. Its claim is committed with its first intent."""
+        if not self._journal.up:
+            raise self._journal.down_error()
+        wanted.unclaimed, wanted.lease, wanted.turn = True, self._journal.lease, wanted.id
+        claim = Claim(Verdict.WRITE, wanted, is_new=True)
+        return DeliveryAttempt(self._journal, self._metrics, wanted, claim)
+
     def without_key(self, wanted: Delivery, fingerprint: str) -> tuple[DeliveryAttempt, bool]:
         """Returns the attempt whose outcome is this request's, and whether the attempt is new."""
         if equal := self._abandoned.get(fingerprint):

@@ -10,12 +10,13 @@ from ..delivery.deliverer import Deliverer
 from ..errors import BufferFullError, ClientError, RetryableError, SftpostError, ShuttingDownError
 from ..formats.pipeline import OutputPipeline
 from ..journal.entries import landed_ranges
-from ..receipts import Outcome
+from ..receipts import BatchKey, Outcome, Receipt, Series
+from ..records.base import Batch
 from ..tasks import TaskSet
 from .attempts import DeliveryAttempt
 from .batch_reader import BatchReader, admit, batch_fingerprint
 from .conversion import Conversion
-from .failures import outcome_label
+from .failures import for_client, outcome_label
 from .idempotency import Repeats, as_replay
 from .memory_budget import Lease
 from .naming import FileNamer
@@ -26,13 +27,14 @@ from .request import (
     DisconnectWatcher,
     read_body,
 )
+from .source_batches import SourceClaims
 from .validation import ValidatedBatch
 from .writer_pool import WriterPool
 
 
 @dataclass
 class Ingest:
-    """Takes batches from HTTP requests (`handle`) and from sources (`accept`) to the pool."""
+    """Takes batches from HTTP requests (`handle`) and sources (`from_source`) to the pool."""
 
     _options: DestinationOptions
     _output: OutputPipeline
@@ -53,6 +55,7 @@ class Ingest:
         self.repeats = Repeats(
             self._deliverer, lambda: self._pool.draining, by_content=not options.replaces
         )
+        self._claims = SourceClaims(self.repeats, self._deliverer)
         self._watchers = TaskSet()
         self._unsettled_batches = 0
 
@@ -89,7 +92,7 @@ class Ingest:
                 if is_new:
                     prefix = attempt.delivery.prefix
                     conversion = reader.conversion(request, headers, body, options, prefix)
-                    await self.accept(conversion, lease, attempt)
+                    await self._accept(conversion, lease, attempt)
                     is_new = not attempt.is_replay
                 body.chunks.clear()
                 lease.release()
@@ -106,7 +109,42 @@ class Ingest:
         self._metrics.batches[outcome_label(outcome, is_new=is_new)].inc()
         return outcome
 
-    async def accept(self, conversion: Conversion, lease: Lease, attempt: DeliveryAttempt) -> None:
+    async def from_source(
+        self, batch: Batch, series: Series | None, key: BatchKey | None
+    ) -> Receipt:
+        """If the batch fails before it is in the pool, the receipt has settled on return."""
+        options, lease = BatchOptions(hold=self._options.interval_secs), self._pool.budget.lease()
+        conversion = Conversion(lambda: batch, batch.size, options)
+        try:
+            self._order.fail_fast()
+            validated = await self.converter.convert(conversion, lease)
+            if key:
+                attempt, validated = await self._claims.start(key, series, batch, validated)
+            else:
+                attempt = self.repeats.for_source(series)
+            if attempt.is_replay:
+                attempt.settle(Outcome(rejected=validated.rejected))
+            elif not attempt.is_final:
+                await self._accept(conversion, lease, attempt, validated)
+        except Exception as error:  # noqa: BLE001 - every failure is in the receipt
+            refused = Receipt(series)
+            refused.settle(Outcome(for_client(error, self._deliverer.health.destination)))
+            return refused
+        finally:
+            lease.release()
+        if attempt.outcome and attempt.outcome.error:  # else the next batch could overtake it
+            settled = asyncio.Event()
+            attempt.response.when_settled(lambda _: settled.set())
+            await settled.wait()
+        return attempt.response
+
+    async def _accept(
+        self,
+        conversion: Conversion,
+        lease: Lease,
+        attempt: DeliveryAttempt,
+        validated: ValidatedBatch | None = None,
+    ) -> None:
         """Validates a whole batch and gives it to the pool. Any failure settles `attempt`."""
         self._unsettled_batches += 1
         attempt.response.when_settled(partial(self._on_settled, attempt))
@@ -116,7 +154,7 @@ class Ingest:
                 attempt.settle(Outcome(rejected=await self._rejected(conversion, lease, attempt)))
                 return
             self._order.fail_fast()
-            batch = await self.converter.convert(conversion, lease)
+            batch = validated or await self.converter.convert(conversion, lease)
             counts = batch.count, len(batch.rejected)
             if attempt.claim:
                 batch = await self._not_landed(batch, conversion.options, attempt)

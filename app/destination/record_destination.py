@@ -4,15 +4,15 @@ import asyncio
 
 from ..delivery.deliverer import Deliverer
 from ..formats.pipeline import OutputPipeline
-from ..receipts import Outcome, Receipt, Series
+from ..receipts import BatchKey, Outcome, Receipt, Series
 from ..records.base import Batch
-from .conversion import Conversion
 from .destination import Destination
 from .ingest import Ingest
 from .naming import FileNamer
-from .options import BatchOptions, DestinationOptions
+from .options import DestinationOptions
 from .ordering import AnyOrder
 from .request import BatchRequest
+from .source_batches import BatchCheck
 from .writer_pool import WriterPool
 
 
@@ -22,7 +22,6 @@ class RecordDestination(Destination):
     def __init__(self, options: DestinationOptions, deliverer: Deliverer, order: AnyOrder) -> None:
         super().__init__(deliverer, options.buffer_bytes)
         output = OutputPipeline(options.output)
-        self._options = options
         self._file_name_repeats = options.file_name_repeats
         self._encryptor = output.encryptor
         namer = FileNamer(options.prefix, options.output, output.extension)
@@ -32,6 +31,9 @@ class RecordDestination(Destination):
         self.needs_originals = output.format.needs_originals
         self.max_error_count = options.output.max_error_count
         self.default_prefix = namer.prefix
+        self.is_queued = False
+        self.validate = BatchCheck(options, self._ingest.validator, deliverer, order.offload)
+        self.release_key = deliverer.journal.release_source_key
 
     @property
     def draining(self) -> bool:
@@ -52,17 +54,10 @@ class RecordDestination(Destination):
     async def ingest(self, request: BatchRequest) -> Outcome:
         return await self._ingest.handle(request)
 
-    def validate(self, batch: Batch) -> None:
-        self._ingest.validator.validate(batch, BatchOptions(hold=0))
-
-    async def submit(self, batch: Batch, series: Series | None = None) -> Receipt:
-        attempt, options = (
-            self._ingest.repeats.for_source(series),
-            BatchOptions(hold=self._options.interval_secs),
-        )
-        conversion = Conversion(lambda: batch, batch.size, options)
-        await self._ingest.accept(conversion, self.budget.lease(), attempt)
-        return attempt.response
+    async def submit(
+        self, batch: Batch, series: Series | None = None, key: BatchKey | None = None
+    ) -> Receipt:
+        return await self._ingest.from_source(batch, series, key)
 
     def flush(self) -> None:
         self._pool.flush()

@@ -3,6 +3,7 @@
 Invariants:
 - A state is saved only when every batch before it in its file was acknowledged.
 - After a batch fails, no later state of that file is saved until reading has gone back.
+- A batch's key is released only when a state after the batch is safe from a power cut.
 - Records are not kept for a retry. They are read again from the last saved state.
 """
 
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 
 from ..errors import ClientError, SftpostError, is_unconfirmed
 from ..receipts import Outcome, Receipt, Series, Sink
-from ..state.file_state import FileState, FileStateStore
+from ..state.file_state import Append, FileState, FileStateStore
 from ..state.history import ActiveRun, FileReport, RejectedRecord, escape_surrogates
 from .listing import ListedFile
 from .reader import OpenedFile
@@ -67,6 +68,10 @@ class PendingCheckpoint:
     is_last: bool = False
     numbers: Sequence[int] = ()
     """The numbers of its records, if they have one prefix and so are sent in this order."""
+    on_synced: Callable[[], object] | None = None
+    """Called once `state` is safe from a power cut, to release the key of the batch."""
+    ends: Append | None = None
+    """The part of a tailed file that has been delivered once `state` is saved."""
 
 
 @dataclass
@@ -78,6 +83,9 @@ class _PathQueue:
     latest: FileState | None = None
     error: SftpostError | None = None
     series: Series = field(default_factory=Series)
+    ended: set[Append] = field(default_factory=set)
+    """The stored appends that have been read to their end."""
+    content: bytes | None = None
 
 
 @dataclass
@@ -95,6 +103,7 @@ class CheckpointTracker:
         self.acknowledged = 0
         """How many batches have been acknowledged since the start."""
         self._queues: dict[str, _PathQueue] = {}
+        self._by_content: dict[bytes, _PathQueue] = {}
         self._idle_callbacks: list[Callable[[], object]] = []
         self._unacknowledged_bytes = self._unflushed_bytes = 0
         self._first_failure: tuple[FileRead, Outcome] | None = None
@@ -106,8 +115,19 @@ class CheckpointTracker:
     def is_busy(self) -> bool:
         return bool(self._queues)
 
+    @property
+    def has_failed(self) -> bool:
+        return self._first_failure is not None
+
+    @property
+    def free_bytes(self) -> int:
+        return self.limit - self._unacknowledged_bytes
+
     def is_in_flight(self, path: str) -> bool:
         return path in self._queues
+
+    def has_checkpoints(self, path: str) -> bool:
+        return path in self._queues and self._queues[path].latest is not None
 
     def when_idle(self, callback: Callable[[], object]) -> None:
         self._idle_callbacks.append(callback)
@@ -126,17 +146,26 @@ class CheckpointTracker:
         queue = self._queues.get(path)
         return queue.latest if queue and queue.latest and not queue.error else self.states.get(path)
 
+    def is_latest(self, path: str, state: FileState | None) -> bool:
+        """Whether reading would still go on from `state`."""
+        if not (state and (latest := self.latest(path))):
+            return state is self.latest(path)
+        return state is latest or replace(state, appends=latest.appends) == latest
+
+    def unread_appends(self, path: str) -> list[Append]:
+        """Those that have to be read again, in order, before any new part of the file."""
+        state, queue = self.states.get(path), self._queues.get(path)
+        ended = queue.ended if queue and not queue.error else ()
+        return [append for append in state.appends if append not in ended] if state else []
+
     def all_latest(self) -> dict[str, FileState]:
         in_flight = {path: state for path in self._queues if (state := self.latest(path))}
         return dict(self.states.items()) | in_flight
 
     def begin(self, opened: OpenedFile, run: ActiveRun, control_path: str | None) -> FileRead:
-        file, start, growing = opened.download.file, opened.start, opened.context.growing
+        file, start, growing = opened.download.file, opened.start, opened.is_tailed
         queue = self._queues.setdefault(file.path, _PathQueue())
         queue.reads += 1
-        # Save a new log's fingerprint now, to find the log again if it is rotated in an outage.
-        if growing and not self.latest(file.path):
-            self.states.save(file.path, start)
         run.hold()
         report = FileReport(escape_surrogates(file.name), size=file.size)
         return FileRead(file, run, report, queue, growing, start, control_path)
@@ -146,6 +175,10 @@ class CheckpointTracker:
         read = checkpoint.read
         read.queue.checkpoints.append(checkpoint)
         read.queue.latest = checkpoint.state or read.queue.latest
+        if checkpoint.ends:
+            read.queue.ended.add(checkpoint.ends)
+        if checkpoint.state and (content := checkpoint.state.content):
+            read.queue.content, self._by_content[content] = content, read.queue
         if checkpoint.receipt:
             size += _BATCH_OVERHEAD_BYTES
             self._unacknowledged_bytes += size
@@ -162,6 +195,13 @@ class CheckpointTracker:
             self._flush()
         await self._until(lambda: self._unacknowledged_bytes < self.limit or self._first_failure)
         self.raise_if_failed()
+
+    async def wait_for_content(self, content: bytes) -> None:
+        """For `skipIdentical`: lands any file with that digest that is in flight."""
+        if content in self._by_content:
+            self._flush()
+            await self._until(lambda: content not in self._by_content)
+            self.raise_if_failed()
 
     def raise_if_failed(self) -> None:
         if self._first_failure:
@@ -220,6 +260,8 @@ class CheckpointTracker:
                 self._end(checkpoint.read)
         if not queue.reads:
             del self._queues[path]
+            if queue.content and self._by_content.get(queue.content) is queue:
+                del self._by_content[queue.content]
             self._notify_if_idle()
 
     def _save(self, checkpoint: PendingCheckpoint, outcome: Outcome) -> None:
@@ -227,36 +269,49 @@ class CheckpointTracker:
         read.add_delivered(outcome)
         read.report.rejected += len(checkpoint.rejected)
         read.run.add_rejected(checkpoint.rejected, left_out=not checkpoint.is_last)
-        if state := checkpoint.state:
-            read.saved = state
-            self.states.save(read.file.path, state)
-            self.pending_bytes[read.file.path] = checkpoint.bytes_left
-            if state.status in ("read", "failed"):
-                read.report.state = state.status
+        if not (state := checkpoint.state):
+            return
+        if state.status == "read" and state.content:
+            self.states.contents.add(state.content, read.file.name)
+        self._store(read, state, checkpoint.ends)
+        self.pending_bytes[read.file.path] = checkpoint.bytes_left
+        if checkpoint.on_synced:
+            self.states.after_sync(checkpoint.on_synced)
+        if state.status in ("read", "failed"):
+            read.report.state = "skipped" if read.report.same_as else state.status
+
+    def _store(self, read: FileRead, state: FileState, ended: Append | None = None) -> None:
+        """Keeps the stored appends, which later reads may have added to, except up to `ended`."""
+        stored = self.states.get(read.file.path)
+        appends = stored.appends if stored else ()
+        if ended in appends:
+            read.queue.ended.discard(ended)
+            appends = appends[appends.index(ended) + 1 :]
+        read.saved = state if state.appends == appends else replace(state, appends=appends)
+        self.states.save(read.file.path, read.saved)
 
     def _save_failure(self, checkpoint: PendingCheckpoint, outcome: Outcome) -> None:
         """Handles the first failed batch of a file.
 
         An `http` destination may split a batch into requests, and sends none after one fails.
-        The records that it took before that are saved as `delivered`, so that a retry skips them.
+        The journal knows which records it took before that. After a refusal they are also saved as
+        `delivered`, as the settings that fix it may change which records the batch has.
         """
         read, error, path = checkpoint.read, outcome.error, checkpoint.read.file.path
         has_no_gap = bool(outcome.records and checkpoint.numbers and read.queue.series.error)
-        if has_no_gap:
+        if has_no_gap and isinstance(error, ClientError):
             left_out = {rejection.record for rejection in outcome.rejected}
             sent = [number for number in checkpoint.numbers if number not in left_out]
             read.saved = replace(read.saved, delivered=sent[outcome.records - 1])
-            self.states.save(path, read.saved)
             read.run.add_rejected(checkpoint.rejected)  # a retry may not come across them again
-        if has_no_gap or _is_final(error):
-            read.add_delivered(outcome)
         if _is_final(error):
+            read.add_delivered(outcome)
             verb, state = "refused", read.saved.as_failed(self.now())
             if is_unconfirmed(error):
                 verb, state = "did not confirm", read.saved.as_unconfirmed()
             read.report.state = "failed"
             read.report.error = escape_surrogates(f"the destination {verb} its records: {error}")
-            self.states.save(path, state)
+            self._store(read, state)
             self.pending_bytes[path] = 0
 
     def _end(self, read: FileRead) -> None:

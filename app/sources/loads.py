@@ -5,8 +5,8 @@ import hmac
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import aclosing
-from dataclasses import dataclass
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
 
@@ -15,15 +15,16 @@ from ..errors import ClientError, MalformedError, RemoteError, TooLargeError
 from ..remote.filesystem import FileSystem, TruncatedListingError
 from ..remote.refusals import RemoteNotFoundError
 from ..state.file_state import FileState
-from ..state.history import ActiveRun, LoadReport, RejectedRecord, escape_surrogates
-from ..threads import WorkQueue
-from .blocks import CheckedBlock, encoding_of, rejected_records
+from ..state.history import ActiveRun, LoadReport, escape_surrogates
+from .blocks import encoding_of
+from .checking import FileCheck
 from .discovery import Discovery
 from .listing import Glob, ListedFile, Listing, components, is_within, split
-from .pipeline import FilePipeline, Target, TooManyErrorsError, refusal
+from .pipeline import FilePipeline
 from .reader import ChangedError, Download
 from .remote_calls import raise_if_server_failure
 from .strategy import ReadStrategy
+from .target import Target, TooManyErrorsError
 
 _MAX_BYTES = 2**16
 _MAX_ERROR_COUNT = 1_000_000
@@ -194,8 +195,8 @@ class Loads(ReadStrategy):
     ) -> None:
         """Returns when each load has landed or failed, or has to be tried again."""
         resolver = DataFileResolver(self._settings, listing, self.data_files(listing))
-        checkpoints, offload = pipeline.context.checkpoints, WorkQueue()
-        loads = [_Load(file, self._loads, pipeline, run, offload) for file in triggers]
+        checkpoints = pipeline.context.checkpoints
+        loads = [_Load(file, self._loads, pipeline, run) for file in triggers]
         try:
             for load in loads:
                 await load.start(resolver)
@@ -214,7 +215,6 @@ class _Load:
     settings: ControlFiles
     pipeline: FilePipeline
     run: ActiveRun
-    offload: WorkQueue
     history_entry: int | None = None
     """Set when delivery starts. `finish` must then be called."""
 
@@ -227,26 +227,28 @@ class _Load:
 
     async def start(self, resolver: DataFileResolver) -> None:
         report, control, run = self._report, self.control, self.run
-        try:
-            self._target = await self._resolve(resolver)
-            await self._validate(self._target)
-        except ChangedError:
-            return
-        except ClientError as error:
-            report.state, report.error = "failed", escape_surrogates(str(error))
-            report.rejected = len(error.rows) if isinstance(error, TooManyErrorsError) else 0
-            run.add_load(report)
-            self._context.states.save(control.path, FileState(*control.version, "failed"))
-        except RemoteError as error:
-            raise_if_server_failure(error)
-            report.state, report.error = "failed", escape_surrogates(str(error))
-            if self._context.unreadable.record_failure(control.path, report.error):
+        async with AsyncExitStack() as stack:
+            try:
+                self._target = await self._resolve(resolver)
+                check = FileCheck(self._context, self._target)
+                stack.push_async_callback(check.aclose)
+                await self._check(check)
+                run.hold()
+                self.history_entry = run.add_load(report)
+                await self.pipeline.deliver_load(check, run)
+            except ChangedError:
+                return
+            except ClientError as error:
+                report.state, report.error = "failed", escape_surrogates(str(error))
+                report.rejected = len(error.rows) if isinstance(error, TooManyErrorsError) else 0
                 run.add_load(report)
-            return
-        else:
-            run.hold()
-            self.history_entry = run.add_load(report)
-            await self.pipeline.deliver(self._files, self._target, run)
+                self._context.states.save(control.path, FileState(*control.version, "failed"))
+            except RemoteError as error:
+                raise_if_server_failure(error)
+                cause = escape_surrogates(str(error))
+                if self._context.unreadable.record_failure(control.path, cause):
+                    run.add_load(replace(report, state="failed", error=cause))
+                return
         self._context.unreadable.clear(control.path)
 
     async def _resolve(self, resolver: DataFileResolver) -> Target:
@@ -280,30 +282,18 @@ class _Load:
         state = self._context.checkpoints.latest(file.path)
         return not (state and state.covers(file.version) and state.status == "read")
 
-    async def _validate(self, target: Target) -> None:
+    async def _check(self, check: FileCheck) -> None:
         """Reads every row and delivers none. The limit on bad rows is for all the files."""
-        bad: list[RejectedRecord] = []
-        any_good, reader = False, self._context.reader
-        async with aclosing(self.pipeline.open_all(self._files, target)) as downloads:
-            async for file, opening in downloads:
-                try:
-                    async with aclosing(reader.blocks(await opening, target.rules)) as blocks:
-                        async for block in blocks:
-                            refused = await self.offload(partial(_refused, file, block, target))
-                            target.check_error_count(block.rejected + refused, len(bad))
-                            bad += block.rejected + refused
-                            count = sum(len(records.numbers) for records in block.groups.values())
-                            any_good |= count > len(refused)
-                except ClientError as error:
-                    error.reason = f"{file.name}: {error.reason}"
-                    if isinstance(error, TooManyErrorsError):
-                        error.rows = bad + error.rows
-                        self.run.add_rejected(error.rows)
-                    raise
-        if bad and not any_good:  # the header or the table is wrong, so nothing may count as loaded
-            self.run.add_rejected(bad)
-            all_bad = TooManyErrorsError(bad, 0)
-            all_bad.reason = f"every row is bad; {bad[-1].file}: {all_bad.reason}"
+        try:
+            await self.pipeline.check_load(self._files, check)
+        except TooManyErrorsError as error:
+            error.rows = error.rows if error.rows is check.bad else check.bad + error.rows
+            self.run.add_rejected(error.rows)
+            raise
+        if check.bad and not check.any_good:  # the header or the table is wrong
+            self.run.add_rejected(check.bad)
+            all_bad = TooManyErrorsError(check.bad, 0)
+            all_bad.reason = f"every row is bad; {check.bad[-1].file}: {all_bad.reason}"
             raise all_bad
 
     def finish(self) -> None:
@@ -326,15 +316,3 @@ class _Load:
             states.save(control.path, FileState(*control.version, "read", now, fingerprint=digest))
         self.run.add_load(report, self.history_entry)
         self.run.release(interrupted=self.run.is_poll and report.state == "interrupted")
-
-
-def _refused(file: ListedFile, block: CheckedBlock, target: Target) -> list[RejectedRecord]:
-    """The rows that the destination would leave out."""
-    batch = target.batch(block, target.max_errors)
-    try:
-        target.sink.validate(batch)
-    except ClientError as error:
-        if not batch.rejects.errors:
-            raise refusal(error, file, block) from None
-        batch.rejects.errors.append(error)
-    return rejected_records(batch.rejects.errors, file, block.locate)

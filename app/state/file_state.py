@@ -36,10 +36,24 @@ _OF_DESTINATION = {
     *("encoding", "bom", "line_end", "preamble", "trailer"),
     *("max_object_bytes", "buffer_bytes", "file_per_batch", "url", "headers", "max_batch_bytes"),
 }
+_OF_FILE_DESTINATION = {"max_file_bytes", "if_exists", "file_name", "spool_bytes", "queue"}
 
 
 def new_reading_id() -> str:
     return secrets.token_hex(12)
+
+
+class Append(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """A part of a tailed file that may have been sent. It starts where the one before it ends."""
+
+    id: str
+    """The random id in the keys of its batches."""
+    name: str
+    size: int
+    modified: float | None
+    fingerprint: bytes
+    """These four describe the file as it was then, so that the same records can be sent again."""
+    prefix: str | None
 
 
 class FileState(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -71,6 +85,13 @@ class FileState(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     anything is sent, and kept until the file is `read`."""
     content: bytes | None = None
     """With `skipIdentical`: the digest to add to `FileStateStore.contents` once it is `read`."""
+    checked: bool = False
+    """Whether the rest of the file has passed the check, under the present settings."""
+    prefix: str | None = None
+    """With `recordPrefixes`: the prefix that this reading gives the records that have none."""
+    appends: tuple[Append, ...] = ()
+    """Of a tailed file: the parts after `position` that may have been sent. They take the place of
+    `reading`, and are synced before anything is sent too."""
 
     @property
     def version(self) -> Version:
@@ -86,20 +107,23 @@ class FileState(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
         return self.status == "failed" and self.time == _UNCONFIRMED_TIME
 
     def as_failed(self, now: float) -> Self:
-        return replace(self, status="failed", time=now)
+        return replace(self, status="failed", time=now, checked=False)
 
     def as_unconfirmed(self) -> Self:
         return self.as_failed(_UNCONFIRMED_TIME)
 
     def at_start(self) -> Self:
-        return replace(self, position=None, rejected=0, delivered=0, reading="", content=None)
+        """Ends the reading, so the file's records get new keys if they are sent again."""
+        start = replace(self, position=None, rejected=0, delivered=0)
+        return replace(start, reading="", content=None, checked=False, prefix=None)
 
     def resumed_in(
         self, version: Version, fingerprint: bytes | None, moved_from: str | None, table: str = ""
-    ) -> "FileState":
+    ) -> Self:
         """The same position in `version`: this file, perhaps grown or compressed since."""
-        start = FileState(*version, "partial", _NO_TIME, self.position, self.rejected, fingerprint)
-        return replace(start, moved_from=moved_from, delivered=self.delivered, table=table)
+        size, modified = version
+        start = replace(self, size=size, modified=modified, fingerprint=fingerprint, unsure=False)
+        return replace(start, status="partial", time=_NO_TIME, moved_from=moved_from, table=table)
 
     def covers(self, version: Version) -> bool:
         """Whether there is nothing to do while the file has that version."""
@@ -120,7 +144,10 @@ def settings_digest(source: SourceSettings, destinations: list[AnyDestination]) 
     parsing = [_non_defaults(source, _PARSING)]
     checks: list[Any] = [_non_defaults(source, _OF_SOURCE)]
     checks += [_non_defaults(destination, _OF_DESTINATION) for destination in destinations]
-    checks += [source.decrypt.private_key.read_bytes()] if source.decrypt else []
+    if source.format == "file":
+        checks += [_non_defaults(destination, _OF_FILE_DESTINATION) for destination in destinations]
+    if keys := source.decrypt:
+        checks += [key.read_bytes() for key in (keys.private_key, keys.signed_by) if key]
     tables: list[ColumnRules] = [source]
     if loads := source.control_files:
         checks.append(_non_defaults(loads, {"api_key", "tables"}))
@@ -216,6 +243,10 @@ class FileStateStore:
     def _retry_failed(self, old: SettingsDigest, new: SettingsDigest) -> None:
         is_only_an_upgrade = old._replace(release=new.release) == new
         for path, state in list(self.items()):
+            if not is_only_an_upgrade and (state.checked or state.prefix):
+                # The prefix may be why the file failed, and another cannot lose a record.
+                prefix = None if state.status == "failed" else state.prefix
+                self.save(path, state := replace(state, checked=False, prefix=prefix))
             if state.status != "failed" or state.is_unconfirmed:
                 continue
             if state.time != _NO_TIME or not is_only_an_upgrade:

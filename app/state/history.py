@@ -55,11 +55,13 @@ class FileReport:
     """What one run did with one file."""
 
     path: str
-    state: Literal["read", "failed", "interrupted", "removed"] = "interrupted"
+    state: Literal["read", "skipped", "failed", "interrupted", "removed"] = "interrupted"
     size: int = 0
     records: int = 0
     rejected: int = 0
     error: str | None = None
+    same_as: str | None = None
+    """If `skipIdentical` skipped it: the file that was delivered with the same content."""
 
 
 @dataclass
@@ -95,6 +97,7 @@ class StoredRun:
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
     records_queued: int = 0
+    files_skipped: int = 0
 
 
 @dataclass
@@ -242,6 +245,8 @@ class ActiveRun:
         if report.state == "read":
             self.summary.files_read += 1
             self._metrics.files["read"].inc()
+        elif report.state == "skipped":
+            self.summary.files_skipped += 1
         elif report.state == "failed":
             self.summary.files_failed += 1
             self._failed(log_message, report.path, report.error)

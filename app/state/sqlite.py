@@ -182,7 +182,7 @@ class StateDatabase:
 
         SQLite holds no lock on that file, so closing it here drops none.
         """
-        for path in [f"{self._path}-wal", *([] if self._synced else [self._folder])]:
+        for path in [f"{self._path}-wal", *([] if self._synced else [str(self._folder)])]:
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)

@@ -4,12 +4,19 @@ import asyncio
 from contextlib import closing, suppress
 from functools import partial
 
-from ...errors import ClientError, QueueFullError, RemoteError, TooLargeError
+from ...errors import (
+    ClientError,
+    DeliveryCancelledError,
+    InvalidRecordError,
+    QueueFullError,
+    RemoteError,
+    TooLargeError,
+)
 from ...formats.pipeline import OutputPipeline
 from ...journal.entries import Delivery
 from ...journal.queue.rows import Kind, PartitionName
 from ...journal.queue.storing import NewDelivery, Piece
-from ...receipts import Outcome, Receipt, Series
+from ...receipts import BatchKey, Outcome, Receipt, Series
 from ...records.base import Batch
 from ...units import KIB
 from ..batch_reader import BatchReader, admit, batch_fingerprint
@@ -20,6 +27,7 @@ from ..memory_budget import Lease, MemoryBudget
 from ..numbering import Numbering
 from ..options import BatchOptions, DestinationOptions
 from ..request import BatchRequest, DisconnectWatcher, read_body
+from ..source_batches import BatchCheck
 from ..validation import ValidatedBatch
 from .content import contents_of, empty_content, pack
 from .destination import QueuedDestination, QueueParts
@@ -57,6 +65,9 @@ class QueuedRecords(QueuedDestination):
         self.needs_originals = output.format.needs_originals
         self.max_error_count = settings.max_error_count
         self.default_prefix = namer.prefix
+        self.is_queued = True
+        self.validate = BatchCheck(options, self._reader.validator, deliverer, parts.offload)
+        self.release_key = deliverer.journal.release_source_key
 
     @property
     def buffer_bytes(self) -> int:
@@ -69,10 +80,9 @@ class QueuedRecords(QueuedDestination):
         finally:
             lease.release()
 
-    def validate(self, batch: Batch) -> None:
-        self._reader.validator.validate(batch, BatchOptions(hold=0))
-
-    async def submit(self, batch: Batch, series: Series | None = None) -> Receipt:
+    async def submit(
+        self, batch: Batch, series: Series | None = None, key: BatchKey | None = None
+    ) -> Receipt:
         """Batches are stored one after another, so that a source's records keep their order."""
         receipt, lease = Receipt(series), self.budget.lease()
         try:
@@ -86,7 +96,7 @@ class QueuedRecords(QueuedDestination):
             receipt.settle(Outcome(for_client(error, self._deliverer.health.destination)))
         else:
             self._held += 1
-            self._tasks.start(self._store_in_order(*checked, lease, receipt))
+            self._tasks.start(self._store_in_order(*checked, lease, receipt, key))
         return receipt
 
     def flush(self) -> None:
@@ -185,15 +195,34 @@ class QueuedRecords(QueuedDestination):
             self._metrics.records_rejected.inc(len(rejected))
         return outcome
 
+    async def _store_once(
+        self, key: BatchKey | None, pieces: list[Piece], rejected: list[ClientError]
+    ) -> Outcome:
+        if not key:
+            return await self._store(self._own.new_delivery(None, None), pieces, rejected)
+        wanted = self._own.new_source_delivery(key.text)
+        outcome = None if key.is_new else await self._intake.earlier(wanted)
+        if outcome and isinstance(outcome.error, InvalidRecordError):
+            # Part of it landed before there was a queue, which can store only whole batches.
+            wanted, outcome = self._own.new_source_delivery(key.text, "queued"), None
+        outcome = outcome or await self._store(wanted, pieces, rejected)
+        return Outcome() if isinstance(outcome.error, DeliveryCancelledError) else outcome
+
     async def _store_in_order(
-        self, pieces: list[Piece], rejected: list[ClientError], lease: Lease, receipt: Receipt
+        self,
+        pieces: list[Piece],
+        rejected: list[ClientError],
+        lease: Lease,
+        receipt: Receipt,
+        key: BatchKey | None,
     ) -> None:
         series = receipt.series or Series()
         try:
             async with self._in_order:
                 if series.not_queued:
                     raise series.not_queued
-                outcome = await self._store(self._own.new_delivery(None, None), pieces, rejected)
+                outcome = await self._store_once(key, pieces, rejected)
+                series.not_queued = outcome.error
         except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
             series.not_queued = for_client(error, self._deliverer.health.destination)
             outcome = Outcome(series.not_queued)

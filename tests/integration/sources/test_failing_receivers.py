@@ -92,26 +92,27 @@ async def test_a_load_that_always_fails_blocks_no_other(rig, monkeypatch):
 async def test_settings_that_cannot_cure_a_file_do_not_retry_it(rig, openssh):
     rig.put("a", WITH_A_BAD_LINE)
     rig.destination = openssh.settings(id="out")
-    assert (await rig.pull()).records > 0
+    assert (await rig.pull()).files_failed == 1
     rig.destination |= {"holdSecs": 9, "retryForSecs": 1, "ifUnconfirmed": "fail", "inFlight": 2}
     run = await rig.pull(parallelFiles=2)
     assert (run.state, run.records, run.files) == ("succeeded", 0, [])
 
 
-async def test_a_retry_goes_on_where_the_file_stopped(rig):
+async def test_a_file_with_a_bad_line_delivers_nothing_until_that_is_allowed(rig):
     rig.put("a", WITH_A_BAD_LINE)
     first = await rig.pull(afterRead="delete")
-    assert (first.state, 0 < first.records == len(rig.records)) == ("failed", True)
+    assert (first.state, first.records, rig.records) == ("failed", 0, [])
     second = await rig.pull(afterRead="delete", maxErrorCount=1)
     assert (rig.left, [row.line for row in second.rejected]) == ([], [2501])
     assert rig.records == BLOCKS
 
 
 async def test_a_retry_starts_again_if_the_bytes_are_now_parsed_otherwise(rig):
-    rig.put("a", WITH_A_BAD_LINE)
-    assert (await rig.pull()).records > 0
+    rig.put("a", BLOCKS)
+    rig.receiver.script = [Response(), Response(422)]
+    assert 0 < (await rig.pull()).records < len(BLOCKS)
     run = await rig.pull(format="text")
-    assert (run.state, run.records) == ("succeeded", len(BLOCKS) + 1)
+    assert (run.state, run.records) == ("succeeded", len(BLOCKS))
 
 
 async def test_a_file_with_no_good_record_still_has_none_at_a_retry(rig):

@@ -181,7 +181,7 @@ async def test_a_file_rewritten_while_it_streams_gives_no_mixed_line(watched, mo
     )
     await watched.pull(format="text", mode=mode)
     lines = [record["_raw"] for record in watched.records]
-    assert set(lines) == {"a" * 999, "b" * 776}
+    assert set(lines) == ({"a" * 999, "b" * 776} if mode == "tail" else {"b" * 776})
     assert lines.count("b" * 776) == 14_000
 
 
@@ -282,8 +282,8 @@ async def test_the_state_is_refused_to_a_second_user_and_to_another_version(rig)
     assert (result.returncode, "in use by another sftpost" in result.stderr) == (1, True)
     file = rig.scratch / "state/sources.sqlite"
     with closing(sqlite3.connect(file)) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(SftpostError, match="format version 2"):
+        database.execute("PRAGMA user_version = 99")
+    with pytest.raises(SftpostError, match="format version 99"):
         await rig.pull()
     file.write_text("not a database, but long enough to have a header")
     with pytest.raises(SftpostError, match="not a database"):

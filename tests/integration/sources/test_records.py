@@ -71,7 +71,7 @@ async def test_encrypted_files_are_read_back_and_leave_nothing_on_disk(rig, tmp_
     writing = {"encrypt": {"publicKey": {"file": str(tmp_path / "public")}}}
     reading = {"decrypt": {"privateKey": {"file": str(tmp_path / "secret")}}}
     await run_all(there_and_back(rig, writing, reading))
-    assert (rig.records, list((tmp_path / "state/spool").iterdir())) == (NESTED, [])
+    assert (rig.records, list((tmp_path / "state/spool").glob("*/*"))) == (NESTED, [])
 
 
 async def test_any_bytes_come_back_through_escaped_lines(rig):

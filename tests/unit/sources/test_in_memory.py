@@ -68,13 +68,16 @@ class MemorySink:
     def __init__(self):
         self.records = []
 
-    async def submit(self, batch, series=None):
+    async def submit(self, batch, series=None, key=None):
         [records] = batch.groups.values()
         lines = [line for block in records.json_lines(batch.rejects) for line in block.values()]
         self.records += map(json.loads, lines)
         receipt = Receipt(series)
         receipt.settle(Outcome(files=[FileShare("out", len(lines), 0, "")]))
         return receipt
+
+    def release_key(self, key):
+        pass
 
     def flush(self):
         pass
