@@ -20,6 +20,10 @@ class Table(ColumnRules):
     max_error_count: Annotated[int, Between(0, 1_000_000)] = 1000
     """How many bad rows a load may leave out, unless its control file gives a number."""
 
+    @property
+    def may_be_fixed_input(self) -> bool:
+        return True
+
 
 def _valid_names(tables: dict[str, Table]) -> dict[str, Table]:
     errors = [f"{name!r} {error}" for name in tables if (error := sql_name_error(name))]

@@ -259,7 +259,12 @@ class _Loader(yaml.SafeLoader):
 
 
 def _null_setting(key: yaml.Node, value: yaml.Node) -> tuple[yaml.Node, yaml.Node]:
-    """Keeps `csv.null` as typed. YAML would read both words of `null: NULL` as no value."""
+    """Keeps `csv.null` and `nullValues` as typed. YAML would read `null` and `NULL` as no value."""
+    if key.value == "nullValues":
+        texts = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        for text in texts:
+            text.tag = "tag:yaml.org,2002:str" if isinstance(text, yaml.ScalarNode) else text.tag
+        return key, yaml.SequenceNode("tag:yaml.org,2002:seq", texts, value.start_mark)
     if key.value == "null" and isinstance(value, yaml.ScalarNode):
         key.tag = value.tag = "tag:yaml.org,2002:str"
     return key, value

@@ -115,6 +115,7 @@ class SourceSettings(ArrivalSettings, FileSettings):
             yield "mode tail cannot be used with controlFiles"
         if loads and (self.columns or self.max_error_count):
             yield "with controlFiles, columns and maxErrorCount belong to each table"
+        yield from self.format_conflicts(loads.tables if loads else {}, tail=tail)
         if self.format == "delimited" and not self.delimiter:
             yield "format delimited needs delimiter"
         remote_paths = [*self.paths, *([loads.directory] if loads else [])]

@@ -95,6 +95,8 @@ class SchemaSample:
     size: int = 0
     is_everything: bool = True
     errors: list[str] = field(default_factory=list)
+    is_padded: bool = False
+    """Whether the files have fixed width, where a column's `align` may not be set yet."""
     _types: dict[str, list[str] | None] = field(default_factory=dict)
     """The types that all of a column's values fit, best first; None before any value."""
 
@@ -119,6 +121,7 @@ class SchemaSample:
         table = records.typed_rows(Rejects(len(records.numbers))).table
         for name, column in zip(table.column_names, table.columns, strict=True):
             values = column.drop_null()
+            values = pc.ascii_trim(values, " ") if self.is_padded else values
             values = values.filter(pc.not_equal(values, "")) if cells else values
             known = self._types.setdefault(name, None)
             if len(values):
@@ -128,7 +131,7 @@ class SchemaSample:
 
 
 async def sample(settings: AnySource) -> SchemaSample:
-    result, strategy = SchemaSample(), strategy_for(settings)
+    result, strategy = SchemaSample(is_padded=settings.format == "fixed"), strategy_for(settings)
     settings = settings.model_copy(update={"add_fields": {}})
     async with (
         aclosing(filesystem_for(settings)) as fs,

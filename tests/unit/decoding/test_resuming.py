@@ -81,4 +81,4 @@ def test_lines_and_offsets_count_on_from_the_position():
     data = b"one\r\ntwo\r\nthree\r\n"
     (first,) = parts_of(data[:7], reading_for("text", growing=True))
     (rest,) = parts_of(data, reading_for("text", resume=first.end))
-    assert [rest.locate(number)[1:] for number in (1, 2)] == [(2, 5, b"two"), (3, 10, b"three")]
+    assert [rest.locate(number)[1:4] for number in (1, 2)] == [(2, 5, b"two"), (3, 10, b"three")]

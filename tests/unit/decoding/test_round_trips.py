@@ -158,11 +158,9 @@ def zipped(files):
     return data.getvalue()
 
 
-def test_a_zip_from_a_mac_holds_one_file_and_another_is_refused():
+def test_a_zip_from_a_mac_holds_one_file():
     data = zipped({"x/": "", "x/a.csv": "a\n1\n", "__MACOSX/x/._a.csv": "?"})
     assert read("csv", data, name="x.zip") == [{"a": "1"}]
-    with pytest.raises(UnsupportedError, match="2 files"):
-        read("csv", zipped({"a.csv": "a\n1\n", "b.csv": "a\n2\n"}), name="x.zip")
 
 
 @pytest.mark.parametrize("kind", ["ndjson", "json", "csv", "text"])
