@@ -7,7 +7,7 @@ from typing import TypeVar
 from ..delivery.deliverer import Deliverer
 from ..delivery.turns import Turn, Turns
 from ..delivery.upload import DeliveryResult, Upload
-from ..errors import ClientError, RemoteError
+from ..errors import Cause, ClientError, RemoteError, ServerRefusalError
 from ..receipts import Receipt, Series
 from ..threads import Offload
 
@@ -99,6 +99,8 @@ class StrictOrder(AnyOrder):
             result = await self._deliverer.deliver(upload)
             if isinstance(result.error, ClientError | RemoteError):
                 series.error = result.error.copy()
+            elif result.error:  # such as a journal that is down
+                series.error = ServerRefusalError(str(result.error), Cause.CONNECTION)
             if isinstance(result.error, RemoteError):
                 self._error = result.error.copy()
             return result
