@@ -16,7 +16,7 @@ from ..state.notes import Notes
 from .exclusions import marker_path
 from .listing import ListedFile, Listing, unclaimed
 
-_SAME_SECOND_WAIT_SECS = 2.0
+_SAME_TIME_WAIT_SECS = 2.0
 """If a file and its marker have the same time, the marker may have come first. An upload that is
 still running then gets a later time within this wait."""
 
@@ -70,7 +70,7 @@ class Markers:
         modified = pair.marker[1] if pair and pair.marker else None
         if modified is None or file.modified is None:
             return usual
-        return min(usual, _SAME_SECOND_WAIT_SECS) if int(modified) == int(file.modified) else 0.0
+        return min(usual, _SAME_TIME_WAIT_SECS) if modified == file.modified else 0.0
 
     def reason_to_wait(self, file: ListedFile) -> str:
         """For a file that is not released."""
@@ -120,6 +120,6 @@ def _paired(pair: Pair | None, file: ListedFile, marker: ListedFile | None) -> P
         return replace(pair, marker=None) if pair and is_same_file else Pair(file.version)
     if pair and pair.marker == marker.version:
         return pair if is_same_file else Pair(file.version, marker.version)
-    is_older = marker.modified is not None and int(marker.modified) < int(file.modified or 0)
+    is_older = marker.modified is not None and marker.modified < (file.modified or 0)
     # A marker that was seen to arrive after the file counts whatever its time, which a client sets.
     return Pair(file.version, marker.version, released=is_same_file or not is_older)
