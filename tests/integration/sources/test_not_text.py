@@ -25,7 +25,7 @@ def tar_gz():
     [
         ("a.csv", TABLE, {"format": "csv", "encoding": "utf-16-le"}, "encoding: utf-8"),
         ("a.asc", ARMOR, {"format": "csv"}, "set decrypt"),
-        ("a.tar.gz", tar_gz(), {"format": "text"}, "tar archive"),
+        ("a.gz", tar_gz(), {"format": "text"}, "tar archive"),
         ("a.csv", b'{"id":1}', {"format": "csv"}, "JSON"),
     ],
     ids=["charset", "armor", "tar", "json"],
