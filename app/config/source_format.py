@@ -72,8 +72,8 @@ class FileSettings(ColumnRules):
     sheet: Annotated[
         Text | None, BeforeValidator(_number_as_text), OnlyWith("format", ("xlsx",))
     ] = None
-    """The worksheet's name, or else its number among the visible ones, from 1. By default the first
-    visible worksheet that is not empty."""
+    """The worksheet's name, or else its number among the visible ones, from 1. It is required if
+    several visible worksheets have values."""
     width_unit: Annotated[Literal["bytes", "characters"] | None, OnlyWith("format", ("fixed",))] = (
         None
     )

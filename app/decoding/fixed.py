@@ -175,7 +175,7 @@ def _unpadded(cells: pa.Array, column: Column) -> pa.Array:
             is_padding = pc.equal(pc.binary_length(pc.utf8_trim(cells, pad)), 0)
             return pc.if_else(is_blank if pad.isdigit() else is_padding, _NULL, texts)
     if pad == "0" and not is_left:  # a sign stays in front, and so does the zero of 0 and 0.5
-        texts = pc.replace_substring_regex(cells, r"^(?:([-+]?)0+([0-9])|0+([^0-9.,]))", r"\1\2\3")
+        texts = pc.replace_substring_regex(cells, r"^(?:0+([^0-9.,])|([-+]?)0+([0-9]))", r"\1\2\3")
     else:
         texts = (pc.utf8_rtrim if is_left else pc.utf8_ltrim)(cells, pad)
     is_empty = pc.equal(pc.binary_length(texts), 0)

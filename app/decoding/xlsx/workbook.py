@@ -12,6 +12,7 @@ from array import array
 from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
 from functools import lru_cache, partial
+from itertools import islice
 from typing import IO, Any, NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -88,15 +89,21 @@ class Workbook:
         self._asks_to_calculate = not {"1", "true"}.isdisjoint(flags)
 
     def rows(self, sheet: str | None) -> Iterator[Row]:
-        """The rows that have a value, of that sheet or else of the first visible one with any."""
-        if not sheet and not self._visible:
-            raise MalformedError(f"the workbook has no visible worksheet; {self._choices()}")
-        for name in [self._find(sheet)] if sheet else self._visible:
-            rows = self._rows(self._sheets[name])
-            if first := next(rows, None):
-                yield first
-                yield from rows
-                return
+        """The rows that have a value, of that sheet or else of the only visible one with any."""
+        if name := self._find(sheet) if sheet else self._only_filled():
+            yield from self._rows(self._sheets[name], *self._scan(self._sheets[name]))
+
+    def _only_filled(self) -> str | None:
+        """Refuses to choose, as the first sheet may be notes, or the others may be records too."""
+        visible = list(islice(filter(self._has_values, self._visible), 2))
+        if len(visible) > 1:
+            raise MalformedError(f"the workbook has several worksheets; {self._choices()}")
+        if not visible and (not self._sheets or any(map(self._has_values, self._sheets))):
+            raise MalformedError(f"no visible worksheet has a value; {self._choices()}")
+        return visible[0] if visible else None
+
+    def _has_values(self, name: str) -> bool:
+        return any(self._rows(self._sheets[name], [], True))
 
     def _find(self, sheet: str) -> str:
         by_number = {str(number): name for number, name in enumerate(self._visible, 1)}
@@ -138,8 +145,8 @@ class Workbook:
                         merged.add(_Merged(top, bottom, column))
         return sorted(merged, reverse=True), has_results
 
-    def _rows(self, part: str) -> Iterator[Row]:
-        waiting, has_results = self._scan(part)
+    def _rows(self, part: str, waiting: list[_Merged], has_results: bool) -> Iterator[Row]:
+        """`waiting` and `has_results` are those of `_scan`."""
         # Programs such as XlsxWriter store 0 for each formula, and ask Excel to calculate them.
         no_results = ("", "0") if self._asks_to_calculate and not has_results else ("",)
         parser: Any = _CellParser(self._strings, self._formats, self._epoch, no_results)

@@ -144,7 +144,7 @@ def test_a_cell_that_is_merged_downwards_belongs_to_each_row():
     assert [tuple(record.values()) for record in found] == expected
 
 
-def test_the_first_visible_worksheet_with_values_is_the_default():
+def test_a_worksheet_must_be_chosen_only_if_several_visible_ones_have_values():
     output = io.BytesIO()
     with xlsxwriter.Workbook(output) as book:
         chart = book.add_chart({"type": "bar"})
@@ -155,11 +155,19 @@ def test_the_first_visible_worksheet_with_values_is_the_default():
             sheet.write_column("A1", [] if name == "Empty" else ["v", name])
         book.get_worksheet_by_name("Lists").hide()
     data = output.getvalue()
-    for sheet, name in [(None, "Orders "), ("orders", "Orders "), (2027, "2027"), (3, "2027")]:
+    for sheet, name in [("orders", "Orders "), (2027, "2027"), (3, "2027")]:
         assert values(data, sheet=sheet) == [name]
     assert values(data, sheet="Lists") == ["Lists"]
     with pytest.raises(MalformedError, match="no worksheet 'Chart1'; set sheet to one of 'Lists'"):
         values(data, sheet="Chart1")
+    with pytest.raises(MalformedError, match="several worksheets; set sheet to one of 'Lists'"):
+        values(data)
+    data = edited(data, b'name="2027"', b'name="2027" state="veryHidden"', "xl/workbook.xml")
+    assert values(data) == ["Orders "]
+    data = edited(data, b'name="Orders "', b'name="Orders " state="hidden"', "xl/workbook.xml")
+    with pytest.raises(MalformedError, match="no visible worksheet has a value"):
+        values(data)
+    assert values(workbook()) == []
 
 
 def test_the_table_may_lie_anywhere_whatever_size_the_sheet_states():
