@@ -151,7 +151,9 @@ class _Layout:
 
     def _spells_names(self, cells: list[pa.Array]) -> pa.Array:
         """Finds the lines that have each column's name in it, as far as the name fits."""
-        found = pa.repeat(len(cells) > 1, len(cells[0]))
+        # With only initials, such as `YN` for the columns `yes` and `no`, it may be a record.
+        has_word = any(1 < len(c.name) <= (c.width or 0) // self._unit for c in self._columns)
+        found = pa.repeat(has_word and len(cells) > 1, len(cells[0]))
         for column, texts, (start, end) in zip(self._columns, cells, self._spans, strict=True):
             if not found.true_count:
                 break

@@ -11,6 +11,12 @@ from .base import MAX_LINE_BYTES
 _BLANK = b" \t\r\n\x1a"
 
 
+def check_trailer_size(size: int) -> None:
+    """The last lines so far stay in memory, until later ones show that they are records."""
+    if size > (limit := 2 * MAX_LINE_BYTES):
+        raise TooLargeError(f"the lines that skipLastLines counts are over {show_size(limit)}")
+
+
 @dataclass(frozen=True)
 class Trailer:
     """The lines that end a text. Blank lines after them belong to them, and are not counted."""
@@ -30,9 +36,7 @@ class Trailer:
                 text, parts, size = b"".join([held, *parts]), [], 0
                 start = self._start(text)
                 yield text[:start]
-                if len(held := text[start:]) > 2 * MAX_LINE_BYTES:
-                    limit = show_size(2 * MAX_LINE_BYTES)
-                    raise TooLargeError(f"the lines that skipLastLines counts are over {limit}")
+                check_trailer_size(len(held := text[start:]))
         text = b"".join([held, *parts])
         yield text[: self._start(text)]
 

@@ -19,6 +19,7 @@ from ..base import Blocks, Position, ReadContext, RecordBlock, RecordLocation
 from ..csv.header import MAX_NAME_BYTES, as_declared
 from ..streams import spooled
 from ..tables import by_prefix
+from ..trailer import check_trailer_size
 from .rows import sheet_rows
 from .values import Cell
 from .workbook import Row
@@ -26,6 +27,8 @@ from .workbook import Row
 _SAMPLE_ROWS = 30
 _CELL_BYTES = 4
 """What a cell adds to a block's size besides its text, even if it is empty."""
+_HELD_CELL_BYTES = 200
+"""What a cell takes as Python objects."""
 _IF_TITLE = "if a title stands above the header, give the number of its rows as skipLines"
 
 _Names = dict[int, str]
@@ -39,7 +42,8 @@ def read(chunks: Iterable[bytes], context: ReadContext) -> Blocks:
             return
         with closing(sheet_rows(file, context)) as every:
             rows = (row for row in every if row[0] > settings.skip_lines and _has_value(row))
-            yield from _blocks(_without_last(settings.skip_last_lines, rows), context)
+            count = settings.skip_last_lines
+            yield from _blocks(_without_last(count, rows) if count else rows, context)
 
 
 def _has_value(row: Row) -> bool:
@@ -49,10 +53,14 @@ def _has_value(row: Row) -> bool:
 def _without_last(count: int, rows: Iterable[Row]) -> Iterator[Row]:
     """Counts back from the last row that has a value. Empty rows above that one count."""
     held: deque[Row] = deque()
+    size = 0
     for row in rows:
         held.append(row)
+        size += _size(row) + _HELD_CELL_BYTES * len(row[1])
         while held and (held[0][0] <= row[0] - count or len(held) > count):
+            size -= _size(held[0]) + _HELD_CELL_BYTES * len(held[0][1])
             yield held.popleft()
+        check_trailer_size(size)
 
 
 def _size(row: Row) -> int:

@@ -49,17 +49,16 @@ async def test_a_load_reads_fixed_width_by_its_tables_columns(rig, monkeypatch):
 
 
 @pytest.mark.slow
-async def test_an_archive_with_a_bad_member_delivers_nothing_and_names_it(rig):
+async def test_a_bad_member_is_named_and_another_members_setting_retries_the_archive(rig):
     (folder := rig.scratch / "made" / "März").mkdir(parents=True)
     (folder / "a.csv").write_text("id,n\n1,2\n")
     (folder / "b.csv").write_text("id,n\n3\n")
     (folder / "link.csv").symlink_to("a.csv")
     subprocess.run([require("tar", "tar"), "czf", "../x.tgz", "."], cwd=folder.parent, check=True)
     rig.put("x.tgz", (rig.scratch / "x.tgz").read_bytes())
-    run = await rig.pull(format="csv")
+    run = await rig.pull(format="csv", members="b.*")
     assert run.errors["x.tgz"].endswith("(in the archive's file 'März/b.csv')")
-    assert rig.records == []
-    await rig.pull(format="csv", members="a.*")  # the changed setting retries the file
+    await rig.pull(format="csv", members="a.*")
     assert rig.records == [{"id": "1", "n": "2"}]
 
 

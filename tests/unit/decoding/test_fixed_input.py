@@ -108,6 +108,11 @@ def test_a_constant_keeps_a_trailer_from_being_read_as_a_record():
     assert bad.startswith("line 2, field 'kind': is not 'D'")
 
 
+def test_the_initials_of_the_columns_are_no_header():
+    columns = [{"name": "yes", "width": 1}, {"name": "no", "width": 1}]
+    assert records("fixed", b"YN", columns=columns) == [{"yes": "Y", "no": "N"}]
+
+
 def test_null_values_blank_lines_and_originals():
     columns = [{"name": "day", "type": "date", "pattern": "%Y%m%d", "width": 8}, COLUMNS[1]]
     options = {"columns": columns, "nullValues": ["00000000", "NULL"], "emptyRows": "keep"}
