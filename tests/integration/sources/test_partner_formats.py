@@ -56,8 +56,9 @@ async def test_a_bad_member_is_named_and_another_members_setting_retries_the_arc
     (folder / "link.csv").symlink_to("a.csv")
     subprocess.run([require("tar", "tar"), "czf", "../x.tgz", "."], cwd=folder.parent, check=True)
     rig.put("x.tgz", (rig.scratch / "x.tgz").read_bytes())
-    run = await rig.pull(format="csv", members="b.*")
+    run = await rig.pull(format="csv")
     assert run.errors["x.tgz"].endswith("(in the archive's file 'März/b.csv')")
+    assert rig.records == []
     await rig.pull(format="csv", members="a.*")
     assert rig.records == [{"id": "1", "n": "2"}]
 

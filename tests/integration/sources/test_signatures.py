@@ -27,7 +27,12 @@ def keys():
 
         to_us = ["--encrypt", "--recipient", ours]
         yield SimpleNamespace(
-            decrypt=decrypt, message=message, to_us=to_us, partner=partner, stranger=stranger
+            decrypt=decrypt,
+            message=message,
+            to_us=to_us,
+            partner=partner,
+            stranger=stranger,
+            expired=expired,
         )
 
 
@@ -36,6 +41,11 @@ def test_a_good_signature_is_read_under_any_name(keys):
     only_signed = keys.message(signer=keys.partner)
     assert read("csv", sealed, name="a.csv.asc", decrypt=keys.decrypt) == [{"id": "1"}]
     assert read("csv", only_signed, name="a.csv", decrypt=keys.decrypt) == [{"id": "1"}]
+
+
+def test_a_signature_stays_good_after_its_key_expires(keys):
+    signed = keys.message(*LONG_AGO, signer=keys.expired)
+    assert read("csv", signed, name="a.pgp", decrypt=keys.decrypt) == [{"id": "1"}]
 
 
 def test_a_whole_file_is_verified_and_not_unpacked(keys):

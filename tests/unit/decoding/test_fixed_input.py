@@ -113,6 +113,11 @@ def test_the_initials_of_the_columns_are_no_header():
     assert records("fixed", b"YN", columns=columns) == [{"yes": "Y", "no": "N"}]
 
 
+def test_a_tailed_file_waits_for_the_end_of_its_line():
+    [first] = blocks_of("fixed", LINES[:-3], columns=COLUMNS, growing=True)
+    assert records("fixed", LINES, columns=COLUMNS, growing=True, resume=first.end) == ROWS[1:]
+
+
 def test_null_values_blank_lines_and_originals():
     columns = [{"name": "day", "type": "date", "pattern": "%Y%m%d", "width": 8}, COLUMNS[1]]
     options = {"columns": columns, "nullValues": ["00000000", "NULL"], "emptyRows": "keep"}
