@@ -1,5 +1,6 @@
 """The settings of a destination that lands files on a server."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -308,6 +309,13 @@ class DirectoryDestination(ServerDestination):
     """Selects a folder of this machine."""
     directory: Annotated[str, AfterValidator(local_folder)]
     """The folder to write into. It must exist. Folders below it are made as needed."""
+
+    @field_validator("temp_directory")
+    def _absolute_if_outside(cls, folder: str | None, info: ValidationInfo) -> str | None:
+        """No relative path may leave `directory`."""
+        if folder and ".." in folder.split("/"):
+            return posixpath.normpath(posixpath.join(info.data.get("directory", ""), folder))
+        return folder
 
 
 class S3Destination(ServerDestination, S3Account):

@@ -119,7 +119,7 @@ class Upload:
 
     def record_intent_early(self, temporary: str) -> None:
         """For a small file, the commit would add much to the time of the upload."""
-        if self.body.size <= _SMALL_BYTES and not self.body.is_arriving:
+        if self.body.size <= _SMALL_BYTES and self.body.sha256 and not self.body.is_arriving:
             self._describe()
             self.intent.record_early(temporary)
 

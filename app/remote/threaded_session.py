@@ -119,6 +119,9 @@ class ThreadedSession(UploadSession):
     def convert(self, error: Exception, operation: str, action: str) -> RemoteError | None:
         """Words the error of a call, with `action` first. None if it is a bug."""
 
+    def ends_session(self, error: RemoteError, operation: str) -> bool:
+        return error.cause in (Cause.CONNECTION, Cause.STALL)
+
     def action(self, operation: str, path: str) -> str:
         return describe(operation, path)
 
@@ -157,9 +160,10 @@ class ThreadedSession(UploadSession):
     def _close_if_lost(self, error: RemoteError, operation: str) -> RemoteError:
         if error.cause is Cause.STALL and not self.closed:
             self._observer.on_stall(operation)
-        if error.cause in (Cause.CONNECTION, Cause.STALL):
+        if self.ends_session(error, operation):
             # It names no file, as the uploads that get it may be those of other clients.
-            reason = "had no answer" if error.cause is Cause.STALL else "lost the connection"
+            stall = f"had no answer. {self.stall_hint}"
+            reason = stall if error.cause is Cause.STALL else "lost the connection"
             self._lost = ConnectionLostError(f"an earlier call {reason}", error.cause)
             self.close()
         return error

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
@@ -76,16 +76,25 @@ class S3Server:
         # These take a second to import, which only the tests of S3 should pay.
         from moto.moto_server.werkzeug_app import create_backend_app
         from moto.s3.models import s3_backends
-        from werkzeug.serving import make_server
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self._moto, self._lock, self._buckets = create_backend_app("s3"), threading.Lock(), {}
         self.backend = s3_backends["123456789012"]["aws"]
         stack.callback(self.backend.reset)
-        server = make_server(LOOPBACK, 0, self._respond, threaded=True)
-        self.port, self.url = server.port, f"http://{LOOPBACK}:{server.port}"
+        self.url = stack.enter_context(self.listening())
+        self.port = int(self.url.rpartition(":")[2])
+
+    @contextmanager
+    def listening(self, tls=None):
+        """Gives the URL of one more port. `tls` is the paths of a certificate and its key."""
+        from werkzeug.serving import make_server
+
+        server = make_server(LOOPBACK, 0, self._respond, threaded=True, ssl_context=tls)
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        stack.callback(server.shutdown)
+        try:
+            yield f"{'https' if tls else 'http'}://{LOOPBACK}:{server.port}"
+        finally:
+            server.shutdown()
 
     def new_bucket(self):
         bucket = Bucket(self, f"bucket-{secrets.token_hex(6)}")

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from ...backoff import Backoff
-from ...errors import ServerRefusalError
+from ...errors import RemoteError, ServerRefusalError
 from ...remote.s3.session import Part, S3Session
 from ...tasks import cancel_and_wait
 from ...units import MIB
@@ -79,7 +79,7 @@ class Parts:
             try:
                 self._confirmed[number] = await session.put_part(self.path, number, data, old)
                 return
-            except ServerRefusalError as error:
-                if error.permanent or not tries_left:
+            except RemoteError as error:
+                if error.permanent or session.closed or not tries_left:
                     raise
             await asyncio.sleep(backoff.next_delay())

@@ -219,6 +219,11 @@ class S3Session(ThreadedSession):
         extra_secs += _COMPLETE_SECS * ("MultipartUpload" in arguments)
         return await self.call(operation, shown, request, extra_secs)
 
+    def ends_session(self, error: RemoteError, operation: str) -> bool:
+        """A part whose connection breaks is sent again, while the other uploads go on."""
+        is_reset = type(error) is ConnectionLostError and error.cause is Cause.CONNECTION
+        return super().ends_session(error, operation) and not (is_reset and operation == "write")
+
     def action(self, operation: str, path: str) -> str:
         return describe("write" if operation == "rename" else operation, path)
 

@@ -91,6 +91,15 @@ def test_the_file_and_its_folders_are_synced_even_if_a_sync_fails(out, in_proces
     assert all_files(out) == [out / "new/a"]
 
 
+def test_unfinished_files_can_be_kept_beside_the_directory(out, tmp_path, in_process):
+    service = in_process(settings(out, tempDirectory="../staging"))
+    assert "Create tempDirectory" in failure(service.put("a", b"x"))
+    (tmp_path / "staging").mkdir()
+    assert landed_paths(service.put("a", b"x")) == ["a"]
+    assert "is a file, where the prefix needs a folder" in failure(service.put("a/b", b"x"))
+    assert all_files(out) + all_files(tmp_path / "staging") == [out / "a"]
+
+
 def test_a_missing_directory_is_not_made(out, fails):
     fails(settings(out / "gone", format="ndjson"), "no_directory", "gone", "Create directory")
     assert not list(out.iterdir())

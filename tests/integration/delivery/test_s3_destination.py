@@ -13,9 +13,11 @@ from app.delivery.s3.parts import PART_BYTES, part_size
 from app.units import GIB, TIB
 from tests.deploy.exactly_once.replica import Replica
 from tests.support.files import all_files
+from tests.support.ftp_servers import write_certificate
 from tests.support.in_process import failure, landed_paths
 from tests.support.journals import eventually
 from tests.support.programs import CHECKOUT, LOOPBACK, free_port, wait_until
+from tests.support.proxies import Tinyproxy
 from tests.support.replicas import key_header
 from tests.support.s3 import ACCESS_KEY, SECRET_KEY
 
@@ -48,9 +50,11 @@ def test_rclone_reads_what_landed_through_faults(bucket, files, tmp_path):
     service = files(directory="/in/box/")
     bucket.fail("part", 503, "SlowDown", skip=1, times=2)
     bucket.fail("part", skip=2)
+    bucket.fail("part", 400, "ExpiredToken", skip=2)
     bucket.fail("complete", 500, "InternalError")
     assert landed_paths(service.put("é/large", LARGE)) == ["é/large"]
     assert operations(bucket, "in/box/é/large").count("create") == 1
+    assert operations(bucket, "in/box/é/large").count("part") <= 2 + 3 + 4  # marks, parts, faults
     assert landed_paths(service.put("a b+c", b"small")) == ["a b+c"]
     assert operations(bucket, "in/box/a b+c") == ["head", "put"]
     bucket.copy_to(tmp_path / "copy")
@@ -88,6 +92,17 @@ def test_an_endpoint_that_is_down_or_not_s3_is_named(bucket, fails):
         bucket.fail(operation, 200, "", times=None)
     bucket.fail("list", *DENIED, times=None)
     fails(bucket.settings(retryForSecs=0), "connection", "not that of an S3 API")
+
+
+@pytest.mark.slow
+def test_tls_is_verified_also_through_a_proxy(bucket, fails, files, running, tmp_path):
+    certificate, key = write_certificate(tmp_path)
+    secure = {"endpoint": running(bucket.server.listening((certificate, key)))}
+    fails(bucket.settings(**secure), "host_key", "not trusted", "caFile")
+    proxy = running(Tinyproxy(authenticates=True))
+    service = files(**secure, caFile=certificate, proxy=proxy.settings())
+    assert landed_paths(service.put("a", b"x")) == [*bucket.objects()]
+    assert secure["endpoint"].removeprefix("https://") in proxy.targets
 
 
 def test_without_keys_the_identity_of_the_platform_is_used(bucket, fails, in_process, monkeypatch):
