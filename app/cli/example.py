@@ -9,7 +9,7 @@ import fastavro
 import msgspec
 import pyarrow.parquet as pq
 
-from ..config.destination import ServerDestination
+from ..config.destination import S3Destination, ServerDestination
 from ..delivery.server.directory import RemoteDirectory
 from ..destination.example import ExampleFile, ExampleWriter, Sample
 from ..errors import SftpostError
@@ -51,7 +51,7 @@ def _rows(
     directory = RemoteDirectory(settings)
     client_names = settings.file_per_batch and not settings.file_name
     yield "path", directory.remote(example.path) + " (or X-File-Name)" * client_names
-    if settings.rename:
+    if settings.rename and not isinstance(settings, S3Destination):
         yield "temporary", directory.remote(directory.temporary_path(example.path))
     if example.zip_entry:
         yield "zip entry", example.zip_entry
