@@ -104,7 +104,7 @@ class Disk:
         yield found
 
 
-class OpenFile:
+class DiskFile:
     """A file that threads use in turn. `close` waits for a call that was given up."""
 
     def __init__(self, disk: Disk, path: str) -> None:

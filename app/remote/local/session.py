@@ -15,7 +15,7 @@ from ..refusals import RemoteExistsError, RemoteNotFoundError, RemotePermissionE
 from ..sftp.watchdog import CallObserver
 from ..threaded_session import OwnThreads, ThreadedSession
 from ..upload_session import UploadHandle
-from .disk import Disk, OpenFile, entry_of
+from .disk import Disk, DiskFile, entry_of
 
 _BLOCK_BYTES = MIB // 2
 """Smaller chunks are gathered, as each call to a thread has a fixed cost."""
@@ -80,7 +80,7 @@ class LocalSession(ThreadedSession):
         is_new = exclusive or self._settings.rename
         flags = os.O_WRONLY | os.O_CREAT | (os.O_EXCL if is_new else os.O_TRUNC)
         mode = int(self._settings.file_mode or "666", 8)
-        file = OpenFile(self._disk, path)
+        file = DiskFile(self._disk, path)
         try:
             await self.call("open", path, partial(file.open, flags, mode))
         except BaseException:
@@ -126,7 +126,7 @@ class LocalSession(ThreadedSession):
         await self.call("sync", path, partial(self._disk.sync_name, path))
 
     async def sha256(self, path: str, size: int) -> str:
-        file, digest = OpenFile(self._disk, path), hashlib.sha256()
+        file, digest = DiskFile(self._disk, path), hashlib.sha256()
 
         def read_block() -> int:
             digest.update(block := file.read(MIB))

@@ -106,12 +106,12 @@ def test_a_missing_directory_is_not_made(out, fails):
 
 
 def test_a_read_only_disk_is_named(out, fails, monkeypatch):
-    monkeypatch.setattr(disk.OpenFile, "open", raising(errno.EROFS))
+    monkeypatch.setattr(disk.DiskFile, "open", raising(errno.EROFS))
     fails(settings(out, format="ndjson"), "permission", "read-only file system")
 
 
 def test_a_full_disk_is_named_and_keeps_no_part_of_a_file(out, fails, monkeypatch):
-    monkeypatch.setattr(disk.OpenFile, "_write", raising(errno.ENOSPC))
+    monkeypatch.setattr(disk.DiskFile, "_write", raising(errno.ENOSPC))
     fails(settings(out, format="ndjson", retryForSecs=0), "server", "no space left", "free space")
     assert all_files(out) == []
 
