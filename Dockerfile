@@ -32,7 +32,8 @@ ENV PATH="/opt/sftpost/bin:$PATH" \
     SFTPOST_HOST=0.0.0.0 \
     SFTPOST_PORT=8080
 USER 10001:0
-EXPOSE 8080
+# 2222 is for the hosted SFTP server, which runs only if a source has type hosted.
+EXPOSE 8080 2222
 
 HEALTHCHECK --interval=15s --timeout=5s --start-period=30s \
     CMD ["python", "-c", "import http.client, os, sys; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['SFTPOST_PORT'])); c.request('GET', '/healthz'); sys.exit(c.getresponse().status != 200)"]

@@ -13,7 +13,7 @@ from ..errors import ConfigError, SftpostError
 
 COMMANDS = {
     "serve": "Run the service.",
-    "demo": "Land a sample batch on an embedded SFTP server.",
+    "demo": "Land a sample batch on an embedded SFTP server, and take in a sample upload.",
     "check": "Validate the configuration, show example files, and test each connection.",
     "keyscan": "Print a server's host keys, ready to paste into the configuration.",
     "send": "Post the records in files of any size to a running service.",
@@ -22,6 +22,7 @@ COMMANDS = {
     "queue": "Show a running service's queues, or flush or release one.",
     "pull": "Read a source's files once, deliver their records, and exit.",
     "schema": "Print the columns found in a source's files.",
+    "account": "Make the secrets of an account on the hosted SFTP server, and print its source.",
 }
 
 

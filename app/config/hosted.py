@@ -46,22 +46,26 @@ def _network(given: Any) -> Network:
         raise ValueError("must be an address, or a range such as 192.0.2.0/24") from None
 
 
+Home = Annotated[str, AfterValidator(_home)]
+Username = Annotated[
+    str,
+    Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}$"),
+    MadeOf("up to 128 letters, digits and _.@-, starting with a letter, digit or _"),
+]
+
+
 class HostedSource(SourceSettings):
     """An account on sftpost's own SFTP server, to which a partner uploads."""
 
     type: Literal["hosted"]
     """Selects [the hosted server](hosting.md)."""
-    username: Annotated[
-        str,
-        Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}$"),
-        MadeOf("up to 128 letters, digits and _.@-, starting with a letter, digit or _"),
-    ]
+    username: Username
     """The name that the partner authenticates with. No two sources may share one."""
     password: Credential | None = None
     """The account's password. Set `password`, `authorizedKeys` or both; either one is accepted."""
     authorized_keys: list[Text] = []
     """The partner's public keys, each a line such as `ssh-ed25519 AAAA...` from a `.pub` file."""
-    home: Annotated[str, AfterValidator(_home)] = "/"
+    home: Home = "/"
     """The path under which the account sees its folder, such as `/upload/acme`."""
     allow_from: (
         Annotated[

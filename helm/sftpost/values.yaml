@@ -79,6 +79,14 @@ sources:
     existingClaim: ""
     storageClassName: "" # by default the cluster's
     size: 10Gi # also for the journal, and for Parquet, zip and encrypted files while they are read
+  # The Service for the hosted SFTP server, if a source has `type: hosted`. Add each such source's
+  # `quotaBytes`, 10 GiB by default, to the size above.
+  sftp:
+    type: ClusterIP # LoadBalancer or NodePort lets partners outside the cluster connect
+    port: 22
+    nodePort: null
+    loadBalancerSourceRanges: []
+    annotations: {}
 
 # These two need the Prometheus Operator's resource types.
 serviceMonitor:

@@ -202,6 +202,38 @@ def test_a_change_restarts_only_the_pods_that_it_concerns(full):
     assert changed.pod(SOURCES)["metadata"] != full.pod(SOURCES)["metadata"]
 
 
+def hosting(server=None, **sftp):
+    source = {"id": "acme", "type": "hosted", "username": "acme", "format": "csv"}
+    source |= {"password": {"secret": "acme/password"}, "destination": "partner-inbox"}
+    config = {"sources": [source], **({"server": server} if server else {})}
+    return minimal(config=config, sources={"sftp": sftp})
+
+
+def test_only_the_sftp_port_of_the_sources_pod_is_exposed(full):
+    assert "sftpost-sftp" not in {o["metadata"]["name"] for o in full.objects}
+    assert Release(hosting()).find("Service", "sftpost-sftp")["spec"]["type"] == "ClusterIP"
+    key, ranges = {"privateKey": {"secret": "host/key"}}, ["192.0.2.0/24"]
+    release = Release(hosting(key, type="LoadBalancer", loadBalancerSourceRanges=ranges))
+    assert release.find("Service", "sftpost-sftp")["spec"] == {
+        "type": "LoadBalancer",
+        "externalTrafficPolicy": "Local",
+        "loadBalancerSourceRanges": ranges,
+        "selector": release.find("Service", SOURCES)["spec"]["selector"],
+        "ports": [{"name": "sftp", "port": 22, "targetPort": "sftp"}],
+    }
+    assert release.find("Service", SOURCES)["spec"]["type"] == "ClusterIP"
+    assert release.config(SOURCES)["server"] == {"host": "0.0.0.0", "port": 2222, **key}
+    assert {"name": "sftp", "containerPort": 2222} in release.container(SOURCES)["ports"]
+    assert "/run/sftpost/host" in release.mounts(SOURCES).keys() - release.mounts().keys()
+    assert "server" not in release.config()
+
+
+@pytest.mark.parametrize("server", [{"port": 22}, {"privateKey": "-----BEGIN"}], ids=str)
+def test_the_servers_port_and_a_pasted_host_key_are_refused(server):
+    with pytest.raises(HelmError, match=f"config.server.{min(server)}"):
+        Release(hosting(server))
+
+
 def test_sources_run_once_with_a_volume_and_apart_from_the_tier(default, full):
     spec = full.find("Deployment", SOURCES)["spec"]
     assert (spec["replicas"], spec["strategy"]) == (1, {"type": "Recreate"})

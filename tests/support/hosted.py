@@ -5,6 +5,7 @@ import subprocess
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import asyncssh
+from asyncssh.packet import Byte, SSHPacket, String, UInt32
 
 from app.config.root import parse
 from app.runtime import Runtime
@@ -155,3 +156,40 @@ def lines(*numbers):
 async def put(sftp, name, content):
     async with sftp.open(name, "wb") as file:
         await file.write(content)
+
+
+class RawSftp:
+    """An SFTP session without a client library, for requests that no library would send."""
+
+    @classmethod
+    async def open(cls, connection, version=3, **options):
+        self = cls()
+        self.writer, self.reader, _ = await connection.open_session(
+            subsystem="sftp", encoding=None, **options
+        )
+        self.writer.write(String(Byte(asyncssh.constants.FXP_INIT) + UInt32(version)))
+        greeting = await self.receive()
+        greeting.get_byte()
+        self.version, self.extensions = greeting.get_uint32(), []
+        while greeting:
+            self.extensions.append(greeting.get_string())
+            greeting.get_string()
+        return self
+
+    def send(self, kind, *fields):
+        """`kind` is a request's name or number, or an extension's name in bytes."""
+        if isinstance(kind, bytes):
+            kind, fields = "EXTENDED", (String(kind), *fields)
+        number = getattr(asyncssh.constants, f"FXP_{kind}") if isinstance(kind, str) else kind
+        self.writer.write(String(Byte(number) + UInt32(0) + b"".join(fields)))
+
+    async def receive(self):
+        size = int.from_bytes(await self.reader.readexactly(4))
+        return SSHPacket(await self.reader.readexactly(size))
+
+    async def request(self, kind, *fields):
+        """The status code, which is 0 for any other response, and the rest of the response."""
+        self.send(kind, *fields)
+        packet = await self.receive()
+        is_status, _ = packet.get_byte() == asyncssh.constants.FXP_STATUS, packet.get_uint32()
+        return packet.get_uint32() if is_status else 0, packet.get_remaining_payload()

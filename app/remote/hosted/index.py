@@ -84,6 +84,7 @@ class AccountIndex:
         sync_folder(self.folder)
         for file_id in numbered - {file.id for file in stored.put}:
             self.path_of(file_id).unlink()
+        stored.put = [file if file.complete else self._as_on_disk(file) for file in stored.put]
         return stored
 
     def peek(self) -> IndexChange:
@@ -114,6 +115,11 @@ class AccountIndex:
     def close(self) -> None:
         if self._connection:
             self._connection.close()
+
+    def _as_on_disk(self, file: HostedFile) -> HostedFile:
+        """A crash may have come while a client was resuming the upload, and had shortened it."""
+        path = self.path_of(file.id)
+        return file._replace(size=min(file.size, path.stat().st_size if path.exists() else 0))
 
     @property
     def _path(self) -> Path:

@@ -104,6 +104,8 @@ class _Client(asyncssh.SSHServer):
     def __init__(self, server: HostedServer) -> None:
         self._server = server
         self._account: HostedAccount | None = None
+        self._proven: HostedAccount | None = None
+        """The account whose password or key was last accepted."""
         self._refused_key_of: str | None = None
         self._last_request = time.monotonic()
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -145,6 +147,7 @@ class _Client(asyncssh.SSHServer):
         await asyncio.sleep(admission.delay(self.origin))
         refuse_at, account = time.monotonic() + REFUSAL_SECS, self._account_for(username)
         if account is not None and await asyncio.to_thread(account.has_password, password):
+            self._proven = account
             return True
         self._count_failure(username, "password")
         await asyncio.sleep(refuse_at - time.monotonic())
@@ -154,10 +157,13 @@ class _Client(asyncssh.SSHServer):
         """A refused key is counted only if no other is accepted, as clients offer all they have."""
         self._refused_key_of = username
         account = self._account_for(username)
-        return bool(account and key.public_data in account.keys)
+        self._proven = account if account and key.public_data in account.keys else None
+        return self._proven is not None
 
     def auth_completed(self) -> None:
-        account = self._server.accounts[self.connection.get_extra_info("username")]
+        account = self._proven
+        assert account
+        assert account.settings.username == self.connection.get_extra_info("username")
         self._refused_key_of = None
         self._server.admission.authenticated(self)
         if account.connections >= MAX_CONNECTIONS:

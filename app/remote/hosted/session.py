@@ -72,6 +72,11 @@ def _reporting(process: _Process) -> _Process:
     return run
 
 
+class _Request(SSHPacket):
+    def check_end(self) -> None:
+        """Allows bytes after the last field, as OpenSSH does. rclone's last write has some."""
+
+
 class _Handler(SFTPServerHandler):
     """Takes one request at a time, so unanswered ones wait in the channel's window."""
 
@@ -102,7 +107,7 @@ class _Handler(SFTPServerHandler):
         size = int.from_bytes(await self._reader.readexactly(4))
         if size > MAX_PACKET_BYTES + KIB:
             raise asyncssh.SFTPBadMessage(f"A packet may have at most {MAX_PACKET_BYTES} bytes")
-        packet = SSHPacket(await self._reader.readexactly(size))
+        packet = _Request(await self._reader.readexactly(size))
         self._on_request()
         return packet
 

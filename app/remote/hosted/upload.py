@@ -98,6 +98,8 @@ class UploadWriter:
         async with self._step():
             if not data:
                 return
+            if self._needs_data and not offset:  # the client starts over, so keep nothing
+                await self._cut(0)
             await self._grow(offset + len(data))
             self._ranges.add(offset, offset + len(data))
             if len(self._ranges.ranges) > _MAX_RANGES:
@@ -115,9 +117,7 @@ class UploadWriter:
         """A larger size leaves a gap, which the client has to fill."""
         async with self._step():
             if size < self.size:
-                await self._flush()
-                await self._store.on_disk(lambda: os.ftruncate(self._open(), size))
-                self._ranges.cut(size)
+                await self._cut(size)
             await self._grow(size)
             self.size, self._base_size = size, min(size, self._base_size)
 
@@ -181,6 +181,12 @@ class UploadWriter:
             self._reserved += more
         self.size = max(self.size, size)
 
+    async def _cut(self, size: int) -> None:
+        await self._flush()
+        await self._store.on_disk(lambda: os.ftruncate(self._open(), size))
+        self._ranges.cut(size)
+        self.size = size
+
     async def _start_batch(self) -> None:
         if self._writing:
             await self._writing  # after a failure this raises each time
@@ -206,8 +212,9 @@ class UploadWriter:
 
     async def _end(self, size: int, *, complete: bool) -> None:
         store = self._store
-        await self._flush()
-        await store.on_disk(self._save, size)
+        if self._writing:
+            await self._writing
+        await store.on_disk(self._save, self._batch, size)  # one call for all of a small file
         async with store.lock:
             if complete and self._error:  # it was removed meanwhile
                 raise self._error
@@ -279,7 +286,9 @@ class UploadWriter:
         os.fsync(self._open())
         self._sync_failed = False
 
-    def _save(self, size: int) -> None:
+    def _save(self, batch: list[tuple[int, bytes]], size: int) -> None:
+        if batch:
+            self._write(batch)
         descriptor = self._open()
         if (stored := os.fstat(descriptor).st_size) < size:
             raise OSError(errno.EIO, "A part of the file was lost on the server's disk")

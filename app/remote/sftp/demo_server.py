@@ -1,9 +1,10 @@
-"""An SFTP server on loopback, with fresh keys, for the demo."""
+"""An SFTP server on loopback, with fresh keys, and a client, for the demo."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import asyncssh
 
@@ -37,3 +38,15 @@ async def demo_server(folder: Path) -> AsyncIterator[DemoServer]:
     public, private = host_key.export_public_key(), client_key.export_private_key()
     with closing(server):
         yield DemoServer(server.get_port(), public.decode(), private.decode())
+
+
+async def demo_upload(port: int, username: str, password: str, name: str, content: bytes) -> None:
+    """Uploads to this process's own hosted server, as a partner would."""
+    options: dict[str, Any] = {"username": username, "password": password, "known_hosts": None}
+    options |= {"config": None, "client_keys": None, "agent_path": None, "gss_host": None}
+    async with (
+        asyncssh.connect(HOST, port, **options) as connection,
+        connection.start_sftp_client() as client,
+        client.open(name, "wb") as file,
+    ):
+        await file.write(content)

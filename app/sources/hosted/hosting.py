@@ -56,6 +56,7 @@ class Hosting:
         await self._tasks.cancel_and_wait()
 
     async def aclose(self) -> None:
+        await self.stop()
         for account in self.accounts.values():
             await account.store.aclose()
 

@@ -87,12 +87,16 @@ class UploadProgress:
         controls = await self._unread([f for f in self._active() if self.is_control_file(f)])
         first = min((control.time for control in controls), default=math.inf)
         is_offered = any(control.offered_as for control in controls)
-        return {control.id for control in controls} | {
-            file.id
-            for file in files
-            if not self.is_control_file(file)
-            and (first < file.hidden if file.hidden else is_offered)
-        }
+
+        def may_be_named(file: HostedFile) -> bool:
+            if file.hidden:
+                return first < file.hidden
+            # A control file that is not offered yet may be waiting for this file's old name.
+            is_renamed = file.offered_as != file.name and self.is_begun(file)
+            return is_offered if is_renamed else bool(controls)
+
+        data = [file for file in files if not self.is_control_file(file) and may_be_named(file)]
+        return {file.id for file in controls + data}
 
     async def _needed_with_markers(self) -> set[int]:
         """A file is to be read if its marker arrived after it, and before it was replaced."""

@@ -7,12 +7,16 @@ The scaled tier gets no sources. The sources' pod gets only the destinations tha
 {{- $_ := set $config "secretsDir" "/run/sftpost" -}}
 {{- if eq (last .) "api" -}}
   {{- $_ := unset $config "sources" -}}
+  {{- $_ := unset $config "server" -}}
   {{- range $config.tokens -}}
     {{- /* Emptied, not removed: a token with no list at all may use everything. */ -}}
     {{- if .sources }}{{ $_ := set . "sources" list }}{{ end -}}
   {{- end -}}
 {{- else -}}
   {{- $_ := set $config "stateDir" "/var/lib/sftpost/state" -}}
+  {{- if include "sftpost.hasHostedSource" $config -}}
+    {{- $_ := set $config "server" (merge (dict "host" "0.0.0.0" "port" 2222) ($config.server | default dict)) -}}
+  {{- end -}}
   {{- $fed := list -}}
   {{- range $config.sources -}}
     {{- $fed = append $fed .destination -}}
@@ -91,6 +95,12 @@ which this turns into a map whose keys start with their place. Printing takes th
 {{- range list "secretsDir" "stateDir" "spoolDir" -}}
   {{- if hasKey $config . }}{{ fail (printf "config.%s: is set by the chart; remove it" .) }}{{ end -}}
 {{- end -}}
+{{- range list "host" "port" -}}
+  {{- if hasKey ($config.server | default dict) . -}}
+    {{- fail (printf "config.server.%s: is set by the chart; remove it, and see sources.sftp" .) -}}
+  {{- end -}}
+{{- end -}}
+{{- include "sftpost.checkCredentials" (list . "config.server" ($config.server | default dict)) -}}
 {{- include "sftpost.checkDurable" . -}}
 {{- include "sftpost.checkCredentials" (list . "config" $config) -}}
 {{- range $section := list "tokens" "destinations" "sources" -}}

@@ -31,3 +31,10 @@ labels:
 {{- define "sftpost.components" -}}
 api{{ if .Values.config.sources }} sources{{ end }}
 {{- end }}
+
+{{/* "true" if a configuration has a hosted source, or else nothing. */}}
+{{- define "sftpost.hasHostedSource" -}}
+{{- $types := list -}}
+{{- range .sources }}{{ $types = append $types .type }}{{ end -}}
+{{- if has "hosted" $types }}true{{ end -}}
+{{- end }}

@@ -58,6 +58,9 @@ spec:
       {{- end }}
       ports:
         - {name: http, containerPort: 8080}
+        {{- if include "sftpost.hasHostedSource" $config }}
+        - {name: sftp, containerPort: 2222}
+        {{- end }}
       startupProbe:
         httpGet: {path: /readyz, port: http}
         periodSeconds: 2
