@@ -313,6 +313,10 @@ class CheckpointTracker:
             read.report.error = escape_surrogates(f"the destination {verb} its records: {error}")
             self._store(read, state)
             self.pending_bytes[path] = 0
+        is_refused = isinstance(error, ClientError) and read.queue.series.error
+        if is_refused and checkpoint.on_synced and (has_no_gap or not outcome.records):
+            # A retry needs a new key, as a receiver may repeat its refusal for the same one.
+            self.states.after_sync(checkpoint.on_synced)
 
     def _end(self, read: FileRead) -> None:
         report = read.report

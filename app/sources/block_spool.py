@@ -69,7 +69,7 @@ class BlockSpool:
         pickled = io.BytesIO()
         _Pickler(pickled, self._rules).dump(block)
         data = pickled.getbuffer()
-        stored = memoryview(_CODEC.compress(data)) if compress else data
+        stored = memoryview(_CODEC.compress(data, asbytes=True)) if compress else data
         free = shutil.disk_usage(self._folder or tempfile.gettempdir()).free
         if free < len(stored) + _KEPT_FREE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -98,7 +98,7 @@ def disk_errors(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        reason = f"could not use the disk in stateDir for {path}: {error.strerror}"
+        reason = f"could not use the disk in stateDir for {path}: {error.strerror or error}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             reason += ". A file is kept there until it is checked to its end; free some space"
         raise ServerRefusalError(reason, Cause.SERVER) from None

@@ -1,0 +1,150 @@
+"""A file is checked to its end before any of it is delivered, and identical files are skipped."""
+
+import gzip
+import shutil
+
+import pytest
+
+from app.sources import block_spool
+from tests.integration.sources.rig import LONG_AGO, SkippingClock, numbered, polls, until
+from tests.support.files import landed_records
+from tests.support.receiver import Response
+from tests.support.service import ndjson
+
+pytestmark = pytest.mark.parametrize("server", ["mock"], indirect=True)
+
+STREAMED = numbered(5000, pad="x" * 1000)
+BLOCKS = STREAMED[:2500]
+ON_DISK = {"readAheadBytes": "1 MiB"}
+
+
+def load(rig, name, data):
+    lines = f"uploadFilename={data}\nuserAPIKey=the-key\nrunTaskJob=j\ntargetTableName=t"
+    rig.put(f"ctl/{name}.ctl", lines)
+    loads = {"directory": f"{rig.remote}/ctl", "apiKey": "API_KEY", "tables": {"t": {}}}
+    return {"controlFiles": loads}
+
+
+@pytest.fixture(autouse=True)
+def _api_key(monkeypatch):
+    monkeypatch.setenv("API_KEY", "the-key")
+
+
+async def test_a_bad_last_line_delivers_nothing_and_the_correction_arrives_once(rig):
+    rig.put("a", ndjson(STREAMED) + b"oops\n")
+    run = await rig.pull(**ON_DISK)
+    assert (rig.records, run.errors["a"].partition(":")[0]) == ([], "line 5001")
+    rig.put("a", STREAMED)
+    assert ((await rig.pull(**ON_DISK)).records, rig.records) == (5000, STREAMED)
+
+
+@pytest.mark.parametrize("is_load", [False, True])
+async def test_a_file_is_downloaded_once(rig, is_load):
+    size = rig.put("data", STREAMED).stat().st_size
+    reads = rig.server.on("read", lambda _: None, where=lambda c: "data" in c.path, times=None)
+    await rig.pull(**ON_DISK, **load(rig, "a", "data") if is_load else {})
+    assert (rig.records, sum(call.size for call in reads.calls)) == (STREAMED, size)
+
+
+@pytest.mark.parametrize(
+    ("settings", "last", "cause"),
+    [
+        ({"columns": [{"name": "n", "type": "int64"}, {"name": "pad"}]}, {"n": "x"}, "field 'n'"),
+        ({"maxObjectBytes": "1 MiB", "compression": "none"}, {"n": "x" * 2**21}, "maxObjectBytes"),
+        ({"queue": {}, "format": "text", "field": "pad"}, {"n": 1}, "field 'pad'"),
+    ],
+)
+async def test_a_last_record_that_the_destination_refuses_delivers_nothing(
+    rig, settings, last, cause
+):
+    (out := rig.scratch / "out").mkdir()
+    rig.destination = {"id": "out", "type": "directory", "directory": str(out), **settings}
+    rig.put("a", [*BLOCKS, last])
+    run = await rig.pull(**ON_DISK)
+    assert (run.records, landed_records(out)) == (0, [])
+    assert "line 2501" in run.errors["a"]
+    assert cause in run.errors["a"]
+
+
+async def test_a_record_that_the_destination_leaves_out_is_reported_with_its_line(rig):
+    columns = [{"name": "n", "type": "int64"}, {"name": "pad"}]
+    rig.destination |= {"columns": columns, "maxErrorCount": 1}
+    rig.put("a", [*BLOCKS, {"n": "x"}])
+    run = await rig.pull(**ON_DISK)
+    assert (rig.records, [(row.line, row.text) for row in run.rejected]) == (
+        BLOCKS,
+        [(2501, '{"n": "x"}')],
+    )
+
+
+async def test_a_full_disk_is_named_and_retried(rig, monkeypatch):
+    rig.clock = SkippingClock()
+    rig.put("a", BLOCKS)
+    rig.put("b", numbered(1, -1))
+    monkeypatch.setattr(block_spool, "_KEPT_FREE_BYTES", shutil.disk_usage(rig.scratch).total)
+    async with rig.serving(**ON_DISK) as source:
+        await until(lambda: rig.records)
+        await polls(source)
+        details = [source.history.details(run, 10) for run in source.history.runs(10)]
+        [error] = [file.error for each in details for file in each.files if file.error]
+        assert "disk in stateDir" in error
+        assert "No space left on device" in error
+        monkeypatch.setattr(block_spool, "_KEPT_FREE_BYTES", 0)
+        await until(lambda: len(rig.records) > len(BLOCKS))
+    assert rig.records == numbered(1, -1) + BLOCKS
+
+
+async def test_an_outage_does_not_have_the_file_checked_again(rig):
+    rig.clock = SkippingClock()
+    size = rig.put("a", STREAMED * 3).stat().st_size
+    rig.receiver.script = [Response(503)] * 3
+    ends = rig.server.on(
+        "read",
+        lambda _: None,
+        where=lambda c: c.offset <= size - 2**19 < c.offset + c.size,
+        times=None,
+    )
+    assert (await rig.pull(**ON_DISK)).records == 15_000
+    assert len(ends.calls) == 2
+
+
+async def test_a_load_whose_first_file_is_refused_gives_the_second_its_own_records(rig):
+    rig.put("data1", BLOCKS)
+    rig.put("data2", others := numbered(2500, 9000, pad="y" * 1000))
+    rig.receiver.script = [Response(422)]
+    run = await rig.pull(**ON_DISK, **load(rig, "a", "data*"))
+    assert (run.loads_failed, rig.records[len(rig.receiver.posts[0].records) :]) == (1, others)
+
+
+async def test_identical_content_is_skipped_under_any_name_date_or_compression(rig):
+    settings = {"skipIdentical": True, "afterRead": "delete"}
+    for name, records in {"a": numbered(2), "b": numbered(2), "c": numbered(1)}.items():
+        rig.put(name, records)
+    first = await rig.pull(**settings)
+    rig.put("a", numbered(2), LONG_AGO + 1)
+    rig.put("d.gz", gzip.compress(ndjson(numbered(1))))
+    second = await rig.pull(**settings)
+    assert (rig.records, rig.left) == (numbered(2) + numbered(1), [])
+    skipped = [f for run in (first, second) for f in run.files if f.state == "skipped"]
+    assert [(file.path[len(rig.remote) + 1 :], file.same_as[-1]) for file in skipped] == [
+        ("b", "a"),
+        ("a", "a"),
+        ("d.gz", "c"),
+    ]
+    assert (first.files_read, first.files_skipped, second.files_skipped) == (2, 1, 2)
+
+
+async def test_content_that_was_not_delivered_is_not_skipped(rig):
+    for name in "ab":
+        rig.put(name, numbered(1))
+    rig.receiver.script = [Response(422)]
+    run = await rig.pull(skipIdentical=True)
+    assert (list(run.errors), run.files_read, run.records) == (["a"], 1, 1)
+
+
+async def test_a_load_skips_identical_files(rig):
+    for name in ("data1", "data2"):
+        rig.put(name, BLOCKS)
+    rig.put("data3", numbered(1))
+    run = await rig.pull(skipIdentical=True, **load(rig, "a", "data*"))
+    assert (rig.records, [each.state for each in run.loads]) == (BLOCKS + numbered(1), ["loaded"])
