@@ -1,8 +1,8 @@
 """Receipts, through which a request or a source learns the outcome of its batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import msgspec
 
@@ -126,3 +126,49 @@ class Sink(Protocol):
 
     def flush(self) -> None:
         """Lands what has been submitted without waiting for `fileIntervalSecs`."""
+
+
+Blocks = AsyncGenerator[list[bytes], None]
+
+
+class FileContent(Protocol):
+    """The bytes of one version of a file. Its methods never raise a `RemoteError`."""
+
+    size: int
+    data: bytes | None
+    """All of the bytes, if the file is small enough to be in memory."""
+
+    def read(self) -> Blocks:
+        """From the start, on each call. It ends without an error only if all bytes were right."""
+
+    def raise_if_failed(self) -> None:
+        """Raises if `read` would, because the file has changed or its source has stopped."""
+
+
+@dataclass(frozen=True, slots=True)
+class RelayedFile:
+    """One reading of a source's file."""
+
+    path: str
+    """As in a PUT's URL."""
+    prefix: str
+    """The source's `prefix`."""
+    key: str
+    """The same each time that this reading is handed over, and never used for other bytes."""
+    is_new: bool
+    """Whether it is certain that no delivery has the key, which saves looking it up."""
+    content: FileContent
+
+
+@runtime_checkable
+class FileSink(Protocol):
+    """A destination with `format: file`, as a source sees it."""
+
+    def relay(self, file: RelayedFile) -> Receipt:
+        """Starts the delivery. Every failure is in the receipt."""
+
+    def order_key(self, path: str) -> object:
+        """Equal for two paths whose files may get the same name. It is hashable."""
+
+    def release_key(self, key: str) -> None:
+        """Says that no file will be relayed with this key again."""

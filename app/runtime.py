@@ -23,6 +23,7 @@ from .journal.pruning import Pruner
 from .journal.queue.monitor import QueueMonitor
 from .journal.stores import database_errors, open_store
 from .metrics import DestinationMetrics, Metrics
+from .receipts import FileSink, Sink
 from .schema.convert import constant_errors
 from .sources.context import Clock
 from .sources.hosted.hosting import Hosting, hosting_errors
@@ -102,8 +103,10 @@ class Runtime:
         clock = clock or Clock()
         self.hosting = Hosting(config, self.metrics, clock)
         if self._database:
+            files = {n: d for n, d in self.destinations.items() if isinstance(d, FileSink)}
+            sinks: dict[str, Sink | FileSink] = {**self.sinks, **files}
             self.sources = build_sources(
-                config, self.sinks, self._database, self.metrics, clock, self.hosting.filesystem_for
+                config, sinks, self._database, self.metrics, clock, self.hosting.filesystem_for
             )
 
     async def __aenter__(self) -> Self:

@@ -20,6 +20,7 @@ from .credentials import Credential
 from .destination import AnyDestination, ServerDestination, SpoolBytes
 from .hosted import ServerSettings, place_accounts
 from .journal import JournalSettings
+from .relay import relay_errors
 from .source import AnySource, FolderPrefix
 from .types import DEFAULT_SECRETS_DIR, Between, Id, LoadContext, Settings, Size, Text
 
@@ -139,6 +140,7 @@ class Config(Settings):
         for index, source in enumerate(self.sources):
             path = f"sources[{index}].destination"
             errors += _unknown(path, source.destinations, ids)
+            errors += [f"sources[{index}].{e}" for e in relay_errors(source, self.destinations)]
             errors += [
                 f"{path}: {destination.id} has {conflict}; use a destination without it"
                 for destination in self.destinations
@@ -171,8 +173,6 @@ def _stored_by(destination: AnyDestination) -> Iterator[str]:
 
 def _conflicts(source: AnySource, destination: ServerDestination) -> Iterator[str]:
     """The destination's settings that rule the source out."""
-    if destination.format == "file":
-        yield "format: file, which takes no records"
     tables = source.control_files.tables.values() if source.control_files else ()
     sent = [source, *(t for t in tables if (t.destination or source.destination) == destination.id)]
     if destination.writes_originals and any(rules.renames for rules in sent):

@@ -152,10 +152,6 @@ class FileSettings(ColumnRules):
             yield "a tailed file has no last lines: drop skipLastLines"
         if self.members and self.compression == "none":
             yield "members cannot be used with compression none"
-        if self.format == "file":
-            unpacks = self.members or self.compression not in ("auto", "none")
-            if unpacks or self.columns or self.add_fields:
-                yield "format file reads no records: drop columns, addFields, compression, members"
         for name, rules in (tables or {"": self}).items():
             place = f"controlFiles.tables.{name}: " if name else ""
             if self.format == "fixed":

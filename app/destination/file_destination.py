@@ -18,10 +18,11 @@ from ..errors import (
     ShuttingDownError,
 )
 from ..formats.whole_file import WholeFileEncoder, WholeFileFormat
+from ..journal.claims import is_pinned
 from ..journal.entries import Delivery
 from ..journal.schema import DeliveryState
 from ..pgp import SMALL_FILE_BYTES
-from ..receipts import Outcome
+from ..receipts import Outcome, Receipt, RelayedFile
 from ..tasks import TaskSet
 from ..templates import FileInfo
 from ..threads import Offload
@@ -29,10 +30,20 @@ from ..units import KIB, MIB
 from .attempts import DeliveryAttempt
 from .destination import Destination
 from .failures import NOT_LANDED, for_client, outcome_label
-from .file_request import FileHeaders, FileRequest, check_file_size, file_fingerprint, read_blocks
+from .file_relay import RelayIntake
+from .file_request import (
+    FileHeaders,
+    FileRequest,
+    check_file_size,
+    file_fingerprint,
+    new_delivery,
+    read_blocks,
+    tenant_prefix,
+)
 from .file_transfer import FileTransfer
 from .idempotency import Repeats, as_replay
 from .naming import FileNamer
+from .relayed_request import put_relayed, start_relay
 from .request import CancelScope, DisconnectWatcher
 from .whole_file_name import WholeFileNamer
 
@@ -72,6 +83,9 @@ class FileDestination(Destination):
         self._bytes_per_file = IN_MEMORY_BYTES + self._format.compressor_bytes
         self._bytes_per_file += SMALL_FILE_BYTES if settings.encrypt else 0
         self.spool = spool.share(settings.spool_bytes)
+        self._relay = RelayIntake(
+            settings, self._format, self._namer, self._repeats, deliverer, offload, disk
+        )
         self._metrics.spool_bytes.set_function(lambda: self.spool.used)
         self._metrics.spool_limit.set(self.spool.limit)
 
@@ -109,6 +123,15 @@ class FileDestination(Destination):
         self._metrics.batches[outcome_label(outcome, is_new=is_new)].inc()
         return outcome
 
+    def relay(self, file: RelayedFile) -> Receipt:
+        return start_relay(self._put_relayed(file), self._tasks, self._settings.id)
+
+    def order_key(self, path: str) -> object:
+        return self._namer.order_key(path)
+
+    def release_key(self, key: str) -> None:
+        self._deliverer.journal.release_source_key(key)
+
     async def drain(self) -> None:
         self._draining = True
         while self._held or self._transfers:  # noqa: ASYNC110 - only at shutdown
@@ -126,14 +149,23 @@ class FileDestination(Destination):
         if self._format.encryptor:
             await self._format.encryptor.close()
 
+    async def _put_relayed(self, file: RelayedFile) -> Outcome:
+        if self._relay.needs_spool(file):
+            return await put_relayed(self.put, file, "spoolBytes", self.spool.limit)
+        self._held += 1
+        try:
+            return await self._relay.deliver(file)
+        finally:
+            self._held -= 1
+
     async def _accept(self, request: FileRequest) -> tuple[DeliveryAttempt, bool, str]:
         """Receives the body. Returns its attempt, whether that is new, and its fingerprint."""
         if self._draining:
             raise ShuttingDownError("sftpost is shutting down; retry")
         headers = request.file_headers()
-        file = self._namer.name(headers, request.token.prefix if request.token else "")
+        file = self._namer.name(headers, tenant_prefix(request, headers))
         check_file_size(headers.length or 0, self._settings.max_file_bytes)
-        wanted = self._repeats.new_delivery(request, headers.idempotency_key)
+        wanted = new_delivery(self._deliverer.journal, request, headers)
         earlier = await self._deliverer.journal.find_key(wanted) if wanted.key else None
         has_landed = self._has_landed(earlier)
         needs_numbers = self._namer.needs_numbers(headers) and not has_landed
@@ -177,7 +209,7 @@ class FileDestination(Destination):
 
     def _has_landed(self, earlier: Delivery | None) -> bool:
         now = self._deliverer.journal.journal.now
-        is_live = earlier and earlier.keep_until and earlier.keep_until > now()
+        is_live = earlier and (is_pinned(earlier) or (earlier.keep_until or 0) > now())
         return bool(earlier and is_live and earlier.state == DeliveryState.LANDED)
 
     def _new_transfer(
@@ -201,7 +233,7 @@ class FileDestination(Destination):
             if headers.length and not compressor:
                 body.expect(headers.length)
             encoder = new_encoder(compressor, self._format.encryptor, body.append)
-        return FileTransfer(file, body, encoder, self._deliverer, self._tasks)
+        return FileTransfer(file, body, self._deliverer, encoder, self._tasks)
 
     async def _receive(
         self, request: FileRequest, transfer: FileTransfer, wanted: Delivery

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..errors import MalformedError, TooLargeError, TooSlowError
+from ..journal.destination import DestinationJournal
+from ..journal.entries import Delivery
+from ..receipts import RelayedFile
 from ..units import KIB, show_size
 from .request import CancelScope, HttpRequest, MinRate
 
@@ -15,6 +18,8 @@ from .request import CancelScope, HttpRequest, MinRate
 PAUSE_SECS = 60.0
 SLOWEST_RATE = KIB
 _GATHER_SECS = 0.05
+RELAYED_FINGERPRINT = "relayed"
+"""A source never uses one key for two contents, so a repeat is known without reading the file."""
 
 
 @dataclass(slots=True)
@@ -29,6 +34,8 @@ class FileHeaders:
     record_type: str
     file_name: str | None
     idempotency_key: bytes | None
+    relayed: RelayedFile | None = None
+    """Set for a file from a source, which has its own key and prefix."""
 
 
 class FileRequest(HttpRequest, Protocol):
@@ -41,6 +48,19 @@ class FileRequest(HttpRequest, Protocol):
         """The digests that followed a chunked body. Call it after the body has ended."""
 
 
+def tenant_prefix(request: FileRequest, headers: FileHeaders) -> str:
+    """The folder that the file's token or source is confined to."""
+    owner = request.token or headers.relayed
+    return owner.prefix if owner else ""
+
+
+def new_delivery(own: DestinationJournal, request: FileRequest, headers: FileHeaders) -> Delivery:
+    if headers.relayed:
+        return own.new_source_delivery(headers.relayed.key)
+    token = request.token.name if request.token else None
+    return own.new_delivery(token, request.id, headers.idempotency_key)
+
+
 def check_file_size(size: int, limit: int) -> None:
     if size > limit:
         raise TooLargeError(f"the file is larger than maxFileBytes, {show_size(limit)}")
@@ -48,6 +68,8 @@ def check_file_size(size: int, limit: int) -> None:
 
 def file_fingerprint(request: FileRequest, headers: FileHeaders, digests: dict[str, bytes]) -> str:
     """A hash of the token, the body and its place. Raises if the body is not what was announced."""
+    if headers.relayed:
+        return RELAYED_FINGERPRINT
     for name, wanted in [*headers.digests, *request.trailer_digests()]:
         if name not in digests:
             raise MalformedError("a Content-Digest that follows the body must be sha-256")

@@ -1,4 +1,4 @@
-"""One whole file on its way from a request, through the spool, to the server."""
+"""One whole file on its way to the server."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..delivery.deliverer import Deliverer
 from ..delivery.spool import SpooledBody
-from ..delivery.upload import DeliveryResult, FileStatus, Upload
+from ..delivery.upload import DeliveryResult, FileStatus, Upload, UploadBody
 from ..errors import GeneratedNameTakenError, NameTakenError
 from ..formats.whole_file import WholeFileEncoder
 from ..journal.entries import Delivery
@@ -21,18 +21,58 @@ _NAME_TAKEN = NameTakenError, GeneratedNameTakenError
 
 
 @dataclass(eq=False)
-class FileTransfer:
-    """Receives the body and uploads it at the same time. Only `land` lets it get its name."""
+class FileLanding:
+    """Uploads a body, and turns the result into the outcome of its delivery."""
 
     file: FileInfo
-    body: SpooledBody
-    encoder: WholeFileEncoder
+    body: UploadBody
     _deliverer: Deliverer
-    _tasks: TaskSet
-    uploading: asyncio.Task[DeliveryResult] | None = None
 
     def __post_init__(self) -> None:
         self._intent = self._deliverer.journal.new_intent()
+
+    async def land(self, delivery: Delivery) -> Outcome:
+        """Call it once the file has been accepted."""
+        self._intent.add(delivery, [(0, 0)])
+        result = await self._finish_upload()  # cancelling this cancels it; it returns a result
+        status = result.status
+        if result.error and status is FileStatus.LANDED:
+            status = await self._roll_back(result)
+        if not result.error:
+            self._deliverer.health.metrics.files_landed[RotationReason.BATCH].inc()
+        share = [share_of(result, 0)]
+        has_landed = status in (FileStatus.LANDED, FileStatus.COMMITTED)
+        unconfirmed = share if status is FileStatus.UNKNOWN else []
+        return Outcome(result.error, share if has_landed else [], unconfirmed)
+
+    async def _finish_upload(self) -> DeliveryResult:
+        return await self._upload()
+
+    async def _roll_back(self, result: DeliveryResult) -> FileStatus:
+        """Deletes the file, because its control file has failed."""
+        if (task := asyncio.current_task()) and task.cancelling():
+            return FileStatus.COMMITTED
+        try:
+            return await self._deliverer.delete(result)
+        except asyncio.CancelledError:  # by the shutdown; the receipt must still settle
+            return FileStatus.UNKNOWN
+
+    async def _upload(self) -> DeliveryResult:
+        upload = Upload(self.file, self.body, self._intent)
+        try:
+            return await self._deliverer.deliver(upload)
+        except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
+            return upload.result(for_client(error, self._deliverer.health.destination))
+
+
+@dataclass(eq=False)
+class FileTransfer(FileLanding):
+    """Receives a body into the spool and uploads it meanwhile. Only `land` lets it get its name."""
+
+    body: SpooledBody
+    encoder: WholeFileEncoder
+    _tasks: TaskSet
+    uploading: asyncio.Task[DeliveryResult] | None = None
 
     async def receive(self, blocks: AsyncIterator[tuple[list[bytes], bool]]) -> None:
         """Reads each block while the one before it is written."""
@@ -52,24 +92,6 @@ class FileTransfer:
     def start_upload(self) -> None:
         self.uploading = self._tasks.start(self._upload())
 
-    async def land(self, delivery: Delivery) -> Outcome:
-        """Call it once the whole body has been received and accepted."""
-        self._intent.add(delivery, [(0, 0)])
-        self.body.complete(self.encoder.stored_sha256)
-        early = self.uploading
-        if early and early.done() and isinstance(early.result().error, _NAME_TAKEN):
-            early = None  # by the first request with this key, which has since been rolled back
-        result = await (early or self._upload())  # cancelling this cancels it; it returns a result
-        status = result.status
-        if result.error and status is FileStatus.LANDED:
-            status = await self._roll_back(result)
-        if not result.error:
-            self._deliverer.health.metrics.files_landed[RotationReason.BATCH].inc()
-        share = [share_of(result, 0)]
-        has_landed = status in (FileStatus.LANDED, FileStatus.COMMITTED)
-        unconfirmed = share if status is FileStatus.UNKNOWN else []
-        return Outcome(result.error, share if has_landed else [], unconfirmed)
-
     async def close(self) -> None:
         """Frees the copy. An upload that has not landed ends, and removes its temporary file."""
         await self.body.close()
@@ -77,18 +99,9 @@ class FileTransfer:
         if self.uploading:
             await asyncio.wait([self.uploading])
 
-    async def _roll_back(self, result: DeliveryResult) -> FileStatus:
-        """Deletes the file, because its control file has failed."""
-        if (task := asyncio.current_task()) and task.cancelling():
-            return FileStatus.COMMITTED
-        try:
-            return await self._deliverer.delete(result)
-        except asyncio.CancelledError:  # by the shutdown; the receipt must still settle
-            return FileStatus.UNKNOWN
-
-    async def _upload(self) -> DeliveryResult:
-        upload = Upload(self.file, self.body, self._intent)
-        try:
-            return await self._deliverer.deliver(upload)
-        except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - receipts must settle
-            return upload.result(for_client(error, self._deliverer.health.destination))
+    async def _finish_upload(self) -> DeliveryResult:
+        self.body.complete(self.encoder.stored_sha256)
+        early = self.uploading
+        if early and early.done() and isinstance(early.result().error, _NAME_TAKEN):
+            early = None  # by the first request with this key, which has since been rolled back
+        return await (early or self._upload())

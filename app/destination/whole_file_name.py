@@ -9,7 +9,7 @@ from ..delivery.deliverer import Deliverer
 from ..errors import InvalidRecordError
 from ..formats.whole_file import WholeFileFormat
 from ..journal.entries import Delivery
-from ..templates import FileInfo, parse_template
+from ..templates import COUNTERS, FileInfo, name_values, parse_template
 from .file_request import FileHeaders
 from .naming import FileNamer, Stamp, check_record_type
 from .numbering import Numbering
@@ -47,6 +47,16 @@ class WholeFileNamer:
             raise InvalidRecordError(f"X-Destination-Prefix {problem}")
         own = self._namer.prefix(headers.record_type) if headers.prefix is None else headers.prefix
         return tenant_prefix + own + (folder and f"{folder}/")
+
+    def order_key(self, path: str) -> object:
+        """Equal for two paths whose files may get the same name."""
+        folder, incoming = posixpath.split(path)
+        if not self._settings.file_name:
+            return folder, self._format.stored_name(incoming)
+        fields = parse_template(self._settings.file_name).names
+        if fields & {"random", *COUNTERS}:
+            return path
+        return folder, *(value for field, value in name_values(incoming).items() if field in fields)
 
     def needs_numbers(self, headers: FileHeaders) -> bool:
         return bool(self._numbering.counters(self.chosen_name(headers)))

@@ -10,7 +10,7 @@ from ..config.root import Config
 from ..config.source import AnySource, SourceSettings
 from ..errors import Cause, Failure, RemoteError, SftpostError
 from ..metrics import Metrics, SourceMetrics
-from ..receipts import Sink
+from ..receipts import FileSink, Sink
 from ..remote.filesystem import FileSystem
 from ..remote.sftp.sftp_fs import SftpFileSystem
 from ..state.file_state import FileStateStore, settings_digest
@@ -22,6 +22,7 @@ from .hosted.view import StoredUploads
 from .loads import Loads
 from .poller import Poller, StabilityTracker
 from .reader import BlockReader
+from .relay import Relay
 from .single_run import SingleRun
 from .strategy import ReadStrategy
 
@@ -231,14 +232,17 @@ def filesystem_for(settings: AnySource) -> FileSystem:
     return FtpFileSystem(settings)
 
 
-def strategy_for(settings: SourceSettings) -> ReadStrategy:
+def strategy_for(settings: SourceSettings, file_sink: FileSink | None = None) -> ReadStrategy:
+    """Without its `file_sink`, the strategy of a source with `format: file` can only list."""
+    if file_sink:
+        return Relay(settings, file_sink)
     loads = settings.control_files
     return Loads(settings, loads) if loads else ReadStrategy(settings)
 
 
 def build_sources(
     config: Config,
-    all_sinks: Mapping[str, Sink],
+    all_sinks: Mapping[str, Sink | FileSink],
     database: StateDatabase,
     metrics: Metrics,
     clock: Clock,
@@ -249,13 +253,15 @@ def build_sources(
     for settings in config.sources:
         fs = open_filesystem(settings)
         reader = BlockReader(settings, fs, database.lock_source(settings.id))
-        sinks = {name: all_sinks[name] for name in settings.destinations}
-        digest = settings_digest(settings, [destinations[name] for name in sinks])
+        own = {name: all_sinks[name] for name in settings.destinations}
+        sinks = {name: sink for name, sink in own.items() if not isinstance(sink, FileSink)}
+        file_sink = next((sink for sink in own.values() if isinstance(sink, FileSink)), None)
+        digest = settings_digest(settings, [destinations[name] for name in own])
         states = FileStateStore(database, settings.id, digest, reader.grows)
         tracker = CheckpointTracker(states, sinks.values(), settings.read_ahead_bytes, clock.time)
         backoff = PathBackoff(clock)
         context = SourceContext(settings, clock, fs, reader, sinks, states, tracker, backoff)
-        poller = Poller(context, strategy_for(settings), database)
+        poller = Poller(context, strategy_for(settings, file_sink), database)
         history = History(database, settings.id)
         sources[settings.id] = Source(poller, history, SourceMetrics(metrics, settings.id))
     return sources

@@ -5,18 +5,18 @@ import resource
 
 import pytest
 
-from tests.benchmarks import journal, layouts, matrix, queues, scaling, targets, whole_files
+from tests.benchmarks import journal, layouts, matrix, queues, relays, scaling, targets, whole_files
 from tests.benchmarks.rig import start_rig
 
 COMPARED = [
     *(targets.gateway, targets.tables, targets.distance, targets.sources, layouts.layouts),
     *(whole_files.large_file, whole_files.several_files, whole_files.small_files),
-    whole_files.put_command,
+    *(whole_files.put_command, relays.relay),
 ]
 ALONE = [
     *(matrix.inputs, matrix.compressions, matrix.batches, matrix.features, matrix.command_line),
     *(scaling.growth, scaling.responsiveness, journal.keys, journal.journal_size),
-    *(queues.queueing, queues.queued_day),
+    *(queues.queueing, queues.queued_day, relays.relay_routes),
 ]
 SUITES = {suite.__name__: suite for suite in COMPARED + ALONE}
 

@@ -34,7 +34,7 @@ def small_files(rig):
 def put_command(rig):
     """`sftpost put` against `rclone copy`, 8 files at once, start-up included."""
     for count, size in ((1, rig.megabytes * 10**6), (4 * rig.megabytes, SMALL_BYTES)):
-        outbox = _write(rig, "outbox", count, size)
+        outbox = write_random(rig, "outbox", count, size)
         with rig.service(format="file") as service:
             words = ["put", "partner", f"{outbox}/.", f"--parallel={PARALLEL}"]
             ours = _measure(rig, outbox, partial(commands.run, *words, "--url", service.url))
@@ -44,7 +44,7 @@ def put_command(rig):
 
 
 def _by_curl(rig, count, size):
-    outbox = _write(rig, "outbox", count, size)
+    outbox = write_random(rig, "outbox", count, size)
 
     def put_all(url):
         return _measure(rig, outbox, _curl(outbox, url))
@@ -57,7 +57,7 @@ def _by_curl(rig, count, size):
     return row(f"{count:,} of {size / 1e6:g} MB", "rclone, plain", ours, theirs, 1)
 
 
-def _write(rig, name, count, size):
+def write_random(rig, name, count, size):
     folder, rng = rig.empty_folder(name), random.Random(name)
     for n in range(count):
         with (folder / f"{name}-{n}").open("wb") as file:

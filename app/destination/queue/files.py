@@ -6,16 +6,26 @@ from contextlib import aclosing
 from ...config.destination import ServerDestination
 from ...errors import RetryableError, ShuttingDownError
 from ...formats.whole_file import WholeFileEncoder, WholeFileFormat
+from ...journal.claims import is_pinned
 from ...journal.queue.rows import Kind, PartitionName
 from ...journal.queue.storing import NewDelivery, Piece
 from ...journal.schema import FINAL_STATES
-from ...receipts import Outcome
+from ...receipts import Outcome, Receipt, RelayedFile
 from ...units import MIB
 from ..batch_reader import admit
 from ..failures import NOT_STORED
-from ..file_request import FileHeaders, FileRequest, check_file_size, file_fingerprint, read_blocks
+from ..file_request import (
+    FileHeaders,
+    FileRequest,
+    check_file_size,
+    file_fingerprint,
+    new_delivery,
+    read_blocks,
+    tenant_prefix,
+)
 from ..memory_budget import MemoryBudget
 from ..numbering import Numbering
+from ..relayed_request import put_relayed, start_relay
 from ..request import CancelScope
 from ..whole_file_name import WholeFileNamer
 from .content import FilePart, pack
@@ -35,7 +45,7 @@ class QueuedFiles(QueuedDestination):
 
     def __init__(self, settings: ServerDestination, parts: QueueParts) -> None:
         deliverer, self._format = parts.deliverer, WholeFileFormat(settings)
-        self._settings = settings
+        self._settings, self._max_bytes = settings, parts.spec.max_bytes
         self._prefixes = QueueNamer(
             settings.prefix_template, settings, "", is_scheduled=settings.is_scheduled
         )
@@ -54,6 +64,16 @@ class QueuedFiles(QueuedDestination):
     async def put(self, request: FileRequest) -> Outcome:
         return await self._respond(self._accept(request))
 
+    def relay(self, file: RelayedFile) -> Receipt:
+        storing = put_relayed(self.put, file, "queue.maxBytes", self._max_bytes)
+        return start_relay(storing, self._tasks, self._settings.id)
+
+    def order_key(self, path: str) -> object:
+        return self._namer.order_key(path)
+
+    def release_key(self, key: str) -> None:
+        self._deliverer.journal.release_source_key(key)
+
     async def stop(self) -> None:
         self._budget.close(NOT_STORED)
         for scope in self._receiving:
@@ -62,16 +82,13 @@ class QueuedFiles(QueuedDestination):
 
     async def _accept(self, request: FileRequest) -> Outcome:
         admit(self._held, is_draining=self.draining)
-        headers, token = request.file_headers(), request.token
-        partition = self._partition(headers, token.prefix if token else "")
+        headers = request.file_headers()
+        partition = self._partition(headers, tenant_prefix(request, headers))
         check_file_size(headers.length or 0, self._settings.max_file_bytes)
-        wanted = self._own.new_delivery(
-            token.name if token else None, request.id, headers.idempotency_key
-        )
+        wanted = new_delivery(self._own, request, headers)
         earlier = await self._own.find_key(wanted) if wanted.key else None
-        has_expired = (
-            earlier and earlier.keep_until and earlier.keep_until <= self._own.journal.now()
-        )
+        ends = None if not earlier or is_pinned(earlier) else earlier.keep_until
+        has_expired = ends and ends <= self._own.journal.now()
         is_repeat = bool(earlier and earlier.state in FINAL_STATES and not has_expired)
         if not is_repeat:
             await self._intake.check_room(headers.length or 0)
