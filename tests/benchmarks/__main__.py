@@ -5,13 +5,23 @@ import resource
 
 import pytest
 
-from tests.benchmarks import journal, layouts, matrix, queues, relays, scaling, targets, whole_files
+from tests.benchmarks import (
+    hosted,
+    journal,
+    layouts,
+    matrix,
+    queues,
+    relays,
+    scaling,
+    targets,
+    whole_files,
+)
 from tests.benchmarks.rig import start_rig
 
 COMPARED = [
     *(targets.gateway, targets.tables, targets.distance, targets.sources, layouts.layouts),
     *(whole_files.large_file, whole_files.several_files, whole_files.small_files),
-    *(whole_files.put_command, relays.relay),
+    *(whole_files.put_command, relays.relay, hosted.hosted_upload),
 ]
 ALONE = [
     *(matrix.inputs, matrix.compressions, matrix.batches, matrix.features, matrix.command_line),

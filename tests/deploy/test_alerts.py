@@ -46,6 +46,11 @@ HEALTHY = {
     f'sftpost_queue_stranded{{{READER},destination="q"}}': 1,
     f"sftpost_queue_bytes{{{QUEUE_A}}}": 50,
     f"sftpost_queue_limit_bytes{{{QUEUE_A}}}": 100,
+    f"sftpost_hosted_used_bytes{{{FROM}}}": 80,
+    f"sftpost_hosted_quota_bytes{{{FROM}}}": 100,
+    f"sftpost_hosted_entries{{{FROM}}}": 80,
+    f"sftpost_hosted_entry_limit{{{FROM}}}": 100,
+    f"sftpost_hosted_no_room_total{{{FROM}}}": "0x60 1x120",
     f"sftpost_source_up{{{FROM}}}": 1,
     f'sftpost_source_files_total{{{FROM},outcome="failed"}}': 1,
     f"sftpost_source_failed_files{{{FROM}}}": "1x60 0x120",
@@ -105,6 +110,9 @@ SYMPTOMS = [
         "SftpostSourceFileFailed",
         {f'sftpost_source_files_total{{{FROM},outcome="failed"}}': "_x170 1x10"},
     ),
+    ("SftpostAccountFull", {f"sftpost_hosted_used_bytes{{{FROM}}}": 95}),
+    ("SftpostAccountFull", {f"sftpost_hosted_entries{{{FROM}}}": 95}),
+    ("SftpostAccountFull", {f"sftpost_hosted_no_room_total{{{FROM}}}": "0x160 1x20"}),
     ("SftpostSourceStuck", {f"sftpost_source_records_total{{{FROM}}}": 10}),
 ]
 

@@ -18,6 +18,7 @@ from tests.deploy.chart import CHART
 from tests.deploy.rules import RULE_FILES, RULES
 from tests.deploy.tier import BEARER, start_replica
 from tests.support.daemon import Daemon
+from tests.support.hosted import Partner
 from tests.support.manual import example, page
 from tests.support.programs import LOOPBACK, require, wait_until
 from tests.support.queues import YEARLY
@@ -68,7 +69,7 @@ class Prometheus(Daemon):
 
 
 @pytest.fixture
-def start_reader(openssh, start_service):
+def start_reader(openssh, start_service, tmp_path):
     def start():
         (openssh.home / "outbox").mkdir()
         source = openssh.settings(directory=None, paths=[str(openssh.home / "outbox")])
@@ -78,7 +79,10 @@ def start_reader(openssh, start_service):
             "id": "daily",
             **openssh.settings(queue=YEARLY, orphans="ignore", fileName="taken"),
         }
-        return start_replica(start_service, destination, queued, sources=[source], stateDir="state")
+        partner = Partner(tmp_path)
+        sources = [source, partner.source(format="ndjson", destination="copy")]
+        config = {"sources": sources, "server": {"port": partner.port}, "stateDir": "state"}
+        return start_replica(start_service, destination, queued, **config)
 
     return start
 
@@ -87,7 +91,8 @@ def test_promtool_accepts_the_metrics_and_the_manual_lists_them_all(start_reader
     text = start_reader().client.get("/metrics").text
     promtool = require("promtool", "prometheus")
     subprocess.run([promtool, "check", "metrics"], input=text, text=True, check=True)
-    rows = re.findall(r"(?m)^\| `(sftpost_\w+)` \| (\w+) \| (.*)", page("deploying.md"))
+    manual = page("deploying.md") + page("hosting.md")
+    rows = re.findall(r"(?m)^\| `(sftpost_\w+)` \| (\w+) \| (.*)", manual)
     assert {row[:2] for row in rows} == set(re.findall(r"# TYPE (sftpost_\w+) (\w+)", text))
     for name, _, meaning in rows:
         values = re.findall(rf'(?m)^{name}(?:_count)?{{.*\b(?:cause|outcome|reason)="(\w+)"', text)

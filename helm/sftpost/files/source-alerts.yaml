@@ -49,3 +49,14 @@ groups:
         annotations:
           summary: "Source {{ $labels.source }} has files waiting and delivers nothing."
           runbook: docs/runbook.md#sftpostsourcestuck
+
+      - alert: SftpostAccountFull
+        expr: |
+          sftpost_hosted_used_bytes{job="sftpost-sources"} / sftpost_hosted_quota_bytes{job="sftpost-sources"} > 0.9
+          or sftpost_hosted_entries{job="sftpost-sources"} / sftpost_hosted_entry_limit{job="sftpost-sources"} > 0.9
+          or increase(sftpost_hosted_no_room_total{job="sftpost-sources"}[1h]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The account of source {{ $labels.source }} is nearly full, or has refused an upload."
+          runbook: docs/runbook.md#sftpostaccountfull

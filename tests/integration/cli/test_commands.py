@@ -59,5 +59,6 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
     shutil.rmtree(source)
     demo = [sys.executable, "-m", "sftpost", "demo", "--once", "--port", "0", "--dir", "../inbox"]
     shown = subprocess.check_output(demo, cwd=tmp_path / "installed", text=True)
-    assert [record["order"] for record in landed_records(tmp_path / "inbox")] == [1001, 1002, 1003]
+    orders = [record["order"] for record in landed_records(tmp_path / "inbox")]
+    assert orders == [1001, 1002, 1003, "1004", "1005"]  # a batch, and then an uploaded CSV file
     assert "curl http://127.0.0.1:" in shown
