@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# Tests start sftpost hundreds of times, and Python may have been told not to keep its bytecode.
+COMPILE := $(BIN)/python -m compileall -q app
 
 .PHONY: run test test-quick lint bench simulate soak exactly-once openapi pins
 
@@ -8,9 +10,11 @@ run: .venv/.runtime ## land a sample batch on an embedded SFTP server
 	$(BIN)/sftpost demo $(ARGS)
 
 test: .venv/.dev ## every test; one that needs a missing program is skipped
+	$(COMPILE)
 	$(PYTEST) $(ARGS)
 
 test-quick: .venv/.dev ## about 90 seconds; needs no program but Python
+	$(COMPILE)
 	$(PYTEST) -m "not slow" $(ARGS)
 
 lint: .venv/.dev

@@ -1,12 +1,14 @@
 """The `sftpost` command, and what its subcommands share. Each has `add_arguments` and `run`."""
 
 import argparse
+import gc
 import importlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from .. import __version__
 from ..errors import ConfigError, SftpostError
@@ -37,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, text in COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text)
         if words[:1] == [name]:  # importing them all would slow the small commands down
-            module = importlib.import_module(f".{name}", __name__)
+            module = _import_command(name)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     arguments = parser.parse_args(words)
@@ -52,6 +54,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 1
+
+
+def _import_command(name: str) -> ModuleType:
+    """Imports without garbage collection, which would take a third of a short command's time.
+
+    The imported objects are never freed, so `freeze` hides them from later collections too.
+    """
+    gc.disable()
+    try:
+        return importlib.import_module(f".{name}", __name__)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def add_config_option(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import gc
 import logging
 import time
 from contextlib import ExitStack, suppress
@@ -38,7 +37,6 @@ def run(arguments: argparse.Namespace) -> int:
     destinations = [one for one in config.destinations if one.id in source.destinations]
     config = config.model_copy(update={"sources": [source], "destinations": destinations})
     logs.configure(logging.WARNING)
-    gc.freeze()  # start-up's objects are never freed, so the collector need not scan them
     return uvloop.run(_pull(config, again=arguments.again, retry=arguments.retry))
 
 
