@@ -112,8 +112,6 @@ class HostedSource(SourceSettings):
             yield "mode tail cannot be hosted, as only finished uploads are read"
         if self.start_from == "now":
             yield "startFrom: now cannot be hosted, as it would skip uploads that were accepted"
-        if self.schedule:
-            yield "a hosted source reads each upload at once; schedule the destination's queue"
         folders = [self.control_files.directory] if self.control_files else []
         for path in [*self.paths, *self.move_folders, *folders]:
             is_outside = path[0] == "/" and not f"{path}/".startswith(f"{self.home.rstrip('/')}/")

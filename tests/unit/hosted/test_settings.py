@@ -40,7 +40,6 @@ def errors(folder, *sources, **top):
         ({"allowFrom": []}, "allowFrom: needs at least 1 entry"),
         ({"mode": "tail"}, "mode tail cannot be hosted"),
         ({"startFrom": "now"}, "startFrom: now cannot be hosted"),
-        ({"schedule": "@daily"}, "reads each upload at once"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
