@@ -11,8 +11,8 @@ from enum import StrEnum
 from functools import partial
 
 from ..config.source import ControlFiles, SourceSettings
-from ..errors import ClientError, MalformedError, RemoteError, TooLargeError
-from ..remote.filesystem import FileSystem, TruncatedListingError
+from ..errors import ClientError, MalformedError, RemoteError, ServerRefusalError, TooLargeError
+from ..remote.filesystem import FileSystem
 from ..remote.refusals import RemoteNotFoundError
 from ..state.file_state import FileState
 from ..state.history import ActiveRun, LoadReport, escape_surrogates
@@ -118,10 +118,11 @@ class DataFileResolver:
         if ".." in parts or (name[0] == "/" and not any(is_within(name, r) for r in self._roots)):
             raise MalformedError("reaches outside the source's paths")
         plain = "/" * (name[0] == "/") + "/".join(parts)
-        truncated = self._listing.truncated
-        if truncated and plain not in self._by_name:  # the name may match unlisted files too
-            raise TruncatedListingError(self._listing.unreadable[truncated[0]], [])
-        glob = Glob(parts)
+        glob, unreadable = Glob(parts), self._listing.unreadable
+        if plain not in self._by_name:  # the name may match files that were not listed too
+            hiding = (path for path in unreadable if self._may_hide(path, glob, name))
+            for path in [*self._listing.truncated, *hiding]:
+                raise ServerRefusalError(unreadable[path])
         files = self._by_name.get(plain) or [
             file
             for spelling, files in self._by_name.items()
@@ -132,10 +133,17 @@ class DataFileResolver:
         ]
         if not files:
             files = self._by_short_name[plain]
+            if not files and unreadable:  # a name without its folder may mean a file anywhere
+                raise ServerRefusalError(next(iter(unreadable.values())))
             if len(files) != 1:
                 ambiguous = f"could mean any of {len(files)} files; give its folder and ending"
                 raise MalformedError(ambiguous if files else "matches no file")
         return sorted(set(files))
+
+    def _may_hide(self, path: str, glob: Glob, name: str) -> bool:
+        """Whether `glob` can match `path`, or something below it."""
+        relative = [path[len(root) :] for root in self._roots if is_within(path, root)]
+        return any(map(glob.state_at, [path] if name[0] == "/" else relative))
 
     async def check_links(self, files: Iterable[ListedFile], fs: FileSystem) -> None:
         for file in files:

@@ -122,7 +122,7 @@ class LogRotation:
         search = RotationSearch(self._context, listing, known, set(unlisted))
         await search.check_paths()
         # Forget finished rotated files, but not the newest, which the writer may still have open.
-        for files in logs.values() if not search.lost else ():
+        for files in logs.values() if not (search.lost or search.short_rotated) else ():
             for file in sorted(files, key=oldest_first)[:-1]:
                 state = known[file.path]
                 done = state.covers(file.version) and state.status != "failed"
