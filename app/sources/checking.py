@@ -1,7 +1,6 @@
 """Reads a file, or all files of a load, to the end before any record is delivered."""
 
 import dataclasses
-import hashlib
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from .blocks import CheckedBlock, encoding_of, rejected_records
 from .context import SourceContext
 from .listing import ListedFile
 from .reader import OpenedFile
+from .readings import content_digest
 from .target import Target, TooManyErrorsError, refusal
 
 _COPIES_WITH_COLUMNS = 3
@@ -66,7 +66,7 @@ class FileCheck:
         checked, context, earlier = CheckedFile(opened, self._added), self._context, self._bad_count
         if not self._is_load:
             self._bad_count = opened.start.rejected
-        digest = hashlib.sha256(self.target.record_type.encode() + b"\0")
+        digest = content_digest(self.target)
         if is_hashed := context.settings.skip_identical and not opened.start.position:
             opened.context.on_content = digest.update
         async with aclosing(context.reader.blocks(opened, self.target.rules)) as blocks:

@@ -12,8 +12,6 @@ from .listing import ListedFile
 
 _CHECK_BYTES = 4 * 2**20
 """A streamed file is checked for a change each time that this much has arrived."""
-_ONE_REQUEST_BYTES = 2**14
-"""This much arrives in one response, and so cannot mix two versions of a file."""
 _SAMPLE_BYTES = {True: 2**12, False: 2**18}
 """How much of each end makes a fingerprint, for files that grow and for others."""
 
@@ -45,13 +43,11 @@ class Download:
     async def read_all(self, start: int) -> bytes:
         """Everything from `start`. Unless that is 0, a growing file needs `identify` first."""
         size = self.file.size
-        # Ask for one byte more, which shows without a `stat` that the file has become longer.
+        # Ask for one byte more, which shows if the server lists the file as too short.
         data = await self._read(start, size, extra=0 if self._growing else 1)
-        needs_check = self.fingerprint or size > _ONE_REQUEST_BYTES
         if not start and not self.fingerprint:
             self.fingerprint = self._digest(data)
-        if needs_check:
-            await self._raise_if_changed()
+        await self._raise_if_changed()
         return data
 
     async def stream(

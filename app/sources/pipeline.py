@@ -18,7 +18,7 @@ from .checking import FileCheck
 from .context import SourceContext
 from .listing import ListedFile
 from .reader import WHOLE_BYTES, ChangedError, OpenedFile
-from .readings import begin_reading, store_reading
+from .readings import begin_reading, content_digest, store_reading
 from .remote_calls import raise_if_server_failure
 from .sending import FileSender
 from .target import Target
@@ -148,10 +148,20 @@ class FilePipeline:
             appends = self._checkpoints.unread_appends(file.path)
             opened = await self._reader.open(file, known, context, table, appends)
         begin_reading(opened, target)
-        # Store it now, so that the files that are opened ahead share a sync.
-        if not target.control_path and (opened.data is not None or not self._needs_check(opened)):
-            await self._store([opened])
+        if not target.control_path and self._is_identified(opened, target):
+            await self._store([opened])  # now, so that the files that are opened ahead share a sync
         return opened
+
+    def _is_identified(self, opened: OpenedFile, target: Target) -> bool:
+        """Whether its state is complete. Otherwise the check adds the fingerprint or the digest."""
+        if not self._needs_check(opened):
+            return True
+        if opened.data is None or not self._settings.skip_identical or opened.start.position:
+            return opened.data is not None
+        if is_plain := self._reader.is_plain(opened.download.file.path):
+            content = content_digest(target, opened.data).digest()
+            opened.start = replace(opened.start, content=content)
+        return is_plain
 
     async def _store(self, files: list[OpenedFile]) -> None:
         for opened in files:
@@ -176,10 +186,9 @@ class FilePipeline:
         if not self._needs_check(opened):
             await sender.send(opened, self._reader.blocks(opened, target.rules))
             return
-        is_stored = opened.data is not None
         async with aclosing(FileCheck(self.context, target)) as check:
             checked = await check.add(opened)
-            if not is_stored:
+            if not (opened.is_stored or checked.same_as):
                 await self._store([opened])
             await sender.send(opened, check.blocks(checked), checked.same_as)
 

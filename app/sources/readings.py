@@ -44,6 +44,12 @@ def store_reading(opened: OpenedFile, context: SourceContext) -> None:
     path, states, checkpoints = opened.download.file.path, context.states, context.checkpoints
     if not checkpoints.is_latest(path, opened.known):
         raise ChangedError
+    if unfinished := _identical_and_unfinished(opened):
+        start = opened.start
+        states.save(
+            path, unfinished.resumed_in(start.version, start.fingerprint, None, start.table)
+        )
+        raise ChangedError  # the next pass goes on from its position
     if not opened.is_tailed:
         if not checkpoints.has_checkpoints(path):  # else a replay of appends has stored it
             states.save(path, opened.start)
@@ -52,7 +58,7 @@ def store_reading(opened: OpenedFile, context: SourceContext) -> None:
         if not (saved := states.get(path) if opened.is_resumed else opened.start):
             raise ChangedError
         states.save(path, replace(saved, appends=(*saved.appends, opened.append)))
-    opened.known = checkpoints.latest(path)
+    opened.known, opened.is_stored = checkpoints.latest(path), True
 
 
 def key_for(opened: OpenedFile, before: FileState, end: Position) -> BatchKey:
@@ -63,6 +69,21 @@ def key_for(opened: OpenedFile, before: FileState, end: Position) -> BatchKey:
     reading = opened.append.id if opened.append else opened.start.reading
     is_new = opened.is_new and not opened.is_replay
     return BatchKey(f"{reading}:{start.offset}-{end.offset}:{exact}", is_new)
+
+
+def content_digest(target: Target, data: bytes = b"") -> "hashlib._Hash":
+    """For `skipIdentical`. A load delivers the same content again if it is for another table."""
+    digest = hashlib.sha256(target.record_type.encode() + b"\0")
+    digest.update(data)
+    return digest
+
+
+def _identical_and_unfinished(opened: OpenedFile) -> FileState | None:
+    """With `skipIdentical`: the state of a file that was uploaded again before it was finished."""
+    known, content = opened.known, opened.start.content
+    if not (opened.is_new and content and known and known.reading):
+        return None
+    return known if known.content == content and not known.is_unconfirmed else None
 
 
 def _fixed_prefix(target: Target) -> str | None:

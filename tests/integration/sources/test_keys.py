@@ -16,7 +16,7 @@ from app.destination.naming import FileNamer
 from app.errors import JournalDownError
 from app.runtime import Runtime
 from app.state.file_state import FileStateStore
-from tests.integration.sources.rig import SkippingClock, numbered, polls, until
+from tests.integration.sources.rig import LONG_AGO, SkippingClock, numbered, polls, until
 from tests.support.files import landed_records
 from tests.support.programs import child_process
 from tests.support.receiver import Response
@@ -189,6 +189,26 @@ async def test_other_content_of_the_same_size_and_time_is_not_taken_for_a_repeat
     rig.put("a", others := numbered(5000, pad="y" * 1000))
     await rig.pull()
     assert taken(rig)[-5000:] == others
+
+
+@pytest.mark.parametrize("name", ["a", "a.gz"])
+async def test_identical_content_that_is_uploaded_again_goes_on_where_it_was(rig, name):
+    content = gzip.compress(ndjson(BLOCKS)) if name.endswith(".gz") else BLOCKS
+    rig.put(name, content)
+    crash = Crash(rig, at_request=2)
+    await rig.pull(skipIdentical=True)
+    crash.happen()
+    rig.put(name, content, LONG_AGO + 1)
+    await rig.pull(skipIdentical=True)
+    assert taken(rig) == BLOCKS
+
+
+async def test_a_small_file_that_is_replaced_after_the_listing_arrives_once(rig):
+    rig.put("a", numbered(1))
+    rig.server.on("open", lambda _: rig.put("a", numbered(1, 1), LONG_AGO + 1))
+    for _ in range(2):
+        await rig.pull()
+    assert rig.records == [{"n": 1}]
 
 
 async def test_a_source_waits_while_the_journal_is_down(rig, monkeypatch):

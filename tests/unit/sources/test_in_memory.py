@@ -53,6 +53,9 @@ class MemoryFolder:
             DirEntry(name, EntryType.FILE, len(data), START) for name, data in self.files.items()
         ]
 
+    async def stat(self, path):
+        return DirEntry(path, EntryType.FILE, len(self.files[path]), START)
+
     async def read(self, path, start, end):
         yield self.files[path][start:end]
 
