@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 
 import asyncssh
 import pytest
+import yaml
 
 from app.config.root import parse
 from app.errors import SftpostError
@@ -13,6 +14,7 @@ from app.sources.context import Clock
 from app.sources.inspection import check_source
 from tests.integration.sources.rig import LONG_AGO, ONLY_OPENSSH, Rig, numbered, polls, until
 from tests.support.ftp_servers import Pyftpdlib, Vsftpd
+from tests.support.manual import example, page
 from tests.support.openssh import OpenSSH
 from tests.support.programs import wait_until
 from tests.support.receiver import Receiver, Response
@@ -217,6 +219,17 @@ async def test_check_tries_the_removal_on_a_file_of_its_own(any_rig):
     assert [(rig.folder / name).stat() for name in rig.left] == before
     assert "FAIL afterRead would" in await checked(rig, afterRead={"moveTo": f"{rig.remote}/a/b"})
     assert rig.left == ["a", "a.done", "sub/b"]
+
+
+@pytest.mark.slow
+async def test_the_manuals_example_gives_the_line_that_it_shows(openssh):
+    config = yaml.safe_load(example("arrivals.md", "yaml"))
+    config["sources"][0] |= openssh.settings(directory=None)
+    (outbox := openssh.home / "outbox").mkdir()
+    for name in "a.csv", "a.csv.done", "b.csv", "b.csv.done", "c.csv", "c.bak":
+        (outbox / name).touch()
+    line = await check_source(parse(config).sources[0])
+    assert f"ok    source orders: {line}\n" in page("arrivals.md")
 
 
 @pytest.mark.slow
