@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from ..config.root import Token
-from ..errors import TooLargeError
+from ..errors import RetryableError, TooLargeError, TooSlowError
 from ..receipts import Outcome, Receipt, RelayedFile
 from ..tasks import TaskSet, cancel_and_wait
 from ..units import show_size
@@ -70,7 +70,10 @@ async def put_relayed(
     if file.content.size > limit:
         raise TooLargeError(f"the file is larger than {setting}, {show_size(limit)}; raise that")
     async with aclosing(RelayedRequest(file)) as request:
-        return await put(request)
+        outcome = await put(request)
+    if isinstance(outcome.error, TooSlowError):  # that is no fault of the file, so it is retried
+        return Outcome(RetryableError(f"the source's server was too slow: {outcome.error}"))
+    return outcome
 
 
 def start_relay(work: Coroutine[Any, Any, Outcome], tasks: TaskSet, destination: str) -> Receipt:
