@@ -65,7 +65,7 @@ class SourceSettings(ArrivalSettings, FileSettings):
     missing or matches no file. Otherwise it fails."""
     parallel_files: Annotated[int, Between(1, 64)] = 10
     """How many files of up to 4 MiB are downloaded at once. Larger ones stream one at a time.
-    Records are delivered in order either way."""
+    Records are delivered in order either way. With `format: file`, it counts files of any size."""
     read_ahead_bytes: Annotated[Size, Between(MIB, TIB, size=True)] = 64 * MIB
     """Memory for records that were read and have not landed. The destination lands its open files
     each time half of this has been read, so raise it for larger files."""

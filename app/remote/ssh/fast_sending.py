@@ -16,6 +16,7 @@ from asyncssh.constants import MSG_CHANNEL_DATA
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from ...units import KIB
+from .fast_receiving import GcmReceiver, ResponseParser, gcm_cipher
 
 CHECKED_RELEASE = "2.26."
 _LARGE_REQUEST_BYTES = 32 * KIB
@@ -32,6 +33,11 @@ def speed_up(connection: asyncssh.SSHClientConnection, client: asyncssh.SFTPClie
         logger.log_sent_packet = logger.log_received_packet = lambda *_: None
     channel.write = _RequestJoiner(channel.write).write
     inner._send_packet = _GcmSender(inner, inner._send_packet).send
+    sftp.logger.debug1 = channel.logger.debug2 = lambda *_: None
+    stream = channel._session
+    stream.data_received = ResponseParser(sftp, stream.data_received).data_received
+    # It takes over when asyncssh has finished the next packet.
+    inner._recv_pkthdr = GcmReceiver(inner, channel).receive
 
 
 class _RequestJoiner:
@@ -92,7 +98,6 @@ class _GcmSender:
 
     def _use_new_key(self) -> None:
         connection = self._connection
-        self._encryption = encryption = connection._send_encryption
-        applies = type(encryption).__name__ == "GCMEncryption" and not connection._compressor
-        self._aes = AESGCM(encryption._cipher._key) if applies else None
+        self._encryption = connection._send_encryption
+        self._aes = gcm_cipher(self._encryption, connection._compressor)
         self._padding = os.urandom(_MIN_PADDING + _BLOCK_BYTES)
