@@ -7,7 +7,7 @@ from functools import partial
 from tests.benchmarks.peers import timed
 from tests.benchmarks.rig import peak_mib
 from tests.benchmarks.targets import row
-from tests.benchmarks.whole_files import SMALL_BYTES, _write
+from tests.benchmarks.whole_files import SMALL_BYTES, write_random
 from tests.support.hosted import Partner
 from tests.support.programs import LOOPBACK
 from tests.support.service import Service
@@ -16,7 +16,7 @@ from tests.support.service import Service
 def hosted_upload(rig):
     """OpenSSH's `sftp` uploading to the hosted server, against the same to OpenSSH's server."""
     for count, size in (1, rig.megabytes * 10**6), (2 * rig.megabytes, SMALL_BYTES):
-        outbox = _write(rig, "outbox", count, size)
+        outbox = write_random(rig, "outbox", count, size)
         ours, theirs = _to_sftpost(rig, outbox), _to_openssh(rig, outbox)
         *cells, target, notes = row(f"{count:,} of {size / 1e6:g} MB", "sshd", ours, theirs, 0.6)
         yield *cells, target if count == 1 else "", notes
