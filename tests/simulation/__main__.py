@@ -11,6 +11,8 @@ from tests.simulation.queue.run import play_queue
 from tests.simulation.queue.schedule import random_queue_schedule
 from tests.simulation.run import play
 from tests.simulation.schedule import random_schedule
+from tests.simulation.sources.run import play_source
+from tests.simulation.sources.schedule import random_source_schedule
 from tests.simulation.tier.run import play_tier
 from tests.simulation.tier.schedule import random_tier_schedule
 
@@ -19,6 +21,7 @@ KINDS = {
     "names": (random_named_schedule, play_named),
     "tier": (random_tier_schedule, play_tier),
     "queue": (random_queue_schedule, play_queue),
+    "sources": (random_source_schedule, play_source),
 }
 
 
@@ -46,7 +49,10 @@ def _play_all(kind, seeds):
             broken.append(seed)
             print(choose(seed), traceback.format_exc(), sep="\n", flush=True)
             continue
-        figures["responses"].update(reply.status or "disconnected" for reply in checker.replies)
+        if kind == "sources":
+            figures["records delivered"][schedule.mode] += checker.copies().total()
+        else:
+            figures["responses"].update(each.status or "disconnected" for each in checker.replies)
         figures["server faults"].update(f.operation for f in schedule.faults for _ in f.fired)
         if kind == "queue":
             figures["cancels, by whether they worked"].update(checker.cancels.values())
@@ -54,6 +60,7 @@ def _play_all(kind, seeds):
         if kind in ("tier", "queue"):
             figures["files that ifUnconfirmed decided"] += checker.exceptions
             figures["keyed records that it affected"] += checker.records_excepted
+        if kind in ("tier", "queue", "sources"):
             for strike in schedule.strikes:
                 figures[f"faults of kind {strike.kind}"][strike.step] += strike.fired
     for name, counts in sorted(figures.items()):

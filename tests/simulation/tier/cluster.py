@@ -51,7 +51,7 @@ class Replica(Service, Process):
         Service.__init__(self, cluster.server, shrink)
         Process.__init__(self)
         self.killed_at = None
-        self.is_starting, self.ready = True, False
+        self.is_starting, self.ready, self.is_stopping = True, False, False
         self.gone = asyncio.get_running_loop().create_future()
         self.cut_until = self.database_down_until = -math.inf
         self.times_out = random.random() < 0.5
@@ -151,7 +151,8 @@ class Cluster:
             await asyncio.sleep(0.1)
         for replica in self.everyone:
             replica.runtime.config = self.config.model_copy(update={"shutdown_secs": 0})
-            self.spawn(replica, replica.runtime.__aexit__())
+            if not replica.is_stopping:
+                self.spawn(replica, replica.runtime.__aexit__())
         await asyncio.gather(*self._tasks)
         self.store.close()
 
@@ -233,7 +234,7 @@ class Cluster:
 
     async def _stop(self, replica, strike):
         if replica.ready:
-            replica.ready = False
+            replica.ready, replica.is_stopping = False, True
             await replica.runtime.__aexit__()
             await asyncio.sleep(0.1)
             self._kill(replica, strike)

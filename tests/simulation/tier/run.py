@@ -34,6 +34,8 @@ async def run_on_tier(schedule, new_checker, play, clock_shift=0, new_cluster=Cl
             await play(cluster, checker, schedule)
         except AssertionError as error:
             error.checker = checker
+            for bug in surroundings.bugs:
+                error.add_note(f"logged: {bug}")
             raise
         finally:
             await cluster.close()
