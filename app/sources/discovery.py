@@ -1,5 +1,6 @@
 """Finds the files that a source's globs match, each under one path."""
 
+import asyncio
 import posixpath
 import re
 from collections import Counter, defaultdict, deque
@@ -17,6 +18,7 @@ _MAX_DEPTH = 64
 """Ends a loop of links on a server that does not say where a link leads."""
 _MAX_LINK_CHAIN = 16
 _PARALLEL_STATS = 32
+_ENTRIES_AT_ONCE = 1000
 _NO_EXCLUSIONS = Exclusions()
 _TEMPORARY_FILES = re.compile(
     r"""
@@ -201,7 +203,9 @@ class Discovery:
             self._add_error(folder.path, error)
             entries = error.entries
         subfolders, untyped, prefix = [], {}, posixpath.join(folder.path, "")
-        for entry in entries:
+        for count, entry in enumerate(entries, 1):
+            if not count % _ENTRIES_AT_ONCE:
+                await asyncio.sleep(0)  # a folder of 100,000 files would hold the loop for 0.5 s
             state = self._glob.step(folder.state, unclaimed(entry.name))
             path, is_folder = prefix + entry.name, entry.type is EntryType.FOLDER
             if "/" in entry.name:  # it could lead out of the folder
