@@ -87,7 +87,7 @@ def _runtime(sftp: DemoServer, state: str) -> Runtime:
     os.environ[_KEY_VARIABLE] = sftp.private_key
     server = {"host": HOST, "port": sftp.port, "hostKey": sftp.host_key}
     account = {"username": "demo", "privateKey": _KEY_VARIABLE}
-    destination = {"id": "demo", "type": "sftp", **server, **account, "fileIntervalSecs": 5}
+    destination = {"id": "demo", "type": "sftp", **server, **account}
     os.environ[_PASSWORD_VARIABLE] = secrets.token_hex(8)
     source = {"id": "uploads", "type": "hosted", "username": "demo", "password": _PASSWORD_VARIABLE}
     source |= {"format": "csv", "destination": "demo", "prefix": _UPLOAD_PREFIX}

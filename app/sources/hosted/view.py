@@ -15,6 +15,7 @@ from ...remote.refusals import RemoteNotFoundError, RemoteUnsupportedError
 from ...units import MIB
 
 _READ_BYTES = 2 * MIB
+_ENTRIES_AT_ONCE = 1000
 
 
 class UploadsView:
@@ -32,12 +33,15 @@ class UploadsView:
         pass
 
     async def entries(self, folder: str) -> list[DirEntry]:
-        await asyncio.sleep(0)  # lets other work in while many folders are listed
-        children = self._tree.folders.get(self._name(folder), {})
-        return [
-            _folder(last[:-1]) if file_id is None else _entry(last, self._store.files[file_id])
-            for last, file_id in children.items()
-        ]
+        children, entries = self._tree.folders.get(self._name(folder), {}), []
+        for count, last in enumerate(list(children)):
+            if not count % _ENTRIES_AT_ONCE:
+                await asyncio.sleep(0)  # lets other work in
+            if last.endswith("/"):
+                entries.append(_folder(last[:-1]))
+            elif file := self._store.files.get(children.get(last) or 0):
+                entries.append(_entry(last, file))
+        return entries
 
     async def links(self, folder: str, names: Sequence[str]) -> dict[str, str]:
         return {}

@@ -31,9 +31,9 @@ def openssh_scp(rig, file):
     succeeds(run_program([*rig.openssh("scp"), "-p", file, f"{LOOPBACK}:"]))
 
 
-def rclone(rig, file):
+def rclone(rig, file, flags=("--ignore-times",)):
     remote = f":sftp,host={LOOPBACK},port={rig.port},user=acme,key_file={rig.key_file}:{HOME}/new"
-    options = ["--config", "", "--retries=1", "--low-level-retries=1", "--ignore-times", "--quiet"]
+    options = ["--config", "", "--retries=1", "--low-level-retries=1", "--quiet", *flags]
     succeeds(run_program([require("rclone", "rclone"), "copy", *options, file, remote]))
 
 
@@ -117,3 +117,14 @@ async def test_openssh_is_told_why_the_old_scp_protocol_and_links_are_refused(ri
         result = await asyncio.to_thread(rig.sftp, f"{link} {rig.password_file} link")
         assert result.returncode
     assert not rig.store.files
+
+
+@pytest.mark.slow
+async def test_rclone_uploads_a_tree_over_several_connections_and_then_finds_it_whole(rig):
+    await rig.start(home=HOME)
+    for number in range(100):
+        (folder := rig.folder / f"tree/{number % 7}").mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.ndjson").write_bytes(lines(number))
+    for options in ["--transfers=8"], ["--immutable"]:
+        await asyncio.to_thread(rclone, rig, rig.folder / "tree", options)
+    assert sorted(await rig.settle()) == list(range(100))

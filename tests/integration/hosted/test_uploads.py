@@ -333,3 +333,12 @@ async def test_a_partner_can_download_what_it_has_uploaded(rig):
             assert await file.read() == content
             with pytest.raises(asyncssh.SFTPError, match="only for reading"):
                 await file.write(b"x")
+
+
+async def test_skip_identical_passes_over_a_second_upload_of_the_same_content(rig):
+    await rig.start(skipIdentical=True)
+    async with rig.session() as sftp:
+        for number in 1, 1, 2:
+            await put(sftp, "a", lines(number))
+    await until(lambda: 2 in rig.numbers)
+    assert await rig.settle() == [1, 2]
