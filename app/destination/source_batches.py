@@ -66,8 +66,8 @@ class SourceClaims:
             attempt.settle(Outcome(ClaimLostError("the settings have changed")))
             attempt = await self._claim(wanted(layout))
         attempt.series = series
-        if len(validated.chunks) == 1 and not attempt.is_final:
-            earlier = (attempt.delivery.prefix or "").removeprefix(layout)
+        earlier = (attempt.delivery.prefix or "").removeprefix(layout)
+        if earlier != only_prefix and len(validated.chunks) == 1 and not attempt.is_final:
             validated = replace(validated, chunks={earlier: validated.chunks[only_prefix]})
         return attempt, validated
 

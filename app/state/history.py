@@ -120,6 +120,9 @@ class History:
         self.source = source
         self._running: dict[int, StoredRun] = {}
         database.before_commit.append(self._save_running)
+        # A run has no body if the process died just after it had taken its id.
+        if database.read("SELECT 1 FROM runs WHERE source = ? AND shelf IS NULL", source):
+            database.write("DELETE FROM runs WHERE source = ? AND shelf IS NULL", source)
         for run in self._select(StoredRun, "runs WHERE source = ? AND shelf = 'running'", source):
             self.save(replace(run, state="interrupted"))  # the process died
 
