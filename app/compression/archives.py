@@ -29,6 +29,7 @@ _NOT_DATA = re.compile(
 )
 """What macOS, Windows and Office leave beside a user's files."""
 _ZIP_ENCRYPTED, _ZIP_LZMA_END_MARKER, _ZIP_UTF8 = 0x1, 0x2, 0x800
+_ZIP_ENTRY = b"PK\x03\x04"
 _ZIP_DAMAGED = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error),
     *(EOFError, ValueError, OverflowError, OSError),
@@ -40,12 +41,14 @@ _TAR_WITHOUT_CONTENT = (b"1", b"2", b"3", b"4", b"5", b"6")
 
 
 class Member(NamedTuple):
-    """A file in an archive. Folders, links and `_NOT_DATA` are no members."""
+    """A file in an archive. Folders, symbolic links and `_NOT_DATA` are no members."""
 
     name: str
     size: int
     chunks: Iterator[bytes]
     """Can be read only until the next member is taken."""
+    is_hard_link: bool = False
+    """tar stores a file's second name without the content."""
 
 
 def zip_members(file: IO[bytes]) -> Generator[Member, None, None]:
@@ -72,6 +75,10 @@ def open_zip(file: IO[bytes]) -> zipfile.ZipFile:
         archive = zipfile.ZipFile(cast("IO[bytes]", limited))
         if sum(entry.compress_size for entry in archive.infolist()) > file.seek(0, 2):
             raise zipfile.BadZipFile
+        file.seek(0)
+        # zipfile takes all before the last archive for the program of a self-extracting one.
+        if file.read(4) == _ZIP_ENTRY and all(e.header_offset for e in archive.infolist()):
+            raise MalformedError("the file is several zip archives joined; send each on its own")
     return archive
 
 
@@ -118,7 +125,7 @@ def _zip_chunks_in_steps(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> It
         else:  # The header of a .lzma file is the same 5 bytes of properties, and the size.
             size = -1 if entry.flag_bits & _ZIP_LZMA_END_MARKER else entry.file_size
             header = raw.read(9)[4:] + struct.pack("<q", size)
-            chunks = decompress_streams(lzma_decompressor, raw, header)
+            chunks = decompress_streams(partial(lzma_decompressor, lzma.FORMAT_AUTO), raw, header)
         checksum = 0
         for chunk in chunks:
             checksum = zlib.crc32(chunk, checksum)
@@ -153,6 +160,8 @@ def tar_members(source: IO[bytes]) -> Generator[Member, None, None]:
         if entry.isfile() and not _NOT_DATA.search(name):
             # A reader that stops early may close what it is given, and the rest must be skipped.
             yield Member(name, size, iter(partial(next, chunks, b""), b""))
+        elif entry.islnk() and not _NOT_DATA.search(name):
+            yield Member(name, 0, iter(()), is_hard_link=True)
         for _ in chunks:
             pass
     if not has_ended:

@@ -20,8 +20,9 @@ _LZMA_BYTES = 96 * MIB
 Decompressor = bz2.BZ2Decompressor | lzma.LZMADecompressor
 
 
-def lzma_decompressor() -> lzma.LZMADecompressor:
-    return lzma.LZMADecompressor(memlimit=_LZMA_BYTES)
+def lzma_decompressor(container: int = lzma.FORMAT_XZ) -> lzma.LZMADecompressor:
+    """`FORMAT_AUTO` is not the default, as it takes NUL bytes for an empty .lzma file."""
+    return lzma.LZMADecompressor(container, memlimit=_LZMA_BYTES)
 
 
 def decompress_streams(
@@ -31,10 +32,10 @@ def decompress_streams(
 
     `start` comes before the bytes of `source`. Raises `EOFError` if the last stream is cut off.
     """
-    stream, data = None, start
+    stream, data, padding = None, start, b""
     while data := data or source.read(STEP_BYTES // 16):
-        if stream or (data := data.lstrip(b"\0")):
-            stream = stream or new()
+        if stream or (data := data.lstrip(padding)):
+            stream, padding = stream or new(), b"\0"
             yield _step(stream, data)
             while not stream.eof and not stream.needs_input:
                 yield _step(stream, b"")

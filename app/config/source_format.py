@@ -118,8 +118,9 @@ class FileSettings(ColumnRules):
     `blob` or `chunks`, also `.bz2`, `.xz`, `.tar`, `.tar.gz`, `.tgz` and the like. `tar` reads a
     tar archive with or without compression."""
     members: Text | None = None
-    """A glob for the files to read in a zip or tar archive; by default all. Without a `/` it
-    matches in any of the archive's folders. An archive in which nothing matches fails."""
+    """A glob for the files to read in a zip or tar archive; by default all. It matches in either
+    letter case, and without a `/` in any of the archive's folders. An archive in which nothing
+    matches fails."""
     decrypt: Decryption | None = None
     """The key for files that end in `.pgp`, `.gpg` or `.asc`. As with `gpg --decrypt`, a message
     that is only signed is read too; a clear-signed file or a detached signature fails."""

@@ -25,7 +25,7 @@ def chosen_members(
 
     Raises if there is none, as the archive would otherwise count as delivered and may be deleted.
     """
-    pattern = context.settings.members or "*"
+    pattern = (context.settings.members or "*").lower()
     glob = Glob(components(pattern if "/" in pattern else f"**/{pattern}"))
     chosen: set[int] = set()
     first_name = None
@@ -34,8 +34,13 @@ def chosen_members(
             if index >= _MAX_MEMBERS:
                 raise TooLargeError(f"the {kind} archive holds more than {_MAX_MEMBERS} files")
             first_name = first_name or member.name
-            if not glob.matches(member.name):
+            if not glob.matches(member.name.lower()):
                 continue
+            if member.is_hard_link:
+                if hash(member.name) in chosen:  # it was named twice on tar's command line
+                    continue
+                reason = f"the tar archive holds {member.name!r} as a hard link, without content"
+                raise MalformedError(f"{reason}; make it with --hard-dereference")
             if hash(member.name) in chosen:  # `tar --update` appends a file's new version
                 reason = f"the {kind} archive holds two files named {member.name!r}; keep one"
                 raise MalformedError(reason)

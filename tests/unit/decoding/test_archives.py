@@ -44,7 +44,7 @@ def zipped(files, method=zipfile.ZIP_DEFLATED):
 def tarred(files, form=tarfile.PAX_FORMAT):
     output = io.BytesIO()
     with tarfile.open(fileobj=output, mode="w", format=form) as archive:
-        for kind in (tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE):
+        for kind in (tarfile.DIRTYPE, tarfile.SYMTYPE):
             other = tarfile.TarInfo("other.csv")
             other.type, other.linkname = kind, "x" * 150
             archive.addfile(other)
@@ -60,7 +60,7 @@ def test_every_stream_is_read_and_damage_anywhere_is_refused(ending):
     first, second = CODECS[ending](b"id\n1\n"), CODECS[ending](b"2\n")
     assert len(records("csv", first + bytes(4) + second, f"a.csv{ending}")) == 2
     cut = [(first + second)[:size] for size in range(1, len(first + second)) if size != len(first)]
-    for data in [*cut, first + b"X" + second[1:], first + b"more text, not compressed"]:
+    for data in [*cut, bytes(99), first + b"X" + second[1:], first + b"more text, not compressed"]:
         with pytest.raises(MalformedError, match="cut off or damaged"):
             records("csv", data, f"a.csv{ending}")
     with pytest.raises(MalformedError, match=r"set `compression: (bzip2|xz)` on the source"):
@@ -111,13 +111,32 @@ def test_each_member_is_read_as_a_file(name, data):
 
 
 def test_members_chooses_files_and_must_match_one():
-    data = zipped({"README": b"\0" * 9, "a.csv": b"id\n1\n", "sub\\b.csv": b"id\n2\n"})
+    data = zipped({"README": b"\0" * 9, "a.csv": b"id\n1\n", "sub\\B.CSV": b"id\n2\n"})
     for glob, ids in [("*.csv", "12"), ("sub/*", "2"), ("b.csv", "2"), ("./a.csv", "1")]:
         assert records("csv", data, "x.zip", members=glob) == [{"id": n} for n in ids]
     with pytest.raises(MalformedError, match=r"members matches no file .* 'README'"):
-        records("csv", data, "x.zip", members="*.CSV")
+        records("csv", data, "x.zip", members="*.tsv")
     with pytest.raises(MalformedError, match=r"not text.* \(in the archive's file 'README'\)"):
         records("csv", data, "x.zip")
+
+
+def test_joined_zip_archives_are_refused_but_a_self_extracting_one_is_read():
+    first, second = zipped({"a.csv": b"id\n1\n"}), zipped({"b.csv": b"id\n2\n"})
+    with pytest.raises(MalformedError, match="several zip archives"):
+        records("csv", first + second, "x.zip")
+    assert records("csv", b"MZ program" + second, "x.zip") == [{"id": "2"}]
+
+
+def test_a_hard_link_is_not_passed_over():
+    def with_link(name):
+        link = tarfile.TarInfo(name)
+        link.type, link.linkname = tarfile.LNKTYPE, "a.csv"
+        return tarred({"a.csv": b"id\n1\n"}) + link.tobuf() + bytes(1024)
+
+    with pytest.raises(MalformedError, match="--hard-dereference"):
+        records("csv", with_link("b.csv"), "x.tar")
+    assert records("csv", with_link("a.csv"), "x.tar") == [{"id": "1"}]
+    assert records("csv", with_link("b.txt"), "x.tar", members="*.csv") == [{"id": "1"}]
 
 
 def test_a_bad_record_names_its_member_and_its_line_there():
