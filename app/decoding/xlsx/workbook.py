@@ -27,7 +27,7 @@ from openpyxl.xml.constants import SHEET_MAIN_NS
 from ...errors import MalformedError, UnsupportedError
 from ...units import MIB
 from .package import SAVE_AGAIN, Package
-from .values import Cell, NumberFormat, clock_text, moment_text
+from .values import Cell, NumberFormat, Storage, clock_text, moment_text
 
 Row = tuple[int, dict[int, Cell]]
 """A row's number, and its filled cells by the number of their column. Both start at 1."""
@@ -46,9 +46,12 @@ _LOCAL_FORMATS = {
     77: "y-m-d h:mm",
     79: "[h]:mm:ss",
 }
+_VERSION = f"{{{SHEET_MAIN_NS}}}fileVersion"
 _GENERAL = NumberFormat()
 _MERGED = re.compile(rb"""mergeCell\s+ref=["']([A-Z]{1,3}\d{1,9}:[A-Z]{1,3}\d{1,9})["']""")
 _CALCULATED = re.compile(rb"</f><v>(?:[^0<]|0[^<])")
+_EXACT_LONG_NUMBER = re.compile(rb"v>-?[1-9](?:\d{14}0*[1-9]\d*(?:\.0)?|\.\d{14}[1-9][Ee]\+?15)<")
+"""A whole number that has a digit other than 0 after its 15th."""
 _SCAN_OVERLAP = 128
 _NOT_CALCULATED: Cell = (
     "unreadable",
@@ -60,6 +63,16 @@ class _Merged(NamedTuple):
     top: int
     bottom: int
     column: int
+
+
+class _Scan(NamedTuple):
+    """What is known only at a sheet's end."""
+
+    merged: list[_Merged]
+    """The cells that are merged downwards, the last one first."""
+    has_results: bool
+    """Whether any formula has a result but 0."""
+    keeps_digits: bool
 
 
 class Workbook:
@@ -87,11 +100,13 @@ class Workbook:
         self._strings = _SharedStrings(package, parts.get("sharedStrings", ""), scratch)
         flags = [calc.get("fullCalcOnLoad") for _, calc in package.elements(part, _CALC)]
         self._asks_to_calculate = not {"1", "true"}.isdisjoint(flags)
+        programs = [version.get("appName") for _, version in package.elements(part, _VERSION)]
+        self._is_libreoffice = "Calc" in programs
 
     def rows(self, sheet: str | None) -> Iterator[Row]:
         """The rows that have a value, of that sheet or else of the only visible one with any."""
         if name := self._find(sheet) if sheet else self._only_filled():
-            yield from self._rows(self._sheets[name], *self._scan(self._sheets[name]))
+            yield from self._rows(self._sheets[name], self._scan(self._sheets[name]))
 
     def _only_filled(self) -> str | None:
         """Refuses to choose, as the first sheet may be notes, or the others may be records too."""
@@ -103,7 +118,7 @@ class Workbook:
         return visible[0] if visible else None
 
     def _has_values(self, name: str) -> bool:
-        return any(self._rows(self._sheets[name], [], True))
+        return any(self._rows(self._sheets[name], _Scan([], True, True)))
 
     def _find(self, sheet: str) -> str:
         by_number = {str(number): name for number, name in enumerate(self._visible, 1)}
@@ -129,27 +144,26 @@ class Workbook:
         formats = {number: NumberFormat.of(codes.get(number, "")) for number in set(used)}
         return [formats[number] for number in used]
 
-    def _scan(self, part: str) -> tuple[list[_Merged], bool]:
-        """What is known only at a sheet's end, from a search that is 50 times as fast as parsing.
-
-        That is the cells that are merged downwards, and whether any formula has a result but 0.
-        """
-        merged, has_results, overlap = set(), False, b""
+    def _scan(self, part: str) -> _Scan:
+        """Searches the XML, which is many times as fast as parsing it."""
+        merged, has_results, keeps_digits, overlap = set(), False, False, b""
         with self._package.open(part) as file:
             for chunk in iter(partial(file.read, MIB), b""):
                 text, overlap = overlap + chunk, chunk[-_SCAN_OVERLAP:]
                 has_results = has_results or bool(_CALCULATED.search(text))
+                keeps_digits = keeps_digits or bool(_EXACT_LONG_NUMBER.search(text))
                 for cells in _MERGED.findall(text):
                     column, top, _, bottom = (n or 0 for n in range_boundaries(cells.decode()))
                     if bottom > top:
                         merged.add(_Merged(top, bottom, column))
-        return sorted(merged, reverse=True), has_results
+        return _Scan(sorted(merged, reverse=True), has_results, keeps_digits)
 
-    def _rows(self, part: str, waiting: list[_Merged], has_results: bool) -> Iterator[Row]:
-        """`waiting` and `has_results` are those of `_scan`."""
+    def _rows(self, part: str, scan: _Scan) -> Iterator[Row]:
         # Programs such as XlsxWriter store 0 for each formula, and ask Excel to calculate them.
-        no_results = ("", "0") if self._asks_to_calculate and not has_results else ("",)
-        parser: Any = _CellParser(self._strings, self._formats, self._epoch, no_results)
+        no_results = ("", "0") if self._asks_to_calculate and not scan.has_results else ("",)
+        storage = Storage(self._epoch, self._is_libreoffice, scan.keeps_digits)
+        parser: Any = _CellParser(self._strings, self._formats, storage, no_results)
+        waiting = scan.merged
         spanning: dict[int, tuple[int, Cell]] = {}
         """For each column with a merged cell: its last row and its value."""
         for _, element in self._package.elements(part, _ROW):
@@ -206,12 +220,13 @@ class _CellParser(WorkSheetParser):
         self,
         strings: Any,
         formats: list[NumberFormat],
-        epoch: datetime,
+        storage: Storage,
         no_results: tuple[str, ...],
     ) -> None:
         """`no_results` are the stored values that mean that a formula was not calculated."""
         super().__init__("", strings, data_only=True)
-        self._formats, self._epoch, self._no_results = dict(enumerate(formats)), epoch, no_results
+        self._formats = dict(enumerate(formats))
+        self._storage, self._no_results = storage, no_results
 
     def parse_cell(self, element: Any) -> Any:
         stored_type, inline = element.get("t"), None
@@ -235,7 +250,7 @@ class _CellParser(WorkSheetParser):
         if isinstance(value, bool):
             return "text", "true" if value else "false"
         if isinstance(value, int | float):
-            return shown.cell(value, self._epoch)
+            return shown.cell(value, self._storage)
         if isinstance(value, datetime):  # a few programs store dates as ISO 8601
             return "date", moment_text(value, shown.has_time)
         if isinstance(value, timedelta):

@@ -78,6 +78,9 @@ def test_numbers_and_text():
         ((0.155, "0%"), "0.155"),
         ((1234.5, '[Red]#,##0.00 "days"'), "1234.5"),
         ((501, "00000"), "00501"),
+        ((1067, "[$-407]00000;@"), "01067"),
+        ((5011234, "00000\\-0000"), "005011234"),
+        ((12345678, "000-00-0000"), "012345678"),
         (0, "0"),
         (False, "false"),
         ("007", "007"),
@@ -95,6 +98,28 @@ def test_whole_numbers_stored_as_floats_and_long_ids():
     good, [bad] = outcome("xlsx", data, columns=[{"name": "v", "type": "int64"}])
     assert [record["v"] for record in good] == [12, 4006381333931, 1234567890123456789]
     assert bad.startswith("line 5, field 'v'")  # Excel has dropped this one's last digits
+
+
+@pytest.mark.parametrize("cut", [b"4111111111111110", b"4.11111111111111E+15"])
+def test_a_long_id_whose_last_digit_a_spreadsheet_replaced_with_0(cut):
+    def stored(other):
+        return edited(edited(column_of([7, 8]), b"<v>7<", b"<v>%b<" % cut), b"<v>8<", other)
+
+    columns = [{"name": "v", "type": "int64"}]
+    good, [bad] = outcome("xlsx", stored(b"<v>999999999999999<"), columns=columns)
+    assert good == [{"v": 999999999999999}]
+    assert bad.startswith("line 2, field 'v'")
+    for exact in (b"<v>5555555555554444<", b"<v>5.555555555554444E15<"):  # as other programs write
+        assert values(stored(exact)) == ["4111111111111110", "5555555555554444"]
+
+
+def test_early_dates_as_excel_and_libreoffice_count_them():
+    excel = column_of([(days, 14) for days in (2, 60, 61, -212, 0)])
+    good, bad = outcome("xlsx", excel)
+    assert ([record["v"] for record in good], len(bad)) == (["1900-01-02", "1900-03-01"], 3)
+    good, [_] = outcome("xlsx", edited(excel, b'"xl"', b'"Calc"', "xl/workbook.xml"))
+    dates = ["1900-01-01", "1900-02-28", "1900-03-01", "1899-06-01"]
+    assert [record["v"] for record in good] == dates
 
 
 def test_real_and_typed_values_share_a_column():
