@@ -265,7 +265,8 @@ def _no_good_signature(issuers: list[str]) -> PgpError:
         return PgpError("is not signed, and signedBy requires a signature")
     return PgpError(
         f"has no good signature by the signedBy key: the one by {issuers[0].upper()} is by another "
-        "key, does not match the content, uses SHA-1, or was made with an expired or revoked key"
+        "key, does not match the content, uses SHA-1, is dated in the future, or was made with "
+        "a key that is revoked, had expired, or has been renewed since"
     )
 
 

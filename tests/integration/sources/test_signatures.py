@@ -70,6 +70,23 @@ def test_nothing_comes_out_of_a_file_without_a_good_signature(keys):
         read("csv", b"", name="empty.csv", decrypt=keys.decrypt)
 
 
+def test_sha1_and_a_revoked_key_are_refused():
+    with GnuPG() as gpg:
+        key = gpg.new_key("rsa2048")
+        weak = gpg.run("--digest-algo", "SHA1", "--sign", stdin=ROWS).stdout
+        good = gpg.run("--sign", stdin=ROWS).stdout
+        decrypt = {"privateKey": {"file": str(gpg.secret(key)["file"])}}
+        decrypt["signedBy"] = {"file": str(gpg.public(key)["file"])}
+        with pytest.raises(MalformedError, match="SHA-1"):
+            read("csv", weak, decrypt=decrypt)
+        gpg.edit(key, "revkey", "y", "1", "", "y", "save")
+        decrypt["signedBy"] = {"file": str(gpg.public(key)["file"])}
+        with pytest.raises(MalformedError, match="revoked"):
+            read("csv", good, decrypt=decrypt)
+        [error] = decryption_errors(reading_for("csv", decrypt=decrypt).settings)
+        assert "is revoked" in error
+
+
 def test_the_key_is_checked_at_the_start(keys, tmp_path):
     assert not decryption_errors(reading_for("csv", decrypt=keys.decrypt).settings)
     (tmp_path / "key").write_text("ssh-ed25519 AAAA")

@@ -69,6 +69,8 @@ def test_reading_goes_on_after_any_part(kind, options):
         rest = parts_of(data, reading_for(kind, resume=part.end, **options), step=99_991)
         same = records_in(rest) == records_in(parts[index + 1 :])
         assert same, index
+        if kind in ("parquet", "avro"):  # a block's key is made of its positions
+            assert [each.end for each in rest] == [each.end for each in parts[index + 1 :]]
 
 
 @pytest.mark.parametrize("kind", ["blob", "json"])
