@@ -108,6 +108,8 @@ class ReadContext:
     """The folder for temporary copies of files that can be read only with seeking."""
     on_content: Callable[[bytes], object] | None = None
     """A source calls this with each chunk of the file once it is decrypted and unpacked."""
+    skipped_record: threading.Event = field(default_factory=threading.Event)
+    """Set when `skipLastLines` has left out what looks like a record."""
 
     @property
     def is_body(self) -> bool:

@@ -21,6 +21,7 @@ from ..records.base import Records
 from ..templates import EXAMPLE_TIME
 from . import lines
 from .base import Blocks, ReadContext
+from .lookalikes import is_like_records
 from .tables import by_prefix
 
 _CONTROL = re.compile(b"[\t\r]")
@@ -73,6 +74,15 @@ class _Layout:
             sent = pa.chunked_array([[texts[number - 1] for number in numbers]], pa.binary())
         return by_prefix(self._records(cells, numbers, sent), self._context)
 
+    def is_like_records(self, line: bytes, before: list[bytes]) -> bool:
+        def cells(text: bytes) -> list[str]:
+            try:
+                return self._cells(text)
+            except MalformedError:
+                return []
+
+        return is_like_records(cells(line), list(map(cells, before)))
+
     def _check_length(self, line: bytes, length: int, filled: int, hint: str = "") -> None:
         """Trailing spaces may be missing or too many. `filled` is the length without them."""
         if length == self._length:
@@ -96,7 +106,7 @@ class _Layout:
         return f"has {length * self._unit} {unit}, and the widths add up to {total}"
 
     def _cells(self, line: bytes) -> list[str]:
-        """Cuts a line that is not ASCII."""
+        """Cuts one line. `_cut` is faster, but only for ASCII."""
         try:
             text = line.decode()
         except UnicodeDecodeError:

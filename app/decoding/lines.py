@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from itertools import accumulate, chain
 from typing import Protocol
 
+import msgspec
 import pyarrow as pa
 
 from ..errors import MalformedError
@@ -22,7 +23,7 @@ from .csv.dialect import DELIMITERS
 from .csv.header import MAX_NAME_BYTES
 from .json.parser import JsonParser
 from .text_check import check_text
-from .text_input import CR, TextWindow, first_block, has_cr_lines, peek_text
+from .text_input import CR, JSON_ERRORS, TextWindow, first_block, has_cr_lines, peek_text
 from .trailer import Trailer
 
 _LONE_CR = re.compile(rb"\r[^\n]")
@@ -39,6 +40,9 @@ class LineParser(Protocol):
 
     def parse(self, texts: list[bytes]) -> dict[str, Records]:
         """Takes a block's lines without their ends, and numbers the records by line, from 1."""
+
+    def is_like_records(self, line: bytes, before: list[bytes]) -> bool:
+        """Whether a line that `skipLastLines` left out looks like the lines before it."""
 
 
 @dataclass
@@ -136,10 +140,9 @@ def _file_blocks(
     delimiter = "\r" if cr_lines else settings.delimiter or "\n"
     split_at = _SEPARATORS.get(delimiter, delimiter).encode()
     separator = b"\n" if cr_lines else split_at
-    if settings.skip_last_lines:
-        text.filter(
-            Trailer(settings.skip_last_lines, None if separator == b"\n" else split_at).strip
-        )
+    trailer = Trailer(settings.skip_last_lines, None if separator == b"\n" else split_at)
+    if trailer.lines:
+        text.filter(trailer.strip)
     line, skipped = start.line, settings.skip_lines + bool(settings.header)
     while data := _whole_records(text, split_at, line, context):
         if cr_lines:
@@ -159,6 +162,19 @@ def _file_blocks(
                 start = replace(start, names=[header.decode(errors="replace")])
         text.skip(len(data))
         yield RecordBlock(groups, replace(start, offset=text.offset, line=line), block.locate)
+    is_like = parser.is_like_records if parser else _has_same_keys if is_json else None
+    if is_like and trailer.starts_with_record(line - 1 - skipped, is_like):
+        context.skipped_record.set()
+
+
+def _has_same_keys(line: bytes, before: list[bytes]) -> bool:
+    def keys(text: bytes) -> set[str]:
+        try:
+            return set(msgspec.json.decode(text, type=dict[str, msgspec.Raw]))
+        except JSON_ERRORS:
+            return set()
+
+    return bool(own := keys(line)) and own in map(keys, before)
 
 
 def _ends_lines_in_cr(text: TextWindow, context: ReadContext, is_json: bool) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -9,17 +10,19 @@ from itertools import islice
 import pyarrow as pa
 
 from ...config.columns import input_fields
+from ...errors import ClientError
 from ...records.arrow.records import ArrowRecords, concat_records
 from ...records.base import BLOCK_BYTES
 from ...records.limits import expect_memory
 from ..base import MAX_LINE_BYTES, Blocks, Position, ReadContext, RecordBlock, RecordLocation
+from ..lookalikes import is_like_records
 from ..tables import body_block, by_prefix, check_name_bytes
 from ..text_input import TextWindow, open_window
 from ..trailer import Trailer
 from . import header as csv_header
 from .dialect import Dialect, dialect_of, from_parameters
 from .to_table import CellReader, check_quotes
-from .tokenizer import LINE_END, Row, count_lines, tokenizer_for
+from .tokenizer import LINE_END, Row, Tokenizer, count_lines, tokenizer_for
 
 _TOP_BYTES = 2**13
 _SEP_LINE = re.compile(rb'"?sep=([\t !#-~])"?[,;\t]*+(?:\r\n?|\n)', re.IGNORECASE)
@@ -82,9 +85,10 @@ class CsvReader:
     def blocks(self, chunks: Iterable[bytes]) -> Iterator[CsvBlock]:
         context, charset, origin = self.context, self.context.charset, self.dialect.origin
         text = open_window(chunks, charset, origin, context.first_byte, growing=context.growing)
-        if lines := context.settings.skip_last_lines:
-            # A `sep=` line is not known yet, and may name any of the usual delimiters.
-            text.filter(Trailer(lines, delimiter=f"{self.dialect.delimiter},;".encode()).strip)
+        # A `sep=` line is not known yet, and may name any of the usual delimiters.
+        delimiters = f'{self.dialect.delimiter},;"'.encode()
+        if (trailer := Trailer(context.settings.skip_last_lines, delimiter=delimiters)).lines:
+            text.filter(trailer.strip)
         if start := context.resume:  # also skip the LF of a CRLF whose CR ended the last read
             text.skip(start.offset - 1 - text.offset)
             text.skip(2 if text.starts_with(b"\r\n") else start.offset - text.offset)
@@ -100,6 +104,8 @@ class CsvReader:
         while block := self._next_block(text, size, cells, start):
             yield block
             start = block.end
+        if trailer.starts_with_record(start.count, partial(_is_like_records, cells.tokenizer)):
+            context.skipped_record.set()
 
     def _next_block(
         self, text: TextWindow, size: int, cells: CellReader, start: Position
@@ -143,6 +149,16 @@ class CsvReader:
             text.skip(rows[0].end)
             line += count_lines(rows[0].text) + 1
         return Position(text.offset, line, 0, names, dialect.delimiter)
+
+
+def _is_like_records(tokenizer: Tokenizer, line: bytes, before: list[bytes]) -> bool:
+    def cells(text: bytes) -> list[str]:
+        with suppress(ClientError):  # such as one line of a row that has several
+            if all(row.well_quoted for row in tokenizer.rows(text + b"\n", 1, final=True)):
+                return [(cell or b"").decode(errors="replace") for cell in tokenizer.cells(text)]
+        return []
+
+    return is_like_records(cells(line), list(map(cells, before)))
 
 
 def _skip_preamble(text: TextWindow, dialect: Dialect) -> tuple[Dialect, int]:

@@ -17,6 +17,7 @@ from ...records.base import BLOCK_BYTES
 from ...records.limits import check_columns
 from ..base import Blocks, Position, ReadContext, RecordBlock, RecordLocation
 from ..csv.header import MAX_NAME_BYTES, as_declared
+from ..lookalikes import SAMPLE_ROWS, is_like_records
 from ..streams import spooled
 from ..tables import by_prefix
 from ..trailer import check_trailer_size
@@ -41,26 +42,37 @@ def read(chunks: Iterable[bytes], context: ReadContext) -> Blocks:
         if not file.seek(0, 2):
             return
         with closing(sheet_rows(file, context)) as every:
-            rows = (row for row in every if row[0] > settings.skip_lines and _has_value(row))
-            count = settings.skip_last_lines
-            yield from _blocks(_without_last(count, rows) if count else rows, context)
+            rows: Iterator[Row] = (r for r in every if r[0] > settings.skip_lines and _has_value(r))
+            rows = _without_last(rows, context) if settings.skip_last_lines else rows
+            yield from _blocks(rows, context)
 
 
 def _has_value(row: Row) -> bool:
     return any(not text.isspace() for _, text in row[1].values())
 
 
-def _without_last(count: int, rows: Iterable[Row]) -> Iterator[Row]:
+def _without_last(rows: Iterable[Row], context: ReadContext) -> Iterator[Row]:
     """Counts back from the last row that has a value. Empty rows above that one count."""
     held: deque[Row] = deque()
-    size = 0
+    before: deque[Row] = deque(maxlen=SAMPLE_ROWS)
+    count, size = context.settings.skip_last_lines, 0
+    is_header = context.settings.header is not False
     for row in rows:
         held.append(row)
         size += _size(row) + _HELD_CELL_BYTES * len(row[1])
         while held and (held[0][0] <= row[0] - count or len(held) > count):
             size -= _size(held[0]) + _HELD_CELL_BYTES * len(held[0][1])
+            if not is_header and _size(held[0]) <= BLOCK_BYTES // SAMPLE_ROWS:
+                before.append(held[0])
+            is_header = False
             yield held.popleft()
         check_trailer_size(size)
+    if held:
+        sample = [cells for _, cells in (held[0], *before)]
+        columns = sorted(set[int]().union(*sample))
+        first, *others = ([row[at][1] if at in row else "" for at in columns] for row in sample)
+        if is_like_records(first, others):
+            context.skipped_record.set()
 
 
 def _size(row: Row) -> int:

@@ -7,14 +7,18 @@ import pytest
 
 from app.decoding import trailer
 from app.errors import TooLargeError
-from tests.support.source_files import records_in
+from tests.support.source_files import parts_of, reading_for, records_in
 from tests.support.source_reading import assert_resumes, records
+from tests.unit.decoding.test_xlsx import workbook
 
 ROWS = [{"id": "1", "n": "5"}, {"id": "2", "n": "6"}]
 
 
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
-@pytest.mark.parametrize("after", [b"", b"\n", b"\n\n \n", b"\n,\n,\n", b"\n\x1a", b"\n\n\x1a\n"])
+@pytest.mark.parametrize(
+    "after",
+    [b"", b"\n", b"\n\n \n", b"\n,\n,\n", b"\n\x1a", b"\n\n\x1a\n", b'\n"",""\n', b"\n\0\0"],
+)
 def test_blank_lines_after_a_trailer_are_not_counted(line_end, after):
     data = (b'id,n\n1,5\n2,6\nTotal,11\n"End of 5" file' + after).replace(b"\n", line_end)
     assert records("csv", data, skipLastLines=2) == ROWS
@@ -51,6 +55,43 @@ def test_the_trailer_is_the_same_however_the_text_is_cut(monkeypatch):
             lines.pop()
         kept = trailer.Trailer(count).strip(bytes([byte]) for byte in text)
         assert b"".join(kept) == b"".join(lines[:-count]), text
+
+
+def skips_a_record(kind, data, **options):
+    reading = reading_for(kind, **{"skipLastLines": 1, **options})
+    parts_of(data, reading)
+    return reading.skipped_record.is_set()
+
+
+@pytest.mark.parametrize(
+    ("rows", "trailers"),
+    [
+        ("1,Ann,5|2,,6|3,Cy,7.50", ["Total,,18.50", ",,18.50", "3", "END,OF,FILE", "T,3,18.50"]),
+        ("Ann,2027-01-04,5|Bo,2027-01-05,6", ["Total,,11", "Rows,2,11"]),
+        ("D,1,5|D,2,6|D,3,7", ["T,3,18"]),
+        ("6,1,5|6,2,6|6,3,7", ["9,3,18"]),
+        ("A-1,5,1|A-2,6,1", ["Summe,11,2"]),
+        ("Ann,Oslo,5|Bo,Rome,6", ["Total,,11"]),
+    ],
+)
+def test_a_skipped_record_is_noticed_but_a_trailer_is_not(rows, trailers):
+    columns = [{"name": name, "width": 10} for name in "abc"]
+    for last in ["", *trailers]:
+        table = [line.split(",") for line in ["a,b,c", *rows.split("|"), last] if line]
+        csv = "".join(";".join(f'"{cell}"' for cell in row) + "\r\n" for row in table)
+        fixed = "".join("".join(cell.ljust(10) for cell in row) + "\n" for row in table)
+        assert skips_a_record("csv", f"sep=;\n{csv}".encode()) == (not last), last
+        assert skips_a_record("fixed", fixed.encode(), skipLines=1, columns=columns) == (not last)
+        assert skips_a_record("xlsx", workbook(table)) == (not last), last
+
+
+def test_a_skipped_record_in_other_files():
+    assert skips_a_record("ndjson", b'{"a":1}\n{"a":2}\n')
+    assert not skips_a_record("ndjson", b'{"a":1}\n{"count":1}\n')
+    assert not skips_a_record("ndjson", b'{"a":1}\nEOF\n')
+    assert not skips_a_record("csv", b"name,n\nAnn,5\nBo,6\nTotal,11\n")
+    assert not skips_a_record("csv", b'id,n\n1,"a\nb"\n"End of 5" file\n')
+    assert skips_a_record("csv", b"id,n\n1,5\n2,6\nTotal,11\n", skipLastLines=2)
 
 
 def test_a_trailer_has_a_limit(monkeypatch):
