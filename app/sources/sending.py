@@ -28,6 +28,10 @@ _PREFIX_IGNORED = (
     "__destination.prefix was ignored and left out of its records; "
     "to let this source's files choose folders, set recordPrefixes: true"
 )
+_RECORD_SKIPPED = (
+    "skipLastLines left out a line that looks like a record; "
+    "check whether the file was cut off or lacks its trailer"
+)
 
 
 class _BatchFailedError(Exception):
@@ -75,6 +79,8 @@ class FileSender:
                 if (ignored := opened.context.prefix_ignored) and ignored.is_set():
                     read.run.warn(f"{read.file.name}: {_PREFIX_IGNORED}")
                 await self._submit(opened, block)
+        if opened.context.skipped_record.is_set():
+            read.run.warn(f"{read.file.name}: {_RECORD_SKIPPED}")
         state = self._state
         if opened.is_replay:
             bytes_left = max(0, state.size - opened.fetched)
