@@ -1,4 +1,4 @@
-"""An S3 server on loopback: moto, with the refusals of Amazon S3 that it lacks, and faults."""
+"""An S3 server on loopback: moto, with the refusals of real stores that it lacks, and faults."""
 
 import io
 import logging
@@ -134,6 +134,10 @@ class S3Server:
             return _error(403, "InvalidAccessKeyId")
         if bucket and "uploadId" in query and query["uploadId"][0] not in bucket.model.multiparts:
             return _error(404, "NoSuchUpload")
+        if bucket and "uploadId" in query and environ["REQUEST_METHOD"] == "POST":
+            listed = environ["wsgi.input"].getvalue().count(b"<Part>")
+            if listed != len(bucket.model.multiparts[query["uploadId"][0]].parts):
+                return _error(400, "InvalidPart")  # as Ceph does
         if bucket and not bucket.has_conditional_writes:
             environ.pop("HTTP_IF_NONE_MATCH", None)
         return Response.from_app(self._moto, environ, buffered=True)

@@ -1,20 +1,35 @@
 """A destination's folder in a bucket, and the unfinished multipart uploads in it."""
 
+import hashlib
 import posixpath
+import re
 from contextlib import suppress
 from typing import Literal
 
 from ...remote.filesystem import DirEntry
 from ...remote.refusals import RemoteNotFoundError, RemotePermissionError, RemoteUnsupportedError
-from ...remote.s3.session import S3Session
+from ...remote.s3.session import S3Session, key_of
 from ...remote.upload_session import UploadSession
 from ...templates import FileInfo
 from ..server.directory import RemoteDirectory
 from ..server.orphans import MAX_TRACKED, Orphans
 
-MARK_PART = 10_000
-MARK = b"This part marks an upload by sftpost, and is left out of the object.\n"
-"""A listing does not show who started an upload, and a sweep must leave other programs' alone."""
+UNUSED_PART = b"sftpost will not complete this upload.\n"
+_MARK = re.compile(r"(?:^|/)\.sftpost-([0-9a-f]{16})$")
+
+
+def mark_of(path: str) -> str:
+    """The path of an empty upload that marks the upload at `path` as ours. It is never completed.
+
+    A listing does not show who started an upload, and a sweep must leave other programs' alone.
+    An extra part cannot be the mark, as Ceph refuses to complete an upload without all its parts.
+    """
+    return posixpath.join(posixpath.dirname(key_of(path)), f".sftpost-{_tag(path)}")
+
+
+def _tag(path: str) -> str:
+    """A digest of the upload's id, which can be long and hold any character."""
+    return hashlib.sha256(path.removeprefix(key_of(path)).encode()).hexdigest()[:16]
 
 
 def as_s3(session: UploadSession) -> S3Session:
@@ -37,7 +52,7 @@ class BucketDirectory(RemoteDirectory):
         An abort would leave nothing to show a second call that the upload was never completed.
         """
         try:
-            await as_s3(session).put_part(self.remote(temporary), 1, MARK)
+            await as_s3(session).put_part(self.remote(temporary), 1, UNUSED_PART)
         except RemoteNotFoundError:
             return False
         return True
@@ -66,30 +81,34 @@ class UnfinishedUploads(Orphans):
 
     async def sweep(self, session: UploadSession) -> None:
         try:
-            old = await self._list_abandoned(as_s3(session))
+            abandoned, unneeded_marks = await self._list_abandoned(as_s3(session))
         except (RemotePermissionError, RemoteUnsupportedError):
             self._health.sweep = "off: the store forbids listing"
             return
-        spared = {*await self._journal.open_temporary_files()} if old else set()
-        old = [path for path in old if not (path in spared or path in self.in_use)]
+        spared = {*await self._journal.open_temporary_files()} if abandoned else set()
+        old = [path for path in abandoned if not (path in spared or path in self.in_use)]
+        removes = self._directory.settings.orphans == "remove"
         for path in old:
-            self.track(path, certain=True, remove=self._directory.settings.orphans == "remove")
+            self.track(path, certain=True, remove=removes)
         await self._end_sweep(session, old)
+        if removes:
+            for mark in unneeded_marks + [abandoned[p] for p in old if p not in self._to_remove]:
+                await self._directory.try_remove(session, mark)
 
-    async def _list_abandoned(self, session: S3Session) -> list[str]:
-        """Our uploads that have had no new part for `orphan_age`."""
+    async def _list_abandoned(self, session: S3Session) -> tuple[dict[str, str], list[str]]:
+        """Our uploads with no new part for `orphan_age` and their marks; marks with no upload."""
         root, limit = self._directory.remote(""), self._directory.settings.orphan_age
-        old: list[str] = []
+        marks: dict[str, str] = {}
         async for path, age in session.unfinished_uploads(root):
-            if age > limit:
-                old.append(path)
-            if len(old) == MAX_TRACKED:
+            if age > limit and (match := _MARK.search(key_of(path))):
+                marks[match[1]] = path.removeprefix(root)
+            if len(marks) == MAX_TRACKED:
                 break
-        abandoned = []
-        for path in old:
-            with suppress(RemoteNotFoundError):
-                parts = [part async for part in session.parts(path)]
-                is_ours = any(part[:2] == (MARK_PART, len(MARK)) for part in parts)
-                if is_ours and min(age for _, _, age in parts) > limit:
-                    abandoned.append(path.removeprefix(root))
-        return abandoned
+        abandoned: dict[str, str] = {}
+        if marks:
+            async for path, _ in session.unfinished_uploads(root):
+                if mark := marks.pop(_tag(path), None):
+                    with suppress(RemoteNotFoundError):
+                        if all([age > limit async for age in session.part_ages(path)]):
+                            abandoned[path.removeprefix(root)] = mark
+        return abandoned, [*marks.values()]

@@ -13,14 +13,14 @@ from functools import partial
 
 from ...errors import RemoteError, ServerRefusalError, SftpostError
 from ...remote.refusals import RemoteExistsError, RemoteNotFoundError, RemotePermissionError
-from ...remote.s3.failures import NotSentError
+from ...remote.s3.failures import NotSentError, StartAgainError
 from ...remote.s3.session import S3Session, upload_path
 from ...remote.upload_session import UploadSession, in_blocks
 from ...units import MIB
 from ..server.atomic_upload import AtomicUpload, Phase, TemporaryFile, UnconfirmedError
 from ..server.direct_upload import name_taken
 from ..upload import FileStatus
-from .bucket import MARK, MARK_PART, as_s3
+from .bucket import as_s3, mark_of
 from .parts import PART_BYTES, Parts, TooManyPartsError, part_size
 
 _MAX_CONTROL_BYTES = MIB
@@ -36,6 +36,8 @@ class ObjectUpload(AtomicUpload):
         super().__post_init__()
         self._key = self._directory.remote(self.upload.path)
         self._parts: Parts | None = None
+        self._mark: str | None = None
+        """The path of the upload from `mark_of`."""
         self._old_control: bytes | None = None
         """The content of the control file that was deleted to make way."""
         self._control_is_gone = False
@@ -53,6 +55,7 @@ class ObjectUpload(AtomicUpload):
         while not await self._upload_and_rename(session):
             self._temporary, self._resending = None, True
         self._mark_landed(may_delete=not self._resending)
+        await self._remove_mark(session)
 
     async def clean_up(self, session: UploadSession | None) -> None:
         old, path = self._old_control, self._control_path
@@ -61,6 +64,7 @@ class ObjectUpload(AtomicUpload):
                 await self.upload.intent.confirm()  # the name is still this file's to replace
                 await as_s3(session).put(self._directory.remote(path), old, "", replace=False)
         await super().clean_up(session)
+        await self._remove_mark(session)
 
     async def _upload_and_rename(self, session: UploadSession) -> bool:
         s3, upload = as_s3(session), self.upload
@@ -109,7 +113,7 @@ class ObjectUpload(AtomicUpload):
                 await upload.record_intent(file.path)  # so that settling aborts it after a crash
                 await parts.send_only(session, first[0])
             else:
-                await session.put_part(parts.path, MARK_PART, MARK)
+                await self._add_mark(session, file.path)
                 await parts.send(session, _chained(first, blocks))
         except TooManyPartsError:
             await self._remove_temporary_file(session)
@@ -121,11 +125,29 @@ class ObjectUpload(AtomicUpload):
         return None
 
     async def _start(self, session: S3Session, size: int) -> Parts:
+        await self._remove_mark(session)
         upload_id = await session.start_upload(self._key, self.upload.file.random)
         path = upload_path(self.upload.path, upload_id)
         self.opened, self._temporary = True, TemporaryFile(path, session, Phase.WRITING)
         self._orphans.in_use[path] = self._temporary
         return Parts(self._directory.remote(path), size, self.part_slots)
+
+    async def _add_mark(self, session: S3Session, path: str) -> None:
+        """The file lands without it if the store refuses its key for good."""
+        if not self._mark:
+            mark = mark_of(path)
+            try:
+                upload_id = await session.start_upload(self._directory.remote(mark), "mark")
+                self._mark = upload_path(mark, upload_id)
+            except ServerRefusalError as error:
+                if not error.permanent:
+                    raise
+
+    async def _remove_mark(self, session: UploadSession | None) -> None:
+        """If this fails, a sweep removes it."""
+        mark, self._mark = self._mark, None
+        if session and mark:
+            await self._directory.try_remove(session, mark)
 
     def _start_again(self, error: RemoteError) -> RemoteError:
         self._temporary = None
@@ -162,6 +184,9 @@ class ObjectUpload(AtomicUpload):
                 file.phase = Phase.CLOSED
             if isinstance(error, RemoteNotFoundError):
                 raise self._start_again(error) from None
+            if isinstance(error, StartAgainError) and not is_repeat:
+                await upload.record_intent(None)
+                await self._remove_temporary_file(session)
             raise
 
     async def _land(self, session: S3Session, request: Callable[[], Awaitable[None]]) -> bool:

@@ -9,10 +9,9 @@ from ...errors import RemoteError, ServerRefusalError
 from ...remote.s3.session import Part, S3Session
 from ...tasks import cancel_and_wait
 from ...units import MIB
-from .bucket import MARK_PART
 
 PART_BYTES = 8 * MIB
-_MAX_PARTS = MARK_PART - 1
+_MAX_PARTS = 10_000
 _TRIES = 4
 """Of one part. A busy store fails a few requests, and a large file makes thousands."""
 
@@ -22,8 +21,8 @@ class TooManyPartsError(ServerRefusalError):
 
 
 def part_size(file_size: int) -> int:
-    """Leaves room for a twentieth more, as `file_size` may be that before encryption."""
-    return max(PART_BYTES, (file_size * 21 // 20 // _MAX_PARTS // MIB + 1) * MIB)
+    """Leaves room for 40% more, as `file_size` may be that before encryption with ASCII armor."""
+    return max(PART_BYTES, (file_size * 7 // 5 // _MAX_PARTS // MIB + 1) * MIB)
 
 
 @dataclass

@@ -19,7 +19,7 @@ from ..server.direct_upload import DirectUpload
 from ..server.replacement import Replacement
 from ..server.uploader import ServerUploader
 from ..upload import FileStatus, Upload
-from .bucket import MARK, MARK_PART, BucketDirectory, UnfinishedUploads
+from .bucket import UNUSED_PART, BucketDirectory, UnfinishedUploads
 from .object_upload import ObjectUpload
 
 _MAX_KEY_BYTES = 1024
@@ -81,7 +81,7 @@ async def check_bucket(settings: S3Destination) -> str:
         path = upload_path(key, await session.start_upload(key, ""))
         steps = ["signed in", "started an upload", "wrote a part"]
         try:
-            await session.put_part(path, MARK_PART, MARK)
+            await session.put_part(path, 1, UNUSED_PART)
             notes = [note async for note in _missing_permissions(session, key, path)]
         finally:
             try:
@@ -100,6 +100,6 @@ async def _missing_permissions(session: S3Session, key: str, path: str) -> Async
         yield "without s3:GetObject and s3:ListBucket, a file whose response is lost may repeat"
     try:
         _ = [each async for each in session.unfinished_uploads(key)]
-        _ = [each async for each in session.parts(path)]
+        _ = [each async for each in session.part_ages(path)]
     except (RemotePermissionError, RemoteUnsupportedError):
         yield "it may not list unfinished uploads, so a crash can leave some behind"

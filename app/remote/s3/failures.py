@@ -32,7 +32,14 @@ _BUCKET_HINTS = {
     "InvalidRegion": _REGION,
 }
 _FULL = ("QuotaExceeded", "XMinioStorageFull", "XMinioAdminBucketQuotaExceeded")
-_PASSING = ("RequestTimeout", "BadDigest", "IncompleteBody", "InvalidPart")
+_PASSING = ("RequestTimeout", "BadDigest", "IncompleteBody")
+_STATUSES = {
+    "AccessDenied": 403,
+    "NoSuchUpload": 404,
+    "PreconditionFailed": 412,
+    "NotImplemented": 501,
+}
+"""Google's store sends the last with 400. botocore gives 500 for any error in the body of a 200."""
 _ACTIONS = {
     "connect": "s3:ListBucket",
     "stat": "s3:GetObject and s3:ListBucket",
@@ -49,6 +56,23 @@ _NO_IDENTITY = (
 
 class NotSentError(ConnectionLostError):
     """No connection could be made, so the request had no effect."""
+
+
+class StartAgainError(ServerRefusalError):
+    """The store will not complete this multipart upload, but may complete a new one."""
+
+
+class UnexplainedError(ServerRefusalError):
+    """A 400 with no body, as for a HEAD."""
+
+    permanent = True
+
+
+_BY_CODE = {
+    "InvalidPart": StartAgainError,
+    "ConditionalRequestConflict": StartAgainError,
+    "400": UnexplainedError,
+}
 
 
 def is_timeout(error: BaseException | None) -> bool:
@@ -103,10 +127,15 @@ def _of_response(error: exceptions.ClientError, operation: str, action: str) -> 
     for hints, cause in ((_SIGN_IN_HINTS, Cause.SIGN_IN), (_BUCKET_HINTS, Cause.NO_DIRECTORY)):
         if code in hints:
             return ServerRefusalError(f"{message}. {hints[code]}", cause, permanent=True)
+    if code in _BY_CODE:
+        return _BY_CODE[code](message)
+    status = _STATUSES.get(code, status)
     if status == 507 or code in _FULL:
         return ServerRefusalError(f"{message}. Check the store's free space and quota")
     if status in (401, 403):
         needed = _ACTIONS.get(operation, "s3:PutObject")
+        if "kms:" in str(details.get("Message")):
+            needed = "kms:GenerateDataKey and kms:Decrypt for the bucket's key"
         return RemotePermissionError(f"{message}. Check that the identity has {needed}")
     if status == 404 and operation == "connect":
         return ServerRefusalError(f"{message}: {NOT_S3}", Cause.NO_DIRECTORY, permanent=True)

@@ -43,6 +43,10 @@ def upload_path(key: str, upload_id: str) -> str:
     return f"{key}{_SEPARATOR}{upload_id}"
 
 
+def key_of(path: str) -> str:
+    return path.partition(_SEPARATOR)[0]
+
+
 @dataclass(frozen=True, slots=True)
 class Part:
     """A part that the store has confirmed."""
@@ -152,7 +156,11 @@ class S3Session(ThreadedSession):
         if _SEPARATOR in path:
             found = await self._ask("stat", path, "list_parts", "ResponseMetadata", MaxParts=1)
         else:
-            found = await self._ask("stat", path, "head_object", "ETag")
+            try:
+                found = await self._ask("stat", path, "head_object", "ETag")
+            except failures.UnexplainedError:
+                await self.probe()  # raises with the reason, such as an expired token
+                raise
         metadata = {name.lower(): value for name, value in found.get("Metadata", {}).items()}
         name, size = posixpath.basename(path), found.get("ContentLength")
         return DirEntry(name, EntryType.FILE, size, None, unique=metadata.get(_ID_KEY))
@@ -171,13 +179,13 @@ class S3Session(ThreadedSession):
                 return
             page = following
 
-    async def parts(self, path: str) -> AsyncIterator[tuple[int, int, float]]:
-        """The number, size and age of each part of an upload."""
+    async def part_ages(self, path: str) -> AsyncIterator[float]:
+        """The age of each part of an upload, in seconds by the store's clock."""
         after = 0
         while True:
             found = await self._ask("list", path, "list_parts", "Key", PartNumberMarker=after)
             for part in found.get("Parts", ()):
-                yield part["PartNumber"], part["Size"], _age(found, part.get("LastModified"))
+                yield _age(found, part.get("LastModified"))
             if not found.get("IsTruncated") or found.get("NextPartNumberMarker", 0) <= after:
                 return
             after = found["NextPartNumberMarker"]
@@ -188,8 +196,8 @@ class S3Session(ThreadedSession):
             with suppress(RemoteUnsupportedError):
                 await self._ask("rename", path, method, "ETag", IfNoneMatch="*", **arguments)
                 return
-        if not replace and await self.find(path.partition(_SEPARATOR)[0]):
-            raise RemoteExistsError(f"writing {path.partition(_SEPARATOR)[0]}: it exists")
+        if not replace and await self.find(key_of(path)):
+            raise RemoteExistsError(f"writing {key_of(path)}: it exists")
         await self._ask("rename", path, method, "ETag", **arguments)
         self._connector.has_conditional_writes &= replace
 

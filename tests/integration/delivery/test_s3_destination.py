@@ -54,7 +54,7 @@ def test_rclone_reads_what_landed_through_faults(bucket, files, tmp_path):
     bucket.fail("complete", 500, "InternalError")
     assert landed_paths(service.put("é/large", LARGE)) == ["é/large"]
     assert operations(bucket, "in/box/é/large").count("create") == 1
-    assert operations(bucket, "in/box/é/large").count("part") <= 2 + 3 + 4  # marks, parts, faults
+    assert operations(bucket, "in/box/é/large").count("part") <= 3 + 4  # parts, faults
     assert landed_paths(service.put("a b+c", b"small")) == ["a b+c"]
     assert operations(bucket, "in/box/a b+c") == ["head", "put"]
     bucket.copy_to(tmp_path / "copy")
@@ -171,11 +171,40 @@ def test_an_identity_that_may_only_write_delivers(bucket, files, check):
     assert all(words in result.out for words in ("may not abort", "s3:GetObject", "may not list"))
 
 
-def test_a_store_without_conditional_writes_still_keeps_a_name(bucket, files):
+@pytest.mark.parametrize(("last", "status"), [("put", 501), ("complete", 400)])
+def test_a_store_without_conditional_writes_still_keeps_a_name(bucket, files, last, status):
     service, bucket.has_conditional_writes = files(), False
-    bucket.fail("put", 501, "NotImplemented")
-    assert [service.put("a", body).status_code for body in (b"1", b"2")] == [200, 409]
+    bucket.fail(last, status, "NotImplemented")
+    puts = [service.put("a", n.encode(), key_header(n if status == 400 else None)) for n in "12"]
+    assert [put.status_code for put in puts] == [200, 409]
     assert bucket.objects() == {"a": b"1"}
+
+
+def test_an_upload_that_cannot_be_completed_starts_again(bucket, files):
+    service = files(ifUnconfirmed="fail")
+    errors = [(409, "ConditionalRequestConflict"), (400, "InvalidPart"), (200, "InvalidPart")]
+    for name, error in zip("abc", errors, strict=True):
+        bucket.fail("complete", *error)
+        assert landed_paths(service.put(name, b"x", key_header(name))) == [name]
+        assert operations(bucket, name).count("create") == 2
+    assert (bucket.unfinished(), duplicates(service)) == ([], 0)
+
+
+def test_an_error_in_the_body_of_a_200_is_an_error(bucket, files):
+    service = files(ifUnconfirmed="fail")
+    bucket.fail("complete", 200, "InternalError")
+    assert landed_paths(service.put("a", b"x")) == ["a"]
+    bucket.fail("complete", 200, "AccessDenied")
+    assert "s3:PutObject" in failure(service.put("b", b"x"))
+    assert (bucket.objects(), bucket.unfinished()) == ({"a": b"x"}, [])
+
+
+def test_a_token_that_expires_is_noticed_though_a_head_gives_no_reason(bucket, files):
+    service = files()
+    assert landed_paths(service.put("a", b"x")) == ["a"]
+    for operation in ("head", "list"):
+        bucket.fail(operation, 400, "ExpiredToken")
+    assert landed_paths(service.put("b", b"x")) == ["b"]
 
 
 def test_a_failed_replacement_leaves_the_old_file_with_its_control_file(bucket, files):
@@ -205,8 +234,9 @@ def test_an_upload_that_was_aborted_or_stalls_starts_again(bucket, files):
 
 
 def test_parts_fit_any_size():
-    assert part_size(0) == part_size(64 * GIB) == PART_BYTES
-    assert all(part_size(size) * 9999 > size * 1.04 for size in (75 * GIB, TIB, 5 * TIB))
+    assert part_size(0) == part_size(55 * GIB) == PART_BYTES
+    armored = 4 / 3 * 65 / 64
+    assert all(part_size(size) * 10_000 > size * armored for size in (60 * GIB, TIB, 5 * TIB))
 
 
 def test_botocore_is_loaded_only_for_a_bucket():
@@ -266,4 +296,4 @@ def test_a_kill_at_any_step_repeats_nothing_and_leaves_nothing(s3_server, runnin
         wait_until(lambda bucket=bucket: not bucket.unfinished(), what="the abort")
     assert service.metric("sftpost_possible_duplicate_records_total") == 0
     wait_until(lambda: service.metric("sftpost_orphaned_temp_files_removed_total"), what="a sweep")
-    assert large.unfinished() == ["ours/theirs"]
+    wait_until(lambda: large.unfinished() == ["ours/theirs"], what="the abort of the mark")
