@@ -31,7 +31,6 @@ _AS_IF_LARGE = {
     "app.sources.reader.WHOLE_BYTES": 300,
     "app.sources.relay.WHOLE_BYTES": 300,
     "app.sources.download._CHECK_BYTES": 300,
-    "app.sources.download._ONE_REQUEST_BYTES": 200,
     "app.sources.block_spool._BLOCK_OVERHEAD_BYTES": 40 * 2**20,  # so blocks go to the disk
 }
 _ACTIONS = {
