@@ -42,7 +42,7 @@ def relay_routes(rig):
     yield "from", "to", "seconds", "MB/s", "MiB when idle", "peak MiB"
     [original] = write_random(rig, "outbox", 1, rig.megabytes * 10**6).iterdir()
     wanted = {PATH: sha256_of(original)}
-    # The S3 server holds an object in memory about three times over.
+    # The S3 server runs in this process, and needs four times the file's size in memory.
     with Pyftpdlib() as ftp, S3Server() as s3:
         for route in ROUTES:
             routes = Routes(rig.server, ftp, s3, rig.empty_folder("routes"))
