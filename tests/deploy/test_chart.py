@@ -51,9 +51,9 @@ def test_objects_match_the_kubernetes_schemas(default, full, files, large_files,
         "kubernetes_validate", reason="needs kubernetes-validate: run .ci/chart-tools"
     )
     spooling = [release.find("Deployment") for release in (files, large_files)]
-    built_in = [
-        o for o in default.objects + full.objects + spooling if "coreos" not in o["apiVersion"]
-    ]
+    hosted = Release(hosting(type="NodePort", nodePort=30022))
+    objects = default.objects + full.objects + spooling + hosted.objects
+    built_in = [o for o in objects if "coreos" not in o["apiVersion"]]
     for manifest in built_in:
         validator.validate(manifest, kubernetes, strict=True)
     assert {o["kind"] for o in built_in} == {
