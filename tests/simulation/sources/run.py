@@ -9,7 +9,7 @@ from tests.simulation.sources.partner import LONGEST_WAIT, Partner
 from tests.simulation.tier.run import run_on_tier
 from tests.simulation.virtual_time import now
 
-_IDLE_STEPS = {"list", "examine", "save", "sync", "other", "run"}
+_WORK = {"download", "claim", "store", "intent", "outcome", "move", "delete"}
 
 
 def play_source(schedule):
@@ -55,7 +55,7 @@ async def _wait_until_calm(machine, checker, schedule):
             checker.check_end()
             raise AssertionError("the source never came to rest")
         await asyncio.sleep(max(1, calm - now()))
-        steps = (moment for moment, step in reversed(machine.steps) if step not in _IDLE_STEPS)
+        steps = (moment for moment, step in reversed(machine.steps) if step in _WORK)
         source, last_work = machine.source, max(calm, next(steps, 0))
         has_polled = source and (source.status.last_poll or 0) > EPOCH + last_work + quiet_secs
         if has_polled and not (source.pending_bytes or machine.is_busy()) and checker.has_arrived():
