@@ -43,8 +43,7 @@ def new_client(settings: S3Destination, connections: int) -> Any:
         config=config,
     )
     client.meta.events.register("before-send.s3", _send_small_body_at_once)
-    if settings.region:
-        client.meta.events.register_first("needs-retry.s3", partial(_check_region, settings))
+    client.meta.events.register_first("needs-retry.s3", partial(_check_redirect, settings))
     return client
 
 
@@ -74,12 +73,19 @@ def _send_small_body_at_once(request: Any, **_: object) -> None:
         request.headers.pop("Expect", None)
 
 
-def _check_region(settings: S3Destination, response: Any, **_: object) -> None:
-    """botocore would follow the redirect, and store data in a region that was not chosen."""
-    if response and response[0].status_code in (301, 307, 400):
-        actual = response[0].headers.get("x-amz-bucket-region")
-        actual = actual or response[1].get("Error", {}).get("Region")
-        if actual and actual != settings.region:
-            message = f"the bucket {settings.bucket} is in the region {actual[:64]!r}"
-            message = f"{message}, not in {settings.region}. Correct region"
-            raise ServerRefusalError(message, Cause.NO_DIRECTORY, permanent=True)
+def _check_redirect(settings: S3Destination, response: Any, operation: Any, **_: object) -> None:
+    """Stops botocore from storing data in a region that was not chosen.
+
+    If a redirect names no region, botocore asks for it with HeadBucket, again and again.
+    """
+    if not response or (status := response[0].status_code) not in (301, 302, 307, 400):
+        return
+    actual = response[0].headers.get("x-amz-bucket-region")
+    actual = actual or response[1].get("Error", {}).get("Region")
+    if actual and settings.region and actual != settings.region:
+        message = f"the bucket {settings.bucket} is in the region {actual[:64]!r}"
+        message = f"{message}, not in {settings.region}. Correct region"
+        raise ServerRefusalError(message, Cause.NO_DIRECTORY, permanent=True)
+    if not actual and status != 400 and operation.name == "HeadBucket":
+        message = "the store answered with a redirect. Check endpoint, and whether it needs https"
+        raise ServerRefusalError(message, Cause.NO_DIRECTORY, permanent=True)

@@ -18,6 +18,7 @@ _REGION = "Check region and endpoint"
 _SIGN_IN_HINTS = {
     "InvalidAccessKeyId": "Check accessKey, and that it is for this endpoint",
     "SignatureDoesNotMatch": "Check secretKey",
+    "Unauthorized": "Check accessKey and secretKey",
     "ExpiredToken": _EXPIRED,
     "InvalidToken": _EXPIRED,
     "TokenRefreshRequired": _EXPIRED,

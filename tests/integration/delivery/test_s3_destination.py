@@ -68,6 +68,8 @@ def test_rclone_reads_what_landed_through_faults(bucket, files, tmp_path):
     [
         ((403, "InvalidAccessKeyId"), "sign_in", "Check accessKey"),
         ((403, "SignatureDoesNotMatch"), "sign_in", "Check secretKey"),
+        ((401, "Unauthorized"), "sign_in", "Check accessKey and secretKey"),
+        ((301, ""), "no_directory", "a redirect. Check endpoint"),
         ((404, "NoSuchBucket"), "no_directory", "Create the bucket"),
         (
             (400, "AuthorizationHeaderMalformed", "<Region>eu-west-3</Region>"),
@@ -79,7 +81,7 @@ def test_rclone_reads_what_landed_through_faults(bucket, files, tmp_path):
     ],
 )
 def test_a_refusal_names_its_cause(bucket, fails, error, cause, words):
-    for operation in ("list", "put", "create"):
+    for operation in ("list", "head", "put", "create"):
         bucket.fail(operation, *error, times=None)
     answer = fails(bucket.settings(region="us-east-1", retryForSecs=0), cause, words)
     assert "unconfirmed" not in answer.json()
@@ -231,6 +233,23 @@ def test_an_upload_that_was_aborted_or_stalls_starts_again(bucket, files):
     assert landed_paths(service.put("a", b"x", key_header("key"))) == ["a"]
     assert metric(service, "stalls_total", ',operation="write"') >= 1
     assert (bucket.objects(), duplicates(service)) == ({"a": b"x"}, 0)
+
+
+def test_a_sweep_removes_a_leftover_mark_and_spares_an_upload_with_a_new_part(bucket, files):
+    service, content = files(), LARGE[:PART_BYTES]
+    bucket.fail("abort", *DENIED)
+    assert landed_paths(service.put("in/a", content)) == ["in/a"]
+    (leftover,) = bucket.unfinished()
+    assert leftover.startswith("in/.sftpost-")
+    hold = bucket.hold("part", skip=1)
+    with ThreadPoolExecutor() as callers:
+        putting = callers.submit(service.put, "b", content + b"x")
+        wait_until(lambda: any(each.parts for each in list(bucket.model.multiparts.values())))
+        files()
+        wait_until(lambda: leftover not in bucket.unfinished(), what="the other's sweep")
+        hold.released.set()
+        assert landed_paths(putting.result()) == ["b"]
+    assert (operations(bucket, "b").count("create"), bucket.unfinished()) == (1, [])
 
 
 def test_parts_fit_any_size():
