@@ -20,7 +20,7 @@ from ..sources.source import Source
 from ..state.history import StoredRun
 from . import deliveries, queued_deliveries, queues
 from .auth import find, permitted, sees_all_deliveries
-from .dependencies import Id, RuntimeDep, TokenDep, read_body
+from .dependencies import Id, RuntimeDep, TokenDep, asks_for_retry
 from .middleware import RequestMiddleware
 from .models import (
     Destinations,
@@ -158,10 +158,10 @@ async def start_run(
     source: SourceDep, runtime: RuntimeDep, request: Request, response: Response
 ) -> Run:
     """Starts one pass over the source. `Location` is where to follow it."""
-    asked = await read_body(request, RunRequest, 'empty, or {"retry": true}')
+    retry = await asks_for_retry(request)
     if runtime.draining:
         raise ShuttingDownError("sftpost is shutting down; retry")
-    summary = source.request_run(retry=asked.retry)
+    summary = source.request_run(retry=retry)
     response.headers["Location"] = f"/v1/sources/{source.settings.id}/runs/{summary.id}"
     return _run(source, summary)
 

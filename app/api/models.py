@@ -260,9 +260,9 @@ class Runs(Model):
 
 
 class RunRequest(Model):
-    """What a run is to do, besides reading new files."""
+    """What a run is to do, besides reading new files. Any other body or member is ignored."""
 
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(strict=True)
 
     retry: bool = False
     """Whether to read failed files again, each from where it stopped."""
