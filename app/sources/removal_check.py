@@ -1,7 +1,8 @@
 """Finds out for `sftpost check` whether the server would refuse `afterRead` or `onFailure`.
 
 It creates an empty file of its own beside the partner's files, and deletes or moves that. The file
-is hidden and ends in `.tmp`, so no source reads it. No call names one of the partner's files.
+is hidden and ends in `.tmp`, so no source reads it. No call names one of the partner's files. The
+folders that it makes for `moveTo` are removed again.
 """
 
 import posixpath
@@ -50,8 +51,9 @@ async def check_removal(settings: PolledSource, listing: Listing) -> list[str]:
         for setting, action in actions.items():
             target = folder_at(action.move_to, now) if isinstance(action, MoveTo) else None
             try:
-                for folder in folders:
-                    await _try_in(session, folder, target)
+                async with _removing_new_folders(session, target or ""):
+                    for folder in folders:
+                        await _try_in(session, folder, target)
                 results.append(f"{setting} works")
             except _UntestableError as error:
                 results.append(f"{setting} may be refused: {error}")
@@ -87,6 +89,23 @@ async def _session(settings: PolledSource) -> AsyncIterator[UploadSession]:
     finally:
         session.close()
         await session.wait_closed()
+
+
+@asynccontextmanager
+async def _removing_new_folders(session: UploadSession, folder: str) -> AsyncIterator[None]:
+    """Afterwards removes `folder` and its parents, if they were missing and are empty."""
+    missing, folder = [], folder.rstrip("/")
+    with suppress(ServerRefusalError):
+        while posixpath.basename(folder) not in ("", "..") and not await session.find(folder):
+            missing += [] if posixpath.basename(folder) == "." else [folder]
+            folder = posixpath.dirname(folder)
+    try:
+        yield
+    finally:
+        for path in () if session.closed else missing:
+            with suppress(ServerRefusalError):  # list first, as some servers remove a full folder
+                if not [entry async for entry in session.list(path)]:
+                    await session.remove_folder(path)
 
 
 async def _try_in(session: UploadSession, folder: str, target: str | None) -> None:
@@ -138,6 +157,8 @@ async def _create(session: UploadSession, path: str) -> None:
     try:
         await session.write_and_close(await session.create(path, exclusive=True), no_bytes(), 1)
     except ServerRefusalError as error:
+        with suppress(ServerRefusalError):  # a server may make the file and refuse only the close
+            await session.remove(path)
         folder = posixpath.dirname(path) or "."
         if isinstance(error, RemotePermissionError) and _has_unix_rights(session, error):
             raise ServerRefusalError(f"the account may not change the folder {folder}") from None
