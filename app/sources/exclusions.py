@@ -17,6 +17,8 @@ from .listing import Glob, components
 _SAMPLE_STEP = timedelta(days=1, hours=1, minutes=1, seconds=1)
 _SAMPLES = 400
 """This many steps pass through every month, weekday, hour, minute and second."""
+_FEW_VALUES = frozenset("deHIklmMSuw")
+"""The time codes that are numbers, and of which the samples give every value."""
 
 
 def folder_at(move_to: str, time: datetime) -> str:
@@ -55,10 +57,16 @@ def _regex(template: Template, now: datetime) -> str:
 
 
 def _code_regex(code: Field, now: datetime) -> str:
-    """Matches each text that the code gives in a year, with any digits in place of its own."""
+    """As narrow as is simple, because a partner's folder such as `4711` must not be skipped."""
+    if code.name[-1] in "YG":
+        return "20[0-9][0-9]"
     render = parse_template(code.name).render
     texts = {render(now + n * _SAMPLE_STEP, {}) for n in range(_SAMPLES)}
-    forms = {re.sub("[0-9]", "[0-9]", re.escape(text)) for text in texts}
+    forms = set(map(re.escape, texts))
+    if code.name[-1] not in _FEW_VALUES:
+        forms = {re.sub("[0-9]", "[0-9]", form) for form in forms}
+    if code.name[-1] == "c":  # the samples lack some weekdays of some months
+        forms = {re.sub("[A-Za-z]", "[A-Za-z]", form) for form in forms}
     return f"(?:{'|'.join(sorted(forms))})"
 
 

@@ -83,5 +83,12 @@ def test_the_folder_of_every_time_code_is_recognised_at_any_time(zone):
         folder = MoveFolder(move_to, zone)
         assert (folder.root, folder.root_of("/100%/50%/xnew")) == ("/100%/50%", None)
         for _ in range(30):
-            time = datetime.fromtimestamp(seeded.uniform(1.6e9, 4e9), zone)
+            time = datetime.fromtimestamp(seeded.uniform(1.6e9, 4.1e9), zone)
             assert folder.root_of(folder_at(move_to, time)) == folder.root, (code, time)
+
+
+@pytest.mark.parametrize(
+    ("codes", "name"), [("%Y", "4711"), ("%Y%m%d", "20270199"), ("%m", "13"), ("%Y/%m", "2027/42")]
+)
+def test_a_number_that_is_no_date_is_a_folder_of_the_partner(codes, name):
+    assert MoveFolder(f"out/{codes}", ZoneInfo("UTC")).root_of(f"out/{name}") is None
