@@ -1,20 +1,21 @@
 """The steps of one pass over a source: list, choose the files that are due, deliver, clean up."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import filterfalse
+from typing import cast
 
 from ..config.arrivals import parse_marker
 from ..errors import Cause, RemoteError
-from ..state.file_state import FileState
+from ..state.file_state import FileState, Version
 from ..state.history import ActiveRun, escape_surrogates
 from ..state.notes import Notes
 from ..state.sqlite import StateDatabase
 from .ack_tracker import DestinationUnavailableError
 from .after_read import AfterRead
 from .context import PathBackoff, SourceContext
-from .listing import ListedFile, Listing
+from .listing import ListedFile, Listing, is_within
 from .markers import Markers, Pair
 from .pipeline import FilePipeline
 from .renames import LogRotation, MoveTracker
@@ -22,8 +23,8 @@ from .strategy import ReadStrategy
 from .timetable import Times, Timetable
 
 _CLOCK_SKEW_SECS = 86400
-"""Added to the age that a file needs to be read and removed at first sight, in case the server's
-clock or time zone is wrong."""
+"""How far a wrong clock or time zone may put a server's times from ours. It is added to the age
+that a file needs to be read and removed at first sight."""
 _RECHECK_SECS = 1.5
 """When an `unsure` log is checked again. Servers round times to a second, so a write now shows."""
 _ABANDONED_SECS = 600
@@ -152,7 +153,8 @@ class Poller:
         self._markers = None
         if settings.marker:
             pairs = Notes(database, settings.id, "markers", Pair)
-            self._markers = Markers(parse_marker(settings.marker), pairs)
+            listed = Notes(database, settings.id, "listed markers", cast("type[Version]", Version))
+            self._markers = Markers(parse_marker(settings.marker), pairs, listed)
         self.status = PollStatus()
         self.context = context
         self.strategy = strategy
@@ -168,7 +170,16 @@ class Poller:
 
     def count_failed_files(self) -> int:
         failed = sum(state.status == "failed" for _, state in self._states.items())
-        return failed + len(self._unreadable) + len(self.failing) + len(self._unlistable)
+        return failed + self.count_retried_paths()
+
+    def count_retried_paths(self) -> int:
+        """Those that have failed for a cause that may end without a change to the file."""
+        return len(self._unreadable) + len(self.failing) + len(self._unlistable)
+
+    def retry_filter(self) -> Callable[[str], bool]:
+        """Whether a file is one of those paths, or in a folder that is one of them now."""
+        folders = list(self._unlistable)
+        return lambda path: self._is_reported(path) or any(is_within(path, f) for f in folders)
 
     def reset_backoffs(self) -> None:
         """Makes the next pass retry, and report again, every path that is in a back-off."""
@@ -181,9 +192,10 @@ class Poller:
         try:
             await states.sync()
             listing = await self._renames.list_files()
-            if self._markers and self._markers.update(listing):
+            earliest = self.timetable.last_listing - _CLOCK_SKEW_SECS
+            if self._markers and self._markers.update(listing, earliest):
                 listing = await self._renames.list_files()
-                self._markers.update(listing)
+                self._markers.update(listing, earliest)
         except Exception:
             self.timetable.record_failed_listing(started)
             raise
@@ -234,8 +246,7 @@ class Poller:
     def is_done(self, file: ListedFile) -> bool:
         """Whether it was delivered, or reported as failed."""
         state = self._states.get(file.path)
-        is_reported = file.path in self._unreadable or file.path in self.failing
-        return bool(state and state.covers(file.version)) or is_reported
+        return bool(state and state.covers(file.version)) or self._is_reported(file.path)
 
     async def clean_up(self, listing: Listing, due: Iterable[ListedFile], run: ActiveRun) -> None:
         if not self.strategy.defers_removal or all(map(self.is_done, due)):
@@ -260,6 +271,9 @@ class Poller:
         for warning in sorted(warnings - self._warned if run.is_poll else warnings):
             run.warn(warning)
         self._warned = warnings
+
+    def _is_reported(self, path: str) -> bool:
+        return path in self._unreadable or path in self.failing
 
     def _is_unread(self, file: ListedFile) -> bool:
         """Whether the reading of this version has not begun."""

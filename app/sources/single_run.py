@@ -12,14 +12,17 @@ _MIN_PASS_INTERVAL_SECS = 0.05
 class SingleRun:
     """Makes passes until the files that were due at the first one have landed."""
 
-    def __init__(self, poller: Poller, run: ActiveRun) -> None:
+    def __init__(self, poller: Poller, run: ActiveRun, *, only_retries: bool = False) -> None:
+        """With `only_retries`, it reads only what an earlier run could not list, read or send."""
         self._context = poller.context
         self._poller = poller
         self._run = run
         self._stability = StabilityTracker(poller.context, trust_file_times=True)
         self._remaining: set[str] | None = None
         self._passes = 0
-        poller.reset_backoffs()
+        self._is_retried = poller.retry_filter() if only_retries else None
+        if not only_retries:
+            poller.reset_backoffs()
 
     async def resume(self) -> None:
         """If this raises, it may be called again."""
@@ -43,6 +46,8 @@ class SingleRun:
             if not self._remaining or self._passes >= _MAX_PASSES:
                 break
             await self._context.clock.sleep(max(_MIN_PASS_INTERVAL_SECS, *due.values()))
+        # A file that came during the run waits for the next, which is no cause for an alert.
+        checkpoints.expect(file for file in due if not poller.is_done(file))
         await poller.clean_up(listing, due, run)
         await self._context.states.sync()
         for path in map(escape_surrogates, sorted(self._remaining)):
@@ -51,7 +56,9 @@ class SingleRun:
     def _is_wanted(self, file: ListedFile) -> bool:
         """Whether it was due at the first pass, perhaps as a log that has been rotated since."""
         state, paths = self._context.states.get(file.path), self._remaining
-        return paths is None or file.path in paths or bool(state and state.moved_from in paths)
+        if paths is None:
+            return not self._is_retried or self._is_retried(file.path)
+        return file.path in paths or bool(state and state.moved_from in paths)
 
     def _report_missing(self, listing: Listing) -> None:
         summary, warnings = self._run.summary, self._poller.status.warnings

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 
 from .. import logs
 from ..backoff import Backoff
@@ -120,18 +121,19 @@ class Source:
                 delay = min(delay, self._seconds_until(self.timetable.next_listing))
             await self._context.clock.sleep(None if delay == math.inf else delay, self._wake)
 
-    async def run_once(self, run: ActiveRun) -> None:
+    async def run_once(self, run: ActiveRun, *, only_retries: bool = False) -> None:
         """Delivers what is there now, and returns when it has landed. `run` tells how it went."""
         if not run.is_poll:
             run.begin()
             self._failures = 0
-        single, ended = SingleRun(self._poller, run), False
+        new_run = partial(SingleRun, self._poller, run, only_retries=only_retries)
+        single, ended = new_run(), False
         try:
             while not ended:
                 try:
                     await single.resume()
                     if not (ended := not await self.has_more()):
-                        single = SingleRun(self._poller, run)
+                        single = new_run()
                 except Exception as error:  # noqa: BLE001 - it is retried, or stored in the run
                     await self._record_failure(error)
                     if ended := self._should_give_up(error, run):
@@ -156,6 +158,8 @@ class Source:
                 return self._backoff.next_delay()
             timetable.record_scheduled_poll(now)
             self._failures = 0
+        elif timetable.next_poll and self._poller.count_retried_paths():
+            await self.run_once(self.new_run("poll"), only_retries=True)
         elif not self.status.up or now >= timetable.next_listing:
             await self._poller.list_files()
         delay = self._seconds_until(timetable.next_poll or math.inf)

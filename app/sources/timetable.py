@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -16,6 +17,10 @@ from .listing import ListedFile
 
 _GRACE_SECS = 60
 """How long after a time of `expect` the verdict waits for the listing that is made at that time."""
+_LATE_LISTING_SECS = 300
+"""How often a late source is listed at least, so that its alert ends soon after a file comes."""
+_STORE_LISTING_SECS = 60
+"""How often the time of a listing is stored, so that a poll which finds nothing seldom writes."""
 
 
 class Times(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -25,6 +30,8 @@ class Times(msgspec.Struct, frozen=True, omit_defaults=True):
     last_file: float = 0.0
     last_scheduled: int = 0
     """When the last scheduled poll that finished had started; 0 while there is no `schedule`."""
+    last_listing: float = 0.0
+    """When a listing started, at most `_STORE_LISTING_SECS` before the last one."""
     unread: frozenset[str] = frozenset()
     """Digests of the files that have been counted, and whose reading has not begun."""
 
@@ -37,16 +44,18 @@ class Timetable:
     ) -> None:
         """`last_read` stands in for the last arrival in a state that has no `notes` yet."""
         zone, now = ZoneInfo(settings.timezone), clock.time()
-        self._schedule = Schedule(settings.schedule, zone) if settings.schedule else None
-        self._expect = Schedule(settings.expect, zone) if settings.expect else None
+        self._schedule_after = _next_time(settings.schedule, zone)
+        self._expect_after = _next_time(settings.expect, zone)
         self._clock = clock
         self._notes = notes
         self._times = notes.get("") or Times(now, last_read)
-        self._listed_at = math.inf
-        """When the last listing of this process started."""
+        self.last_listing = self._times.last_listing
+        """When the last listing started, or 0."""
         self._checked_at = 0.0
-        """The same, but a listing that failed counts too."""
-        self._save(last_scheduled=(self._times.last_scheduled or int(now)) * bool(self._schedule))
+        """The same for this process only, and a listing that failed counts too."""
+        self._save(
+            last_scheduled=(self._times.last_scheduled or int(now)) * bool(self._schedule_after)
+        )
 
     @property
     def last_file(self) -> float | None:
@@ -55,24 +64,29 @@ class Timetable:
     @property
     def late_since(self) -> int | None:
         """The first time of `expect` that passed without a file, if none has arrived since."""
-        if not self._expect:
+        if not self._expect_after:
             return None
-        times, missed = self._times, self._expect.next_after(int(self._times.first_start))
+        times, missed = self._times, self._expect_after(int(self._times.first_start))
         if times.last_file:  # it met the first time that is not before it
-            met = self._expect.next_after(math.ceil(times.last_file) - 1)
-            missed = max(missed, self._expect.next_after(met))
+            met = self._expect_after(math.ceil(times.last_file) - 1)
+            missed = max(missed, self._expect_after(met))
         known_until = max(self._checked_at, self._clock.time() - _GRACE_SECS)
         return missed if missed <= known_until else None
 
     @property
     def next_poll(self) -> int | None:
         """The next time of `schedule`. It is in the past until that poll has finished."""
-        return self._schedule.next_after(self._times.last_scheduled) if self._schedule else None
+        return self._schedule_after(self._times.last_scheduled) if self._schedule_after else None
 
     @property
     def next_listing(self) -> float:
         """When the server must be listed, to tell whether a file is late."""
-        return self._expect.next_after(int(self._checked_at)) if self._expect else math.inf
+        again = math.inf if self.late_since is None else self._checked_at + _LATE_LISTING_SECS
+        return min(self._next_expected, again)
+
+    @property
+    def _next_expected(self) -> float:
+        return self._expect_after(int(self._checked_at)) if self._expect_after else math.inf
 
     def record_scheduled_poll(self, started: float) -> None:
         self._save(last_scheduled=int(started))
@@ -87,13 +101,16 @@ class Timetable:
         """
         files = {_digest(file): file for file in unread}
         new = [files[key].modified for key in files.keys() - self._times.unread]
-        last = self._last_arrival(new, 0.0 if first else self._listed_at) if new else 0.0
+        earliest = 0.0 if first else self.last_listing or math.inf
+        last = self._last_arrival(new, earliest) if new else 0.0
         self._save(last_file=max(last, self._times.last_file), unread=frozenset(files))
-        self._listed_at = self._checked_at = started
+        self.last_listing = self._checked_at = started
+        if abs(started - self._times.last_listing) >= _STORE_LISTING_SECS:
+            self._save(last_listing=started)
 
     def _last_arrival(self, modified: list[float | None], earliest: float) -> float:
         """Trusts a file's own time only if it is possible, as a client may set any."""
-        now, expected = self._clock.time(), self.next_listing
+        now, expected = self._clock.time(), self._next_expected
         last = max(time if time and earliest <= time <= now else now for time in modified)
         # What the listing for a time of `expect` finds has come in time.
         return min(last, expected) if 0 <= now - expected < _GRACE_SECS else last
@@ -101,6 +118,11 @@ class Timetable:
     def _save(self, **changes: object) -> None:
         self._times = replace(self._times, **changes)
         self._notes.save("", self._times)
+
+
+def _next_time(cron: str | None, zone: ZoneInfo) -> Callable[[int], int] | None:
+    """`Schedule.next_after` with a cache, as each poll and scrape asks for the same few times."""
+    return lru_cache(maxsize=8)(Schedule(cron, zone).next_after) if cron else None
 
 
 def _digest(file: ListedFile) -> str:

@@ -80,6 +80,42 @@ async def test_an_older_marker_counts_only_if_it_is_seen_to_come_last(rig):
 
 
 @ONLY_MOCK
+async def test_a_marker_that_keeps_the_time_of_its_template_counts_for_each_upload(rig):
+    settings = MARKED | {"minimumAgeSecs": 0, "afterRead": "delete"}
+    await rig.pull(**settings)
+    for day in range(2):
+        rig.put("a", numbered(1, day), None)
+        rig.put("a.done", "", LONG_AGO)
+        await rig.pull(**settings)
+        assert (rig.records, rig.left) == (numbered(day + 1), [])
+    rig.put("a.done", "", time.time() - 5)  # this time may be true, so the marker may be stale
+    rig.put("a", numbered(1, 2), None)
+    assert "waits for a new marker" in (await rig.pull(**settings)).warnings[0]
+
+
+@ONLY_MOCK
+async def test_a_marker_that_came_first_with_a_later_time_does_not_cut_the_wait(rig):
+    rig.put("a.done", "", time.time() + 3600)  # by a client whose clock is ahead
+    await rig.pull(**MARKED)
+    rig.put("a", numbered(1), None)
+    async with rig.serving(**MARKED) as source:
+        await polls(source, 5)
+        assert (rig.records, source.pending_bytes > 0) == ([], True)
+
+
+@ONLY_MOCK
+async def test_a_shared_marker_stays_for_a_file_that_rsync_is_still_copying(rig):
+    settings = MARKED | {"marker": "_SUCCESS", "afterRead": "delete", "minimumAgeSecs": 0}
+    rig.put("_SUCCESS", "", LATER)
+    rig.put("part-0", numbered(1))
+    copying = rig.put(".part-1.Xy3zQ1", numbered(1, 1))
+    await rig.pull(**settings)
+    copying.rename(rig.folder / "part-1")
+    await rig.pull(**settings)
+    assert (rig.records, rig.left) == (numbered(2), [])
+
+
+@ONLY_MOCK
 async def test_an_upload_that_began_in_the_second_of_its_marker_is_not_read(rig):
     class Uploading(Clock):
         async def sleep(self, seconds, wake=None):
@@ -169,7 +205,7 @@ async def test_loads_pass_over_excluded_files_and_dated_folders(rig):
     control = "uploadFilename=**/a*\nrunTaskJob=x\ntargetTableName=t\nuserAPIKey="
     rig.put("a", numbered(1))
     rig.put("a.bak", numbered(1, 7))
-    rig.put("1999/a", numbered(1, 8))
+    rig.put("2019/a", numbered(1, 8))
     rig.put("ctl/good.ctl", control + "a-key")
     rig.put("ctl/wrong.ctl", control + "another")
     await rig.pull(controlFiles=loads, exclude=["*.bak"], onFailure={"moveTo": f"{rig.remote}/%Y"})
@@ -195,8 +231,10 @@ def test_the_api_retries_a_failed_file_only_when_asked(rig, start_service):
     assert datetime.fromisoformat(status["lastFile"]).timestamp() == LONG_AGO
     assert status["nextPoll"].endswith("-01-01T00:00:00Z")
     rig.receiver.usual = lambda _: Response()
-    for wrong in b"retry", b'{"retry": "no"}', b'{"retyr": true}', b"[" * 9999:
+    for wrong in b"retry", b'{"retry": "no"}', b"{retry: true}", b"retry=true":
         assert service.client.post("/v1/sources/in/runs", content=wrong).status_code == 400
+    for other in b"null", b"\n", b"go=1", b'{"retryCount": 1}', b"\xff", b"[" * 9999:
+        assert run(content=other)["failedFiles"] == 1
     assert run(json={"retry": False})["failedFiles"] == 1
     status = run(json={"retry": True})
     assert (status["failedFiles"], status["lastRun"]["records"]) == (0, 1)
@@ -217,6 +255,11 @@ async def test_check_tries_the_removal_on_a_file_of_its_own(any_rig):
         "signed in, and 2 files match, 1 with a marker; afterRead works; onFailure works"
     )
     assert [(rig.folder / name).stat() for name in rig.left] == before
+    assert not (rig.folder / "bad").exists()
+    (rig.folder / "bad").mkdir()
+    (rig.folder / "bad").chmod(0o777)
+    assert "onFailure works" in await checked(rig, onFailure=move)
+    assert not any((rig.folder / "bad").iterdir())
     assert "FAIL afterRead would" in await checked(rig, afterRead={"moveTo": f"{rig.remote}/a/b"})
     assert rig.left == ["a", "a.done", "sub/b"]
 

@@ -6,6 +6,7 @@ from contextlib import closing
 from app.config.arrivals import parse_marker
 from app.sources.listing import ListedFile, Listing
 from app.sources.markers import Markers, Pair
+from app.state.file_state import Version
 from app.state.notes import Notes
 from app.state.sqlite import StateDatabase
 
@@ -30,6 +31,11 @@ def listing_of(file, marker):
     return Listing({"a": file} if file else {}, markers={"a.done": marker} if marker else {})
 
 
+def markers_in(database, source):
+    notes = Notes(database, source, "pairs", Pair), Notes(database, source, "listed", Version)
+    return Markers(parse_marker("{name}.done"), *notes)
+
+
 async def test_only_whole_files_are_released(tmp_path):
     with closing(StateDatabase(tmp_path)) as database:
         for seed in range(30):
@@ -37,12 +43,11 @@ async def test_only_whole_files_are_released(tmp_path):
             for file, marker in uploads(seeded):
                 is_marked, last_marker = marker and marker != last_marker, marker
                 if not markers or seeded.random() < 0.1:
-                    pairs = Notes(database, str(seed), "markers", Pair)
-                    markers = Markers(parse_marker("{name}.done"), pairs)
+                    markers = markers_in(database, str(seed))
                 if seeded.random() < 0.5:
                     continue
-                if markers.update(listing_of(file, marker)):
-                    markers.update(listing_of(file, marker))
+                if markers.update(listing_of(file, marker), 900):
+                    markers.update(listing_of(file, marker), 900)
                 if file and (is_marked or file.size < WHOLE):
                     assert markers.releases(file) == (file.size == WHOLE), (seed, file, marker)
 
@@ -51,6 +56,8 @@ async def test_a_listing_from_before_the_marker_was_written_releases_nothing(tmp
     half, whole = ListedFile("a", 50, 1000), ListedFile("a", WHOLE, 1001)
     marker = ListedFile("a.done", 0, 1002)
     with closing(StateDatabase(tmp_path)) as database:
-        markers = Markers(parse_marker("{name}.done"), Notes(database, "in", "markers", Pair))
-        assert (markers.update(listing_of(half, marker)), markers.releases(half)) == (True, False)
-        assert (markers.update(listing_of(whole, marker)), markers.releases(whole)) == (False, True)
+        markers = markers_in(database, "in")
+        assert markers.update(listing_of(half, marker), 0)
+        assert not markers.releases(half)
+        assert not markers.update(listing_of(whole, marker), 0)
+        assert markers.releases(whole)

@@ -10,6 +10,7 @@ import pytest
 from app.config.root import parse
 from app.metrics import Metrics
 from app.remote.filesystem import DirEntry, EntryType
+from app.remote.refusals import RemotePermissionError
 from app.sources.context import Clock
 from app.sources.source import build_sources
 from app.state.sqlite import StateDatabase
@@ -56,6 +57,7 @@ class Partner(MemoryFolder):
     def __init__(self, start, state_dir):
         super().__init__(SteppedClock(at(start)), {})
         self.times, self.sink, self._state_dir = {}, MemorySink(), state_dir
+        self.locked = set()
 
     def put(self, name, modified=None):
         self.files[name] = json.dumps({"name": name}).encode()
@@ -63,6 +65,11 @@ class Partner(MemoryFolder):
 
     async def entries(self, folder):
         return [DirEntry(n, EntryType.FILE, len(d), self.times[n]) for n, d in self.files.items()]
+
+    async def stat(self, path):
+        if path in self.locked:
+            raise RemotePermissionError(f"{path} is locked")
+        return DirEntry(path, EntryType.FILE, len(self.files[path]), self.times[path])
 
     @property
     def delivered(self):
@@ -147,6 +154,49 @@ async def test_a_file_that_stays_unread_arrives_only_once(tmp_path):
         assert not await partner.is_late_at("04 07:00")
     async with partner.served(**DAILY, mode="once"):
         assert await partner.is_late_at("05 06:00")
+
+
+@pytest.mark.parametrize("polling", [{"schedule": "0 5 * * *"}, {"mode": "once"}], ids=str)
+async def test_lateness_ends_without_waiting_for_the_next_run(tmp_path, polling):
+    partner = Partner("04 05:58", tmp_path)
+    async with partner.served(**DAILY, **polling):
+        assert await partner.is_late_at("04 06:20")
+        partner.put("monday")
+        assert not await partner.is_late_at("04 06:26")
+
+
+async def test_a_file_that_came_in_time_while_sftpost_was_stopped_counts_for_that_day(tmp_path):
+    partner = Partner("04 05:00", tmp_path)
+    async with partner.served(**DAILY):
+        await partner.clock.run_until("04 05:10")
+    partner.put("monday", at("04 05:30"))
+    async with partner.served("04 07:00", **DAILY):
+        assert not await partner.is_late_at("04 07:01")
+        assert await partner.is_late_at("05 06:01")
+
+
+async def test_a_file_that_comes_during_a_scheduled_run_is_not_pending_until_the_next(tmp_path):
+    partner = Partner("04 01:59:59", tmp_path)
+    partner.put("first")
+    async with partner.served(schedule="0 2 * * *", timezone="Europe/Berlin"):
+        await partner.clock.run_until("04 02:00:10")
+        partner.put("second")
+        await partner.clock.run_until("04 03:00")
+        assert (partner.delivered, partner.metric("pending_bytes")) == (["first"], 0)
+
+
+async def test_a_file_that_a_scheduled_run_could_not_download_is_retried_alone(tmp_path):
+    partner = Partner("04 01:58", tmp_path)
+    partner.put("locked")
+    partner.locked.add("locked")
+    async with partner.served(schedule="0 2 * * *", timezone="Europe/Berlin") as source:
+        await partner.clock.run_until("04 02:02")
+        partner.put("later")
+        await partner.clock.run_until("04 02:05")
+        assert (partner.metric("failed_files"), len(source.history.runs(9))) == (1, 1)
+        partner.locked.clear()
+        await partner.clock.run_until("04 02:09")
+        assert (partner.delivered, partner.metric("failed_files")) == (["locked"], 0)
 
 
 async def test_a_schedule_reads_at_its_times_only(tmp_path):
