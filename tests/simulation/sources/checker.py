@@ -47,10 +47,19 @@ class SourceChecker:
         return [upload for upload in self.uploads if not upload.is_bad]
 
     def _least(self):
-        return self._count(upload for upload in self._good() if not upload.is_replaced)
+        return self._count(upload for upload in self._good() if not upload.replaced_by)
 
     def _most(self):
-        return self._count(self._good())
+        """With `skipIdentical`, a file that a fault cut short has not been delivered.
+
+        So if the partner has replaced it, a copy under another name is delivered whole.
+        """
+        uploads = self._good()
+        if not (self.schedule.source.get("skipIdentical") and self.cluster.last_trouble()):
+            return self._count(uploads)
+        gone = [each for each in uploads if each.replaced_by and each.replaced_by.data != each.data]
+        copies = self._count(each for each in uploads if each not in gone)
+        return copies + Counter(id_ for each in gone for id_ in each.ids)
 
     def _count(self, uploads):
         if self.schedule.source.get("skipIdentical"):
@@ -85,7 +94,7 @@ class SourceChecker:
             return
         files = {p: bytes(f.data) for p, f in server.files.items() if CONTROL_FOLDER not in p}
         left = {data for path, data in files.items() if path.startswith(OUTBOX)}
-        current = [upload for upload in self.uploads if not upload.is_replaced]
+        current = [upload for upload in self.uploads if not upload.replaced_by]
         failed = {upload.data for upload in current if upload.is_bad}
         assert failed <= left, "a failed file was removed"
         stayed = left - {upload.data for upload in self.uploads if upload.is_bad}

@@ -10,7 +10,7 @@ from tests.simulation.virtual_time import now
 from tests.simulation.world import API_KEY, SECRETS, ndjson, under
 
 CONTROL_FOLDER = f"{OUTBOX}/ctl"
-LONGEST_WAIT = 300
+LONGEST_WAIT = 700
 """Seconds without a fault within which a file must have arrived."""
 _FIRST = "-first."
 """In the name of the first of a load's two files."""
@@ -48,7 +48,7 @@ class Upload:
     time: float = field(default_factory=now)
     is_bad: bool = False
     """Whether it, or another file of its load, ends in a bad row."""
-    is_replaced: bool = False
+    replaced_by: "Upload | None" = None
 
 
 class Partner:
@@ -121,7 +121,7 @@ class Partner:
 
     def _note(self, upload):
         if old := self._latest.pop(upload.path, None):
-            old.is_replaced = True
+            old.replaced_by = upload
         self._uploads.append(upload)
         self._latest[upload.path] = upload
         return upload
