@@ -29,6 +29,7 @@ from .remote_calls import for_each, raise_if_server_failure
 
 _OUTCOMES = {"read": "was delivered", "failed": "failed"}
 _LINKED = "as a link leads from paths to it"
+_CLAIM_RETRIES = 2
 
 
 class AfterRead:
@@ -144,7 +145,7 @@ class AfterRead:
         self._states.save(path, state)
         await self._states.sync()
         try:
-            await self._fs.rename(file.path, path)
+            await self._rename_or_retry(file.path, path)
         except ServerRefusalError:
             # Go on without a claim: the account may not rename, or the name is too long.
             self._states.forget(path)
@@ -153,6 +154,16 @@ class AfterRead:
             return file
         self._states.forget(file.path)
         return file._replace(path=path)
+
+    async def _rename_or_retry(self, old: str, new: str) -> None:
+        """A refusal that gives no reason may pass, and without a claim a new upload is at risk."""
+        for _ in range(_CLAIM_RETRIES):
+            try:
+                return await self._fs.rename(old, new)
+            except ServerRefusalError as error:
+                if type(error) is not ServerRefusalError:
+                    raise
+        return await self._fs.rename(old, new)
 
     async def _is_unchanged(self, file: ListedFile, state: FileState) -> bool:
         has_same_content = await is_same_file(self._fs, file, state)
