@@ -92,7 +92,7 @@ class Ingest:
                 if is_new:
                     prefix = attempt.delivery.prefix
                     conversion = reader.conversion(request, headers, body, options, prefix)
-                    await self._accept(conversion, lease, attempt)
+                    await self.accept(conversion, lease, attempt)
                     is_new = not attempt.is_replay
                 body.chunks.clear()
                 lease.release()
@@ -115,6 +115,7 @@ class Ingest:
         """If the batch fails before it is in the pool, the receipt has settled on return."""
         options, lease = BatchOptions(hold=self._options.interval_secs), self._pool.budget.lease()
         conversion = Conversion(lambda: batch, batch.size, options)
+        self._unsettled_batches += 1  # so that it overtakes no batch that fails meanwhile
         try:
             self._order.fail_fast()
             validated = await self.converter.convert(conversion, lease)
@@ -125,20 +126,21 @@ class Ingest:
             if attempt.is_replay:
                 attempt.settle(Outcome(rejected=validated.rejected))
             elif not attempt.is_final:
-                await self._accept(conversion, lease, attempt, validated)
+                await self.accept(conversion, lease, attempt, validated)
         except Exception as error:  # noqa: BLE001 - every failure is in the receipt
             refused = Receipt(series)
             refused.settle(Outcome(for_client(error, self._deliverer.health.destination)))
             return refused
         finally:
             lease.release()
+            self._count_settled()
         if attempt.outcome and attempt.outcome.error:  # else the next batch could overtake it
             settled = asyncio.Event()
             attempt.response.when_settled(lambda _: settled.set())
             await settled.wait()
         return attempt.response
 
-    async def _accept(
+    async def accept(
         self,
         conversion: Conversion,
         lease: Lease,
@@ -204,10 +206,13 @@ class Ingest:
             self._deliverer.fail_fast(prefix)
         self._pool.add(batch, lease, options, attempt)
 
-    def _on_settled(self, attempt: DeliveryAttempt, outcome: Outcome) -> None:
+    def _count_settled(self) -> None:
         self._unsettled_batches -= 1
         if not self._unsettled_batches:
             self._order.on_idle()
+
+    def _on_settled(self, attempt: DeliveryAttempt, outcome: Outcome) -> None:
+        self._count_settled()
         # The client will probably send these again.
         if (outcome.error or attempt.abandoned) and not attempt.claim:
             files = [*outcome.files, *outcome.unconfirmed]

@@ -1,6 +1,7 @@
 """Reads a file, or all files of a load, to the end before any record is delivered."""
 
 import dataclasses
+import hashlib
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -9,18 +10,21 @@ from msgspec.structs import replace
 
 from ..decoding.base import RecordLocation
 from ..decoding.registry import decoder_of
-from ..errors import ClientError
+from ..errors import ClientError, InvalidRecordError
 from ..state.history import RejectedRecord
 from .block_spool import BlockSpool
 from .blocks import CheckedBlock, encoding_of, rejected_records
 from .context import SourceContext
 from .listing import ListedFile
-from .reader import OpenedFile
-from .readings import content_digest
+from .reader import ChangedError, OpenedFile
 from .target import Target, TooManyErrorsError, refusal
 
 _COPIES_WITH_COLUMNS = 3
 """Records with declared columns hold their text and their values too."""
+
+
+class WaitingForIdenticalError(ChangedError):
+    """Part of another file with the same content may have been sent, so that one must go first."""
 
 
 @dataclass
@@ -66,7 +70,8 @@ class FileCheck:
         checked, context, earlier = CheckedFile(opened, self._added), self._context, self._bad_count
         if not self._is_load:
             self._bad_count = opened.start.rejected
-        digest = content_digest(self.target)
+        # A load delivers the same content again if it is for another table.
+        digest = hashlib.sha256(self.target.record_type.encode() + b"\0")
         if is_hashed := context.settings.skip_identical and not opened.start.position:
             opened.context.on_content = digest.update
         async with aclosing(context.reader.blocks(opened, self.target.rules)) as blocks:
@@ -78,7 +83,7 @@ class FileCheck:
             content=digest.digest() if is_hashed else opened.start.content,
         )
         if opened.start.content and context.settings.skip_identical:
-            checked.same_as = await self._delivered_as(opened)
+            checked.same_as = await self.delivered_as(opened) or self._unfinished_as(opened)
         if checked.same_as:
             self._bad_count = earlier
             del self.bad[earlier:]
@@ -98,6 +103,12 @@ class FileCheck:
                 yield block
         if checked.only_block:
             yield checked.only_block
+
+    async def delivered_as(self, opened: OpenedFile) -> str | None:
+        """The file that was delivered with the same content. It waits for one that is landing."""
+        content = opened.start.content or b""
+        await self._context.checkpoints.wait_for_content(content)
+        return self._context.states.contents.find(content)
 
     async def aclose(self) -> None:
         await self._spool.aclose()
@@ -150,9 +161,16 @@ class FileCheck:
             batch.rejects.errors.append(error)
         return batch.rejects.errors
 
-    async def _delivered_as(self, opened: OpenedFile) -> str | None:
-        content, context = opened.start.content or b"", self._context
-        await context.checkpoints.wait_for_content(content)
-        found = context.states.contents.find(content) or self._contents.get(content)
-        self._contents.setdefault(content, opened.download.file.name)
-        return found
+    def _unfinished_as(self, opened: OpenedFile) -> str | None:
+        """An identical file of this load. Raises if one from outside it is partly delivered."""
+        content, file = opened.start.content or b"", opened.download.file
+        if earlier := self._contents.get(content):
+            return earlier
+        path, state = self._context.states.unfinished_with(content) or (file.path, opened.start)
+        if path != file.path and state.status == "partial":
+            raise WaitingForIdenticalError
+        if path != file.path and (state.is_begun or state.is_unconfirmed):
+            reason = f"it has the same content as {path}, of which a part may have been delivered"
+            raise InvalidRecordError(f"{reason}; retry that file")
+        self._contents[content] = file.name
+        return None

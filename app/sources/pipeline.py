@@ -14,11 +14,11 @@ from ..errors import ClientError, ConnectionLostError, RemoteError, SftpostError
 from ..state.file_state import FileState
 from ..state.history import ActiveRun
 from ..tasks import cancel_and_wait
-from .checking import FileCheck
+from .checking import FileCheck, WaitingForIdenticalError
 from .context import SourceContext
 from .listing import ListedFile
 from .reader import WHOLE_BYTES, ChangedError, OpenedFile
-from .readings import begin_reading, content_digest, store_reading
+from .readings import begin_reading, store_reading
 from .remote_calls import raise_if_server_failure
 from .sending import FileSender
 from .target import Target
@@ -44,6 +44,8 @@ class DownloadFailures:
 
     def record(self, file: ListedFile, offset: int, error: SftpostError, run: ActiveRun) -> None:
         """Raises `error` if the server has failed, rather than the file."""
+        if isinstance(error, WaitingForIdenticalError):
+            return
         self._counts[file, offset] = count = self._earlier[file, offset] + 1
         cause, repeatedly = str(error), count >= _MAX_FAILURES
         if isinstance(error, ChangedError):
@@ -93,8 +95,10 @@ class FilePipeline:
                     raise
 
     async def deliver_load(self, check: FileCheck, run: ActiveRun) -> None:
-        await self._store([checked.opened for checked in check.files])
+        await self._store([checked.opened for checked in check.files if not checked.same_as])
         for checked in check.files:
+            if checked.same_as and not await check.delivered_as(checked.opened):
+                continue  # the identical file of this load has failed
             async with FileSender(self.context, check.target, checked.opened, run) as sender:
                 check.target.reports.append(sender.report)
                 await sender.send(checked.opened, check.blocks(checked), checked.same_as)
@@ -148,20 +152,11 @@ class FilePipeline:
             appends = self._checkpoints.unread_appends(file.path)
             opened = await self._reader.open(file, known, context, table, appends)
         begin_reading(opened, target)
-        if not target.control_path and self._is_identified(opened, target):
+        # Otherwise the check has yet to add the fingerprint or the digest to its state.
+        is_identified = opened.data is not None and not self._settings.skip_identical
+        if not target.control_path and (is_identified or not self._needs_check(opened)):
             await self._store([opened])  # now, so that the files that are opened ahead share a sync
         return opened
-
-    def _is_identified(self, opened: OpenedFile, target: Target) -> bool:
-        """Whether its state is complete. Otherwise the check adds the fingerprint or the digest."""
-        if not self._needs_check(opened):
-            return True
-        if opened.data is None or not self._settings.skip_identical or opened.start.position:
-            return opened.data is not None
-        if is_plain := self._reader.is_plain(opened.download.file.path):
-            content = content_digest(target, opened.data).digest()
-            opened.start = replace(opened.start, content=content)
-        return is_plain
 
     async def _store(self, files: list[OpenedFile]) -> None:
         for opened in files:

@@ -68,7 +68,7 @@ class BlockReader:
 
     def grows(self, path: str) -> bool:
         """Whether the file is tailed. A compressed or encrypted one cannot be."""
-        return self._tails and self.is_plain(path)
+        return self._tails and self._is_plain(path)
 
     async def open(
         self,
@@ -95,7 +95,7 @@ class BlockReader:
         earlier = resumed or FileState(*file.version, "partial")
         append = await self._first_held(file, appends) if resumed else None
         fingerprint = download.fingerprint or earlier.fingerprint
-        if append and self.is_plain(file.path):
+        if append and self._is_plain(file.path):
             part = ListedFile(file.path, append.size, append.modified)
             download = Download(self._fs, part, growing=True)
             download.fingerprint = append.fingerprint
@@ -134,7 +134,7 @@ class BlockReader:
         if data is not None:
             opened.fetched = file.size
             is_cheap = not rules.columns and decoder_of(self._settings).cheap_to_decode
-            if len(data) <= _INLINE_BYTES and is_cheap and self.is_plain(file.path):
+            if len(data) <= _INLINE_BYTES and is_cheap and self._is_plain(file.path):
                 for block in self._decode([data], opened, rules):
                     yield block
                 return
@@ -155,7 +155,7 @@ class BlockReader:
 
     async def _first_held(self, file: ListedFile, appends: Sequence[Append]) -> Append | None:
         for append in appends:
-            if not self.is_plain(file.path):
+            if not self._is_plain(file.path):
                 with suppress(ClientError):  # reading the file reports it
                     if await self.unpacked_sample(file, append.size) == append.fingerprint:
                         return append
@@ -171,13 +171,13 @@ class BlockReader:
         """Decodes an append as the file that it was first read from, for `addFields`."""
         file, context = opened.download.file, opened.context
         if opened.is_replay and (append := opened.append):
-            if not self.is_plain(file.path):
+            if not self._is_plain(file.path):
                 log = _first_bytes(append.size, unpack(chunks, file.name, context))
                 chunks = without_first(context.first_byte, log)
             file = ListedFile(append.name, append.size, append.modified)
         yield from read_blocks(chunks, file, context, rules)
 
-    def is_plain(self, path: str) -> bool:
+    def _is_plain(self, path: str) -> bool:
         return encoding_of(unclaimed(path), self._settings).is_plain
 
 

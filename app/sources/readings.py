@@ -71,13 +71,6 @@ def key_for(opened: OpenedFile, before: FileState, end: Position) -> BatchKey:
     return BatchKey(f"{reading}:{start.offset}-{end.offset}:{exact}", is_new)
 
 
-def content_digest(target: Target, data: bytes = b"") -> "hashlib._Hash":
-    """For `skipIdentical`. A load delivers the same content again if it is for another table."""
-    digest = hashlib.sha256(target.record_type.encode() + b"\0")
-    digest.update(data)
-    return digest
-
-
 def _identical_and_unfinished(opened: OpenedFile) -> FileState | None:
     """With `skipIdentical`: the state of a file that was uploaded again before it was finished."""
     known, content = opened.known, opened.start.content

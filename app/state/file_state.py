@@ -186,6 +186,8 @@ class FileStateStore:
         rows = database.read("SELECT path, mark FROM marks WHERE source = ?", source)
         decode = msgspec.json.Decoder(FileState).decode
         self._states = {path.decode(errors=PATH_ERRORS): decode(state) for path, state in rows}
+        self._unfinished = {s.content: path for path, s in self.items() if s.content and s.reading}
+        """By `content`: the paths of unfinished readings. An entry may be out of date."""
         stored = database.read("SELECT settings FROM sources WHERE source = ?", source)
         self.is_new = not stored
         """Whether the source has never been listed."""
@@ -201,8 +203,18 @@ class FileStateStore:
     def items(self) -> ItemsView[str, FileState]:
         return self._states.items()
 
+    def unfinished_with(self, content: bytes) -> tuple[str, FileState] | None:
+        """For `skipIdentical`: the file with that digest of which a part may have been sent."""
+        path = self._unfinished.get(content, "")
+        state = self.get(path)
+        return (path, state) if state and state.reading and state.content == content else None
+
     def save(self, path: str, state: FileState) -> None:
         self._states[path] = state
+        if state.content and state.reading:
+            self._unfinished[state.content] = path
+        elif state.content and not self.unfinished_with(state.content):
+            self._unfinished.pop(state.content, None)
         row = self._source, path.encode(errors=PATH_ERRORS), msgspec.json.encode(state)
         self._database.write("REPLACE INTO marks VALUES (?, ?, ?)", *row)
 

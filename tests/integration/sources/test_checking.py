@@ -142,6 +142,33 @@ async def test_content_that_was_not_delivered_is_not_skipped(rig):
     assert (list(run.errors), run.files_read, run.records) == (["a"], 1, 1)
 
 
+async def test_a_copy_waits_for_a_file_that_may_have_landed(rig):
+    """After three failures of a file, another goes first."""
+    rig.clock = SkippingClock()
+    for name in "ab":
+        rig.put(name, numbered(1))
+    rig.receiver.script = [Response(None)] * 4
+    run = await rig.pull(skipIdentical=True)
+    assert (run.state, run.files_read, run.files_skipped) == ("succeeded", 1, 1)
+    assert len(set(rig.receiver.header("Idempotency-Key"))) == 1
+
+
+async def test_a_copy_of_a_file_that_failed_halfway_repeats_nothing(rig):
+    for name in "ab":
+        rig.put(name, BLOCKS)
+    rig.receiver.script = [Response(), Response(422)]
+    run = await rig.pull(skipIdentical=True)
+    assert (len(rig.receiver.posts), "has the same content as" in run.errors["b"]) == (2, True)
+
+
+async def test_a_copy_in_a_load_does_not_count_as_delivered_if_its_original_fails(rig):
+    for name in ("data1", "data2"):
+        rig.put(name, numbered(1))
+    rig.receiver.script = [Response(422)]
+    assert (await rig.pull(skipIdentical=True, **load(rig, "a", "data*"))).loads_failed == 1
+    assert (await rig.pull(skipIdentical=True, **load(rig, "b", "data*"))).records == 1
+
+
 async def test_a_load_skips_identical_files(rig):
     for name in ("data1", "data2"):
         rig.put(name, BLOCKS)
