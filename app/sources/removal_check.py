@@ -6,6 +6,7 @@ folders that it makes for `moveTo` are removed again.
 """
 
 import posixpath
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
@@ -29,6 +30,7 @@ PolledSource = SftpSource | FtpSource | FtpsSource
 
 _MAX_FOLDERS = 10
 _NOT_WRITABLE = "'553 Could not create file"  # vsftpd, when the system refuses and not its settings
+_FTP_BAN = re.compile(r"550 (Permission denied\.|.*: Operation not permitted)")  # vsftpd; ProFTPD
 _HINT = "Have the account's rights checked"
 
 
@@ -137,7 +139,11 @@ async def _require_deletion(session: UploadSession, path: str, *, is_needed: boo
     """Deletes a file that does not exist, which shows a ban without leaving a file behind."""
     try:
         await session.remove(path)
-    except (RemotePermissionError, RemoteUnsupportedError):
+    except ServerRefusalError as error:
+        # An FTP session reports any 550 for a missing file as "not found", so read the reply.
+        is_ftp_ban = _FTP_BAN.fullmatch(str(error.__context__))
+        if not (is_ftp_ban or isinstance(error, RemotePermissionError | RemoteUnsupportedError)):
+            return
         with suppress(RemotePermissionError):  # some servers deny every call on a missing file
             try:
                 await session.stat(path)
@@ -146,8 +152,6 @@ async def _require_deletion(session: UploadSession, path: str, *, is_needed: boo
                 if is_needed:
                     raise ServerRefusalError(reason) from None
                 raise _UntestableError(f"it was not tested, as {reason}") from None
-    except ServerRefusalError:
-        pass
 
 
 async def _create(session: UploadSession, path: str) -> None:

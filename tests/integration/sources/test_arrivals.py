@@ -13,7 +13,7 @@ from app.errors import SftpostError
 from app.sources.context import Clock
 from app.sources.inspection import check_source
 from tests.integration.sources.rig import LONG_AGO, ONLY_OPENSSH, Rig, numbered, polls, until
-from tests.support.ftp_servers import Pyftpdlib, Vsftpd
+from tests.support.ftp_servers import ProFTPDFtp, Pyftpdlib, Vsftpd
 from tests.support.manual import example, page
 from tests.support.openssh import OpenSSH
 from tests.support.programs import wait_until
@@ -282,6 +282,8 @@ async def test_the_manuals_example_gives_the_line_that_it_shows(openssh):
         (OpenSSH, {}, 0o555, "FAIL afterRead would be refused: the account may not change"),
         (OpenSSH, {"denied": "remove"}, 0o777, "would be refused: the account may not delete"),
         (Vsftpd, {}, 0o555, "FAIL afterRead would be refused: the account may not change"),
+        (Vsftpd, {"config": ["cmds_denied=DELE"]}, 0o777, "the account may not delete"),
+        (ProFTPDFtp, {"config": ["<Limit DELE>", "DenyAll", "</Limit>"]}, 0o777, "may not delete"),
         (Pyftpdlib, {"without": ["STOR"]}, 0o777, "1 file matches; afterRead may be refused"),
     ],
 )
