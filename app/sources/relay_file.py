@@ -111,6 +111,9 @@ class FileRelay:
         else:
             self._content = SourceContent(opened.download, data)
         self.digest = await self._content.digest() if settings.skip_identical else None
+        if self.digest and known and known.content == self.digest and known.status == "partial":
+            # The same content was uploaded again. Only the earlier key shows whether it has landed.
+            opened.start = replace(opened.start, reading=known.reading)
 
     async def send(self, refusals: Refusals) -> None:
         """Returns when the outcome is known. Raises if the source could not give the file."""
