@@ -20,7 +20,7 @@ from .listing import ListedFile
 from .reader import WHOLE_BYTES, ChangedError, OpenedFile
 from .readings import begin_reading, store_reading
 from .remote_calls import raise_if_server_failure
-from .sending import FileSender
+from .sending import BlockSender
 from .target import Target
 
 __all__ = ["DownloadFailures", "FilePipeline", "Target"]
@@ -78,7 +78,7 @@ class FilePipeline:
                     opened = await opening
                     # Skip the file if a batch failed meanwhile, as it must then resume earlier.
                     if self._checkpoints.is_latest(file.path, opened.known):
-                        async with FileSender(self.context, target, opened, run) as sender:
+                        async with BlockSender(self.context, target, opened, run) as sender:
                             await self._check_and_send(file, opened, sender, target)
                         self.context.unreadable.clear(file.path)
                 except (ChangedError, RemoteError) as error:
@@ -99,7 +99,7 @@ class FilePipeline:
         for checked in check.files:
             if checked.same_as and not await check.delivered_as(checked.opened):
                 continue  # the identical file of this load has failed
-            async with FileSender(self.context, check.target, checked.opened, run) as sender:
+            async with BlockSender(self.context, check.target, checked.opened, run) as sender:
                 check.target.reports.append(sender.report)
                 await sender.send(checked.opened, check.blocks(checked), checked.same_as)
 
@@ -173,7 +173,7 @@ class FilePipeline:
         return not opened.start.checked or bool(self._settings.decrypt)
 
     async def _check_and_send(
-        self, file: ListedFile, opened: OpenedFile, sender: FileSender, target: Target
+        self, file: ListedFile, opened: OpenedFile, sender: BlockSender, target: Target
     ) -> None:
         while opened.is_replay:
             await sender.send(opened, self._reader.blocks(opened, target.rules))

@@ -38,7 +38,7 @@ class _BatchFailedError(Exception):
     """An earlier batch of the file has failed, which the checkpoints have dealt with."""
 
 
-class FileSender:
+class BlockSender:
     """One read of a file. An error in its `async with` fails the file, unless a retry may help."""
 
     def __init__(

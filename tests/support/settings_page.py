@@ -6,6 +6,7 @@ settings that no other section shows, so a new setting appears without any chang
 
 import re
 from dataclasses import dataclass
+from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
@@ -21,6 +22,7 @@ from app.config.destination import (
     SftpDestination,
 )
 from app.config.ftp import FtpAccount, FtpsAccount
+from app.config.hosted import HostedSource, ServerSettings
 from app.config.http_destination import HttpDestination
 from app.config.journal import JournalSettings
 from app.config.output import CsvOptions, Encryption
@@ -196,6 +198,8 @@ SECTIONS = [
     Section("### SFTP sources", (SftpSource,), f"They also take the settings of the {SSH}."),
     Section("### FTP sources", (FtpSource,), f"They also take the settings of the {FTP}."),
     Section("### FTPS sources", (FtpsSource,), f"They also take those of the {FTP}, and {TLS}."),
+    Section("### Hosted sources", (HostedSource,), "[Hosting](hosting.md) has an example."),
+    Section("### The hosted server", (ServerSettings,), "The top-level settings under `server`."),
     Section(
         "### Which files and when",
         (SourceSettings,),
@@ -235,6 +239,8 @@ _PLAIN_TYPES = {
     float: "number",
     str: "text",
     Path: "local path",
+    IPv4Network: "IPv4 range",
+    IPv6Network: "IPv6 range",
     re.Pattern[str]: "regular expression",
     tuple[str, ...]: "text, or a list of text",
     tuple[str, str]: "list of two texts",

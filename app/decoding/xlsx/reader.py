@@ -100,7 +100,7 @@ def _blocks(rows: Iterator[Row], context: ReadContext) -> Blocks:
         _, header = next(rows)
         # Where two exports were pasted together, the header is repeated.
         rows = (row for row in rows if len(header) < 2 or row[1] != header)
-    table, count = _Table(names, context), context.start.count
+    table, count = _SheetTable(names, context), context.start.count
     rows = islice(rows, count, None)
     row_bytes = sum(_CELL_BYTES + len(name) // 32 for name in names.values())
     while block := _take(rows, row_bytes):
@@ -166,7 +166,7 @@ def _place(column: int, row: int) -> str:
     return f"{get_column_letter(min(column, 18278))}{row}"
 
 
-class _Table:
+class _SheetTable:
     """Makes records of the rows below the header."""
 
     def __init__(self, names: _Names, context: ReadContext) -> None:
