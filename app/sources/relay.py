@@ -45,6 +45,9 @@ class _FileJob:
     is_open: asyncio.Event = field(default_factory=asyncio.Event)
     """Set in the order of the files, also if it could not be opened."""
     has_ended: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set after those of `earlier`, also if it failed without waiting for them."""
+    lets_later_go: bool = False
+    """Whether it and all of `earlier` are finished, so that none can land after a later job."""
 
 
 class _RelayPass:
@@ -72,7 +75,7 @@ class _RelayPass:
         self._failures.start_pass()
         for file in files if self._settings.skip_identical else ():
             state = context.states.get(file.path)
-            if state and state.content and state.version == file.version:
+            if state and state.content and state.reading:
                 self._begun[state.content] = file
         try:
             for file in _claimed_first(files):
@@ -107,6 +110,24 @@ class _RelayPass:
     async def _work(self, job: _FileJob, previous: asyncio.Event | None, name: object) -> None:
         relay = job.relay
         try:
+            await self._relay(job, previous)
+            job.is_open.set()
+            job.lets_later_go = await _wait_for_earlier(job) and relay.is_finished
+        finally:
+            job.is_open.set()
+            job.has_ended.set()
+            job.earlier.clear()
+            if job.lets_later_go and self._by_name.get(name) is job:
+                del self._by_name[name]
+            if job.lets_later_go and relay.digest and self._by_content.get(relay.digest) is job:
+                del self._by_content[relay.digest]
+            self._jobs -= 1
+            self._bytes -= min(relay.file.size, WHOLE_BYTES)
+            self._job_ended.set()
+
+    async def _relay(self, job: _FileJob, previous: asyncio.Event | None) -> None:
+        relay = job.relay
+        try:
             async with AsyncExitStack() as stack:
                 if relay.needs_copy(WHOLE_BYTES):
                     await stack.enter_async_context(self._copies)
@@ -122,17 +143,6 @@ class _RelayPass:
             self._error = self._error or error
         except Exception as error:  # noqa: BLE001 - one file must not stop the others
             relay.fail(error)
-        finally:
-            job.is_open.set()
-            job.has_ended.set()
-            job.earlier.clear()
-            if relay.is_finished and self._by_name.get(name) is job:
-                del self._by_name[name]
-            if relay.is_finished and relay.digest and self._by_content.get(relay.digest) is job:
-                del self._by_content[relay.digest]
-            self._jobs -= 1
-            self._bytes -= min(relay.file.size, WHOLE_BYTES)
-            self._job_ended.set()
 
     async def _open(self, job: _FileJob, previous: asyncio.Event | None) -> bool:
         """Returns after the files before it are open. False if the file waits for a later pass."""
@@ -158,10 +168,8 @@ class _RelayPass:
 
     async def _deliver(self, job: _FileJob) -> None:
         relay = job.relay
-        for earlier in job.earlier:
-            await earlier.has_ended.wait()
-            if not earlier.relay.is_finished:
-                return
+        if not await _wait_for_earlier(job):
+            return
         if same_as := relay.digest and self._context.states.contents.find(relay.digest):
             relay.skip(same_as)
         elif relay.file.size > WHOLE_BYTES:
@@ -178,6 +186,13 @@ class _RelayPass:
 async def _wait(event: asyncio.Event | None) -> None:
     if event:
         await event.wait()
+
+
+async def _wait_for_earlier(job: _FileJob) -> bool:
+    """False if one of them waits for a later pass, so that `job` has to as well."""
+    for earlier in job.earlier:
+        await earlier.has_ended.wait()
+    return all(earlier.lets_later_go for earlier in job.earlier)
 
 
 def _claimed_first(files: list[ListedFile]) -> list[ListedFile]:

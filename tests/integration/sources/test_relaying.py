@@ -131,6 +131,33 @@ async def test_files_for_one_name_land_in_order(rig):
     assert sizes == [len(LARGE), 6, 5]
 
 
+async def test_a_file_that_fails_lets_no_later_one_overtake_an_earlier_one(rig):
+    files = {"a": LARGE, "b.1": LARGE, os.fsdecode(b"b.2\xe9"): b"bad name", "b.3": b"newest"}
+    for name, content in files.items():
+        rig.put(name, content)
+    # Large files get one upload slot, so b.1 waits for a.
+    rig.destination |= {"fileName": "{stem}", "ifExists": "replace", "parallelFiles": 2}
+    assert (await rig.pull()).files_failed == 1
+    assert rig.landed["b"] == b"newest"
+
+
+async def test_a_name_is_never_read_as_a_template(rig):
+    names = ["{random}", "%Y{", "{name}/%d}", "a b ", "-rf", "*?[x]", "~/e\u0301", "\u00e9"]
+    for name in names:
+        rig.put(name, name.encode())
+    rig.destination["fileName"] = "{name}.in"
+    assert (await rig.pull()).state == "succeeded"
+    assert rig.landed == {f"{name}.in": name.encode() for name in names}
+
+
+async def test_two_globs_that_give_one_name_lose_no_file(rig):
+    for folder in "ab":
+        rig.put(f"{folder}/x", folder.encode())
+    run = await rig.pull(paths=[f"{rig.remote}/{folder}" for folder in "ab"], afterRead="delete")
+    assert (rig.landed, run.files_failed) == ({"x": b"a"}, 1)
+    assert (rig.put("b/y", b"").parent / "x").read_bytes() == b"b"
+
+
 @BOTH_SIZES
 async def test_skip_identical_passes_over_copies_in_one_run_and_later(rig, content):
     for name, data in {"a": content, "b": content, "c": content + b"!"}.items():
@@ -199,20 +226,23 @@ async def test_a_stop_in_mid_file_leaves_nothing(rig):
 
 
 @pytest.mark.slow
-async def test_a_file_that_landed_just_before_a_kill_is_not_sent_again(rig):
-    rig.put("a", LARGE)
+@pytest.mark.parametrize("uploaded_again", [False, True])
+async def test_a_file_that_landed_just_before_a_kill_is_not_sent_again(rig, uploaded_again):
+    path, settings = rig.put("a", LARGE), {"skipIdentical": uploaded_again}
     rig.destination["fileName"] = "{random}"
     held = rig.partner.hold("rename", when="after")
-    command = [*SFTPOST, "pull", "in", "--config", rig.config_file()]
+    command = [*SFTPOST, "pull", "in", "--config", rig.config_file(**settings)]
     with child_process(command, env=product_environment(), stdout=subprocess.DEVNULL) as process:
         held.wait(timeout=120)
         process.send_signal(signal.SIGKILL)
         wait_until(lambda: process.poll() is not None)
     held.release()
     downloads = len(rig.server.calls_to("read"))
-    assert (await rig.pull()).files_read == 1
+    if uploaded_again:
+        os.utime(path, (1e9, 1e9))
+    assert (await rig.pull(**settings)).files_read == 1
     assert list(rig.landed.values()) == [LARGE]
-    assert len(rig.server.calls_to("read")) == downloads
+    assert uploaded_again or len(rig.server.calls_to("read")) == downloads
 
 
 @pytest.mark.parametrize(
