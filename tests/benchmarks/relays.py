@@ -3,6 +3,7 @@
 import compileall
 import filecmp
 import json
+import re
 import subprocess
 from functools import partial
 
@@ -19,22 +20,25 @@ from tests.support.s3 import S3Server
 from tests.support.service import Service
 
 PARALLEL = 10
-"""A source's default `parallelFiles`, which rclone gets too."""
+"""A source's default `parallelFiles`, which a tuned rclone gets too."""
+_TUNING = re.compile(r"^(disable_hashcheck|set_modtime|shell_type) = .*\n", re.MULTILINE)
 
 
 def relay(rig):
     """`sftpost pull` against `rclone copy`, between two OpenSSH servers, start-up included."""
+    # sftpost hashes and syncs each file, renames it into place and journals it. rclone 1.60 writes
+    # under the final name and syncs nothing. By default it copies 4 files at once, sets their times
+    # and has both servers run md5sum. Tuned, it does neither, and gets its faster chunk size.
     compileall.compile_dir(CHECKOUT / "app", quiet=1)  # as installing it does
     with OpenSSH() as origin:
         for count, size in ((1, rig.megabytes * 10**6), (2 * rig.megabytes, SMALL_BYTES)):
+            work = f"{count:,} of {size / 1e6:g} MB"
             outbox = write_random(rig, "outbox", count, size)
             ours = _measure(rig, outbox, partial(_pull, rig, origin, outbox))
-            peers = {
-                chunk: _measure(rig, outbox, partial(_rclone_copy, rig, origin, outbox, chunk))
-                for chunk in ("32k", "255k")
-            }
-            chunk = max(peers, key=lambda chunk: peers[chunk].rate)
-            yield row(f"{count:,} of {size / 1e6:g} MB", f"rclone, {chunk}", ours, peers[chunk], 1)
+            copy = partial(_rclone_copy, rig, origin, outbox)
+            yield row(work, "rclone, defaults", ours, _measure(rig, outbox, copy, runs=1), 1)
+            tuned = [_measure(rig, outbox, partial(copy, chunk)) for chunk in ("32k", "255k")]
+            yield row(work, "rclone, tuned", ours, max(tuned, key=lambda peer: peer.rate), 1)
 
 
 def relay_routes(rig):
@@ -69,20 +73,20 @@ def _pull(rig, origin, outbox):
     commands.run("pull", "outbox", "--config", path)
 
 
-def _rclone_copy(rig, origin, outbox, chunk):
+def _rclone_copy(rig, origin, outbox, chunk=None):
+    """Without `chunk`, it has rclone's default settings."""
     config = rig.folder / "rclone.conf"
-    config.write_text(
-        rclone_config(rig.server) + rclone_config(origin).replace("[partner]", "[origin]")
-    )
+    remotes = rclone_config(rig.server) + rclone_config(origin).replace("[partner]", "[origin]")
+    config.write_text(remotes if chunk else _TUNING.sub("", remotes))
     command = [require("rclone", "rclone"), "--config", config, "--log-level", "ERROR", "copy"]
-    command += [f"--transfers={PARALLEL}", f"--sftp-chunk-size={chunk}"]
+    command += [f"--transfers={PARALLEL}", f"--sftp-chunk-size={chunk}"] if chunk else []
     subprocess.run([*command, f"origin:{outbox}", f"partner:{rig.folder / 'inbox'}"], check=True)
 
 
-def _measure(rig, outbox, work):
-    """The best of three runs, as a virtual machine maps new memory in the first."""
+def _measure(rig, outbox, work, runs=3):
+    """The best of `runs`, as a virtual machine maps new memory in the first."""
     files, results = list(outbox.iterdir()), []
-    for _ in range(3):
+    for _ in range(runs):
         inbox = rig.empty_folder()
         rig.empty_folder("state")
         results.append(timed(sum(file.stat().st_size for file in files), work))
