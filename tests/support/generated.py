@@ -4,11 +4,13 @@ import json
 
 from app.api.app import fastapi_app
 from app.config.root import Config
+from tests.support.descriptions import describe_settings
 from tests.support.programs import CHECKOUT
 from tests.support.settings_page import settings_page
 
 
 def generated_files():
+    describe_settings()
     documents = {
         "openapi.json": fastapi_app().openapi(),
         "config.schema.json": Config.model_json_schema(),

@@ -42,6 +42,7 @@ from app.config.source_format import Decryption, FileSettings
 from app.config.ssh import SshAccount, SshSettings
 from app.config.types import Between, Id, MadeOf, OnlyWith, Settings, TextTemplate
 from app.units import show_size
+from tests.support.descriptions import describe_settings
 
 INTRODUCTION = """\
 # Settings
@@ -250,6 +251,7 @@ _PLAIN_TYPES = {
 
 
 def settings_page():
+    describe_settings()
     parts = [INTRODUCTION, _contents()]
     for section in SECTIONS:
         rows = "".join(map(_row, fields_in(section)))

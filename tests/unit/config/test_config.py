@@ -223,7 +223,7 @@ def test_the_generated_documents_are_current():
 
 
 def test_every_setting_has_a_description_and_a_row_in_the_reference():
-    schema, page = Config.model_json_schema(), settings_page()
+    page, schema = settings_page(), Config.model_json_schema()  # the first adds the descriptions
     rows = [line for line in page.splitlines() if line.startswith("| `")]
     for group in (schema, *schema["$defs"].values()):
         for name, setting in group["properties"].items():
