@@ -41,9 +41,12 @@ def _home(path: str) -> str:
 
 def _network(given: Any) -> Network:
     try:
-        return ipaddress.ip_network(given if isinstance(given, str) else "")
+        network = ipaddress.ip_network(given if isinstance(given, str) else "")
     except ValueError:
         raise ValueError("must be an address, or a range such as 192.0.2.0/24") from None
+    # The server takes a client at ::ffff:192.0.2.1 to be at 192.0.2.1.
+    mapped = getattr(network.network_address, "ipv4_mapped", None)
+    return network if mapped is None else ipaddress.IPv4Network((mapped, network.prefixlen - 96))
 
 
 Home = Annotated[str, AfterValidator(_home)]

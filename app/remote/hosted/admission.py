@@ -45,14 +45,18 @@ class Admission:
         self._clock = clock
 
     def admit(self, peer: Peer) -> bool:
-        """When all places are taken, the address with the most gives up its oldest."""
-        counts = Counter(other.origin for other in self.pending)
+        """An old connection makes way for a new one, so that idle ones keep nobody out.
+
+        That holds within an address too, as all partners share one behind a proxy.
+        """
+        counts, oldest = Counter(other.origin for other in self.pending), None
         if counts[peer.origin] >= MAX_PENDING_PER_ADDRESS:
+            oldest = next(other for other in self.pending if other.origin == peer.origin)
+        elif self._connections[peer.origin] >= MAX_CONNECTIONS_PER_ADDRESS:
             return False
-        if self._connections[peer.origin] >= MAX_CONNECTIONS_PER_ADDRESS:
-            return False
-        if len(self.pending) >= MAX_PENDING:
+        elif len(self.pending) >= MAX_PENDING:
             oldest = max(self.pending, key=lambda other: counts[other.origin])
+        if oldest:
             self.release(oldest)
             oldest.drop()
         self.pending[peer] = None

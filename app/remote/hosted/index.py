@@ -62,6 +62,7 @@ class AccountIndex:
 
     folder: Path
     _connection: sqlite3.Connection | None = field(default=None, init=False)
+    _discarded: list[HostedFile] = field(default_factory=list, init=False)
 
     def path_of(self, file_id: int) -> Path:
         return self.folder / "files" / str(file_id)
@@ -99,10 +100,18 @@ class AccountIndex:
         assert self._connection
         with _as_os_error(), self._connection as database:
             run = database.executemany
-            run("DELETE FROM files WHERE id = ?", [(file.id,) for file in change.drop])
+            dropped = *self._discarded, *change.drop
+            run("DELETE FROM files WHERE id = ?", [(file.id,) for file in dropped])
             run("REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", map(_row, change.put))
             run("DELETE FROM folders WHERE name = ?", zip(map(names.encode, change.drop_folders)))
             run("REPLACE INTO folders VALUES (?)", zip(map(names.encode, change.put_folders)))
+        self._discarded.clear()
+
+    def discard(self, file: HostedFile) -> None:
+        """Deletes a file. If its row cannot be deleted now, the next `write` deletes it."""
+        self._discarded.append(file)
+        self.delete([file])
+        self.write(IndexChange())
 
     def delete(self, files: Sequence[HostedFile]) -> None:
         for file in files:
@@ -117,9 +126,12 @@ class AccountIndex:
             self._connection.close()
 
     def _as_on_disk(self, file: HostedFile) -> HostedFile:
-        """A crash may have come while a client was resuming the upload, and had shortened it."""
+        """A crash may have come while a client was resuming the upload, and had resized it."""
         path = self.path_of(file.id)
-        return file._replace(size=min(file.size, path.stat().st_size if path.exists() else 0))
+        size = path.stat().st_size if path.exists() else 0
+        if size > file.size:  # the quota does not count those bytes
+            os.truncate(path, file.size)
+        return file._replace(size=min(file.size, size))
 
     @property
     def _path(self) -> Path:

@@ -197,7 +197,11 @@ class SftpOnlySession(SSHServerStreamSession[bytes]):
     def connection_made(self, chan: Any) -> None:
         super().connection_made(chan)
         self._limit = _READ_AHEAD_BYTES
+        chan._recv_limited = True  # or the window reopens while earlier requests are still queued
         chan.log_sent_packet = chan.log_received_packet = lambda *_: None
+
+    def exception_received(self, exc: Exception) -> None:
+        """Ignores signals, breaks and window sizes, which asyncssh would queue without limit."""
 
     def shell_requested(self) -> bool:
         return True

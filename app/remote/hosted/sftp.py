@@ -19,7 +19,7 @@ from . import names
 from .account import HostedAccount
 from .index import HostedFile
 from .store import MAX_ENTRIES
-from .tree import not_found
+from .tree import OpenFile, not_found
 from .upload import UploadWriter
 
 _BLOCK_BYTES = 4096
@@ -27,8 +27,7 @@ _HALF_YEAR_SECS = 183 * 86400
 
 
 @dataclass(eq=False)
-class _Handle:
-    file: HostedFile
+class _Handle(OpenFile):
     writable: bool = False
     append: bool = False
     writer: UploadWriter | None = None
@@ -71,7 +70,9 @@ class SftpRequests:
         if not file or flags & (FXF_TRUNC | FXF_EXCL) or (file.complete and not file.size):
             writer = await tree.create(name, exclusive=bool(flags & FXF_EXCL))
         elif file.complete:
-            return _Handle(file, writable=True, append=bool(flags & FXF_APPEND))
+            handle = _Handle(file, writable=True, append=bool(flags & FXF_APPEND))
+            tree.open_files.add(handle)
+            return handle
         else:
             writer = await tree.resume(file)
         return _Handle(self._store.files[writer.file_id], True, bool(flags & FXF_APPEND), writer)
@@ -174,8 +175,7 @@ class SftpRequests:
         if handle.error:
             raise handle.error
         try:
-            base = self._store.files.get(handle.file.id, handle.file)
-            handle.writer = await self._tree.create(base.name, base=base)
+            handle.writer = await self._tree.create(handle.file.name, base=handle.file)
         except OSError as error:
             handle.error = error
             raise

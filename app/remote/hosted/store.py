@@ -19,6 +19,8 @@ T = TypeVar("T")
 MAX_ENTRIES = 100_000
 """Files and folders together."""
 _THREADS = 4
+_PAUSE_FACTOR = 10
+"""A search for room that finds none is followed by a pause of this many times its CPU time."""
 
 
 class OpenUpload(Protocol):
@@ -30,6 +32,9 @@ class OpenUpload(Protocol):
 
     def fail(self, reason: str) -> None:
         """Makes its later writes, and its close, fail."""
+
+    def count_deleted_base(self) -> None:
+        """Call after files were deleted, as it may hold one of them open."""
 
     async def truncate(self, size: int) -> None: ...
 
@@ -92,6 +97,9 @@ class AccountStore:
         """Deletes the hidden files that need not be read. Call it without `lock`."""
         self.now = now
         self._last_id, self._last_time = 0, 0.0
+        self._hidden_folders = 0
+        """The folders in the names of hidden files. They take memory even if they were removed."""
+        self._making_room, self._next_search = asyncio.Lock(), 0.0
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="hosted")
 
     async def open(self, *, read_only: bool = False) -> None:
@@ -109,7 +117,7 @@ class AccountStore:
 
     @property
     def entry_count(self) -> int:
-        return len(self.files) + len(self.folders) - 1
+        return len(self.files) + len(self.folders) - 1 + self._hidden_folders
 
     def next_time(self) -> float:
         """Later than every earlier result, even if the clock is set back."""
@@ -128,17 +136,30 @@ class AccountStore:
     def offered_file(self, name: str) -> HostedFile | None:
         return self.files[self.offered.files[name]] if name in self.offered.files else None
 
-    async def reserve(self, size: int) -> None:
-        """Counts `size` more bytes against the quota."""
-        if self.used_bytes + size > self.quota_bytes and self.hidden:
+    async def make_room(self) -> None:
+        """Calls `free_space`, which may list all files. Retries must not keep it doing so."""
+        if not self.hidden:
+            return
+        async with self._making_room:
+            await asyncio.sleep(self._next_search - time.monotonic())
+            started, count = time.thread_time(), len(self.hidden)
             await self.free_space()
-        if self.used_bytes + size > self.quota_bytes:
+            if len(self.hidden) >= count:
+                pause = (time.thread_time() - started) * _PAUSE_FACTOR
+                self._next_search = time.monotonic() + pause
+
+    def has_room(self, size: int) -> bool:
+        return self.used_bytes + size <= self.quota_bytes
+
+    def reserve(self, size: int) -> None:
+        """Counts `size` more bytes against the quota."""
+        if not self.has_room(size):
             reason = f"This account may hold at most {show_size(self.quota_bytes)}"
             raise OSError(errno.EDQUOT, f"{reason}; remove some files")
         self.used_bytes += size
 
-    def check_entry_count(self) -> None:
-        if self.entry_count >= MAX_ENTRIES:
+    def check_entry_count(self, adding: int = 1) -> None:
+        if self.entry_count + adding > MAX_ENTRIES:
             reason = f"This account may hold at most {MAX_ENTRIES:,} files and folders"
             raise OSError(errno.EDQUOT, f"{reason}; remove some")
 
@@ -182,6 +203,8 @@ class AccountStore:
             self.folders[folder], self.folders[parent][last] = {}, None
         for file in change.put:
             self._add(file)
+        for upload in self.open_uploads.values() if change.drop else ():
+            upload.count_deleted_base()
 
     def _add(self, file: HostedFile) -> None:
         self.files[file.id] = file
@@ -191,6 +214,7 @@ class AccountStore:
             self.folders[folder][last] = file.id
         else:
             self.hidden.add(file.id)
+            self._hidden_folders += file.name.count("/")
         if file.complete and not file.done and file.offered_as != file.name:
             self.misplaced.add(file.id)
         if file.offered_as:
@@ -203,5 +227,7 @@ class AccountStore:
         if file.hidden is None:
             folder, last = names.split(file.name)
             del self.folders[folder][last]
+        else:
+            self._hidden_folders -= file.name.count("/")
         if file.offered_as:
             self.offered.remove(file.offered_as)

@@ -4,11 +4,13 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from weakref import WeakSet
 
 from . import names
 from .index import HostedFile, IndexChange
 from .store import MAX_ENTRIES, AccountStore
-from .upload import UploadWriter
+from .upload import Base, UploadWriter
 
 _TAKEN_STAT_SECS = 60
 """How long `stat` finds a file after the source has deleted or moved it."""
@@ -22,6 +24,14 @@ def not_found() -> OSError:
     return FileNotFoundError(errno.ENOENT, "No such file or folder")
 
 
+@dataclass(eq=False)
+class OpenFile:
+    """A file that a session has open."""
+
+    file: HostedFile
+    """Its name follows the partner's renames, but not the source's move to a `moveTo` folder."""
+
+
 class AccountTree:
     """The account as its partner sees it, by the names of `names.py`."""
 
@@ -29,6 +39,7 @@ class AccountTree:
         self.store = store
         self.fixed_folders: set[str] = set()
         """The folders that the source's settings name, which cannot be removed or renamed."""
+        self.open_files: WeakSet[OpenFile] = WeakSet()
         self._taken: dict[str, tuple[HostedFile, float]] = {}
 
     def remember_taken(self, file: HostedFile) -> None:
@@ -63,18 +74,20 @@ class AccountTree:
     ) -> UploadWriter:
         """Starts a new upload, with the content of `base`. A file of that name is hidden."""
         store = self.store
-        if store.entry_count >= MAX_ENTRIES and store.hidden:
-            await store.free_space()
+        if store.entry_count >= MAX_ENTRIES:
+            await store.make_room()
         async with store.lock:
             self._check_target(name, may_replace=not exclusive)
             store.check_entry_count()
-            opened = await store.on_disk(self._open_base, base) if base else None
+            opened = None
+            if base and base.id in store.files:  # or else the source has just deleted it
+                opened = await store.on_disk(self._open_base, base)
             try:
                 if replaced := store.file_at(name):
                     await store.commit(store.hiding(replaced))
             except OSError:
                 if opened:
-                    os.close(opened[0])
+                    os.close(opened.descriptor)
                 raise
             file = store.new_file(name)
             store.apply(IndexChange(put=[file]))  # a crash may lose it until it is closed
@@ -141,11 +154,12 @@ class AccountTree:
         store = self.store
         async with store.lock:
             if old in store.folders:
-                await store.commit(self._moving_folder(old, new))
+                await self._commit_rename(self._moving_folder(old, new))
             elif file := store.file_at(old):
                 if old != new:
                     self._check_target(new, may_replace=may_replace)
-                    await store.commit(store.hiding(store.file_at(new), file._replace(name=new)))
+                    renamed = file._replace(name=new)
+                    await self._commit_rename(store.hiding(store.file_at(new), renamed))
                     self._taken.pop(new, None)
             else:
                 file = self._was_taken(old, _TAKEN_SECS)
@@ -171,8 +185,14 @@ class AccountTree:
                 raise OSError(errno.ENOTEMPTY, "The folder is not empty")
             await self.store.commit(IndexChange(drop_folders=[name]))
 
-    def _open_base(self, file: HostedFile) -> tuple[int, int]:
-        return os.open(self.store.index.path_of(file.id), os.O_RDONLY), file.size
+    async def _commit_rename(self, change: IndexChange) -> None:
+        await self.store.commit(change)
+        renamed = {file.id: file for file in change.put if file.hidden is None}
+        for opened in self.open_files:
+            opened.file = renamed.get(opened.file.id, opened.file)
+
+    def _open_base(self, file: HostedFile) -> Base:
+        return Base(file.id, file.size, os.open(self.store.index.path_of(file.id), os.O_RDONLY))
 
     def _was_taken(self, name: str, seconds: float) -> HostedFile:
         with suppress(KeyError):
@@ -197,6 +217,7 @@ class AccountTree:
     def _moving_folder(self, old: str, new: str) -> IndexChange:
         self._check_movable(old)
         self._check_target(new, may_replace=False)
+        self.store.check_entry_count(adding=0)  # hidden files keep their folders' old names
         if names.below(old, new) is not None:
             raise OSError(errno.EINVAL, "A folder cannot be moved into itself")
         files, folders = [], []

@@ -3,13 +3,13 @@
 import asyncio
 import errno
 import os
-from bisect import bisect_left, bisect_right
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
-from operator import itemgetter
+from typing import NamedTuple
 
 from ...units import MIB
 from .index import HostedFile, IndexChange, sync_folder
+from .ranges import WrittenRanges
 from .store import AccountStore
 
 KEEP_FREE_BYTES = 256 * MIB
@@ -23,54 +23,29 @@ _WRITEBACK_BYTES = 16 * MIB
 _MAX_RANGES = 4096
 
 
-class WrittenRanges:
-    """The parts of a file that have been written: in order, and with gaps between them."""
+class Base(NamedTuple):
+    """A finished file that a client writes to without truncating it.
 
-    def __init__(self) -> None:
-        self.ranges: list[tuple[int, int]] = []
+    What the client does not overwrite is copied from there at the close.
+    """
 
-    @property
-    def prefix(self) -> int:
-        """Where the first gap starts."""
-        return self.ranges[0][1] if self.ranges and not self.ranges[0][0] else 0
-
-    def add(self, start: int, end: int) -> None:
-        first = bisect_left(self.ranges, start, key=itemgetter(1))
-        last = bisect_right(self.ranges, end, key=itemgetter(0))
-        if first < last:
-            start, end = min(start, self.ranges[first][0]), max(end, self.ranges[last - 1][1])
-        if start < end:
-            self.ranges[first:last] = [(start, end)]
-
-    def cut(self, size: int) -> None:
-        self.ranges = [(start, min(end, size)) for start, end in self.ranges if start < size]
-
-    def gaps(self, size: int) -> Iterator[tuple[int, int]]:
-        position = 0
-        for start, end in [*self.ranges, (size, size)]:
-            if position < min(start, size):
-                yield position, min(start, size)
-            position = end
+    id: int
+    size: int
+    descriptor: int
 
 
 class UploadWriter:
     """Acknowledges writes before they reach the disk. One that fails there fails the close."""
 
-    def __init__(
-        self, store: AccountStore, file: HostedFile, base: tuple[int, int] | None = None
-    ) -> None:
-        """`file` is new, or an upload that broke off and is now resumed.
-
-        `base` is the descriptor and size of a finished file that the client opened without
-        truncating it. What the client does not overwrite is copied from there at the close.
-        """
+    def __init__(self, store: AccountStore, file: HostedFile, base: Base | None = None) -> None:
+        """`file` is new, or an upload that broke off and is now resumed."""
         self.file_id = file.id
         self.size = file.size
         self._store = store
         self._ranges = WrittenRanges()
         self._ranges.add(0, file.size)
-        self._base: int | None = base[0] if base else None
-        self._base_size = base[1] if base else 0
+        self._base = base
+        self._base_size = base.size if base else 0
         self._needs_data = file.size > 0
         self._stored_size, self._reserved = file.size, 0
         self._error: OSError | None = None
@@ -82,6 +57,7 @@ class UploadWriter:
         """Another session may truncate the file, or take it over."""
         self._ended = self._sync_failed = False
         store.open_uploads[file.id] = self
+        self.count_deleted_base()
 
     @property
     def written(self) -> int:
@@ -93,6 +69,13 @@ class UploadWriter:
 
     def fail(self, reason: str) -> None:
         self._error = self._error or OSError(errno.EIO, reason)
+
+    def count_deleted_base(self) -> None:
+        """An open file keeps its place on the disk, so this upload now counts as that large."""
+        if (base := self._base) and base.id not in self._store.files:
+            more = self._uncounted(base.size)
+            self._store.used_bytes += more
+            self._reserved += more
 
     async def write(self, offset: int, data: bytes) -> None:
         async with self._step():
@@ -176,16 +159,27 @@ class UploadWriter:
 
     async def _grow(self, size: int) -> None:
         """The quota counts a file's length, so a write at a huge offset is refused."""
-        if (more := size - self._stored_size - self._reserved) > 0:
-            await self._store.reserve(more)
+        if (more := self._uncounted(size)) and not self._store.has_room(more):
+            await self._store.make_room()
+        if more := self._uncounted(size):
+            self._store.reserve(more)
             self._reserved += more
         self.size = max(self.size, size)
 
+    def _uncounted(self, size: int) -> int:
+        return max(0, size - self._stored_size - self._reserved)
+
     async def _cut(self, size: int) -> None:
+        store = self._store
         await self._flush()
-        await self._store.on_disk(lambda: os.ftruncate(self._open(), size))
+        await store.on_disk(lambda: os.ftruncate(self._open(), size))
         self._ranges.cut(size)
         self.size = size
+        self._needs_data &= size > 0
+        if size < self._stored_size:  # after a crash, nobody may resume from unsynced bytes
+            async with store.lock:
+                await store.commit(IndexChange(put=[store.files[self.file_id]._replace(size=size)]))
+                self._stored_size = size
 
     async def _start_batch(self) -> None:
         if self._writing:
@@ -232,8 +226,7 @@ class UploadWriter:
         async with store.lock:
             change = IndexChange(drop=[store.files[self.file_id]])
             with suppress(OSError):
-                await store.on_disk(store.index.delete, change.drop)
-                await store.on_disk(store.index.write, change)
+                await store.on_disk(store.index.discard, store.files[self.file_id])
             store.apply(change)
             self._release()
 
@@ -274,7 +267,7 @@ class UploadWriter:
         for start, end in gaps:
             for offset in range(start, end, _BATCH_BYTES):
                 size = min(_BATCH_BYTES, end - offset)
-                if len(data := os.pread(self._base, size, offset)) < size:
+                if len(data := os.pread(self._base.descriptor, size, offset)) < size:
                     raise OSError(errno.EIO, "The earlier content cannot be read")
                 self._write([(offset, data)])
 
@@ -299,8 +292,8 @@ class UploadWriter:
         self._close()
 
     def _close(self) -> None:
-        descriptors, self._descriptor, self._base = (self._descriptor, self._base), None, None
-        self._base_size = 0
+        descriptors = self._descriptor, self._base.descriptor if self._base else None
+        self._descriptor, self._base, self._base_size = None, None, 0
         for descriptor in descriptors:
             if descriptor is not None:
                 os.close(descriptor)

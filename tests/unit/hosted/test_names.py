@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.remote.hosted import names
+from app.remote.hosted.ranges import WrittenRanges
 from app.remote.hosted.store import NameTree
-from app.remote.hosted.upload import WrittenRanges
 
 PARTS = ["..", ".", "", "up", "acme", "acme2", "~", "...", "..\\", "\\", "\0", "%2e%2e", "\udcff"]
 PATHS = st.one_of(st.lists(st.sampled_from(PARTS)).map("/".join), st.binary().map(names.decode))
