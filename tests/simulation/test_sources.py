@@ -23,7 +23,8 @@ from tests.simulation.test_schedules import slow_except
 from tests.simulation.tier.cluster import Strike
 from tests.simulation.tier.schedule import every_strike
 
-SEEDS = range(80)  # `make simulate` plays many more
+SEEDS = [*range(70), 219, 335, 773, 1639, 2110, 2663]
+"""The last six have found faults. `make simulate` plays many more."""
 STEPS = {"save", "sync", "claim", "intent", "rename", "outcome", "move", "delete"}
 QUEUE_STEPS = {"save", "sync", "store", "dequeue"}
 ROTATION = [Action("append", 3), Action("rotate", 3, waits=True)]
@@ -83,6 +84,15 @@ def test_a_seed_always_plays_the_same_way():
 def test_a_failed_file_delivers_nothing_and_its_correction_arrives_once(mode):
     assert not play(mode=mode, actions=[Action("bad", file=2)]).copies()
     checker = play(Strike("rename", "kill", "after"), mode=mode, actions=[Action("bad")])
+    assert list(checker.copies().values()) == [1] * 6
+
+
+@pytest.mark.parametrize("mode", ["watch", "loads", "relay"])
+@pytest.mark.parametrize("kind", ["again", "copy"])
+def test_identical_content_that_arrives_during_an_outage_is_not_repeated(mode, kind):
+    actions = [Action("upload"), Action(kind, after=15)]
+    kill = Strike("rename", "kill", "after")
+    checker = play(kill, mode=mode, actions=actions, skipIdentical=True)
     assert list(checker.copies().values()) == [1] * 6
 
 

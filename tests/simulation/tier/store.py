@@ -97,7 +97,10 @@ class SharedStore(SimulatedStore):
         return any(self.leases.get(owner) is replica for owner in owners)
 
     def attempt(self, replica, work, may_commit, *, sync=True):
-        """Returns the steps and result of `work`, or None if `may_commit` refuses its steps."""
+        """Returns the steps and result of `work`, or None if `may_commit` refuses its steps.
+
+        `sync` matters only to a subclass that can lose power.
+        """
 
         def run(transaction):
             self._notes.clear()
