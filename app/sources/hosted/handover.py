@@ -123,17 +123,20 @@ class Handover(UploadsView):
         """Applies `keepDays`. Returns whether it removed any file."""
         store, days = self._store, self._settings.keep_days
         cutoff, run = store.now() - days * 86400, self._source.new_run("poll")
+        ids = [file.id for file in store.files.values() if file.time <= cutoff]
         try:
-            while True:
+            for start in range(0, len(ids), _MAX_CHANGED_FILES):
+                await asyncio.sleep(0)  # lets other work in
                 async with store.lock:
-                    old = [f for f in store.files.values() if f.time <= cutoff]
-                    old = await self._unneeded([f for f in old if f.id not in store.open_uploads])
-                    if not (old := old[:_MAX_CHANGED_FILES]):
-                        return bool(run.summary.id)
+                    files = filter(None, map(store.files.get, ids[start:][:_MAX_CHANGED_FILES]))
+                    old = [f for f in files if f.time <= cutoff and f.id not in store.open_uploads]
+                    if not (old := await self._unneeded(old)):
+                        continue
                     reports = [self._report(f, f"expired after {days:g} days") for f in old]
                     await store.commit(IndexChange(drop=old))
                 for report in reports:
                     run.add_file(report)
+            return bool(run.summary.id)
         finally:
             run.release()
 

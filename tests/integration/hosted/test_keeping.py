@@ -4,6 +4,7 @@ import pytest
 
 from app.config.root import parse
 from app.errors import SftpostError
+from app.sources.hosted import handover
 from app.sources.inspection import check_source, sample
 from tests.integration.sources.rig import until
 from tests.support.hosted import PASSWORD, lines, put
@@ -55,7 +56,8 @@ async def test_a_control_file_that_is_sent_again_loads_nothing_twice(rig):
     assert rig.running_source.failed_files == 0
 
 
-async def test_files_expire_with_a_line_each_unless_they_await_their_destination(rig):
+async def test_files_expire_with_a_line_each_unless_they_await_their_destination(rig, monkeypatch):
+    monkeypatch.setattr(handover, "_MAX_CHANGED_FILES", 2)
     await rig.start(keepDays=10)
     async with rig.session() as sftp:
         for name, content in {"read": lines(1), "bad": b"{", "a.tmp": lines(2)}.items():
