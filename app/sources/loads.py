@@ -28,6 +28,8 @@ from .target import Target, TooManyErrorsError
 
 _MAX_BYTES = 2**16
 _MAX_ERROR_COUNT = 1_000_000
+_MAX_STORED_CHARACTERS = 300
+"""Of each value. The history keeps every load, even one with a wrong API key."""
 _CONTROL_FILE_AGE_SECS = 2.0
 """A control file is written in an instant, but a partly written one could name other files."""
 
@@ -75,6 +77,8 @@ class LoadRequest:
             # Leave a wrong key of under 8 characters, such as `x`: it would garble every name.
             if value and (secret == self._api_key or len(secret) >= 8):
                 value = value.replace(secret, "[key]")
+        if value and len(value) > _MAX_STORED_CHARACTERS:
+            return f"{value[:_MAX_STORED_CHARACTERS]}..."
         return value
 
     def check(self) -> None:
