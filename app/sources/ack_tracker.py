@@ -105,7 +105,7 @@ class CheckpointTracker:
         self._queues: dict[str, _PathQueue] = {}
         self._by_content: dict[bytes, _PathQueue] = {}
         self._idle_callbacks: list[Callable[[], object]] = []
-        self._unacknowledged_bytes = self._unflushed_bytes = 0
+        self._unacknowledged_bytes = self._unflushed_bytes = self._unsynced_bytes = 0
         self._first_failure: tuple[FileRead, Outcome] | None = None
         """Of the failed batches, the one submitted first. It may have caused the others to fail."""
         self._submitted = self._first_failure_number = 0
@@ -189,7 +189,13 @@ class CheckpointTracker:
             self._advance(read.file.path)
 
     async def wait_for_capacity(self) -> None:
-        """Flushes at half of `limit`, so that one half lands while the other is read."""
+        """Flushes at half of `limit`, so that one half lands while the other is read.
+
+        It syncs as often, to release keys during a large file: after a kill, nothing would.
+        """
+        if 2 * self._unsynced_bytes >= self.limit:
+            self._unsynced_bytes = 0
+            await self.states.sync()
         self._unflushed_bytes = min(self._unflushed_bytes, self._unacknowledged_bytes)
         if 2 * self._unflushed_bytes >= self.limit:
             self._flush()
@@ -235,6 +241,7 @@ class CheckpointTracker:
         is_first = not self._first_failure or number < self._first_failure_number
         if not outcome.error:
             self.acknowledged += 1
+            self._unsynced_bytes += size
         elif is_first and not _is_final(outcome.error):
             self._first_failure, self._first_failure_number = (read, outcome), number
         if read.file.path in self._queues:

@@ -16,13 +16,15 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from .. import logs
 from ..config.columns import ColumnRules
 from ..errors import Cause, ServerRefusalError
+from ..state.history import escape_surrogates
 from ..units import KIB, MIB
 from .blocks import CheckedBlock
 
 _KEPT_FREE_BYTES = 32 * MIB
-"""Left on the disk for the positions and the journal."""
+"""Left for the positions and the journal. Of the rest, a spool takes at most half."""
 _BLOCK_OVERHEAD_BYTES = 4 * KIB
 _REJECTED_ROW_BYTES = KIB
 _SIZES = struct.Struct("<QQ")
@@ -37,22 +39,31 @@ class BlockSpool:
     """
 
     def __init__(self, folder: Path | None, memory_bytes: int) -> None:
+        self.has_overflowed = False
+        """Whether the disk could not take a block. The spool is then empty, and keeps no more."""
         self._folder = folder
         self._memory_left = memory_bytes
         self._in_memory: deque[CheckedBlock] = deque()
         self._file: IO[bytes] | None = None
-        self._read_at = 0
+        self._size = self._read_at = 0
         self._rules: dict[int, ColumnRules] = {}
 
     async def add(self, block: CheckedBlock, path: str, *, compress: bool) -> None:
         """`compress` keeps a compressed file from taking many times its size."""
+        if self.has_overflowed:
+            return
         rejected_bytes = _REJECTED_ROW_BYTES * len(block.rejected)
         self._memory_left -= block.weight + rejected_bytes + _BLOCK_OVERHEAD_BYTES
         if self._memory_left >= 0:
             self._in_memory.append(block)
             return
-        with disk_errors(path):
+        try:
             await asyncio.to_thread(self._write, block, compress)
+        except OSError as error:
+            message = "stateDir has no room for a file's records, so it is downloaded twice"
+            logs.warning(message, path=escape_surrogates(path), detail=error.strerror)
+            self.has_overflowed = True
+            await self.aclose()
 
     async def take(self, path: str) -> CheckedBlock:
         if self._in_memory:
@@ -71,7 +82,8 @@ class BlockSpool:
         data = pickled.getbuffer()
         stored = memoryview(_CODEC.compress(data, asbytes=True)) if compress else data
         free = shutil.disk_usage(self._folder or tempfile.gettempdir()).free
-        if free < len(stored) + _KEPT_FREE_BYTES:
+        self._size += len(stored)
+        if free - len(stored) - _KEPT_FREE_BYTES < self._size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self._file = self._file or tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
         for part in memoryview(_SIZES.pack(len(stored), len(data) if compress else 0)), stored:
@@ -100,7 +112,7 @@ def disk_errors(path: str) -> Iterator[None]:
     except OSError as error:
         reason = f"could not use the disk in stateDir for {path}: {error.strerror or error}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            reason += ". A file is kept there until it is checked to its end; free some space"
+            reason += ". This file can be read only from a copy there; free some space"
         raise ServerRefusalError(reason, Cause.SERVER) from None
 
 

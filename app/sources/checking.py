@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ..decoding.base import RecordLocation
 from ..decoding.registry import decoder_of
-from ..errors import ClientError, InvalidRecordError
+from ..errors import Cause, ClientError, InvalidRecordError, ServerRefusalError
 from ..state.history import RejectedRecord
 from .block_spool import BlockSpool
 from .blocks import CheckedBlock, encoding_of, rejected_records
@@ -21,10 +21,20 @@ from .target import Target, TooManyErrorsError, refusal
 
 _COPIES_WITH_COLUMNS = 3
 """Records with declared columns hold their text and their values too."""
+_MAX_LISTED = 10_000
+"""How many bad records of a failed file or load are kept for the history. Each takes up to 3 KB."""
 
 
 class WaitingForIdenticalError(ChangedError):
     """Part of another file with the same content may have been sent, so that one must go first."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(f"it has the same content as {path}, of which a part may have landed")
+        self.path = path
+
+    def as_refusal(self) -> ServerRefusalError:
+        """For when that file cannot be read now. This one is then reported, and retried."""
+        return ServerRefusalError(f"{self}; it waits until that file can be read", Cause.SERVER)
 
 
 @dataclass
@@ -54,11 +64,12 @@ class FileCheck:
     def __init__(self, context: SourceContext, target: Target) -> None:
         self.files: list[CheckedFile] = []
         self.bad: list[RejectedRecord] = []
-        """The first bad records, up to one more than are allowed."""
+        """The first bad records, and the last up to one more than are allowed."""
+        self.bad_count = 0
         self.any_good = False
         self._context, self.target = context, target
         self._is_load = target.control_path is not None
-        self._bad_count = self._added = self._taken = 0
+        self._added = self._taken = 0
         self._contents: dict[bytes, str] = {}
         tracker = context.checkpoints
         memory = max(tracker.free_bytes, tracker.limit // 4)
@@ -67,9 +78,9 @@ class FileCheck:
 
     async def add(self, opened: OpenedFile) -> CheckedFile:
         """Raises a `ClientError` if the file, and with it a load, must deliver nothing."""
-        checked, context, earlier = CheckedFile(opened, self._added), self._context, self._bad_count
+        checked, context, earlier = CheckedFile(opened, self._added), self._context, self.bad_count
         if not self._is_load:
-            self._bad_count = opened.start.rejected
+            self.bad_count = opened.start.rejected
         # A load delivers the same content again if it is for another table.
         digest = hashlib.sha256(self.target.record_type.encode() + b"\0")
         if is_hashed := context.settings.skip_identical and not opened.start.position:
@@ -85,7 +96,7 @@ class FileCheck:
         if opened.start.content and context.settings.skip_identical:
             checked.same_as = await self.delivered_as(opened) or self._unfinished_as(opened)
         if checked.same_as:
-            self._bad_count = earlier
+            self.bad_count = earlier
             del self.bad[earlier:]
         self.files.append(checked)
         return checked
@@ -94,6 +105,13 @@ class FileCheck:
         """Call it for each of `files` in turn. It sets `opened.fetched` to show the progress."""
         file = checked.opened.download.file
         if checked.same_as:
+            return
+        if self._spool.has_overflowed:
+            reader = self._context.reader
+            await reader.rewind(checked.opened)
+            async with aclosing(reader.blocks(checked.opened, self.target.rules)) as blocks:
+                async for block in blocks:
+                    yield block
             return
         while self._taken < checked.first + checked.spooled:
             block = await self._spool.take(file.path)
@@ -134,7 +152,7 @@ class FileCheck:
         errors = await self._refused(block, file) if block.groups else []
         # Outside a load, the destination's own `maxErrorCount` may allow more.
         self._count(rejected_records(errors, file, block.locate), is_limited=False)
-        if self._is_load and self._bad_count > target.max_errors:
+        if self._is_load and self.bad_count > target.max_errors:
             raise TooManyErrorsError(self.bad, target.max_errors)
         self.any_good |= sum(len(each.numbers) for each in block.groups.values()) > len(errors)
         places = _Places({e.record: block.locate(e.record) for e in errors if e.record})
@@ -143,16 +161,16 @@ class FileCheck:
         await self._spool.add(block, file.path, compress=is_packed)
 
     def _count(self, rows: list[RejectedRecord], *, is_limited: bool) -> None:
-        limit = self.target.max_errors
-        self._bad_count += len(rows)
-        if is_limited and rows and self._bad_count > limit:
-            before = self._bad_count - len(rows)
+        limit, before = self.target.max_errors, self.bad_count
+        self.bad_count += len(rows)
+        if is_limited and rows and self.bad_count > limit:
             raise TooManyErrorsError(self.bad + rows[: max(0, limit - before) + 1], limit)
-        self.bad += rows[: max(0, limit + 1 - len(self.bad))]
+        self.bad += rows[: max(0, limit + 1 - before)]
+        del self.bad[_MAX_LISTED - 1 : -1]
 
     async def _refused(self, block: CheckedBlock, file: ListedFile) -> list[ClientError]:
         """The errors of the records that the destination would leave out."""
-        batch = self.target.batch(block, self.target.max_errors - self._bad_count)
+        batch = self.target.batch(block, self.target.max_errors - self.bad_count)
         try:
             await self.target.sink.validate(batch)
         except ClientError as error:
@@ -168,9 +186,8 @@ class FileCheck:
             return earlier
         path, state = self._context.states.unfinished_with(content) or (file.path, opened.start)
         if path != file.path and state.status == "partial":
-            raise WaitingForIdenticalError
+            raise WaitingForIdenticalError(path)
         if path != file.path and (state.is_begun or state.is_unconfirmed):
-            reason = f"it has the same content as {path}, of which a part may have been delivered"
-            raise InvalidRecordError(f"{reason}; retry that file")
+            raise InvalidRecordError(f"{WaitingForIdenticalError(path)}; retry that file")
         self._contents[content] = file.name
         return None

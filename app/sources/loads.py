@@ -1,14 +1,13 @@
 """Loads: a control file names data files, which are validated whole and then delivered."""
 
-import codecs
-import hmac
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from functools import partial
+
+from msgspec import structs
 
 from ..config.source import ControlFiles, SourceSettings
 from ..errors import ClientError, MalformedError, RemoteError, ServerRefusalError, TooLargeError
@@ -17,9 +16,10 @@ from ..remote.refusals import RemoteNotFoundError
 from ..state.file_state import FileState
 from ..state.history import ActiveRun, LoadReport, escape_surrogates
 from .blocks import encoding_of
-from .checking import FileCheck
+from .checking import FileCheck, WaitingForIdenticalError
 from .discovery import Discovery
 from .listing import Glob, ListedFile, Listing, components, is_within, split
+from .load_request import ControlKey, LoadRequest
 from .pipeline import FilePipeline
 from .reader import ChangedError, Download
 from .remote_calls import raise_if_server_failure
@@ -27,72 +27,8 @@ from .strategy import ReadStrategy
 from .target import Target, TooManyErrorsError
 
 _MAX_BYTES = 2**16
-_MAX_ERROR_COUNT = 1_000_000
-_MAX_STORED_CHARACTERS = 300
-"""Of each value. The history keeps every load, even one with a wrong API key."""
 _CONTROL_FILE_AGE_SECS = 2.0
 """A control file is written in an instant, but a partly written one could name other files."""
-
-
-class ControlKey(StrEnum):
-    """The keys of a control file, as senders spell them. Letter case is ignored."""
-
-    FILES = "uploadFilename"
-    API_KEY = "userAPIKey"
-    JOB = "runTaskJob"
-    TABLE = "targetTableName"
-    MAX_ERRORS = "maxErrorCount"
-    USER = "userName"
-
-
-_REQUIRED = (ControlKey.FILES, ControlKey.API_KEY, ControlKey.JOB, ControlKey.TABLE)
-_BY_LOWER_CASE = {key.lower(): key for key in ControlKey}
-
-
-class LoadRequest:
-    """A control file's `name=value` lines. No error repeats one, as any may hold the API key."""
-
-    def __init__(self, data: bytes, api_key: str) -> None:
-        self._api_key = api_key.strip()
-        self.values: dict[ControlKey, str] = {}
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            text = data.decode("utf-16" if utf16 else "utf-8-sig")
-        except UnicodeDecodeError:
-            raise MalformedError("the control file is not UTF-8 text") from None
-        for number, line in enumerate(map(str.strip, text.splitlines()), 1):
-            if not line or line.startswith("#"):
-                continue
-            name, equals, value = map(str.strip, line.partition("="))
-            if not equals:
-                raise MalformedError(f"line {number} of the control file is not name=value")
-            key = _BY_LOWER_CASE.get(name.lower())  # unknown names are ignored
-            if key and self.values.setdefault(key, value) != value:
-                raise MalformedError(f"the control file gives {key} twice")
-
-    def redacted(self, key: ControlKey) -> str | None:
-        """A value that is safe to store, even if an API key was pasted into the wrong field."""
-        value = self.values.get(key)
-        for secret in filter(None, (self._api_key, self.values.get(ControlKey.API_KEY))):
-            # Leave a wrong key of under 8 characters, such as `x`: it would garble every name.
-            if value and (secret == self._api_key or len(secret) >= 8):
-                value = value.replace(secret, "[key]")
-        if value and len(value) > _MAX_STORED_CHARACTERS:
-            return f"{value[:_MAX_STORED_CHARACTERS]}..."
-        return value
-
-    def check(self) -> None:
-        if missing := [key for key in _REQUIRED if not self.values.get(key)]:
-            raise MalformedError(f"the control file lacks {', '.join(missing)}")
-        given = self.values[ControlKey.API_KEY]
-        if not hmac.compare_digest(given.encode(), self._api_key.encode()):
-            raise MalformedError(f"{ControlKey.API_KEY} is wrong")
-
-    def max_errors(self, default: int) -> int:
-        text = self.values.get(ControlKey.MAX_ERRORS) or str(default)
-        if not (text.isascii() and text.isdecimal() and len(text) < 20):
-            raise MalformedError(f"{ControlKey.MAX_ERRORS} must be a whole number, such as 1000")
-        return min(int(text), _MAX_ERROR_COUNT)
 
 
 def _is_control_file(path: str) -> bool:
@@ -208,7 +144,7 @@ class Loads(ReadStrategy):
         """Returns when each load has landed or failed, or has to be tried again."""
         resolver = DataFileResolver(self._settings, listing, self.data_files(listing))
         checkpoints = pipeline.context.checkpoints
-        loads = [_Load(file, self._loads, pipeline, run) for file in triggers]
+        loads = [_Load(file, self._loads, listing, pipeline, run) for file in triggers]
         try:
             for load in loads:
                 await load.start(resolver)
@@ -225,6 +161,7 @@ class _Load:
 
     control: ListedFile
     settings: ControlFiles
+    listing: Listing
     pipeline: FilePipeline
     run: ActiveRun
     history_entry: int | None = None
@@ -242,9 +179,7 @@ class _Load:
         async with AsyncExitStack() as stack:
             try:
                 self._target = await self._resolve(resolver)
-                check = FileCheck(self._context, self._target)
-                stack.push_async_callback(check.aclose)
-                await self._check(check)
+                check = await self._checked(stack)
                 run.hold()
                 self.history_entry = run.add_load(report)
                 await self.pipeline.deliver_load(check, run)
@@ -252,7 +187,6 @@ class _Load:
                 return
             except ClientError as error:
                 report.state, report.error = "failed", escape_surrogates(str(error))
-                report.rejected = len(error.rows) if isinstance(error, TooManyErrorsError) else 0
                 run.add_load(report)
                 self._context.states.save(control.path, FileState(*control.version, "failed"))
             except RemoteError as error:
@@ -286,6 +220,8 @@ class _Load:
             await resolver.check_links(self._files, self._context.fs)
         except MalformedError as error:
             raise MalformedError(f"{ControlKey.FILES} {report.upload_filename} {error}") from None
+        if source.skip_identical:  # a file that may be partly delivered goes before its copies
+            self._files.sort(key=lambda file: not self._has_reading(file))
         report.files = [escape_surrogates(file.name) for file in self._files]
         sink = self._context.sinks[table.destination or str(source.destination)]
         return Target(source, sink, table, max_errors, name, self.control.path)
@@ -294,6 +230,36 @@ class _Load:
         state = self._context.checkpoints.latest(file.path)
         return not (state and state.covers(file.version) and state.status == "read")
 
+    def _has_reading(self, file: ListedFile) -> bool:
+        return bool((state := self._context.states.get(file.path)) and state.reading)
+
+    async def _checked(self, stack: AsyncExitStack) -> FileCheck:
+        """With `skipIdentical`, it adds a partly delivered file of which the load names a copy.
+
+        That file's own control file may be gone, and only its keys show what has landed.
+        """
+        while True:
+            check = await stack.enter_async_context(
+                aclosing(FileCheck(self._context, self._target))
+            )
+            try:
+                await self._check(check)
+            except WaitingForIdenticalError as error:
+                await check.aclose()
+                self._add_original(error)
+            else:
+                return check
+
+    def _add_original(self, error: WaitingForIdenticalError) -> None:
+        states, file = self._context.states, self.listing.files.get(error.path)
+        if not (file and (state := states.get(file.path))):
+            raise error.as_refusal()
+        if state.version != file.version or file in self._files:  # it has other content now
+            states.save(file.path, structs.replace(state, content=None))
+        else:
+            self._files.insert(0, file)
+            self._report.files.insert(0, escape_surrogates(file.name))
+
     async def _check(self, check: FileCheck) -> None:
         """Reads every row and delivers none. The limit on bad rows is for all the files."""
         try:
@@ -301,9 +267,12 @@ class _Load:
         except TooManyErrorsError as error:
             error.rows = error.rows if error.rows is check.bad else check.bad + error.rows
             self.run.add_rejected(error.rows)
+            counted = min(check.bad_count, check.target.max_errors + 1)
+            self._report.rejected = max(counted, len(error.rows))
             raise
         if check.bad and not check.any_good:  # the header or the table is wrong
             self.run.add_rejected(check.bad)
+            self._report.rejected = check.bad_count
             all_bad = TooManyErrorsError(check.bad, 0)
             all_bad.reason = f"every row is bad; {check.bad[-1].file}: {all_bad.reason}"
             raise all_bad

@@ -44,8 +44,6 @@ class DownloadFailures:
 
     def record(self, file: ListedFile, offset: int, error: SftpostError, run: ActiveRun) -> None:
         """Raises `error` if the server has failed, rather than the file."""
-        if isinstance(error, WaitingForIdenticalError):
-            return
         self._counts[file, offset] = count = self._earlier[file, offset] + 1
         cause, repeatedly = str(error), count >= _MAX_FAILURES
         if isinstance(error, ChangedError):
@@ -71,6 +69,7 @@ class FilePipeline:
     async def deliver(self, files: Collection[ListedFile], target: Target, run: ActiveRun) -> None:
         """Raises if the source's server or the destination fails, but not if one file does."""
         self.failures.start_pass()
+        paths = {file.path for file in files}
         async with aclosing(self._open_all(files, target)) as downloads:
             async for file, opening in downloads:
                 opened = None
@@ -81,6 +80,9 @@ class FilePipeline:
                         async with BlockSender(self.context, target, opened, run) as sender:
                             await self._check_and_send(file, opened, sender, target)
                         self.context.unreadable.clear(file.path)
+                except WaitingForIdenticalError as error:
+                    if error.path not in paths:
+                        self.failures.record(file, 0, error.as_refusal(), run)
                 except (ChangedError, RemoteError) as error:
                     self.failures.record(file, opened.fetched if opened else 0, error, run)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, nullcontext, suppress
@@ -148,6 +149,14 @@ class BlockReader:
             finally:
                 opened.context.abandoned.set()
                 self._thread.submit(blocks.close)
+
+    async def rewind(self, opened: OpenedFile) -> None:
+        """Lets `blocks` download and decode the file a second time."""
+        file = opened.download.file
+        if not await is_same_file(self._fs, file, opened.start):
+            raise ChangedError
+        opened.context = replace(opened.context, abandoned=threading.Event(), on_content=None)
+        opened.fetched = first_byte(file, opened.context)
 
     async def aclose(self) -> None:
         """Joins the thread, which has at most one abandoned block to finish."""

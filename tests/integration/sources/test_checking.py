@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from app.sources import block_spool
-from tests.integration.sources.rig import LONG_AGO, SkippingClock, numbered, polls, until
+from app.sources import block_spool, checking
+from tests.integration.sources.rig import LONG_AGO, SkippingClock, numbered
 from tests.support.files import landed_records
 from tests.support.receiver import Response
 from tests.support.service import ndjson
@@ -77,21 +77,33 @@ async def test_a_record_that_the_destination_leaves_out_is_reported_with_its_lin
     )
 
 
-async def test_a_full_disk_is_named_and_retried(rig, monkeypatch):
-    rig.clock = SkippingClock()
-    rig.put("a", BLOCKS)
-    rig.put("b", numbered(1, -1))
+@pytest.fixture
+def _full_disk(rig, monkeypatch):
     monkeypatch.setattr(block_spool, "_KEPT_FREE_BYTES", shutil.disk_usage(rig.scratch).total)
-    async with rig.serving(**ON_DISK) as source:
-        await until(lambda: rig.records)
-        await polls(source)
-        details = [source.history.details(run, 10) for run in source.history.runs(10)]
-        [error] = [file.error for each in details for file in each.files if file.error]
-        assert "disk in stateDir" in error
-        assert "No space left on device" in error
-        monkeypatch.setattr(block_spool, "_KEPT_FREE_BYTES", 0)
-        await until(lambda: len(rig.records) > len(BLOCKS))
-    assert rig.records == numbered(1, -1) + BLOCKS
+
+
+@pytest.mark.usefixtures("_full_disk")
+@pytest.mark.parametrize("is_load", [False, True])
+async def test_a_file_that_does_not_fit_on_the_disk_is_checked_and_then_read_again(rig, is_load):
+    rig.put("data1", numbered(1, -1))
+    rig.put("data2.gz", gzip.compress(ndjson(BLOCKS), 1))
+    rig.put("data3", STREAMED)
+    settings = load(rig, "a", "data*") if is_load else {}
+    run = await rig.pull(**ON_DISK, **settings, skipIdentical=True)
+    assert (run.state, rig.records) == ("succeeded", numbered(1, -1) + BLOCKS + STREAMED)
+
+
+@pytest.mark.usefixtures("_full_disk")
+async def test_a_bad_file_that_does_not_fit_on_the_disk_delivers_nothing(rig):
+    rig.put("a", ndjson(BLOCKS) + b"oops\n")
+    assert ((await rig.pull(**ON_DISK)).files_failed, rig.records) == (1, [])
+
+
+async def test_a_failed_load_lists_its_first_bad_rows_and_counts_all(rig, monkeypatch):
+    monkeypatch.setattr(checking, "_MAX_LISTED", 3)
+    rig.put("data", b"oops\n" * 2000)
+    run = await rig.pull(**load(rig, "a", "data"))
+    assert ([row.line for row in run.rejected], run.loads[0].rejected) == ([1, 2, 1001], 1001)
 
 
 async def test_an_outage_does_not_have_the_file_checked_again(rig):
@@ -175,3 +187,42 @@ async def test_a_load_skips_identical_files(rig):
     rig.put("data3", numbered(1))
     run = await rig.pull(skipIdentical=True, **load(rig, "a", "data*"))
     assert (rig.records, [each.state for each in run.loads]) == (BLOCKS + numbered(1), ["loaded"])
+
+
+async def interrupt_after_first_request(rig, **settings):
+    rig.receiver.script = [Response()]
+    rig.receiver.usual = lambda _: Response(401)
+    assert (await rig.pull(skipIdentical=True, **settings)).error
+    rig.receiver.usual = lambda _: Response()
+    del rig.receiver.posts[1:]
+
+
+@pytest.mark.parametrize("named", ["data1", "data*"])
+async def test_a_load_finishes_the_original_of_a_copy_if_its_control_file_is_gone(rig, named):
+    rig.put("data2", BLOCKS)
+    await interrupt_after_first_request(rig, **load(rig, "a", "data2"))
+    (rig.folder / "ctl/a.ctl").unlink()
+    rig.put("data1", BLOCKS)
+    run = await rig.pull(skipIdentical=True, **load(rig, "b", named))
+    assert (rig.records, [each.state for each in run.loads]) == (BLOCKS, ["loaded"])
+
+
+async def test_a_load_does_not_wait_for_an_original_that_has_been_replaced(rig):
+    rig.put("data2", BLOCKS)
+    await interrupt_after_first_request(rig, **load(rig, "a", "data2"))
+    (rig.folder / "ctl/a.ctl").unlink()
+    rig.put("data2", numbered(1))
+    rig.put("data1", BLOCKS)
+    assert (await rig.pull(skipIdentical=True, **load(rig, "b", "data1"))).records == len(BLOCKS)
+
+
+async def test_a_copy_is_reported_while_its_original_cannot_be_read(rig):
+    paths = {"paths": [f"{rig.remote}/one/*", f"{rig.remote}/two/*"], "allowEmpty": True}
+    rig.put("one/a", BLOCKS)
+    await interrupt_after_first_request(rig, **paths)
+    (rig.folder / "one").rename(rig.folder / "away")
+    rig.put("two/b", BLOCKS)
+    assert "one/a, of which a part" in (await rig.pull(skipIdentical=True, **paths)).errors["b"]
+    (rig.folder / "away").rename(rig.folder / "one")
+    run = await rig.pull(skipIdentical=True, **paths)
+    assert (rig.records, run.files_skipped) == (BLOCKS, 1)

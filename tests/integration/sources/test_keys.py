@@ -255,3 +255,15 @@ def test_200000_rows_arrive_once_through_kills(rig, mock_sftp):
     assert rig.command("pull", "in", **settings).returncode == 0
     numbers = sorted(int(record["n"]) for record in landed_records(mock_sftp.directory))
     assert numbers == list(range(200_000))
+
+
+PINNED = "SELECT id FROM sftpost_deliveries WHERE key_scope < 0"
+
+
+async def test_keys_are_released_during_a_large_file(rig):
+    """A kill leaves those that are not in the journal for a year."""
+    rig.put("a", BLOCKS * 5)
+    live = []
+    rig.receiver.usual = lambda _: live.append(len(journal_rows(rig, PINNED))) or Response()
+    await rig.pull(readAheadBytes="1 MiB")
+    assert max(live) <= 5 < 10 < len(live)
