@@ -16,7 +16,7 @@ from .destination.example import ExampleWriter
 from .destination.factory import build_destination
 from .destination.queue.records import QueuedRecords
 from .destination.record_destination import RecordDestination
-from .errors import ConfigError
+from .errors import ConfigError, RetryableError
 from .journal.database import Database
 from .journal.journal import Journal
 from .journal.pruning import Pruner
@@ -148,5 +148,8 @@ class Runtime:
                 await asyncio.gather(*self._polls, return_exceptions=True)
         await asyncio.gather(*(destination.stop() for destination in destinations))
         await self._upkeep.cancel_and_wait()
+        if self._database:
+            with suppress(RetryableError):  # the keys then stay, and a restart repeats nothing
+                await self._database.sync()  # releases the sources' keys in the journal
         await self.journal.stop(_JOURNAL_SECS)
         await cancel_and_wait(self._polls)

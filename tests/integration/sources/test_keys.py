@@ -267,3 +267,10 @@ async def test_keys_are_released_during_a_large_file(rig):
     rig.receiver.usual = lambda _: live.append(len(journal_rows(rig, PINNED))) or Response()
     await rig.pull(readAheadBytes="1 MiB")
     assert max(live) <= 5 < 10 < len(live)
+
+
+async def test_keys_are_released_at_a_shutdown(rig):
+    rig.put("a", numbered(1))
+    async with rig.serving(pollIntervalSecs=3600):
+        await until(lambda: rig.records)
+    assert journal_rows(rig, PINNED) == []
