@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection
 
 _MAX_LISTED = 15
+_ONLY_HOSTED = ("keepdays", "quotabytes", "allowfrom", "authorizedkeys", "home")
 _GUESSES = (
     # A setting that the group has, the guesses, and what they mean if not that setting itself.
     ("ifExists", "overwrite replace", "ifExists: replace"),
@@ -36,6 +37,10 @@ def for_unknown_setting(name: str, known: Collection[str]) -> str:
     for setting, guesses, meant in _GUESSES:
         if setting in known and plain in guesses.split() and plain not in by_lowercase:
             return f"did you mean {meant or setting}?"
+    if "keepDays" in known and plain in ("host", "port", "hostkey", "privatekey"):
+        return "the hosted server's host, port and privateKey go under the top-level server"
+    if "paths" in known and "keepDays" not in known and plain in _ONLY_HOSTED:
+        return "only type hosted has it"
     if "password" in known and "hostKey" not in known and plain in ("hostkey", "privatekey"):
         return "only type sftp has it"
     if close := difflib.get_close_matches(plain, by_lowercase, n=1):

@@ -99,6 +99,11 @@ class HostedSource(SourceSettings):
         """Where in `stateDir` the account's files are kept."""
         return self._folder
 
+    @property
+    def warns_if_empty(self) -> bool:
+        """The source does not list what it has delivered, so it usually finds no file."""
+        return not self.allow_empty
+
     @model_validator(mode="before")
     @classmethod
     def _all_of_home(cls, given: Any) -> Any:

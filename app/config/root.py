@@ -29,6 +29,7 @@ _MESSAGES = {
     "model_type": "must be a map of settings",
     "model_attributes_type": "must be a map of settings",
     "string_type": "must be text; put it in quotes",
+    "list_type": "must be a list; write [a], or [a, b]",
     "union_tag_not_found": "needs a type",
     "union_tag_invalid": "type must be one of {expected_tags}",
     "too_short": "needs at least {min_length} entry",

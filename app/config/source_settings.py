@@ -88,6 +88,11 @@ class SourceSettings(ArrivalSettings, FileSettings):
         return self.mode != "once" and not self.schedule
 
     @property
+    def warns_if_empty(self) -> bool:
+        """Whether it is worth a warning that one of `paths` matches no file."""
+        return True
+
+    @property
     def removes_files(self) -> bool:
         """Whether any files are ever deleted or moved."""
         return self.removes_delivered or self.on_failure != "keep"

@@ -18,6 +18,7 @@ from ..records.base import Records, Rejects
 from ..remote.ssh import connect
 from ..schema.apply import apply_schema
 from ..schema.convert import constant_errors
+from ..state.history import RejectedRecord
 from ..units import show_count
 from .blocks import decryption_errors
 from .exclusions import marker_path
@@ -95,6 +96,8 @@ class SchemaSample:
     size: int = 0
     is_everything: bool = True
     errors: list[str] = field(default_factory=list)
+    bad_records: int = 0
+    first_bad: RejectedRecord | None = None
     is_padded: bool = False
     """Whether the files have fixed width, where a column's `align` may not be set yet."""
     _types: dict[str, list[str] | None] = field(default_factory=dict)
@@ -107,6 +110,8 @@ class SchemaSample:
     async def add_file(self, reader: BlockReader, opened: OpenedFile) -> None:
         async with aclosing(reader.blocks(opened, ColumnRules())) as blocks:
             async for block in blocks:
+                self.bad_records += len(block.rejected)
+                self.first_bad = self.first_bad or next(iter(block.rejected), None)
                 for records in block.groups.values():
                     self._add(records)
                 if self.size >= _MAX_BYTES:
@@ -148,6 +153,9 @@ async def sample(settings: AnySource) -> SchemaSample:
             except SftpostError as error:
                 raise_if_server_failure(error)
                 result.errors.append(f"{file.name}: {error}")
+    if bad := result.first_bad:
+        count = show_count(result.bad_records, "bad record")
+        result.errors.append(f"{count}, the first in {bad.file}, {bad.describe()}")
     if not result.columns:
         raise SftpostError("\n".join(["no columns were found", *result.errors, *listing.warnings]))
     return result

@@ -63,6 +63,8 @@ class Listing:
     """The files that were skipped for their temporary names, and their modification times."""
     markers: dict[str, ListedFile] = field(default_factory=dict)
     """The marker files in the folders that were listed, by path. They are not among `files`."""
+    misplaced: list[str] = field(default_factory=list)
+    """The control files that are outside `controlFiles.directory`, and so start no load."""
 
     @property
     def warnings(self) -> list[str]:

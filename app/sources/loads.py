@@ -114,7 +114,11 @@ class Loads(ReadStrategy):
         regex, skipped = settings.path_regex, self._skipped_folders
         discovery = partial(Discovery, fs, claims=False, confined=True, exclusions=self._exclusions)
 
+        misplaced = []
+
         def is_data(path: str) -> object:
+            if _is_control_file(path) and not is_within(path, self._control_root):
+                misplaced.append(path)
             return not _is_control_file(path) and (not regex or regex.search(path))
 
         # List control files first. The files that they name arrived earlier, so none is missed.
@@ -122,6 +126,7 @@ class Loads(ReadStrategy):
         if self._control_root not in (split(pattern)[0] for pattern in settings.paths):
             skipped = [*skipped, folder]
         listing = await discovery(is_data).list_files(settings.paths, skipped)
+        listing.misplaced = misplaced
         listing.files |= controls.files
         listing.unreadable |= controls.unreadable
         listing.missing += controls.missing

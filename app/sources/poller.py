@@ -200,7 +200,8 @@ class Poller:
             self.timetable.record_failed_listing(started)
             raise
         status.up, status.last_poll = True, self.context.clock.time()
-        status.warnings = list(map(escape_surrogates, listing.warnings))
+        if self.context.settings.warns_if_empty:
+            status.warnings = list(map(escape_surrogates, listing.warnings))
         unlisted = [path for path, _ in states.items() if path not in listing.files]
         for path in filter(listing.lacks, unlisted):
             states.forget(path)
@@ -257,7 +258,8 @@ class Poller:
     ) -> None:
         """Warns of files with temporary names or no marker, as they may be finished all the same.
 
-        Polls warn once, when a file is 10 minutes old. Other runs warn of every such file.
+        Polls warn once, when a file is 10 minutes old. Other runs warn of every such file. A
+        control file in the wrong folder gets its warning at once.
         """
         cutoff = self.context.clock.time() - _ABANDONED_SECS if run.is_poll else math.inf
         warnings = {
@@ -265,6 +267,10 @@ class Poller:
             "if it is finished, spell out its ending in paths"
             for path, modified in listing.unfinished.items()
             if (modified or 0) < cutoff and path not in listing.files
+        }
+        warnings |= {
+            f"{path} starts no load, as it is not in controlFiles.directory"
+            for path in listing.misplaced
         }
         if markers := self._markers:
             warnings |= {markers.reason_to_wait(f) for f in unmarked if (f.modified or 0) < cutoff}

@@ -3,14 +3,16 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
 from functools import lru_cache
 from zoneinfo import ZoneInfo
 
 import msgspec
 from msgspec.structs import replace
 
-from ..config.arrivals import ArrivalSettings
+from .. import logs
 from ..config.schedule import Schedule
+from ..config.source import SourceSettings
 from ..state.notes import Notes
 from .context import Clock
 from .listing import ListedFile
@@ -40,7 +42,7 @@ class Timetable:
     """Applies `schedule` and `expect`. Its facts are stored, so a restart changes no result."""
 
     def __init__(
-        self, settings: ArrivalSettings, clock: Clock, notes: Notes[Times], last_read: float
+        self, settings: SourceSettings, clock: Clock, notes: Notes[Times], last_read: float
     ) -> None:
         """`last_read` stands in for the last arrival in a state that has no `notes` yet."""
         zone, now = ZoneInfo(settings.timezone), clock.time()
@@ -48,6 +50,9 @@ class Timetable:
         self._expect_after = _next_time(settings.expect, zone)
         self._clock = clock
         self._notes = notes
+        self._source = settings.id
+        self._logged: int | None = None
+        """The `late_since` that the log has."""
         self._times = notes.get("") or Times(now, last_read)
         self.last_listing = self._times.last_listing
         """When the last listing started, or 0."""
@@ -93,6 +98,7 @@ class Timetable:
 
     def record_failed_listing(self, started: float) -> None:
         self._checked_at = started
+        self._log_if_late()
 
     def record_listing(self, started: float, unread: Iterable[ListedFile], *, first: bool) -> None:
         """`unread` are the files whose reading has not begun. Each version of one counts once.
@@ -107,6 +113,13 @@ class Timetable:
         self.last_listing = self._checked_at = started
         if abs(started - self._times.last_listing) >= _STORE_LISTING_SECS:
             self._save(last_listing=started)
+        self._log_if_late()
+
+    def _log_if_late(self) -> None:
+        since, logged, self._logged = self.late_since, self._logged, self.late_since
+        if since is not None and since != logged:
+            due = datetime.fromtimestamp(since, UTC).isoformat()
+            logs.warning("a file is late", source=self._source, due=due)
 
     def _last_arrival(self, modified: list[float | None], earliest: float) -> float:
         """Trusts a file's own time only if it is possible, as a client may set any."""

@@ -250,6 +250,8 @@ class ActiveRun:
             self._metrics.files["read"].inc()
         elif report.state == "skipped":
             self.summary.files_skipped += 1
+        elif report.state == "removed" and report.error:
+            self.warn(f"{report.path}: {report.error}")
         elif report.state == "failed":
             self.summary.files_failed += 1
             self._failed(log_message, report.path, report.error)

@@ -56,7 +56,9 @@ async def test_a_control_file_that_is_sent_again_loads_nothing_twice(rig):
     assert rig.running_source.failed_files == 0
 
 
-async def test_files_expire_with_a_line_each_unless_they_await_their_destination(rig, monkeypatch):
+async def test_files_expire_with_a_line_each_unless_they_await_their_destination(
+    rig, monkeypatch, caplog
+):
     monkeypatch.setattr(handover, "_MAX_CHANGED_FILES", 2)
     await rig.start(keepDays=10)
     async with rig.session() as sftp:
@@ -80,8 +82,11 @@ async def test_files_expire_with_a_line_each_unless_they_await_their_destination
         "/a.tmp": "it was not delivered, and expired after 10 days",
         "/broken": "its upload broke off, and it expired after 10 days",
     }
+    warned = {getattr(line, "fields", {}).get("detail") for line in caplog.records}
+    assert "/a.tmp: it was not delivered, and expired after 10 days" in warned
     rig.is_down = False
     assert await rig.settle() == [1, 4]
+    assert rig.running_source.status.warnings == []
     await expire(rig)
     assert not list((rig.store.index.folder / "files").iterdir())
     assert (rig.store.used_bytes, rig.running_source.failed_files) == (0, 0)

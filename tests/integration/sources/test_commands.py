@@ -79,7 +79,10 @@ async def test_what_schema_prints_can_be_pasted(rig):
     header = "id,zip,price,paid,day,at,no: #1,mixed,empty,long\n"
     rig.put("a.csv", header + "1,08010,2,true,2027-01-03,2027-01-03T04:05:06Z,x,1,,1\n")
     rig.put("b.csv", header + f"-2,10115,2.50,FALSE,,2027-01-03 04:05:06,é,2027-13-45,,{10**30}\n")
+    rig.put("c.csv", "id,zip\n3,08010\n4,5,6\n")
     result = rig.command("schema", "in", format="csv")
+    assert f"left out 1 bad record, the first in {rig.remote}/c.csv, line 3" in result.stderr
+    (rig.folder / "c.csv").unlink()
     columns = yaml.safe_load(result.stdout)["columns"]
     types = "int64 string float64 bool date timestamp string string string string"
     expected = zip(header.strip().split(","), types.split(), strict=True)

@@ -269,3 +269,12 @@ async def test_a_load_without_a_good_row_fails_and_keeps_its_file(rig, data):
     assert (run.state, load.rejected, [row.line for row in run.rejected]) == ("failed", 2, [2, 3])
     assert load.error.startswith("every row is bad")
     assert rig.left == ["a.csv", "ctlfile/a.ctl"]
+
+
+async def test_a_control_file_in_the_wrong_folder_gets_a_warning(rig):
+    rig.put("a.csv", GOOD)
+    rig.put("a.ctl", "uploadFilename=a.csv")
+    run = await rig.pull(**loading(rig))
+    assert f"{rig.remote}/a.ctl starts no load, as it is not in controlFiles.directory" in (
+        run.warnings
+    )

@@ -214,6 +214,8 @@ def test_keys_and_the_delimiter_are_checked_at_the_start(rig, tmp_path):
         ({"mode": "tail", "afterRead": "delete"}, "drop afterRead"),
         ({"mode": "tail", "format": "parquet"}, "mode tail needs format"),
         ({"minimumAge": 1}, "did you mean minimumAgeSecs"),
+        ({"keepDays": 1}, "only type hosted has it"),
+        ({"exclude": "*.bak"}, r"must be a list; write \[a\]"),
     ],
 )
 def test_settings_that_cannot_work_stop_the_start(rig, settings, complaint):

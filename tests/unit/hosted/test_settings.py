@@ -38,6 +38,7 @@ def errors(folder, *sources, **top):
         ({"afterRead": {"moveTo": "../done"}}, "../done must be under home"),
         ({"allowFrom": ["192.0.2.1/24"]}, "allowFrom[0]: must be an address, or a range"),
         ({"allowFrom": []}, "allowFrom: needs at least 1 entry"),
+        ({"port": 22}, "go under the top-level server"),
         ({"mode": "tail"}, "mode tail cannot be hosted"),
         ({"startFrom": "now"}, "startFrom: now cannot be hosted"),
     ],

@@ -233,3 +233,11 @@ async def test_a_time_that_a_stop_or_an_outage_missed_is_made_up_for_once(tmp_pa
     async with partner.served(**nightly):
         await partner.clock.run_until("08 01:59")
         assert partner.delivered == ["missed"]
+
+
+async def test_becoming_late_is_logged_once(tmp_path, caplog):
+    partner = Partner("04 05:00", tmp_path)
+    async with partner.served(**DAILY):
+        await partner.clock.run_until("04 09:00")
+    [line] = [line for line in caplog.records if line.message == "a file is late"]
+    assert line.fields == {"source": "in", "due": "2027-01-04T05:00:00+00:00"}
