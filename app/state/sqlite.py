@@ -54,8 +54,9 @@ class StateDatabase:
         self._timer: asyncio.TimerHandle | None = None
         self._error: str | None = None
         self._waiting: list[tuple[str, tuple[object, ...]]] = []
-        self._written = self._synced = 0
-        """How many writes there have been, and how many of them are safe from a power cut."""
+        self._written, self._synced = 1, 0
+        """How many writes there have been, and how many of them are safe from a power cut.
+        The first stands for those that a killed process had committed and not yet synced."""
         self._sync_lock = asyncio.Lock()
         self._after_sync: list[Callable[[], object]] = []
         self._locked: set[str] = set()

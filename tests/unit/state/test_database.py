@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -32,6 +33,17 @@ async def test_calls_share_a_sync_and_none_returns_before_its_own_write_is_synce
         await asyncio.gather(*(save(str(n)) for n in range(50)))
         await database.sync()
     assert list(map(len, synced)) == [1, 50]
+
+
+async def test_what_a_killed_process_had_only_committed_is_synced_before_it_is_used(tmp_path):
+    offload = AsyncMock(side_effect=lambda work: work())
+    with closing(StateDatabase(tmp_path)) as killed:
+        killed.write(ADD, "a")
+        killed.commit()
+        with closing(StateDatabase(tmp_path, offload)) as restarted:
+            await restarted.sync()
+            await restarted.sync()
+    offload.assert_awaited_once()
 
 
 async def test_a_write_that_fails_is_reported_and_saved_later(tmp_path):
