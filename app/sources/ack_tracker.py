@@ -19,7 +19,7 @@ from ..errors import ClientError, SftpostError, is_unconfirmed
 from ..receipts import Outcome, Receipt, Series, Sink
 from ..state.file_state import Append, FileState, FileStateStore
 from ..state.history import ActiveRun, FileReport, RejectedRecord, escape_surrogates
-from .listing import ListedFile
+from .listing import ListedFile, unclaimed
 from .reader import OpenedFile
 
 _BATCH_OVERHEAD_BYTES = 2**12
@@ -53,7 +53,8 @@ class FileRead:
 
     def add_delivered(self, outcome: Outcome) -> None:
         self.report.records += outcome.records
-        self.run.add_delivered(outcome.records, queued=outcome.queued)
+        control_file = self.control_path and unclaimed(self.control_path)
+        self.run.add_delivered(outcome.records, control_file, queued=outcome.queued)
 
 
 @dataclass(slots=True)

@@ -193,6 +193,8 @@ class ActiveRun:
         self._source = history.source
         self._history = history
         self._metrics = metrics
+        self._loads: dict[str, tuple[int, LoadReport]] = {}
+        """Those that are running, by control file, each with the id of its entry."""
         self._holders = 1
         self._interrupted = False
         self._logs_events = trigger != "pull"  # `sftpost pull` prints its own report
@@ -230,7 +232,12 @@ class ActiveRun:
             if self._logs_events:
                 logs.warning("a source needs attention", source=self._source, detail=warning)
 
-    def add_delivered(self, records: int, *, queued: bool) -> None:
+    def add_delivered(self, records: int, control_file: str | None, *, queued: bool) -> None:
+        """Also stores the count of the load of `control_file`, so that it survives a crash."""
+        if running := self._loads.get(escape_surrogates(control_file or "")):
+            entry, load = running
+            load.records += records
+            self._history.add(self.summary.id, load, replacing=entry)
         self.summary.records += records
         self.summary.records_queued += records if queued else 0
         self._metrics.records.inc(records)
@@ -258,6 +265,9 @@ class ActiveRun:
 
     def add_load(self, report: LoadReport, replacing: int | None = None) -> int:
         entry = self._history.add(self.begin(), report, replacing)
+        self._loads.pop(report.control_file, None)
+        if entry and report.state == "running":
+            self._loads[report.control_file] = entry, report
         if report.state == "failed":
             self.summary.loads_failed += 1
             self._failed("a load failed", report.control_file, report.error)

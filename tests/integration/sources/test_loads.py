@@ -1,6 +1,7 @@
 """Loads that control files trigger."""
 
 import gzip
+import json
 import sqlite3
 import threading
 from contextlib import closing
@@ -193,25 +194,27 @@ def test_a_crash_is_finished_after_a_restart_and_the_load_is_not_repeated(rig, s
     count, go_on = 100_000, threading.Event()
     rig.put("a.csv", "id,city\n" + "".join(f"{n},Salzburg\n" for n in range(count)))
     control(rig, "a", "a.csv")
-    rig.receiver.script = [Response()] * 2
+    rig.receiver.script = [Response()] * 3  # the first block
     rig.receiver.usual = lambda _: go_on.wait(60) and Response()
     config = rig.config(**loading(rig))
     service = start_service(config)
 
-    def loads():
+    def loads(member="state"):
         runs = service.client.get("/v1/sources/in/runs").json()["runs"]
-        return [load["state"] for run in runs for load in run["loads"]]
+        return [load[member] for run in runs for load in run["loads"]]
 
-    wait_until(lambda: len(rig.receiver.posts) == 3)
+    wait_until(lambda: len(rig.receiver.posts) == 4)
     assert loads() == ["running"]
     with closing(sqlite3.connect(rig.scratch / "state/sources.sqlite")) as state:
         # The history is committed a moment later than it is shown.
-        wait_until(lambda: state.execute("SELECT 1 FROM entries WHERE kind = 'load'").fetchall())
+        query = "SELECT body FROM entries WHERE kind = 'load'"
+        wait_until(lambda: any(json.loads(body)["records"] for (body,) in state.execute(query)))
     service.kill()
     go_on.set()
     service.start()
     wait_until(lambda: loads() == ["loaded", "interrupted"])
     assert set(ids(rig)) == set(range(count))
+    assert sum(loads("records")) == count
     assert KEY not in service.logs + service.client.get("/v1/sources/in/runs").text
 
     posts = len(rig.receiver.posts)
