@@ -32,7 +32,7 @@ class Relay(ReadStrategy):
         self, triggers: list[ListedFile], listing: Listing, pipeline: FilePipeline, run: ActiveRun
     ) -> None:
         """Returns when each file has landed or failed, or has to be tried again."""
-        await _RelayPass(pipeline, self._sink, run).relay_all(triggers)
+        await _RelayPass(pipeline, self._sink, run).relay_all(triggers, listing)
 
 
 @dataclass(eq=False)
@@ -69,14 +69,12 @@ class _RelayPass:
         """With `skipIdentical`: the files that an earlier pass may have landed, by digest."""
         self._error: SftpostError | None = None
 
-    async def relay_all(self, files: list[ListedFile]) -> None:
+    async def relay_all(self, files: list[ListedFile], listing: Listing) -> None:
         context, tasks, previous = self._context, TaskSet(), None
         globs = [split(pattern) for pattern in self._settings.paths]
         self._failures.start_pass()
-        for file in files if self._settings.skip_identical else ():
-            state = context.states.get(file.path)
-            if state and state.content and state.reading:
-                self._begun[state.content] = file
+        if self._settings.skip_identical:
+            self._find_begun(files, listing)
         try:
             for file in _claimed_first(files):
                 await self._wait_for_room(file)
@@ -95,6 +93,15 @@ class _RelayPass:
         if self._error:
             raise self._error
         context.checkpoints.raise_if_failed()
+
+    def _find_begun(self, files: list[ListedFile], listing: Listing) -> None:
+        """Includes a file that is not in this pass as it was just uploaded again, and must age."""
+        context = self._context
+        aging = [file for file in listing.files.values() if file.path not in context.unreadable]
+        for file in (*aging, *files):
+            state = context.states.get(file.path)
+            if state and state.content and state.reading and not state.covers(file.version):
+                self._begun[state.content] = file
 
     @property
     def _is_stopping(self) -> bool:
