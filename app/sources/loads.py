@@ -178,6 +178,8 @@ class _Load:
         self._report = LoadReport(escape_surrogates(self.control.name))
         self._files: list[ListedFile] = []
         """The data files that the control file names, and that have not been read."""
+        self._in_flight: list[ListedFile] = []
+        """Those that an earlier load or pass has submitted, and which may yet fail."""
 
     async def start(self, resolver: DataFileResolver) -> None:
         report, control, run = self._report, self.control, self.run
@@ -222,6 +224,8 @@ class _Load:
         try:
             named = resolver.resolve(request.values[ControlKey.FILES])
             self._files = list(filter(self._is_unread, named))
+            is_in_flight = self._context.checkpoints.is_in_flight
+            self._in_flight = [file for file in named if is_in_flight(file.path)]
             await resolver.check_links(self._files, self._context.fs)
         except MalformedError as error:
             raise MalformedError(f"{ControlKey.FILES} {report.upload_filename} {error}") from None
@@ -294,7 +298,7 @@ class _Load:
             if any((data := states.get(f.path)) and data.is_unconfirmed for f in self._files):
                 state = state.as_unconfirmed()
             states.save(control.path, state)
-        elif any(map(self._is_unread, self._files)):
+        elif any(map(self._is_unread, self._files + self._in_flight)):
             report.state = "interrupted"
         else:
             report.state = "loaded"
