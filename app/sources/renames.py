@@ -1,5 +1,6 @@
 """Moves a file's state when its path changes, so that the file is not read again."""
 
+import math
 import posixpath
 from collections import defaultdict
 from contextlib import suppress
@@ -121,15 +122,33 @@ class LogRotation:
         known = self._checkpoints.all_latest()
         search = RotationSearch(self._context, listing, known, set(unlisted))
         await search.check_paths()
-        # Forget finished rotated files, but not the newest, which the writer may still have open.
-        for files in logs.values() if not (search.lost or search.short_rotated) else ():
-            for file in sorted(files, key=oldest_first)[:-1]:
-                state = known[file.path]
-                done = state.covers(file.version) and state.status != "failed"
-                if done and not self._checkpoints.is_in_flight(file.path):
-                    del listing.files[file.path]
-                    self._states.forget(file.path)
+        for log, files in logs.items() if not (search.lost or search.short_rotated) else ():
+            for file in self._finished(log or "", files):
+                del listing.files[file.path]
+                self._states.forget(file.path)
         return search
+
+    def _finished(self, log: str, rotated: list[ListedFile]) -> list[ListedFile]:
+        """Those that can be forgotten. The newest stays, as the writer may still have it open.
+
+        A later search takes a file without a state for unread, unless it is older than a saved
+        state. So all stay until the newest is saved as read, and each until the log's is newer.
+        """
+
+        def is_saved(file: ListedFile) -> bool:
+            state = self._states.get(file.path)
+            covers = bool(state and state.covers(file.version))
+            return covers and not self._checkpoints.is_in_flight(file.path)
+
+        *older, newest = sorted(rotated, key=oldest_first)
+        live = self._states.get(log)
+        cutoff = live.modified if live and live.modified is not None else math.inf
+        return [
+            file
+            for file in older
+            if is_saved(newest) and is_saved(file) and (file.modified or 0) < cutoff
+            if (state := self._states.get(file.path)) and state.status != "failed"
+        ]
 
     async def _is_current(self, search: RotationSearch) -> bool:
         """Whether the logs were not rotated again while the search ran."""

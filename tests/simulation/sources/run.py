@@ -48,7 +48,7 @@ async def _request_runs(machine, schedule):
 async def _wait_until_calm(machine, checker, schedule):
     """Until all has arrived, and the source has had time to read any file again."""
     quiet_secs = schedule.source["minimumAgeSecs"] + 2 * schedule.source["pollIntervalSecs"]
-    started = now()
+    started, was_calm = now(), False
     while True:
         calm = max(started, machine.last_trouble())
         if now() > calm + LONGEST_WAIT:
@@ -58,5 +58,7 @@ async def _wait_until_calm(machine, checker, schedule):
         steps = (moment for moment, step in reversed(machine.steps) if step in _WORK)
         source, last_work = machine.source, max(calm, next(steps, 0))
         has_polled = source and (source.status.last_poll or 0) > EPOCH + last_work + quiet_secs
-        if has_polled and not (source.pending_bytes or machine.is_busy()) and checker.has_arrived():
+        is_idle = has_polled and not (source.pending_bytes or machine.is_busy())
+        if is_idle and was_calm:  # twice, as `afterRead` comes a moment after the listing
             return
+        was_calm = is_idle and checker.has_arrived()
