@@ -19,7 +19,7 @@ from . import names
 from .account import HostedAccount
 from .index import HostedFile
 from .store import MAX_ENTRIES
-from .tree import OpenFile, not_found
+from .tree import FileHandle, not_found
 from .upload import UploadWriter
 
 _BLOCK_BYTES = 4096
@@ -27,7 +27,7 @@ _HALF_YEAR_SECS = 183 * 86400
 
 
 @dataclass(eq=False)
-class _Handle(OpenFile):
+class _Handle(FileHandle):
     writable: bool = False
     append: bool = False
     writer: UploadWriter | None = None

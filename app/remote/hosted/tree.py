@@ -25,7 +25,7 @@ def not_found() -> OSError:
 
 
 @dataclass(eq=False)
-class OpenFile:
+class FileHandle:
     """A file that a session has open."""
 
     file: HostedFile
@@ -39,7 +39,7 @@ class AccountTree:
         self.store = store
         self.fixed_folders: set[str] = set()
         """The folders that the source's settings name, which cannot be removed or renamed."""
-        self.open_files: WeakSet[OpenFile] = WeakSet()
+        self.open_files: WeakSet[FileHandle] = WeakSet()
         self._taken: dict[str, tuple[HostedFile, float]] = {}
 
     def remember_taken(self, file: HostedFile) -> None:
