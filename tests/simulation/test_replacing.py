@@ -24,7 +24,7 @@ from tests.simulation.virtual_time import on_virtual_time
 from tests.simulation.world import World
 
 REPLACE = {"format": "file", "ifExists": "replace"}
-SEEDS = range(200)  # `make simulate` plays many more
+SEEDS = [*range(200), 1054]  # `make simulate` plays many more
 slow = pytest.mark.slow
 
 

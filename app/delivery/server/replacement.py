@@ -156,6 +156,9 @@ class Replacements:
                 self._unsettled[replacement] = _now() + replacement.directory.settings.orphan_age
                 self._added.set()
 
+    def shares_a_name(self, names: set[str]) -> bool:
+        return any(names & replacement.names for replacement in self._unsettled)
+
     async def keep_settling(self, connection: ReconnectingSession[UploadSession]) -> None:
         """Tries again every 5 s while any is left. Runs until it is cancelled."""
         while await self._added.wait():
@@ -206,10 +209,12 @@ class ReplacingUpload(AtomicUpload):
             control = self.replacement.old_file(self._control_path, file)
             if session is not file.session or self._directory.settings.temp_directory:
                 await self._directory.raise_if_missing(session)  # it would hide the control file
-            if control.moved is None or (
-                not control.moved and await self._is_file(session, control)
-            ):
-                await control.move_aside(session)
+            await self._move_aside_if_there(session, control)
+            if not control.moved and self.earlier.shares_a_name(self.replacement.names):
+                # An earlier upload's late move may have just taken it. That upload would put it
+                # back beside the new data, so have it put back now.
+                await self.earlier.settle(session, self.replacement.names)
+                await self._move_aside_if_there(session, control)
         if old.moved is None:
             await old.move_aside(session)
         try:
@@ -221,6 +226,10 @@ class ReplacingUpload(AtomicUpload):
         finally:
             if file.phase is Phase.RENAMED:
                 self.replacement.unanswered.pop(file.path, None)
+
+    async def _move_aside_if_there(self, session: UploadSession, old: _OldFile) -> None:
+        if old.moved is None or (not old.moved and await self._is_file(session, old)):
+            await old.move_aside(session)
 
     async def _is_in_place(self, session: UploadSession, *, temporary_is_gone: bool) -> bool:
         return temporary_is_gone and await super()._is_in_place(session, temporary_is_gone=True)
