@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import sqlite3
+import sys
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -103,7 +104,7 @@ class Machine(Cluster):
             return EPOCH + loop.time()  # threads call it too, and have no running loop
 
         loop, limits = asyncio.get_running_loop(), self._schedule.limits
-        random_bytes = random.Random(self._schedule.seed).randbytes
+        random_bytes = _seeded_bytes(self._schedule.seed)
         sqlite = SimpleNamespace(**vars(sqlite3) | {"connect": self.state.connect})
         files = {"open": lambda path, _: str(path), "fsync": self.state.sync, "close": bool}
         with ExitStack() as stack:
@@ -146,3 +147,22 @@ class Machine(Cluster):
         if replica.killed_at is None:
             self.partner_server.disconnect()
         super()._kill(replica, strike)
+
+
+def _seeded_bytes(seed):
+    """A stand-in for `os.urandom`, with a stream for each line that calls it.
+
+    One stream would depend on earlier runs, as SQLAlchemy draws from it once for each statement.
+    """
+    streams = {}
+
+    def random_bytes(size):
+        frame = sys._getframe(1)
+        while frame.f_globals["__name__"] in ("random", "secrets", "uuid"):
+            frame = frame.f_back
+        caller = f"{seed} {frame.f_globals['__name__']} {frame.f_lineno}"
+        if caller not in streams:
+            streams[caller] = random.Random(caller)
+        return streams[caller].randbytes(size)
+
+    return random_bytes
