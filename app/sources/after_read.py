@@ -25,11 +25,10 @@ from .exclusions import folder_at
 from .listing import CLAIM, ListedFile, Listing
 from .markers import Markers
 from .reader import ChangedError, Download, is_same_file
-from .remote_calls import for_each, raise_if_server_failure
+from .remote_calls import for_each, raise_if_server_failure, retry_if_refused
 
 _OUTCOMES = {"read": "was delivered", "failed": "failed"}
 _LINKED = "as a link leads from paths to it"
-_CLAIM_RETRIES = 2
 
 
 class AfterRead:
@@ -145,7 +144,8 @@ class AfterRead:
         self._states.save(path, state)
         await self._states.sync()
         try:
-            await self._rename_or_retry(file.path, path)
+            # Without a claim, an upload that replaces the file just now is at risk.
+            await retry_if_refused(partial(self._fs.rename, file.path, path))
         except ServerRefusalError:
             # Go on without a claim: the account may not rename, or the name is too long.
             self._states.forget(path)
@@ -154,16 +154,6 @@ class AfterRead:
             return file
         self._states.forget(file.path)
         return file._replace(path=path)
-
-    async def _rename_or_retry(self, old: str, new: str) -> None:
-        """A refusal that gives no reason may pass, and without a claim a new upload is at risk."""
-        for _ in range(_CLAIM_RETRIES):
-            try:
-                return await self._fs.rename(old, new)
-            except ServerRefusalError as error:
-                if type(error) is not ServerRefusalError:
-                    raise
-        return await self._fs.rename(old, new)
 
     async def _is_unchanged(self, file: ListedFile, state: FileState) -> bool:
         has_same_content = await is_same_file(self._fs, file, state)

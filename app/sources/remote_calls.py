@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
 
-from ..errors import Cause, ConnectionLostError, RemoteError
+from ..errors import Cause, ConnectionLostError, RemoteError, ServerRefusalError
 from ..tasks import cancel_and_wait
 
 T = TypeVar("T")
+_REFUSAL_RETRIES = 2
 
 
 def raise_if_server_failure(error: Exception) -> None:
@@ -24,6 +25,17 @@ async def unless_refused(request: Awaitable[T], default: T) -> T:
     except RemoteError as error:
         raise_if_server_failure(error)
         return default
+
+
+async def retry_if_refused(request: Callable[[], Awaitable[T]]) -> T:
+    """Tries up to three times, as a refusal that gives no reason may pass."""
+    for _ in range(_REFUSAL_RETRIES):
+        try:
+            return await request()
+        except ServerRefusalError as error:
+            if type(error) is not ServerRefusalError:
+                raise
+    return await request()
 
 
 async def for_each(work: Callable[[T], Awaitable[None]], items: Collection[T], limit: int) -> None:

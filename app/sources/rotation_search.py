@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -22,7 +23,7 @@ from .blocks import encoding_of
 from .context import SourceContext
 from .listing import ListedFile, Listing
 from .reader import ChangedError, Download, is_same_file
-from .remote_calls import for_each, raise_if_server_failure, unless_refused
+from .remote_calls import for_each, raise_if_server_failure, retry_if_refused, unless_refused
 from .rotated_names import Age, just_before, log_of, oldest_first
 
 _DISTINCT_BYTES = 1024
@@ -113,6 +114,9 @@ class RotationSearch:
             if others and await self._matches(others[0], path):
                 self.lost.add(path)
                 await self._relocate(path, others[0], copies)
+            else:  # it was rotated between a listing and the read, which then got the new log
+                for file in (file for file in others if self._grows(file.path)):
+                    self.found[file.path] = file, await self._unread_state(file, path)
         for log in self._logs_without_state():
             for file in await self._rotated_since_read(log):
                 self.found[file.path] = file, await self._unread_state(file, log)
@@ -252,7 +256,7 @@ class RotationSearch:
     async def _folder_of(self, path: str) -> dict[str, DirEntry]:
         if (folder := posixpath.dirname(path)) not in self._folders:
             try:
-                entries = await self._fs.entries(folder)
+                entries = await retry_if_refused(partial(self._fs.entries, folder))
             except RemoteError as error:
                 raise_if_server_failure(error)
                 entries = error.entries if isinstance(error, TruncatedListingError) else []

@@ -23,7 +23,7 @@ from tests.simulation.test_schedules import slow_except
 from tests.simulation.tier.cluster import Strike
 from tests.simulation.tier.schedule import every_strike
 
-SEEDS = [*range(70), 219, 335, 773, 1639, 2110, 2663, 20237, 20645, 30463, 41370, 42658]
+SEEDS = [*range(70), 219, 335, 773, 1639, 2110, 2663, 3419, 5075, 20237, 20645, 30463, 41370, 42658]
 """The last six have found faults. `make simulate` plays many more."""
 STEPS = {"save", "sync", "claim", "intent", "rename", "outcome", "move", "delete"}
 QUEUE_STEPS = {"save", "sync", "store", "dequeue"}
