@@ -46,7 +46,7 @@ class Source:
         self.has_more: Callable[[], Awaitable[bool]] = lambda: asyncio.sleep(0, False)
         """Whether the files that a run has read have made way for others, as on a hosted source."""
         self.on_forget: Callable[[], None] = lambda: None
-        self.context = self._context = poller.context
+        self.context = poller.context
         self._checkpoints = poller.context.checkpoints
         self._poller = poller
         self._metrics = metrics
@@ -75,12 +75,12 @@ class Source:
 
     def forget_files(self) -> None:
         """Makes the next run read every file again."""
-        self._context.states.forget_all()
+        self.context.states.forget_all()
         self.on_forget()
 
     def retry_failed(self) -> None:
         """Makes the next run read each failed file again, from where it stopped."""
-        self._context.states.retry_failed()
+        self.context.states.retry_failed()
 
     def new_run(self, trigger: Trigger) -> ActiveRun:
         return ActiveRun(self.history, self._metrics, trigger)
@@ -99,7 +99,7 @@ class Source:
 
     async def serve(self) -> None:
         """Runs until it is cancelled."""
-        stability = StabilityTracker(self._context, trust_file_times=False)
+        stability = StabilityTracker(self.context, trust_file_times=False)
         while True:
             self._wake.clear()
             run, self._requested = self._requested, None
@@ -119,7 +119,7 @@ class Source:
                 delay = self._backoff.next_delay()
             else:
                 delay = min(delay, self._seconds_until(self.timetable.next_listing))
-            await self._context.clock.sleep(None if delay == math.inf else delay, self._wake)
+            await self.context.clock.sleep(None if delay == math.inf else delay, self._wake)
 
     async def run_once(self, run: ActiveRun, *, only_retries: bool = False) -> None:
         """Delivers what is there now, and returns when it has landed. `run` tells how it went."""
@@ -139,19 +139,19 @@ class Source:
                     if ended := self._should_give_up(error, run):
                         run.summary.error = self._as_failure(error).message
                     else:
-                        await self._context.clock.sleep(self._backoff.next_delay())
+                        await self.context.clock.sleep(self._backoff.next_delay())
         finally:
             run.release(interrupted=not ended)
 
     async def aclose(self) -> None:
         if self._requested:
             self._requested.release(interrupted=True)
-        await self._context.reader.aclose()
-        await self._context.fs.aclose()
+        await self.context.reader.aclose()
+        await self.context.fs.aclose()
 
     async def _poll_if_scheduled(self) -> float:
         """Returns the seconds until it is to be called again."""
-        timetable, now = self.timetable, self._context.clock.time()
+        timetable, now = self.timetable, self.context.clock.time()
         if now >= (timetable.next_poll or math.inf):
             await self.run_once(run := self.new_run("poll"))
             if run.summary.error:
@@ -166,7 +166,7 @@ class Source:
         return min(delay, _MAX_SLEEP_SECS) if timetable.next_poll or self.settings.expect else delay
 
     def _seconds_until(self, moment: float) -> float:
-        return max(0.0, moment - self._context.clock.time())
+        return max(0.0, moment - self.context.clock.time())
 
     async def _poll(self, stability: StabilityTracker) -> float:
         """Makes one pass, without waiting for it to land. Returns the seconds until the next."""
@@ -223,7 +223,7 @@ class Source:
         cause = error.cause if isinstance(error, RemoteError) else cause
         is_expected = isinstance(error, SftpostError)
         message = str(error) if is_expected else "sftpost failed; its log has the details"
-        return Failure(self._context.clock.time(), cause, escape_surrogates(message))
+        return Failure(self.context.clock.time(), cause, escape_surrogates(message))
 
 
 def filesystem_for(settings: AnySource) -> FileSystem:

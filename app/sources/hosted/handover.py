@@ -17,7 +17,6 @@ from ...remote.hosted import names
 from ...remote.hosted.account import HostedAccount
 from ...remote.hosted.index import HostedFile, IndexChange
 from ...state.history import FileReport, escape_surrogates
-from ..ack_tracker import CheckpointTracker, DestinationUnavailableError
 from ..context import Clock
 from ..exclusions import Exclusions
 from ..listing import unclaimed
@@ -97,7 +96,7 @@ class Handover(UploadsView):
             has_work = self._changed.is_set()
             self._changed.clear()
             if not checkpoints.is_busy:
-                has_work |= acknowledged != checkpoints.acknowledged or _has_failed(checkpoints)
+                has_work |= acknowledged != checkpoints.acknowledged or checkpoints.has_failed
                 acknowledged = checkpoints.acknowledged
             elif self._waiting:  # do not let each of them wait for `fileIntervalSecs`
                 for sink in checkpoints.sinks:
@@ -237,12 +236,3 @@ class Handover(UploadsView):
 
     def _forget(self) -> None:
         self._forgets = True
-
-
-def _has_failed(checkpoints: CheckpointTracker) -> bool:
-    """Whether a batch has failed since the source's last pass."""
-    try:
-        checkpoints.raise_if_failed()
-    except DestinationUnavailableError:
-        return True
-    return False
