@@ -21,7 +21,7 @@ _SAME_TIME_WAIT_SECS = 2.0
 still running then gets a later time within this wait."""
 
 
-class Pair(msgspec.Struct, frozen=True, omit_defaults=True):
+class MarkerPair(msgspec.Struct, frozen=True, omit_defaults=True):
     """A data file and its marker as they were last seen. It is stored as JSON."""
 
     file: Version
@@ -36,7 +36,7 @@ class Pair(msgspec.Struct, frozen=True, omit_defaults=True):
 class Markers:
     """The markers of one source's files."""
 
-    def __init__(self, name: MarkerName, pairs: Notes[Pair], listed: Notes[Version]) -> None:
+    def __init__(self, name: MarkerName, pairs: Notes[MarkerPair], listed: Notes[Version]) -> None:
         self._name = name
         self._pairs = pairs
         self._listed = listed
@@ -94,7 +94,7 @@ class Markers:
             self._pairs.save(path, replace(pair, follow_to=folder))
 
     def left_behind(self, listing: Listing, removed: Collection[str]) -> dict[ListedFile, str]:
-        """The markers whose files have all been removed, each with its `Pair.follow_to`."""
+        """The markers whose files have all been removed, each with its `MarkerPair.follow_to`."""
         found = {
             marker: pair.follow_to
             for path, pair in self._pairs.items()
@@ -114,7 +114,7 @@ class Markers:
             if pair.follow_to is not None and self._path_for(path) in gone:
                 self._pairs.forget(path)
 
-    def _is_marker_gone(self, path: str, pair: Pair, listing: Listing) -> bool:
+    def _is_marker_gone(self, path: str, pair: MarkerPair, listing: Listing) -> bool:
         at = self._path_for(path)
         marker = listing.markers.get(at)
         return marker.version != pair.marker if marker else not pair.marker or listing.lacks(at)
@@ -124,16 +124,19 @@ class Markers:
 
 
 def _paired(
-    pair: Pair | None, file: ListedFile, marker: ListedFile | None, new: Mapping[ListedFile, bool]
-) -> Pair:
+    pair: MarkerPair | None,
+    file: ListedFile,
+    marker: ListedFile | None,
+    new: Mapping[ListedFile, bool],
+) -> MarkerPair:
     """What is known of `file` and `marker`, given how they were seen before."""
     is_same_file = pair is not None and pair.file == file.version
     if not marker:
-        return replace(pair, marker=None) if pair and is_same_file else Pair(file.version)
+        return replace(pair, marker=None) if pair and is_same_file else MarkerPair(file.version)
     if pair and pair.marker == marker.version:
-        return pair if is_same_file else Pair(file.version, marker.version)
+        return pair if is_same_file else MarkerPair(file.version, marker.version)
     if is_same_file:  # the marker was seen to come last, whatever time its client gave it
-        return Pair(file.version, marker.version, released=True)
+        return MarkerPair(file.version, marker.version, released=True)
     is_older = marker.modified is not None and marker.modified < (file.modified or 0)
     released = not is_older or new.get(marker, False)
-    return Pair(file.version, marker.version, released, is_older or marker not in new)
+    return MarkerPair(file.version, marker.version, released, is_older or marker not in new)

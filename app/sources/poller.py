@@ -16,11 +16,11 @@ from .ack_tracker import DestinationUnavailableError
 from .after_read import AfterRead
 from .context import PathBackoff, SourceContext
 from .listing import ListedFile, Listing, is_within
-from .markers import Markers, Pair
+from .markers import MarkerPair, Markers
 from .pipeline import FilePipeline
 from .renames import LogRotation, MoveTracker
 from .strategy import ReadStrategy
-from .timetable import Times, Timetable
+from .timetable import ArrivalTimes, Timetable
 
 _CLOCK_SKEW_SECS = 86400
 """How far a wrong clock or time zone may put a server's times from ours. It is added to the age
@@ -147,12 +147,12 @@ class Poller:
         self, context: SourceContext, strategy: ReadStrategy, database: StateDatabase
     ) -> None:
         settings = context.settings
-        times = Notes(database, settings.id, "times", Times)
+        times = Notes(database, settings.id, "times", ArrivalTimes)
         last_read = max([0.0, *(state.time for _, state in context.states.items())])
         self.timetable = Timetable(settings, context.clock, times, last_read)
         self._markers = None
         if settings.marker:
-            pairs = Notes(database, settings.id, "markers", Pair)
+            pairs = Notes(database, settings.id, "markers", MarkerPair)
             listed = Notes(database, settings.id, "listed markers", cast("type[Version]", Version))
             self._markers = Markers(parse_marker(settings.marker), pairs, listed)
         self.status = PollStatus()

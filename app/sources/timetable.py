@@ -25,7 +25,7 @@ _STORE_LISTING_SECS = 60
 """How often the time of a listing is stored, so that a poll which finds nothing seldom writes."""
 
 
-class Times(msgspec.Struct, frozen=True, omit_defaults=True):
+class ArrivalTimes(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a `Timetable` stores, as JSON."""
 
     first_start: float
@@ -42,7 +42,7 @@ class Timetable:
     """Applies `schedule` and `expect`. Its facts are stored, so a restart changes no result."""
 
     def __init__(
-        self, settings: SourceSettings, clock: Clock, notes: Notes[Times], last_read: float
+        self, settings: SourceSettings, clock: Clock, notes: Notes[ArrivalTimes], last_read: float
     ) -> None:
         """`last_read` stands in for the last arrival in a state that has no `notes` yet."""
         zone, now = ZoneInfo(settings.timezone), clock.time()
@@ -53,7 +53,7 @@ class Timetable:
         self._source = settings.id
         self._logged: int | None = None
         """The `late_since` that the log has."""
-        self._times = notes.get("") or Times(now, last_read)
+        self._times = notes.get("") or ArrivalTimes(now, last_read)
         self.last_listing = self._times.last_listing
         """When the last listing started, or 0."""
         self._checked_at = 0.0

@@ -26,7 +26,7 @@ _MAX_CLOCK_DAYS = 366
 """A number this small in a format such as `h:mm` is a sum of hours, and not a day in 1900."""
 
 
-class Storage(NamedTuple):
+class NumberStorage(NamedTuple):
     """How the program that saved a sheet stores dates and long numbers."""
 
     epoch: datetime
@@ -55,7 +55,7 @@ class NumberFormat(NamedTuple):
         has_time = "h" in letters or "s" in letters
         return cls("d" in letters or "y" in letters or not has_time, has_time)
 
-    def cell(self, number: float, storage: Storage) -> Cell:
+    def cell(self, number: float, storage: NumberStorage) -> Cell:
         if not (self.has_date or self.has_time or self.is_duration):
             text = number_text(number, storage.keeps_digits)
             return "number", text.zfill(self.digits) if text.isdigit() else text
@@ -64,7 +64,7 @@ class NumberFormat(NamedTuple):
         except (OverflowError, ValueError):
             return "unreadable", "has a date format, but its number is no date"
 
-    def _time(self, days: float, storage: Storage) -> Cell:
+    def _time(self, days: float, storage: NumberStorage) -> Cell:
         is_1900 = storage.epoch == WINDOWS_EPOCH
         lacks_day = is_1900 and 0 <= days < 1
         is_clock = self.has_time and (lacks_day if self.has_date else days < _MAX_CLOCK_DAYS)

@@ -27,7 +27,7 @@ from openpyxl.xml.constants import SHEET_MAIN_NS
 from ...errors import MalformedError, UnsupportedError
 from ...units import MIB
 from .package import SAVE_AGAIN, Package
-from .values import Cell, NumberFormat, Storage, clock_text, moment_text
+from .values import Cell, NumberFormat, NumberStorage, clock_text, moment_text
 
 Row = tuple[int, dict[int, Cell]]
 """A row's number, and its filled cells by the number of their column. Both start at 1."""
@@ -161,7 +161,7 @@ class Workbook:
     def _rows(self, part: str, scan: _Scan) -> Iterator[Row]:
         # Programs such as XlsxWriter store 0 for each formula, and ask Excel to calculate them.
         no_results = ("", "0") if self._asks_to_calculate and not scan.has_results else ("",)
-        storage = Storage(self._epoch, self._is_libreoffice, scan.keeps_digits)
+        storage = NumberStorage(self._epoch, self._is_libreoffice, scan.keeps_digits)
         parser: Any = _CellParser(self._strings, self._formats, storage, no_results)
         waiting = scan.merged
         spanning: dict[int, tuple[int, Cell]] = {}
@@ -220,7 +220,7 @@ class _CellParser(WorkSheetParser):
         self,
         strings: Any,
         formats: list[NumberFormat],
-        storage: Storage,
+        storage: NumberStorage,
         no_results: tuple[str, ...],
     ) -> None:
         """`no_results` are the stored values that mean that a formula was not calculated."""

@@ -10,7 +10,7 @@ from weakref import WeakSet
 from . import names
 from .index import HostedFile, IndexChange
 from .store import MAX_ENTRIES, AccountStore
-from .upload import Base, UploadWriter
+from .upload import BaseFile, UploadWriter
 
 _TAKEN_STAT_SECS = 60
 """How long `stat` finds a file after the source has deleted or moved it."""
@@ -191,8 +191,8 @@ class AccountTree:
         for opened in self.open_files:
             opened.file = renamed.get(opened.file.id, opened.file)
 
-    def _open_base(self, file: HostedFile) -> Base:
-        return Base(file.id, file.size, os.open(self.store.index.path_of(file.id), os.O_RDONLY))
+    def _open_base(self, file: HostedFile) -> BaseFile:
+        return BaseFile(file.id, file.size, os.open(self.store.index.path_of(file.id), os.O_RDONLY))
 
     def _was_taken(self, name: str, seconds: float) -> HostedFile:
         with suppress(KeyError):

@@ -23,7 +23,7 @@ _WRITEBACK_BYTES = 16 * MIB
 _MAX_RANGES = 4096
 
 
-class Base(NamedTuple):
+class BaseFile(NamedTuple):
     """A finished file that a client writes to without truncating it.
 
     What the client does not overwrite is copied from there at the close.
@@ -37,7 +37,7 @@ class Base(NamedTuple):
 class UploadWriter:
     """Acknowledges writes before they reach the disk. One that fails there fails the close."""
 
-    def __init__(self, store: AccountStore, file: HostedFile, base: Base | None = None) -> None:
+    def __init__(self, store: AccountStore, file: HostedFile, base: BaseFile | None = None) -> None:
         """`file` is new, or an upload that broke off and is now resumed."""
         self.file_id = file.id
         self.size = file.size

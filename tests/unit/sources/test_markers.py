@@ -5,7 +5,7 @@ from contextlib import closing
 
 from app.config.arrivals import parse_marker
 from app.sources.listing import ListedFile, Listing
-from app.sources.markers import Markers, Pair
+from app.sources.markers import MarkerPair, Markers
 from app.state.file_state import Version
 from app.state.notes import Notes
 from app.state.sqlite import StateDatabase
@@ -32,7 +32,7 @@ def listing_of(file, marker):
 
 
 def markers_in(database, source):
-    notes = Notes(database, source, "pairs", Pair), Notes(database, source, "listed", Version)
+    notes = Notes(database, source, "pairs", MarkerPair), Notes(database, source, "listed", Version)
     return Markers(parse_marker("{name}.done"), *notes)
 
 
