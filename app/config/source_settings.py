@@ -46,8 +46,9 @@ class SourceSettings(ArrivalSettings, FileSettings):
     """Keeps only the files in whose full path this is found."""
     mode: Literal["watch", "tail", "once"] = "watch"
     """`watch` reads each file once, and again in full if its size or time changes. `tail` reads
-    what is appended, in the formats `ndjson`, `csv`, `tsv`, `delimited`, `text` and `chunks`.
-    `once` is like `watch`, but runs only on `sftpost pull` or `POST /v1/sources/{id}/runs`."""
+    what is appended, in the formats `ndjson`, `csv`, `tsv`, `delimited`, `fixed`, `text` and
+    `chunks`. `once` is like `watch`, but runs only on `sftpost pull` or
+    `POST /v1/sources/{id}/runs`."""
     start_from: Literal["beginning", "now"] = "beginning"
     """`now` skips, and never removes, what is on the server when the source first starts."""
     poll_interval_secs: Annotated[float, Between(0.01, 86400)] = 1
